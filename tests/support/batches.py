@@ -1,0 +1,89 @@
+"""Builds the plans and batches that a sink would get from a real process."""
+
+import itertools
+
+import numpy as np
+
+from layertap.pipe.model import (
+    NOT_MEASURED,
+    Batch,
+    ClockAnchor,
+    Inferences,
+    Layer,
+    Network,
+    Plan,
+    Process,
+    Workload,
+)
+
+ANCHOR = ClockAnchor(stamp_ns=0, unix_ns=1_800_000_000 * 10**9)
+_guids = itertools.count(1)
+
+
+def process(pid=100, name="worker"):
+    return Process(f"runtime-{pid}", pid, name, host="host", software="layertap")
+
+
+def plan(layers=("conv", "relu", "gemm"), network="net", *, shape=(1, 8), rows=None, **facts):
+    """A chain. `network` is a name or a Network; `rows` maps layer names to Workload fields."""
+    if isinstance(network, str):
+        chain = []
+        for name in layers:
+            fed_by = tuple(layer.guid for layer in chain[-1:])
+            chain.append(Layer(next(_guids), name, "Conv", (name,), fed_by))
+        network = Network(next(_guids), network, tuple(chain), "hash", load_ns=5_000_000)
+    usual = {
+        "backend": "CpuAcc",
+        "flops": 1000,
+        "bytes": 100,
+        "input_shapes": (shape,),
+        "output_shapes": (shape,),
+    }
+    workloads = tuple(
+        Workload(next(_guids), layer, **usual | (rows or {}).get(layer.name, {}))
+        for layer in network.layers
+    )
+    return Plan(next(_guids), network, workloads, (("input", shape),), **facts)
+
+
+def inferences(plan, layer_ns, count=1, *, first=0, start_ns=10**9, gap_ns=1000, **columns):
+    """Back-to-back runs. `layer_ns` is a matrix, or one number or row repeated `count` times.
+
+    Keywords: `errors` {index: class name}; `untimed` [indices]; `parents` {index: (trace id,
+    span id, flags)}; and `thread_id`, `wait_ns` or `cpu_ns`, each a number or a column.
+    """
+    count = len(layer_ns) if np.ndim(layer_ns) == 2 else count
+    layer_ns = np.broadcast_to(layer_ns, (count, len(plan.workloads))).astype(np.int64, order="C")
+    duration_ns = layer_ns.sum(axis=1)
+    starts_ns = start_ns + np.cumsum(duration_ns + gap_ns) - duration_ns - gap_ns
+    layer_start_ns = starts_ns[:, None] + np.cumsum(layer_ns, axis=1) - layer_ns
+    errors = columns.pop("errors", {})
+    blank = [*errors, *columns.pop("untimed", ())]
+    layer_ns[blank] = layer_start_ns[blank] = NOT_MEASURED
+    trace_id, span_id = np.zeros((count, 16), np.uint8), np.zeros((count, 8), np.uint8)
+    flags = np.zeros(count, np.uint8)
+    for index, (trace, span, flags[index]) in columns.pop("parents", {}).items():
+        trace_id[index], span_id[index] = list(trace.to_bytes(16)), list(span.to_bytes(8))
+    columns = {"thread_id": 7, "wait_ns": 0, "cpu_ns": duration_ns} | columns
+    return Inferences(
+        plan=plan,
+        sequence=first + np.arange(count),
+        start_ns=starts_ns,
+        end_ns=starts_ns + duration_ns,
+        layer_start_ns=layer_start_ns,
+        layer_ns=layer_ns,
+        trace_id=trace_id,
+        parent_span_id=span_id,
+        trace_flags=flags,
+        errors=errors,
+        **{name: np.broadcast_to(value, count).astype(np.int64) for name, value in columns.items()},
+    )
+
+
+def batch(*runs, announce=True, **fields):
+    """`runs` from one process. With `announce`, their networks and plans are new in it."""
+    usual = {"process": process(), "anchor": ANCHOR, "inferences": runs}
+    if announce:
+        usual["plans"] = tuple({run.plan.guid: run.plan for run in runs}.values())
+        usual["networks"] = tuple({p.network.guid: p.network for p in usual["plans"]}.values())
+    return Batch(**usual | fields)
