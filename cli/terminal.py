@@ -2,10 +2,7 @@
 
 import logging
 
-
-def printable(text: str) -> str:
-    """`text` on one line, with control characters spelt out as Python would."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+from ..text import printable
 
 
 class PrintableFormatter(logging.Formatter):

@@ -1,0 +1,110 @@
+"""The per-layer table that `run`, `report` and `demo` print."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..text import UNMEASURED, counted, duration, listed, printable
+
+if TYPE_CHECKING:
+    from ..pipe.statistics import NetworkStatistics, Statistics
+
+_BAR_CELLS = 8
+_BAR_FROM_WIDTH = 100
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_PIPED_WIDTH = 10_000
+
+
+def console() -> Console:
+    """Standard output, with no markup read into users' text and no line broken in a pipe."""
+    output = Console(markup=False, emoji=False, highlight=False)
+    if not output.is_terminal:
+        output.width = _PIPED_WIDTH
+    if not output.encoding.startswith("utf") and hasattr(output.file, "reconfigure"):
+        output.file.reconfigure(errors="replace")
+    return output
+
+
+def plain_table(names: Sequence[str], figures: Sequence[str]) -> Table:
+    """Columns of names, then columns of figures. Only the first one folds when room is short."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column(names[0], overflow="fold")
+    for name in names[1:]:
+        table.add_column(name, no_wrap=True, max_width=24)
+    for name in figures:
+        table.add_column(name, justify="right", no_wrap=True)
+    return table
+
+
+def cells(texts: Iterable[str]) -> list[Text]:
+    """Table cells that show any text as it is."""
+    return [Text(printable(text)) for text in texts]
+
+
+def bar(fraction: float) -> str:
+    """A bar of up to eight cells."""
+    whole, eighths = divmod(round(min(fraction, 1) * _BAR_CELLS * 8), 8)
+    return ("█" * whole + _EIGHTHS[eighths].strip()).ljust(_BAR_CELLS)
+
+
+def print_statistics(statistics: "Statistics", output: Console | None = None) -> None:
+    """A table for each network, its layers in the order in which they run."""
+    output = output or console()
+    networks = statistics.networks()
+    if not networks:
+        output.print("No inference was recorded.")
+    for network in networks:
+        if network is not networks[0]:
+            output.print()
+        output.print(_heading(network))
+        output.print(_layers(network, bars=output.is_terminal and output.width >= _BAR_FROM_WIDTH))
+        for note in _notes(network):
+            output.print(Text(printable(note), "yellow"))
+    if statistics.dropped_inferences:
+        lost = counted(statistics.dropped_inferences, "inference")
+        output.print(Text(f"Dropped on the way, and not counted above: {lost}.", "yellow"))
+
+
+def _heading(network: "NetworkStatistics") -> Text:
+    failed = f" ({network.failures:,} failed)" if network.failures else ""
+    return Text.assemble(
+        (printable(network.name), "bold"),
+        f": {counted(network.inferences, 'inference')}{failed}, ",
+        f"p50 {duration(network.p50_ns)}, p99 {duration(network.p99_ns)}",
+    )
+
+
+def _layers(network: "NetworkStatistics", bars: bool) -> Table:
+    totals_ns = [layer.total_ns or 0 for layer in network.layers]
+    whole_ns = sum(totals_ns) + (network.remainder_ns or 0)
+    largest_ns = max([*totals_ns, 1])
+
+    def share(total_ns: int | None) -> str:
+        return f"{total_ns / whole_ns:.1%}" if total_ns is not None and whole_ns else UNMEASURED
+
+    table = plain_table(["Layer", "Op", "Backend"], ["p50", "p99", "Share"] + [""] * bars)
+    for layer, total_ns in zip(network.layers, totals_ns, strict=True):
+        backend = layer.backend + "*" * bool(layer.fallbacks)
+        times = duration(layer.p50_ns), duration(layer.p99_ns), share(layer.total_ns)
+        row = cells([layer.name, layer.op or UNMEASURED, backend, *times])
+        table.add_row(*row, *[Text(bar(total_ns / largest_ns), "cyan")] * bars)
+    table.add_row("(outside layers)", "", "", "", "", share(network.remainder_ns), style="dim")
+    return table
+
+
+def _notes(network: "NetworkStatistics") -> Iterable[str]:
+    declined = defaultdict(list)
+    for layer in network.layers:
+        for fallback in layer.fallbacks:
+            declined[fallback].append(layer.name)
+    for fallback, names in declined.items():
+        yield f"* {fallback.backend} declined {listed(names)}: {fallback.reason}"
+    count = sum(layer.count for layer in network.layers)
+    measured = sum(layer.measured for layer in network.layers)
+    if 0 < measured < count:
+        yield f"Layer times come from a sample: {measured / count:.1%} of executions."
