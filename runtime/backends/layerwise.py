@@ -1,0 +1,128 @@
+"""Stages for backends that run one layer at a time, as a Python call."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...errors import ExecutionError, InputError
+from ...pipe.model import now_ns
+from ..graph import Layer, Tensor, Tensors
+from .interface import Runner, Segment, Stage, Stamps, Transfer, WorkloadFactory
+
+Workload = Callable[..., Any]
+"""Takes a layer's inputs (None for one left out), then its captures, and writes to none of them.
+
+It gives an array, or a tuple with one for each output.
+"""
+
+
+class LayerwiseFactory(WorkloadFactory):
+    """A factory that needs only `create_workload`."""
+
+    @abstractmethod
+    def create_workload(self, layer: Layer, tensors: Tensors) -> Workload:
+        """Prepare one layer. Several threads may call the result at once."""
+
+    def compile(self, segment: Segment) -> Stage:
+        return _Stage(segment, [self.create_workload(x, segment.tensors) for x in segment.layers])
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    layer: Layer
+    workload: Workload
+    operands: tuple[str, ...]
+    planned: tuple[tuple[str, Tensor], ...]
+    """The outputs whose shapes later stages count on."""
+    last_reads: tuple[str, ...]
+
+
+class _Stage(Stage):
+    def __init__(self, segment: Segment, workloads: Sequence[Workload]) -> None:
+        self.segment, tensors = segment, segment.tensors
+        self.rows = (*segment.layers, *(Transfer(name, False) for name in segment.outputs))
+        read = {name for layer in segment.layers for name in layer.reads}
+        self.constants: dict[str, Any] = {"": None}
+        self.constants |= {n: tensors[n].value for n in read if tensors[n].value is not None}
+        self.steps: list[_Step] = []
+        needed = {*segment.outputs, *self.constants}
+        for layer, workload in zip(segment.layers[::-1], workloads[::-1], strict=True):
+            last_reads = tuple({*layer.reads, *layer.writes} - needed)
+            needed.update(last_reads)
+            planned = tuple((n, tensors[n]) for n in layer.writes if tensors[n].is_static)
+            operands = (*layer.inputs, *layer.captures)
+            self.steps.append(_Step(layer, workload, operands, planned, last_reads))
+        self.steps.reverse()
+        self.working_bytes = self._peak_bytes()
+
+    def _peak_bytes(self) -> int:
+        live: dict[str, int] = {}
+        held = peak = 0
+        for step in self.steps:
+            for name, tensor in step.planned:
+                live[name] = tensor.nbytes
+                held += tensor.nbytes
+            peak = max(peak, held)
+            held -= sum(live.pop(name, 0) for name in step.last_reads)
+        return peak
+
+    def create_runner(self, stamps: Stamps) -> Runner:
+        return _Runner(self, stamps)
+
+
+class _Runner(Runner):
+    def __init__(self, stage: _Stage, stamps: Stamps) -> None:
+        self._stage, self._stamps = stage, stamps
+
+    def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
+        stage, stamps = self._stage, self._stamps
+        values = stage.constants | dict(zip(stage.segment.inputs, inputs, strict=True))
+        with np.errstate(all="ignore"):
+            for row, step in enumerate(stage.steps):
+                _run_step(step, values)
+                if timed:
+                    stamps[row] = now_ns()
+        results = []
+        for slot, name in enumerate(stage.segment.outputs):
+            results.append(hand_over(name, values[name], into[slot] if into else None))
+            if timed:
+                stamps[len(stage.steps) + slot] = now_ns()
+        return results
+
+
+def _run_step(step: _Step, values: dict[str, Any]) -> None:
+    layer = step.layer
+    try:
+        result = step.workload(*[values[name] for name in step.operands])
+    except Exception as error:
+        raise ExecutionError(f"{layer!r} failed: {one_line(error)}") from error
+    results = result if isinstance(result, tuple) else (result,)
+    values.update(pair for pair in zip(layer.outputs, results, strict=False) if pair[0])
+    # Native kernels further on trust the planned shapes.
+    for name, planned in step.planned:
+        value = values[name] = np.asarray(values.get(name), planned.dtype)
+        if value.shape != planned.shape:
+            raise ExecutionError(f"{layer!r} gave shape {value.shape}, not {planned.shape}")
+    for name in step.last_reads:
+        values.pop(name, None)
+
+
+def hand_over(name: str, value: Any, into: Any) -> Any:
+    """A copy for the caller to own: a result may be a view of an input, a weight or another."""
+    if into is None:
+        return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value
+    if (into.shape, into.dtype) != (value.shape, value.dtype):
+        raise InputError(
+            f"output {name!r} is {value.dtype} {value.shape}, "
+            f"but the array given for it is {into.dtype} {into.shape}"
+        )
+    np.copyto(into, value)
+    return into
+
+
+def one_line(error: BaseException) -> str:
+    """The gist of another library's exception."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -1,0 +1,88 @@
+"""The operators that passes make, and the shapes for which each holds.
+
+A fused layer keeps its `parts`. Where its rule here gives None, or a backend takes only the
+plainer layers, the parts run in its place. So a backend may count on what each rule checks.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .layer import Layer
+from .shapes import convolution_shape
+from .tensor import Shape, Tensors
+
+FusedRule = Callable[[Layer, Tensors], list[Shape] | None]
+"""From static inputs to the outputs' shapes. Their types are those that the parts give."""
+
+
+def _absent_or(name: str, shape: Shape, tensors: Tensors) -> bool:
+    return not name or tensors[name].dims == shape
+
+
+def _convolution(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """FusedConv(x, w, bias?, residual?) = activation(Conv(x, w, bias) + residual).
+
+    It has Conv's attributes. The residual has the output's shape.
+    """
+    shape = convolution_shape(layer, *(tensors[name].dims for name in layer.inputs[:2]))
+    bias, residual = layer.input(2), layer.input(3)
+    fits = _absent_or(bias, shape[1:2], tensors) and _absent_or(residual, shape, tensors)
+    return [shape] if fits else None
+
+
+def _product(x: str, w: str, bias: str, tensors: Tensors) -> Shape | None:
+    rows, (depth, columns) = tensors[x].dims, tensors[w].dims
+    fits = rows[-1:] == (depth,) and _absent_or(bias, (columns,), tensors)
+    return (*rows[:-1], columns) if fits else None
+
+
+def _matmul(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """FusedMatMul(x, w, bias?, residual?) = activation(x @ w + bias + residual).
+
+    x is [..., K]; w [K, N] and bias [N] are constants; the residual has the output's shape.
+    Every MatMul and ordinary Gemm with constant weights becomes one.
+    """
+    shape = _product(layer.inputs[0], layer.inputs[1], layer.input(2), tensors)
+    return [shape] if shape and _absent_or(layer.input(3), shape, tensors) else None
+
+
+def _projections(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """FusedProjections(x, w0, bias0?, w1, bias1?, ...) = x @ w0 + bias0, x @ w1 + bias1, ...
+
+    Query, key and value, for example. The operands are as in FusedMatMul.
+    """
+    x, pairs = layer.inputs[0], zip(layer.inputs[1::2], layer.inputs[2::2], strict=True)
+    shapes = [shape for w, bias in pairs if (shape := _product(x, w, bias, tensors))]
+    return shapes if len(shapes) == len(layer.outputs) else None
+
+
+def _attention(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """FusedAttention(q, k, v, mask?) = softmax(scale * q @ k + mask) @ v, with attribute `scale`.
+
+    q is [..., M, D], k [..., D, N] (already transposed) and v [..., N, E], with the same one or two
+    leading sizes. The mask broadcasts to [..., M, N] and may hold minus infinity. With the
+    attribute `zero_masked_rows`, a softmax that would be NaN (a wholly masked row) is 0.
+    The Reshape and Transpose layers around it stay in the graph, for a backend to treat as views.
+    """
+    q, k, v = (tensors[name].dims for name in layer.inputs[:3])
+    if not (len(q) == len(k) == len(v) in (3, 4) and q[:-2] == k[:-2] == v[:-2]):
+        return None
+    scores = (*q[:-1], k[-1])
+    mask = tensors[layer.inputs[3]].dims if layer.input(3) else ()
+    fits = q[-1] == k[-2] and k[-1] == v[-2] and np.broadcast_shapes(mask, scores) == scores
+    return [(*q[:-1], v[-1])] if fits else None
+
+
+def _activation(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """FusedActivation(x) = activation(x), for one that the model spells in several nodes."""
+    return [tensors[layer.inputs[0]].dims]
+
+
+FUSED_RULES: dict[str, FusedRule] = {
+    "FusedConv": _convolution,
+    "FusedMatMul": _matmul,
+    "FusedProjections": _projections,
+    "FusedAttention": _attention,
+    "FusedActivation": _activation,
+}

@@ -1,0 +1,96 @@
+"""The nodes of a graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, Self
+
+OPSET = 21
+"""Backends see every standard operator as this opset spells it, or as a later one does."""
+
+FUSED_DOMAIN = "layertap"
+"""The domain of the operators in `fused`. Their names start with `Fused` or `Quantised`."""
+
+
+class Strategy(Protocol):
+    """A visitor of layers."""
+
+    def execute_strategy(self, layer: "Layer", descriptor: Any, name: str) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One operator, applied to named tensors. An empty name is an optional one left out."""
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """Plain Python values and arrays. One that the model leaves at its default is absent."""
+    domain: str = ""
+    version: int = OPSET
+    """The version of the domain's operator set."""
+    sources: tuple[str, ...] = ()
+    """The model file's nodes that this layer stands for, the main one first."""
+    source_op: str | None = None
+    """The operator to show to users, where that is not `op`."""
+    captures: tuple[str, ...] = ()
+    """Outer tensors that the layer's subgraphs read."""
+    parts: tuple["Layer", ...] = ()
+    """What a fused layer means: the plainer layers that give the same result, in order."""
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """Every tensor that the layer needs."""
+        return (*filter(None, self.inputs), *self.captures)
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(filter(None, self.outputs))
+
+    @property
+    def shown_op(self) -> str:
+        return self.source_op or self.op
+
+    @property
+    def descriptor(self) -> Any:
+        """The layer's parameters."""
+        return self.attributes
+
+    def input(self, slot: int) -> str:
+        """The tensor at an input slot; empty if there is none."""
+        return self.inputs[slot] if slot < len(self.inputs) else ""
+
+    def clone(self, **changes: Any) -> Self:
+        """A copy, which shares everything that `changes` does not name."""
+        return replace(self, **changes)
+
+    def execute_strategy(self, strategy: Strategy) -> None:
+        """Accept a visitor."""
+        strategy.execute_strategy(self, self.descriptor, self.name)
+
+    def __repr__(self) -> str:
+        return f"layer {self.name!r} ({self.shown_op})"
+
+
+@dataclass(frozen=True, slots=True)
+class PreCompiledDescriptor:
+    """The slot counts of a PreCompiled layer."""
+
+    num_input_slots: int
+    num_output_slots: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PreCompiledLayer(Layer):
+    """Stands for a subgraph that one backend has compiled; `parts` are its members.
+
+    Only that backend knows what the object does, so the layer's shapes are not validated.
+    """
+
+    backend: str = ""
+    pre_compiled_object: Any = None
+
+    @property
+    def descriptor(self) -> PreCompiledDescriptor:
+        return PreCompiledDescriptor(len(self.inputs), len(self.outputs))

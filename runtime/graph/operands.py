@@ -1,0 +1,104 @@
+"""Reads the constant operands of the operators that move data, with defaults and signs resolved.
+
+Each function needs static input shapes, gives None when an operand is not a constant, and raises
+ValueError for one that makes no sense.
+"""
+
+from collections.abc import Iterable
+
+from .layer import Layer
+from .tensor import Shape, Tensors
+
+
+def integers(layer: Layer, slot: int, tensors: Tensors) -> list[int] | None:
+    """The constant at an input slot, flat; empty if the slot is."""
+    if not layer.input(slot):
+        return []
+    value = tensors[layer.inputs[slot]].value
+    if value is not None and value.dtype.kind not in "iu":
+        raise ValueError(f"input {slot} must hold integers, not {value.dtype}")
+    return None if value is None else list(value.ravel().tolist())
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise ValueError(f"there is no axis {axis} in a tensor of rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Iterable[int], rank: int) -> list[int]:
+    """Distinct axes counted from the front."""
+    found = [axis_of(axis, rank) for axis in axes]
+    if len(set(found)) < len(found):
+        raise ValueError(f"an axis is given twice in {found}")
+    return found
+
+
+def permutation(layer: Layer, rank: int) -> Shape:
+    """Transpose's order of axes."""
+    order = tuple(layer.attributes.get("perm") or range(rank)[::-1])
+    if sorted(order) != list(range(rank)):
+        raise ValueError(f"perm {order} does not suit a tensor of rank {rank}")
+    return order
+
+
+def reduced_axes(layer: Layer, tensors: Tensors) -> Shape | None:
+    """The axes that a Reduce operator takes away, in rising order."""
+    axes, rank = integers(layer, 1, tensors), len(tensors[layer.inputs[0]].dims)
+    if axes is None:
+        return None
+    if axes or layer.attributes.get("noop_with_empty_axes"):
+        return tuple(sorted({axis_of(axis, rank) for axis in axes}))
+    return tuple(range(rank))
+
+
+def slice_ranges(layer: Layer, tensors: Tensors) -> list[range] | None:
+    """The indices that Slice keeps, along every axis."""
+    starts, ends, axes, steps = (integers(layer, slot, tensors) for slot in range(1, 5))
+    if starts is None or ends is None or axes is None or steps is None:
+        return None
+    return ranges_of(tensors[layer.inputs[0]].dims, starts, ends, axes, steps)
+
+
+def ranges_of(
+    shape: Shape, starts: list[int], ends: list[int], axes: list[int], steps: list[int]
+) -> list[range]:
+    """Slice's clamping, which differs from Python's when it starts before the front, backwards."""
+    ranges = [range(size) for size in shape]
+    axes = axes_of(axes or range(len(starts)), len(shape))
+    for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
+        ranges[axis] = ranges[axis][max(start, -shape[axis]) : end : step]
+    return ranges
+
+
+def split_sizes(layer: Layer, tensors: Tensors) -> list[int] | None:
+    """The size of each of Split's outputs along its axis."""
+    shape, count = tensors[layer.inputs[0]].dims, len(layer.outputs)
+    total = shape[axis_of(layer.attributes.get("axis", 0), len(shape))]
+    sizes = integers(layer, 1, tensors)
+    if sizes == []:
+        each = -(-total // count)
+        sizes = [max(0, min(each, total - i * each)) for i in range(count)]
+    if sizes is not None and (len(sizes) != count or sum(sizes) != total or min(sizes) < 0):
+        raise ValueError(f"a size of {total} cannot be split into {sizes}")
+    return sizes
+
+
+def pad_widths(layer: Layer, tensors: Tensors) -> list[tuple[int, int]] | None:
+    """What Pad adds before and after, along every axis. A negative width cuts."""
+    pads, axes = integers(layer, 1, tensors), integers(layer, 3, tensors)
+    if pads is None or axes is None:
+        return None
+    return widths_of(len(tensors[layer.inputs[0]].dims), pads, axes)
+
+
+def widths_of(rank: int, pads: list[int], axes: list[int]) -> list[tuple[int, int]]:
+    """Pad's flat list as pairs."""
+    axes = axes_of(axes or range(rank), rank)
+    if len(pads) != 2 * len(axes):
+        raise ValueError(f"{len(pads)} pads do not suit {len(axes)} axes")
+    widths = [(0, 0)] * rank
+    for i, axis in enumerate(axes):
+        widths[axis] = pads[i], pads[i + len(axes)]
+    return widths

@@ -1,0 +1,91 @@
+"""What is known of a tensor before the network runs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+Dim = int | str | None
+"""A size, the name of a size that the caller chooses, or an unknown one."""
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    """real = scale * (stored - zero_point), with one pair a tensor or one along `axis`."""
+
+    scale: float | tuple[float, ...]
+    zero_point: int | tuple[int, ...]
+    axis: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """One input or output of a network, as its user sees it."""
+
+    name: str
+    shape: tuple[Dim, ...] | None
+    """None if not even the rank is known."""
+    dtype: np.dtype[Any] | None
+    """None for what is no tensor: a sequence, a map or an optional value."""
+    quantization: Quantization | None = None
+    onnx_type: Any = field(default=None, repr=False, compare=False)
+    """The TypeProto of what is no tensor."""
+
+    @property
+    def type(self) -> str:
+        """The type as onnxruntime spells it, such as `tensor(float)`."""
+        if self.dtype is None:
+            return str(self.onnx_type.WhichOneof("value")) if self.onnx_type else "unknown"
+        spellings = {"float32": "float", "float64": "double", "object": "string"}
+        return f"tensor({spellings.get(self.dtype.name, self.dtype.name)})"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tensor:
+    """Any tensor of a graph, as passes and backends see it."""
+
+    shape: tuple[Dim, ...] | None
+    dtype: np.dtype[Any] | None
+    value: NDArray[Any] | None = None
+    """Set for a constant. It may be a strided view, and is never to be written."""
+    per_plan: bool = False
+    """The value follows from the input shapes, so it must not be cached by name."""
+    onnx_type: Any = None
+
+    @classmethod
+    def constant(cls, value: NDArray[Any], per_plan: bool = False) -> Self:
+        return cls(value.shape, value.dtype, value, per_plan)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the type and every size are known."""
+        if self.shape is None or self.dtype is None:
+            return False
+        return self.value is not None or all(type(size) is int for size in self.shape)
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @property
+    def dims(self) -> Shape:
+        """The shape of a tensor that is known to be static."""
+        return cast(Shape, self.shape)
+
+    @property
+    def size(self) -> int:
+        """The element count of a static tensor."""
+        return math.prod(self.dims)
+
+    @property
+    def nbytes(self) -> int:
+        """The byte count of a static tensor."""
+        return self.size * np.dtype(self.dtype).itemsize
+
+
+Tensors = Mapping[str, Tensor]
