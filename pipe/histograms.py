@@ -11,6 +11,8 @@ _DROPPED_BITS = 18
 _BUCKET_BITS = 31 - _DROPPED_BITS
 _PENDING_VALUES = 1 << 16
 _PENDING_ARRAYS = 256
+_TALL = 256
+"""With this many values a row, counting into a dense table is cheaper than sorting."""
 
 
 class Histograms:
@@ -32,6 +34,9 @@ class Histograms:
         """Count values, none negative, in the rows that `address` broadcasts over them."""
         buckets = values_ns.astype(np.float32).view(np.uint32)
         buckets >>= _DROPPED_BITS
+        if buckets.ndim == 2 and len(buckets) >= _TALL:
+            self._count_columns(address, buckets)
+            return
         self._pending.append((buckets | address).ravel())
         self._pending_values += buckets.size
         enough = max(_PENDING_VALUES, 4 * len(self._keys))
@@ -52,12 +57,25 @@ class Histograms:
         values = middles.view(np.float32).tolist()
         return [round(v) if size else None for v, size in zip(values, sizes.tolist(), strict=True)]
 
+    def _count_columns(
+        self, address: NDArray[np.unsignedinteger], buckets: NDArray[np.uint32]
+    ) -> None:
+        lowest = buckets.min(axis=0).astype(np.int64)
+        spans = buckets.max(axis=0) - lowest + 1
+        offsets = np.cumsum(spans) - spans - lowest
+        counts = np.bincount((buckets + offsets).ravel())
+        (cells,) = counts.nonzero()
+        keys = cells + np.repeat(address.astype(np.int64) - offsets, spans)[cells]
+        keys, same = np.unique(keys, return_inverse=True)  # two columns may share a row
+        self._merge(keys, np.bincount(same, counts[cells]).astype(np.int64))
+
     def _fold(self) -> None:
-        if not self._pending:
-            return
-        keys, counts = np.unique(np.concatenate(self._pending), return_counts=True)
-        self._pending, self._pending_values = [], 0
-        keys = keys.astype(np.int64)
+        if self._pending:
+            keys, counts = np.unique(np.concatenate(self._pending), return_counts=True)
+            self._pending, self._pending_values = [], 0
+            self._merge(keys.astype(np.int64), counts)
+
+    def _merge(self, keys: Column, counts: Column) -> None:
         places = np.searchsorted(self._keys, keys)
         known = np.append(self._keys, -1)[places] == keys
         self._counts[places[known]] += counts[known]

@@ -14,10 +14,11 @@ def tally(*runs, **fields):
     return statistics
 
 
-def test_totals_are_exact_and_quantiles_close_over_many_batches():
+@pytest.mark.parametrize("parts", [20, 700])
+def test_totals_are_exact_and_quantiles_close_over_many_batches(parts):
     layer_ns = np.random.default_rng(0).lognormal([4, 10, 20], 1, (60_000, 3)).astype(np.int64)
     plan, statistics = batches.plan(), Statistics()
-    for part in np.array_split(layer_ns, 700):
+    for part in np.array_split(layer_ns, parts):
         statistics.add(batches.inferences(plan, part))
 
     (network,) = statistics.networks()
