@@ -1,0 +1,25 @@
+"""Lets an exporter start afresh in a forked child, where its threads are gone and locks stuck."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+
+_methods: list[weakref.WeakMethod[Callable[[], None]]] = []
+
+
+def restart_after_fork(method: Callable[[], None]) -> None:
+    """Call a bound method in every child, for as long as its object lives."""
+    _register()
+    _methods.append(weakref.WeakMethod(method, _methods.remove))
+
+
+@functools.cache
+def _register() -> None:
+    os.register_at_fork(after_in_child=_restart)
+
+
+def _restart() -> None:
+    for reference in list(_methods):
+        if method := reference():
+            method()

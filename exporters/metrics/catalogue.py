@@ -1,0 +1,114 @@
+"""Every metric, once. Its Prometheus name follows from its OpenTelemetry name, unit and kind."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+BOUNDS_NS = (
+    *(step * 10**power for power in range(2, 10) for step in (10, 15, 20, 30, 50, 70)),
+    100 * 10**9,
+)
+"""Histogram buckets' upper bounds: six a decade, from 1 µs to 100 s."""
+BOUNDS_SECONDS = tuple(bound / 1e9 for bound in BOUNDS_NS)
+
+
+class Kind(Enum):
+    COUNTER = "counter"
+    GAUGE = "gauge"
+    SUMMARY = "summary"
+    """A sum and a count."""
+    HISTOGRAM = "histogram"
+    """A sum, and a count for each bucket."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Family:
+    """One metric. Those in seconds are kept in nanoseconds until they are read."""
+
+    name: str
+    kind: Kind
+    unit: str
+    labels: tuple[str, ...]
+    description: str
+
+    @property
+    def width(self) -> int:
+        """How many numbers make one series."""
+        return {Kind.SUMMARY: 2, Kind.HISTOGRAM: len(BOUNDS_NS) + 2}.get(self.kind, 1)
+
+
+FAMILIES: list[Family] = []
+
+
+def _family(name: str, kind: Kind, unit: str, labels: str, description: str) -> Family:
+    FAMILIES.append(Family(f"layertap.{name}", kind, unit, tuple(labels.split()), description))
+    return FAMILIES[-1]
+
+
+COUNTER, GAUGE, SUMMARY, HISTOGRAM = Kind
+_LAYER = "network layer op backend"
+_PIPE_COUNTER = "category counter unit device core"
+
+# fmt: off
+DURATION = _family("inference.duration", HISTOGRAM, "s", "network",
+    "Compute time of an inference, failed ones included, without any wait.")
+WAIT = _family("inference.wait", HISTOGRAM, "s", "network",
+    "Time that a caller waited for its turn.")
+CPU = _family("inference.cpu", COUNTER, "s", "network",
+    "Processor time of the calling threads during inferences.")
+ERRORS = _family("inference.errors", COUNTER, "{inference}", "network error.type",
+    "Inferences that failed.")
+IN_FLIGHT = _family("inferences.in_flight", GAUGE, "{inference}", "network",
+    "Inferences running now.")
+UNTIMED = _family("untimed.inferences", COUNTER, "{inference}", "network",
+    "Inferences whose layers were not timed, and are charged the latest measured times.")
+
+LAYER_DURATION = _family("layer.duration", SUMMARY, "s", _LAYER,
+    "Time in a layer during successful inferences.")
+LAYER_FLOPS = _family("layer.flops", COUNTER, "{operation}", _LAYER,
+    "Arithmetic operations of a layer, by its shapes.")
+LAYER_BYTES = _family("layer.io", COUNTER, "By", _LAYER,
+    "Size of the tensors that a layer read and wrote.")
+BACKEND_BUSY = _family("backend.busy", COUNTER, "s", "network backend device",
+    "Time in layers, by where they ran.")
+FALLBACK_BUSY = _family("fallback.busy", COUNTER, "s", "network",
+    "Time in layers that a preferred backend refused.")
+FALLBACK_LAYERS = _family("fallback.layers", GAUGE, "{layer}", "network op preferred backend",
+    "Layers of loaded networks that a preferred backend refused.")
+
+LOADED = _family("loaded.networks", GAUGE, "{network}", "network",
+    "Copies of a network that are loaded now.")
+PLANS = _family("prepared.plans", GAUGE, "{plan}", "network",
+    "Plans, one for each set of input shapes, that are ready now.")
+LOAD = _family("network.load", GAUGE, "s", "network",
+    "Time that the latest load of a network took.")
+PREPARE = _family("plan.prepare", GAUGE, "s", "network",
+    "Time that the latest preparation of a plan took.")
+WEIGHTS = _family("weight.memory", GAUGE, "By", "network backend",
+    "Memory that holds weights.")
+WORKING = _family("working.memory", GAUGE, "By", "network backend",
+    "Working memory of the prepared plans.")
+
+PIPE_INCREASE = _family("pipe.increase", COUNTER, "", _PIPE_COUNTER,
+    "Each pipe counter that reports increases, summed over processes.")
+PIPE_LEVEL = _family("pipe.level", GAUGE, "", f"{_PIPE_COUNTER} pid",
+    "The latest reading of each pipe counter that reports a level.")
+
+PROCESSES = _family("processes", GAUGE, "{process}", "",
+    "Profiled processes that are reporting now.")
+DROPPED = _family("dropped.inferences", COUNTER, "{inference}", "stage",
+    "Inferences that ran, but whose telemetry was lost on the way here.")
+SERIES = _family("series", GAUGE, "{series}", "metric",
+    "Label sets of a metric.")
+OVERFLOWED = _family("series.overflowed", GAUGE, "", "metric",
+    "1 if a metric has reached its cap and merges new label sets, else 0.")
+COLLECTOR_EVENTS = _family("collector.events", COUNTER, "{event}", "event",
+    "What the collector did with its peers and its recording.")
+EXPORTED = _family("otel.exported", COUNTER, "{item}", "signal",
+    "Spans or metric points that were delivered.")
+EXPORT_DROPPED = _family("otel.dropped", COUNTER, "{item}", "signal reason",
+    "Spans or metric points that were lost.")
+EXPORT_RETRIES = _family("otel.retries", COUNTER, "{request}", "signal",
+    "OTLP requests that were sent again.")
+EXPORT_QUEUE = _family("otel.queue", GAUGE, "By", "signal",
+    "Encoded telemetry that waits for the OTLP receiver.")
+# fmt: on

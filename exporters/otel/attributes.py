@@ -1,0 +1,68 @@
+"""The names and attributes of spans."""
+
+from collections.abc import Iterable
+
+from ...pipe.model import Inferences, Plan, Shape, Workload
+from ..text import exportable
+
+Attributes = dict[str, str | int | tuple[str, ...]]
+
+MAX_SOURCES = 32
+
+
+def inference_name(plan: Plan) -> str:
+    return f"inference {exportable(plan.network.name)}"
+
+
+def of_plan(plan: Plan) -> Attributes:
+    """What all the inference spans of a plan share."""
+    inputs = ", ".join(f"{name}={_shapes([shape])}" for name, shape in plan.input_shapes)
+    return _known({"layertap.network": plan.network.name, "layertap.input_shapes": inputs})
+
+
+def of_inference(runs: Inferences, index: int, reason: str) -> Attributes:
+    return _known(
+        {
+            "layertap.sequence": int(runs.sequence[index]),
+            "layertap.sampled_for": reason,
+            "layertap.wait_ns": int(runs.wait_ns[index]),
+            "layertap.cpu_ns": int(runs.cpu_ns[index]),
+            "thread.id": int(runs.thread_id[index]),
+            "error.type": runs.errors.get(index),
+        }
+    )
+
+
+def of_layer(plan: Plan, row: Workload) -> Attributes:
+    layer = row.layer
+    attributes = _known(
+        {
+            "layertap.network": plan.network.name,
+            "layertap.layer": layer.name,
+            "layertap.op": layer.op,
+            "layertap.backend": row.backend,
+            "layertap.device": row.device,
+            "layertap.output_shapes": _shapes(row.output_shapes),
+            "layertap.flops": row.flops,
+            "layertap.bytes": row.bytes,
+            "layertap.fallback": "; ".join(f"{no.backend}: {no.reason}" for no in row.fallbacks),
+        }
+    )
+    if layer.sources not in ((), (layer.name,)):
+        attributes["layertap.sources"] = tuple(map(exportable, layer.sources[:MAX_SOURCES]))
+    return attributes
+
+
+def _shapes(shapes: Iterable[Shape]) -> str:
+    return ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)
+
+
+def _known(facts: dict[str, str | int | None]) -> Attributes:
+    """Leave out what the source did not say or measure."""
+    known: Attributes = {}
+    for key, value in facts.items():
+        if isinstance(value, str) and value:
+            known[key] = exportable(value)
+        elif isinstance(value, int) and 0 <= value < 2**63:
+            known[key] = value
+    return known

@@ -1,0 +1,151 @@
+"""The sink that sends spans and metrics to an OTLP receiver."""
+
+import socket
+import time
+from collections.abc import Collection
+
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+
+from ...errors import ConfigurationError
+from ...pipe.model import Batch, Inferences, Plan, Process
+from ..metrics import Metrics
+from . import settings
+from .encode import Encoder, Ids
+from .push import start_pushing
+from .sampling import Picks, Policy
+from .sender import Limits, Sender
+from .settings import Signal
+from .spans import SpanSink, fitting, span_counts
+
+SIGNALS: tuple[Signal, ...] = ("traces", "metrics")
+CLOSE_SECONDS = 5.0
+
+
+class OtlpExporter:
+    """A sink that sends spans and metrics to `endpoint`, over `http/protobuf` or `grpc`.
+
+    An argument left out follows the standard OTEL_* variables. `metrics` names a `Metrics` or
+    `PrometheusExporter` that is also among the sinks: its totals are the ones sent, and it gets
+    this exporter's exemplars and loss counts. Without one, the exporter keeps its own.
+
+    `write` never waits for the receiver unless `wait` is set, which suits a capture alone.
+    """
+
+    def __init__(
+        self,
+        endpoint: str | None = None,
+        *,
+        protocol: str | None = None,
+        signals: Collection[Signal] = SIGNALS,
+        sample_ratio: float | None = None,
+        slow_seconds: float | None = None,
+        metrics: Metrics | None = None,
+        wait: bool = False,
+    ) -> None:
+        if unknown := set(signals) - set(SIGNALS):
+            raise ConfigurationError(f"the signals are traces and metrics, not {sorted(unknown)}")
+        policy = Policy.chosen(sample_ratio, slow_seconds)
+        destinations = [
+            settings.destination(signal, endpoint, protocol)
+            for signal in SIGNALS
+            if signal in signals and settings.enabled(signal)
+        ]
+        self._metrics = metrics or Metrics()
+        self._feeds_metrics = metrics is None
+        self._senders = {
+            to.signal: Sender(to, _limits(to, wait), self._metrics) for to in destinations
+        }
+        self._spans = self._provider = None
+        if sender := self._senders.get("traces"):
+            self._spans = _Spans(policy, sender, self._metrics, wait)
+        if sender := self._senders.get("metrics"):
+            ours = {"service.name": "layertap", "host.name": socket.gethostname()}
+            resource = Resource.create(ours).merge(OTELResourceDetector().detect())
+            self._provider = start_pushing(self._metrics, sender, resource)
+
+    def write(self, batch: Batch) -> None:
+        if self._feeds_metrics:
+            self._metrics.write(batch)
+        if self._spans is not None:
+            self._spans.write(batch)
+
+    def flush(self, timeout_s: float | None = None) -> bool:
+        """Send the queued spans, then the totals. False if the time ran out first."""
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        spans_left = not self._flush("traces", deadline)
+        if self._provider is not None:
+            self._provider.force_flush()
+        return self._flush("metrics", deadline) and not spans_left
+
+    def close(self) -> None:
+        """Send what is left, for at most five seconds."""
+        deadline = time.monotonic() + CLOSE_SECONDS
+        # Spans go first, so that the last totals count them, but may not use up all the time.
+        self._flush("traces", deadline - CLOSE_SECONDS / 2)
+        provider, self._provider = self._provider, None
+        if provider is not None:
+            provider.shutdown()
+        for signal, sender in self._senders.items():
+            self._flush(signal, deadline)
+            sender.close()
+
+    @property
+    def loss(self) -> str | None:
+        """What has been lost so far and why, in one line."""
+        for signal, sender in self._senders.items():
+            if sender.dropped:
+                items = "spans" if signal == "traces" else "metric points"
+                to = sender.destination.shown
+                return f"{sender.dropped} {items} did not reach {to}: {sender.problem}"
+        return None
+
+    def _flush(self, signal: Signal, deadline: float | None) -> bool:
+        timeout_s = None if deadline is None else max(deadline - time.monotonic(), 0)
+        return signal not in self._senders or self._senders[signal].flush(timeout_s)
+
+
+def _limits(to: settings.Destination, wait: bool) -> Limits:
+    retry_s = to.timeout_s if wait else 60
+    if to.signal == "metrics":
+        return Limits(queue_items=100_000, request_items=8192, delay_s=0.1, retry_s=retry_s)
+    queue = int(settings.number("OTEL_BSP_MAX_QUEUE_SIZE", 65_536, least=1))
+    request = int(settings.number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 4096, least=1))
+    delay_s = settings.number("OTEL_BSP_SCHEDULE_DELAY", 1000) / 1000
+    return Limits(queue, min(request, queue), delay_s, retry_s)
+
+
+class _Spans(SpanSink[Encoder]):
+    def __init__(self, policy: Policy, sender: Sender, metrics: Metrics, wait: bool) -> None:
+        super().__init__(policy)
+        self._sender, self._metrics, self._wait = sender, metrics, wait
+        self._configured = OTELResourceDetector().detect().attributes
+
+    def _prepare(self, process: Process, plan: Plan) -> Encoder:
+        """A span's resource is the process that ran it, wherever it is exported from."""
+        facts = {
+            "service.name": process.name or "unknown_service",
+            "service.instance.id": process.runtime_id,
+            "host.name": process.host,
+            "process.pid": process.pid,
+            "layertap.software": process.software,
+        }
+        known = {key: value for key, value in facts.items() if value}
+        return Encoder({**known, **self._configured}, plan)
+
+    def _export(self, prepared: Encoder, runs: Inferences, picks: Picks, offset_ns: int) -> None:
+        sender, counts = self._sender, span_counts(runs, picks)
+        # Untimed inferences are few spans, but are encoded as wide as the rest before the cut.
+        at_once = max(1, sender.limits.request_items // (len(runs.plan.workloads) + 1))
+        while picks:
+            spans, size = sender.room()
+            if taken := fitting(counts[:at_once], min(spans, size / prepared.span_bytes)):
+                chosen, picks, counts = picks[:taken], picks[taken:], counts[taken:]
+                ids = Ids.draw(runs, chosen)
+                limit = sender.limits.request_items
+                sender.put(prepared.encode(runs, chosen, ids, offset_ns, limit))
+                self._metrics.exemplify(runs, chosen.indices, ids.trace, ids.span, offset_ns)
+            elif self._wait and not sender.dropped:
+                sender.flush(1)
+            else:
+                sender.drop(int(counts.sum()), "queue_full", sender.problem or "the queue is full")
+                return

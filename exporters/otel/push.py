@@ -1,0 +1,75 @@
+"""The SDK's periodic metric reader, with our sender behind it in place of the SDK's exporter.
+
+The SDK's exporter reports a partial success as a success, and counts no losses.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import (
+    MetricExporter,
+    MetricExportResult,
+    MetricsData,
+    PeriodicExportingMetricReader,
+)
+from opentelemetry.sdk.resources import Resource
+
+from ..metrics import Metrics
+from . import settings
+from .producer import OtelMetricProducer
+from .sender import Parcel, Sender
+
+POINTS_PER_PARCEL = 250
+"""Few enough to fit a request, even with the longest labels."""
+
+
+def start_pushing(metrics: Metrics, sender: Sender, resource: Resource) -> MeterProvider:
+    """A private provider. Its `force_flush` and `shutdown` queue the totals once more."""
+    preference = settings.choice(
+        "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE",
+        ("cumulative", "delta", "lowmemory"),
+        "cumulative",
+    )
+    reader = PeriodicExportingMetricReader(
+        _Queueing(sender),
+        settings.number("OTEL_METRIC_EXPORT_INTERVAL", 60_000, least=1),
+        export_timeout_millis=30_000,
+        metric_producers=[OtelMetricProducer(metrics, delta=preference != "cumulative")],
+    )
+    return MeterProvider([reader], resource, shutdown_on_exit=False)
+
+
+class _Queueing(MetricExporter):
+    def __init__(self, sender: Sender) -> None:
+        super().__init__()
+        self._sender = sender
+
+    def export(
+        self, metrics_data: MetricsData, timeout_millis: float = 10_000, **kwargs: Any
+    ) -> MetricExportResult:
+        for part, points in _split(metrics_data):
+            if min(self._sender.room()) > 0:
+                self._sender.put([Parcel(encode_metrics(part).SerializeToString(), points)])
+            else:
+                self._sender.drop(points, "queue_full", "the queue is full")
+        return MetricExportResult.SUCCESS
+
+    def force_flush(self, timeout_millis: float = 10_000) -> bool:
+        return True
+
+    def shutdown(self, timeout_millis: float = 30_000, **kwargs: Any) -> None:
+        """The sender has an owner, who closes it."""
+
+
+def _split(data: MetricsData) -> Iterator[tuple[MetricsData, int]]:
+    for resource in data.resource_metrics:
+        for scope in resource.scope_metrics:
+            for metric in scope.metrics:
+                for first in range(0, len(metric.data.data_points), POINTS_PER_PARCEL):
+                    points: Any = metric.data.data_points[first : first + POINTS_PER_PARCEL]
+                    part = replace(metric, data=replace(metric.data, data_points=points))
+                    scopes = [replace(scope, metrics=[part])]
+                    yield MetricsData([replace(resource, scope_metrics=scopes)]), len(points)

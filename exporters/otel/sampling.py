@@ -1,0 +1,104 @@
+"""Decides which inferences become spans."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import ConfigurationError
+from ...pipe.model import Column, Inferences
+from . import settings
+
+DEFAULT_RATIO = 0.01
+REASONS = ("error", "slow", "first", "parent", "ratio")
+"""Why an inference was sampled. When there is no room for all, the earlier reasons win."""
+
+SLOW_FACTOR = 2
+SLOW_MARGIN_NS = 100_000
+"""Keeps a tiny model's ordinary jitter from counting as slow."""
+WINDOW = 256
+
+_SAMPLERS = {
+    f"{prefix}{name}": ratio
+    for prefix in ("parentbased_", "")
+    for name, ratio in (("traceidratio", None), ("always_on", 1.0), ("always_off", 0.0))
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    ratio: float
+    slow_ns: float | None
+    """None compares each inference with its plan's recent median."""
+    roots: bool = True
+    """Whether an inference outside any span may start a trace."""
+    children: bool = True
+
+    @classmethod
+    def chosen(cls, ratio: float | None, slow_seconds: float | None) -> "Policy":
+        """By the arguments, or without a ratio by OTEL_TRACES_SAMPLER."""
+        if slow_seconds is not None and not slow_seconds >= 0:
+            raise ConfigurationError(f"the slow threshold must be 0 s or more, not {slow_seconds}")
+        slow_ns = None if slow_seconds is None else slow_seconds * 1e9
+        if ratio is not None:
+            if not 0 <= ratio <= 1:
+                raise ConfigurationError(f"the sample ratio must be from 0 to 1, not {ratio}")
+            return cls(ratio, slow_ns)
+        name = settings.choice("OTEL_TRACES_SAMPLER", _SAMPLERS, "parentbased_traceidratio")
+        if (ratio := _SAMPLERS[name]) is None:
+            default = 1 if settings.text("OTEL_TRACES_SAMPLER") else DEFAULT_RATIO
+            ratio = settings.number("OTEL_TRACES_SAMPLER_ARG", default, most=1)
+        return cls(ratio, slow_ns, not name.endswith("always_off"), name != "always_off")
+
+
+@dataclass(frozen=True, slots=True)
+class Picks:
+    """Some of a batch's inferences, the most wanted first."""
+
+    indices: Column
+    reasons: Column
+    """Indices into REASONS."""
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, part: slice) -> "Picks":
+        return Picks(self.indices[part], self.reasons[part])
+
+
+class Sampler:
+    """Samples the inferences of one plan. A caller's decision is never overruled."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._recent_ns: Column = np.zeros(0, np.int64)
+
+    def pick(self, runs: Inferences, random: np.random.Generator, want_first: bool) -> Picks:
+        policy = self._policy
+        has_parent = runs.trace_id.any(axis=1)
+        asked = has_parent & (runs.trace_flags & 1).astype(bool) & policy.children
+        allowed = asked | (~has_parent & policy.roots)
+
+        wanted = np.zeros((len(REASONS), len(runs)), bool)
+        error, slow, first, parent, ratio = wanted
+        error[list(runs.errors)] = True
+        slow[:] = self._slow(runs)
+        first[allowed.argmax()] = want_first
+        parent[:] = asked
+        ratio[:] = random.random(len(runs)) < policy.ratio
+
+        indices = np.flatnonzero(wanted.any(axis=0) & allowed)
+        reasons = wanted[:, indices].argmax(axis=0)
+        order = reasons.argsort(kind="stable")
+        return Picks(indices[order], reasons[order])
+
+    def _slow(self, runs: Inferences) -> NDArray[np.bool_]:
+        latency_ns = runs.duration_ns + np.maximum(runs.wait_ns, 0)
+        if self._policy.slow_ns is not None:
+            return latency_ns >= self._policy.slow_ns
+        seen_ns = np.concatenate([self._recent_ns, latency_ns])
+        # The oldest are the measure, so that a batch which is slow throughout is seen to be.
+        usual_ns = np.sort(seen_ns[:WINDOW])
+        median_ns = int(usual_ns[(len(usual_ns) - 1) // 2])
+        self._recent_ns = seen_ns[-WINDOW:].copy()
+        return latency_ns > max(SLOW_FACTOR * median_ns, median_ns + SLOW_MARGIN_NS)

@@ -1,0 +1,204 @@
+"""A bounded queue of encoded telemetry, and the thread that delivers it or counts its loss."""
+
+import itertools
+import logging
+import math
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..fork import restart_after_fork
+from ..metrics import Metrics, catalogue
+from .settings import Destination
+from .transport import Answer, Transport, transport_for
+
+MAX_REQUEST_BYTES = 3 << 20
+"""gRPC servers commonly stop at 4 MiB."""
+MAX_QUEUE_BYTES = 32 << 20
+FIRST_BACKOFF_S = 0.25
+MAX_BACKOFF_S = 8.0
+MAX_THROTTLE_S = 300.0
+LOG_EVERY_S = 60.0
+REASONS = ("queue_full", "unreachable", "refused", "rejected", "shutdown")
+
+_log = logging.getLogger(__name__)
+_jitter = random.SystemRandom()  # the application's seeded stream is not ours to draw from
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    """A whole export request. Several of them, end to end, are also one request."""
+
+    request: bytes
+    items: int
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    queue_items: int
+    request_items: int
+    delay_s: float
+    """How long to let a request fill."""
+    retry_s: float
+    """How long to keep trying one request."""
+
+
+class Sender:
+    """Every item put here ends up counted as exported or as dropped, once."""
+
+    def __init__(self, destination: Destination, limits: Limits, metrics: Metrics) -> None:
+        self.destination, self.limits, self._metrics = destination, limits, metrics
+        self._connect = transport_for(destination)
+        self._closed = False
+        self._start()
+        restart_after_fork(self._start)
+        metrics.watch(catalogue.EXPORT_QUEUE, lambda: {(destination.signal,): self._bytes})
+
+    def _start(self) -> None:
+        self._changed = threading.Condition()
+        self._queue: deque[Parcel] = deque()
+        self._items = self._bytes = 0  # of the queue and the request under way
+        self._hurried = 0
+        self._thread: threading.Thread | None = None
+        self._quiet_until = self._logged_at = -math.inf
+        self.exported = self.dropped = 0
+        self.problem = ""
+        self._count(catalogue.EXPORTED, 0)
+        self._count(catalogue.EXPORT_RETRIES, 0)
+        for reason in REASONS:
+            self._count(catalogue.EXPORT_DROPPED, 0, reason)
+
+    def room(self) -> tuple[int, int]:
+        """How many more items, and bytes, the queue takes."""
+        with self._changed:
+            return self.limits.queue_items - self._items, MAX_QUEUE_BYTES - self._bytes
+
+    def put(self, parcels: Iterable[Parcel]) -> None:
+        """Queue what the caller has found `room` for."""
+        for parcel in parcels:
+            with self._changed:
+                if self._closed:
+                    self.drop(parcel.items, "shutdown", "the exporter is closed")
+                    continue
+                self._queue.append(parcel)
+                self._items += parcel.items
+                self._bytes += len(parcel.request)
+                self._changed.notify_all()
+                if self._thread is None:
+                    name = f"layertap-otlp-{self.destination.signal}"
+                    self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+                    self._thread.start()
+
+    def drop(self, items: int, reason: str, why: str) -> None:
+        with self._changed:
+            self.dropped += items
+            self._count(catalogue.EXPORT_DROPPED, items, reason)
+            self._report(why, f"lost {items}")
+
+    def flush(self, timeout_s: float | None = None) -> bool:
+        """Send at once, and wait until nothing is left. False if the time ran out."""
+        with self._changed:
+            self._hurried += 1
+            self._changed.notify_all()
+            try:
+                return self._changed.wait_for(lambda: not self._items, timeout_s)
+            finally:
+                self._hurried -= 1
+
+    def close(self) -> None:
+        """Give up on whatever is left. A request that hangs is left to its daemon thread."""
+        with self._changed:
+            left, self._closed = self._items, True
+            if left:
+                self._logged_at = -math.inf
+                self.drop(left, "shutdown", self.problem or "no answer in time")
+            self._queue.clear()
+            self._items = self._bytes = 0
+            self._changed.notify_all()
+        if self._thread is not None:
+            self._thread.join(0.1 if left else 1)
+
+    def _run(self) -> None:
+        transport: Transport | None = None
+        while parcels := self._take():
+            request = b"".join(parcel.request for parcel in parcels)
+            items = sum(parcel.items for parcel in parcels)
+            try:
+                transport = transport or self._connect()
+                answer = self._deliver(transport, request)
+            except Exception as error:  # the thread must outlive any fault of the libraries
+                answer = Answer("refused", repr(error))
+            self._settle(answer, items, len(request))
+        if transport is not None:
+            transport.close()
+
+    def _take(self) -> list[Parcel]:
+        """The next request's parcels, once it is full or due. None after `close`."""
+        limit = self.limits.request_items
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closed)
+            self._changed.wait_for(
+                lambda: self._items >= limit or self._hurried or self._closed, self.limits.delay_s
+            )
+            parcels: list[Parcel] = []
+            items = size = 0
+            while self._queue:
+                items += self._queue[0].items
+                size += len(self._queue[0].request)
+                if parcels and (items > limit or size > MAX_REQUEST_BYTES):
+                    break
+                parcels.append(self._queue.popleft())
+            return parcels
+
+    def _deliver(self, transport: Transport, request: bytes) -> Answer:
+        give_up = time.monotonic() + self.limits.retry_s
+        backoff_s = FIRST_BACKOFF_S
+        answer = Answer("retry", self.problem)
+        for attempt in itertools.count():
+            # The pause outlasts a request: a receiver that asked for one is not sent the next.
+            with self._changed:
+                pause_s = min(self._quiet_until, give_up) - time.monotonic()
+                if self._changed.wait_for(lambda: self._closed, max(pause_s, 0)):
+                    break
+            if self._quiet_until > give_up:
+                break
+            self._count(catalogue.EXPORT_RETRIES, attempt > 0)
+            answer = transport.send(request)
+            if answer.verdict != "retry":
+                break
+            self._report(answer.message, "trying again")
+            pause_s = max(backoff_s * _jitter.uniform(0.5, 1), min(answer.delay_s, MAX_THROTTLE_S))
+            self._quiet_until = time.monotonic() + pause_s
+            backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
+        return answer
+
+    def _settle(self, answer: Answer, items: int, size: int) -> None:
+        lost, reason = {
+            "accepted": (min(answer.rejected, items), "rejected"),
+            "retry": (items, "unreachable"),
+            "refused": (items, "refused"),
+        }[answer.verdict]
+        with self._changed:
+            if self._closed:
+                return
+            self.exported += items - lost
+            self._count(catalogue.EXPORTED, items - lost)
+            if lost:
+                self.drop(lost, reason, answer.message or reason)
+            elif answer.message:
+                self._report(answer.message, "all was accepted")
+            self._items -= items
+            self._bytes -= size
+            self._changed.notify_all()
+
+    def _count(self, family: catalogue.Family, amount: int, *labels: str) -> None:
+        self._metrics.count(family, (self.destination.signal, *labels), amount)
+
+    def _report(self, why: str, outcome: str) -> None:
+        self.problem = why[:300]
+        if (now := time.monotonic()) - self._logged_at >= LOG_EVERY_S:
+            self._logged_at, to = now, self.destination
+            _log.warning("OTLP %s to %s: %s; %s", to.signal, to.shown, self.problem, outcome)

@@ -1,0 +1,94 @@
+"""Offers the metrics on a port of our own, or through an application's registry."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from ...errors import ConfigurationError
+from ..metrics.catalogue import Kind
+from ..metrics.sink import MAX_SERIES, Metrics
+from ..metrics.table import Reading
+from ..server import Route, Server
+from .exposition import UPPER_BOUNDS, Exposition, family_name, label_names, negotiate
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry, Metric
+
+
+class PrometheusExporter(Metrics):
+    """A sink that serves `/metrics` at `address` (HOST:PORT), joins `registry`, or both.
+
+    With neither, it listens on 127.0.0.1:9464. `routes` are further pages for the same port.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        registry: "CollectorRegistry | None" = None,
+        max_series: int = MAX_SERIES,
+        routes: Mapping[str, Route] | None = None,
+    ) -> None:
+        super().__init__(max_series=max_series)
+        self._exposition = Exposition()
+        self._server = None
+        if address is not None or registry is None:
+            address = "127.0.0.1:9464" if address is None else address
+            self._server = Server(address, self._scrape, routes or {})
+        self._registry = registry
+        if registry is not None:
+            try:
+                registry.register(self)
+            except ValueError as error:
+                self._registry = None
+                self.close()
+                raise ConfigurationError(f"cannot join the registry: {error}") from error
+
+    @property
+    def url(self) -> str | None:
+        """Where the server listens, which tells the port if 0 was asked for."""
+        return self._server.url if self._server else None
+
+    def collect(self) -> "Iterator[Metric]":
+        """The collector protocol of prometheus_client."""
+        return map(_client_metric, self.read())
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        if self._registry is not None:
+            self._registry.unregister(self)
+            self._registry = None
+
+    def _scrape(self, accept: str) -> tuple[str, bytes]:
+        content_type = negotiate(accept)
+        return content_type, self._exposition.render(self.read(), content_type)
+
+
+def _client_metric(reading: Reading) -> "Metric":
+    from prometheus_client import Metric
+    from prometheus_client.samples import Exemplar
+
+    family = reading.family
+    name, names = family_name(family), label_names(family)
+    metric = Metric(name, family.description, family.kind.value)
+    exemplars = {
+        place: Exemplar(
+            {"trace_id": found.trace_id.hex(), "span_id": found.span_id.hex()},
+            found.seconds,
+            found.unix_ns / 1e9,
+        )
+        for place, found in reading.exemplars.items()
+    }
+    for row, (value, *counts) in enumerate(reading.values.tolist()):
+        labels = dict(zip(names, reading.labels[row], strict=True))
+        if family.kind is Kind.HISTOGRAM:
+            for bucket, count in enumerate(accumulate(counts)):
+                bound = labels | {"le": UPPER_BOUNDS[bucket]}
+                exemplar = exemplars.get((row, bucket))
+                metric.add_sample(f"{name}_bucket", bound, count, exemplar=exemplar)
+        if counts:
+            metric.add_sample(f"{name}_count", labels, sum(counts))
+        suffix = {Kind.COUNTER: "_total", Kind.GAUGE: ""}.get(family.kind, "_sum")
+        metric.add_sample(name + suffix, labels, value)
+    return metric

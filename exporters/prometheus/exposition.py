@@ -1,0 +1,126 @@
+"""Writes readings in Prometheus's text format 0.0.4, or as OpenMetrics 1.0 with exemplars.
+
+prometheus_client's writer escapes and sorts every label of every sample at each scrape, holding
+the GIL. This one keeps each series' text and formats only the numbers.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..metrics.catalogue import BOUNDS_SECONDS, Family, Kind
+from ..metrics.table import Exemplar, Labels, Reading
+
+TEXT = "text/plain; version=0.0.4; charset=utf-8"
+OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
+
+UPPER_BOUNDS = (*map(repr, BOUNDS_SECONDS), "+Inf")
+_UNITS = {"s": "seconds", "By": "bytes"}
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+_NOT_FINITE = {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}
+
+
+def family_name(family: Family) -> str:
+    """The name without `_total`, as the OpenTelemetry Collector would translate it."""
+    name = family.name.replace(".", "_")
+    return f"{name}_{_UNITS[family.unit]}" if family.unit in _UNITS else name
+
+
+def label_names(family: Family) -> list[str]:
+    return [label.replace(".", "_") for label in family.labels]
+
+
+def negotiate(accept: str) -> str:
+    """The content type that an Accept header ranks highest; the text format in a tie."""
+    best = {TEXT: 0.0, OPENMETRICS: 0.0}
+    for offer in accept.lower().replace(" ", "").split(","):
+        media, *rest = offer.split(";")
+        parameters = dict(parameter.partition("=")[::2] for parameter in rest)
+        try:
+            quality = float(parameters.get("q", 1))
+        except ValueError:
+            continue
+        if media == "text/plain":
+            best[TEXT] = max(best[TEXT], quality)
+        elif media == "application/openmetrics-text":
+            if parameters.get("version", "1.0.0") in ("1.0.0", "0.0.1"):
+                best[OPENMETRICS] = max(best[OPENMETRICS], quality)
+    return max(best, key=best.__getitem__)
+
+
+class Exposition:
+    """Safe to use from several threads: a cache entry is replaced whole, never changed."""
+
+    def __init__(self) -> None:
+        self._templates: dict[Family, tuple[Iterable[Labels], bytes]] = {}
+
+    def render(self, readings: Iterable[Reading], content_type: str = TEXT) -> bytes:
+        openmetrics = content_type == OPENMETRICS
+        parts = []
+        for reading in readings:
+            parts.append(_header(reading.family, openmetrics))
+            parts.append(self._template(reading) % tuple(_numbers(reading, openmetrics)))
+        if openmetrics:
+            parts.append(b"# EOF\n")
+        return b"".join(parts)
+
+    def _template(self, reading: Reading) -> bytes:
+        """A metric's lines with a placeholder for each number."""
+        labels, template = self._templates.get(reading.family, (None, b""))
+        if labels != reading.labels:
+            lines = (line.replace("%", "%%") + " %b\n" for line in _series(reading))
+            template = "".join(lines).encode()
+            self._templates[reading.family] = reading.labels, template
+        return template
+
+
+def _header(family: Family, openmetrics: bool) -> bytes:
+    name = family_name(family)
+    if family.kind is Kind.COUNTER and not openmetrics:
+        name += "_total"
+    header = f"# HELP {name} {family.description}\n# TYPE {name} {family.kind.value}\n"
+    if openmetrics and family.unit in _UNITS:
+        header += f"# UNIT {name} {_UNITS[family.unit]}\n"
+    return header.encode()
+
+
+def _series(reading: Reading) -> Iterator[str]:
+    """The name and labels of every sample, in the order of `_numbers`."""
+    name, kind = family_name(reading.family), reading.family.kind
+    names = label_names(reading.family)
+    suffixes = {Kind.COUNTER: ["_total"], Kind.GAUGE: [""]}.get(kind, ["_count", "_sum"])
+    for values in reading.labels:
+        pairs = zip(names, values, strict=True)
+        labels = ",".join(f'{key}="{value.translate(_ESCAPES)}"' for key, value in pairs)
+        if kind is Kind.HISTOGRAM:
+            yield from (f'{name}_bucket{{{labels},le="{bound}"}}' for bound in UPPER_BOUNDS)
+        for suffix in suffixes:
+            yield f"{name}{suffix}{{{labels}}}" if labels else name + suffix
+
+
+def _numbers(reading: Reading, exemplars: bool) -> list[bytes]:
+    values, kind = reading.values, reading.family.kind
+    if kind in (Kind.COUNTER, Kind.GAUGE):
+        return _format(values[:, 0])
+    counts = values[:, 1:].cumsum(axis=1)
+    if kind is Kind.HISTOGRAM:
+        counts = np.column_stack([counts, counts[:, -1]])
+    width = counts.shape[1] + 1
+    numbers = _format(np.column_stack([counts, counts[:, -1]]).ravel())
+    numbers[width - 1 :: width] = _format(values[:, 0])
+    if exemplars:
+        for (row, bucket), exemplar in reading.exemplars.items():
+            numbers[row * width + bucket] += _exemplar(exemplar)
+    return numbers
+
+
+def _format(values: NDArray[np.float64]) -> list[bytes]:
+    if (np.abs(values) < 2**63).all() and (values == np.floor(values)).all():
+        return [b"%d" % value for value in values.astype(np.int64).tolist()]
+    return [_NOT_FINITE.get(text, text).encode() for text in map(repr, values.tolist())]
+
+
+def _exemplar(exemplar: Exemplar) -> bytes:
+    labels = f'trace_id="{exemplar.trace_id.hex()}",span_id="{exemplar.span_id.hex()}"'
+    return f" # {{{labels}}} {exemplar.seconds!r} {exemplar.unix_ns / 1e9:.3f}".encode()
