@@ -41,6 +41,16 @@ class ClockAnchor:
     stamp_ns: int
     unix_ns: int
 
+    @classmethod
+    def now(cls, clock: int = time.CLOCK_MONOTONIC_RAW) -> "ClockAnchor":
+        """The tightest of three tries, since the thread may be descheduled between two clocks."""
+        tries = [
+            (time.clock_gettime_ns(clock), time.time_ns(), time.clock_gettime_ns(clock))
+            for _ in range(3)
+        ]
+        before, unix_ns, after = min(tries, key=lambda times: times[2] - times[0])
+        return cls((before + after) // 2, unix_ns)
+
     @property
     def offset_ns(self) -> int:
         """What to add to a stamp to get Unix time."""
@@ -61,7 +71,8 @@ class Inferences:
     wait_ns: Column
     """How long the caller waited for its turn before `start_ns`."""
     cpu_ns: Column
-    """The calling thread's processor time between start and end."""
+    """The calling thread's processor time between start and end. Reading it takes two system
+    calls, so of inferences that start within 0.2 ms of a measured one it is NOT_MEASURED."""
     layer_start_ns: Column
     """[inferences, workloads]"""
     layer_ns: Column
@@ -106,3 +117,10 @@ class Batch:
     unloaded: tuple[Network, ...] = ()
     last: bool = False
     """The process has gone, or its connection has."""
+    position: int | None = None
+    """How many inferences the process had finished before those that this batch holds or counts
+    as dropped. It tells a gap from a replay."""
+
+    @property
+    def inference_count(self) -> int:
+        return sum(map(len, self.inferences))

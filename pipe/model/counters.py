@@ -17,6 +17,7 @@ class Counter:
     multiplier: float = 1.0
     device: str | None = None
     core: int | None = None
+    counter_set: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

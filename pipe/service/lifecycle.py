@@ -1,0 +1,67 @@
+"""Carries running services across a fork, and closes them when the interpreter exits."""
+
+import atexit
+import functools
+import logging
+import os
+import sys
+from typing import Protocol
+
+from .recorder import forget_thread_id
+
+log = logging.getLogger(__name__)
+
+
+class Running(Protocol):
+    def restart_after_fork(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+_running: dict[Running, None] = {}
+
+
+def watch(service: Running) -> None:
+    _install_hooks()
+    _close_with_worker(os.getpid())
+    _running[service] = None
+
+
+def forget(service: Running) -> None:
+    _running.pop(service, None)
+
+
+@functools.cache
+def _install_hooks() -> None:
+    atexit.register(_close_all)
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@functools.cache
+def _close_with_worker(pid: int) -> None:
+    """Workers of multiprocessing leave through `os._exit`, past atexit but not its finalisers."""
+    util = sys.modules.get("multiprocessing.util")
+    if util is not None:
+
+        def register(_: object = None) -> None:
+            util.Finalize(None, _close_all, exitpriority=0)
+
+        if sys.modules["multiprocessing"].parent_process() is not None:
+            register()
+        util.register_after_fork(_close_all, register)  # a new worker clears its finalisers
+
+
+def _close_all() -> None:
+    for service in list(_running):
+        service.close()
+
+
+def _after_fork() -> None:
+    forget_thread_id()
+    if _running:
+        _close_with_worker(os.getpid())
+    for service in list(_running):
+        try:
+            service.restart_after_fork()
+        except Exception:
+            log.exception("profiling could not restart in the forked process")

@@ -1,0 +1,194 @@
+"""The profiling service: the one object that whatever is profiled talks to."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import Self
+
+from ...errors import ConfigurationError
+from ..interfaces import IInitialiseProfilingService, IReportStructure, Sink
+from ..model import Counter, Network, Plan, Process
+from . import lifecycle
+from .catalogue import Catalogue
+from .counters import ArmNNCounters, CounterHandle, CounterRegistry
+from .identity import this_process
+from .options import ProfilingOptions
+from .outbox import Accounting, Outbox
+from .pump import Pump
+from .recorder import Recorder
+from .ring import Ring
+from .sink_feed import SinkFeed
+
+log = logging.getLogger(__name__)
+
+SINK_TIMEOUT_S = 30.0
+
+
+class ProfilingService:
+    """Takes structure, timings and counters from any thread, and delivers them in the background.
+
+    `versions` names whatever else bears on speed, such as libraries, for reports to compare.
+    """
+
+    def __init__(
+        self,
+        options: ProfilingOptions | None = None,
+        *,
+        initialiser: IInitialiseProfilingService | None = None,
+        reporter: IReportStructure | None = None,
+        versions: Mapping[str, str] | None = None,
+    ) -> None:
+        self.options = options or ProfilingOptions()
+        self._initialiser, self._reporter, self._versions = initialiser, reporter, versions or {}
+        self.process: Process = this_process(self._versions)
+        self._guids = itertools.count(1)
+        self._ring = Ring(self.options.ring_bytes)
+        self._catalogue, self._counters = Catalogue(), CounterRegistry()
+        self._inherited: Mapping[Counter, int] = {}
+        self._sinks = list(self.options.sinks)
+        self._feeds: list[SinkFeed] = []
+        self._pump: Pump | None = None
+        self._started = self._closed = False
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self) -> Self:
+        """Have the counters registered, then start the background work. It waits for no peer."""
+        if self._started or self._closed:
+            return self
+        self._started = True
+        if self._initialiser is not None:
+            self._initialiser.initialise_profiling_service(self)
+        if self.options.enabled:
+            if self._sinks:
+                self._ask_for_structure()
+            self._launch()
+            lifecycle.watch(self)
+        return self
+
+    def flush(self, timeout_s: float = 10.0) -> bool:
+        """Wait until all that is recorded has reached every destination. False on a timeout."""
+        deadline = time.monotonic() + timeout_s
+        if self._pump is None:
+            return True
+        return self._pump.call(None, timeout_s) and all(
+            outbox.wait_until_sent(deadline - time.monotonic()) for outbox in self._pump.outboxes
+        )
+
+    def close(self) -> None:
+        """Flush, take leave of the profilers and close the sinks. It may be called again."""
+        if self._closed:
+            return
+        self._closed = True
+        lifecycle.forget(self)
+        if self._pump is None:
+            return
+        deadline = time.monotonic() + SINK_TIMEOUT_S
+        self._pump.stop(SINK_TIMEOUT_S)
+        for feed in self._feeds:
+            feed.join(deadline - time.monotonic())
+
+    def wait_for_profiler(self, timeout_s: float) -> bool:
+        """Wait until a profiler takes timings, so that no later inference is missed."""
+        return False
+
+    def add_sink(self, sink: Sink) -> None:
+        """The sink gets the loaded networks, and every inference from now on."""
+        if self._closed:
+            raise ConfigurationError("the profiling service is closed")
+        self._sinks.append(sink)
+        if (pump := self._pump) is not None:
+            self._ask_for_structure()
+            pump.call(lambda: self._feed(pump, sink), SINK_TIMEOUT_S)
+
+    def accounting(self) -> dict[str, Accounting]:
+        """What became of every inference, for each address, file and sink."""
+        if self._pump is not None:
+            self._pump.call(None, SINK_TIMEOUT_S)
+        return {feed.name: feed.outbox.accounting() for feed in self._feeds}
+
+    def new_guid(self) -> int:
+        """For a network, layer, plan or workload."""
+        return next(self._guids)
+
+    def report_network(self, network: Network) -> None:
+        self._note(self._catalogue.add, network)
+
+    def report_plan(self, plan: Plan) -> None:
+        self._note(self._catalogue.add, plan)
+
+    def retire_plan(self, plan: Plan) -> None:
+        self._note(self._catalogue.remove, plan)
+
+    def report_unload(self, network: Network) -> None:
+        """Its plans are retired with it."""
+        self._note(self._catalogue.remove, network)
+
+    def recorder(self, plan: Plan) -> Recorder:
+        """One for each thread or working memory that runs the plan."""
+        if not self.options.enabled or self._closed:
+            return Recorder(Ring(1), Catalogue().lane(plan))
+        return Recorder(self._ring, self._catalogue.lane(plan))
+
+    def register_counter(
+        self,
+        category: str,
+        name: str,
+        description: str,
+        *,
+        units: str | None = None,
+        absolute: bool = False,
+        multiplier: float = 1.0,
+        device: str | None = None,
+        cores: int | None = None,
+        counter_set: str | None = None,
+        read: Callable[[], int] | None = None,
+    ) -> CounterHandle:
+        """Add a counter, at any time. `read` is asked for its running total, or its level."""
+        counter = Counter(
+            -1, category, name, description, units, absolute, multiplier, device, None, counter_set
+        )
+        return self._counters.register(counter, cores, read)
+
+    def register_armnn_counters(self) -> ArmNNCounters:
+        """Add Arm NN's five counters, as uids 0 to 4."""
+        return self._counters.register_armnn(lambda: self._ring.begun)
+
+    def restart_after_fork(self) -> None:
+        """Become a new service with the same networks. The child's fork hook calls this."""
+        self.process = this_process(self._versions)
+        self._ring.reset()
+        self._catalogue.forget_inferences()
+        self._inherited = self._counters.totals()
+        self._launch()
+
+    def _note(self, change: Callable[[Network | Plan], None], item: Network | Plan) -> None:
+        if self.options.enabled and not self._closed:
+            change(item)
+
+    def _ask_for_structure(self) -> None:
+        try:
+            if self._reporter is not None:
+                self._reporter.report_structure(self)
+        except Exception:
+            log.exception("the loaded networks could not be reported")
+
+    def _launch(self) -> None:
+        self._pump = pump = Pump(self._ring, self._catalogue, self._counters)
+        self._feeds = []
+        for sink in self._sinks:
+            self._feed(pump, sink)
+        pump.start()
+
+    def _feed(self, pump: Pump, sink: Sink) -> None:
+        outbox = Outbox(self.process, self.options.ring_bytes, self._inherited, past=False)
+        outbox.subscribe()
+        feed = SinkFeed(f"sink {len(self._feeds)} ({type(sink).__name__})", sink, outbox)
+        feed.start()
+        self._feeds.append(feed)
+        pump.outboxes.append(outbox)

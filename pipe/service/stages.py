@@ -1,0 +1,61 @@
+"""Profiles plain Python code as if it were a network, with a layer for each stage."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from ...errors import ConfigurationError
+from ..model import Layer, Network, Plan, Workload, now_ns
+from .service import ProfilingService
+
+
+class Stages:
+    """A chain of named stages. Any number of threads may run it at once.
+
+    with stages.run() as lap:
+        decode()
+        lap()
+        resize()
+        lap()
+    """
+
+    def __init__(
+        self, service: ProfilingService, name: str, stages: Sequence[str], backend: str = "Python"
+    ) -> None:
+        if not stages or len(set(stages)) < len(stages):
+            raise ConfigurationError(f"{name!r} needs at least one stage, and each name only once")
+        layers: list[Layer] = []
+        for stage in stages:
+            fed_by = tuple(layer.guid for layer in layers[-1:])
+            layers.append(Layer(service.new_guid(), stage, fed_by=fed_by))
+        self.network = Network(service.new_guid(), name, tuple(layers))
+        workloads = tuple(Workload(service.new_guid(), layer, backend) for layer in layers)
+        self.plan = Plan(service.new_guid(), self.network, workloads)
+        self._service, self._local = service, threading.local()
+        self.report_structure(service)
+
+    def report_structure(self, service: ProfilingService) -> None:
+        service.report_network(self.network)
+        service.report_plan(self.plan)
+
+    @contextmanager
+    def run(self) -> Iterator[Callable[[], None]]:
+        """One inference. Call the function given as each stage ends.
+
+        A run with too few or too many calls is timed only as a whole.
+        """
+        if not hasattr(self._local, "recorder"):
+            self._local.recorder = self._service.recorder(self.plan)
+        recorder = self._local.recorder
+        ends: list[int] = []
+        recorder.begin()
+        try:
+            yield lambda: ends.append(now_ns())
+        except BaseException as error:
+            recorder.fail(type(error).__name__)
+            raise
+        if len(ends) == len(self.plan.workloads):
+            recorder.stamps[1:] = ends
+            recorder.commit()
+        else:
+            recorder.commit_untimed()
