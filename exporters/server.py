@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from ..errors import ConfigurationError, LayertapError
-from .fork import restart_after_fork
+from ..pipe.fork import restart_after_fork
 
 Route = Callable[[Mapping[str, str]], tuple[str, bytes]]
 """From a query's parameters to a content type and a body. A LayertapError becomes a 400."""

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ConfigurationError
+from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Column, CounterSample, Inferences, Network, Plan
-from ..fork import restart_after_fork
 from . import catalogue
 from .catalogue import Family
 from .ledger import Ledger
@@ -50,6 +50,7 @@ class Metrics:
 
     def _start(self) -> None:
         self._lock = threading.Lock()
+        self.finished = threading.Event()
         self._totals = Tables(self._max_series)
         self._processes: dict[str, _Process] = {}
         self.started_unix_ns = time.time_ns()
@@ -89,6 +90,7 @@ class Metrics:
 
     def close(self) -> None:
         """The totals can still be read."""
+        self.finished.set()
 
     def count(self, family: Family, labels: Labels, amount: float) -> None:
         """Add to one of the counters of the telemetry's own health."""

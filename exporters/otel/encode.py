@@ -5,8 +5,6 @@ width. So a plan's layer spans are serialised once, and each inference is a copy
 with the ids and times written over by numpy. Nothing is done in Python for each layer.
 """
 
-import math
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,13 +21,12 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span, Status
 
 from ... import __version__
-from ...pipe.model import Inferences, Plan
+from ...pipe.model import Inferences, Plan, Process
 from ..text import exportable
+from ..trace_ids import Bytes, span_ids, trace_ids
 from . import attributes
 from .sampling import REASONS, Picks
 from .sender import MAX_REQUEST_BYTES, Parcel
-
-Bytes = NDArray[np.uint8]
 
 _FLAGS = 0x101  # sampled, and known to have no remote parent
 _SPANS = ScopeSpans.SPANS_FIELD_NUMBER
@@ -54,23 +51,18 @@ _BLANK_HEAD = Span(
 
 @dataclass(frozen=True, slots=True)
 class Ids:
-    """Of some inference spans. They are drawn from the system, so no seed repeats them."""
+    """Of the picked inferences."""
 
     trace: Bytes
     span: Bytes
-
-    @classmethod
-    def draw(cls, runs: Inferences, picks: Picks) -> "Ids":
-        given = runs.trace_id[picks.indices]
-        trace = np.where(given.any(axis=1, keepdims=True), given, _random(len(picks), 16))
-        return cls(trace, _random(len(picks), 8))
+    layers: Bytes
 
 
 class Encoder:
     """The spans of one plan in one process."""
 
-    def __init__(self, resource: Mapping[str, object], plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, process: Process, plan: Plan, resource: Mapping[str, object]) -> None:
+        self._process, self._plan = process, plan
         described = Resource(attributes=_key_values(resource))
         self._resource = ResourceSpans(resource=described).SerializeToString()
         self._shared = _constant_part(attributes.inference_name(plan), attributes.of_plan(plan))
@@ -93,6 +85,10 @@ class Encoder:
     def span_bytes(self) -> float:
         """About what one span takes."""
         return (len(self._template[0]) + len(self._shared) + 250) / (len(self._plan.workloads) + 1)
+
+    def ids(self, runs: Inferences, picks: Picks) -> Ids:
+        spans = span_ids(self._process, runs, picks.indices)
+        return Ids(trace_ids(self._process, runs, picks.indices), spans[:, 0], spans[:, 1:])
 
     def encode(
         self, runs: Inferences, picks: Picks, ids: Ids, offset_ns: int, max_spans: int
@@ -128,7 +124,7 @@ class Encoder:
         raw = np.tile(np.frombuffer(_BLANK_HEAD, np.uint8), (count, layers))
         heads = raw.view(_HEAD)
         heads["trace_id"], heads["parent_id"] = ids.trace[:, None], ids.span[:, None]
-        heads["span_id"] = _random(count, layers, 8)
+        heads["span_id"] = ids.layers
         heads["start"] = start_ns = runs.layer_start_ns[picks.indices] + offset_ns
         heads["end"] = start_ns + runs.layer_ns[picks.indices]
         spans = np.tile(template, (count, 1))
@@ -157,10 +153,6 @@ class Encoder:
         scope_spans = _SCOPE.SerializeToString() + b"".join(spans)
         body = self._resource + _field(ResourceSpans.SCOPE_SPANS_FIELD_NUMBER, scope_spans)
         return Parcel(_field(1, body), count)
-
-
-def _random(*shape: int) -> Bytes:
-    return np.frombuffer(os.urandom(math.prod(shape)), np.uint8).reshape(shape)
 
 
 def _constant_part(name: str, facts: Mapping[str, object]) -> bytes:

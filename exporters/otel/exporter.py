@@ -10,7 +10,7 @@ from ...errors import ConfigurationError
 from ...pipe.model import Batch, Inferences, Plan, Process
 from ..metrics import Metrics
 from . import settings
-from .encode import Encoder, Ids
+from .encode import Encoder
 from .push import start_pushing
 from .sampling import Picks, Policy
 from .sender import Limits, Sender
@@ -69,13 +69,9 @@ class OtlpExporter:
         if self._spans is not None:
             self._spans.write(batch)
 
-    def flush(self, timeout_s: float | None = None) -> bool:
-        """Send the queued spans, then the totals. False if the time ran out first."""
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        spans_left = not self._flush("traces", deadline)
-        if self._provider is not None:
-            self._provider.force_flush()
-        return self._flush("metrics", deadline) and not spans_left
+    def drain(self, timeout_s: float) -> bool:
+        """Send the queued spans now. False if some are left when the time runs out."""
+        return self._flush("traces", time.monotonic() + timeout_s)
 
     def close(self) -> None:
         """Send what is left, for at most five seconds."""
@@ -84,6 +80,8 @@ class OtlpExporter:
         self._flush("traces", deadline - CLOSE_SECONDS / 2)
         provider, self._provider = self._provider, None
         if provider is not None:
+            if not self._feeds_metrics:  # its last batch may be on another thread still
+                self._metrics.finished.wait(0.5)
             provider.shutdown()
         for signal, sender in self._senders.items():
             self._flush(signal, deadline)
@@ -99,8 +97,8 @@ class OtlpExporter:
                 return f"{sender.dropped} {items} did not reach {to}: {sender.problem}"
         return None
 
-    def _flush(self, signal: Signal, deadline: float | None) -> bool:
-        timeout_s = None if deadline is None else max(deadline - time.monotonic(), 0)
+    def _flush(self, signal: Signal, deadline: float) -> bool:
+        timeout_s = max(deadline - time.monotonic(), 0)
         return signal not in self._senders or self._senders[signal].flush(timeout_s)
 
 
@@ -130,7 +128,7 @@ class _Spans(SpanSink[Encoder]):
             "layertap.software": process.software,
         }
         known = {key: value for key, value in facts.items() if value}
-        return Encoder({**known, **self._configured}, plan)
+        return Encoder(process, plan, {**known, **self._configured}, plan)
 
     def _export(self, prepared: Encoder, runs: Inferences, picks: Picks, offset_ns: int) -> None:
         sender, counts = self._sender, span_counts(runs, picks)
@@ -140,7 +138,7 @@ class _Spans(SpanSink[Encoder]):
             spans, size = sender.room()
             if taken := fitting(counts[:at_once], min(spans, size / prepared.span_bytes)):
                 chosen, picks, counts = picks[:taken], picks[taken:], counts[taken:]
-                ids = Ids.draw(runs, chosen)
+                ids = prepared.ids(runs, chosen)
                 limit = sender.limits.request_items
                 sender.put(prepared.encode(runs, chosen, ids, offset_ns, limit))
                 self._metrics.exemplify(runs, chosen.indices, ids.trace, ids.span, offset_ns)

@@ -20,7 +20,7 @@ from opentelemetry.sdk.metrics.export import (
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from ... import __version__
-from ..fork import restart_after_fork
+from ...pipe.fork import restart_after_fork
 from ..metrics import Metrics
 from ..metrics.catalogue import BOUNDS_SECONDS, Family, Kind
 from ..metrics.table import Reading

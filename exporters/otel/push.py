@@ -27,7 +27,7 @@ POINTS_PER_PARCEL = 250
 
 
 def start_pushing(metrics: Metrics, sender: Sender, resource: Resource) -> MeterProvider:
-    """A private provider. Its `force_flush` and `shutdown` queue the totals once more."""
+    """A private provider. Its `shutdown` queues the totals once more."""
     preference = settings.choice(
         "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE",
         ("cumulative", "delta", "lowmemory"),

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..fork import restart_after_fork
+from ...pipe.fork import restart_after_fork
 from ..metrics import Metrics, catalogue
 from .settings import Destination
 from .transport import Answer, Transport, transport_for
@@ -98,7 +98,7 @@ class Sender:
             self._count(catalogue.EXPORT_DROPPED, items, reason)
             self._report(why, f"lost {items}")
 
-    def flush(self, timeout_s: float | None = None) -> bool:
+    def flush(self, timeout_s: float) -> bool:
         """Send at once, and wait until nothing is left. False if the time ran out."""
         with self._changed:
             self._hurried += 1

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Column, Inferences, Plan, Process
-from ..fork import restart_after_fork
 from .sampling import Picks, Policy, Sampler
 
 Prepared = TypeVar("Prepared")

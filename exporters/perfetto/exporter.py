@@ -11,8 +11,8 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 from perfetto.trace_builder.proto_builder import TraceProtoBuilder
 
 from ...errors import CaptureError
+from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Inferences, Plan, Workload
-from ..fork import restart_after_fork
 from ..text import exportable
 from .tracks import ProcessTracks, Tracks
 

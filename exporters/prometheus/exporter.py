@@ -54,6 +54,7 @@ class PrometheusExporter(Metrics):
         return map(_client_metric, self.read())
 
     def close(self) -> None:
+        super().close()
         if self._server is not None:
             self._server.close()
         if self._registry is not None:

@@ -37,15 +37,15 @@ def negotiate(accept: str) -> str:
     for offer in accept.lower().replace(" ", "").split(","):
         media, *rest = offer.split(";")
         parameters = dict(parameter.partition("=")[::2] for parameter in rest)
+        version = parameters.get("version", "1.0.0")
         try:
             quality = float(parameters.get("q", 1))
         except ValueError:
             continue
         if media == "text/plain":
             best[TEXT] = max(best[TEXT], quality)
-        elif media == "application/openmetrics-text":
-            if parameters.get("version", "1.0.0") in ("1.0.0", "0.0.1"):
-                best[OPENMETRICS] = max(best[OPENMETRICS], quality)
+        elif media == "application/openmetrics-text" and version in ("1.0.0", "0.0.1"):
+            best[OPENMETRICS] = max(best[OPENMETRICS], quality)
     return max(best, key=best.__getitem__)
 
 

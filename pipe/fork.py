@@ -1,4 +1,4 @@
-"""Lets an exporter start afresh in a forked child, where its threads are gone and locks stuck."""
+"""Lets a sink start afresh in a forked child, where its threads are gone and locks stuck."""
 
 import functools
 import os
@@ -10,12 +10,13 @@ _methods: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 def restart_after_fork(method: Callable[[], None]) -> None:
     """Call a bound method in every child, for as long as its object lives."""
-    _register()
+    install_hook()
     _methods.append(weakref.WeakMethod(method, _methods.remove))
 
 
 @functools.cache
-def _register() -> None:
+def install_hook() -> None:
+    """Hooks run in the order of their installation, and this one must precede a service's."""
     os.register_at_fork(after_in_child=_restart)
 
 
