@@ -14,10 +14,9 @@ from .encode import Encoder
 from .push import start_pushing
 from .sampling import Picks, Policy
 from .sender import Limits, Sender
-from .settings import Signal
+from .settings import SIGNALS, Signal
 from .spans import SpanSink, fitting, span_counts
 
-SIGNALS: tuple[Signal, ...] = ("traces", "metrics")
 CLOSE_SECONDS = 5.0
 
 

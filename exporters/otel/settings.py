@@ -18,6 +18,7 @@ from opentelemetry.util.re import parse_env_headers
 from ...errors import ConfigurationError
 
 Signal = Literal["traces", "metrics"]
+SIGNALS: tuple[Signal, ...] = ("traces", "metrics")
 
 HTTP, GRPC = "http/protobuf", "grpc"
 

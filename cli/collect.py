@@ -1,0 +1,142 @@
+"""`layertap collect`: serves what profiled processes send, until it is told to stop."""
+
+import contextlib
+import logging
+import queue
+import re
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from . import otlp_options
+
+if TYPE_CHECKING:
+    from ..pipe import Sink
+
+_log = logging.getLogger(__name__)
+
+_EVENTS = ("accepted", "refused", "cut_off", "replayed", "sink_errors")
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None:
+        raise typer.BadParameter(f"{text!r} is not a size, such as 500MB or 2GiB")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _access(help: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="Who may connect")
+
+
+def collect(
+    listen: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ADDRESS",
+            help="default, gatord, @name, a path or tcp://HOST:PORT. May be repeated.",
+            show_default="default",
+        ),
+    ] = None,
+    http: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Serve /metrics and the live report here.")
+    ] = "127.0.0.1:9464",
+    max_series: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Merge a metric's series after this many.")
+    ] = 10_000,
+    record: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Keep captures in this folder.")
+    ] = None,
+    record_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="Delete the oldest captures to stay below this.")
+    ] = "1GiB",
+    otlp: otlp_options.Endpoint = None,
+    otlp_protocol: otlp_options.Protocol = None,
+    sample_ratio: otlp_options.SampleRatio = None,
+    slow_seconds: otlp_options.SlowSeconds = None,
+    allow_user: Annotated[
+        list[str] | None, _access("Admit this user to Unix sockets. May be repeated.", "USER")
+    ] = None,
+    tls_certificate: Annotated[Path | None, _access("Ours, for TCP.", "FILE")] = None,
+    tls_key: Annotated[Path | None, _access("The key of our certificate.", "FILE")] = None,
+    tls_authority: Annotated[Path | None, _access("Signs clients' certificates.", "FILE")] = None,
+    insecure: Annotated[
+        bool, _access("Allow TCP beyond loopback without TLS.", None, "--insecure")
+    ] = False,
+    max_clients: Annotated[int, _access("Refuse processes after this many.", "N")] = 512,
+) -> None:
+    """Gather timings from running processes for Prometheus, OpenTelemetry and reports."""
+    record_bytes = _size(record_size)
+    if len({tls_certificate is None, tls_key is None, tls_authority is None}) > 1:
+        raise typer.BadParameter("--tls-certificate, --tls-key and --tls-authority go together")
+
+    with _stop_signal() as wait_for_stop, contextlib.ExitStack() as stack:
+        from .. import exporters
+        from ..exporters.metrics import catalogue
+        from ..exporters.otel import settings
+        from ..pipe import Collector, Tls
+
+        metrics = exporters.PrometheusExporter(http, max_series=max_series)
+        stack.callback(metrics.close)
+        sinks: list[Sink] = [metrics]
+        signals = [s for s in settings.SIGNALS if otlp is not None or settings.endpoint_is_set(s)]
+        if signals:
+            sender = exporters.OtlpExporter(
+                otlp,
+                protocol=otlp_protocol,
+                signals=signals,
+                sample_ratio=sample_ratio,
+                slow_seconds=slow_seconds,
+                metrics=metrics,
+            )
+            stack.callback(sender.close)
+            sinks.append(sender)
+
+        tls = None
+        if tls_certificate and tls_key and tls_authority:
+            tls = Tls(tls_certificate, tls_key, tls_authority)
+        collector = Collector(
+            listen or ["default"],
+            sinks,
+            record=record,
+            record_bytes=record_bytes,
+            allow_users=allow_user or (),
+            tls=tls,
+            insecure=insecure,
+            max_clients=max_clients,
+        )
+
+        def events() -> dict[tuple[str, ...], float]:
+            health = collector.health()
+            return {(event,): getattr(health, event) for event in _EVENTS}
+
+        metrics.watch(catalogue.COLLECTOR_EVENTS, events)
+        collector.start()
+        stack.callback(collector.close)
+        _log.info("listening on %s", ", ".join(collector.addresses))
+        _log.info("serving %s/metrics", metrics.url)
+        wait_for_stop()
+
+
+@contextlib.contextmanager
+def _stop_signal() -> Iterator[Callable[[], object]]:
+    """Gives a function that waits for SIGTERM or Ctrl-C. A second one ends the process at once."""
+    stops: queue.SimpleQueue[int] = queue.SimpleQueue()  # unlike an Event, safe in a handler
+
+    def stop(number: int, frame: object) -> None:
+        for each in previous:
+            signal.signal(each, signal.SIG_DFL)
+        stops.put(number)
+
+    previous = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
+    for each in previous:
+        signal.signal(each, stop)
+    try:
+        yield stops.get
+    finally:
+        for each, handler in previous.items():
+            signal.signal(each, handler)
