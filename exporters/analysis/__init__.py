@@ -1,0 +1,1 @@
+"""Which layer, on which backend, since when, and why: a bounded history and what it shows."""
