@@ -43,7 +43,6 @@ class Row:
     flops: int | None
     bytes: int | None
     fallbacks: tuple[Fallback, ...]
-    device: str | None
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,6 @@ class Setup:
                 w.flops,
                 w.bytes,
                 w.fallbacks,
-                w.device,
             )
             for w in plan.workloads
         )
@@ -75,11 +73,6 @@ class Setup:
     def build(self) -> int:
         """The same for setups that differ in their shapes alone."""
         return hash((self.weights_hash, *((row.name, row.op, row.backend) for row in self.rows)))
-
-    @cached_property
-    def on_host(self) -> bool:
-        """Whether the calling thread does all the work, so that its idle time means something."""
-        return all(row.device is None for row in self.rows)
 
     @cached_property
     def shape_text(self) -> str:

@@ -1,0 +1,131 @@
+"""Complete records of single inferences: the slowest, and some ordinary ones to compare with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...pipe.model import Column, Inferences
+from .samples import Records, Setup, Source
+
+MAX_KEPT = 64
+_MIN_KEPT = 8
+_CELLS = 1 << 17
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Timeline:
+    """One inference, layer by layer. Unmeasured figures are negative."""
+
+    setup: Setup
+    source: Source
+    position: int
+    time_ns: int
+    warm_up: bool
+    duration_ns: int
+    wait_ns: int
+    cpu_ns: int
+    layer_start_ns: Column
+    """From the inference's start."""
+    layer_ns: Column
+    trace_id: str
+    error: str | None
+
+    @property
+    def latency_ns(self) -> int:
+        """What the caller saw."""
+        return self.duration_ns + max(self.wait_ns, 0)
+
+    def to_json(self) -> dict[str, Any]:
+        times = zip(self.layer_start_ns.tolist(), self.layer_ns.tolist(), strict=True)
+        return {
+            "inference": self.position,
+            "unix_ns": self.time_ns if self.source.wall_clock else None,
+            "process": f"{self.source.process.name} ({self.source.process.pid})",
+            "shape": self.setup.shape_text,
+            "trace_id": self.trace_id,
+            "warm_up": self.warm_up,
+            "error": self.error,
+            "duration_ns": self.duration_ns,
+            "wait_ns": self.wait_ns if self.wait_ns >= 0 else None,
+            "cpu_ns": self.cpu_ns if self.cpu_ns >= 0 else None,
+            "layers": [
+                {"name": row.name, "backend": row.backend, "start_ns": start_ns, "duration_ns": ns}
+                for row, (start_ns, ns) in zip(self.setup.rows, times, strict=True)
+                if ns >= 0
+            ],
+        }
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Placed:
+    """Runs of one plan, with their places in the network's history."""
+
+    runs: Inferences
+    records: Records
+    setup: Setup
+    source: Source
+    trace_ids: NDArray[np.uint8]
+
+    def timeline(self, index: int) -> Timeline:
+        runs, record = self.runs, self.records[index]
+        return Timeline(
+            setup=self.setup,
+            source=self.source,
+            position=int(record["position"]),
+            time_ns=int(record["time_ns"]),
+            warm_up=bool(record["warm_up"]),
+            duration_ns=int(record["duration_ns"]),
+            wait_ns=int(runs.wait_ns[index]),
+            cpu_ns=int(runs.cpu_ns[index]),
+            layer_start_ns=runs.layer_start_ns[index] - runs.start_ns[index],
+            layer_ns=runs.layer_ns[index].copy(),
+            trace_id=self.trace_ids[index].tobytes().hex(),
+            error=runs.errors.get(index),
+        )
+
+
+class Timelines:
+    """Keeps the slowest inferences of all, and the slowest and an ordinary one of each era.
+
+    Eras are equal parts of the history. Without them one bad hour would crowd out all later news.
+    """
+
+    def __init__(self) -> None:
+        self._slowest: list[Timeline] = []
+        self._worst: dict[int, Timeline] = {}
+        self._ordinary: dict[int, Timeline] = {}
+        self._era_length = 1
+
+    def add(self, placed: Placed) -> None:
+        runs, positions = placed.runs, placed.records["position"]
+        kept = min(max(_CELLS // max(len(placed.setup.rows), 1), _MIN_KEPT), MAX_KEPT)
+        latency_ns = runs.duration_ns + np.maximum(runs.wait_ns, 0)
+        bar_ns = self._slowest[kept - 1].latency_ns if len(self._slowest) >= kept else -1
+        (above,) = np.nonzero(latency_ns > bar_ns)
+        slowest = above[np.argsort(latency_ns[above])[-kept:]]
+        self._slowest += map(placed.timeline, slowest.tolist())
+        self._slowest = sorted(self._slowest, key=lambda t: -t.latency_ns)[:kept]
+
+        while positions.max() >= kept * self._era_length:
+            self._era_length *= 2
+            by_latency = sorted(self._worst.items(), key=lambda item: item[1].latency_ns)
+            self._worst = {era // 2: timeline for era, timeline in by_latency}
+            self._ordinary = {era // 2: timeline for era, timeline in self._ordinary.items()}
+        (steady,) = np.nonzero(~placed.records["warm_up"] & (runs.layer_ns >= 0).any(axis=1))
+        eras = positions[steady] // self._era_length
+        for era in np.unique(eras).tolist():
+            mine = steady[eras == era]
+            worst = int(mine[latency_ns[mine].argmax()])
+            if era not in self._worst or latency_ns[worst] > self._worst[era].latency_ns:
+                self._worst[era] = placed.timeline(worst)
+            if era not in self._ordinary:
+                middle = np.argpartition(latency_ns[mine], len(mine) // 2)[len(mine) // 2]
+                self._ordinary[era] = placed.timeline(int(mine[middle]))
+
+    def kept(self) -> tuple[Timeline, ...]:
+        """All of them, the slowest first."""
+        every = [*self._slowest, *self._worst.values(), *self._ordinary.values()]
+        once = {(id(t.source), t.position): t for t in every}
+        return tuple(sorted(once.values(), key=lambda t: -t.latency_ns))
