@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, fields
 
 import numpy as np
 
-from ...pipe.model import NOT_MEASURED, Batch, Column, Inferences, Process
+from ...pipe.model import NOT_MEASURED, Batch, Column, Inferences
 from ...pipe.statistics import NetworkStatistics, Statistics
-from ..traces import trace_ids
+from ..trace_ids import trace_ids
 from .reservoir import MAX_SAMPLES, Reservoir
-from .samples import RECORD, TOTALS, Samples, Setup, Source
+from .samples import RECORD, TOTALS, Records, Samples, Setup, Source
 from .timelines import Placed, Timeline, Timelines
 
 MAX_NETWORKS = 128
@@ -137,17 +137,18 @@ class _Network:
         start_ns, duration_ns, cpu_ns, wait_ns = np.hstack([_times(runs) for runs in plans])
         records["time_ns"] = start_ns + progress.offset_ns
         records["duration_ns"], records["cpu_ns"] = duration_ns, cpu_ns
-        off_cpu_ns = np.maximum(duration_ns - cpu_ns, 0) * (cpu_ns >= 0)
-        each = np.stack([np.ones_like(start_ns), duration_ns, off_cpu_ns, np.maximum(wait_ns, 0)])
+        clocked_ns = duration_ns * (cpu_ns >= 0)
+        off_cpu_ns = (duration_ns - cpu_ns) * (cpu_ns >= 0)
+        each = np.stack([np.ones_like(start_ns), duration_ns, clocked_ns, off_cpu_ns, wait_ns])
         order = np.argsort(start_ns, kind="stable")
-        running = progress.totals + np.cumsum(each[:, order], axis=1)
+        running = progress.totals + np.cumsum(np.maximum(each[:, order], 0), axis=1)
         progress.totals = running[:, -1:].copy()
         for name, column in zip(TOTALS, running, strict=True):
             records[name][order] = column
 
         parts = np.split(records, np.cumsum([len(runs) for runs in plans[:-1]], dtype=int))
         for runs, part in zip(plans, parts, strict=True):
-            self._keep(progress, batch.process, runs, part)
+            self._keep(progress, runs, part)
 
     def snapshot(self) -> NetworkHistory:
         sources = {p.source_id: p.source for p in self._progress.values()}
@@ -167,9 +168,7 @@ class _Network:
         self._sources_seen += 1
         return self._progress[key]
 
-    def _keep(
-        self, progress: _Progress, process: Process, runs: Inferences, records: np.ndarray
-    ) -> None:
+    def _keep(self, progress: _Progress, runs: Inferences, records: Records) -> None:
         self._statistics.add(runs)
         key = progress.source_id, runs.plan.guid
         known_id = self._setup_ids.pop(key, -1)
@@ -180,14 +179,15 @@ class _Network:
         if len(self._setup_ids) > _KNOWN_PLANS:
             del self._setup_ids[next(iter(self._setup_ids))]
 
-        placed = Placed(runs, records, setup, progress.source, trace_ids(process, runs))
-        self._timelines.add(placed)
-        if self._trace_id is not None:
-            (found,) = np.nonzero((placed.trace_ids == self._trace_id).all(axis=1))
-            self._traced += map(placed.timeline, found[: _MAX_TRACED - len(self._traced)].tolist())
-
         timed = (runs.layer_ns >= 0).any(axis=1) | (not setup.rows)
         timed[list(runs.errors)] = False
+        placed = Placed(runs, records, setup, progress.source, timed)
+        self._timelines.add(placed)
+        if self._trace_id is not None:
+            ids = trace_ids(progress.source.process, runs)
+            (found,) = np.nonzero((ids == self._trace_id).all(axis=1))
+            self._traced += map(placed.timeline, found[: _MAX_TRACED - len(self._traced)].tolist())
+
         self._reservoir.add(setup_id, records[timed], runs.layer_ns[timed])
 
 

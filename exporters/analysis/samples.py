@@ -14,8 +14,11 @@ Floats = NDArray[np.floating[Any]]
 Records = NDArray[np.void]
 InputShapes = tuple[tuple[str, Shape], ...]
 
-TOTALS = ("count", "busy_ns", "off_cpu_ns", "waited_ns")
-"""Exact sums over every inference since the sample before. A rare stall is in them, kept or not."""
+TOTALS = ("count", "busy_ns", "clocked_ns", "off_cpu_ns", "waited_ns")
+"""Exact sums over every inference since the sample before. A rare stall is in them, kept or not.
+
+Only some inferences read the CPU clock: `off_cpu_ns` is a part of their time, `clocked_ns`.
+"""
 
 RECORD = np.dtype(
     [
@@ -146,9 +149,14 @@ class Samples:
             times_ns[mine] = self.matrices[setup_id][self.column("slot")[mine]]
         return times_ns
 
-    def off_cpu_ns(self) -> Floats | None:
-        """For each inference, the time that its thread spent off the processor, if known."""
-        if (self.column("cpu_ns") < 0).any():
-            return None
-        off_ns: Floats = np.maximum(self.column("duration_ns") - self.column("cpu_ns"), 0.0)
-        return off_ns
+    def off_cpu_ns(self) -> Floats:
+        """For each inference, the time that its thread spent off the processor; NaN if unknown."""
+        cpu_ns = self.column("cpu_ns")
+        return np.where(cpu_ns < 0, np.nan, np.maximum(self.column("duration_ns") - cpu_ns, 0))
+
+    def ratio(self, part: str, whole: str) -> float:
+        """The quotient of two of the exact totals; 0 if there is nothing to divide by."""
+        return float(self.column(part).sum() / max(self.column(whole).sum(), 1))
+
+    def median_ns(self) -> float:
+        return float(np.median(self.column("duration_ns")))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...pipe.model import Column, Inferences
+from ..trace_ids import trace_ids
 from .samples import Records, Setup, Source
 
 MAX_KEPT = 64
@@ -66,7 +67,8 @@ class Placed:
     records: Records
     setup: Setup
     source: Source
-    trace_ids: NDArray[np.uint8]
+    timed: NDArray[np.bool_]
+    """Which runs succeeded and have layer times."""
 
     def timeline(self, index: int) -> Timeline:
         runs, record = self.runs, self.records[index]
@@ -81,7 +83,7 @@ class Placed:
             cpu_ns=int(runs.cpu_ns[index]),
             layer_start_ns=runs.layer_start_ns[index] - runs.start_ns[index],
             layer_ns=runs.layer_ns[index].copy(),
-            trace_id=self.trace_ids[index].tobytes().hex(),
+            trace_id=trace_ids(self.source.process, runs, slice(index, index + 1)).tobytes().hex(),
             error=runs.errors.get(index),
         )
 
@@ -113,7 +115,7 @@ class Timelines:
             by_latency = sorted(self._worst.items(), key=lambda item: item[1].latency_ns)
             self._worst = {era // 2: timeline for era, timeline in by_latency}
             self._ordinary = {era // 2: timeline for era, timeline in self._ordinary.items()}
-        (steady,) = np.nonzero(~placed.records["warm_up"] & (runs.layer_ns >= 0).any(axis=1))
+        (steady,) = np.nonzero(~placed.records["warm_up"] & placed.timed)
         eras = positions[steady] // self._era_length
         for era in np.unique(eras).tolist():
             mine = steady[eras == era]

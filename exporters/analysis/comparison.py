@@ -1,0 +1,189 @@
+"""Sets two runs of a network side by side, and says what the second does differently."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...pipe.model import Shape
+from ...text import counted, duration, listed
+from .blame import judge
+from .findings import Cause, Finding
+from .matching import match
+from .samples import Floats, InputShapes, Row, Samples
+from .stretches import Stretch, levelled
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    """The rows of one run that cover some nodes of the model."""
+
+    rows: tuple[Row, ...]
+    main: Row
+    """The costliest of them."""
+    times_ns: Floats
+
+    @property
+    def median_ns(self) -> float:
+        return float(np.median(self.times_ns))
+
+    @property
+    def flops(self) -> int | None:
+        return self.main.flops
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """The same nodes in both runs. A side is None if that run lacks them."""
+
+    before: Side | None
+    after: Side | None
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """Of one input shape on each side: the same one, if they have any in common."""
+
+    before: Stretch
+    after: Stretch
+    pairs: tuple[Pair, ...]
+
+    @property
+    def same_shape(self) -> bool:
+        old, new = self.before.samples.setup, self.after.samples.setup
+        return _sizes(old.input_shapes) == _sizes(new.input_shapes)
+
+    def findings(self) -> list[Finding]:
+        """What the layers and the model account for."""
+        both = [(p.before, p.after) for p in self.pairs if p.before and p.after]
+        stayed = [(a, b) for a, b in both if a.main.backend == b.main.backend]
+        moved = [(a, b) for a, b in both if a.main.backend != b.main.backend]
+        growth = 1.0
+        if stayed and not self.same_shape:
+            growth = float(np.median([b.median_ns / a.median_ns for a, b in stayed]))
+        found = [f for a, b in moved if (f := _fallback(a, b, growth)).delta_ns > 0]
+        if self.same_shape and stayed:
+            found += self._slower(stayed)
+        if changed := self._model_changed(growth):
+            return [*found, changed]
+        if found and moved:
+            found = self._with_copies(found)
+        return found
+
+    def _slower(self, stayed: Sequence[tuple[Side, Side]]) -> Iterator[Finding]:
+        old, new = (
+            replace(
+                whole,
+                rows=tuple(side.main for side in sides),
+                layer_ns=np.column_stack([side.times_ns for side in sides]),
+            )
+            for whole, sides in zip(
+                (self.before, self.after), zip(*stayed, strict=True), strict=True
+            )
+        )
+        verdict = judge(old, new)
+        for column in np.flatnonzero(verdict.blamed).tolist():
+            finding, (a, b) = verdict.finding(column), stayed[column]
+            if len(a.rows) != len(b.rows):
+                fact = (
+                    f"Its nodes ran as {counted(len(a.rows), 'layer')}, and now as {len(b.rows)}."
+                )
+                finding = replace(finding, evidence=(*finding.evidence, fact))
+            elif a.flops and b.flops and b.flops > 1.05 * a.flops:
+                fact = f"The model now gives it {b.flops / a.flops:.1f} times the arithmetic."
+                finding = replace(finding, evidence=(fact, *finding.evidence))
+            yield finding
+
+    def _lone(self) -> tuple[list[Side], list[Side]]:
+        """What was added, and what removed."""
+        added = [p.after for p in self.pairs if p.after and not p.before]
+        return added, [p.before for p in self.pairs if p.before and not p.after]
+
+    def _model_changed(self, growth: float) -> Finding | None:
+        old, new = (side.samples.setup.weights_hash for side in (self.before, self.after))
+        added, removed = self._lone()
+        facts = []
+        if old and new and old != new:
+            facts.append(f"the weights' hash went from {old[:12]} to {new[:12]}")
+        for verb, sides in (("added", added), ("removed", removed)):
+            # A row with no source in a model that has sources is a copy between backends.
+            if names := [s.main.name for s in sides if s.main.sources or s.main.op is None]:
+                facts.append(f"{counted(len(names), 'layer')} {verb} ({listed(names)})")
+        if not facts:
+            return None
+        delta_ns = sum(s.median_ns for s in added) - growth * sum(s.median_ns for s in removed)
+        old_ns, new_ns = (side.samples.median_ns() for side in (self.before, self.after))
+        return Finding(
+            Cause.MODEL_CHANGED,
+            round(delta_ns),
+            f"The model changed: {'; '.join(facts)}.",
+            (f"A median inference went from {duration(old_ns)} to {duration(new_ns)}.",),
+        )
+
+    def _with_copies(self, found: list[Finding]) -> list[Finding]:
+        """Charge the copies that came with a change of backend to the costliest such change."""
+        added, removed = self._lone()
+        copies_ns = round(sum(s.median_ns for s in added) - sum(s.median_ns for s in removed))
+        moves = [f for f in found if f.cause == Cause.BACKEND_FALLBACK]
+        if copies_ns <= 0 or not moves:
+            return found
+        worst = max(moves, key=lambda f: f.delta_ns)
+        fact = f"Copies between backends add another {duration(copies_ns)}."
+        charged = replace(
+            worst, delta_ns=worst.delta_ns + copies_ns, evidence=(*worst.evidence, fact)
+        )
+        return [charged if f is worst else f for f in found]
+
+
+def compare(before: Samples, after: Samples) -> Comparison:
+    """Each side must hold a sample."""
+    # Reversed, so that the commonest setup of a shape is the one that stays.
+    earlier = {_sizes(before.setups[i].input_shapes): i for i in reversed(before.setup_ids())}
+    later = [(earlier.get(_sizes(after.setups[i].input_shapes)), i) for i in after.setup_ids()]
+    shared = [(old_id, new_id) for old_id, new_id in later if old_id is not None]
+    old_id, new_id = shared[0] if shared else (before.setup_ids()[0], after.setup_ids()[0])
+    old, new = levelled(before.having("setup", old_id)), levelled(after.having("setup", new_id))
+    matches = match(old.rows, new.rows)
+    sides = (_sides(old, [m.before for m in matches]), _sides(new, [m.after for m in matches]))
+    return Comparison(old, new, tuple(map(Pair, *sides)))
+
+
+def _sides(stretch: Stretch, groups: Sequence[list[int]]) -> Iterator[Side | None]:
+    typical_ns = np.median(stretch.layer_ns, axis=0).tolist()
+    for columns in groups:
+        if not columns:
+            yield None
+            continue
+        main = stretch.rows[max(columns, key=typical_ns.__getitem__)]
+        rows = tuple(stretch.rows[column] for column in columns)
+        yield Side(rows, main, stretch.layer_ns[:, columns].sum(axis=1))
+
+
+def _sizes(shapes: InputShapes) -> tuple[Shape, ...]:
+    """Without the inputs' names, which two exports of one model may not share."""
+    return tuple(shape for _, shape in shapes)
+
+
+def _fallback(before: Side, after: Side, growth: float) -> Finding:
+    old, new = before.main, after.main
+    reason = next((f.reason for f in new.fallbacks if f.backend == old.backend), None)
+    why = f"because {old.backend} declined it: {reason}" if reason else "with no reason on record"
+    old_ns = before.median_ns * growth
+    evidence = [
+        f"Its median went from {duration(before.median_ns)} to {duration(after.median_ns)}."
+    ]
+    if growth != 1:
+        evidence.append(f"The new input shape would have made it {duration(old_ns)} in any case.")
+    if not reason:
+        evidence.append(f"{old.backend} may be unavailable, or missing from the list of backends.")
+    return Finding(
+        Cause.BACKEND_FALLBACK,
+        round(after.median_ns - old_ns),
+        f"{new.name} moved from {old.backend} to {new.backend}, at a cost of "
+        f"{duration(after.median_ns - old_ns)} an inference, {why.rstrip('.')}.",
+        tuple(evidence),
+        new.name,
+        new.backend,
+        previous_backend=old.backend,
+        reason=reason,
+    )

@@ -1,0 +1,138 @@
+"""Compares two histories: the time that each layer lost, how sure that is, and the causes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...errors import CaptureError
+from ...text import listed
+from . import circumstances
+from .changes import medians, window_edges
+from .comparison import Comparison, Pair, compare
+from .findings import Cause, Finding, ranked
+from .samples import Floats, Samples
+
+_BLOCKS = 10
+_T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
+"""Student's t for 95%, from one degree of freedom up."""
+_FLOOR = 0.1
+
+
+def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[str, Any]:
+    """The JSON of `layertap diff`. Networks pair by name; two lone ones pair whatever they are."""
+    names = [(name, name) for name in after if name in before]
+    if len(before) == len(after) == 1:
+        names = [(*before, *after)]  # type: ignore[list-item]
+    if not names:
+        raise CaptureError(
+            f"no network is in both: the first has {listed(list(before)) or 'none'}, "
+            f"the second {listed(list(after)) or 'none'}"
+        )
+    findings, networks = [], []
+    for old_name, name in names:
+        old, new = before[old_name].steady(), after[name].steady()
+        comparison = compare(old, new)
+        versions = tuple(circumstances.new_versions(old.source_at(-1), new.source_at(-1)))
+        found = [
+            replace(finding, network=name, evidence=finding.evidence + versions)
+            for finding in _findings(comparison, old, new)
+        ]
+        findings += found
+        networks.append({"name": name, **_network(comparison, found)})
+    return {
+        "findings": ranked(findings),
+        "networks": networks,
+        "added_networks": sorted(after.keys() - {name for _, name in names}),
+        "removed_networks": sorted(before.keys() - {name for name, _ in names}),
+    }
+
+
+def _findings(comparison: Comparison, old: Samples, new: Samples) -> Iterator[Finding]:
+    found = comparison.findings()
+    yield from found
+    explained_ns = sum(finding.delta_ns for finding in found)
+    if not comparison.same_shape:
+        grown = circumstances.input_shape(old, new)
+        yield replace(grown, delta_ns=grown.delta_ns - explained_ns)
+    elif _mix_grew(old, new):
+        yield circumstances.input_shape(old, new)
+    if waiting := circumstances.lock_wait(old, new):
+        yield waiting
+    if preempted := circumstances.preemption(old, new, explained_ns):
+        yield preempted
+    elif comparison.same_shape and all(f.cause == Cause.LAYER_SLOWER for f in found):
+        slower = circumstances.slowdown(comparison.before, comparison.after, explained_ns)
+        yield from [slower] if slower else []
+
+
+def _mix_grew(old: Samples, new: Samples) -> bool:
+    """By more than chance would have it, and with the model's own growth left out."""
+    sizes = [
+        np.array([sum(np.prod(shape) for _, shape in side.setups[i].input_shapes) for i in ids])
+        for side in (old, new)
+        for ids in [side.column("setup").tolist()]
+    ]
+    chance = 3 * np.sqrt(sum(size.var() / len(size) for size in sizes))
+    growth = sizes[1].mean() - sizes[0].mean()
+    return bool(growth > max(chance, circumstances.LEAST_GROWTH * sizes[0].mean()))
+
+
+def _network(comparison: Comparison, findings: list[Finding]) -> dict[str, Any]:
+    old, new = comparison.before, comparison.after
+    whole = _estimate(old.duration_ns, new.duration_ns)
+    # A gate must not fail for noise. It takes the larger of two sure figures: what is laid to
+    # a cause, and what holds even at the low end of the interval and for the fastest runs.
+    caused_ns = sum(f.delta_ns for f in findings if f.cause != Cause.CPU_CONTENTION)
+    floor_ns = np.quantile(new.duration_ns, _FLOOR) - np.quantile(old.duration_ns, _FLOOR)
+    overall_ns = min(floor_ns, (whole["interval_ns"] or [floor_ns])[0])
+    layers = [_layer(pair) for pair in comparison.pairs]
+    return {
+        **whole,
+        "sure_slowdown": max(min(caused_ns, max(whole["delta_ns"], floor_ns)), overall_ns, 0)
+        / whole["before_ns"],
+        "samples": [len(old), len(new)],
+        "shapes": [side.samples.setup.shape_text for side in (old, new)],
+        "added": [layer["name"] for layer in layers if layer["before_ns"] is None],
+        "removed": [layer["name"] for layer in layers if layer["after_ns"] is None],
+        "layers": sorted(layers, key=lambda layer: -layer["delta_ns"]),
+    }
+
+
+def _layer(pair: Pair) -> dict[str, Any]:
+    old, new = pair.before, pair.after
+    rows = [row for side in (new, old) if side for row in side.rows]
+    main = new.main if new else old.main if old else rows[0]
+    return {
+        "name": main.name,
+        "op": main.op,
+        "sources": list(dict.fromkeys(node for row in rows for node in row.sources)),
+        "previous_backend": old.main.backend if old else None,
+        "backend": new.main.backend if new else None,
+        **_estimate(old.times_ns if old else None, new.times_ns if new else None),
+    }
+
+
+def _estimate(before_ns: Floats | None, after_ns: Floats | None) -> dict[str, Any]:
+    """Medians, their difference, and its 95% interval.
+
+    Neighbouring inferences are alike, so the error is taken from the medians of long blocks.
+    """
+    old_ns, new_ns = (
+        None if t is None else round(float(np.median(t))) for t in (before_ns, after_ns)
+    )
+    delta_ns = (new_ns or 0) - (old_ns or 0)
+    blocks = [
+        medians(t, window_edges(len(t), _BLOCKS)) for t in (before_ns, after_ns) if t is not None
+    ]
+    interval_ns = None
+    if (fewest := min(map(len, blocks))) > 1:
+        error_ns = _T_95[fewest - 2] * np.sqrt(sum(b.var(ddof=1) / len(b) for b in blocks))
+        interval_ns = [round(delta_ns - error_ns), round(delta_ns + error_ns)]
+    return {
+        "before_ns": old_ns,
+        "after_ns": new_ns,
+        "delta_ns": delta_ns,
+        "interval_ns": interval_ns,
+    }

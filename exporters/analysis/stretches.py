@@ -1,0 +1,82 @@
+"""Cuts a history into stretches within which inferences can fairly be compared."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .samples import Floats, Row, Samples
+
+_MAX_LANES = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """Samples of one build, their times scaled as if all had had the same input shape."""
+
+    samples: Samples
+    rows: tuple[Row, ...]
+    layer_ns: Floats
+    duration_ns: Floats
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Stretch":
+        return Stretch(
+            self.samples[which], self.rows, self.layer_ns[which], self.duration_ns[which]
+        )
+
+
+def levelled(samples: Samples) -> Stretch:
+    """Each shape is measured against its own earliest third, which a later change leaves alone."""
+    times_ns = np.column_stack([samples.layer_ns(), samples.column("duration_ns")]).clip(1)
+    main, *others = (samples.column("setup") == i for i in samples.setup_ids())
+    main_ns = _early(times_ns[main])
+    for mine in others:
+        times_ns[mine] *= main_ns / _early(times_ns[mine])
+    return Stretch(samples, samples.setup.rows, times_ns[:, :-1], times_ns[:, -1])
+
+
+def lanes(samples: Samples) -> list[Samples]:
+    """Sources that follow one another, as across a restart, share a lane. Concurrent ones do not.
+
+    Each worker of a pool is thus judged by its own past.
+    """
+    if not len(samples):
+        return []
+    time_ns = samples.column("time_ns")
+    firsts = np.flatnonzero(np.diff(samples.column("source"), prepend=-1))
+    stops = np.append(firsts[1:], len(samples))
+    spans = sorted(np.column_stack([time_ns[firsts], time_ns[stops - 1], firsts, stops]).tolist())
+    members: list[list[np.ndarray]] = []
+    latest: list[tuple[int, int]] = []
+    for start_ns, end_ns, first, stop in spans:
+        # A rolling restart overlaps a little.
+        free = [
+            lane
+            for lane, (began_ns, ended_ns) in enumerate(latest)
+            if ended_ns - start_ns <= min(ended_ns - began_ns, end_ns - start_ns) / 4
+        ]
+        if free:
+            lane = max(free, key=lambda lane: latest[lane][1])
+            members[lane].append(np.arange(first, stop))
+            latest[lane] = start_ns, end_ns
+        elif len(members) < _MAX_LANES:
+            members.append([np.arange(first, stop)])
+            latest.append((start_ns, end_ns))
+    return [samples[np.concatenate(parts)] for parts in members]
+
+
+def epochs(samples: Samples) -> list[Samples]:
+    """Cut wherever no setup that came before comes again."""
+    _, setup = np.unique(samples.column("setup"), return_inverse=True)
+    last = np.zeros(setup.max() + 1, np.int64)
+    np.maximum.at(last, setup, np.arange(len(samples)))
+    (ends,) = np.nonzero(np.maximum.accumulate(last[setup]) == np.arange(len(samples)))
+    stops = (ends + 1).tolist()
+    return [samples[first:stop] for first, stop in zip([0, *stops], stops, strict=False)]
+
+
+def _early(times_ns: Floats) -> Floats:
+    typical_ns: Floats = np.median(times_ns[: max(len(times_ns) // 3, 3)], axis=0)
+    return typical_ns
