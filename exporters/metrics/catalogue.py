@@ -54,7 +54,9 @@ DURATION = _family("inference.duration", HISTOGRAM, "s", "network",
 WAIT = _family("inference.wait", HISTOGRAM, "s", "network",
     "Time that a caller waited for its turn.")
 CPU = _family("inference.cpu", COUNTER, "s", "network",
-    "Processor time of the calling threads during inferences.")
+    "Processor time of the calling threads during those inferences where it was measured.")
+CPU_WALL = _family("inference.cpu_wall", COUNTER, "s", "network",
+    "Compute time of the inferences whose processor time was measured.")
 ERRORS = _family("inference.errors", COUNTER, "{inference}", "network error.type",
     "Inferences that failed.")
 IN_FLIGHT = _family("inferences.in_flight", GAUGE, "{inference}", "network",

@@ -50,11 +50,13 @@ class Ledger:
 
     def charge(self, runs: Inferences) -> None:
         tables, network = self._tables, self._network
-        tables[catalogue.DURATION].observe(network, np.maximum(runs.duration_ns, 0))
+        duration_ns = np.maximum(runs.duration_ns, 0)
+        tables[catalogue.DURATION].observe(network, duration_ns)
         if len(wait_ns := runs.wait_ns[runs.wait_ns >= 0]):
             tables[catalogue.WAIT].observe(network, wait_ns)
-        if len(cpu_ns := runs.cpu_ns[runs.cpu_ns >= 0]):
-            tables[catalogue.CPU].add(network, float(cpu_ns.sum()))
+        if (measured := runs.cpu_ns >= 0).any():
+            tables[catalogue.CPU].add(network, float(runs.cpu_ns[measured].sum()))
+            tables[catalogue.CPU_WALL].add(network, float(duration_ns[measured].sum()))
         for error, count in Counter(runs.errors.values()).items():
             tables[catalogue.ERRORS].add((*network, error), count)
 

@@ -87,3 +87,6 @@ def batch(*runs, announce=True, **fields):
         usual["plans"] = tuple({run.plan.guid: run.plan for run in runs}.values())
         usual["networks"] = tuple({p.network.guid: p.network for p in usual["plans"]}.values())
     return Batch(**usual | fields)
+
+
+AWKWARD_NAMES = ('say "hi"', "two\nlines", "back\\slash\\n", "畳み込み é 🙂", "100%b {x} # y,z=")

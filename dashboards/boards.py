@@ -1,0 +1,230 @@
+"""What each dashboard shows.
+
+In a query, `{@}` stands for the dashboard's variables as matchers, and `[~]` for the rate interval.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Panel:
+    kind: Literal["stat", "lines", "stack", "bars", "heatmap"]
+    title: str
+    unit: str
+    description: str
+    queries: Mapping[str, str]
+    """By legend."""
+    exemplars: bool = False
+    when_empty: str | None = None
+    """Shown where no series is good news."""
+
+
+@dataclass(frozen=True, slots=True)
+class Board:
+    uid: str
+    title: str
+    description: str
+    rows: tuple[tuple[Panel, ...], ...]
+    one_network: bool = False
+
+
+def _rate(metric: str, by: str = "", window: str = "[~]", matchers: str = "@") -> str:
+    grouping = f" by ({by}) " if by else ""
+    return f"sum{grouping}(rate(layertap_{metric}{{{matchers}}}{window}))"
+
+
+def _level(metric: str, by: str = "", how: str = "sum", matchers: str = "@") -> str:
+    grouping = f" by ({by}) " if by else ""
+    return f"{how}{grouping}(layertap_{metric}{{{matchers}}})"
+
+
+def _over(numerator: str, denominator: str, match: str = "") -> str:
+    """A ratio that is absent, and not NaN, while nothing runs: NaN would upset `topk`."""
+    return f"{numerator} / {match + ' ' if match else ''}({denominator} > 0)"
+
+
+def _quantile(q: float, metric: str, by: str = "le, network") -> str:
+    return f"histogram_quantile({q}, {_rate(f'{metric}_seconds_bucket', by)})"
+
+
+def _quantiles(metric: str) -> dict[str, str]:
+    return {f"{{{{network}}}} p{q * 100:g}": _quantile(q, metric) for q in (0.5, 0.99)}
+
+
+HOSTS = "@hosts"
+"""The matchers for a metric that has no `network` label."""
+_RUNS = "inference_duration_seconds_count"
+_COMPUTE = "inference_duration_seconds_sum"
+_LAYER_TIME = "layer_duration_seconds_sum"
+_RANGE = "[$__range]"
+_EARLIER = "[$__range] offset $earlier"
+_NETWORK = "{{network}}"
+_LAYER = "{{layer}}"
+
+
+def _layer_mean(window: str) -> str:
+    """By name alone, so that a layer which has changed backend is still compared with itself."""
+    count = _rate("layer_duration_seconds_count", "layer", window)
+    return _over(_rate(_LAYER_TIME, "layer", window), count)
+
+
+def _top_layers(series: str) -> str:
+    """The same ten layers throughout the range; a bare `topk` would choose anew at each step."""
+    return f"({series}) and on (layer) topk(10, {_rate(_LAYER_TIME, 'layer', _RANGE + ' @ end()')})"
+
+
+def _speed(counter: str, by: str) -> str:
+    return _over(_rate(counter, by), _rate(_LAYER_TIME, by))
+
+
+# fmt: off
+OVERVIEW = Board("layertap-overview", "Overview", "Rate, errors and latency of each network.", (
+    (
+        Panel("stat", "Inferences", "reqps", "Finished inferences a second.",
+              {"all": _rate(_RUNS)}),
+        Panel("stat", "Failed", "percentunit", "The share of inferences that raised an error.",
+              {"all": _over(_rate("inference_errors_total"), _rate(_RUNS))}),
+        Panel("stat", "Compute p99", "s", "Over all the chosen networks.",
+              {"all": _quantile(0.99, "inference_duration", "le")}),
+        Panel("stat", "In flight", "short", "Inferences that were running at the last scrape.",
+              {"all": _level("inferences_in_flight")}),
+    ),
+    (
+        Panel("lines", "Compute time", "s", "From start to end. A dot opens that trace.",
+              _quantiles("inference_duration"), exemplars=True),
+        Panel("lines", "Wait", "s", "How long callers waited for their turn before computing.",
+              _quantiles("inference_wait"), exemplars=True),
+    ),
+    (
+        Panel("stack", "Rate", "reqps", "Finished inferences a second, failed ones included.",
+              {_NETWORK: _rate(_RUNS, "network")}),
+        Panel("lines", "Errors", "reqps", "Failed inferences a second, by exception class.",
+              {"{{network}} {{error_type}}":
+               _rate("inference_errors_total", "network, error_type")}),
+        Panel("lines", "Concurrency", "short", "Inferences computing at once, on average.",
+              {_NETWORK: _rate(_COMPUTE, "network")}),
+    ),
+    (
+        Panel("heatmap", "Distribution of compute time", "s",
+              "Two bands usually mean two input shapes, or two kinds of host.",
+              {"{{le}}": _rate("inference_duration_seconds_bucket", "le")}, exemplars=True),
+        Panel("lines", "Processor share", "percentunit",
+              "Of compute time, what the calling thread spent on a processor. A fall with no "
+              "device in use means that something else is taking the cores.",
+              {_NETWORK: _over(_rate("inference_cpu_seconds_total", "network"),
+                               _rate("inference_cpu_wall_seconds_total", "network"))}),
+    ),
+))
+
+LAYERS = Board("layertap-layers", "Layers", "Where one network spends its time.", (
+    (
+        Panel("bars", "Top layers", "s", "Mean time in each run, over the whole range.",
+              {_LAYER: f"topk(15, {_layer_mean(_RANGE)})"}),
+        Panel("bars", "Share of time", "percentunit", "Of all layers' time, over the whole range.",
+              {_LAYER: f"topk(15, {_rate(_LAYER_TIME, 'layer', _RANGE)}"
+                       f" / scalar({_rate(_LAYER_TIME, '', _RANGE)} > 0))"}),
+        Panel("bars", "Change against $earlier earlier", "s",
+              "Mean time now, less that in an equal range earlier. Positive is slower.",
+              {_LAYER: f"topk(15, {_layer_mean(_RANGE)} - {_layer_mean(_EARLIER)})"}),
+    ),
+    (
+        Panel("stack", "Costliest layers over time", "s", "Mean time of the top ten, stacked.",
+              {_LAYER: _top_layers(_layer_mean("[~]"))}),
+        Panel("lines", "Whole inference", "s", "A dot opens a trace with a span for each layer.",
+              _quantiles("inference_duration"), exemplars=True),
+    ),
+    (
+        Panel("lines", "Achieved FLOP/s", "flops", "Of the top ten layers, while each one runs.",
+              {_LAYER: _top_layers(_speed("layer_flops_total", "layer"))}),
+        Panel("lines", "Achieved bandwidth", "Bps",
+              "Tensor bytes over time, of the top ten layers. Caches may serve any of them.",
+              {_LAYER: _top_layers(_speed("layer_io_bytes_total", "layer"))}),
+        Panel("stack", "Time by operator", "s", "In the mean inference.",
+              {"{{op}}": _over(_rate(_LAYER_TIME, "op"), _rate(_RUNS), "on () group_left ()")}),
+    ),
+), one_network=True)
+
+BACKENDS = Board("layertap-backends", "Backends and devices", "Where layers run, and why.", (
+    (
+        Panel("stack", "Busy time", "percentunit",
+              "Time in layers for each second. 100% is one thread or queue, always busy.",
+              {"{{backend}} on {{device}}":
+               _rate("backend_busy_seconds_total", "backend, device")}),
+        Panel("lines", "Achieved FLOP/s", "flops", "While each backend runs a layer.",
+              {"{{backend}}": _speed("layer_flops_total", "backend")}),
+    ),
+    (
+        Panel("bars", "Layers that fell back", "short",
+              "Layers that the preferred backend refused, for each loaded copy of a network.",
+              {"{{network}} {{op}}: {{preferred}} to {{backend}}":
+               "max by (network, op, preferred, backend) (layertap_fallback_layers{@}"
+               " / on (job, instance, network) group_left () layertap_loaded_networks{@})"},
+              when_empty="None"),
+        Panel("lines", "Time lost to fallback", "percentunit",
+              "The share of all layers' time that is spent in such layers.",
+              {_NETWORK: _over(_rate("fallback_busy_seconds_total", "network"),
+                               _rate("backend_busy_seconds_total", "network"))}),
+    ),
+    (
+        Panel("stack", "Weights", "bytes", "Summed over processes, even where they share pages.",
+              {"{{network}} {{backend}}": _level("weight_memory_bytes", "network, backend")}),
+        Panel("stack", "Working memory", "bytes", "Of every plan that is ready to run.",
+              {"{{network}} {{backend}}": _level("working_memory_bytes", "network, backend")}),
+        Panel("bars", "Load and preparation", "s", "The latest of each, on the slowest host.",
+              {"{{network}} load": _level("network_load_seconds", "network", "max"),
+               "{{network}} plan": _level("plan_prepare_seconds", "network", "max")}),
+    ),
+    (
+        Panel("lines", "Counters: rates", "short", "Each pipe counter of increases, a second.",
+              {"{{counter}} {{device}} {{unit}}":
+               _rate("pipe_increase_total", "counter, device, unit", matchers=HOSTS)}),
+        Panel("lines", "Counters: levels", "short", "Each pipe counter of levels, at its highest.",
+              {"{{counter}} {{device}} {{unit}}":
+               _level("pipe_level", "counter, device, unit", "max", HOSTS)}),
+    ),
+))
+
+HEALTH = Board("layertap-health", "Telemetry health", "Whether the other dashboards are whole.", (
+    (
+        Panel("stat", "Targets up", "percentunit", "Of the scrape targets in the chosen jobs.",
+              {"all": "avg(up{@hosts})"}),
+        Panel("stat", "Processes", "short", "Profiled processes that are reporting.",
+              {"all": _level("processes", matchers=HOSTS)}),
+        Panel("stat", "Inferences lost", "short", "They ran, but are in no metric.",
+              {"all": "sum(increase(layertap_dropped_inferences_total{@hosts}[$__range]))"}),
+        Panel("stat", "Metrics at their cap", "short", "Raise --max-series if this is not 0.",
+              {"all": _level("series_overflowed", matchers=HOSTS)}),
+    ),
+    (
+        Panel("lines", "Lost inferences", "reqps", "By the stage that lost them.",
+              {"{{stage}}": _rate("dropped_inferences_total", "stage", matchers=HOSTS)}),
+        Panel("lines", "Inferences without layer times", "percentunit",
+              "A device's sampling passed over them. They are charged the latest measured times.",
+              {_NETWORK: _over(_rate("untimed_inferences_total", "network"),
+                               _rate(_RUNS, "network"))}),
+        Panel("lines", "Collector events", "ops", "Peers accepted, refused or cut off, and more.",
+              {"{{event}}": _rate("collector_events_total", "event", matchers=HOSTS)}),
+    ),
+    (
+        Panel("lines", "OpenTelemetry: delivered", "ops", "Spans and metric points a second.",
+              {"{{signal}}": _rate("otel_exported_total", "signal", matchers=HOSTS)}),
+        Panel("lines", "OpenTelemetry: lost and retried", "ops",
+              "Items lost by reason, and requests sent again.",
+              {"{{signal}} {{reason}}":
+               _rate("otel_dropped_total", "signal, reason", matchers=HOSTS),
+               "{{signal}} retries": _rate("otel_retries_total", "signal", matchers=HOSTS)}),
+        Panel("lines", "OpenTelemetry: queue", "bytes", "The fullest queue of each signal.",
+              {"{{signal}}": _level("otel_queue_bytes", "signal", "max", HOSTS)}),
+    ),
+    (
+        Panel("bars", "Series", "short", "Label sets of the largest metrics, on the fullest host.",
+              {"{{metric}}": f"topk(8, {_level('series', 'metric', 'max', HOSTS)})"}),
+        Panel("lines", "Scrape time", "s", "As Prometheus measures it.",
+              {"{{instance}}": "scrape_duration_seconds{@hosts}"}),
+    ),
+))
+# fmt: on
+
+BOARDS = (OVERVIEW, LAYERS, BACKENDS, HEALTH)

@@ -1,0 +1,82 @@
+"""What Perfetto's real engine makes of our traces."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from layertap.errors import CaptureError
+from layertap.exporters import PerfettoExporter
+from layertap.pipe.model import Counter, CounterSample
+from tests.support.batches import ANCHOR, AWKWARD_NAMES, batch, inferences, plan, process
+from tests.support.perfetto import engine
+
+ON_DEVICE = {name: {"device": "gpu 0"} for name in ("k1", "k2")}
+
+
+@pytest.fixture(scope="module")
+def query(tmp_path_factory):
+    """One trace with every case in it, as the engine takes a while to start."""
+    names, device = plan(AWKWARD_NAMES, "names"), plan(["k1", "k2"], "device", rows=ON_DEVICE)
+    racing = [inferences(device, [20_000, 30_000], start_ns=10**9 + t, thread_id=t) for t in (8, 9)]
+    one, other = plan(["a"], "one"), plan(["b"], "other")
+    in_turn = [
+        inferences(each, 100, 3, start_ns=t, gap_ns=900, thread_id=2**40)
+        for each, t in [(one, 1000), (other, 1500)]
+    ]
+    tangled = inferences(plan(["t1", "t2"], "tangled"), [200, 300], thread_id=11)
+    tangled.layer_start_ns[0, 1] -= 100
+    held = Counter(1, "Gpu", "Held", units="bytes", multiplier=0.5)
+    twin = replace(process(), runtime_id="same pid, other container")
+
+    path = tmp_path_factory.mktemp("perfetto") / "trace.pftrace"
+    with closing(PerfettoExporter(path)) as exporter:
+        exporter.write(batch(inferences(names, [10, 0, 30, 40, 50], 1000, gap_ns=7, wait_ns=7)))
+        exporter.write(batch(*racing, *in_turn, tangled, dropped={"ring": 4}))
+        exporter.write(batch(counters=(CounterSample(held, 5, 10), CounterSample(held, 6, 30))))
+        runs = inferences(plan(["c"], "twin"), 77, 3, errors={1: "Oops"}, untimed=[2])
+        exporter.write(batch(runs, process=twin, last=True))
+    with engine(path) as query:
+        yield query
+
+
+def test_slices_have_the_right_counts_and_durations(query):
+    rows = query("select name, count(*) n, min(dur) a, max(dur) b from slice group by name")
+    expected = {"names": (1000, 130), "wait": (1000, 7), "device": (2, 50_000), "twin": (3, 77)}
+    expected |= {name: (1000, ns) for name, ns in zip(AWKWARD_NAMES, [10, 0, 30, 40, 50], strict=True)}
+    expected |= {"k1": (2, 20_000), "k2": (2, 30_000), "c": (1, 77)}
+    expected |= {"tangled": (1, 500), "t1": (1, 200), "t2": (1, 300)}
+    expected |= dict.fromkeys(["one", "other", "a", "b"], (3, 100))
+    assert sorted(rows) == sorted((name, n, ns, ns) for name, (n, ns) in expected.items())
+
+
+def test_layers_nest_under_their_inference_on_its_thread_at_wall_time(query):
+    assert query(
+        "select t.tid, p.name, count(*) n, min(s.ts) start from slice s"
+        " join slice whole on s.parent_id = whole.id and whole.name = 'names'"
+        " join thread_track on s.track_id = thread_track.id"
+        " join thread t using (utid) join process p using (upid) group by 1, 2"
+    ) == [(7, "worker", 5000, ANCHOR.offset_ns + 10**9)]
+
+
+def test_only_work_that_overlaps_gets_a_further_track(query):
+    tracks = "select distinct t.name from slice s join track t on s.track_id = t.id where s.name in"
+    assert sorted(query(f"{tracks} ('k1', 'k2')")) == [("gpu 0",), ("gpu 0 (2)",)]
+    assert query(f"{tracks} ('one', 'other')") == [(f"thread {2**40}",)]
+    assert query("select count(*) n from process where name = 'worker'") == [(2,)]
+
+
+def test_counters_flows_and_errors(query):
+    assert query(
+        "select name, value from counter c join counter_track t on c.track_id = t.id order by ts"
+    ) == [("Gpu / Held", 5), ("Gpu / Held", 15), ("dropped inferences", 4)]
+    arrows = "select s.name from flow join slice s on slice_in = s.id"
+    assert query(arrows) == [("k1",), ("k1",)]
+    assert query("select string_value from args where key = 'debug.error'") == [("Oops",)]
+
+
+def test_a_missing_folder_and_a_full_disk_are_named(tmp_path):
+    with pytest.raises(CaptureError, match=r"absent.*No such file"):
+        PerfettoExporter(tmp_path / "absent" / "trace")
+    with pytest.raises(CaptureError, match="No space left"):
+        PerfettoExporter("/dev/full").write(batch(inferences(plan(), 10)))
