@@ -127,7 +127,7 @@ class _Spans(SpanSink[Encoder]):
             "layertap.software": process.software,
         }
         known = {key: value for key, value in facts.items() if value}
-        return Encoder(process, plan, {**known, **self._configured}, plan)
+        return Encoder(process, plan, {**known, **self._configured})
 
     def _export(self, prepared: Encoder, runs: Inferences, picks: Picks, offset_ns: int) -> None:
         sender, counts = self._sender, span_counts(runs, picks)

@@ -48,7 +48,7 @@ class PerfettoExporter:
             return
         runtime_id = batch.process.runtime_id
         if runtime_id not in self._processes:
-            if not (batch.inferences or batch.counters):
+            if not (batch.inferences or batch.counters or batch.dropped):
                 return
             # One offset for good: a renewed anchor would move slices onto each other.
             offset_ns = batch.anchor.offset_ns if batch.anchor else 0
@@ -71,9 +71,9 @@ class PerfettoExporter:
             )
             event.type = TrackEvent.TYPE_COUNTER
             event.double_counter_value = sample.value * sample.counter.multiplier
-        if order and (dropped := sum(batch.dropped.values())):
+        if batch.anchor and (dropped := sum(batch.dropped.values())):
             track = self._tracks.counter(process, "dropped inferences")
-            event = self._event(process, track, order[0][0])
+            event = self._event(process, track, order[0][0] if order else batch.anchor.stamp_ns)
             event.type, event.counter_value = TrackEvent.TYPE_COUNTER, dropped
         self._flush()
         if batch.last:
@@ -122,7 +122,7 @@ class PerfettoExporter:
                 continue
             aside = self._tracks.lane(process, row.device or thread, from_ns, to_ns)
             event = self._slice(process, aside, beginning, from_ns, to_ns)
-            if not linked and from_ns >= start_ns:  # an arrow from the inference to its device
+            if row.device and not linked and from_ns >= start_ns:  # an arrow to the device
                 self._flows, linked = self._flows + 1, True
                 whole.flow_ids.append(self._flows)
                 event.terminating_flow_ids.append(self._flows)

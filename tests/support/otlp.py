@@ -70,12 +70,15 @@ class Receiver:
     def children(self, parent):
         return [span for span in self.spans() if span.parent_span_id == parent.span_id]
 
+    def resource_metrics(self):
+        requests = map(ExportMetricsServiceRequest.FromString, self._bodies("metrics"))
+        return [each for request in requests for each in request.resource_metrics]
+
     def points(self, name):
         """Every data point of a metric, in the order of arrival."""
         return [
             point
-            for request in map(ExportMetricsServiceRequest.FromString, self._bodies("metrics"))
-            for resource in request.resource_metrics
+            for resource in self.resource_metrics()
             for scope in resource.scope_metrics
             for metric in scope.metrics
             if metric.name == name

@@ -26,7 +26,10 @@ pytestmark = pytest.mark.skipif(not OTELCOL, reason="opt in with LAYERTAP_TEST_O
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_traces_and_metrics_pass_through(protocol, compression, tmp_path, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", compression)
-    address, pipeline = f"127.0.0.1:{free_port()}", {"receivers": ["otlp"], "exporters": ["otlphttp"]}
+    address, pipeline = (
+        f"127.0.0.1:{free_port()}",
+        {"receivers": ["otlp"], "exporters": ["otlphttp"]},
+    )
     runs = inferences(plan(AWKWARD_NAMES), 1000, 200, errors={3: "Oops"}, parents={5: (1, 2, 1)})
     with Receiver() as receiver:
         settings = {

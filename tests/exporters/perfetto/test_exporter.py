@@ -43,7 +43,9 @@ def query(tmp_path_factory):
 def test_slices_have_the_right_counts_and_durations(query):
     rows = query("select name, count(*) n, min(dur) a, max(dur) b from slice group by name")
     expected = {"names": (1000, 130), "wait": (1000, 7), "device": (2, 50_000), "twin": (3, 77)}
-    expected |= {name: (1000, ns) for name, ns in zip(AWKWARD_NAMES, [10, 0, 30, 40, 50], strict=True)}
+    expected |= {
+        name: (1000, ns) for name, ns in zip(AWKWARD_NAMES, [10, 0, 30, 40, 50], strict=True)
+    }
     expected |= {"k1": (2, 20_000), "k2": (2, 30_000), "c": (1, 77)}
     expected |= {"tangled": (1, 500), "t1": (1, 200), "t2": (1, 300)}
     expected |= dict.fromkeys(["one", "other", "a", "b"], (3, 100))
