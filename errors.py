@@ -57,3 +57,8 @@ class ProtocolError(LayertapError):
 
 class CaptureError(LayertapError):
     """A capture cannot be read or written."""
+
+
+def one_line(error: BaseException) -> str:
+    """The gist of another library's exception."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

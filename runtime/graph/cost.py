@@ -1,0 +1,80 @@
+"""The arithmetic and the memory traffic that a layer needs, whatever a backend really spends.
+
+A multiply-add is two operations. A convolution is counted as done directly, even where Winograd
+does less. Any other function of a value, `exp` included, is one operation.
+"""
+
+import math
+from collections.abc import Callable
+
+from .layer import Layer
+from .shapes import REDUCTIONS
+from .tensor import Tensor, Tensors
+
+_Rule = Callable[[Layer, list[Tensor], Tensor], int]
+
+
+def _per_output(operations: int) -> _Rule:
+    return lambda layer, inputs, output: operations * output.size
+
+
+def _convolution(weights_slot: int) -> _Rule:
+    return lambda layer, x, output: 2 * output.size * math.prod(x[weights_slot].dims[1:])
+
+
+def _gemm(layer: Layer, inputs: list[Tensor], output: Tensor) -> int:
+    return 2 * output.size * inputs[0].dims[0 if layer.attributes.get("transA") else 1]
+
+
+def _projections(layer: Layer, inputs: list[Tensor], output: Tensor) -> int:
+    return sum(2 * inputs[0].size * w.dims[1] for w in inputs[1:] if w.rank == 2)
+
+
+def _attention(layer: Layer, inputs: list[Tensor], output: Tensor) -> int:
+    q, k, v = (tensor.dims for tensor in inputs[:3])
+    return math.prod(q[:-1]) * k[-1] * (2 * q[-1] + 2 * v[-1] + 5)
+
+
+_RULES: dict[str, _Rule] = {
+    "Conv FusedConv ConvInteger": _convolution(1),
+    "QLinearConv": _convolution(3),
+    "ConvTranspose": lambda layer, x, output: 2 * x[0].size * math.prod(x[1].dims[1:]),
+    "MatMul FusedMatMul MatMulInteger QLinearMatMul": lambda _, x, y: 2 * y.size * x[0].dims[-1],
+    "Gemm": _gemm,
+    "FusedProjections": _projections,
+    "FusedAttention": _attention,
+    "AveragePool LpPool MaxPool": lambda x, _, y: y.size * math.prod(x.attributes["kernel_shape"]),
+    "ArgMax ArgMin GlobalAveragePool GlobalMaxPool "
+    + " ".join(f"Reduce{kind}" for kind in REDUCTIONS.split()): lambda _, x, y: x[0].size,
+    "LogSoftmax Softmax": _per_output(5),
+    "GroupNormalization InstanceNormalization LayerNormalization": _per_output(7),
+    "BatchNormalization DequantizeLinear QuantizeLinear": _per_output(2),
+    "DynamicQuantizeLinear": _per_output(4),
+    "Abs Add Ceil Clip Cos Div Elu Equal Erf Exp Floor FusedActivation Gelu Greater HardSigmoid "
+    "HardSwish LeakyRelu Less Log Max Min Mul Neg Pow PRelu Reciprocal Relu Round Sigmoid Sin "
+    "Softplus Sqrt Sub Sum Swish Tanh Where": _per_output(1),
+    "Cast Concat DepthToSpace Expand Flatten Gather Identity Pad Reshape Slice SpaceToDepth Split "
+    "Squeeze Tile Transpose Unsqueeze": _per_output(0),
+}
+_FLOPS = {op: rule for ops, rule in _RULES.items() for op in ops.split()}
+
+
+def flops(layer: Layer, tensors: Tensors) -> int | None:
+    """The layer's operation count; None where there is no rule, or a shape is not known."""
+    rule = _FLOPS.get(layer.op)
+    if rule is None:
+        counts = [flops(part, tensors) for part in layer.parts]
+        return sum(filter(None, counts)) if counts and None not in counts else None
+    inputs, output = [tensors[name] for name in layer.reads], tensors[layer.writes[0]]
+    static = output.is_static and all(tensor.is_static for tensor in inputs)
+    return rule(layer, inputs, output) if static else None
+
+
+def traffic(layer: Layer, tensors: Tensors) -> int | None:
+    """The bytes that the layer reads and writes, each tensor counted once."""
+    touched = [tensors[name] for name in dict.fromkeys((*layer.reads, *layer.writes))]
+    if not all(tensor.is_static for tensor in touched):
+        return None
+    if layer.op in ("Gather", "Slice"):  # these read only as much of their table as they write
+        touched[0] = touched[-1]
+    return sum(tensor.nbytes for tensor in touched)

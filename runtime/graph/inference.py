@@ -1,0 +1,112 @@
+"""Works out a layer's output types and shapes. Nothing that a model file claims is trusted."""
+
+import onnx
+from onnx import numpy_helper
+
+from ...errors import ModelError, one_line
+from ..limits import MAX_RANK, MAX_TENSOR_BYTES
+from . import onnx_form
+from .fused import FUSED_RULES
+from .layer import FUSED_DOMAIN, Layer
+from .shapes import SHAPE_RULES
+from .tensor import Shape, Tensor, Tensors
+
+UNKNOWN = Tensor(None, None)
+
+_LARGEST_OPERAND = 1024
+"""Constants of more elements are weights, whose values have no bearing on a shape."""
+
+_MISFITS = (
+    ArithmeticError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+)
+
+
+def infer(layer: Layer, tensors: Tensors, typed: Tensors | None = None) -> dict[str, Tensor]:
+    """The outputs of a plain layer. Raises ModelError if its operands do not suit it.
+
+    `typed` holds earlier results for other input shapes, which spare the check of the types.
+    """
+    try:
+        known = {name: typed.get(name, UNKNOWN) for name in layer.writes} if typed else None
+        shapes = _by_rule(layer, tensors)
+        if shapes is None or known is None or any(t.dtype is None for t in known.values()):
+            known = _by_onnx(layer, tensors, with_shapes=shapes is None)
+        return _checked(known if shapes is None else _reshaped(layer, shapes, known))
+    except _MISFITS as error:
+        raise ModelError(f"{layer!r}: {one_line(error)}") from error
+
+
+def infer_fused(layer: Layer, tensors: Tensors, typed: Tensors) -> dict[str, Tensor] | None:
+    """The outputs of a fused layer; None if, with these shapes, its parts must run instead."""
+    if layer.domain != FUSED_DOMAIN or not all(tensors[name].is_static for name in layer.reads):
+        return None
+    try:
+        shapes = FUSED_RULES[layer.op](layer, tensors)
+        outputs = None if shapes is None else _checked(_reshaped(layer, shapes, typed))
+    except _MISFITS:
+        return None  # the part at fault will say so
+    if outputs and all(typed[name].rank in (None, t.rank) for name, t in outputs.items()):
+        return outputs
+    return None
+
+
+def _by_rule(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    rule = None if layer.domain else SHAPE_RULES.get(layer.op)
+    inputs = [tensors[name] for name in layer.inputs if name]
+    if rule is None or not inputs or not all(tensor.is_static for tensor in inputs):
+        return None
+    return rule(layer, [tensor.dims for tensor in inputs], tensors)
+
+
+def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Tensor]:
+    schema, inputs = onnx_form.schema_of(layer), {name: tensors[name] for name in layer.reads}
+    if schema is None or any(t.dtype is None and t.onnx_type is None for t in inputs.values()):
+        return dict.fromkeys(layer.writes, UNKNOWN)
+    if not with_shapes:
+        inputs = {name: Tensor(None, tensor.dtype) for name, tensor in inputs.items()}
+    values = {
+        name: numpy_helper.from_array(tensor.value, name)
+        for name, tensor in inputs.items()
+        if tensor.value is not None and tensor.value.size <= _LARGEST_OPERAND
+    }
+    types = {name: onnx_form.type_of(tensor) for name, tensor in inputs.items()}
+    found = onnx.shape_inference.infer_node_outputs(
+        schema,
+        onnx_form.node_of(layer),
+        types | {"": onnx.TypeProto()},
+        values,
+        opset_imports=onnx_form.opsets_of([layer]),
+    )
+    for result in found.values():
+        if any(size.dim_value < 0 for size in result.tensor_type.shape.dim):
+            raise ValueError("an output would have a negative size")
+    return {n: onnx_form.tensor_of(found[n]) if n in found else UNKNOWN for n in layer.writes}
+
+
+def _reshaped(layer: Layer, shapes: list[Shape], typed: Tensors) -> dict[str, Tensor]:
+    pairs = zip(layer.outputs, shapes, strict=False)
+    outputs = dict.fromkeys(layer.writes, UNKNOWN)
+    return outputs | {name: Tensor(shape, typed[name].dtype) for name, shape in pairs if name}
+
+
+def _checked(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    for name, tensor in outputs.items():
+        check_size(name, tensor)
+    return outputs
+
+
+def check_size(name: str, tensor: Tensor) -> None:
+    """Refuse a tensor that is past the limits."""
+    if (tensor.rank or 0) > MAX_RANK:
+        raise ModelError(f"tensor {name!r} has {tensor.rank} axes; the limit is {MAX_RANK}")
+    if tensor.is_static and max((tensor.nbytes, *tensor.dims)) > MAX_TENSOR_BYTES:
+        raise ModelError(
+            f"tensor {name!r} would have shape {tensor.shape}; "
+            f"the limit is {MAX_TENSOR_BYTES >> 30} GiB a tensor"
+        )

@@ -1,0 +1,100 @@
+"""Writes layers and tensors as ONNX's messages, for the tools that want those."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from .layer import FUSED_DOMAIN, OPSET, Layer
+from .tensor import Tensor, Tensors
+
+IR_VERSION = 10
+
+
+def schema_of(layer: Layer) -> onnx.defs.OpSchema | None:
+    """ONNX's definition of the layer's operator, if it has one."""
+    try:
+        return onnx.defs.get_schema(layer.op, layer.version, layer.domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def node_of(layer: Layer) -> onnx.NodeProto:
+    """The layer as a node. The schema settles whether 1 is an integer, and what [] is a list of."""
+    node = helper.make_node(layer.op, layer.inputs, layer.outputs, layer.name, domain=layer.domain)
+    schema = schema_of(layer) if layer.attributes else None
+    declared = schema.attributes if schema else {}
+    for name, value in layer.attributes.items():
+        kind: Any = int(declared[name].type) if name in declared else None
+        if isinstance(value, np.ndarray):
+            value = numpy_helper.from_array(value)
+        elif kind == onnx.AttributeProto.FLOAT:
+            value = float(value)
+        elif kind is None and isinstance(value, list | tuple) and not value:
+            kind = onnx.AttributeProto.INTS
+        node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+    return node
+
+
+def type_of(tensor: Tensor) -> onnx.TypeProto:
+    """The tensor's type; empty where that is unknown."""
+    if tensor.dtype is None:
+        return tensor.onnx_type or onnx.TypeProto()
+    return helper.make_tensor_type_proto(
+        helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.shape
+    )
+
+
+def tensor_of(onnx_type: onnx.TypeProto) -> Tensor:
+    """The reverse of `type_of`."""
+    kind = onnx_type.WhichOneof("value")
+    if kind != "tensor_type":
+        copy = onnx.TypeProto.FromString(onnx_type.SerializeToString())
+        return Tensor(None, None, onnx_type=copy if kind else None)
+    described = onnx_type.tensor_type
+    if not described.elem_type:
+        return Tensor(None, None)
+    shape = tuple(
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+        for d in described.shape.dim
+    )
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(described.elem_type))
+    return Tensor(shape if described.HasField("shape") else None, dtype)
+
+
+def plain_layers(layers: Iterable[Layer]) -> list[Layer]:
+    """The same work with every fused layer replaced by its parts."""
+    return [
+        plain
+        for layer in layers
+        for plain in (plain_layers(layer.parts) if layer.domain == FUSED_DOMAIN else [layer])
+    ]
+
+
+def opsets_of(layers: Iterable[Layer]) -> list[onnx.OperatorSetIdProto]:
+    """The operator sets that the layers use."""
+    versions = {"": OPSET, "ai.onnx.ml": 3} | {layer.domain: layer.version for layer in layers}
+    return [helper.make_opsetid(domain, version) for domain, version in versions.items()]
+
+
+def model_of(
+    layers: Sequence[Layer], inputs: Iterable[str], outputs: Iterable[str], tensors: Tensors
+) -> onnx.ModelProto:
+    """A model of plain layers. What they read, but neither make nor take as input, is constant."""
+    fed = dict.fromkeys(inputs)
+    made = {name for layer in layers for name in layer.writes}
+    read = dict.fromkeys(name for layer in layers for name in layer.reads)
+    graph = helper.make_graph(
+        [node_of(layer) for layer in layers],
+        "layertap",
+        [helper.make_value_info(name, type_of(tensors[name])) for name in fed],
+        [onnx.ValueInfoProto(name=name) for name in outputs],
+        [
+            numpy_helper.from_array(np.asarray(tensors[name].value), name)
+            for name in read
+            if name not in made and name not in fed
+        ],
+    )
+    return helper.make_model(graph, opset_imports=opsets_of(layers), ir_version=IR_VERSION)

@@ -1,0 +1,186 @@
+"""Turns an ONNX model into a graph."""
+
+import heapq
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, GraphProto, NodeProto
+
+from ...errors import ModelError, one_line
+from ..graph import OPSET, Graph, Layer, TensorInfo
+from ..graph.onnx_form import tensor_of
+from ..limits import MAX_LAYERS, MAX_NESTING
+from .onnx_weights import WeightReader
+
+_CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": np.object_}
+
+
+def parse(data: bytes) -> onnx.ModelProto | None:
+    """The model in `data`; None if there is none."""
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        return None
+    return model if model.graph.output and model.ir_version else None
+
+
+def import_onnx(model: onnx.ModelProto, name: str, path: Path | None) -> Graph:
+    """The model's graph, which keeps no part of `model` alive. External data lies near `path`."""
+    try:
+        return _import(_without_functions(model), name, WeightReader(path))
+    except (
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+        onnx.checker.ValidationError,
+    ) as error:
+        raise ModelError(f"damaged: {one_line(error)}") from error
+
+
+def _import(model: onnx.ModelProto, name: str, weights: WeightReader) -> Graph:
+    opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+    if not opsets:
+        raise ModelError("it names no operator set; the file is damaged or cut short")
+    if (opset := opsets.get("", OPSET)) > onnx.defs.onnx_opset_version():
+        raise ModelError(f"opset {opset} is newer than the installed onnx package; upgrade that")
+    graph = Graph(name, opset=max(OPSET, opset))
+    graph.constants = {_text(t.name): weights.dense(t) for t in model.graph.initializer}
+    graph.constants |= {t.values.name: weights.sparse(t) for t in model.graph.sparse_initializer}
+    graph.inputs = [_info(end) for end in model.graph.input if end.name not in graph.constants]
+    graph.outputs = [_info(end) for end in model.graph.output]
+    for index, node in enumerate(model.graph.node):
+        layer = _layer(node, index, opsets, weights)
+        if (layer.op, layer.domain) == ("Constant", ""):
+            ((kind, value),) = layer.attributes.items()
+            dtype = _CONSTANT_TYPES.get(kind.removeprefix("value_").removesuffix("s"))
+            graph.constants[layer.outputs[0]] = np.asarray(value, dtype)
+        else:
+            graph.layers.append(layer)
+    graph.layers = _in_running_order(graph.layers)
+    return graph
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else _text(name)
+
+
+def _text(value: str | bytes) -> str:
+    """Protobuf hands over a name that is not UTF-8 as bytes."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
+def _info(end: onnx.ValueInfoProto) -> TensorInfo:
+    tensor = tensor_of(end.type)
+    return TensorInfo(_text(end.name), tensor.shape, tensor.dtype, onnx_type=tensor.onnx_type)
+
+
+def _layer(node: NodeProto, index: int, opsets: dict[str, int], weights: WeightReader) -> Layer:
+    op, domain = _text(node.op_type), _domain(node.domain)
+    name = _text(node.name) or f"{op}_{index}"
+    attributes = {_text(entry.name): _attribute(entry, weights) for entry in node.attribute}
+    captures = (outer for graph in _subgraphs(node) for outer in _outer_reads(graph))
+    return Layer(
+        name,
+        op,
+        tuple(map(_text, node.input)),
+        tuple(map(_text, node.output)),
+        attributes,
+        domain,
+        opsets.get(domain, 1),
+        sources=(name,),
+        captures=tuple(dict.fromkeys(captures)),
+    )
+
+
+def _attribute(attribute: AttributeProto, weights: WeightReader) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    match attribute.type:
+        case AttributeProto.STRING:
+            return _text(value)
+        case AttributeProto.STRINGS:
+            return [_text(item) for item in value]
+        case AttributeProto.TENSOR:
+            return weights.dense(value)
+        case AttributeProto.SPARSE_TENSOR:
+            return weights.sparse(value)
+        case AttributeProto.GRAPH:
+            subgraph = GraphProto.FromString(value.SerializeToString())
+            _embed_weights(subgraph, weights)
+            return subgraph
+    return value
+
+
+def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    return (entry.g for entry in node.attribute if entry.type == AttributeProto.GRAPH)
+
+
+def _embed_weights(graph: GraphProto, weights: WeightReader) -> None:
+    """Leave no reference to a file, which whoever runs the subgraph might follow unchecked."""
+    stored = [entry.t for node in graph.node for entry in node.attribute]
+    for tensor in (*graph.initializer, *stored):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(weights.dense(tensor), tensor.name))
+    for node in graph.node:
+        for inner in _subgraphs(node):
+            _embed_weights(inner, weights)
+
+
+def _outer_reads(graph: GraphProto) -> Iterator[str]:
+    own = {"", *(end.name for end in graph.input), *(t.name for t in graph.initializer)}
+    own.update(name for node in graph.node for name in node.output)
+    reads = [end.name for end in graph.output]
+    for node in graph.node:
+        reads += [*node.input, *(name for g in _subgraphs(node) for name in _outer_reads(g))]
+    return (name for name in reads if name not in own)
+
+
+def _without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Inline the model's functions, once it is clear that the result is within the limits."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def size(nodes: Any, depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise ModelError(f"subgraphs and functions nest deeper than the limit, {MAX_NESTING}")
+        total = 0
+        for node in nodes:
+            key = node.domain, node.op_type, node.overload
+            if key in functions and key not in sizes:
+                sizes[key] = size(functions[key].node, depth + 1)
+            total += sizes.get(key, 1) + sum(size(g.node, depth + 1) for g in _subgraphs(node))
+            if total > MAX_LAYERS:
+                raise ModelError(f"it has more nodes than the limit, {MAX_LAYERS:,}")
+        return total
+
+    size(model.graph.node, 0)
+    if not sizes:
+        return model
+    from onnx.inliner import inline_local_functions
+
+    return inline_local_functions(model)
+
+
+def _in_running_order(layers: list[Layer]) -> list[Layer]:
+    """The file's order, changed only where a node comes before one that it needs."""
+    producer = {name: i for i, layer in enumerate(layers) for name in layer.writes}
+    waits_for = [{producer[name] for name in x.reads if name in producer} for x in layers]
+    followers: list[list[int]] = [[] for _ in layers]
+    for i, earlier in enumerate(waits_for):
+        for j in earlier:
+            followers[j].append(i)
+    ready, order = [i for i, earlier in enumerate(waits_for) if not earlier], []
+    while ready:
+        done = heapq.heappop(ready)
+        order.append(layers[done])
+        for i in followers[done]:
+            waits_for[i].remove(done)
+            if not waits_for[i]:
+                heapq.heappush(ready, i)
+    if stuck := [layer for layer, earlier in zip(layers, waits_for, strict=True) if earlier]:
+        raise ModelError(f"{stuck[0]!r} depends on a cycle of nodes")
+    return order

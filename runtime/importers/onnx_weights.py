@@ -1,0 +1,74 @@
+"""Reads an ONNX model's tensors. External data never comes from outside the model's folder."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from ...errors import ModelError
+from ..graph import Tensor
+from ..graph.inference import check_size
+
+
+class WeightReader:
+    """The tensors of the model at `path`, or of one that has no file."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+
+    def dense(self, tensor: onnx.TensorProto) -> NDArray[Any]:
+        dtype = _checked_type(tensor, tuple(tensor.dims))
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            data = self._external(tensor, math.prod(tensor.dims) * dtype.itemsize)
+            tensor = onnx.TensorProto(
+                name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data
+            )
+        try:
+            return numpy_helper.to_array(tensor)
+        except ValueError as error:
+            raise ModelError(
+                f"the data of tensor {tensor.name!r} does not fit its shape"
+            ) from error
+
+    def sparse(self, tensor: onnx.SparseTensorProto) -> NDArray[Any]:
+        shape = tuple(tensor.dims)
+        whole = np.zeros(shape, _checked_type(tensor.values, shape))
+        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        whole[tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, shape)] = values
+        return whole
+
+    def _external(self, tensor: onnx.TensorProto, most: int) -> bytes:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        where = f"tensor {tensor.name!r} is stored in {location!r}"
+        if self._path is None:
+            raise ModelError(f"{where}; load the model from its path, so that this can be found")
+        file = (self._path.parent / location).resolve()
+        # A download cache makes both files links into one store, which is then the model's folder.
+        folders = self._path.parent.resolve(), self._path.resolve().parent
+        if ".." in Path(location).parts or not any(map(file.is_relative_to, folders)):
+            raise ModelError(f"{where}, which is outside the model's folder")
+        if not file.is_file():
+            raise ModelError(f"{where}, which is missing")
+        length = min(most, int(entries.get("length") or most))
+        try:
+            with file.open("rb") as stream:
+                stream.seek(int(entries.get("offset") or 0))
+                data = stream.read(max(0, length))
+        except (OSError, OverflowError) as error:
+            raise ModelError(f"{where}, which cannot be read: {error}") from error
+        if entries.get("length") and len(data) < length:
+            raise ModelError(f"{where}, which is cut short")
+        return data
+
+
+def _checked_type(tensor: onnx.TensorProto, shape: tuple[int, ...]) -> np.dtype[Any]:
+    if tensor.data_type not in helper.get_all_tensor_dtypes() or min(shape, default=0) < 0:
+        raise ModelError(f"tensor {tensor.name!r} has an unknown type or a negative size")
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+    check_size(tensor.name, Tensor(shape, dtype))
+    return dtype

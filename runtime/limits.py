@@ -1,0 +1,15 @@
+"""The sizes past which a model is refused. Each lies well above real use."""
+
+MAX_MODEL_BYTES = 2 << 30
+"""A model file, which is all that protobuf and FlatBuffers can hold. External data is apart."""
+
+MAX_TENSOR_BYTES = 16 << 30
+MAX_WORKING_BYTES = 64 << 30
+"""The working memory of one plan."""
+
+MAX_RANK = 32
+MAX_LAYERS = 1_000_000
+"""Counted after functions have been expanded."""
+
+MAX_NESTING = 24
+"""Subgraphs within subgraphs, and functions calling functions."""
