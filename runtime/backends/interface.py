@@ -171,6 +171,8 @@ class Backend(ABC):
     """The keys that `settings.options` may have."""
     needs_static_shapes: ClassVar[bool] = True
     """If so, the backend is never given a layer whose shapes depend on the data."""
+    takes_fused_layers: ClassVar[bool] = False
+    """If not, the backend is offered only plain ONNX operators, never those of `graph.fused`."""
     compiles_subgraphs: ClassVar[bool] = False
     """If so, its layers are gathered into PreCompiled layers through `compile_subgraph`."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ExecutionError, InputError
+from ...errors import ExecutionError, InputError, one_line
 from ...pipe.model import now_ns
 from ..graph import Layer, Tensor, Tensors
 from .interface import Runner, Segment, Stage, Stamps, Transfer, WorkloadFactory
@@ -27,7 +27,9 @@ class LayerwiseFactory(WorkloadFactory):
         """Prepare one layer. Several threads may call the result at once."""
 
     def compile(self, segment: Segment) -> Stage:
-        return _Stage(segment, [self.create_workload(x, segment.tensors) for x in segment.layers])
+        return LayerwiseStage(
+            segment, [self.create_workload(x, segment.tensors) for x in segment.layers]
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +42,13 @@ class _Step:
     last_reads: tuple[str, ...]
 
 
-class _Stage(Stage):
+class LayerwiseStage(Stage):
+    """Calls one workload for each layer of a segment, and then copies the outputs out."""
+
     def __init__(self, segment: Segment, workloads: Sequence[Workload]) -> None:
         self.segment, tensors = segment, segment.tensors
         self.rows = (*segment.layers, *(Transfer(name, False) for name in segment.outputs))
-        read = {name for layer in segment.layers for name in layer.reads}
+        read = {*segment.outputs, *(name for layer in segment.layers for name in layer.reads)}
         self.constants: dict[str, Any] = {"": None}
         self.constants |= {n: tensors[n].value for n in read if tensors[n].value is not None}
         self.steps: list[_Step] = []
@@ -74,7 +78,7 @@ class _Stage(Stage):
 
 
 class _Runner(Runner):
-    def __init__(self, stage: _Stage, stamps: Stamps) -> None:
+    def __init__(self, stage: LayerwiseStage, stamps: Stamps) -> None:
         self._stage, self._stamps = stage, stamps
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
@@ -87,7 +91,7 @@ class _Runner(Runner):
                     stamps[row] = now_ns()
         results = []
         for slot, name in enumerate(stage.segment.outputs):
-            results.append(hand_over(name, values[name], into[slot] if into else None))
+            results.append(_hand_over(name, values[name], into[slot] if into else None))
             if timed:
                 stamps[len(stage.steps) + slot] = now_ns()
         return results
@@ -110,7 +114,7 @@ def _run_step(step: _Step, values: dict[str, Any]) -> None:
         values.pop(name, None)
 
 
-def hand_over(name: str, value: Any, into: Any) -> Any:
+def _hand_over(name: str, value: Any, into: Any) -> Any:
     """A copy for the caller to own: a result may be a view of an input, a weight or another."""
     if into is None:
         return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value
@@ -121,8 +125,3 @@ def hand_over(name: str, value: Any, into: Any) -> Any:
         )
     np.copyto(into, value)
     return into
-
-
-def one_line(error: BaseException) -> str:
-    """The gist of another library's exception."""
-    return " ".join(str(error).split())[:300] or type(error).__name__

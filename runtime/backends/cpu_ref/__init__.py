@@ -1,0 +1,70 @@
+"""CpuRef: any ONNX operator, on numpy. It is the reference, and the last resort."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...graph import FUSED_DOMAIN, Layer, Tensors
+from ..interface import Backend, WorkloadFactory
+from ..layerwise import LayerwiseFactory, Workload
+from . import arithmetic, long_tail, movement, windows
+
+KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+    **arithmetic.KERNELS,
+    **movement.KERNELS,
+    **windows.KERNELS,
+}
+"""Operators that are common, or slow in `onnx.reference`. None leaves a case to that."""
+
+
+class CpuRef(Backend):
+    """Runs one layer at a time from Python, so its shapes may depend on the data."""
+
+    name = "CpuRef"
+    needs_static_shapes = False
+    takes_fused_layers = True
+
+    def describe(self) -> str:
+        return f"numpy {np.__version__} and onnx.reference"
+
+    def decline(self, layer: Layer, tensors: Tensors) -> str | None:
+        if _own_kernel(layer):
+            return None
+        if layer.parts:
+            return next(filter(None, (self.decline(part, tensors) for part in layer.parts)), None)
+        return long_tail.lacks(layer)
+
+    def create_workload_factory(self, network_id: int) -> WorkloadFactory:
+        return _Factory()
+
+
+class _Factory(LayerwiseFactory):
+    def create_workload(self, layer: Layer, tensors: Tensors) -> Workload:
+        return reference_workload(layer, tensors)
+
+
+def reference_workload(layer: Layer, tensors: Tensors) -> Workload:
+    """The layer on numpy. A fused layer runs as its parts."""
+    return _own_kernel(layer) or (_in_parts if layer.parts else long_tail.workload)(layer, tensors)
+
+
+def _own_kernel(layer: Layer) -> Workload | None:
+    prepare = KERNELS.get(layer.op) if layer.domain in ("", FUSED_DOMAIN) else None
+    return prepare(layer) if prepare else None
+
+
+def _in_parts(layer: Layer, tensors: Tensors) -> Workload:
+    steps = [(part, reference_workload(part, tensors)) for part in layer.parts]
+    constants = {"": None} | {n: tensors[n].value for part in layer.parts for n in part.reads}
+
+    def run(*inputs: Any) -> tuple[Any, ...]:
+        values = constants | dict(zip(layer.inputs, inputs, strict=True))
+        for part, workload in steps:
+            result = workload(*[values[name] for name in part.inputs])
+            results = result if isinstance(result, tuple) else (result,)
+            for name, value in zip(part.outputs, results, strict=False):
+                values[name] = np.asarray(value, tensors[name].dtype) if name else None
+        return tuple(values[name] for name in layer.outputs)
+
+    return run

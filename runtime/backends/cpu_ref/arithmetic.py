@@ -1,0 +1,181 @@
+"""Elementwise operators, products, reductions and normalisation."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import helper
+
+from ...graph import Layer
+from ...graph.operands import axis_of
+from ..layerwise import Workload
+
+Array = NDArray[Any]
+
+
+def _is_ordinary(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" and dtype.isbuiltin == 1
+
+
+def _widened(x: Array) -> Array:
+    """Half precision is too coarse to sum in."""
+    return x.astype(np.float32) if x.dtype.itemsize < 4 and x.dtype.kind not in "biu" else x
+
+
+def _divide(a: Array, b: Array) -> Any:
+    if a.dtype.kind not in "iu":
+        return a / b
+    return (a - np.fmod(a, b)) // b  # ONNX rounds towards zero, numpy downwards
+
+
+def _erf(x: Array) -> Array:
+    values = map(math.erf, x.astype(np.float64).ravel().tolist())
+    return np.fromiter(values, np.float64, x.size).reshape(x.shape).astype(x.dtype)
+
+
+def _clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    x = x if low is None else np.maximum(x, low.reshape(()))
+    return x if high is None else np.minimum(x, high.reshape(()))
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-_widened(x))), x.dtype)
+
+
+def _cast(layer: Layer) -> Workload | None:
+    to = np.dtype(helper.tensor_dtype_to_np_dtype(layer.attributes["to"]))
+    return (lambda x: _from_text(x, to).astype(to)) if _is_ordinary(to) else None
+
+
+def _from_text(x: Array, to: np.dtype[Any]) -> Array:
+    return x.astype(np.float64 if to.kind in "bf" else to) if x.dtype.kind in "OU" else x
+
+
+def _gemm(layer: Layer) -> Workload:
+    get = layer.attributes.get
+
+    def run(a: Array, b: Array, c: Array | None = None) -> Array:
+        product = (a.T if get("transA") else a) @ (b.T if get("transB") else b)
+        product = product if get("alpha", 1) == 1 else product * get("alpha")
+        if c is not None and get("beta", 1):
+            product = product + c * get("beta", 1)
+        return np.asarray(product, a.dtype)
+
+    return run
+
+
+def _softmax(layer: Layer) -> Workload:
+    axis = layer.attributes.get("axis", -1)
+
+    def run(x: Array) -> Array:
+        wide = _widened(x)
+        powers = np.exp(wide - wide.max(axis, keepdims=True, initial=-np.inf))
+        return np.asarray(powers / powers.sum(axis, keepdims=True), x.dtype)
+
+    return run
+
+
+def _reduce_mean(layer: Layer) -> Workload:
+    get = layer.attributes.get
+
+    def run(x: Array, axes: Array | None = None) -> Array:
+        chosen = () if axes is None else tuple(axes.ravel().tolist())
+        if not chosen and get("noop_with_empty_axes"):
+            return x
+        total = _widened(x).sum(chosen or None, keepdims=bool(get("keepdims", 1)))
+        return np.asarray(total / (x.size // max(1, total.size)), x.dtype)
+
+    return run
+
+
+def _layer_norm(layer: Layer) -> Workload:
+    get = layer.attributes.get
+
+    def run(x: Array, scale: Array, bias: Array | None = None) -> tuple[Array, ...]:
+        wide, axes = _widened(x), tuple(range(axis_of(get("axis", -1), x.ndim), x.ndim))
+        count = math.prod(x.shape[axes[0] :])
+        mean = wide.sum(axes, keepdims=True) / count
+        centred = wide - mean
+        variance = (centred * centred).sum(axes, keepdims=True) / count
+        inverse = 1 / np.sqrt(variance + get("epsilon", 1e-5))
+        y = centred * inverse * scale
+        return np.asarray(y if bias is None else y + bias, x.dtype), mean, inverse
+
+    return run
+
+
+def _batch_norm(layer: Layer) -> Workload | None:
+    epsilon = layer.attributes.get("epsilon", 1e-5)
+
+    def run(x: Array, *parameters: Array) -> Array:
+        scale, bias, mean, variance = (p.reshape(-1, *[1] * (x.ndim - 2)) for p in parameters)
+        return np.asarray((x - mean) * (scale / np.sqrt(variance + epsilon)) + bias, x.dtype)
+
+    return None if layer.attributes.get("training_mode") else run
+
+
+def _lrn(layer: Layer) -> Workload:
+    get, size = layer.attributes.get, layer.attributes["size"]
+
+    def run(x: Array) -> Array:
+        widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
+        squares = np.pad(x * x, widths)
+        total = sum(squares[:, i : i + x.shape[1]] for i in range(size))
+        divisor = (get("bias", 1.0) + get("alpha", 1e-4) / size * total) ** get("beta", 0.75)
+        return np.asarray(x / divisor, x.dtype)
+
+    return run
+
+
+_WITHOUT_ATTRIBUTES: dict[str, Workload] = {
+    "Abs": np.abs,
+    "Add": np.add,
+    "And": np.logical_and,
+    "Ceil": np.ceil,
+    "Clip": _clip,
+    "Div": _divide,
+    "Equal": np.equal,
+    "Erf": _erf,
+    "Exp": np.exp,
+    "Floor": np.floor,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Log": np.log,
+    "MatMul": np.matmul,
+    "Max": lambda *operands: reduce(np.maximum, operands),
+    "Min": lambda *operands: reduce(np.minimum, operands),
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Not": np.logical_not,
+    "Or": np.logical_or,
+    "Pow": lambda x, power: np.power(x, power).astype(x.dtype),
+    "Reciprocal": np.reciprocal,
+    "Relu": lambda x: np.maximum(x, x.dtype.type(0)),
+    "Sigmoid": _sigmoid,
+    "Sqrt": np.sqrt,
+    "Sub": np.subtract,
+    "Tanh": np.tanh,
+    "Where": np.where,
+}
+
+
+def always(workload: Workload) -> Callable[[Layer], Workload]:
+    """The table entry of an operator that has no attributes."""
+    return lambda layer: workload
+
+
+KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+    **{op: always(workload) for op, workload in _WITHOUT_ATTRIBUTES.items()},
+    "BatchNormalization": _batch_norm,
+    "Cast": _cast,
+    "Gemm": _gemm,
+    "LayerNormalization": _layer_norm,
+    "LRN": _lrn,
+    "ReduceMean": _reduce_mean,
+    "Softmax": _softmax,
+}

@@ -1,0 +1,80 @@
+"""The operators that move data about, or tell its shape."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ...graph import Layer, operands
+from ...graph.shapes import reshaped
+from ..layerwise import Workload
+from .arithmetic import Array, always
+
+
+def _listed(operand: Array | None) -> list[int]:
+    return [] if operand is None else list(operand.ravel().tolist())
+
+
+def _reshape(layer: Layer) -> Workload:
+    allow_zero = bool(layer.attributes.get("allowzero"))
+    return lambda x, shape: x.reshape(reshaped(x.shape, _listed(shape), allow_zero))
+
+
+def _flatten(layer: Layer) -> Workload:
+    axis = layer.attributes.get("axis", 1)
+    return lambda x: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def _slice(x: Array, *given: Array | None) -> Array:
+    starts, ends, axes, steps = map(_listed, (*given, None, None)[:4])
+    ranges = operands.ranges_of(x.shape, starts, ends, axes, steps)
+    return x[tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges)]
+
+
+def _pad(layer: Layer) -> Workload:
+    mode = layer.attributes.get("mode", "constant")
+
+    def run(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None) -> Array:
+        widths = operands.widths_of(x.ndim, _listed(pads), _listed(axes))
+        grown = [(max(0, before), max(0, after)) for before, after in widths]
+        x = x[tuple(slice(max(0, -before), min(0, after) or None) for before, after in widths)]
+        if not x.ndim:
+            return x
+        if mode != "constant":
+            return np.asarray(np.pad(x, grown, mode))
+        fill = 0 if value is None or not value.size else value.reshape(())
+        return np.pad(x, grown, constant_values=fill)
+
+    return run
+
+
+def _shape(layer: Layer) -> Workload:
+    part = slice(layer.attributes.get("start"), layer.attributes.get("end"))
+    return lambda x: np.array(x.shape[part], np.int64)
+
+
+def _constant_of_shape(layer: Layer) -> Workload:
+    value = layer.attributes.get("value", np.zeros(1, np.float32)).reshape(())
+    return lambda shape: np.full(_listed(shape), value)
+
+
+def _expand(x: Array, shape: Array) -> Array:
+    return np.broadcast_to(x, np.broadcast_shapes(x.shape, _listed(shape)))
+
+
+KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+    "Concat": lambda layer: lambda *xs: np.concatenate(xs, layer.attributes["axis"]),
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": always(_expand),
+    "Flatten": _flatten,
+    "Gather": lambda layer: lambda x, indices: x.take(indices, layer.attributes.get("axis", 0)),
+    "Identity": always(lambda x: x),
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Size": always(lambda x: np.array(x.size, np.int64)),
+    "Slice": always(_slice),
+    "Squeeze": always(lambda x, axes=None: x.squeeze(tuple(_listed(axes)) or None)),
+    "Transpose": lambda layer: lambda x: x.transpose(operands.permutation(layer, x.ndim)),
+    "Unsqueeze": always(lambda x, axes: np.expand_dims(x, _listed(axes))),
+}

@@ -1,0 +1,145 @@
+"""OnnxRuntime: hands whole subgraphs to onnxruntime, each as one PreCompiled layer."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from ...errors import one_line
+from ..graph import Graph, Layer, PreCompiledLayer, Tensor, Tensors, onnx_form
+from .interface import Backend, WorkloadFactory
+from .layerwise import LayerwiseFactory, Workload
+
+
+@cache
+def _onnxruntime() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read as the library loads
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+class OnnxRuntime(Backend):
+    """Takes what earlier backends declined, onnxruntime's own `com.microsoft` operators too."""
+
+    name = "OnnxRuntime"
+    needs_static_shapes = False
+    compiles_subgraphs = True
+
+    def unavailable(self) -> str | None:
+        if importlib.util.find_spec("onnxruntime") is None:
+            return "onnxruntime is not installed; it comes with the extra `onnxruntime`"
+        return None
+
+    def describe(self) -> str:
+        return f"onnxruntime {_onnxruntime().__version__}, on the processor"
+
+    def decline(self, layer: Layer, tensors: Tensors) -> str | None:
+        """Only onnxruntime knows which types it has kernels for, so it is shown the layer."""
+        if any(tensors[name].dtype is None and not tensors[name].onnx_type for name in layer.reads):
+            known = (layer.domain, layer.op) in _operators()
+            return None if known else "no such operator"
+        typed = {
+            n: Tensor(None, tensors[n].dtype, None, False, tensors[n].onnx_type)
+            for n in layer.reads
+        }
+        names = {n: str(i) for i, n in enumerate(dict.fromkeys((*layer.reads, *layer.writes)))}
+        if not layer.captures:  # so that like layers give the same bytes, and are tried only once
+            typed = {names[name]: tensor for name, tensor in typed.items()}
+            layer = layer.clone(
+                name="layer",
+                inputs=tuple(names.get(name, "") for name in layer.inputs),
+                outputs=tuple(names.get(name, "") for name in layer.outputs),
+            )
+        return _refusal(onnx_form.model_of([layer], typed, layer.writes, typed).SerializeToString())
+
+    def compile_subgraph(self, subgraph: Graph) -> "_Compiled":
+        return _Compiled(subgraph, self.settings.threads)
+
+    def create_workload_factory(self, network_id: int) -> WorkloadFactory:
+        return _Factory()
+
+
+@cache
+def _operators() -> set[tuple[str, str]]:
+    schemas = _onnxruntime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return {(schema.domain, schema.name) for schema in schemas}
+
+
+@lru_cache(maxsize=256)
+def _refusal(model: bytes) -> str | None:
+    try:
+        _session(model, threads=1)
+    except Exception as error:
+        return one_line(error).rpartition(" : ")[2]
+    return None
+
+
+def _session(model: bytes, threads: int | None) -> Any:
+    options = _onnxruntime().SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads or 0, 4
+    # Its idle threads would otherwise spin on the cores that the next backend needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return _onnxruntime().InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+class _Compiled:
+    """A session for each stretch of layers that share an opset: nearly always, just one.
+
+    A session is made on the first run if an input's type is known only then.
+    """
+
+    def __init__(self, subgraph: Graph, threads: int | None) -> None:
+        self._graph, self._threads = subgraph, threads
+        self._types = {name: Tensor.constant(x) for name, x in subgraph.constants.items()}
+        self._types |= {
+            x.name: Tensor(None, x.dtype, onnx_type=x.onnx_type) for x in subgraph.inputs
+        }
+        self._stretches = _stretches(subgraph.layers)
+        self._sessions: dict[int, tuple[Any, list[str], list[str]]] = {}
+        if all(info.dtype is not None or info.onnx_type for info in subgraph.inputs):
+            self._prepare(0, {})
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        values = {info.name: x for info, x in zip(self._graph.inputs, inputs, strict=True)}
+        for index in range(len(self._stretches)):
+            session, reads, writes = self._sessions.get(index) or self._prepare(index, values)
+            results = session.run(None, {name: values[name] for name in reads}) if writes else []
+            values.update(zip(writes, results, strict=True))
+        return tuple(values[info.name] for info in self._graph.outputs)
+
+    def _prepare(self, index: int, values: dict[str, Any]) -> tuple[Any, list[str], list[str]]:
+        layers, later = self._stretches[index], self._stretches[index + 1 :]
+        seen = {n: Tensor(None, x.dtype) for n, x in values.items() if isinstance(x, np.ndarray)}
+        made = [name for layer in layers for name in layer.writes]
+        read = dict.fromkeys(name for layer in layers for name in layer.reads)
+        needed = {name for stretch in later for layer in stretch for name in layer.reads}
+        needed.update(info.name for info in self._graph.outputs)
+        reads = list(read.keys() - made - self._graph.constants.keys())
+        writes = [name for name in made if name in needed]
+        model = onnx_form.model_of(layers, reads, writes, self._types | seen)
+        session = _session(model.SerializeToString(), self._threads) if writes else None
+        self._sessions[index] = session, reads, writes
+        return self._sessions[index]
+
+
+def _stretches(layers: Sequence[Layer]) -> list[list[Layer]]:
+    stretches: list[list[Layer]] = [[]]
+    versions: dict[str, int] = {}
+    for layer in layers:
+        if versions.setdefault(layer.domain, layer.version) != layer.version:
+            stretches.append([])
+            versions = {layer.domain: layer.version}
+        stretches[-1].append(layer)
+    return stretches
+
+
+class _Factory(LayerwiseFactory):
+    def create_workload(self, layer: Layer, tensors: Tensors) -> Workload:
+        assert isinstance(layer, PreCompiledLayer)  # this backend is given no other kind
+        compiled: _Compiled = layer.pre_compiled_object
+        return compiled
