@@ -1,1 +1,29 @@
-"""The runtime."""
+"""Load a network, run it, and know what each layer cost."""
+
+from .device_spec import DeviceSpec
+from .graph import Graph, Quantization, TensorInfo
+from .importers import load_model
+from .options import CreationOptions, MemorySource, NetworkProperties
+from .passes import OptimizedNetwork, optimize
+from .profiler import Capture, Profiler
+from .runtime import Runtime
+from .session import InferenceSession
+from .working_memory import WorkingMemHandle
+
+__all__ = [
+    "Capture",
+    "CreationOptions",
+    "DeviceSpec",
+    "Graph",
+    "InferenceSession",
+    "MemorySource",
+    "NetworkProperties",
+    "OptimizedNetwork",
+    "Profiler",
+    "Quantization",
+    "Runtime",
+    "TensorInfo",
+    "WorkingMemHandle",
+    "load_model",
+    "optimize",
+]

@@ -1,0 +1,67 @@
+"""Calls the backends' hooks around each load and unload."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from ..errors import BackendError, one_line
+from ..pipe import ProfilingService
+from .backends import Backend, BackendContext
+
+log = logging.getLogger(__name__)
+
+
+class BackendContexts:
+    """The contexts of one runtime. A network meets those of the backends that it lists."""
+
+    def __init__(self, service: ProfilingService) -> None:
+        self._service = service
+        self._contexts: dict[Backend, BackendContext | None] = {}
+
+    def of(self, backends: Iterable[Backend]) -> "Hooks":
+        """A backend's context and counters are made when a network first lists it."""
+        found = {}
+        for backend in backends:
+            if backend not in self._contexts:
+                try:
+                    context = backend.create_context()
+                    backend.register_counters(self._service)
+                except Exception as error:
+                    raise BackendError(
+                        f"{backend.name} could not start: {one_line(error)}"
+                    ) from error
+                self._contexts[backend] = context
+            if (context := self._contexts[backend]) is not None:
+                found[backend.name] = context
+        return Hooks(found)
+
+    def clear(self) -> None:
+        self._contexts.clear()
+
+
+class Hooks:
+    """The contexts that one network meets."""
+
+    def __init__(self, contexts: dict[str, BackendContext]) -> None:
+        self._contexts = contexts
+
+    @property
+    def after_enqueue(self) -> list[Callable[[int], None]]:
+        return [context.after_enqueue_workload for context in self._contexts.values()]
+
+    def ask(self, hook: str, network_id: int) -> None:
+        """Call a hook of each context, until one refuses."""
+        for name, context in self._contexts.items():
+            try:
+                getattr(context, hook)(network_id)
+            except Exception as error:
+                raise BackendError(
+                    f"{name} refused in {hook} of network {network_id}: {one_line(error)}"
+                ) from error
+
+    def tell(self, hook: str, network_id: int) -> None:
+        """Call a hook of every context, where there is no going back."""
+        for name, context in self._contexts.items():
+            try:
+                Hooks({name: context}).ask(hook, network_id)
+            except BackendError as error:
+                log.warning("%s", error)

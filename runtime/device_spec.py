@@ -1,0 +1,137 @@
+"""The backends of one runtime. Nothing here is shared with another runtime."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from ..errors import BackendError, ConfigurationError, LayertapError, one_line
+from .backends import Backend, BackendSettings, registry
+from .options import CreationOptions
+
+log = logging.getLogger(__name__)
+
+BackendChoice = str | type[Backend]
+"""A name in any case, or a class, which is added if it is new."""
+
+DEFAULT_BACKENDS = ("CpuAcc", "CpuRef")
+
+
+class DeviceSpec:
+    """Knows the backends by name, and makes each one when it is first needed."""
+
+    def __init__(self, options: CreationOptions | None = None) -> None:
+        self._options = options = options or CreationOptions()
+        self._dynamic: dict[str, type[Backend]] = {}
+        self._made: dict[str, Backend] = {}
+        self._absences: dict[Backend, str | None] = {}
+        self._added: Callable[[int], None] = lambda count: None
+        self._removed = self._added
+        self.add_supported_backends(options.dynamic_backends)
+        folder = options.dynamic_backends_path
+        for found in registry.discover(None if folder is None else Path(folder)):
+            if self._known(found.name) is None:
+                self.add_supported_backends([found])
+            elif self._dynamic.get(found.name) is not found:
+                log.warning("skipping %s of %s: the name is taken", found.name, found.__module__)
+        for name in (*options.backend_options, *options.custom_allocators):
+            self.backend(name)  # a misspelt name or option is reported now
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """Every backend's name, available or not."""
+        return (*registry.BUILT_IN, *self._dynamic)
+
+    @property
+    def supported_backends(self) -> tuple[str, ...]:
+        """Those that work on this machine. Asking opens their drivers."""
+        return tuple(name for name in self.backends if self.unavailable(name) is None)
+
+    @property
+    def dynamic_backends(self) -> tuple[str, ...]:
+        return tuple(self._dynamic)
+
+    def add_supported_backends(self, backends: Iterable[type[Backend]]) -> None:
+        """Add dynamic backends. A class that is already here is passed over."""
+        for backend in map(registry.checked, backends):
+            if self._known(backend.name) is None:
+                self._dynamic[backend.name] = backend
+                self._added(1)
+            elif self._class(self._known(backend.name) or "") is not backend:
+                raise BackendError(f"there is already a backend named {backend.name}")
+
+    def clear_dynamic_backends(self) -> None:
+        """Forget the dynamic backends. Networks that are loaded keep theirs."""
+        for name in self._dynamic:
+            self._made.pop(name, None)
+        self._removed(len(self._dynamic))
+        self._dynamic.clear()
+
+    def backend(self, name: str) -> Backend:
+        """This runtime's instance of a backend."""
+        known = self._known(name)
+        if known is None:
+            raise BackendError(f"there is no backend {name!r}; try {', '.join(self.backends)}")
+        if known not in self._made:
+            options, key = self._options, known.casefold()
+            settings = BackendSettings(
+                options.threads,
+                {n.casefold(): x for n, x in options.backend_options.items()}.get(key, {}),
+                {n.casefold(): x for n, x in options.custom_allocators.items()}.get(key),
+            )
+            try:
+                self._made.setdefault(known, self._class(known)(settings))
+            except LayertapError:
+                raise
+            except Exception as error:
+                raise BackendError(f"{known} could not be made: {one_line(error)}") from error
+        return self._made[known]
+
+    def unavailable(self, name: str) -> str | None:
+        """Why a backend does not work on this machine; None if it does."""
+        try:
+            backend = self.backend(name)
+            if backend not in self._absences:
+                self._absences[backend] = backend.unavailable()
+            return self._absences[backend]
+        except Exception as error:
+            if self._known(name) is None:
+                raise
+            return one_line(error)
+
+    def choose(
+        self, choices: Sequence[BackendChoice] | None
+    ) -> tuple[tuple[Backend, str | None], ...]:
+        """An order of preference as backends, each with the reason if it is unavailable."""
+        listed = DEFAULT_BACKENDS if choices is None else choices
+        listed = listed.replace(",", " ").split() if isinstance(listed, str) else listed
+        if not listed:
+            raise ConfigurationError("the list of backends is empty")
+        self.add_supported_backends(x for x in listed if not isinstance(x, str))
+        backends = dict.fromkeys(self.backend(x if isinstance(x, str) else x.name) for x in listed)
+        chosen = tuple((backend, self.unavailable(backend.name)) for backend in backends)
+        if all(reason is not None for _, reason in chosen):
+            raise BackendError("; ".join(f"{x.name} is unavailable: {why}" for x, why in chosen))
+        return chosen
+
+    def count_with(self, added: Callable[[int], None], removed: Callable[[int], None]) -> None:
+        """Report the backends there are, and from now on every change."""
+        self._added, self._removed = added, removed
+        added(len(self.backends))
+
+    def close(self) -> None:
+        """Let go of every backend, and with them the allocators."""
+        made = list(dict.fromkeys((*self._made.values(), *self._absences)))
+        self.clear_dynamic_backends()
+        self._made.clear()
+        self._absences.clear()
+        for backend in made:
+            try:
+                backend.close()
+            except Exception as error:
+                log.warning("%s failed to close: %s", backend.name, one_line(error))
+
+    def _known(self, name: str) -> str | None:
+        return next((x for x in self.backends if x.casefold() == name.strip().casefold()), None)
+
+    def _class(self, name: str) -> type[Backend]:
+        return self._dynamic.get(name) or registry.built_in(name)

@@ -1,0 +1,113 @@
+"""Walks a plan's stages in one working memory, and records the inference."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import BackendError, ExecutionError, InputError, LayertapError, one_line
+from ..pipe.model import Column
+from .backends import Backend, Runner
+from .backends.interface import DeviceTimes, Stamps
+from .plan import ExecutionPlan, Step
+
+if TYPE_CHECKING:
+    from ..pipe.service.recorder import Recorder
+
+Observer = Callable[[Step, Sequence[Any]], None]
+
+
+class Executor:
+    """The runners of one plan, with the recorder whose stamps they write."""
+
+    def __init__(self, plan: ExecutionPlan, stamps: Stamps) -> None:
+        self.plan = plan
+        self._steps = [(step, _runner(step, stamps[1:][step.rows])) for step in plan.steps]
+        self._on_devices = [(step.rows, x) for step, x in self._steps if step.stage.device]
+        self._sample_every = max(step.stage.sample_every for step in plan.steps)
+        self._count = 0
+
+    def walk(self, values: list[Any], timed: bool) -> list[Any]:
+        """From inputs that are all on the host, to new outputs."""
+        for step, runner in self._steps:
+            values += runner.run([values[slot] for slot in step.takes], None, timed)
+            for slot in step.frees:
+                values[slot] = None
+        return [values[slot] for slot in self.plan.outputs]
+
+    def walk_with_care(
+        self,
+        into: Mapping[int, Any],
+        owner: Callable[[Any], Backend | None],
+        observe: Observer | None,
+        values: list[Any],
+        timed: bool,
+    ) -> list[Any]:
+        """`walk`, with the caller's arrays for outputs, arrays on devices, and an observer."""
+        by_slot = {self.plan.outputs[position]: array for position, array in into.items()}
+        for step, runner in self._steps:
+            inputs = [values[slot] for slot in step.takes]
+            for i, value in enumerate(inputs):
+                if (device := owner(value)) not in (None, step.backend):
+                    inputs[i] = device.to_host(value)  # type: ignore[union-attr]
+            destinations = [by_slot.get(slot) for slot in step.gives]
+            for name, array in zip(step.segment.outputs, destinations, strict=True):
+                if array is not None and owner(array) not in (None, step.backend):
+                    raise InputError(f"output {name!r} is not made on the device of its array")
+            values += runner.run(inputs, destinations, timed)
+            if observe:
+                observe(step, values[step.gives.start :])
+            for slot in step.frees:
+                values[slot] = None
+        return [values[slot] for slot in self.plan.outputs]
+
+    def record(
+        self,
+        walk: Callable[[list[Any], bool], list[Any]],
+        values: list[Any],
+        recorder: "Recorder",
+        wait_ns: int,
+        timed: bool | None,
+    ) -> list[Any]:
+        """One recorded inference. If `timed` is None, the stages' sampling decides."""
+        if timed is None:
+            timed = not self._count % self._sample_every
+            self._count += 1
+        recorder.begin(wait_ns)
+        try:
+            results = walk(values, timed)
+        except BaseException as error:
+            recorder.fail(type(error).__name__)
+            raise
+        if not timed:
+            recorder.commit_untimed()
+        elif self._on_devices:
+            devices = [(rows, runner.take_device_times()) for rows, runner in self._on_devices]
+            recorder.commit_later(partial(_row_times, recorder.stamps.copy(), devices))
+        else:
+            recorder.commit()
+        return results
+
+
+def _runner(step: Step, stamps: Stamps) -> Runner:
+    try:
+        return step.stage.create_runner(stamps)
+    except LayertapError:
+        raise
+    except MemoryError as error:
+        size = step.stage.working_bytes
+        raise ExecutionError(f"there is no room for {size:,} bytes of working memory") from error
+    except Exception as error:
+        name = step.backend.name if step.backend else "the runtime"
+        raise BackendError(f"{name} could not set up its memory: {one_line(error)}") from error
+
+
+def _row_times(
+    stamps: Stamps, devices: list[tuple[slice, DeviceTimes | None]]
+) -> tuple[Column, Column]:
+    starts, ends = np.array(stamps[:-1]), np.array(stamps[1:])
+    for rows, times in devices:
+        if times is not None:
+            starts[rows], ends[rows] = times()
+    return starts, ends

@@ -1,0 +1,128 @@
+"""One loaded network: its plans, its imported buffers and its working memories."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError, NetworkError
+from ..pipe import ProfilingService
+from ..pipe.fork import restart_after_fork
+from .imported_buffers import ImportedBuffers
+from .options import MemorySource, NetworkProperties
+from .passes import OptimizedNetwork
+from .passes.assignment import Preference
+from .plan import Step
+from .plan_cache import PlanCache
+from .profiler import Profiler
+from .signature import Binding, Signature
+from .structure import Structure
+from .working_memory import WorkingMemHandle
+
+DebugCallback = Callable[[int, int, Any], None]
+"""Takes a layer's GUID, an output slot, and that output as a read-only array."""
+
+Arrays = Mapping[Binding, Any]
+
+
+class LoadedNetwork:
+    """Made by `Runtime.load_network`."""
+
+    def __init__(
+        self,
+        network_id: int,
+        optimized: OptimizedNetwork,
+        properties: NetworkProperties,
+        preference: Preference,
+        service: ProfilingService,
+    ) -> None:
+        self.id, self.properties, self.service = network_id, properties, service
+        self.signature = Signature(optimized.graph, preference.available)
+        self.structure = Structure(
+            optimized, properties.name or optimized.graph.name, service.new_guid
+        )
+        self.plans = PlanCache(
+            network_id, optimized, preference, self.structure, service, properties.max_plans
+        )
+        self.profiler = Profiler(service, properties.profiling_enabled)
+        self.imported_inputs = ImportedBuffers(self.signature.inputs, output=False)
+        self.imported_outputs = ImportedBuffers(self.signature.outputs, output=True)
+        self.debug_callback: DebugCallback | None = None
+        self.after_enqueue: Sequence[Callable[[int], None]] = ()
+        self._imports_inputs = properties.input_source is not MemorySource.UNDEFINED
+        self._handles: weakref.WeakSet[WorkingMemHandle] = weakref.WeakSet()
+        self._closed = False
+        self.default_handle = self.create_handle()
+        restart_after_fork(self._unlock)
+
+    def prepare_likely_plan(self) -> None:
+        """With fixed shapes, the only plan; with a free batch size, the one for a batch of 1."""
+        declared = [info.shape for info in self.signature.inputs]
+        if any(x is None or not all(isinstance(n, int) for n in x[1:]) for x in declared):
+            return
+        shapes = tuple(tuple(n if isinstance(n, int) else 1 for n in x or ()) for x in declared)
+        with suppress(*(() if list(shapes) == declared else (ModelError,))):
+            self.plans.prepare(shapes)
+            self.default_handle._bind(self, shapes)
+
+    def create_handle(self) -> WorkingMemHandle:
+        handle = WorkingMemHandle(self)
+        self._handles.add(handle)
+        if self._closed:  # an unload may have missed the handle
+            raise NetworkError(f"network {self.id} has been unloaded")
+        return handle
+
+    def run(
+        self,
+        handle: WorkingMemHandle,
+        inputs: Arrays,
+        outputs: Arrays | None = None,
+        imported_inputs: Iterable[int] = (),
+        imported_outputs: Iterable[int] = (),
+    ) -> list[Any]:
+        """The outputs, in the network's order."""
+        signature, plain = self.signature, not (outputs or imported_inputs or imported_outputs)
+        if plain and (ready := signature.take_ready(inputs)) and not self._imports_inputs:
+            return handle._run(*ready, None)
+        given = signature.by_position(inputs, output=False)
+        into = signature.by_position(outputs or {}, output=True)
+        if self._imports_inputs:
+            given = self.imported_inputs.wrap(given, self.properties.input_source)
+        if self.properties.output_source is not MemorySource.UNDEFINED:
+            into = self.imported_outputs.wrap(into, self.properties.output_source)
+        self.imported_inputs.merge(imported_inputs, given)
+        self.imported_outputs.merge(imported_outputs, into)
+        return handle._run(*signature.take(given), into)
+
+    def show(self, step: Step, results: Sequence[Any]) -> None:
+        """Give the debug callback what a stage of one layer has made."""
+        callback = self.debug_callback
+        for layer in step.segment.layers if callback else ():
+            for name, value in zip(step.segment.outputs, results, strict=True):
+                if device := self.signature.owner(value):
+                    value = device.to_host(value)
+                if isinstance(value, np.ndarray):
+                    value = value.view()
+                    value.flags.writeable = False
+                callback(self.structure.layer(layer).guid, layer.outputs.index(name), value)  # type: ignore[misc]
+
+    def refuse_from_callback(self) -> None:
+        """An unload from inside a debug callback would wait for itself."""
+        for handle in list(self._handles):
+            handle._refuse_from_callback()
+
+    def close(self) -> None:
+        """Wait for the inferences that are running or waiting, then free everything."""
+        self._closed = True
+        for handle in list(self._handles):
+            handle._release()
+        self.imported_inputs.clear(None)
+        self.imported_outputs.clear(None)
+        self.profiler._unloaded()
+        self.plans.close()
+
+    def _unlock(self) -> None:
+        for handle in self._handles:
+            handle._reset_locks()

@@ -1,0 +1,125 @@
+"""`optimize`: the passes that make a graph ready to load, in their order."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...errors import ModelError
+from ...pipe.model import Fallback
+from ..device_spec import BackendChoice, DeviceSpec
+from ..graph import Graph, Layer, TensorInfo, Tensors
+from .activations import recognise_activations
+from .assignment import Placement, Preference, require_backends
+from .attention import recognise_attention
+from .batch_norm import fold_batch_norms
+from .checking import fold_remaining, open_for_editing
+from .editor import Editor
+from .epilogues import fuse_convolutions, fuse_products, share_projections
+from .folding import is_foldable, reads_only_shape
+from .layer_norm import recognise_layer_norms
+from .layout import absorb_padding, merge_transposes, remove_identities
+from .partition import partition
+
+PASSES: tuple[Callable[[Editor], None], ...] = (
+    remove_identities,
+    recognise_layer_norms,
+    merge_transposes,
+    recognise_activations,
+    recognise_attention,
+    fold_remaining,
+    absorb_padding,
+    fold_batch_norms,
+    fuse_convolutions,
+    fuse_products,
+    share_projections,
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OptimizedNetwork:
+    """A graph that is ready to load, any number of times and into any runtime."""
+
+    graph: Graph
+    backends: tuple[str, ...]
+    """The order of preference."""
+    assignment: Mapping[Layer, str]
+    """Each layer's backend, which may still decline it for some shapes. Shape arithmetic has
+    none: it is worked out once for each set of input shapes."""
+    fallbacks: Mapping[Layer, tuple[Fallback, ...]]
+    tensors: Tensors
+    weights_hash: str
+
+    def __repr__(self) -> str:
+        return f"<OptimizedNetwork {self.graph.name!r} for {', '.join(self.backends)}>"
+
+
+def optimize(
+    graph: Graph,
+    backends: Sequence[BackendChoice] | None = None,
+    device_spec: DeviceSpec | None = None,
+) -> OptimizedNetwork:
+    """Fold, fuse and assign the layers to `backends`, an order of preference.
+
+    `graph` is left as it is. Raises ModelError for one that cannot run.
+    """
+    preference = Preference((device_spec or DeviceSpec()).choose(backends))
+    try:
+        editor = open_for_editing(graph)
+        for rewrite in PASSES:
+            rewrite(editor)
+        result, tensors = editor.finish(), editor.tensors
+        placements = partition(result, _assign(result, tensors, preference), tensors)
+    except ModelError as error:
+        raise type(error)(f"{graph.name}: {error}") from error
+    result.layers = [x.layer for x in placements]
+    result.outputs = [_completed(info, tensors) for info in result.outputs]
+    return OptimizedNetwork(
+        result,
+        tuple(backend.name for backend, _ in preference.backends),
+        {x.layer: x.backend.name for x in placements if x.backend},
+        {x.layer: x.fallbacks for x in placements if x.fallbacks},
+        tensors,
+        _weights_hash(graph),
+    )
+
+
+def _assign(graph: Graph, tensors: Tensors, preference: Preference) -> list[Placement]:
+    known, placements, running = set(graph.constants), [], []
+    for layer in graph.layers:
+        follows_shapes = not known.isdisjoint(layer.reads) and known.issuperset(layer.reads)
+        if reads_only_shape(layer) or (
+            follows_shapes and is_foldable(layer) and not graph.constants.keys() >= {*layer.reads}
+        ):
+            known.update(layer.writes)
+            placements.append(Placement(layer, None, ()))
+        else:
+            running += (assigned := preference.assign(layer, tensors))
+            placements += assigned
+    require_backends(running)
+    return placements
+
+
+def _completed(info: TensorInfo, tensors: Tensors) -> TensorInfo:
+    """An output with the type and the fixed sizes that inference found, and the model's symbols."""
+    tensor = tensors[info.name]
+    shape = info.shape
+    if tensor.shape is not None:
+        stated = shape if shape and len(shape) == len(tensor.shape) else [None] * len(tensor.shape)
+        shape = tuple(
+            size if isinstance(size, int) else claim if isinstance(claim, str) else None
+            for size, claim in zip(tensor.shape, stated, strict=True)
+        )
+    return replace(info, shape=shape, dtype=info.dtype if tensor.dtype is None else tensor.dtype)
+
+
+def _weights_hash(graph: Graph) -> str:
+    """Of the model as imported, so that it is the same whatever the backends."""
+    digest = hashlib.sha256()
+    for value in graph.constants.values():
+        if value.dtype.kind == "O":
+            digest.update(repr(value.tolist()).encode())
+        else:
+            digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:16]

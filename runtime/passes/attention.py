@@ -1,0 +1,120 @@
+"""Recognises scaled dot-product attention, wherever an exporter puts the scale and the masks."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..graph import Layer
+from .editor import Editor, is_op
+from .patterns import Pattern, matches
+
+_WEIGHTS: Pattern = ("Softmax", "scores")
+_ATTENTION: Pattern = ("MatMul", [("Where", ("IsNaN", _WEIGHTS), 0.0, _WEIGHTS), _WEIGHTS], "v")
+
+_SWAMPS = -1e30
+"""Adding a score to a float32 below this leaves it as it is: such a fill is an additive mask."""
+
+
+@dataclass
+class _Scores:
+    """What lies between the first product and the softmax, the product last."""
+
+    layers: list[Layer] = field(default_factory=list)
+    masks: list[tuple[Layer, int]] = field(default_factory=list)
+    """Each Add or Where, with the slot at which the scores come in."""
+    scale: float = 1.0
+
+
+def recognise_attention(editor: Editor) -> None:
+    """Make a FusedAttention of each."""
+    for last in editor.layers("MatMul"):
+        result = last.outputs[0]
+        match = next(matches(editor, result, _ATTENTION), None)
+        if match is None or editor.tensors[result].dtype != np.float32:
+            continue
+        scores = _scores(match.tensors["scores"], editor)
+        rank = editor.tensors[match.tensors["scores"]].rank
+        axes = {layer.attributes.get("axis", -1) for layer in match.layers_of("Softmax")}
+        if scores is None or not axes <= {-1, (rank or 0) - 1}:
+            continue
+        product = scores.layers[-1]
+        q, k = (_unscaled(name, product, scores, editor) for name in product.inputs)
+        if not editor.is_closed([*match.layers, *scores.layers], result):
+            continue
+        mask, masking = _one_mask(scores, editor)
+        group = [
+            *match.layers,
+            *masking,
+            *(x for x in scores.layers if x not in dict(scores.masks)),
+        ]
+        editor.fuse(
+            group,
+            "FusedAttention",
+            [q, k, match.tensors["v"], mask],
+            [result],
+            {"scale": scores.scale, "zero_masked_rows": bool(match.layers_of("IsNaN"))},
+            main=product,
+            shown_op=product.source_op or "Attention",
+        )
+
+
+def _scores(tensor: str, editor: Editor, depth: int = 0) -> _Scores | None:
+    layer = editor.producer(tensor)
+    if layer is None or depth > 5:
+        return None
+    if is_op(layer, "MatMul"):
+        return _Scores([layer]) if editor.constant(layer.inputs[1]) is None else None
+    if scaling := _scaling(layer, editor):
+        found = _scores(scaling[0], editor, depth + 1)
+        if found is None or found.masks:  # the scale would apply to the masks too
+            return None
+        return _Scores([layer, *found.layers], [], found.scale * scaling[1])
+    for slot in _masked_slots(layer, editor):
+        if found := _scores(layer.inputs[slot], editor, depth + 1):
+            return _Scores([layer, *found.layers], [*found.masks, (layer, slot)], found.scale)
+    return None
+
+
+def _masked_slots(layer: Layer, editor: Editor) -> list[int]:
+    if is_op(layer, "Where"):
+        return [slot for slot in (1, 2) if (editor.scalar(layer.inputs[3 - slot]) or 0) < _SWAMPS]
+    return [0, 1] if is_op(layer, "Add") and layer.inputs[0] != layer.inputs[1] else []
+
+
+def _scaling(layer: Layer, editor: Editor) -> tuple[str, float] | None:
+    """The tensor that a layer multiplies by a positive constant, and that constant."""
+    for slot in (1, 0) if is_op(layer, "Mul") else (1,) if is_op(layer, "Div") else ():
+        factor, scaled = editor.scalar(layer.inputs[slot]), layer.inputs[1 - slot]
+        keeps_rank = editor.tensors[scaled].rank == editor.tensors[layer.outputs[0]].rank
+        if factor and 0 < factor < math.inf and keeps_rank:
+            return scaled, factor if layer.op == "Mul" else 1 / factor
+    return None
+
+
+def _unscaled(tensor: str, product: Layer, scores: _Scores, editor: Editor) -> str:
+    """An operand of the product, with a scale of its own moved into the scores'."""
+    layer = editor.producer(tensor)
+    alone = editor.sole_reader(tensor) is product and product.inputs[0] != product.inputs[1]
+    if layer is None or not alone or not (scaling := _scaling(layer, editor)):
+        return tensor
+    scores.layers.append(layer)
+    scores.scale *= scaling[1]
+    return scaling[0]
+
+
+def _one_mask(scores: _Scores, editor: Editor) -> tuple[str, list[Layer]]:
+    """Leave at most one Add on the scores; the masks are combined apart, at their own size."""
+    if not scores.masks:
+        return "", []
+    (first, first_slot), last = scores.masks[0], scores.masks[-1][0]
+    if first is last and first.op == "Add":
+        return first.inputs[1 - first_slot], [first]
+    mask, steps = editor.add_constant(np.zeros((), np.float32), "no mask"), []
+    for layer, slot in scores.masks:
+        inputs = (*layer.inputs[:slot], mask, *layer.inputs[slot + 1 :])
+        mask = editor.graph.unique_name(f"{layer.name}/mask")
+        steps.append(layer.clone(inputs=inputs, outputs=(mask,)))
+    add = last.clone(name=f"{last.name}/Add", op="Add", inputs=(first.inputs[first_slot], mask))
+    editor.replace(dict(scores.masks), [*steps, add])
+    return mask, [add]

@@ -1,0 +1,75 @@
+"""The first walk over a graph: checks it, types every tensor, and folds the constants."""
+
+from ...errors import ModelError
+from ..graph import Graph, Layer, Tensor
+from ..graph.graph import reserve
+from ..graph.inference import check_size, infer
+from ..limits import MAX_LAYERS
+from .editor import Editor, is_op
+from .folding import can_fold, fold
+from .opsets import lift
+from .symbolic import SymbolicSizes
+
+
+def open_for_editing(original: Graph) -> Editor:
+    """An editor on a copy of the graph. Quantised weights are left for their own pass to find."""
+    graph = original.copy()
+    if not graph.outputs:
+        raise ModelError("it has no outputs")
+    if len(graph.layers) > MAX_LAYERS:
+        raise ModelError(f"it has more layers than the limit, {MAX_LAYERS:,}")
+    tensors = {name: Tensor.constant(value) for name, value in graph.constants.items()}
+    symbols = SymbolicSizes(tensors)
+    for info in graph.inputs:
+        tensors[info.name] = Tensor(info.shape, info.dtype, onnx_type=info.onnx_type)
+        check_size(info.name, tensors[info.name])
+        symbols.name_unknown_sizes(info.name, forget=True)
+    names: dict[str, int] = {}
+    kept = []
+    for source in original.layers:
+        _check_connections(source, tensors)
+        for layer in lift(source, graph, tensors):
+            tensors.update(infer(layer, tensors))
+            if not is_op(layer, "DequantizeLinear") and _fold_into(tensors, layer):
+                continue
+            if (value := symbols.refine(layer)) is not None:
+                tensors[layer.outputs[0]] = Tensor.constant(value)
+                continue
+            name = reserve(names, layer.name or layer.op)
+            kept.append(layer if name == layer.name else _renamed(layer, name))
+    if missing := [info.name for info in graph.outputs if info.name not in tensors]:
+        raise ModelError(f"nothing makes its output {missing[0]!r}")
+    graph.unique_name("")  # reserves the names of the layers that were folded away, too
+    graph.layers = kept
+    editor = Editor(graph, tensors)
+    editor.prune()
+    return editor
+
+
+def fold_remaining(editor: Editor) -> None:
+    """Fold what earlier passes have left with only constants to read."""
+    for layer in editor.layers():
+        if _fold_into(editor.tensors, layer):
+            editor.replace([layer], [])
+    editor.prune()
+
+
+def _fold_into(tensors: dict[str, Tensor], layer: Layer) -> bool:
+    folded = fold(layer, tensors) if can_fold(layer, tensors) else None
+    tensors.update(folded or {})
+    return folded is not None
+
+
+def _renamed(layer: Layer, name: str) -> Layer:
+    """Nodes of one name get a suffix, as layers and as sources, so that rows can be told apart."""
+    sources = (name,) if layer.sources == (layer.name,) else layer.sources
+    return layer.clone(name=name, sources=sources)
+
+
+def _check_connections(layer: Layer, tensors: dict[str, Tensor]) -> None:
+    for name in layer.reads:
+        if name not in tensors:
+            raise ModelError(f"{layer!r} reads {name!r}, which nothing before it makes")
+    for name in layer.writes:
+        if name in tensors or layer.writes.count(name) > 1:
+            raise ModelError(f"{layer!r} writes {name!r}, which already has a value")

@@ -1,0 +1,98 @@
+"""Fuses the bias, the residual and the activation into the convolution or product before them."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from ..graph import Activation, Layer, Tensor
+from .editor import Editor, is_op
+
+
+def fuse_convolutions(editor: Editor) -> None:
+    """Make a FusedConv of each convolution that has something to take in."""
+    for conv in editor.layers("Conv"):
+        group, residual, attributes = _epilogue([conv], editor)
+        if len(group) > 1:
+            inputs = (*conv.inputs[:2], conv.input(2), residual)
+            attributes = {**conv.attributes, **attributes}
+            editor.fuse(group, "FusedConv", inputs, group[-1].outputs, attributes, main=conv)
+
+
+def fuse_products(editor: Editor) -> None:
+    """Make a FusedMatMul of each product with constant weights."""
+    for product in editor.layers("Gemm", "MatMul"):
+        operands = _weights_and_bias(product, editor)
+        if operands is None:
+            continue
+        (weights, bias), group = operands, [product]
+        add = editor.sole_reader(product.outputs[0])
+        if not bias and add and is_op(add, "Add"):
+            bias = _bias(_other(add, product.outputs[0]), weights, editor)
+            group += [add] if bias else []
+        group, residual, attributes = _epilogue(group, editor)
+        inputs = (product.inputs[0], weights, bias, residual)
+        editor.fuse(group, "FusedMatMul", inputs, group[-1].outputs, attributes, main=product)
+
+
+def share_projections(editor: Editor) -> None:
+    """Make one product of those that read the same tensor, as query, key and value do."""
+    sharing: dict[str, list[Layer]] = defaultdict(list)
+    for product in editor.layers("FusedMatMul"):
+        if not product.input(3) and Activation.after(product) == Activation():
+            sharing[product.inputs[0]].append(product)
+    for x, group in sharing.items():
+        if len(group) > 1:
+            inputs = (x, *(name for product in group for name in product.inputs[1:3]))
+            outputs = [product.outputs[0] for product in group]
+            editor.fuse(group, "FusedProjections", inputs, outputs, main=group[0], early=True)
+
+
+def _weights_and_bias(product: Layer, editor: Editor) -> tuple[str, str] | None:
+    weights, get = product.inputs[1], product.attributes.get
+    value = editor.constant(weights)
+    if value is None or value.ndim != 2 or value.dtype != np.float32:
+        return None
+    if get("transA") or get("alpha", 1) != 1 or get("beta", 1) != 1:
+        return None
+    if get("transB"):
+        weights = editor.add_constant(value.T, f"{weights}.T")
+    bias = _bias(product.input(2), weights, editor)
+    return (weights, bias) if bias or not product.input(2) else None
+
+
+def _bias(name: str, weights: str, editor: Editor) -> str:
+    """A constant as a vector with one value for each column; empty if it is no such thing."""
+    value, columns = editor.constant(name), editor.tensors[weights].dims[1]
+    if value is None or value.shape[-1:] != (columns,) or value.size != columns:
+        return ""
+    return name if value.ndim == 1 else editor.add_constant(value.ravel(), f"{name}.flat")
+
+
+def _epilogue(group: list[Layer], editor: Editor) -> tuple[list[Layer], str, dict[str, Activation]]:
+    """The group with what follows it, the residual's name, and the activation as an attribute."""
+    tensors, result, residual = editor.tensors, group[-1].outputs[0], ""
+    if tensors[result].dtype != np.float32:
+        return group, "", {}
+    reader = editor.sole_reader(result)
+    if reader and is_op(reader, "Add", "Sum") and len(reader.inputs) == 2:
+        other = _other(reader, result)
+        if other != result and _may_have_one_shape(tensors[result], tensors[other]):
+            group, residual, result = [*group, reader], other, reader.outputs[0]
+            reader = editor.sole_reader(result)
+    if reader and reader.input(0) == result and (activation := Activation.of(reader, tensors)):
+        return [*group, reader], residual, {"activation": activation}
+    return group, residual, {}
+
+
+def _other(layer: Layer, operand: str) -> str:
+    return layer.inputs[layer.inputs[0] == operand]
+
+
+def _may_have_one_shape(a: Tensor, b: Tensor) -> bool:
+    """A guess that proves wrong costs only speed: the plan then runs the parts."""
+    if a.shape is None or b.shape is None:
+        return b.value is None
+    return len(a.shape) == len(b.shape) and all(
+        m == n or (1 not in (m, n) and not (isinstance(m, int) and isinstance(n, int)))
+        for m, n in zip(a.shape, b.shape, strict=True)
+    )

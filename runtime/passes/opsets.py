@@ -1,0 +1,152 @@
+"""Respells the operators of older opsets, so that passes and backends know one spelling of each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..graph import Graph, Layer, Tensor
+from ..graph.shapes import REDUCTIONS
+
+
+class _Lift:
+    """One layer on its way up. New constants go into `tensors`."""
+
+    def __init__(self, layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> None:
+        self.layer, self.graph, self.tensors = layer, graph, tensors
+        self.op, self.inputs, self.attributes = layer.op, list(layer.inputs), dict(layer.attributes)
+        self.outputs = layer.outputs
+        self.before: list[Layer] = []
+        self.after: list[Layer] = []
+
+    def to_input(self, attribute: str, slot: int, dtype: Any = np.int64) -> None:
+        if attribute in self.attributes:
+            name = self.graph.unique_name(f"{self.layer.name}.{attribute}")
+            self.tensors[name] = Tensor.constant(np.asarray(self.attributes.pop(attribute), dtype))
+            self.inputs += [""] * (slot + 1 - len(self.inputs))
+            self.inputs[slot] = name
+
+    def aid(self, op: str, inputs: tuple[str, ...], output: str = "", **attributes: Any) -> Layer:
+        name = f"{self.layer.name}/{op}"
+        outputs, version = (output or self.graph.unique_name(name),), self.graph.opset
+        return Layer(name, op, inputs, outputs, attributes, "", version, self.layer.sources)
+
+    @property
+    def first(self) -> Tensor:
+        return self.tensors[self.inputs[0]]
+
+
+def _integers(*attributes: str) -> Callable[[_Lift], None]:
+    def lift(x: _Lift) -> None:
+        for slot, attribute in enumerate(attributes, 1):
+            x.to_input(attribute, slot)
+
+    return lift
+
+
+def _clip(x: _Lift) -> None:
+    x.to_input("min", 1, x.first.dtype or np.float32)
+    x.to_input("max", 2, x.first.dtype or np.float32)
+
+
+def _pad(x: _Lift) -> None:
+    x.to_input("pads", 1)
+    x.to_input("value", 2, x.first.dtype or np.float32)
+
+
+def _top_k(x: _Lift) -> None:
+    x.attributes["k"] = [x.attributes.get("k")]
+    x.to_input("k", 1)
+
+
+def _split(x: _Lift) -> None:
+    x.to_input("split", 1)
+    if not any(x.inputs[1:]):
+        x.attributes["num_outputs"] = len(x.outputs)
+
+
+def _softmax(x: _Lift) -> None:
+    """It used to work on all the axes from `axis` on, as one."""
+    axis = x.attributes.get("axis", 1)
+    x.attributes["axis"] = -1
+    if axis != -1 and axis + 1 != x.first.rank:
+        x.before = [x.aid("Shape", (x.inputs[0],)), x.aid("Flatten", (x.inputs[0],), axis=axis)]
+        flat = x.graph.unique_name(f"{x.layer.name}/flat")
+        x.after = [x.aid("Reshape", (flat, *x.before[0].outputs), x.outputs[0], allowzero=1)]
+        x.inputs, x.outputs = list(x.before[1].outputs), (flat,)
+
+
+def _resize(x: _Lift) -> None:
+    if x.layer.version < 11:
+        x.to_input("scales", 1, np.float32)
+        x.op, x.inputs = "Resize", [x.inputs[0], "", *x.inputs[1:]]
+        x.attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        if x.attributes.get("mode") == "bilinear":
+            x.attributes["mode"] = "linear"
+    x.inputs[1:] = ["" if n and x.tensors[n].shape == (0,) else n for n in x.inputs[1:]]
+
+
+def _scatter(x: _Lift) -> None:
+    x.op = "ScatterElements"
+
+
+def _batch_norm(x: _Lift) -> None:
+    if x.attributes.get("spatial", 1):
+        x.attributes.pop("spatial", None)
+    x.attributes.pop("is_test", None)
+
+
+def _roi_align(x: _Lift) -> None:
+    x.attributes["coordinate_transformation_mode"] = "output_half_pixel"
+
+
+def _grid_sample(x: _Lift) -> None:
+    x.attributes["mode"] = x.attributes.get("mode", "bilinear").removeprefix("bi")
+
+
+def _dft(x: _Lift) -> None:
+    x.attributes.setdefault("axis", 1)
+    x.to_input("axis", 2)
+
+
+_CHANGES: dict[str, tuple[int, Callable[[_Lift], None]]] = {
+    # operator: the first opset that needs no change, and the change
+    **{f"Reduce{kind}": (18, _integers("axes")) for kind in REDUCTIONS.split()},
+    **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), (13, _softmax)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze"), (13, _integers("axes"))),
+    "BatchNormalization": (9, _batch_norm),
+    "Clip": (11, _clip),
+    "DFT": (20, _dft),
+    "Dropout": (12, lambda x: x.to_input("ratio", 1, np.float32)),
+    "GridSample": (20, _grid_sample),
+    "Pad": (11, _pad),
+    "Resize": (99, _resize),
+    "RoiAlign": (16, _roi_align),
+    "Scatter": (99, _scatter),
+    "Slice": (10, _integers("starts", "ends", "axes")),
+    "Split": (18, _split),
+    "TopK": (10, _top_k),
+    "Upsample": (11, _resize),
+}
+
+_KEPT = {"GroupNormalization", "If", "Loop", "Scan", "SequenceMap"}
+"""These keep their opset: their subgraphs are written in it, or their operands' meaning changed."""
+
+
+def lift(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[Layer]:
+    """The layers that do the same in the graph's opset."""
+    if layer.domain or layer.op in _KEPT:
+        return [layer]
+    until, change = _CHANGES.get(layer.op, (0, None))
+    if change is None or layer.version >= until or not layer.input(0) or not layer.outputs:
+        return [layer if layer.version == graph.opset else layer.clone(version=graph.opset)]
+    x = _Lift(layer, graph, tensors)
+    change(x)
+    lifted = layer.clone(
+        op=x.op,
+        inputs=tuple(x.inputs),
+        outputs=x.outputs,
+        attributes=x.attributes,
+        version=graph.opset,
+    )
+    return [*x.before, lifted, *x.after]

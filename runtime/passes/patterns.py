@@ -1,0 +1,75 @@
+"""Finds expressions in a graph, working back from their result.
+
+A pattern is `(operator, operand, ...)`; a name, which stands for one tensor wherever it appears; a
+number, for a constant close to it; or a list of alternatives. Add and Mul match either way round.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from ..graph import Layer
+from .editor import Editor, is_op
+
+Pattern: TypeAlias = "str | float | tuple[Pattern, ...] | list[Pattern]"
+
+_COMMUTATIVE = ("Add", "Mul")
+
+
+@dataclass(frozen=True)
+class Match:
+    """The layers of an expression, outermost first, and the tensor behind each name."""
+
+    layers: tuple[Layer, ...] = ()
+    tensors: dict[str, str] = field(default_factory=dict)
+
+    def layers_of(self, op: str) -> list[Layer]:
+        return [layer for layer in self.layers if layer.op == op]
+
+
+def matches(editor: Editor, result: str, pattern: Pattern) -> Iterator[Match]:
+    """Each way in which `result` is the pattern, and nothing else needs its inner values."""
+    found = _match(editor, result, pattern, Match())
+    return (match for match in found if editor.is_closed(match.layers, result))
+
+
+def _match(editor: Editor, tensor: str, pattern: Pattern, so_far: Match) -> Iterator[Match]:
+    if isinstance(pattern, str):
+        if so_far.tensors.get(pattern, tensor) == tensor:
+            yield Match(so_far.layers, so_far.tensors | {pattern: tensor})
+    elif isinstance(pattern, list):
+        for alternative in pattern:
+            yield from _match(editor, tensor, alternative, so_far)
+    elif isinstance(pattern, tuple):
+        layer = editor.producer(tensor)
+        if layer is not None and is_op(layer, str(pattern[0])):
+            inside = Match((*so_far.layers, layer), so_far.tensors)
+            yield from _operands(editor, layer.inputs, pattern[1:], inside)
+            if layer.op in _COMMUTATIVE:
+                yield from _operands(editor, layer.inputs[::-1], pattern[1:], inside)
+    elif (value := _number(editor, tensor)) is not None and math.isclose(
+        value, pattern, rel_tol=2e-5
+    ):
+        yield so_far
+
+
+def _number(editor: Editor, tensor: str) -> float | None:
+    value = editor.constant(tensor)
+    ordinary = value is not None and value.size == 1 and value.dtype.kind in "fi"
+    return float(value.item()) if value is not None and ordinary else None
+
+
+def _operands(
+    editor: Editor, tensors: tuple[str, ...], patterns: tuple[Pattern, ...], so_far: Match
+) -> Iterator[Match]:
+    if not patterns:
+        yield so_far
+    elif tensors:
+        for match in _match(editor, tensors[0], patterns[0], so_far):
+            yield from _operands(editor, tensors[1:], patterns[1:], match)
+
+
+def product(a: Pattern, b: Pattern, c: Pattern) -> Pattern:
+    """a * b * c, however it is bracketed."""
+    return [("Mul", ("Mul", a, b), c), ("Mul", ("Mul", a, c), b), ("Mul", ("Mul", b, c), a)]

@@ -1,0 +1,111 @@
+"""Follows shape arithmetic while some sizes are still symbols.
+
+An exporter spells `x.view(batch, tokens, 12, -1)` as Shape, Gather, Concat and Reshape. Following
+that shows the head size to be a constant, which lets later passes see a scale or a rank.
+"""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.cpu_ref import reference_workload
+from ..graph import Dim, Layer, Tensor
+
+_MOVERS = ("Cast", "Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
+
+
+class SymbolicSizes:
+    """Refines `tensors`, one layer after another. Equal symbols always stand for equal sizes."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self._tensors = tensors
+        self._values: dict[str, NDArray[np.object_]] = {}
+
+    def name_unknown_sizes(self, name: str, forget: bool = False) -> None:
+        """With `forget`, replace the model's own symbols too: nothing holds a caller to them."""
+        tensor = self._tensors[name]
+        if tensor.shape is not None and (forget or None in tensor.shape):
+            shape = tuple(
+                f"{name}[{axis}]" if size is None or (forget and isinstance(size, str)) else size
+                for axis, size in enumerate(tensor.shape)
+            )
+            self._tensors[name] = replace(tensor, shape=shape)
+
+    def refine(self, layer: Layer) -> NDArray[np.int64] | None:
+        """Learn from an inferred layer. Gives its value, if that proves to be a constant."""
+        if layer.domain or len(layer.writes) != 1:
+            value = None
+        elif (value := self._follow(layer)) is not None:
+            self._values[layer.outputs[0]] = value
+            self._tensors[layer.outputs[0]] = Tensor(value.shape, np.dtype(np.int64))
+        elif layer.op == "Reshape":
+            self._reshape(layer)
+        for name in layer.writes:
+            self.name_unknown_sizes(name)
+        if value is None or any(isinstance(size, str) for size in value.flat):
+            return None
+        return value.astype(np.int64)
+
+    def _follow(self, layer: Layer) -> NDArray[np.object_] | None:
+        if layer.op == "Shape" and (shape := self._tensors[layer.inputs[0]].shape) is not None:
+            get = layer.attributes.get
+            return np.array(shape[get("start") : get("end")], object)
+        if layer.op not in _MOVERS or not any(name in self._values for name in layer.inputs):
+            return None
+        if layer.op == "Cast":
+            keeps_type = self._tensors[layer.outputs[0]].dtype == np.int64
+            return self._values[layer.inputs[0]] if keeps_type else None
+        moved = layer.inputs if layer.op == "Concat" else layer.inputs[:1]
+        data = [self._value(name) for name in moved]
+        controls = [self._tensors[name].value for name in layer.inputs[len(moved) :] if name]
+        if any(x is None for x in (*data, *controls)) or "" in layer.inputs:
+            return None
+        try:
+            return np.asarray(reference_workload(layer, self._tensors)(*data, *controls), object)
+        except (IndexError, ValueError):
+            return None  # a plan will report it
+
+    def _value(self, name: str) -> NDArray[np.object_] | None:
+        tensor = self._tensors[name]
+        if name in self._values or tensor.dtype != np.int64:
+            return self._values.get(name)
+        if not tensor.is_static or tensor.size > 64:
+            return None
+        if tensor.value is not None:
+            return tensor.value.astype(object)
+        return np.array([f"{name}@{i}" for i in range(tensor.size)], object).reshape(tensor.dims)
+
+    def _reshape(self, layer: Layer) -> None:
+        source, wanted = self._tensors[layer.inputs[0]], self._value(layer.inputs[1])
+        if wanted is None or wanted.ndim != 1 or self._tensors[layer.outputs[0]].is_static:
+            return
+        sizes: list[Dim] = wanted.tolist()
+        for axis, size in enumerate(sizes):
+            if size == 0 and not layer.attributes.get("allowzero"):
+                sizes[axis] = (
+                    source.shape[axis] if source.shape and axis < len(source.shape) else None
+                )
+            elif isinstance(size, str) and "@" in size:
+                sizes[axis] = None  # a computed size, which may turn out to be 0 or -1
+        if -1 in sizes:
+            rest = sizes.index(-1)
+            sizes[rest] = _quotient(source.shape, sizes[:rest] + sizes[rest + 1 :])
+        shape = tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
+        self._tensors[layer.outputs[0]] = Tensor(shape, source.dtype)
+
+
+def _quotient(whole: tuple[Dim, ...] | None, part: list[Dim]) -> Dim:
+    if whole is None or None in part:
+        return None
+    symbols = Counter(size for size in whole if isinstance(size, str))
+    symbols.subtract(size for size in part if isinstance(size, str))
+    above, below = (math.prod(n for n in sizes if isinstance(n, int)) for sizes in (whole, part))
+    if below <= 0 or above % below or -symbols:
+        return None
+    left = list(symbols.elements())
+    if not left:
+        return above // below
+    return left[0] if len(left) == 1 and above == below else None

@@ -1,0 +1,109 @@
+"""A network compiled for one set of input shapes: stages, and how values pass between them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from ..errors import BackendError, LayertapError, ModelError, one_line
+from .backends import Backend, Segment, Stage, Transfer, WorkloadFactory
+from .backends.layerwise import LayerwiseStage
+from .graph import Graph, Layer, Tensors
+from .limits import MAX_WORKING_BYTES
+from .passes.assignment import Placement
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One stage. Values are numbered: the network's inputs, then each stage's outputs in turn."""
+
+    backend: Backend | None
+    """None for the stage that only copies out the outputs which no layer makes."""
+    segment: Segment
+    stage: Stage
+    takes: tuple[int, ...]
+    gives: range
+    frees: tuple[int, ...]
+    rows: slice
+
+
+@dataclass(frozen=True, eq=False)
+class ExecutionPlan:
+    """It never changes, so any number of working memories may run it at once."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    placements: Mapping[Layer, Placement]
+    tensors: Tensors
+
+    @property
+    def row_count(self) -> int:
+        return self.steps[-1].rows.stop or 0
+
+    @property
+    def working_bytes(self) -> int:
+        return sum(step.stage.working_bytes for step in self.steps)
+
+
+def compile_plan(
+    graph: Graph,
+    placements: Sequence[Placement],
+    tensors: Tensors,
+    factory_of: Callable[[Backend], WorkloadFactory],
+    layer_by_layer: bool = False,
+) -> ExecutionPlan:
+    """With `layer_by_layer`, each layer is a stage, and all it makes comes back to the host."""
+    grouped = groupby(placements, lambda x: (x.backend, x.layer if layer_by_layer else None))
+    runs = [(backend, tuple(x.layer for x in run)) for (backend, _), run in grouped]
+    wanted = [info.name for info in graph.outputs]
+    made = {name for x in placements for name in x.layer.writes if tensors[name].value is None}
+    if unmade := tuple(dict.fromkeys(name for name in wanted if name not in made)):
+        runs.append((None, ()))
+    last_read = {n: i for i, (_, layers) in enumerate(runs) for x in layers for n in x.reads}
+    last_read |= dict.fromkeys(wanted, len(runs))
+
+    slots = {info.name: slot for slot, info in enumerate(graph.inputs)}
+    steps, values, rows = [], len(graph.inputs), 0
+    for index, (backend, layers) in enumerate(runs):
+        reads = [name for layer in layers for name in layer.reads] if layers else unmade
+        writes = [name for layer in layers for name in layer.writes if name in made]
+        inputs = tuple(name for name in dict.fromkeys(reads) if name in slots)
+        outputs = tuple(n for n in writes if layer_by_layer or last_read.get(n, -1) > index)
+        segment = Segment(layers, inputs, outputs if layers else unmade, tensors)
+        stage = _compile(backend, segment, factory_of) if backend else LayerwiseStage(segment, [])
+        takes, gives = (
+            tuple(slots[name] for name in inputs),
+            range(values, values + len(segment.outputs)),
+        )
+        frees = tuple(slots[name] for name in inputs if last_read[name] == index)
+        steps.append(
+            Step(backend, segment, stage, takes, gives, frees, slice(rows, rows + len(stage.rows)))
+        )
+        slots.update(zip(segment.outputs, gives, strict=True))
+        values, rows = gives.stop, rows + len(stage.rows)
+
+    by_layer = {x.layer: x for x in placements}
+    plan = ExecutionPlan(tuple(steps), tuple(slots[name] for name in wanted), by_layer, tensors)
+    if plan.working_bytes > MAX_WORKING_BYTES:
+        raise ModelError(
+            f"it would need {plan.working_bytes >> 30} GiB of working memory; "
+            f"the limit is {MAX_WORKING_BYTES >> 30} GiB"
+        )
+    return plan
+
+
+def _compile(
+    backend: Backend, segment: Segment, factory_of: Callable[[Backend], WorkloadFactory]
+) -> Stage:
+    try:
+        stage = factory_of(backend).compile(segment)
+    except LayertapError:
+        raise
+    except Exception as error:
+        raise BackendError(
+            f"{backend.name} could not prepare the layers from {segment.layers[0]!r} on: "
+            f"{one_line(error)}"
+        ) from error
+    layers = [row for row in stage.rows if not isinstance(row, Transfer)]
+    if len(layers) != len(segment.layers) or set(layers) != set(segment.layers):
+        raise BackendError(f"a stage of {backend.name} does not have one row for each layer")
+    return stage

@@ -1,0 +1,137 @@
+"""Prepares a network's plans, one for each set of input shapes, and keeps the latest used."""
+
+import threading
+import weakref
+from dataclasses import dataclass, replace
+
+from ..errors import BackendError, InputError, ModelError, UnsupportedOperatorError, one_line
+from ..pipe import ProfilingService, model
+from ..pipe.fork import restart_after_fork
+from ..pipe.model import now_ns
+from .backends import Backend, WorkloadFactory
+from .passes import OptimizedNetwork
+from .passes.assignment import Preference
+from .plan import ExecutionPlan, compile_plan
+from .specialise import InputShapes, specialise
+from .structure import Structure
+
+
+@dataclass(eq=False)
+class Prepared:
+    """A plan with its description."""
+
+    shapes: InputShapes
+    plan: ExecutionPlan
+    described: model.Plan
+    debug_plan: ExecutionPlan | None = None
+    last_used: int = 0
+    evicted: bool = False
+
+
+class PlanCache:
+    """Owns the network's workload factories, so that weights are packed once for all plans."""
+
+    def __init__(
+        self,
+        network_id: int,
+        optimized: OptimizedNetwork,
+        preference: Preference,
+        structure: Structure,
+        service: ProfilingService,
+        capacity: int,
+    ) -> None:
+        self._id, self._optimized, self._preference = network_id, optimized, preference
+        self._structure, self._service, self._capacity = structure, service, capacity
+        self._factories: dict[Backend, WorkloadFactory] = {}
+        self._plans: dict[InputShapes, Prepared] = {}
+        self._evicted: list[tuple[weakref.ref[Prepared], model.Plan]] = []
+        self._lock = threading.Lock()
+        self._announced = False
+        restart_after_fork(self._unlock)
+
+    def get(self, shapes: InputShapes) -> Prepared:
+        """Raises InputError if the network cannot work with these shapes."""
+        if prepared := self._plans.get(shapes):  # no wait while another shape is being prepared
+            return prepared
+        try:
+            return self.prepare(shapes)
+        except UnsupportedOperatorError:
+            raise
+        except ModelError as error:
+            inputs = zip(self._optimized.graph.inputs, shapes, strict=True)
+            given = ", ".join(f"{x.name} {list(shape)}" for x, shape in inputs if shape is not None)
+            raise InputError(f"the model cannot run on {given}: {error}") from error
+
+    def prepare(self, shapes: InputShapes) -> Prepared:
+        with self._lock:
+            if shapes not in self._plans:
+                start_ns = now_ns()
+                placements, tensors = specialise(self._optimized, self._preference, shapes)
+                plan = compile_plan(self._optimized.graph, placements, tensors, self._factory)
+                described = self._structure.plan(plan, shapes, now_ns() - start_ns, self._factories)
+                self._make_room()
+                self._plans[shapes] = Prepared(shapes, plan, described, last_used=start_ns)
+                if self._announced:
+                    self._service.report_plan(described)
+            return self._plans[shapes]
+
+    def for_debugging(self, prepared: Prepared) -> ExecutionPlan:
+        """The same plan with a stage for each layer."""
+        with self._lock:
+            if prepared.debug_plan is None:
+                placements, tensors = list(prepared.plan.placements.values()), prepared.plan.tensors
+                prepared.debug_plan = compile_plan(
+                    self._optimized.graph, placements, tensors, self._factory, layer_by_layer=True
+                )
+            return prepared.debug_plan
+
+    def announce(self, load_ns: int) -> None:
+        """The load has succeeded: tell the service, which has heard nothing of the network yet."""
+        self._structure.loaded(load_ns)
+        for prepared in self._plans.values():
+            prepared.described = replace(prepared.described, network=self._structure.network)
+        self._announced = True
+        self.report(self._service)
+
+    def report(self, service: ProfilingService) -> None:
+        service.report_network(self._structure.network)
+        for prepared in list(self._plans.values()):
+            service.report_plan(prepared.described)
+
+    def close(self) -> None:
+        """Nothing may be running."""
+        with self._lock:
+            self._plans.clear()
+            factories, self._factories = self._factories, {}
+        if self._announced:
+            self._service.report_unload(self._structure.network)
+        failures = []
+        for backend, factory in factories.items():
+            try:
+                factory.close()
+            except Exception as error:
+                failures.append(
+                    f"{backend.name} failed to free network {self._id}: {one_line(error)}"
+                )
+        if failures:
+            raise BackendError("; ".join(failures))
+
+    def _factory(self, backend: Backend) -> WorkloadFactory:
+        if backend not in self._factories:
+            self._factories[backend] = backend.create_workload_factory(self._id)
+        return self._factories[backend]
+
+    def _make_room(self) -> None:
+        if len(self._plans) >= self._capacity:
+            oldest = self._plans.pop(min(self._plans.values(), key=lambda x: x.last_used).shapes)
+            oldest.evicted = True
+            self._evicted.append((weakref.ref(oldest), oldest.described))
+            del oldest
+        # A working memory may still be running an evicted plan; it is retired once none holds it.
+        gone = [entry for entry in self._evicted if entry[0]() is None]
+        for entry in gone:
+            self._evicted.remove(entry)
+            self._service.retire_plan(entry[1])
+
+    def _unlock(self) -> None:
+        self._lock = threading.Lock()

@@ -1,0 +1,254 @@
+"""The runtime: Arm NN's `IRuntime`, in snake_case and with exceptions for status codes."""
+
+import itertools
+import logging
+import platform
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import BackendError, ModelError, NetworkError
+from ..pipe import ProfilingService, model
+from ..pipe.fork import restart_after_fork
+from ..pipe.model import now_ns
+from .backend_contexts import BackendContexts, Hooks
+from .device_spec import DeviceSpec
+from .graph import TensorInfo
+from .loaded_network import Arrays, DebugCallback, LoadedNetwork
+from .options import CreationOptions, MemorySource, NetworkProperties
+from .passes import OptimizedNetwork
+from .passes.assignment import Preference
+from .profiler import Profiler, ProfilerFeed
+from .signature import Binding
+from .working_memory import WorkingMemHandle
+
+log = logging.getLogger(__name__)
+
+
+class Runtime:
+    """Loads networks and runs them. Every method may be called from any thread."""
+
+    def __init__(self, options: CreationOptions | None = None) -> None:
+        options = options or CreationOptions()
+        self.device_spec = DeviceSpec(options)
+        self._networks: dict[int, LoadedNetwork] = {}
+        self._hooks: dict[int, Hooks] = {}
+        self._ids = itertools.count()
+        self._closed = False
+        self._feed = ProfilerFeed()
+        self._unlock()
+        restart_after_fork(self._unlock)
+        self.profiling_service = ProfilingService(
+            replace(options.profiling, sinks=(*options.profiling.sinks, self._feed)),
+            initialiser=self,
+            reporter=self,
+            versions={"numpy": np.__version__, "python": platform.python_version()},
+        )
+        self._contexts = BackendContexts(self.profiling_service)
+        self.profiling_service.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def initialise_profiling_service(self, service: ProfilingService) -> None:
+        """Register Arm NN's five counters."""
+        self._counters = service.register_armnn_counters()
+        self.device_spec.count_with(
+            self._counters.backends_registered.add, self._counters.backends_unregistered.add
+        )
+
+    def report_structure(self, service: ProfilingService) -> None:
+        """Describe every loaded network and its plans."""
+        with self._reporting:
+            for network in list(self._networks.values()):
+                network.plans.report(service)
+
+    def load_network(
+        self, optimized: OptimizedNetwork, properties: NetworkProperties | None = None
+    ) -> int:
+        """Give the network's id, which is never used again. A failure leaves nothing behind."""
+        if not isinstance(optimized, OptimizedNetwork):
+            raise ModelError(f"load what `optimize` gives, not a {type(optimized).__name__}")
+        start_ns = now_ns()
+        with self._lock:
+            self._require_open()
+            preference = Preference(self.device_spec.choose(optimized.backends))
+            network_id, hooks = next(self._ids), self._contexts.of(preference.available)
+        for backend, reason in preference.backends:
+            if reason is not None:
+                log.warning("%s is passed over, as it is unavailable: %s", backend.name, reason)
+        properties = properties or NetworkProperties()
+        network = LoadedNetwork(
+            network_id, optimized, properties, preference, self.profiling_service
+        )
+        network.after_enqueue = hooks.after_enqueue
+        try:
+            hooks.ask("before_load_network", network_id)
+            network.prepare_likely_plan()
+            hooks.ask("after_load_network", network_id)
+            with self._lock:
+                self._require_open()
+                if self.profiling_service.options.enabled:
+                    self._feed.profilers[network.structure.network.guid] = network.profiler
+                network.plans.announce(now_ns() - start_ns)
+                self._networks[network_id], self._hooks[network_id] = network, hooks
+                self._counters.network_loads.add()
+        except BaseException:
+            hooks.tell("before_unload_network", network_id)
+            network.close()
+            hooks.tell("after_unload_network", network_id)
+            raise
+        return network_id
+
+    def unload_network(self, network_id: int) -> None:
+        """Wait for the network's running inferences, then free it. A backend may refuse."""
+        self._network(network_id).refuse_from_callback()
+        with self._lock:
+            network = self._network(network_id)
+            self._hooks[network_id].ask("before_unload_network", network_id)
+            hooks = self._withdraw(network_id)
+        self._free(network, hooks)
+
+    def close(self) -> None:
+        """Unload every network, refusal or not, and flush the telemetry. It may be called again."""
+        with self._lock:
+            self._closed = True
+            loaded = [(x, self._withdraw(x.id)) for x in list(self._networks.values())]
+        try:
+            for network, hooks in loaded:
+                hooks.tell("before_unload_network", network.id)
+                try:
+                    self._free(network, hooks)
+                except BackendError as error:
+                    log.warning("%s", error)
+        finally:
+            self._contexts.clear()
+            self.device_spec.close()
+            self.profiling_service.close()
+
+    def get_input_tensor_info(self, network_id: int, binding: Binding) -> TensorInfo:
+        """By name, or by binding id: the position among the model's inputs."""
+        signature = self._network(network_id).signature
+        return signature.inputs[signature.position(binding, output=False)]
+
+    def get_output_tensor_info(self, network_id: int, binding: Binding) -> TensorInfo:
+        signature = self._network(network_id).signature
+        return signature.outputs[signature.position(binding, output=True)]
+
+    def get_structure(self, network_id: int) -> model.Network:
+        """The network's layers with their GUIDs, as profilers see them."""
+        return self._network(network_id).structure.network
+
+    def enqueue_workload(
+        self,
+        network_id: int,
+        inputs: Arrays | None = None,
+        outputs: Arrays | None = None,
+        *,
+        imported_inputs: Iterable[int] = (),
+        imported_outputs: Iterable[int] = (),
+    ) -> dict[str, Any]:
+        """Run one inference in the network's own working memory, and give every output by name.
+
+        An output for which the caller gives an array, or an imported id, is written there.
+        """
+        network = self._network(network_id)
+        results = network.run(
+            network.default_handle, _or_empty(inputs), outputs, imported_inputs, imported_outputs
+        )
+        return dict(zip(network.signature.output_names, results, strict=True))
+
+    def create_working_mem_handle(self, network_id: int) -> WorkingMemHandle:
+        """Memory for one more inference at a time. It is freed with the handle or the network."""
+        network = self._network(network_id)
+        if not network.properties.async_enabled:
+            raise NetworkError(f"network {network_id} was loaded with async_enabled=False")
+        return network.create_handle()
+
+    def execute(
+        self,
+        handle: WorkingMemHandle,
+        inputs: Arrays | None = None,
+        outputs: Arrays | None = None,
+        *,
+        imported_inputs: Iterable[int] = (),
+        imported_outputs: Iterable[int] = (),
+    ) -> dict[str, Any]:
+        """`enqueue_workload` in the handle's working memory."""
+        network = self._network(handle.network_id)
+        if handle._network is not network:
+            raise NetworkError("the handle belongs to a network of another runtime")
+        results = network.run(handle, _or_empty(inputs), outputs, imported_inputs, imported_outputs)
+        return dict(zip(network.signature.output_names, results, strict=True))
+
+    def import_inputs(
+        self, network_id: int, inputs: Arrays, source: MemorySource = MemorySource.MALLOC
+    ) -> list[int]:
+        """Hold the caller's buffers, with no copy, and give an id for each, in their order."""
+        network = self._network(network_id)
+        return network.imported_inputs.add(
+            network.signature.by_position(inputs, output=False), source
+        )
+
+    def import_outputs(
+        self, network_id: int, outputs: Arrays, source: MemorySource = MemorySource.MALLOC
+    ) -> list[int]:
+        network = self._network(network_id)
+        return network.imported_outputs.add(
+            network.signature.by_position(outputs, output=True), source
+        )
+
+    def clear_imported_inputs(self, network_id: int, ids: Iterable[int] | None = None) -> None:
+        """Let go of these buffers, or of all."""
+        self._network(network_id).imported_inputs.clear(ids)
+
+    def clear_imported_outputs(self, network_id: int, ids: Iterable[int] | None = None) -> None:
+        self._network(network_id).imported_outputs.clear(ids)
+
+    def get_profiler(self, network_id: int) -> Profiler | None:
+        """None for a network that is not loaded."""
+        network = self._networks.get(network_id)
+        return network.profiler if network else None
+
+    def register_debug_callback(self, network_id: int, callback: DebugCallback | None) -> None:
+        """Have `callback(layer_guid, output_slot, tensor)` called after each layer; None stops it.
+
+        Meanwhile the network runs a layer at a time, and its inferences have no layer times.
+        """
+        self._network(network_id).debug_callback = callback
+
+    def _network(self, network_id: int) -> LoadedNetwork:
+        try:
+            return self._networks[network_id]
+        except (KeyError, TypeError):
+            self._require_open()
+            raise NetworkError(f"there is no loaded network with id {network_id!r}") from None
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise NetworkError("the runtime is closed")
+
+    def _withdraw(self, network_id: int) -> Hooks:
+        with self._reporting:  # or a report under way would bring the network back
+            del self._networks[network_id]
+        return self._hooks.pop(network_id)
+
+    def _free(self, network: LoadedNetwork, hooks: Hooks) -> None:
+        try:
+            network.close()
+        finally:
+            self._counters.network_unloads.add()
+            hooks.tell("after_unload_network", network.id)
+
+    def _unlock(self) -> None:
+        self._lock, self._reporting = threading.RLock(), threading.Lock()
+
+
+def _or_empty(inputs: Arrays | None) -> Arrays:
+    return {} if inputs is None else inputs

@@ -1,0 +1,120 @@
+"""The short way in: one model, with onnxruntime's call shape."""
+
+import itertools
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from ..errors import ConfigurationError, NetworkError
+from ..pipe import ProfilingOptions
+from .device_spec import BackendChoice
+from .graph import Graph, TensorInfo
+from .importers import load_model
+from .options import CreationOptions, NetworkProperties
+from .passes import optimize
+from .profiler import Profiler
+from .runtime import Runtime
+from .working_memory import WorkingMemHandle
+
+_PROVIDERS = {
+    **dict.fromkeys(("CPU", "Dnnl", "OpenVINO", "Xnnpack", "ACL", "ArmNN"), ("CpuAcc", "CpuRef")),
+    **dict.fromkeys(("CUDA", "Tensorrt", "ROCM", "MIGraphX", "Dml"), ("GpuAcc",)),
+}
+
+
+class InferenceSession:
+    """A runtime with one network. `run` may be called from many threads.
+
+    Callers run in parallel as far as there are cores for their `threads`; the rest take turns.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes | Graph | Any,
+        sess_options: Any = None,
+        providers: Sequence[str | tuple[str, Any]] | None = None,
+        provider_options: Any = None,
+        *,
+        backends: Sequence[BackendChoice] | None = None,
+        threads: int | None = None,
+        profiling: ProfilingOptions | None = None,
+        backend_options: Mapping[str, Mapping[str, Any]] | None = None,
+        name: str | None = None,
+    ) -> None:
+        if threads is None:
+            threads = getattr(sess_options, "intra_op_num_threads", None) or None
+        if backends is None and providers:
+            backends = _backends_for(providers)
+        options = CreationOptions(
+            profiling=profiling or ProfilingOptions(),
+            threads=threads,
+            backend_options=backend_options or {},
+        )
+        graph = model if isinstance(model, Graph) else load_model(model, name)
+        self.runtime = Runtime(options)
+        self._close = weakref.finalize(self, self.runtime.close)
+        try:
+            optimized = optimize(graph, backends, self.runtime.device_spec)
+            del graph  # weights that folding replaced can go before the packed ones come
+            self.network_id = self.runtime.load_network(optimized, NetworkProperties(name=name))
+        except BaseException:
+            self._close()
+            raise
+        network = self.runtime._network(self.network_id)
+        self.profiler: Profiler = network.profiler
+        self._network, self._signature = weakref.ref(network), network.signature
+        cores = len(os.sched_getaffinity(0))
+        more = (network.create_handle() for _ in range(1, cores // (threads or cores)))
+        self._handles = [network.default_handle, *more]  # each takes memory only once it is used
+        self._rota = itertools.cycle(self._handles)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """The named outputs; for None, all of them in the model's order."""
+        network, handle = self._network(), self._handles[0]
+        if network is None:
+            raise NetworkError("the session is closed")
+        if handle._is_busy():
+            handle = self._other_handle()
+        if not output_names:
+            return network.run(handle, input_feed)
+        names = [output_names] if isinstance(output_names, str) else output_names
+        positions = [self._signature.position(name, output=True) for name in names]
+        results = network.run(handle, input_feed)
+        return [results[position] for position in positions]
+
+    def get_inputs(self) -> list[TensorInfo]:
+        return list(self._signature.inputs)
+
+    def get_outputs(self) -> list[TensorInfo]:
+        return list(self._signature.outputs)
+
+    def close(self) -> None:
+        """Unload the network and flush the telemetry. A session that is dropped does so itself."""
+        self._close()
+
+    def _other_handle(self) -> WorkingMemHandle:
+        return next((x for x in self._handles if not x._is_busy()), None) or next(self._rota)
+
+
+def _backends_for(providers: Sequence[str | tuple[str, Any]]) -> list[str]:
+    """As in onnxruntime, the processor takes whatever the providers listed do not."""
+    backends: list[str] = []
+    for provider in [providers] if isinstance(providers, str) else providers:
+        name = provider if isinstance(provider, str) else provider[0]
+        found = _PROVIDERS.get(name.removesuffix("ExecutionProvider"))
+        if found is None:
+            raise ConfigurationError(f"no backend stands for the provider {name!r}; use backends=")
+        backends += found
+    return [*backends, *_PROVIDERS["CPU"]]

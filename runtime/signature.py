@@ -1,0 +1,139 @@
+"""Checks a caller's arrays against a network's inputs and outputs, and converts what is safe to."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError, one_line
+from ..text import listed
+from .backends import Backend
+from .graph import Graph, Shape, TensorInfo
+from .specialise import InputShapes
+
+Binding = str | int
+"""An input's or output's name, or its position among the network's inputs or outputs."""
+
+READY = 0x101
+"""numpy's flags for C order and alignment."""
+
+
+class Signature:
+    """The two ends of one network."""
+
+    def __init__(self, graph: Graph, backends: Sequence[Backend]) -> None:
+        self.inputs, self.outputs = tuple(graph.inputs), tuple(graph.outputs)
+        self.output_names = tuple(info.name for info in self.outputs)
+        self._expected = tuple((info.name, info.dtype) for info in self.inputs)
+        self._backends = backends
+
+    def position(self, binding: Binding, *, output: bool) -> int:
+        """Where an input or output stands in the network's order."""
+        names = [info.name for info in (self.outputs if output else self.inputs)]
+        if binding in names:
+            return names.index(str(binding))
+        if isinstance(binding, int | np.integer) and 0 <= binding < len(names):
+            return int(binding)
+        kind = "output" if output else "input"
+        known = listed([repr(name) for name in names], most=8) or "none"
+        raise InputError(f"there is no {kind} {binding!r}; the {kind}s are: {known}")
+
+    def by_position(self, given: Mapping[Binding, Any], *, output: bool) -> dict[int, Any]:
+        if not isinstance(given, Mapping):
+            raise InputError(f"arrays go in a dict by name, not in a {type(given).__name__}")
+        found = {self.position(key, output=output): value for key, value in given.items()}
+        if len(found) < len(given):
+            raise InputError("one tensor is given twice, by its name and by its binding id")
+        return found
+
+    def take_ready(self, feeds: Mapping[Any, Any]) -> tuple[list[Any], InputShapes] | None:
+        """The hot path: the inputs and their shapes, if they need nothing done to them."""
+        if type(feeds) is not dict or len(feeds) != len(self._expected):
+            return None
+        arrays, shapes = [], []
+        for name, dtype in self._expected:
+            x = feeds.get(name)
+            if type(x) is not np.ndarray or x.dtype is not dtype or x.flags.num & READY != READY:
+                return None
+            arrays.append(x)
+            shapes.append(x.shape)
+        return arrays, tuple(shapes)
+
+    def take(self, given: Mapping[int, Any]) -> tuple[list[Any], InputShapes]:
+        """The inputs as backends want them, and their shapes."""
+        values = []
+        for position, info in enumerate(self.inputs):
+            if position not in given and info.type != "optional_type":
+                raise InputError(f"input {info.name!r} is missing")
+            value = given.get(position)
+            if self.owner(value) is not None:
+                _require_type("input", info, value.dtype)  # type: ignore[union-attr]
+            elif info.dtype is not None:
+                value = _converted(info, value, info.dtype)
+            values.append(value)
+        pairs = zip(self.inputs, values, strict=True)
+        return values, tuple(None if x.dtype is None else tuple(v.shape) for x, v in pairs)  # type: ignore[union-attr]
+
+    def owner(self, value: object) -> Backend | None:
+        """The backend on whose device an array lies; None for anything on the host."""
+        if isinstance(value, np.ndarray):
+            return None
+        return next((backend for backend in self._backends if backend.owns(value)), None)
+
+    def check_shapes(self, shapes: InputShapes) -> None:
+        for info, shape in zip(self.inputs, shapes, strict=True):
+            if shape is not None and not fits(shape, info):
+                raise InputError(
+                    f"input {info.name!r} has shape {list(shape)}; the model wants {spelt(info)}"
+                )
+
+    def check_destination(self, position: int, array: Any, shape: Shape | None) -> None:
+        """Refuse an array that cannot take an output of the planned `shape`."""
+        info = self.outputs[position]
+        on_host = isinstance(array, np.ndarray)
+        if not (array.flags.writeable if on_host else self.owner(array)):
+            raise InputError(f"output {info.name!r} needs a writable array")
+        _require_type("output", info, array.dtype)
+        if shape is not None and tuple(array.shape) != shape:
+            raise InputError(
+                f"the array for output {info.name!r} has shape {list(array.shape)}; "
+                f"the result has {list(shape)}"
+            )
+
+
+def fits(shape: Shape, info: TensorInfo) -> bool:
+    """Whether a shape has the rank and the fixed sizes that the model asks for."""
+    if info.shape is None:
+        return True
+    pairs = zip(shape, info.shape, strict=False)
+    return len(shape) == len(info.shape) and all(n == m for n, m in pairs if isinstance(m, int))
+
+
+def spelt(info: TensorInfo) -> str:
+    """A shape such as `[batch, 3, 224, 224]`."""
+    return f"[{', '.join('?' if size is None else str(size) for size in info.shape or ())}]"
+
+
+def _require_type(kind: str, info: TensorInfo, dtype: np.dtype[Any]) -> None:
+    if info.dtype is not None and dtype != info.dtype:
+        hint = f", quantised with {info.quantization}" if info.quantization else ""
+        raise InputError(f"{kind} {info.name!r} is {dtype}; the model wants {info.dtype}{hint}")
+
+
+def _converted(info: TensorInfo, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Floats become the model's floats, and integers its integers if they fit. Nothing else does:
+    bytes given for floats are more likely an image that was never scaled."""
+    try:
+        array = np.asarray(value)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"input {info.name!r} is not an array: {one_line(error)}") from error
+    kinds, plain = array.dtype.kind + dtype.kind, not hasattr(value, "dtype")
+    if kinds in ("ii", "iu", "ui", "uu"):
+        limits = np.iinfo(dtype)
+        if array.size and not limits.min <= array.min() <= array.max() <= limits.max:
+            raise InputError(f"input {info.name!r} has values that do not fit into {dtype}")
+    elif kinds not in ("ff", "UO", "cc") and not (plain and (kinds == "if" or not array.size)):
+        _require_type("input", info, array.dtype)
+    with np.errstate(over="ignore"):
+        return np.require(array, dtype, "CA")
