@@ -1,0 +1,111 @@
+"""Makes a model's inputs from the command line: from files, or drawn at random."""
+
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError, one_line
+from ..runtime import TensorInfo
+from ..runtime.graph import Shape, Tensor
+from ..runtime.graph.inference import check_size
+from ..text import listed
+
+SEED = 0
+
+
+def feeds_for(
+    inputs: Sequence[TensorInfo], files: Sequence[str], shapes: Sequence[str]
+) -> dict[str, NDArray[Any]]:
+    """An array for every input. A free size is that of its namesake in another input, or 1."""
+    infos = {info.name: info for info in inputs}
+    feeds: dict[str, NDArray[Any]] = {}
+    for option in files:
+        feeds |= _arrays(*_split(option, infos, "--input"), infos)
+    chosen = {name: array.shape for name, array in feeds.items()}
+    for option in shapes:
+        name, text = _split(option, infos, "--shape")
+        chosen.setdefault(name or _only(infos, "--shape NAME=1x128"), _shape(text))
+    symbols = {
+        symbol: size
+        for name, shape in chosen.items()
+        for symbol, size in zip(infos[name].shape or (), shape, strict=False)
+        if isinstance(symbol, str)
+    }
+    random = np.random.default_rng(SEED)
+    for name, info in infos.items():
+        if name not in feeds:
+            shape = chosen[name] if name in chosen else _likely_shape(info, symbols)
+            feeds[name] = _drawn(info, shape, random)
+    return feeds
+
+
+def _split(option: str, infos: dict[str, TensorInfo], flag: str) -> tuple[str | None, str]:
+    """NAME=VALUE, where either half may hold `=` itself, or VALUE alone."""
+    for name in sorted(infos, key=len, reverse=True):
+        if option.startswith(f"{name}="):
+            return name, option[len(name) + 1 :]
+    if "=" in option and not Path(option).exists():
+        raise InputError(f"{flag}: there is no input {option.partition('=')[0]!r}; {_known(infos)}")
+    return None, option
+
+
+def _known(infos: dict[str, TensorInfo]) -> str:
+    return f"the inputs are: {listed([repr(name) for name in infos], most=8) or 'none'}"
+
+
+def _only(infos: dict[str, TensorInfo], form: str) -> str:
+    if len(infos) != 1:
+        raise InputError(f"say which input is meant, as in {form}; {_known(infos)}")
+    return next(iter(infos))
+
+
+def _arrays(name: str | None, file: str, infos: dict[str, TensorInfo]) -> dict[str, NDArray[Any]]:
+    try:
+        with Path(file).expanduser().open("rb") as stream:
+            if not stream.read(6).startswith((b"\x93NUMPY", b"PK")):
+                raise ValueError("it is neither a .npy nor a .npz file")
+            stream.seek(0)
+            loaded = np.load(stream)
+            stored = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (EOFError, MemoryError, OSError, ValueError, zipfile.BadZipFile) as error:
+        cause = getattr(error, "strerror", None) or one_line(error)
+        raise InputError(f"{file}: cannot be read: {cause}") from error
+    if name in stored:
+        return {name: stored[name]}
+    if name is None and stored and stored.keys() <= infos.keys():
+        return stored
+    if len(stored) != 1:
+        raise InputError(f"{file}: it holds {listed(list(stored)) or 'nothing'}; {_known(infos)}")
+    return {name or _only(infos, "--input NAME=FILE"): next(iter(stored.values()))}
+
+
+def _shape(text: str) -> Shape:
+    sizes = re.split(r"\s*[xX,*\N{MULTIPLICATION SIGN}]\s*", text.strip(" []()").rstrip(","))
+    if not all(size.isascii() and size.isdigit() and len(size) < 19 for size in sizes):
+        raise InputError(f"--shape: {text!r} is not a shape such as 1x3x224x224")
+    return tuple(map(int, sizes))
+
+
+def _likely_shape(info: TensorInfo, symbols: dict[str, int]) -> Shape:
+    if info.shape is None:
+        raise InputError(f"the model gives no shape for {info.name!r}; use --shape or --input")
+    return tuple(n if isinstance(n, int) else symbols.get(n or "", 1) for n in info.shape)
+
+
+def _drawn(info: TensorInfo, shape: Shape, random: np.random.Generator) -> NDArray[Any]:
+    dtype = info.dtype
+    if dtype is None or dtype.hasobject:
+        raise InputError(f"input {info.name!r} is a {info.type}, which cannot be drawn at random")
+    check_size(info.name, Tensor(shape, dtype))
+    if dtype.kind not in "biu":
+        return np.asarray(random.standard_normal(shape, np.float32), dtype)
+    if dtype.itemsize == 1 and dtype.kind != "b":
+        return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, True)
+    if "mask" in info.name.lower():  # a random one could hide every token
+        return np.ones(shape, dtype)
+    return random.integers(0, 2, shape).astype(dtype)  # valid as an index into any table

@@ -1,0 +1,57 @@
+"""The entry point: lists the commands, and turns our errors into one line and an exit status."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..errors import LayertapError
+from ..text import printable
+from . import collect, devices, export, run
+from .terminal import PrintableFormatter
+
+# A command's module imports what is heavy inside its function, so that --help answers at once.
+COMMANDS = (
+    run.run,
+    collect.collect,
+    export.export,
+    devices.devices,
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"layertap {__version__}")
+        raise typer.Exit
+
+
+def _layertap(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run neural networks, and always know what each layer cost."""
+
+
+def build_app() -> typer.Typer:
+    """The whole command line."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_layertap)
+    for command in COMMANDS:
+        app.command()(command)
+    return app
+
+
+def main() -> None:
+    """Run the command in `sys.argv`."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(PrintableFormatter("layertap: %(message)s"))
+    log = logging.getLogger("layertap")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        build_app()(prog_name="layertap")
+    except LayertapError as error:
+        sys.exit(f"layertap: error: {printable(str(error))}")

@@ -1,0 +1,176 @@
+"""`layertap run`."""
+
+import json
+import logging
+import sys
+import time
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import ConfigurationError
+from .signals import stop_signals
+
+log = logging.getLogger(__name__)
+
+DEFAULT_ITERATIONS = 100
+PROFILER_WAIT_S = 3.0
+
+
+def run(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.")],
+    backends: Annotated[
+        str, typer.Option(metavar="A,B", help="Backends in order of preference.")
+    ] = "CpuAcc,CpuRef",
+    threads: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Threads. Default: all that it may use.")
+    ] = None,
+    iterations: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help=f"Run exactly N times. Default: {DEFAULT_ITERATIONS}."
+        ),
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(min=0, metavar="S", help="Run for S seconds, or until N runs.")
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME=F.npy", help="An input's file. Default: random."),
+    ] = None,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option("--shape", metavar="NAME=1x128", help="A random input's shape."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="F.npz", help="Save the last run's outputs.")
+    ] = None,
+    connect: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ADDRESS", help="A profiler: default, gatord, a path, tcp://HOST:PORT."
+        ),
+    ] = None,
+    record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a capture.")] = None,
+    options: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--option", metavar="BACKEND.KEY=VALUE", help="Such as GpuAcc.fast_math=true."
+        ),
+    ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="The network's name. Default: the file's stem."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Run a model, and show what each layer cost."""
+    from ..pipe import ProfilingOptions
+    from ..pipe.statistics import Statistics
+    from ..runtime import InferenceSession
+    from .feeds import feeds_for
+    from .table import print_statistics
+
+    _check_targets(model, output, record)
+    statistics = Statistics()
+    with InferenceSession(
+        model,
+        backends=backends.replace(",", " ").split(),
+        threads=threads,
+        profiling=ProfilingOptions(address=connect, record=record, sinks=[statistics]),
+        backend_options=_backend_options(options or []),
+        name=name,
+    ) as session:
+        feeds = feeds_for(session.get_inputs(), inputs or [], shapes or [])
+        if connect and not session.runtime.profiling_service.wait_for_profiler(PROFILER_WAIT_S):
+            log.warning("no profiler answers at %s; running, and still trying", ", ".join(connect))
+        count = iterations or (DEFAULT_ITERATIONS if seconds is None else None)
+        results, stopped_by = _repeat(lambda: session.run(None, feeds), count, seconds)
+        names = [info.name for info in session.get_outputs()]
+    if output and results is not None:
+        _save(output, dict(zip(names, results, strict=True)))
+    if as_json:
+        print(json.dumps(statistics.to_json(), indent=2))
+    else:
+        print_statistics(statistics)
+    if stopped_by:
+        raise typer.Exit(128 + stopped_by)
+
+
+def _check_targets(model: Path, output: Path | None, record: Path | None) -> None:
+    """Before the run, so that no time is spent on results that cannot be kept."""
+    for flag, path in (("--output", output), ("--record", record)):
+        if path is not None and (path.is_dir() or not path.parent.is_dir()):
+            raise ConfigurationError(f"{flag} {path}: not a file in an existing folder")
+        if path is not None and path.exists() and model.exists() and path.samefile(model):
+            raise ConfigurationError(f"{flag} {path}: that would overwrite the model")
+
+
+def _backend_options(options: list[str]) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for option in options:
+        target, equals, text = option.partition("=")
+        backend, dot, key = target.partition(".")
+        if not (equals and dot):
+            raise ConfigurationError(f"--option {option!r}: write it as BACKEND.KEY=VALUE")
+        value: Any = text
+        with suppress(ValueError):
+            value = json.loads(text.lower())
+        found.setdefault(backend.casefold(), {})[key] = value
+    return found
+
+
+def _repeat(
+    infer: Callable[[], list[Any]], count: int | None, seconds: float | None
+) -> tuple[list[Any] | None, int | None]:
+    """The last results, and the number of the signal that ended the runs early, if one did."""
+    results, done, start = None, 0, time.monotonic()
+    with _progress() as show, stop_signals() as stops:
+        while stops.empty():
+            results, done = infer(), done + 1
+            elapsed = time.monotonic() - start
+            by_time = 0.0 if seconds is None else elapsed / seconds if seconds else 1.0
+            if (fraction := max(done / count if count else 0.0, by_time)) >= 1:
+                return results, None
+            show(fraction, done, elapsed)
+    return results, stops.get()
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[float, int, float], None]]:
+    """A bar on a terminal. It is drawn between runs: a thread of its own would disturb them."""
+    if not sys.stderr.isatty():
+        yield lambda fraction, done, elapsed: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+        task, due = bar.add_task("starting", total=1), 0.0
+
+        def show(fraction: float, done: int, elapsed: float) -> None:
+            nonlocal due
+            if elapsed >= due:
+                due = elapsed + 0.2
+                bar.update(task, completed=fraction, description=f"run {done:,}", refresh=True)
+
+        yield show
+
+
+def _save(path: Path, outputs: Mapping[str, Any]) -> None:
+    """As `numpy.savez` does, which cannot take an output named `file`."""
+    import numpy as np
+
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, value in outputs.items():
+                array = np.asarray(value)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array.astype(str) if array.dtype.hasobject else array)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise ConfigurationError(f"--output {path}: cannot be written: {cause}") from error
