@@ -21,6 +21,7 @@ _MIN_WINDOWS = 3
 """On each side of a change."""
 _MIN_SAMPLES = 2
 """In a window."""
+MIN_SERIES = 2 * _MIN_WINDOWS * _MIN_SAMPLES
 _RAMP_GAIN = 0.6
 """A ramp or a spell must leave no more than this share of the error that a plain step leaves."""
 _BRIEF = 0.2
@@ -59,7 +60,7 @@ def sums(values: Floats | Column, edges: Column) -> Floats:
 
 def find_rise(samples: int, levels: Callable[[Column], Floats], least: float) -> Change | None:
     """The rise of at least `least` in a series whose windows' `levels` follow from their edges."""
-    if samples < 2 * _MIN_WINDOWS * _MIN_SAMPLES:
+    if samples < MIN_SERIES:
         return None
     for windows in (WINDOWS, _COARSE_WINDOWS):
         edges = window_edges(samples, windows)

@@ -133,7 +133,7 @@ def stalling_layer(before: Stretch, after: Stretch) -> Finding | None:
 
 
 def mean_durations(stretch: Stretch) -> Floats:
-    """For each sample, the mean of all that it stands for, where their shapes are known to agree."""
+    """For each sample, the mean of all that it stands for, if their shapes are known to agree."""
     samples = stretch.samples
     if len(samples.setup_ids()) > 1:
         return stretch.duration_ns

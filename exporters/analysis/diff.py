@@ -24,7 +24,7 @@ def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[st
     """The JSON of `layertap diff`. Networks pair by name; two lone ones pair whatever they are."""
     names = [(name, name) for name in after if name in before]
     if len(before) == len(after) == 1:
-        names = [(*before, *after)]  # type: ignore[list-item]
+        names = list(zip(before, after, strict=True))
     if not names:
         raise CaptureError(
             f"no network is in both: the first has {listed(list(before)) or 'none'}, "

@@ -1,7 +1,7 @@
 """The sink behind explain, diff and the report: every network's past, in bounded memory."""
 
 import threading
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
@@ -9,10 +9,9 @@ import numpy as np
 
 from ...pipe.model import NOT_MEASURED, Batch, Column, Inferences
 from ...pipe.statistics import NetworkStatistics, Statistics
-from ..trace_ids import trace_ids
 from .reservoir import MAX_SAMPLES, Reservoir
 from .samples import RECORD, TOTALS, Records, Samples, Setup, Source
-from .timelines import Placed, Timeline, Timelines
+from .timelines import MAX_KEPT, Placed, Timeline, Timelines, Wanted, slowest_first
 
 MAX_NETWORKS = 128
 """Past this, the network that has been silent the longest is forgotten."""
@@ -22,7 +21,8 @@ WARM_UP_INFERENCES = 3
 _PENDING_CELLS = 1 << 18
 _PENDING_RUNS = 1024
 _KNOWN_PLANS = 4096
-_MAX_TRACED = 64
+_RECENT_CELLS = 1 << 20
+_PROFILER_CPU = "Profiler CPU time"
 _COLUMNS = [f.name for f in fields(Inferences) if f.name not in ("plan", "errors")]
 
 
@@ -34,8 +34,8 @@ class NetworkHistory:
     samples: Samples
     timelines: tuple[Timeline, ...]
     """The slowest first."""
-    traced: tuple[Timeline, ...]
-    """The inferences of the trace that the history was asked to look out for."""
+    found: tuple[Timeline, ...]
+    """The inferences that were asked for."""
 
     @property
     def name(self) -> str:
@@ -49,37 +49,55 @@ class Snapshot:
     networks: tuple[NetworkHistory, ...]
     dropped: dict[str, int]
     forgotten_networks: int
+    profiler_cpu_ns: int | None
+    """What the sources' background threads spent on telemetry, if they say."""
 
 
 class History:
-    """Batches are held back and worked on in bulk, so that small ones cost no more than large."""
+    """Batches are held back and worked on in bulk, so that small ones cost no more than large.
 
-    def __init__(self, trace_id: bytes | None = None) -> None:
-        self._trace_id = trace_id
+    Inferences that are `wanted` from the start are kept, however long ago they ran.
+    """
+
+    def __init__(self, wanted: Wanted | None = None) -> None:
+        self._wanted = wanted
+        self._recent: deque[Placed] = deque()
+        self._profiler_cpu_ns: int | None = None
         self._lock = threading.Lock()
         self._networks: dict[str, _Network] = {}
         self._pending: list[tuple[Batch, Inferences]] = []
-        self._pending_cells = self._forgotten = 0
+        self._pending_cells = self._recent_cells = self._forgotten = 0
         self._dropped: Counter[str] = Counter()
 
     def write(self, batch: Batch) -> None:
         with self._lock:
             if batch.dropped:
                 self._dropped.update(batch.dropped)
+            for sample in batch.counters:
+                if sample.counter.name == _PROFILER_CPU:
+                    self._profiler_cpu_ns = (self._profiler_cpu_ns or 0) + sample.value
             for runs in filter(len, batch.inferences):
                 self._pending.append((batch, runs))
-                self._pending_cells += runs.layer_ns.size + 4 * len(runs)
+                self._pending_cells += _cells(runs)
             if self._pending_cells > _PENDING_CELLS or len(self._pending) > _PENDING_RUNS:
                 self._digest()
 
     def close(self) -> None:
         """The history stays readable."""
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, wanted: Wanted | None = None) -> Snapshot:
+        """Inferences that are `wanted` only now are found if they are recent or were slow."""
         with self._lock:
             self._digest()
-            networks = tuple(self._networks[name].snapshot() for name in sorted(self._networks))
-            return Snapshot(networks, dict(+self._dropped), self._forgotten)
+            recent: dict[str, list[Timeline]] = defaultdict(list)
+            if wanted:
+                for placed in self._recent:
+                    recent[placed.runs.plan.network.name] += wanted.among(placed)
+            networks = tuple(
+                network.snapshot(wanted, recent[name])
+                for name, network in sorted(self._networks.items())
+            )
+            return Snapshot(networks, dict(+self._dropped), self._forgotten, self._profiler_cpu_ns)
 
     def _digest(self) -> None:
         pending, self._pending, self._pending_cells = self._pending, [], 0
@@ -92,12 +110,21 @@ class History:
         for key, batch in firsts.items():
             joined = [_join(parts) for parts in plans[key].values()]
             name = joined[0].plan.network.name
-            network = self._networks.pop(name, None) or _Network(self._trace_id)
+            network = self._networks.pop(name, None) or _Network()
             self._networks[name] = network
-            network.add(key, batch, joined)
+            for placed in network.add(key, batch, joined):
+                self._remember(network, placed)
             if len(self._networks) > MAX_NETWORKS:
                 del self._networks[next(iter(self._networks))]
                 self._forgotten += 1
+
+    def _remember(self, network: "_Network", placed: Placed) -> None:
+        if self._wanted and len(network.found) < MAX_KEPT:
+            network.found += self._wanted.among(placed)
+        self._recent.append(placed)
+        self._recent_cells += _cells(placed.runs)
+        while self._recent_cells > _RECENT_CELLS or len(self._recent) > _PENDING_RUNS:
+            self._recent_cells -= _cells(self._recent.popleft().runs)
 
 
 @dataclass(slots=True)
@@ -113,17 +140,16 @@ class _Progress:
 
 
 class _Network:
-    def __init__(self, trace_id: bytes | None) -> None:
-        self._trace_id = None if trace_id is None else np.frombuffer(trace_id, np.uint8)
+    def __init__(self) -> None:
+        self.found: list[Timeline] = []
         self._statistics = Statistics()
         self._reservoir = Reservoir()
         self._timelines = Timelines()
-        self._traced: list[Timeline] = []
         self._progress: dict[tuple[str, int], _Progress] = {}
         self._setup_ids: dict[tuple[int, int], int] = {}
         self._sources_seen = self._position = 0
 
-    def add(self, key: tuple[str, int], batch: Batch, plans: Sequence[Inferences]) -> None:
+    def add(self, key: tuple[str, int], batch: Batch, plans: Sequence[Inferences]) -> list[Placed]:
         sequence = np.concatenate([runs.sequence for runs in plans])
         progress = self._progress.get(key) or self._meet(key, batch, int(sequence.min()))
         records = np.zeros(len(sequence), RECORD)
@@ -147,14 +173,15 @@ class _Network:
             records[name][order] = column
 
         parts = np.split(records, np.cumsum([len(runs) for runs in plans[:-1]], dtype=int))
-        for runs, part in zip(plans, parts, strict=True):
-            self._keep(progress, runs, part)
+        return [self._keep(progress, runs, part) for runs, part in zip(plans, parts, strict=True)]
 
-    def snapshot(self) -> NetworkHistory:
+    def snapshot(self, wanted: Wanted | None, recent: list[Timeline]) -> NetworkHistory:
         sources = {p.source_id: p.source for p in self._progress.values()}
         samples = self._reservoir.samples(sources)
         (statistics,) = self._statistics.networks()
-        return NetworkHistory(statistics, samples, self._timelines.kept(), tuple(self._traced))
+        kept = self._timelines.kept()
+        found = [*self.found, *recent, *(t for t in kept if wanted and wanted.matches(t))]
+        return NetworkHistory(statistics, samples, kept, slowest_first(found)[:MAX_KEPT])
 
     def _meet(self, key: tuple[str, int], batch: Batch, first_sequence: int) -> _Progress:
         if len(self._progress) > 2 * MAX_SAMPLES:
@@ -168,7 +195,7 @@ class _Network:
         self._sources_seen += 1
         return self._progress[key]
 
-    def _keep(self, progress: _Progress, runs: Inferences, records: Records) -> None:
+    def _keep(self, progress: _Progress, runs: Inferences, records: Records) -> Placed:
         self._statistics.add(runs)
         key = progress.source_id, runs.plan.guid
         known_id = self._setup_ids.pop(key, -1)
@@ -183,12 +210,13 @@ class _Network:
         timed[list(runs.errors)] = False
         placed = Placed(runs, records, setup, progress.source, timed)
         self._timelines.add(placed)
-        if self._trace_id is not None:
-            ids = trace_ids(progress.source.process, runs)
-            (found,) = np.nonzero((ids == self._trace_id).all(axis=1))
-            self._traced += map(placed.timeline, found[: _MAX_TRACED - len(self._traced)].tolist())
-
         self._reservoir.add(setup_id, records[timed], runs.layer_ns[timed])
+        return placed
+
+
+def _cells(runs: Inferences) -> int:
+    """A measure of memory: an inference's other columns weigh as much as twelve layers."""
+    return runs.layer_ns.size + 12 * len(runs)
 
 
 def _times(runs: Inferences) -> Column:

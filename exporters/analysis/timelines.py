@@ -1,11 +1,12 @@
 """Complete records of single inferences: the slowest, and some ordinary ones to compare with."""
 
+import re
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...errors import ConfigurationError
 from ...pipe.model import Column, Inferences
 from ..trace_ids import trace_ids
 from .samples import Records, Setup, Source
@@ -38,26 +39,6 @@ class Timeline:
         """What the caller saw."""
         return self.duration_ns + max(self.wait_ns, 0)
 
-    def to_json(self) -> dict[str, Any]:
-        times = zip(self.layer_start_ns.tolist(), self.layer_ns.tolist(), strict=True)
-        return {
-            "inference": self.position,
-            "unix_ns": self.time_ns if self.source.wall_clock else None,
-            "process": f"{self.source.process.name} ({self.source.process.pid})",
-            "shape": self.setup.shape_text,
-            "trace_id": self.trace_id,
-            "warm_up": self.warm_up,
-            "error": self.error,
-            "duration_ns": self.duration_ns,
-            "wait_ns": self.wait_ns if self.wait_ns >= 0 else None,
-            "cpu_ns": self.cpu_ns if self.cpu_ns >= 0 else None,
-            "layers": [
-                {"name": row.name, "backend": row.backend, "start_ns": start_ns, "duration_ns": ns}
-                for row, (start_ns, ns) in zip(self.setup.rows, times, strict=True)
-                if ns >= 0
-            ],
-        }
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Placed:
@@ -86,6 +67,39 @@ class Placed:
             trace_id=trace_ids(self.source.process, runs, slice(index, index + 1)).tobytes().hex(),
             error=runs.errors.get(index),
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """Inferences asked for by their trace or by their number."""
+
+    trace_id: str | None = None
+    position: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Wanted":
+        """A trace id in hex, bare or in a `traceparent` header, or an inference's number."""
+        text = text.strip().lower()
+        if found := re.fullmatch(r"(?:00-)?([0-9a-f]{32})(?:-[0-9a-f]{16}-[0-9a-f]{2})?", text):
+            return cls(trace_id=found[1])
+        if found := re.fullmatch(r"#?([0-9][0-9,]{0,14})", text):
+            return cls(position=int(found[1].replace(",", "")))
+        if re.fullmatch(r"[0-9a-f]{16,31}", text):  # some viewers drop leading zeros
+            return cls(trace_id=text.zfill(32))
+        raise ConfigurationError(
+            f"{text[:80]!r} is neither a trace id (32 hex digits) nor an inference's number"
+        )
+
+    def matches(self, timeline: Timeline) -> bool:
+        return self.trace_id == timeline.trace_id or self.position == timeline.position
+
+    def among(self, placed: Placed) -> list[Timeline]:
+        if self.trace_id is None:
+            found = placed.records["position"] == self.position
+        else:
+            wanted = np.frombuffer(bytes.fromhex(self.trace_id), np.uint8)
+            found = (trace_ids(placed.source.process, placed.runs) == wanted).all(axis=1)
+        return [placed.timeline(index) for index in np.flatnonzero(found)[:MAX_KEPT].tolist()]
 
 
 class Timelines:
@@ -128,6 +142,10 @@ class Timelines:
 
     def kept(self) -> tuple[Timeline, ...]:
         """All of them, the slowest first."""
-        every = [*self._slowest, *self._worst.values(), *self._ordinary.values()]
-        once = {(id(t.source), t.position): t for t in every}
-        return tuple(sorted(once.values(), key=lambda t: -t.latency_ns))
+        return slowest_first([*self._slowest, *self._worst.values(), *self._ordinary.values()])
+
+
+def slowest_first(timelines: list[Timeline]) -> tuple[Timeline, ...]:
+    """Each inference once."""
+    once = {(id(t.source), t.position): t for t in timelines}
+    return tuple(sorted(once.values(), key=lambda t: -t.latency_ns))

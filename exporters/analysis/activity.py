@@ -1,0 +1,160 @@
+"""The last minute of every process, network and layer, second by second: what `top` shows."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...pipe.model import Batch, Column, Inferences, Plan, Process, Workload
+
+SECONDS = 60
+RECENT_SECONDS = 5
+"""Figures are means over this long."""
+_MAX_NETWORKS = 2048
+_KNOWN_PLANS = 1024
+
+_COUNT, _TOTAL_NS = 0, 1
+_WHOLE, _FAILED, _FIRST_LAYER = 0, 1, 2
+
+
+@dataclass(slots=True)
+class _Network:
+    process: Process
+    name: str
+    began: int
+    rows: dict[tuple[str, str], tuple[int, Workload]] = field(default_factory=dict)
+    columns: dict[int, Column] = field(default_factory=dict)
+    """Where each plan's workloads stand among the rows."""
+    seconds: dict[int, Column] = field(default_factory=dict)
+    """[count and total, the whole and the failures and each layer]"""
+    ended: int | None = None
+
+    def add(self, runs: Inferences, now: int) -> None:
+        columns = self.columns.get(runs.plan.guid)
+        if columns is None:
+            columns = self._place(runs.plan)
+        width = _FIRST_LAYER + len(self.rows)
+        if now not in self.seconds:
+            self.seconds = {s: sums for s, sums in self.seconds.items() if s >= now - SECONDS}
+            self.seconds[now] = np.zeros((2, width), np.int64)
+        elif missing := width - self.seconds[now].shape[1]:
+            self.seconds[now] = np.pad(self.seconds[now], ((0, 0), (0, missing)))
+        sums, measured = self.seconds[now], runs.layer_ns >= 0
+        sums[:, _WHOLE] += len(runs), runs.duration_ns.sum()
+        sums[_COUNT, _FAILED] += len(runs.errors)
+        sums[_COUNT, columns] += measured.sum(axis=0)
+        sums[_TOTAL_NS, columns] += runs.layer_ns.sum(axis=0, where=measured)
+        self.ended = None
+
+    def read(self, now: int, with_layers: bool) -> dict[str, Any]:
+        width = _FIRST_LAYER + len(self.rows) * with_layers
+        table = np.zeros((SECONDS, 2, width), np.int64)
+        for second, sums in self.seconds.items():
+            if now - SECONDS <= second < now:  # the present second is not over
+                table[second - now, :, : sums.shape[1]] = sums[:, :width]
+        # The second in which it was first seen is short, and may bring a backlog.
+        span = min(max(now - self.began - 1, 1), RECENT_SECONDS)
+        recent = table[-span:].sum(axis=0)
+        return {
+            "name": self.name,
+            "ended": self.ended is not None,
+            "rate": recent[_COUNT, _WHOLE] / span,
+            "busy": recent[_TOTAL_NS, _WHOLE] / span / 1e9,
+            "failures": int(table[:, _COUNT, _FAILED].sum()),
+            "rates": table[:, _COUNT, _WHOLE].tolist(),
+            **_times(table, recent, _WHOLE),
+            "layers": list(self._layers(table, recent)) if with_layers else None,
+        }
+
+    def _layers(self, table: Column, recent: Column) -> Iterator[dict[str, Any]]:
+        whole_ns = max(recent[_TOTAL_NS, _FIRST_LAYER:].sum(), 1)
+        for column, workload in self.rows.values():
+            yield {
+                "name": workload.layer.name,
+                "op": workload.layer.op,
+                "backend": workload.backend,
+                "sources": workload.layer.sources,
+                "input_shapes": workload.input_shapes,
+                "flops": workload.flops,
+                "bytes": workload.bytes,
+                "fallbacks": [asdict(fallback) for fallback in workload.fallbacks],
+                "share": recent[_TOTAL_NS, column] / whole_ns,
+                **_times(table, recent, column),
+            }
+
+    def _place(self, plan: Plan) -> Column:
+        if len(self.columns) >= _KNOWN_PLANS:
+            del self.columns[next(iter(self.columns))]
+        places = []
+        for workload in plan.workloads:
+            key = workload.layer.name, workload.backend
+            places.append(self.rows.get(key, (_FIRST_LAYER + len(self.rows),))[0])
+            self.rows[key] = places[-1], workload
+        self.columns[plan.guid] = np.array(places, np.int64)
+        return self.columns[plan.guid]
+
+
+class Activity:
+    """A sink. Inferences count in the second in which they arrive, by `clock`."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._networks: dict[tuple[str, int], _Network] = {}
+        self._dropped = self._swept = 0
+
+    def write(self, batch: Batch) -> None:
+        now, runtime_id = int(self._clock()), batch.process.runtime_id
+        with self._lock:
+            self._dropped += sum(batch.dropped.values())
+            for runs in batch.inferences:
+                key = runtime_id, runs.plan.network.guid
+                if key not in self._networks:
+                    self._networks[key] = _Network(batch.process, runs.plan.network.name, now)
+                self._networks[key].add(runs, now)
+            gone = [(runtime_id, network.guid) for network in batch.unloaded]
+            if batch.last:
+                gone = [key for key in self._networks if key[0] == runtime_id]
+            for key in self._networks.keys() & gone:
+                self._networks[key].ended = now
+            self._sweep(now)
+
+    def close(self) -> None:
+        """Nothing is held but memory."""
+
+    def read(self, opened: str | None = None) -> dict[str, Any]:
+        """As JSON. Only the network whose id is `opened` comes with its layers."""
+        now = int(self._clock())
+        processes: dict[str, dict[str, Any]] = {}
+        with self._lock:
+            self._sweep(now)
+            for (runtime_id, guid), network in self._networks.items():
+                known, network_id = network.process, f"{runtime_id}/{guid}"
+                process = {"id": runtime_id, "name": known.name, "pid": known.pid, "networks": []}
+                processes.setdefault(runtime_id, process)["networks"].append(
+                    {"id": network_id, **network.read(now, network_id == opened)}
+                )
+            return {"processes": list(processes.values()), "dropped_inferences": self._dropped}
+
+    def _sweep(self, now: int) -> None:
+        if now != self._swept:
+            live = [
+                (key, network)
+                for key, network in self._networks.items()
+                if network.ended is None or network.ended > now - SECONDS
+            ]
+            live.sort(key=lambda item: item[1].ended is None)
+            self._networks, self._swept = dict(live[-_MAX_NETWORKS:]), now
+
+
+def _times(table: Column, recent: Column, column: int) -> dict[str, Any]:
+    def mean(count: int, total_ns: int) -> int | None:
+        return total_ns // count if count else None
+
+    return {
+        "mean_ns": mean(*recent[:, column].tolist()),
+        "means_ns": [mean(*second) for second in table[:, :, column].tolist()],
+    }

@@ -1,0 +1,158 @@
+"""The JSON of `layertap report`. The page is drawn from it and from nothing else."""
+
+import timeit
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from ...pipe.model import Column, now_ns
+from ..analysis.changes import sums, window_edges
+from ..analysis.explanation import describe, explanation
+from ..analysis.history import NetworkHistory, Snapshot
+from ..analysis.samples import Samples
+
+MAX_SHAPES = 8
+MAX_TRENDS = 500
+"""Only so many of a network's layers, the costliest, have their windows in the report."""
+_TIMELINE_ROWS = 20_000
+_MAX_TIMELINES = 10
+
+_Key = tuple[str, str]
+
+
+def document(snapshot: Snapshot) -> dict[str, Any]:
+    explained = explanation(snapshot)
+    blamed = {(f["network"], f["layer"]) for f in explained["findings"]}
+    return {
+        **explained,
+        "networks": [
+            brief | _network(network, blamed)
+            for brief, network in zip(explained["networks"], snapshot.networks, strict=True)
+        ],
+        "profiler": _profiler(snapshot),
+    }
+
+
+def _network(network: NetworkHistory, blamed: set[tuple[str, str]]) -> dict[str, Any]:
+    statistics, samples = network.statistics, network.samples.steady()
+    samples = samples[np.argsort(samples.column("position"), kind="stable")]
+    ranking = sorted(
+        statistics.layers, key=lambda x: ((network.name, x.name) not in blamed, -(x.total_ns or 0))
+    )
+    charted = [(layer.name, layer.backend) for layer in ranking[:MAX_TRENDS]]
+    whole = asdict(statistics)
+    whole["layers"] = [_with_rates(layer) for layer in whole["layers"]]
+
+    steady = [t for t in network.timelines if not t.warm_up] or list(network.timelines)
+    slowest = steady[: max(min(_TIMELINE_ROWS // max(len(ranking), 1), _MAX_TIMELINES), 1)]
+    timed = [t for t in steady if (t.layer_ns >= 0).any() and not t.error]
+    typical = sorted(timed, key=lambda t: abs(t.duration_ns - (statistics.p50_ns or 0)))[:1]
+    processes = {source.process.runtime_id: source.process for source in samples.sources.values()}
+    return {
+        **whole,
+        "sampled": len(samples),
+        "weights_hashes": sorted({s.weights_hash for s in samples.setups.values() if s.weights_hash}),
+        "processes": len(processes),
+        "latest_process": asdict(list(processes.values())[-1]),
+        "windows": _windows(samples, charted),
+        "shapes": _shapes(samples, charted),
+        "typical": next(describe(network, typical), None),
+        "slowest": list(describe(network, slowest)),
+    }
+
+
+def _with_rates(layer: dict[str, Any]) -> dict[str, Any]:
+    per_second = layer["count"] * 1e9 / layer["total_ns"] if layer["total_ns"] else None
+    return layer | {
+        f"{name}_per_second": None if None in (layer[name], per_second) else round(layer[name] * per_second)
+        for name in ("flops", "bytes")
+    }
+
+
+def _windows(samples: Samples, charted: Sequence[_Key]) -> dict[str, Any] | None:
+    """Columns with one entry a window: the whole inference, then each layer's distribution."""
+    if not len(samples):
+        return None
+    edges = window_edges(len(samples))
+    firsts = samples[edges[:-1]]
+    p50_ns, p90_ns = _quantiles(samples.column("duration_ns")[:, None], edges)
+    layer_p50_ns, layer_p90_ns = _quantiles(_layer_ns(samples, charted), edges)
+    counts = sums(samples.column("count"), edges).clip(1)
+    dated = all(source.wall_clock for source in samples.sources.values())
+    return {
+        "first_inference": firsts.column("position").tolist(),
+        "last_inference": samples.column("position")[edges[1:] - 1].tolist(),
+        "unix_ns": firsts.column("time_ns").tolist() if dated else None,
+        "p50_ns": p50_ns[0],
+        "p90_ns": p90_ns[0],
+        "mean_wait_ns": np.rint(sums(samples.column("waited_ns"), edges) / counts).tolist(),
+        "layers": [
+            {"name": name, "backend": backend, "p50_ns": p50, "p90_ns": p90}
+            for (name, backend), p50, p90 in zip(charted, layer_p50_ns, layer_p90_ns, strict=True)
+            if any(value is not None for value in p50)
+        ],
+    }
+
+
+def _shapes(samples: Samples, charted: Sequence[_Key]) -> list[dict[str, Any]]:
+    """The commonest input shapes, each with figures of its own, from the samples alone."""
+    setups: dict[str, list[int]] = {}
+    for setup_id in samples.setup_ids():
+        setups.setdefault(samples.setups[setup_id].shape_text, []).append(setup_id)
+    if len(setups) < 2:
+        return []
+    shapes = []
+    for shape, ids in list(setups.items())[:MAX_SHAPES]:
+        mine = samples.having("setup", ids)
+        rows = {(r.name, r.backend): r for i in ids for r in samples.setups[i].rows}
+        keys = [key for key in charted if key in rows]
+        layers = []
+        for key, times_ns in zip(keys, _layer_ns(mine, keys).T, strict=True):
+            times_ns = times_ns[~np.isnan(times_ns)]
+            p50_ns, p99_ns = map(round, np.quantile(times_ns, [0.5, 0.99]).tolist())
+            figures = {"count": len(times_ns), "total_ns": round(times_ns.sum(dtype=float))}
+            layers.append(_with_rates(asdict(rows[key]) | figures) | {"p50_ns": p50_ns, "p99_ns": p99_ns})
+        shapes.append(
+            {"shape": shape, "sampled": len(mine), "layers": layers, "windows": _windows(mine, keys)}
+        )
+    return shapes
+
+
+def _layer_ns(samples: Samples, keys: Sequence[_Key]) -> np.ndarray:
+    """[samples, keys], NaN where an inference had no such row."""
+    columns = {key: column for column, key in enumerate(keys)}
+    times_ns = np.full((len(samples), len(keys) + 1), np.nan, np.float32)
+    for setup_id in samples.setup_ids():
+        (mine,) = np.nonzero(samples.column("setup") == setup_id)
+        places = [columns.get((row.name, row.backend), -1) for row in samples.setups[setup_id].rows]
+        times_ns[np.ix_(mine, places)] = samples[mine].layer_ns()
+    return times_ns[:, :-1]
+
+
+def _quantiles(times_ns: np.ndarray, edges: Column) -> list[list[list[int | None]]]:
+    """[median and 90th percentile, columns, windows], leaving NaN out."""
+    levels = []
+    for part in np.split(times_ns, edges[1:-1]):
+        known = (~np.isnan(part)).sum(axis=0)
+        ranks = (known * np.array([[0.5], [0.9]])).astype(np.int64).clip(0, len(part) - 1)
+        levels.append(np.take_along_axis(np.sort(part, axis=0), ranks, axis=0))
+    return [
+        [[round(ns) if ns >= 0 else None for ns in column] for column in quantile]
+        for quantile in np.stack(levels, axis=-1).tolist()
+    ]
+
+
+def _profiler(snapshot: Snapshot) -> dict[str, Any]:
+    """What looking cost, and what was lost on the way."""
+    networks = [network.statistics for network in snapshot.networks]
+    return {
+        "dropped": snapshot.dropped,
+        "forgotten_networks": snapshot.forgotten_networks,
+        "inference_ns": sum(network.total_ns or 0 for network in networks),
+        "background_cpu_ns": snapshot.profiler_cpu_ns,
+        "stamps": sum(n.inferences + sum(layer.measured for layer in n.layers) for n in networks),
+        # Timed here and now, through Python: more than a stamp costs in compiled code.
+        "stamp_ns": round(min(timeit.repeat(now_ns, number=200, repeat=5)) / 200 * 1e9),
+    }

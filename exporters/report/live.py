@@ -1,0 +1,84 @@
+"""A collector's own dashboard: the report as a live page, and the JSON that commands read."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ...pipe.model import Batch
+from ..analysis import exchange
+from ..analysis.activity import Activity
+from ..analysis.explanation import explanation, found_inferences
+from ..analysis.history import History, Snapshot
+from ..analysis.timelines import Wanted
+from .document import document
+from .page import render_html
+
+if TYPE_CHECKING:
+    from ..server import Route
+
+_REST = 4
+"""An answer is reused for this many times as long as it took, so that viewers cannot swamp us."""
+
+_Query = Mapping[str, str]
+
+
+class LiveViews:
+    """A sink, and the pages that show what it has seen."""
+
+    def __init__(self) -> None:
+        self._history, self._activity = History(), Activity()
+        self._report = _Rested(self._history, document)
+        self._explanation = _Rested(self._history, explanation)
+        self._samples = _Rested(self._history, _samples)
+
+    def write(self, batch: Batch) -> None:
+        self._history.write(batch)
+        self._activity.write(batch)
+
+    def close(self) -> None:
+        """The pages stay readable."""
+
+    def routes(self) -> dict[str, "Route"]:
+        return {
+            "/": self._page,
+            "/report.json": lambda _: _json(self._report.get()),
+            "/explain.json": self._explain,
+            "/profile.json": lambda _: _json(self._samples.get()),
+            "/top.json": lambda query: _json(self._activity.read(query.get("open"))),
+        }
+
+    def _page(self, _: _Query) -> tuple[str, bytes]:
+        return "text/html; charset=utf-8", render_html(self._report.get(), "Collector", live=True)
+
+    def _explain(self, query: _Query) -> tuple[str, bytes]:
+        answer = self._explanation.get()
+        if "trace" in query:
+            snapshot = self._history.snapshot(Wanted.parse(query["trace"]))
+            answer = answer | {"inferences": found_inferences(snapshot)}
+        return _json(answer)
+
+
+class _Rested:
+    def __init__(self, history: History, view: Callable[[Snapshot], dict[str, Any]]) -> None:
+        self._history, self._view = history, view
+        self._lock = threading.Lock()
+        self._answer: dict[str, Any] = {}
+        self._stale_at = 0.0
+
+    def get(self) -> dict[str, Any]:
+        with self._lock:
+            if time.monotonic() >= self._stale_at:
+                began = time.thread_time()
+                self._answer = self._view(self._history.snapshot())
+                self._stale_at = time.monotonic() + _REST * (time.thread_time() - began)
+            return self._answer
+
+
+def _samples(snapshot: Snapshot) -> dict[str, Any]:
+    return {"samples": {n.name: exchange.to_json(n.samples) for n in snapshot.networks}}
+
+
+def _json(value: dict[str, Any]) -> tuple[str, bytes]:
+    return "application/json", json.dumps(value, separators=(",", ":")).encode()

@@ -1,0 +1,39 @@
+"""The layers of a report as CSV."""
+
+import csv
+import io
+from typing import Any
+
+from ...text import printable
+
+_FIGURES = (
+    "count",
+    "total_ns",
+    "p50_ns",
+    "p99_ns",
+    "flops",
+    "bytes",
+    "flops_per_second",
+    "bytes_per_second",
+)
+_FORMULA_STARTS = tuple("=+-@＝＋－＠")  # noqa: RUF001 - some locales take the wide forms too
+
+
+def render_csv(report: dict[str, Any]) -> bytes:
+    """One row a layer. What was not measured is empty. The mark in front tells Excel it is UTF-8."""
+    text = io.StringIO()
+    # With every name quoted, a spreadsheet that splits at semicolons still sees one cell.
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(["network", "layer", "op", "backend", *_FIGURES, "fallback"])
+    for network in report["networks"]:
+        for layer in network["layers"]:
+            names = network["name"], layer["name"], layer["op"] or "", layer["backend"]
+            reasons = "; ".join(f"{f['backend']}: {f['reason']}" for f in layer["fallbacks"])
+            writer.writerow([*map(_cell, names), *(layer[key] for key in _FIGURES), _cell(reasons)])
+    return text.getvalue().encode("utf-8-sig")
+
+
+def _cell(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
