@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -12,7 +12,7 @@ from rich.text import Text
 from ..text import UNMEASURED, counted, duration, listed, printable
 
 if TYPE_CHECKING:
-    from ..pipe.statistics import NetworkStatistics, Statistics
+    from ..pipe.statistics import Statistics
 
 _BAR_CELLS = 8
 _BAR_FROM_WIDTH = 100
@@ -54,8 +54,13 @@ def bar(fraction: float) -> str:
 
 def print_statistics(statistics: "Statistics", output: Console | None = None) -> None:
     """A table for each network, its layers in the order in which they run."""
+    print_report(statistics.to_json(), output)
+
+
+def print_report(report: dict[str, Any], output: Console | None = None) -> None:
+    """The same, from the JSON of `run` or `report`."""
     output = output or console()
-    networks = statistics.networks()
+    networks = report["networks"]
     if not networks:
         output.print("No inference was recorded.")
     for network in networks:
@@ -65,46 +70,46 @@ def print_statistics(statistics: "Statistics", output: Console | None = None) ->
         output.print(_layers(network, bars=output.is_terminal and output.width >= _BAR_FROM_WIDTH))
         for note in _notes(network):
             output.print(Text(printable(note), "yellow"))
-    if statistics.dropped_inferences:
-        lost = counted(statistics.dropped_inferences, "inference")
+    if report["dropped_inferences"]:
+        lost = counted(report["dropped_inferences"], "inference")
         output.print(Text(f"Dropped on the way, and not counted above: {lost}.", "yellow"))
 
 
-def _heading(network: "NetworkStatistics") -> Text:
-    failed = f" ({network.failures:,} failed)" if network.failures else ""
+def _heading(network: dict[str, Any]) -> Text:
+    failed = f" ({network['failures']:,} failed)" if network["failures"] else ""
     return Text.assemble(
-        (printable(network.name), "bold"),
-        f": {counted(network.inferences, 'inference')}{failed}, ",
-        f"p50 {duration(network.p50_ns)}, p99 {duration(network.p99_ns)}",
+        (printable(network["name"]), "bold"),
+        f": {counted(network['inferences'], 'inference')}{failed}, ",
+        f"p50 {duration(network['p50_ns'])}, p99 {duration(network['p99_ns'])}",
     )
 
 
-def _layers(network: "NetworkStatistics", bars: bool) -> Table:
-    totals_ns = [layer.total_ns or 0 for layer in network.layers]
-    whole_ns = sum(totals_ns) + (network.remainder_ns or 0)
+def _layers(network: dict[str, Any], bars: bool) -> Table:
+    totals_ns = [layer["total_ns"] or 0 for layer in network["layers"]]
+    whole_ns = sum(totals_ns) + (network["remainder_ns"] or 0)
     largest_ns = max([*totals_ns, 1])
 
     def share(total_ns: int | None) -> str:
         return f"{total_ns / whole_ns:.1%}" if total_ns is not None and whole_ns else UNMEASURED
 
     table = plain_table(["Layer", "Op", "Backend"], ["p50", "p99", "Share"] + [""] * bars)
-    for layer, total_ns in zip(network.layers, totals_ns, strict=True):
-        backend = layer.backend + "*" * bool(layer.fallbacks)
-        times = duration(layer.p50_ns), duration(layer.p99_ns), share(layer.total_ns)
-        row = cells([layer.name, layer.op or UNMEASURED, backend, *times])
+    for layer, total_ns in zip(network["layers"], totals_ns, strict=True):
+        backend = layer["backend"] + "*" * bool(layer["fallbacks"])
+        times = duration(layer["p50_ns"]), duration(layer["p99_ns"]), share(layer["total_ns"])
+        row = cells([layer["name"], layer["op"] or UNMEASURED, backend, *times])
         table.add_row(*row, *[Text(bar(total_ns / largest_ns), "cyan")] * bars)
-    table.add_row("(outside layers)", "", "", "", "", share(network.remainder_ns), style="dim")
+    table.add_row("(outside layers)", "", "", "", "", share(network["remainder_ns"]), style="dim")
     return table
 
 
-def _notes(network: "NetworkStatistics") -> Iterable[str]:
+def _notes(network: dict[str, Any]) -> Iterable[str]:
     declined = defaultdict(list)
-    for layer in network.layers:
-        for fallback in layer.fallbacks:
-            declined[fallback].append(layer.name)
-    for fallback, names in declined.items():
-        yield f"* {fallback.backend} declined {listed(names)}: {fallback.reason}"
-    count = sum(layer.count for layer in network.layers)
-    measured = sum(layer.measured for layer in network.layers)
+    for layer in network["layers"]:
+        for fallback in layer["fallbacks"]:
+            declined[fallback["backend"], fallback["reason"]].append(layer["name"])
+    for (backend, reason), names in declined.items():
+        yield f"* {backend} declined {listed(names)}: {reason}"
+    count = sum(layer["count"] for layer in network["layers"])
+    measured = sum(layer["measured"] for layer in network["layers"])
     if 0 < measured < count:
         yield f"Layer times come from a sample: {measured / count:.1%} of executions."

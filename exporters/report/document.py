@@ -53,7 +53,9 @@ def _network(network: NetworkHistory, blamed: set[tuple[str, str]]) -> dict[str,
     return {
         **whole,
         "sampled": len(samples),
-        "weights_hashes": sorted({s.weights_hash for s in samples.setups.values() if s.weights_hash}),
+        "weights_hashes": sorted(
+            {s.weights_hash for s in samples.setups.values() if s.weights_hash}
+        ),
         "processes": len(processes),
         "latest_process": asdict(list(processes.values())[-1]),
         "windows": _windows(samples, charted),
@@ -66,7 +68,9 @@ def _network(network: NetworkHistory, blamed: set[tuple[str, str]]) -> dict[str,
 def _with_rates(layer: dict[str, Any]) -> dict[str, Any]:
     per_second = layer["count"] * 1e9 / layer["total_ns"] if layer["total_ns"] else None
     return layer | {
-        f"{name}_per_second": None if None in (layer[name], per_second) else round(layer[name] * per_second)
+        f"{name}_per_second": None
+        if None in (layer[name], per_second)
+        else round(layer[name] * per_second)
         for name in ("flops", "bytes")
     }
 
@@ -113,9 +117,16 @@ def _shapes(samples: Samples, charted: Sequence[_Key]) -> list[dict[str, Any]]:
             times_ns = times_ns[~np.isnan(times_ns)]
             p50_ns, p99_ns = map(round, np.quantile(times_ns, [0.5, 0.99]).tolist())
             figures = {"count": len(times_ns), "total_ns": round(times_ns.sum(dtype=float))}
-            layers.append(_with_rates(asdict(rows[key]) | figures) | {"p50_ns": p50_ns, "p99_ns": p99_ns})
+            layers.append(
+                _with_rates(asdict(rows[key]) | figures) | {"p50_ns": p50_ns, "p99_ns": p99_ns}
+            )
         shapes.append(
-            {"shape": shape, "sampled": len(mine), "layers": layers, "windows": _windows(mine, keys)}
+            {
+                "shape": shape,
+                "sampled": len(mine),
+                "layers": layers,
+                "windows": _windows(mine, keys),
+            }
         )
     return shapes
 

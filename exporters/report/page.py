@@ -20,7 +20,9 @@ def render_html(report: dict[str, Any], title: str, live: bool = False) -> bytes
     # Users' text reaches the page only here, and with no "<" it cannot end the element.
     data = json.dumps({"title": title, "live": live, "report": report}, separators=(",", ":"))
     parts = {"policy": policy, "style": style, "script": script}
-    return Template(_asset("page.html")).substitute(parts, data=data.replace("<", r"\u003c")).encode()
+    return (
+        Template(_asset("page.html")).substitute(parts, data=data.replace("<", r"\u003c")).encode()
+    )
 
 
 def _asset(name: str) -> str:

@@ -1,0 +1,114 @@
+"""`layertap diff`: two runs side by side, and a gate for CI."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..errors import CaptureError
+from ..text import UNMEASURED, duration, listed, printable
+from . import sources
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from ..exporters.analysis.samples import Samples
+
+GATE_FAILED = 3
+
+
+def diff(
+    before: Annotated[str, typer.Argument(metavar="A", help=f"The baseline. {sources.HELP}")],
+    after: Annotated[str, typer.Argument(metavar="B", help="What to compare with it.")],
+    fail_above: Annotated[
+        str | None,
+        typer.Option(metavar="PERCENT", help="Exit with 3 if B is surely this much slower: 5%."),
+    ] = None,
+    rows: Annotated[
+        int,
+        typer.Option(metavar="N", min=0, help="Show the N layers that changed most; 0 for all."),
+    ] = 15,
+    as_json: sources.AsJson = False,
+) -> None:
+    """Compare two runs, layer by layer."""
+    limit = None if fail_above is None else _share(fail_above)
+
+    from ..exporters.analysis.diff import diff as compare
+    from .findings import print_findings
+    from .table import console
+
+    answer = compare(_samples(before), _samples(after))
+    if as_json:
+        sources.print_json(answer)
+    else:
+        output = console()
+        print_findings(answer["findings"], output)
+        if not answer["findings"]:
+            output.print("Nothing changed beyond noise.\n", style="green")
+        for network in answer["networks"]:
+            _print_network(network, rows, output)
+        for side, names in (("A", answer["removed_networks"]), ("B", answer["added_networks"])):
+            if names:
+                output.print(printable(f"Only in {side}: {listed(names, 10)}"))
+
+    worst = max(answer["networks"], key=lambda network: network["sure_slowdown"])
+    if limit is not None and worst["sure_slowdown"] > limit:
+        verdict = f"{worst['name']} is {worst['sure_slowdown']:.1%} slower"
+        typer.echo(printable(f"{verdict}, and the limit is {100 * limit:g}%"), err=True)
+        raise typer.Exit(GATE_FAILED)
+
+
+def _share(text: str) -> float:
+    found = re.fullmatch(r"\+?(\d+(?:[.,]\d*)?|\.\d+)\s*(%?)", text.strip())
+    percent = float(found[1].replace(",", ".")) if found else 0
+    # A bare 0.05 may mean 5% or a hundredth of that.
+    if not found or (0 < percent < 1 and not found[2]):
+        raise typer.BadParameter(
+            f"{text!r} is not a percentage, such as 5%", param_hint="--fail-above"
+        )
+    return percent / 100
+
+
+def _samples(source: str) -> "dict[str, Samples]":
+    from ..exporters.analysis.exchange import from_json
+
+    if sources.is_url(source):
+        sent = sources.ask(source, "profile.json", "samples")["samples"]
+        found = {name: from_json(samples) for name, samples in sent.items()}
+    else:
+        found = {network.name: network.samples for network in sources.read_history(source).networks}
+    if not any(map(len, found.values())):
+        raise CaptureError(f"{source} has no timed inference to compare")
+    return {name: samples for name, samples in found.items() if len(samples)}
+
+
+def _print_network(network: dict[str, Any], rows: int, output: "Console") -> None:
+    from .findings import signed
+    from .table import cells, plain_table
+
+    def change(entry: dict[str, Any]) -> list[str]:
+        margin_ns = entry["interval_ns"] and entry["interval_ns"][1] - entry["delta_ns"]
+        margin = UNMEASURED if margin_ns is None else f"±{duration(margin_ns)}"
+        times = duration(entry["before_ns"]), duration(entry["after_ns"])
+        return [*times, signed(entry["delta_ns"]), margin]
+
+    old, new, delta, margin = change(network)
+    spread = f" {margin}" if network["interval_ns"] else ""
+    ratio = network["delta_ns"] / network["before_ns"]
+    heading = f"{network['name']}: median {old} to {new} ({ratio:+.1%}, {delta}{spread})"
+    output.print(printable(heading), style="bold")
+
+    layers = network["layers"]
+    largest = sorted(layers, key=lambda layer: -abs(layer["delta_ns"]))[: rows or None]
+    table = plain_table(["Layer", "Backend"], ["A", "B", "Change", "95%"])
+    for layer in sorted(largest, key=lambda layer: -layer["delta_ns"]):
+        backends = layer["previous_backend"] or "new", layer["backend"] or "gone"
+        low_ns, high_ns = layer["interval_ns"] or (0, 0)
+        row = [layer["name"], " > ".join(dict.fromkeys(backends)), *change(layer)]
+        table.add_row(*cells(row), style="dim" if low_ns <= 0 <= high_ns else None)
+    output.print(table)
+    if len(layers) > len(largest):
+        output.print(f"{len(layers) - len(largest):,} more changed less; --rows 0 shows all.")
+    for verb in ("added", "removed"):
+        if network[verb]:
+            output.print(printable(f"{verb.capitalize()}: {listed(network[verb], 10)}"))

@@ -1,0 +1,47 @@
+"""`layertap explain`: what changed, when, and why."""
+
+from typing import Annotated
+
+import typer
+
+from ..errors import CaptureError
+from . import sources
+
+
+def explain(
+    capture: sources.Capture,
+    trace: Annotated[
+        str | None,
+        typer.Option(
+            "--trace",
+            "--trace-id",
+            metavar="ID",
+            help="Show one inference, by its trace id or its number.",
+        ),
+    ] = None,
+    as_json: sources.AsJson = False,
+) -> None:
+    """Find what got slower, since when, and why."""
+    from ..exporters.analysis.explanation import explanation, found_inferences
+    from ..exporters.analysis.timelines import Wanted
+    from .findings import print_explanation, print_inference
+    from .table import console
+
+    wanted = None if trace is None else Wanted.parse(trace)
+    if live := sources.is_url(capture):
+        answer = sources.ask(capture, "explain.json", "findings", {"trace": trace} if trace else {})
+    else:
+        snapshot = sources.read_history(capture, wanted)
+        answer = explanation(snapshot)
+        answer |= {"inferences": found_inferences(snapshot)} if wanted else {}
+    if wanted and not answer["inferences"]:
+        hint = "; a collector keeps only recent and slow ones, but its recordings have all" * live
+        raise CaptureError(f"{capture} has no inference {trace}{hint}")
+
+    if as_json:
+        sources.print_json(answer)
+    elif wanted:
+        for inference in answer["inferences"]:
+            print_inference(inference, console())
+    else:
+        print_explanation(answer, console())

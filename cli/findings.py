@@ -1,0 +1,117 @@
+"""Findings and single inferences, as text for a terminal."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from ..text import UNMEASURED, counted, duration, printable
+from .table import bar, cells, plain_table
+
+MAX_FINDINGS = 10
+_MAX_OUTLIERS = 3
+
+
+def signed(ns: float) -> str:
+    return f"{'+' if ns > 0 else ''}{duration(ns)}"
+
+
+def print_findings(findings: Sequence[dict[str, Any]], output: Console) -> None:
+    for finding in findings[:MAX_FINDINGS]:
+        cost = Text(signed(finding["delta_ns"]), "bold red")
+        where = printable(f" in {finding['network']}{_since(finding)}")
+        output.print(Text.assemble(cost, "  ", (finding["cause"], "bold"), where))
+        _indented(output, finding["summary"])
+        for fact in finding["evidence"]:
+            _indented(output, fact, "dim")
+        output.print()
+    if len(findings) > MAX_FINDINGS:
+        output.print(f"{len(findings) - MAX_FINDINGS:,} more cost less; --json lists them all.\n")
+
+
+def print_explanation(explanation: dict[str, Any], output: Console) -> None:
+    findings, networks = explanation["findings"], explanation["networks"]
+    print_findings(findings, output)
+    if not networks:
+        output.print("No inference was recorded.")
+    for network in networks:
+        name, seen = network["name"], counted(network["inferences"], "inference")
+        if any(finding["network"] == name for finding in findings):
+            verdict = Text(printable(f"{name}: {seen}."))
+        elif network["too_few"]:
+            verdict = Text(printable(f"{name}: too little to tell a change from noise ({seen})."))
+        else:
+            verdict = Text(printable(f"{name}: nothing changed in {seen}."), "green")
+        output.print(verdict)
+        for cost in explanation["standing"]:
+            if cost["network"] == name:
+                _indented(output, f"Not a change, but a cost: {cost['summary']}", "yellow")
+        for outlier in network["outliers"][:_MAX_OUTLIERS]:
+            _indented(output, _took(outlier))
+        if network["outliers"]:
+            first = network["outliers"][0]["inference"]
+            _indented(output, f"For a whole timeline: layertap explain --trace {first} ...", "dim")
+    if dropped := explanation["dropped_inferences"]:
+        output.print(Text(f"Dropped on the way: {counted(dropped, 'inference')}.", "yellow"))
+
+
+def print_inference(inference: dict[str, Any], output: Console) -> None:
+    """Layer by layer, beside what each usually takes."""
+    output.print(Text(printable(f"{inference['network']}: {_took(inference)}"), "bold"))
+    facts = {
+        "Trace": inference["trace_id"],
+        "Began": inference["unix_ns"] and _moment(inference["unix_ns"]),
+        "Process": inference["process"],
+        "Input": inference["shape"],
+        "Waited": inference["wait_ns"] and duration(inference["wait_ns"]),
+        "CPU time": inference["cpu_ns"] and duration(inference["cpu_ns"]),
+        "Failed": inference["error"],
+        "Warm-up": inference["warm_up"] and "yes",
+        "Layers": not inference["layers"] and "not timed",
+    }
+    for name, value in facts.items():
+        if value:
+            _indented(output, f"{name:9}{value}")
+    table = plain_table(["Layer", "Backend"], ["Start", "Took", "Usual", "Excess", ""])
+    longest_ns = max((layer["duration_ns"] for layer in inference["layers"]), default=0) or 1
+    for layer in inference["layers"]:
+        start_ns, ns, usual_ns = layer["start_ns"], layer["duration_ns"], layer["usual_ns"]
+        excess = UNMEASURED if usual_ns is None else signed(ns - usual_ns)
+        times = *map(duration, (start_ns, ns, usual_ns)), excess, bar(ns / longest_ns)
+        style = "red" if layer["name"] == inference["held_up_in"] else None
+        table.add_row(*cells([layer["name"], layer["backend"], *times]), style=style)
+    if table.rows:
+        output.print(table)
+
+
+def _took(inference: dict[str, Any]) -> str:
+    text = f"Inference {inference['inference']:,} took {duration(inference['latency_ns'])}"
+    if inference["usual_ns"] is not None:
+        text += f" (usually {duration(inference['usual_ns'])})"
+    if inference["held_up_in"] is not None:
+        text += f", held up in {inference['held_up_in']}"
+    cpu_ns, busy_ns = inference["cpu_ns"], inference["latency_ns"] - (inference["wait_ns"] or 0)
+    if busy_ns < inference["latency_ns"] / 2:
+        text += ", mostly waiting for its turn"
+    elif cpu_ns is not None and cpu_ns < busy_ns * 2 / 3:
+        text += " while off the CPU" if inference["held_up_in"] else ", much of it off the CPU"
+    return f"{text}."
+
+
+def _since(finding: dict[str, Any]) -> str:
+    onset, ended, at = (finding[k] for k in ("onset_inference", "ended_inference", "onset_unix_ns"))
+    if onset is None:
+        return ""
+    span = f", from inference {onset:,} to {ended:,}" if ended else f", since inference {onset:,}"
+    return f"{span} ({_moment(at)})" if at else span
+
+
+def _moment(unix_ns: int) -> str:
+    return f"{datetime.fromtimestamp(unix_ns / 1e9).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def _indented(output: Console, text: str, style: str = "") -> None:
+    output.print(Padding.indent(Text(printable(text), style), 2))

@@ -1,0 +1,46 @@
+"""Reads single keys from the terminal."""
+
+import contextlib
+import os
+import re
+import select
+import signal
+import sys
+import termios
+import tty
+from collections.abc import Callable, Iterator
+
+_KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Za-z~]|.", re.DOTALL)
+_NAMES = {
+    **{f"\x1b{lead}{code}": name
+       for lead in "[O"
+       for code, name in {"A": "up", "B": "down", "C": "open", "D": "back", "H": "home", "F": "end"}.items()},
+    "\x1b[1~": "home", "\x1b[4~": "end", "\x1b[5~": "page up", "\x1b[6~": "page down",
+    "k": "up", "j": "down", "l": "open", "h": "back", "g": "home", "G": "end",
+    "\n": "open", "\r": "open", "\x1b": "back", "\x7f": "back", "\x04": "q",
+}  # fmt: skip
+
+
+@contextlib.contextmanager
+def keyboard() -> Iterator[Callable[[float], list[str]]]:
+    """Gives a function that waits so many seconds for keys, and names them.
+
+    The terminal is put back as it was, also after Ctrl-C or SIGTERM.
+    """
+    descriptor = sys.stdin.fileno()
+
+    def read(seconds: float) -> list[str]:
+        if not select.select([descriptor], [], [], seconds)[0]:
+            return []
+        typed = os.read(descriptor, 1024).decode(errors="ignore") or "q"
+        return [_NAMES.get(key, key) for key in _KEY.findall(typed)]
+
+    settings = termios.tcgetattr(descriptor)
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        tty.setcbreak(descriptor)
+        with contextlib.suppress(KeyboardInterrupt):
+            yield read
+    finally:
+        termios.tcsetattr(descriptor, termios.TCSADRAIN, settings)
+        signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,50 @@
+"""`layertap report`: what each layer cost, as a table, JSON, CSV or a page."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..text import printable
+from . import sources
+from .files import replacing
+
+
+def report(
+    capture: sources.Capture,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page that needs no network.")
+    ] = None,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the layers for a spreadsheet.")
+    ] = None,
+    as_json: sources.AsJson = False,
+) -> None:
+    """Show what each layer cost."""
+    if html and csv and html.resolve() == csv.resolve():
+        raise typer.BadParameter("--html and --csv name the same file")
+
+    from ..exporters.report.document import document
+    from ..exporters.report.page import render_html
+    from ..exporters.report.spreadsheet import render_csv
+    from .table import print_report
+
+    answer: dict[str, Any]
+    if sources.is_url(capture):
+        answer, title = sources.ask(capture, "report.json", "profiler"), capture
+    else:
+        answer, title = document(sources.read_history(capture)), Path(capture).resolve().name
+    if html:
+        _write(html, render_html(answer, title), capture)
+    if csv:
+        _write(csv, render_csv(answer), capture)
+    if as_json:
+        sources.print_json(answer)
+    elif not html and not csv:
+        print_report(answer)
+
+
+def _write(path: Path, content: bytes, capture: str) -> None:
+    with replacing(path, Path(capture)) as draft:
+        draft.write_bytes(content)
+    typer.echo(printable(f"Wrote {path}"), err=True)

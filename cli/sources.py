@@ -1,0 +1,73 @@
+"""Where the investigating commands get their data: a capture, or a running collector."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import urlencode, urlsplit
+
+import typer
+
+from ..errors import CaptureError
+
+if TYPE_CHECKING:
+    from ..exporters.analysis.history import Snapshot
+    from ..exporters.analysis.timelines import Wanted
+
+HELP = "A capture file, a recorded folder, or a collector's URL."
+Capture = Annotated[str, typer.Argument(metavar="CAPTURE", help=HELP)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+
+MAX_ANSWER_BYTES = 256 << 20
+
+
+def is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
+
+
+def read_history(capture: str, wanted: "Wanted | None" = None) -> "Snapshot":
+    from ..exporters.analysis.history import History
+    from ..pipe import read_capture
+
+    history = History(wanted)
+    for batch in read_capture(Path(capture)):
+        history.write(batch)
+    return history.snapshot()
+
+
+def ask(
+    url: str, route: str, key: str, query: Mapping[str, str] | None = None, seconds: float = 60
+) -> dict[str, Any]:
+    """A collector's JSON at `route`. It must have `key`: another program may own the port."""
+    from http.client import HTTPConnection, HTTPException, HTTPSConnection
+
+    # Not urllib, which would take a loopback address to a proxy, and follow redirects.
+    try:
+        parts = urlsplit(url)
+        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        connection = kind(parts.hostname or "", parts.port, timeout=seconds)
+        folder = parts.path.removesuffix("/metrics").rstrip("/")
+        try:
+            connection.request("GET", f"{folder}/{route}?{urlencode(query or {})}")
+            response = connection.getresponse()
+            body = response.read(MAX_ANSWER_BYTES + 1)
+        finally:
+            connection.close()
+    except (OSError, HTTPException, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise CaptureError(f"no collector answers at {url}: {reason}") from error
+    if len(body) > MAX_ANSWER_BYTES:
+        raise CaptureError(f"{url} answered with more than {MAX_ANSWER_BYTES >> 20} MiB")
+    if response.status != 200:
+        raise CaptureError(f"{url} answered {response.status} {response.reason} for /{route}")
+    try:
+        answer = json.loads(body)
+    except (ValueError, RecursionError):
+        answer = None
+    if not isinstance(answer, dict) or key not in answer:
+        raise CaptureError(f"{url} is not a layertap collector")
+    return answer
+
+
+def print_json(value: dict[str, Any]) -> None:
+    typer.echo(json.dumps(value, indent=2))

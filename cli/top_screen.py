@@ -1,0 +1,207 @@
+"""The screens of `layertap top`: activity and keys in, something to print out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ..text import UNMEASURED, duration, printable
+
+Entry = dict[str, Any]
+
+_BLOCKS = "▁▂▃▄▅▆▇█"
+_CHROME_LINES = 5
+_KEYS = "↑↓ move  enter open  ← back  s sort  r reverse  q quit"
+
+
+@dataclass(frozen=True, slots=True)
+class _Column:
+    key: str
+    title: str
+    width: int
+    write: Callable[[Any], str] | None = None
+    """Only a figure has one."""
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}"
+
+
+_BUSY = _Column("busy", "Busy", 7, _percent)
+_RATE = _Column("rate", "Runs/s", 8, _rate)
+_MEAN = _Column("mean_ns", "Mean", 8, duration)
+_FAILED = _Column("failures", "Failed", 7, "{:,}".format)
+_COLUMNS = (
+    (_Column("name", "Process", 0), _Column("pid", "PID", 7, str), _RATE, _BUSY, _FAILED),
+    (_Column("name", "Network", 0), _RATE, _MEAN, _BUSY, _FAILED),
+    (
+        _Column("name", "Layer", 0),
+        _Column("op", "Op", 10),
+        _Column("backend", "Backend", 8),
+        _MEAN,
+        _Column("share", "Share", 7, _percent),
+    ),
+)
+_TRENDS = (("rates", "Runs/s"), ("means_ns", "Mean"), ("means_ns", "Mean"))
+
+
+@dataclass(slots=True)
+class Screen:
+    """Where the user is: at the processes, or inside a process, a network or a layer."""
+
+    source: str
+    path: list[str] = field(default_factory=list)
+    """The ids of what has been opened."""
+    chosen: str | None = None
+    sorts: list[str] = field(default_factory=lambda: ["busy", "busy", "share"])
+    reverse: bool = False
+
+    @property
+    def network(self) -> str | None:
+        """The network whose layers are needed."""
+        return self.path[1] if len(self.path) > 1 else None
+
+    def press(self, key: str, activity: Entry) -> None:
+        entries, level = self._locate(activity)[1], len(self.path)
+        steps = {"up": -1, "down": 1, "page up": -10, "page down": 10}
+        steps |= {"home": -len(entries), "end": len(entries)}
+        if key == "back" and self.path:
+            self.chosen = self.path.pop()
+        elif key == "r":
+            self.reverse = not self.reverse
+        elif key == "s" and level < len(_COLUMNS):
+            keys = [column.key for column in _COLUMNS[level]]
+            self.sorts[level] = keys[(keys.index(self.sorts[level]) + 1) % len(keys)]
+        elif key == "open" and entries:
+            self.path.append(entries[self._cursor(entries)]["id"])
+        elif key in steps and entries:
+            place = min(max(self._cursor(entries) + steps[key], 0), len(entries) - 1)
+            self.chosen = entries[place]["id"]
+
+    def render(self, activity: Entry, width: int, height: int | None, problem: str = "") -> Group:
+        """With no `height`, everything is shown, and nothing that takes a keyboard."""
+        trail, entries = self._locate(activity)
+        title = Text.assemble(("layertap top", "bold"), "  ", (printable(self.source), "dim"))
+        if dropped := activity["dropped_inferences"]:
+            title.append(f"  {dropped:,} dropped", "yellow")
+        crumbs = Text(printable(" > ".join(["all", *map(_name, trail)])), "cyan")
+        body: RenderableType
+        if len(trail) == len(_COLUMNS):
+            body = _layer(trail[-1], width)
+        elif entries:
+            body = self._table(entries, width, height and max(height - _CHROME_LINES, 1))
+        else:
+            body = Text("Nothing has run yet. Start a network with --connect or LAYERTAP_ADDRESS.")
+        footer = Text(printable(problem), "red") if problem else Text(_KEYS, "dim")
+        for line in (title, crumbs, footer):
+            line.truncate(width, overflow="ellipsis")
+        return Group(title, crumbs, body, "", footer) if height else Group(crumbs, body, "")
+
+    def _locate(self, activity: Entry) -> tuple[list[Entry], list[Entry]]:
+        """What is open, and what it holds. Whatever has gone meanwhile is closed."""
+        trail: list[Entry] = []
+        entries = [_process(process) for process in activity["processes"]]
+        for opened in self.path:
+            if not (found := [entry for entry in entries if entry["id"] == opened]):
+                break
+            trail += found
+            entries = found[0].get("networks") or [
+                layer | {"id": f"{layer['backend']}/{layer['name']}"}
+                for layer in found[0].get("layers") or ()
+            ]
+        del self.path[len(trail) :]
+        if entries:
+            key = self.sorts[len(trail)]
+            figure = not any(isinstance(entry[key], str) for entry in entries)
+            nothing = 0 if figure else ""
+            entries = sorted(
+                entries, key=lambda e: e[key] or nothing, reverse=figure != self.reverse
+            )
+        return trail, entries
+
+    def _cursor(self, entries: Sequence[Entry]) -> int:
+        return next((i for i, entry in enumerate(entries) if entry["id"] == self.chosen), 0)
+
+    def _table(self, entries: Sequence[Entry], width: int, room: int | None) -> Table:
+        level, cursor = len(self.path), self._cursor(entries)
+        columns, (trend, trend_title) = _COLUMNS[level], _TRENDS[level]
+        spare = width - sum(column.width + 2 for column in columns)
+        longest = max(len(printable(_name(entry))) for entry in entries)
+        name_width = max(min(longest, spare * 2 // 3), 9)
+        seconds = min(spare - name_width, len(entries[0][trend]))
+
+        table = Table(box=None, pad_edge=False, header_style="bold")
+        for column in columns:
+            arrow = "↓↑"[bool(column.write) == self.reverse] * (column.key == self.sorts[level])
+            table.add_column(
+                column.title + arrow,
+                width=column.width or name_width,
+                justify="right" if column.write else "left",
+                no_wrap=True,
+            )
+        if seconds > 0:
+            table.add_column(
+                f"{trend_title}, {seconds} s", width=seconds, no_wrap=True, justify="right"
+            )
+        first = max(min(cursor - room // 2, len(entries) - room), 0) if room else 0
+        for place, entry in list(enumerate(entries))[first : room and first + room]:
+            texts = [
+                UNMEASURED if entry[c.key] is None else (c.write or printable)(entry[c.key])
+                for c in columns[1:]
+            ]
+            name = printable(_name(entry))
+            name = name if len(name) <= name_width else f"…{name[1 - name_width :]}"
+            spark = [Text(sparkline(entry[trend][-seconds:]), "cyan not reverse")] * (seconds > 0)
+            plain = "yellow" if entry.get("fallbacks") else "dim" if entry.get("ended") else None
+            style = "reverse" if room and place == cursor else plain
+            table.add_row(*map(Text, [name, *texts]), *spark, style=style)
+        return table
+
+
+def sparkline(values: Sequence[float | None], lines: int = 1) -> str:
+    """From zero to the highest value, so that noise looks as small as it is. Gaps are blank."""
+    top = max(filter(None, values), default=1)
+    heights = [max(round(value / top * (8 * lines - 1)), 1) if value else 0 for value in values]
+    return "\n".join(
+        "".join(_BLOCKS[min(h - 8 * line, 8) - 1] if h > 8 * line else " " for h in heights)
+        for line in reversed(range(lines))
+    )
+
+
+def _name(entry: Entry) -> str:
+    return str(entry["name"]) + " (ended)" * bool(entry.get("ended"))
+
+
+def _process(process: Entry) -> Entry:
+    networks = process["networks"]
+    return process | {
+        **{key: sum(n[key] for n in networks) for key in ("rate", "busy", "failures")},
+        "rates": [sum(second) for second in zip(*(n["rates"] for n in networks), strict=True)],
+        "ended": all(network["ended"] for network in networks),
+    }
+
+
+def _layer(layer: Entry, width: int) -> Group:
+    mean_ns, means_ns = layer["mean_ns"], layer["means_ns"][-width:]
+    facts = {
+        "Runs as": f"{layer['op'] or 'an unknown op'} on {layer['backend']}",
+        "Declined": "; ".join(f"by {f['backend']}: {f['reason']}" for f in layer["fallbacks"]),
+        "Nodes": ", ".join(layer["sources"]),
+        "Inputs": ", ".join("x".join(map(str, shape)) for shape in layer["input_shapes"]),
+        "Mean": f"{duration(mean_ns)}, {_percent(layer['share'])} of all layers' time",
+        "Compute": mean_ns and layer["flops"] and f"{layer['flops'] / mean_ns:.3g} GFLOP/s",
+        "Memory": mean_ns and layer["bytes"] and f"{layer['bytes'] / mean_ns:.3g} GB/s",
+    }
+    peak = duration(max(filter(None, means_ns), default=None))
+    return Group(
+        *(Text.assemble((f"{k:10}", "dim"), printable(v)) for k, v in facts.items() if v),
+        Text(f"\nMean of each of the last {len(means_ns)} seconds, up to {peak}", "dim"),
+        Text(sparkline(means_ns, lines=6), "cyan"),
+    )
