@@ -5,6 +5,7 @@ inference exported twice is one trace, and an application's `random.seed` repeat
 """
 
 import hashlib
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,14 +31,14 @@ def _hashes(
     process: Process, runs: Inferences, indices: Column | slice, purpose: bytes, count: int
 ) -> Bytes:
     network = ascii((process.runtime_id, runs.plan.network.guid)).encode()
-    key = np.frombuffer(hashlib.blake2s(network, digest_size=8, person=purpose).digest(), np.uint64)
+    key = np.frombuffer(hashlib.blake2s(network, digest_size=8, person=purpose).digest(), "<u8")
     seeds = _mix(key ^ runs.sequence[indices].astype(np.uint64))
     seeds = _mix(seeds ^ runs.start_ns[indices].astype(np.uint64))
     words = _mix(seeds[:, None] + np.arange(count, dtype=np.uint64))
     return words.astype("<u8")[..., None].view(np.uint8)
 
 
-def _mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _mix(words: NDArray[Any]) -> NDArray[Any]:
     """SplitMix64's finaliser: one to one, and every bit depends on every other."""
     words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)

@@ -32,7 +32,7 @@ class Ledger:
             (*network, row.backend, row.device or HOST) for row in rows
         )
         self._fell_back = np.flatnonzero([bool(row.fallbacks) for row in rows])
-        self.fallbacks = Counter(
+        self.fallbacks: Counter[Labels] = Counter(
             (*network, row.layer.op or UNKNOWN, row.fallbacks[0].backend, row.backend)
             for row in rows
             if row.fallbacks

@@ -98,7 +98,7 @@ class Encoder:
         count = size = 0
         layers = self._layer_spans(runs, picks, ids, offset_ns)
         timed = runs.layer_ns[picks.indices] >= 0
-        whole = timed.all(axis=1).tolist()
+        whole = np.asarray(timed.all(axis=1)).tolist()
         template, ends, _ = self._template
         room = MAX_REQUEST_BYTES - len(self._resource) - 100
         for i in range(len(picks)):

@@ -53,7 +53,7 @@ def test_every_panel_is_described_placed_and_follows_the_variables(board):
 
 def test_the_json_fits_grafanas_schema_and_a_misspelling_does_not(tmp_path):
     shutil.copytree(Path(__file__).with_name("schema"), tmp_path, dirs_exist_ok=True)
-    quiet = ["--prefer-offline", "--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
+    quiet = ["--prefer-offline", "--ignore-scripts", "--no-audit", "--no-update-notifier"]
     if subprocess.run([program("npm", "npm"), "install", *quiet], cwd=tmp_path).returncode:
         missing("needs @grafana/schema and typescript, which npm could not install")
     documents = {board.uid: render(board) for board in BOARDS}
