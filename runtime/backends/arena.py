@@ -1,0 +1,57 @@
+"""Packs a stage's buffers into one block, reusing the memory of those that are dead."""
+
+import bisect
+import heapq
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
+
+from .interface import ALIGNMENT
+
+
+class Lifetime(Protocol):
+    """So many bytes, in use from one step to another, both included. It is hashable."""
+
+    size: int
+    first_step: int
+    last_step: int
+
+
+B = TypeVar("B", bound=Lifetime)
+
+
+def rounded_up(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+def plan_arena(buffers: Iterable[B], alignment: int = ALIGNMENT) -> tuple[dict[B, int], int]:
+    """Each buffer's offset, and the size of the whole. Each takes the tightest gap that fits."""
+    offsets: dict[B, int] = {}
+    gaps: list[tuple[int, int]] = []
+    live: list[tuple[int, int, int]] = []
+    total = 0
+    for buffer in sorted(buffers, key=lambda buffer: buffer.first_step):
+        while live and live[0][0] < buffer.first_step:
+            _release(gaps, *heapq.heappop(live)[1:])
+        size = rounded_up(max(1, buffer.size), alignment)
+        fitting = [(end - start, start, end) for start, end in gaps if end - start >= size]
+        if fitting:
+            _, start, end = min(fitting)
+            gaps.remove((start, end))
+            if start + size < end:
+                bisect.insort(gaps, (start + size, end))
+        else:
+            start = gaps.pop()[0] if gaps and gaps[-1][1] == total else total
+            total = start + size
+        offsets[buffer] = start
+        heapq.heappush(live, (buffer.last_step, start, start + size))
+    return offsets, total
+
+
+def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    at = bisect.bisect(gaps, (start, end))
+    if at < len(gaps) and gaps[at][0] == end:
+        end = gaps.pop(at)[1]
+    if at and gaps[at - 1][1] == start:
+        at -= 1
+        start = gaps.pop(at)[0]
+    gaps.insert(at, (start, end))

@@ -1,0 +1,37 @@
+"""Arithmetic on strides, for backends that treat tensors as views."""
+
+import math
+from collections.abc import Sequence
+
+from ..graph import Shape
+
+
+def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
+    """The fewest loops that walk several views together: a size, and a stride for each view."""
+    loops: list[tuple[int, Shape]] = []
+    for size, steps in zip(shape, zip(*strides, strict=True), strict=True):
+        if size == 1:
+            continue
+        if loops and loops[-1][1] == tuple([step * size for step in steps]):
+            size *= loops.pop()[0]
+        loops.append((size, steps))
+    return loops
+
+
+def reshape_strides(shape: Shape, strides: Shape, wanted: Shape, unit: int = 1) -> Shape | None:
+    """Strides that show the same elements, of which there are some, in another shape.
+
+    None if that needs a copy. `unit` is the stride of neighbouring elements.
+    """
+    if math.prod(wanted) != math.prod(shape):
+        raise ValueError(f"{shape} cannot be reshaped to {wanted}")
+    runs = merged_axes(shape, [strides])
+    found, left, stride = [], 1, unit
+    for size in reversed(wanted):
+        if left == 1 and size != 1:
+            left, (stride,) = runs.pop()
+        if left % size:
+            return None
+        found.append(stride)
+        left, stride = left // size, stride * size
+    return tuple(reversed(found))
