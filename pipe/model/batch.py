@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 
 import numpy as np
@@ -93,6 +93,12 @@ class Inferences:
     def duration_ns(self) -> Column:
         """Time spent computing, without the wait."""
         return self.end_ns - self.start_ns
+
+    def between(self, start: int, stop: int) -> "Inferences":
+        """Some of these inferences, without a copy."""
+        columns = {each.name: getattr(self, each.name)[start:stop] for each in fields(self)[1:-1]}
+        errors = {i - start: name for i, name in self.errors.items() if start <= i < stop}
+        return Inferences(self.plan, **columns, errors=errors)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

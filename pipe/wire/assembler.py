@@ -1,0 +1,213 @@
+"""Gathers executions into whole inferences, and inferences into columns."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from ...errors import ProtocolError
+from ..model import NOT_MEASURED, Column, Inferences, Plan
+from .messages import END, START
+from .strings import unescape
+from .structure_reader import OwnStructure, Structure
+
+Value = TypeVar("Value")
+
+MAX_UNFINISHED = 4096
+"""Events without a link, executions without an end, and inferences likewise: so many of each."""
+MAX_WAITING_ROWS = 1 << 20
+INFERENCE, EXECUTION, WORKLOAD, STARTED, ENDED = range(5)
+"""The columns of a row, which is one execution."""
+UNKNOWN = -1
+
+
+def remember(table: dict[int, Value], guid: int, value: Value) -> None:
+    """What waits for a packet that was lost would wait for ever, so the older half makes way."""
+    table[guid] = value
+    if len(table) > MAX_UNFINISHED:
+        for old in list(table)[: MAX_UNFINISHED // 2]:
+            del table[old]
+
+
+@dataclass(slots=True)
+class _Run:
+    network: int = UNKNOWN
+    thread: int = UNKNOWN
+    start_ns: int = UNKNOWN
+    end_ns: int = UNKNOWN
+    plan: int | None = None
+    error: str | None = None
+
+
+class Assembler:
+    """`tag`, `link` and `event` return whether the entity was an inference or an execution."""
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure = structure
+        self._runs: dict[int, _Run] = {}
+        self._executions: dict[int, list[int]] = {}
+        self._loose_rows: list[list[int]] = []
+        self._tables: list[Column] = []
+        self._sequences: dict[int, int] = {}
+        self._latest: dict[int, int] = {}
+        self._any_ended = False
+
+    def add_scanned(self, runs: Column, rows: Column) -> None:
+        for guid, *facts in runs.tolist():
+            self._runs[guid] = _Run(*facts)
+        self._any_ended |= bool(len(runs))
+        self._tables.append(rows)
+
+    def tag(self, guid: int, attribute: str, value: str) -> bool:
+        if attribute == "type" and value == "workload_execution":
+            remember(self._executions, guid, [UNKNOWN, guid, UNKNOWN, UNKNOWN, UNKNOWN])
+        elif attribute == "type" and value == "inference":
+            self._runs.setdefault(guid, _Run())
+        elif (run := self._runs.get(guid)) is None:
+            return guid in self._executions
+        elif attribute == "plan":
+            run.plan = int(value)
+        elif attribute == "error":
+            run.error = unescape(value)
+        return True
+
+    def link(self, head: int, attribute: str, tail: int) -> bool:
+        if (row := self._executions.get(tail)) is not None:
+            row[INFERENCE if attribute == "child" else WORKLOAD] = head
+        elif (run := self._runs.get(tail)) is not None:
+            run.network = head
+        else:
+            return False
+        return True
+
+    def event(self, guid: int, name: str, time_ns: int, thread: int) -> bool:
+        if (row := self._executions.get(guid)) is not None:
+            if name == START:
+                row[STARTED] = time_ns
+            elif name == END:
+                row[ENDED] = time_ns
+                del self._executions[guid]
+                if 0 <= row[STARTED] <= time_ns:
+                    self._loose_rows.append(row)
+        elif (run := self._runs.get(guid)) is not None:
+            run.thread = thread
+            if name == START:
+                run.start_ns = time_ns
+            elif name == END:
+                run.end_ns, self._any_ended = time_ns, True
+        else:
+            return False
+        return True
+
+    def take(self, last: bool) -> tuple[tuple[Inferences, ...], int]:
+        """The inferences that are now whole, and the count of those that never will be."""
+        if self._loose_rows:
+            self._tables.append(np.array(self._loose_rows, np.int64))
+            self._loose_rows = []
+        crowded = len(self._runs) > MAX_UNFINISHED or len(self._tables) > MAX_UNFINISHED
+        if not (self._any_ended or last or crowded):
+            return self._check_size(), 0
+        rows = _in_order(np.concatenate([np.empty((0, 5), np.int64), *self._tables]))
+        blocks = self._finish_runs(rows)
+        lost = self._give_up(last)
+        waiting = rows[np.isin(rows[:, INFERENCE], list(self._runs))] if self._runs else None
+        self._tables = [] if waiting is None else [waiting]
+        self._any_ended = any(run.end_ns != UNKNOWN for run in self._runs.values())
+        self._check_size()
+        return blocks, lost
+
+    def _check_size(self) -> tuple[()]:
+        if sum(map(len, self._tables)) > MAX_WAITING_ROWS:
+            raise ProtocolError(f"over {MAX_WAITING_ROWS} executions await their inferences' ends")
+        return ()
+
+    def _finish_runs(self, rows: Column) -> tuple[Inferences, ...]:
+        ended = sorted(guid for guid, run in self._runs.items() if run.end_ns != UNKNOWN)
+        owners, workloads = np.ascontiguousarray(rows[:, INFERENCE]), rows[:, WORKLOAD].copy()
+        firsts = np.searchsorted(owners, ended).tolist()
+        stops = np.searchsorted(owners, ended, "right").tolist()
+        groups: dict[int, _Group] = {}
+        self._latest.clear()
+        for guid, first, stop in zip(ended, firsts, stops, strict=True):
+            run = self._runs[guid]
+            self._latest[run.thread] = guid
+            if (found := self._plan_of(run, workloads[first:stop])) is None:
+                continue
+            del self._runs[guid]
+            plan, picked = found
+            if (group := groups.get(id(plan))) is None:
+                group = groups[id(plan)] = _Group(plan)
+            sequence = self._sequences.get(plan.network.guid, 0)
+            remember(self._sequences, plan.network.guid, sequence + 1)
+            group.add(run, sequence, first, picked)
+        return tuple(group.columns(rows) for group in groups.values())
+
+    def _plan_of(self, run: _Run, workloads: Column) -> tuple[Plan, list[int] | None] | None:
+        if not 0 <= run.start_ns <= run.end_ns:
+            return None
+        if run.plan is not None and isinstance(self._structure, OwnStructure):
+            plan = self._structure.plans.get(run.plan)
+            return None if plan is None else (plan, None)
+        run.plan = None
+        return self._structure.plan_run(run.network, workloads)
+
+    def _give_up(self, last: bool) -> int:
+        """A thread's packets keep their order, so once it ends a later inference, all has come.
+
+        Until then an END proves nothing: Arm NN's asynchronous call sends it before the work.
+        """
+        excess = len(self._runs) - MAX_UNFINISHED // 2
+        hopeless = [
+            guid
+            for index, (guid, run) in enumerate(self._runs.items())
+            if last or index < excess or guid < self._latest.get(run.thread, guid)
+        ]
+        for guid in hopeless:
+            del self._runs[guid]
+        return len(hopeless)
+
+
+def _in_order(rows: Column) -> Column:
+    """By inference, then by execution: GUIDs rise along a thread."""
+    steps = np.diff(rows[:, INFERENCE])
+    if ((steps > 0) | ((steps == 0) & (np.diff(rows[:, EXECUTION]) > 0))).all():
+        return rows
+    order = np.argsort(rows[:, EXECUTION], kind="stable")
+    return rows.take(order[np.argsort(rows[order, INFERENCE], kind="stable")], axis=0)
+
+
+class _Group:
+    """The finished inferences of one plan."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._facts: list[tuple[int, ...]] = []
+        self._picked: dict[int, list[int]] = {}
+        self._errors: dict[int, str] = {}
+
+    def add(self, run: _Run, sequence: int, first: int, picked: list[int] | None) -> None:
+        if picked is not None:
+            self._picked[len(self._facts)] = picked
+        if run.error is not None:
+            self._errors[len(self._facts)] = run.error
+        first = first if run.plan is None else UNKNOWN
+        self._facts.append((sequence, run.thread, run.start_ns, run.end_ns, first))
+
+    def columns(self, rows: Column) -> Inferences:
+        sequence, thread, start_ns, end_ns, firsts = np.array(self._facts, np.int64).T
+        count, width, timed = len(sequence), len(self._plan.workloads), firsts != UNKNOWN
+        places = firsts[:, None] + np.arange(width)
+        for index, picked in self._picked.items():
+            places[index] = firsts[index] + picked
+        starts, durations = np.full((2, count, width), NOT_MEASURED, np.int64)
+        if timed.any():
+            chosen = slice(None) if timed.all() else timed
+            began, ended = rows[:, STARTED][places[chosen]], rows[:, ENDED][places[chosen]]
+            starts[chosen], durations[chosen] = began, ended - began
+            end_ns[chosen] = np.maximum(end_ns[chosen], ended.max(axis=1))
+        unmeasured = np.full(count, NOT_MEASURED, np.int64)
+        no_trace = np.zeros((count, 16), np.uint8)
+        return Inferences(
+            self._plan, sequence, thread, start_ns, end_ns, unmeasured, unmeasured, starts,
+            durations, no_trace, no_trace[:, :8], no_trace[:, 0], self._errors,
+        )  # fmt: skip

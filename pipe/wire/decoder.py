@@ -1,0 +1,211 @@
+"""One runtime's stream in, batches out, however the bytes are split and whoever wrote them."""
+
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from ...errors import ProtocolError
+from ..model import Batch, Column, Counter, CounterSample
+from . import compact
+from .armnn_structure import ArmNNStructure
+from .assembler import Assembler
+from .commands import decode_command
+from .counters import decode_capture, decode_directory
+from .metadata import Metadata, decode_metadata
+from .packets import HEADER_BYTES, MAX_COMPACT_BODY, MAX_STANDARD_BODY, Kind, byte_order, reading
+from .structure_reader import OwnStructure
+from .timeline_reader import TimelineReader
+
+Scanner = Callable[[bytes, int, tuple[int, ...]], tuple[int, Column, Column, Column]]
+
+_CAPTURES = (Kind.PERIODIC_CAPTURE, Kind.BEFORE_JOB, Kind.AFTER_JOB)
+_SELECTIONS = (Kind.PERIODIC_SELECTION, Kind.JOB_SELECTION)
+_FROM_A_RUNTIME = {
+    *_CAPTURES, *_SELECTIONS, Kind.METADATA, Kind.COUNTER_DIRECTORY, Kind.TIMELINE_DIRECTORY,
+    Kind.TIMELINE, Kind.COMPACT_VERSION, Kind.COMPACT_BATCH,
+}  # fmt: skip
+
+
+class Decoder:
+    """After a ProtocolError, only `finish` may be called. It gives what was whole until then."""
+
+    def __init__(self, origin: str = "stream") -> None:
+        self.scanner: Scanner | None = None
+        """`scanner.scan`, for a stream that is busy enough to repay loading numba."""
+        self.offset = 0
+        """Bytes read as whole packets."""
+        self._origin = origin
+        self._unread: list[bytes] = []
+        self._unread_bytes, self._needed = 0, 12
+        self._stream: _Stream | None = None
+
+    @property
+    def metadata(self) -> Metadata | None:
+        return self._stream and self._stream.metadata
+
+    @property
+    def counters(self) -> dict[int, Counter]:
+        return self._stream.counters if self._stream else {}
+
+    @property
+    def is_compact(self) -> bool:
+        return bool(self._stream and self._stream.compact)
+
+    @property
+    def lacks_structure(self) -> bool:
+        structure = self._stream and self._stream.structure
+        return isinstance(structure, ArmNNStructure) and structure.lacks_structure
+
+    @property
+    def inside_packet(self) -> bool:
+        return self._unread_bytes > 0
+
+    def feed(self, data: bytes) -> Iterator[Batch]:
+        """Nothing is read until the result is iterated, which must be to its end."""
+        self._unread.append(data)
+        self._unread_bytes += len(data)
+        if self._unread_bytes < self._needed:
+            return
+        data, at = b"".join(self._unread), 0
+        self._unread, self._unread_bytes = [], 0
+        while len(data) - at >= self._needed:
+            after, batch = self._step(data, at)
+            self.offset, at = self.offset + after - at, after
+            if batch is not None:
+                yield batch
+        self._unread, self._unread_bytes = [data[at:]], len(data) - at
+        with self._blame(self.offset):
+            batch = self._stream and self._stream.news(last=False)
+        if batch is not None:
+            yield batch
+
+    def finish(self, salvage: bool = False) -> Iterator[Batch]:
+        """The stream has ended. With `salvage`, keep what is whole of a packet cut short."""
+        if (stream := self._stream) is None:
+            return
+        rest = b"".join(self._unread)
+        with suppress(ProtocolError):
+            if salvage and (batch := stream.salvage(rest)) is not None:
+                yield batch
+        if not stream.said_last:
+            final = Batch(stream.metadata.process, last=True)
+            with suppress(ProtocolError):
+                final = stream.news(last=True) or final
+            yield final
+
+    @contextmanager
+    def _blame(self, offset: int) -> Iterator[None]:
+        try:
+            with reading("packet"):
+                yield
+        except ProtocolError as error:
+            raise ProtocolError(f"at byte {offset}: {error}") from None
+
+    def _step(self, data: bytes, at: int) -> tuple[int, Batch | None]:
+        """Read one packet or more, or learn how many bytes the next one needs."""
+        stream = self._stream
+        if self.scanner and stream and (after := self._scan(self.scanner, stream, data, at)) > at:
+            self._needed = HEADER_BYTES
+            return after, None
+        with self._blame(self.offset):
+            order = stream.metadata.order if stream else byte_order(data[at : at + 12])
+            word, size = struct.unpack_from(order + "II", data, at)
+            if word not in _FROM_A_RUNTIME:
+                raise ProtocolError(f"{word:#010x} is not a packet that a runtime sends")
+            roomy = word == Kind.COMPACT_BATCH and self.is_compact
+            if size > (limit := MAX_COMPACT_BODY if roomy else MAX_STANDARD_BODY):
+                raise ProtocolError(f"a packet of {size} bytes is past the limit of {limit}")
+            if at + HEADER_BYTES + size > len(data):
+                self._needed = HEADER_BYTES + size
+                return at, None
+            self._needed, end = HEADER_BYTES, at + HEADER_BYTES + size
+            body = data[at + HEADER_BYTES : end]
+            if stream is None:
+                self._stream = _Stream(decode_metadata(body, order, self._origin))
+                return end, None
+            return end, stream.read(Kind(word), body)
+
+    def _scan(self, scanner: Scanner, stream: "_Stream", data: bytes, at: int) -> int:
+        if stream.compact or (guids := stream.timeline.pattern_guids()) is None:
+            return at
+        after, runs, rows, spans = scanner(data, at, guids)
+        stream.assembler.add_scanned(runs, rows)
+        for packet, start, end in spans.tolist():
+            with self._blame(self.offset + packet - at):
+                stream.timeline.read(data, start, end)
+        return after
+
+
+class _Stream:
+    """All that is known of a stream once its metadata has come."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self.metadata = metadata
+        self.structure = OwnStructure() if metadata.ours else ArmNNStructure(metadata.process.name)
+        self.assembler = Assembler(self.structure)
+        self.timeline = TimelineReader(metadata.order, self.structure, self.assembler)
+        self.counters: dict[int, Counter] = {}
+        self.compact: compact.CompactReader | None = None
+        self.said_last = False
+        self._samples: list[CounterSample] = []
+
+    def read(self, kind: Kind, body: bytes) -> Batch | None:
+        order = self.metadata.order
+        if kind == Kind.TIMELINE:
+            self.timeline.read(body, 0, len(body))
+        elif kind == Kind.TIMELINE_DIRECTORY:
+            self.timeline.directory(body)
+        elif kind == Kind.COUNTER_DIRECTORY:
+            self.counters = decode_directory(body, order, self.metadata.ours)
+        elif kind in _CAPTURES:
+            samples = decode_capture(kind, body, order, self.counters)
+            if kind == Kind.PERIODIC_CAPTURE:  # those of jobs would count the same events again
+                self._samples += samples
+        elif kind in _SELECTIONS:
+            decode_command(kind, body, order)
+        elif kind == Kind.COMPACT_VERSION:
+            self._turn_compact(decode_command(kind, body, order).argument)
+        elif kind == Kind.COMPACT_BATCH:
+            return self._compact_batch(body, cut_short=False)
+        return None
+
+    def salvage(self, rest: bytes) -> Batch | None:
+        (word,) = struct.unpack_from(self.metadata.order + "I", rest.ljust(4, b"\xff"))
+        if word == Kind.COMPACT_BATCH:
+            return self._compact_batch(rest[HEADER_BYTES:], cut_short=True)
+        if word == Kind.TIMELINE:
+            with reading("packet"):
+                self.timeline.read(rest, HEADER_BYTES, len(rest))
+        return None
+
+    def news(self, last: bool) -> Batch | None:
+        """What standard packets have said since the last call."""
+        blocks, lost = self.assembler.take(last)
+        news, samples, self._samples = self.structure.take_news(last), self._samples, []
+        changes = news.networks, news.plans, news.retired, news.unloaded
+        if self.compact or not (blocks or lost or samples or last or any(changes)):
+            return None
+        return Batch(
+            self.metadata.process,
+            networks=tuple(news.networks),
+            plans=tuple(news.plans),
+            inferences=blocks,
+            counters=tuple(samples),
+            dropped={"incomplete": lost} if lost else {},
+            retired=tuple(news.retired),
+            unloaded=tuple(news.unloaded),
+            last=last,
+        )
+
+    def _turn_compact(self, version: int) -> None:
+        if version != compact.VERSION or not isinstance(self.structure, OwnStructure):
+            raise ProtocolError(f"version {version} of the compact encoding was never offered")
+        self.compact = compact.CompactReader(self.metadata.process, self.structure)
+
+    def _compact_batch(self, body: bytes, cut_short: bool) -> Batch:
+        if self.compact is None or not isinstance(self.structure, OwnStructure):
+            raise ProtocolError("a compact packet came unasked")
+        batch = self.compact.decode(body, cut_short)
+        self.structure.forget(list(batch.retired), list(batch.unloaded))
+        self.said_last = batch.last
+        return batch

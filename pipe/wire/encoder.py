@@ -1,0 +1,67 @@
+"""Batches in, one stream's timeline out, in either encoding."""
+
+import itertools
+from collections.abc import Iterator
+
+from ..model import Batch, Process
+from . import compact
+from .commands import Command
+from .messages import MessageWriter, timeline_directory
+from .metadata import encode_metadata
+from .packets import Kind
+from .structure_writer import StructureWriter
+from .timing_writer import Piece, TimingWriter
+
+FIRST_LINK_GUID = 1 << 61
+"""Above all that a service or a decoder gives out, and below the timing writer's."""
+
+
+class Encoder:
+    """Whatever a batch refers to is declared first, so a stream can begin at any batch."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._guids = itertools.count(FIRST_LINK_GUID)
+        self._structure = StructureWriter(MessageWriter(self._guids), process.pid)
+        self._timings = TimingWriter(self._guids)
+        self._compact: compact.CompactWriter | None = None
+
+    def metadata(self) -> bytes:
+        return encode_metadata(self._process)
+
+    def use_compact(self) -> bytes:
+        """Switch encodings for good. Returns the packet that says so."""
+        self._compact = compact.CompactWriter()
+        return Command(Kind.COMPACT_VERSION, compact.VERSION).encode()
+
+    def start_timeline(self) -> bytes:
+        """The directory and well-known labels. All else will be declared afresh."""
+        messages = MessageWriter(self._guids)
+        self._structure.forget(messages)
+        self._timings.forget_all()
+        messages.well_known()
+        return timeline_directory() + messages.take()
+
+    def encode(self, batch: Batch) -> Iterator[Piece]:
+        """Pieces are made as they are asked for: standard packets are 30 times a batch's size."""
+        structure = self._structure
+        now_ns = batch.anchor.stamp_ns if batch.anchor else 0
+        for network in (*batch.networks, *batch.unloaded):
+            structure.network(network, now_ns)
+        for plan in (*batch.plans, *(block.plan for block in batch.inferences), *batch.retired):
+            structure.plan(plan, now_ns)
+        if declarations := structure.messages.take():
+            yield Piece(declarations)
+        if self._compact is not None:
+            for part in compact.split(batch):
+                yield Piece(self._compact.encode(part), part.inference_count)
+        else:
+            for block in batch.inferences:
+                yield from self._timings.write(block, structure.messages)
+        for plan in batch.retired:
+            structure.end(plan, now_ns)
+            self._timings.forget(plan)
+        for network in batch.unloaded:
+            structure.end(network, now_ns)
+        if endings := structure.messages.take():
+            yield Piece(endings)

@@ -1,0 +1,66 @@
+"""Packet types, framing, and the limits on what a peer may send."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+
+from ...errors import ProtocolError
+
+MAGIC = 0x45495434
+HEADER_BYTES = 8
+MAX_BODY = 4096 - HEADER_BYTES
+"""What we send in a standard packet, as Arm NN does."""
+MAX_STANDARD_BODY = 64 << 10
+MAX_COMPACT_BODY = 8 << 20
+MAX_ENTITIES = 500_000
+"""Networks, layers, plans and workloads that one stream may have loaded at once."""
+MAX_TEXT_BYTES = 128 << 20
+"""The labels of those entities, together."""
+
+
+class Kind(IntEnum):
+    """A packet's first word."""
+
+    METADATA = 0x0000_0000
+    ACKNOWLEDGE = 0x0001_0000
+    COUNTER_DIRECTORY = 0x0002_0000
+    REQUEST_DIRECTORY = 0x0003_0000
+    PERIODIC_SELECTION = 0x0004_0000
+    JOB_SELECTION = 0x0005_0000
+    ACTIVATE = 0x0006_0000
+    DEACTIVATE = 0x0007_0000
+    PERIODIC_CAPTURE = 0x0C00_0000
+    BEFORE_JOB = 0x0C08_0000
+    AFTER_JOB = 0x0C09_0000
+    TIMELINE_DIRECTORY = 0x0400_0000
+    TIMELINE = 0x0401_0000
+    # Family 44 is ours. It passes only between two layertap ends.
+    COMPACT_VERSION = 0xB000_0000
+    COMPACT_BATCH = 0xB001_0000
+
+
+STANDARD_KINDS = tuple(kind for kind in Kind if kind >> 26 <= 3)
+
+
+def packet(kind: Kind, body: bytes = b"", order: str = "<") -> bytes:
+    return struct.pack(order + "II", kind, len(body)) + body
+
+
+def byte_order(start: bytes) -> str:
+    """The `struct` prefix of a stream, from its first 12 bytes."""
+    for order in "<>":
+        if start[:4] == bytes(4) and start[8:12] == struct.pack(order + "I", MAGIC):
+            return order
+    raise ProtocolError("it does not open with stream metadata")
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Lets a parser trust its input: whatever goes wrong inside is the peer's fault."""
+    try:
+        yield
+    except (struct.error, LookupError, ValueError, TypeError, ArithmeticError) as error:
+        raise ProtocolError(f"malformed {what} ({type(error).__name__}: {error!s:.100})") from None
+    except (AttributeError, RecursionError):
+        raise ProtocolError(f"malformed {what}") from None
