@@ -77,7 +77,7 @@ class Inferences:
     """[inferences, workloads]"""
     layer_ns: Column
     """[inferences, workloads] durations. Both matrices hold NOT_MEASURED throughout an inference
-    that failed or that a device's sampling passed over."""
+    that a device's sampling passed over, and from the failing row on in one that failed."""
     trace_id: NDArray[np.uint8]
     """[inferences, 16], of the caller's span; zeros where there was none."""
     parent_span_id: NDArray[np.uint8]
@@ -126,6 +126,8 @@ class Batch:
     position: int | None = None
     """How many inferences the process had finished before those that this batch holds or counts
     as dropped. It tells a gap from a replay."""
+    telemetry_cpu_ns: int | None = None
+    """Processor time of the service's background threads: the pump's, and this destination's."""
 
     @property
     def inference_count(self) -> int:

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Protocol
 
+from .. import fork
 from .recorder import forget_thread_id
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ def forget(service: Running) -> None:
 
 @functools.cache
 def _install_hooks() -> None:
+    fork.install_hook()  # first, so that sinks have fresh locks before their threads restart
     atexit.register(_close_all)
     os.register_at_fork(after_in_child=_after_fork)
 

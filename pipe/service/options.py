@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ...errors import ConfigurationError
 from ..interfaces import Sink
-
-PathName = str | os.PathLike[str]
+from ..transport import Address, Tls, parse_addresses
+from ..transport.address import PathName
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,32 @@ class ProfilingOptions:
     sinks: Sequence[Sink] = ()
     ring_bytes: int = 16 << 20
     """The bound on inferences that await the pump, and on the past kept for a late collector."""
+    outgoing_capture: PathName | None = None
+    """A copy of the bytes sent to the first address, as Arm NN makes."""
+    incoming_capture: PathName | None = None
+    """Likewise, of the bytes received."""
+    file_only: bool = False
+    """Open no socket, and write Arm's standard packets to `outgoing_capture`. Having no address
+    comes to the same."""
+    allow_users: Sequence[str | int] = ()
+    """Who may own a profiler's Unix socket, besides this user and root."""
+    tls: Tls | None = None
+    """For TCP addresses. Those beyond loopback need this, or `insecure`."""
+    insecure: bool = False
 
     def __post_init__(self) -> None:
         if self.ring_bytes <= 0:
             raise ConfigurationError(f"ring_bytes must be positive, not {self.ring_bytes}")
+        if self.file_only and self.outgoing_capture is None and self.record is None:
+            raise ConfigurationError("file_only needs a file: give outgoing_capture or record")
+
+    def addresses(self) -> list[Address]:
+        if self.file_only or not self.enabled:
+            return []
+        if self.address is not None:
+            return parse_addresses(self.address)
+        listed = os.environ.get("LAYERTAP_ADDRESS", "").split(",")
+        try:
+            return parse_addresses([text.strip() for text in listed if text.strip()])
+        except ConfigurationError as error:
+            raise ConfigurationError(f"LAYERTAP_ADDRESS: {error}") from None

@@ -1,6 +1,7 @@
 """One destination's bounded queue of batches, and its account of every inference."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,7 @@ class Round:
     lost: int = 0
     in_flight: Mapping[int, int] | None = None
     totals: Mapping[Counter, int] = field(default_factory=dict)
+    pump_cpu_ns: int = 0
 
     @property
     def run(self) -> int:
@@ -72,6 +74,7 @@ class Outbox:
         self._past: deque[Round] = deque()
         self._queue_bytes = self._past_bytes = self._queued = self._settled = 0
         self._run = self._written = self._dropped = self._pending = 0
+        self._own_cpu_ns = self._told_cpu_ns = 0
 
     def accounting(self) -> Accounting:
         with self._changed:
@@ -123,6 +126,7 @@ class Outbox:
             self._queue_bytes += _cost(batch.inferences)
             self._pending += count
             self._queued += 1
+            self._told_cpu_ns += batch.telemetry_cpu_ns or 0
             self.notify()
 
     def _lose(self, stage: str, count: int) -> None:
@@ -153,6 +157,7 @@ class Outbox:
             unloaded=tuple(n for guid, n in networks.items() if guid not in live.networks),
             last=last,
             position=found.position + found.lost - sum(losses.values()),
+            telemetry_cpu_ns=max(found.pump_cpu_ns + self._own_cpu_ns - self._told_cpu_ns, 0),
         )
         moved = (found.in_flight or None) != self._told_in_flight
         self._told_in_flight = found.in_flight or None
@@ -164,7 +169,7 @@ class Outbox:
         with self._changed:
             return self._queue[0] if self._queue else None
 
-    def settle(self, written: int | None = None, stage: str = "sink") -> None:
+    def settle(self, written: int | None = None, stage: str = "write") -> None:
         """Be done with the oldest batch: all of it was written, or only so many inferences."""
         with self._changed:
             batch = self._queue.popleft()
@@ -174,6 +179,7 @@ class Outbox:
             self._written += count if written is None else written
             self._lose(stage, 0 if written is None else count - written)
             self._settled += 1
+            self._own_cpu_ns = time.thread_time_ns()
             self._changed.notify_all()
 
     def abandon(self) -> None:

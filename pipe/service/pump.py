@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from ..model import ClockAnchor
@@ -87,7 +88,8 @@ class Pump:
         if self.outboxes:
             in_flight, totals = self._catalogue.in_flight(), self._counters.totals()
             found = Round(
-                ClockAnchor.now(), position, live, added, tuple(blocks), lost, in_flight, totals
-            )
+                ClockAnchor.now(), position, live, added, tuple(blocks), lost, in_flight, totals,
+                time.thread_time_ns(),
+            )  # fmt: skip
             for outbox in self.outboxes:
                 outbox.offer(found, last)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from ..model import NOT_MEASURED, Column, Inferences, Plan
 
@@ -115,8 +115,8 @@ class Ring:
         errors = {}
         if table[:, OUTCOME].any():
             starts = starts.copy()
-            untimed = table[:, OUTCOME] != TIMED
-            starts[untimed] = durations[untimed] = NOT_MEASURED
+            unmeasured = _unmeasured_rows(table)
+            starts[unmeasured] = durations[unmeasured] = NOT_MEASURED
             for index, (_, resolve) in enumerate(unresolved, len(records)):
                 _fill_in(resolve, starts[index], durations[index])
             if records and unresolved:
@@ -149,6 +149,15 @@ def _take(items: list[T]) -> list[T]:
     taken = items[:]
     del items[: len(taken)]
     return taken
+
+
+def _unmeasured_rows(table: Column) -> NDArray[np.bool_]:
+    """Past a failure the stamps are an earlier run's, and the last is the failure's own time."""
+    outcomes, stamps = table[:, OUTCOME, None], table[:, STAMPS:]
+    unfinished = np.logical_or.accumulate(stamps[:, 1:] < stamps[:, :-1], axis=1)
+    unfinished[:, -1:] = True
+    unmeasured: NDArray[np.bool_] = (outcomes == UNTIMED) | ((outcomes >= FIRST_ERROR) & unfinished)
+    return unmeasured
 
 
 def _fill_in(resolve: Resolver, starts: Column, durations: Column) -> None:

@@ -12,17 +12,16 @@ from ..model import Counter, Network, Plan, Process
 from . import lifecycle
 from .catalogue import Catalogue
 from .counters import ArmNNCounters, CounterHandle, CounterRegistry
+from .destinations import Destinations
 from .identity import this_process
 from .options import ProfilingOptions
-from .outbox import Accounting, Outbox
+from .outbox import Accounting
 from .pump import Pump
 from .recorder import Recorder
 from .ring import Ring
-from .sink_feed import SinkFeed
+from .session import PUMP_TIMEOUT_S, Origin
 
 log = logging.getLogger(__name__)
-
-SINK_TIMEOUT_S = 30.0
 
 
 class ProfilingService:
@@ -46,8 +45,7 @@ class ProfilingService:
         self._ring = Ring(self.options.ring_bytes)
         self._catalogue, self._counters = Catalogue(), CounterRegistry()
         self._inherited: Mapping[Counter, int] = {}
-        self._sinks = list(self.options.sinks)
-        self._feeds: list[SinkFeed] = []
+        self._destinations = Destinations(self.options)
         self._pump: Pump | None = None
         self._started = self._closed = False
 
@@ -65,7 +63,8 @@ class ProfilingService:
         if self._initialiser is not None:
             self._initialiser.initialise_profiling_service(self)
         if self.options.enabled:
-            if self._sinks:
+            self._destinations.open_files()
+            if self._destinations.sinks or self.options.outgoing_capture:
                 self._ask_for_structure()
             self._launch()
             lifecycle.watch(self)
@@ -86,31 +85,32 @@ class ProfilingService:
             return
         self._closed = True
         lifecycle.forget(self)
-        if self._pump is None:
-            return
-        deadline = time.monotonic() + SINK_TIMEOUT_S
-        self._pump.stop(SINK_TIMEOUT_S)
-        for feed in self._feeds:
-            feed.join(deadline - time.monotonic())
+        self._destinations.close()
 
     def wait_for_profiler(self, timeout_s: float) -> bool:
-        """Wait until a profiler takes timings, so that no later inference is missed."""
-        return False
+        """Wait until a profiler takes timings, so that no later inference is missed.
+
+        It waits for every address, and returns whether any is ready.
+        """
+        connections, deadline = self._destinations.connections, time.monotonic() + timeout_s
+        while not all(each.ready for each in connections) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return any(each.ready for each in connections)
 
     def add_sink(self, sink: Sink) -> None:
         """The sink gets the loaded networks, and every inference from now on."""
         if self._closed:
             raise ConfigurationError("the profiling service is closed")
-        self._sinks.append(sink)
-        if (pump := self._pump) is not None:
+        self._destinations.sinks.append(sink)
+        if self._pump is not None:
             self._ask_for_structure()
-            pump.call(lambda: self._feed(pump, sink), SINK_TIMEOUT_S)
+            self._pump.call(lambda: self._destinations.feed(sink), PUMP_TIMEOUT_S)
 
     def accounting(self) -> dict[str, Accounting]:
         """What became of every inference, for each address, file and sink."""
         if self._pump is not None:
-            self._pump.call(None, SINK_TIMEOUT_S)
-        return {feed.name: feed.outbox.accounting() for feed in self._feeds}
+            self._pump.call(None, PUMP_TIMEOUT_S)
+        return self._destinations.accounting()
 
     def new_guid(self) -> int:
         """For a network, layer, plan or workload."""
@@ -153,11 +153,15 @@ class ProfilingService:
         counter = Counter(
             -1, category, name, description, units, absolute, multiplier, device, None, counter_set
         )
-        return self._counters.register(counter, cores, read)
+        handle = self._counters.register(counter, cores, read)
+        self._destinations.wake()
+        return handle
 
     def register_armnn_counters(self) -> ArmNNCounters:
         """Add Arm NN's five counters, as uids 0 to 4."""
-        return self._counters.register_armnn(lambda: self._ring.begun)
+        handles = self._counters.register_armnn(lambda: self._ring.begun)
+        self._destinations.wake()
+        return handles
 
     def restart_after_fork(self) -> None:
         """Become a new service with the same networks. The child's fork hook calls this."""
@@ -165,6 +169,7 @@ class ProfilingService:
         self._ring.reset()
         self._catalogue.forget_inferences()
         self._inherited = self._counters.totals()
+        self._destinations.leave_to_parent()
         self._launch()
 
     def _note(self, change: Callable[[Network | Plan], None], item: Network | Plan) -> None:
@@ -179,16 +184,15 @@ class ProfilingService:
             log.exception("the loaded networks could not be reported")
 
     def _launch(self) -> None:
-        self._pump = pump = Pump(self._ring, self._catalogue, self._counters)
-        self._feeds = []
-        for sink in self._sinks:
-            self._feed(pump, sink)
-        pump.start()
-
-    def _feed(self, pump: Pump, sink: Sink) -> None:
-        outbox = Outbox(self.process, self.options.ring_bytes, self._inherited, past=False)
-        outbox.subscribe()
-        feed = SinkFeed(f"sink {len(self._feeds)} ({type(sink).__name__})", sink, outbox)
-        feed.start()
-        self._feeds.append(feed)
-        pump.outboxes.append(outbox)
+        self._pump = Pump(self._ring, self._catalogue, self._counters)
+        origin = Origin(
+            self.process,
+            self._ring,
+            self._catalogue,
+            self._pump,
+            self._counters,
+            self._inherited,
+            self.options.timeline,
+            self._ask_for_structure,
+        )
+        self._destinations.start(origin)

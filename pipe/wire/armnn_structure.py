@@ -154,7 +154,7 @@ class ArmNNStructure:
         return [paired.get(each, owner) for each, owner in zip(workloads, owners, strict=True)]
 
     def _pair(self, guid: int) -> dict[int, int | None]:
-        """A re-report gives the first layer every workload. In GUID order they follow the layers."""
+        """A re-report gives the first layer every workload. By GUID they follow the layers."""
         layer = self._layers[guid]
         each = len(layer.workloads) // max(len(layer.networks), 1)
         if each < 2 or not layer.networks:

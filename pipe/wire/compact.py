@@ -27,18 +27,18 @@ PACKET_SAMPLES = 4096
 _HEADER_CELLS = 16
 
 
-def split(batch: Batch) -> Iterator[Batch]:
+def split(batch: Batch, cells: int = PACKET_CELLS) -> Iterator[Batch]:
     """Arrivals and losses go with the first part, and endings with the last."""
     parts: list[list[Inferences]] = [[]]
-    room = PACKET_CELLS
+    room = most = min(cells, PACKET_CELLS)
     for block in batch.inferences:
-        cells = len(block.plan.workloads) + _HEADER_CELLS
-        step = max(1, PACKET_CELLS // cells)
+        width = len(block.plan.workloads) + _HEADER_CELLS
+        step = max(1, most // width)
         for at in range(0, len(block), step):
             piece = block if len(block) <= step else block.between(at, at + step)
-            if (room := room - cells * len(piece)) < 0 and parts[-1]:
+            if (room := room - width * len(piece)) < 0 and parts[-1]:
                 parts.append([])
-                room = PACKET_CELLS - cells * len(piece)
+                room = most - width * len(piece)
             parts[-1].append(piece)
     parts += [[] for _ in range(len(parts) * PACKET_SAMPLES, len(batch.counters), PACKET_SAMPLES)]
     position = batch.position
@@ -46,7 +46,7 @@ def split(batch: Batch) -> Iterator[Batch]:
         counters = batch.counters[index * PACKET_SAMPLES : (index + 1) * PACKET_SAMPLES]
         part = replace(batch, inferences=tuple(blocks), counters=counters, position=position)
         if index > 0:
-            part = replace(part, networks=(), plans=(), dropped={})
+            part = replace(part, networks=(), plans=(), dropped={}, telemetry_cpu_ns=None)
         if index < len(parts) - 1:
             part = replace(part, retired=(), unloaded=(), last=False)
         if position is not None:
@@ -81,6 +81,7 @@ class CompactWriter:
             "retired": [plan.guid for plan in batch.retired],
             "unloaded": [network.guid for network in batch.unloaded],
             "last": batch.last,
+            "telemetry_cpu_ns": batch.telemetry_cpu_ns,
         }
         text = json.dumps(header, separators=(",", ":"), default=int).encode()
         body = b"".join([struct.pack("<I", len(text)), text, *(data for _, data in tables)])
@@ -103,6 +104,7 @@ class CompactReader:
             for counter in map(_counter, header["define"]):
                 self._counters[counter.uid] = counter
             position, anchor, in_flight = header["position"], header["anchor"], header["in_flight"]
+            cpu_ns = header["telemetry_cpu_ns"]
             return Batch(
                 self._process,
                 None if anchor is None else ClockAnchor(*map(_whole, anchor)),
@@ -121,18 +123,21 @@ class CompactReader:
                 unloaded=tuple(networks[guid] for guid in header["unloaded"]),
                 last=bool(header["last"]),
                 position=None if position is None else _count(position),
+                telemetry_cpu_ns=None if cpu_ns is None else _count(cpu_ns),
             )
 
     def _tables(
         self, tables: list[Any], body: bytes, at: int, cut_short: bool
     ) -> Iterator[Inferences]:
+        cells = 0
         for guid, count, fields, errors in tables:
             plan = self._structure.plans[guid]
             record = record_type(fields, len(plan.workloads))
             if not {"start_ns", "layer_ns"} <= set(record.names or ()) or count <= 0:
                 raise ProtocolError("a table of a compact packet is empty")
-            if count > max(1, PACKET_CELLS // (len(plan.workloads) + _HEADER_CELLS)):
-                raise ProtocolError(f"a table of {count} inferences is past the limit")
+            cells += count * (len(plan.workloads) + _HEADER_CELLS)
+            if cells > PACKET_CELLS and (count > 1 or len(tables) > 1):
+                raise ProtocolError(f"a compact packet holds over {PACKET_CELLS} figures")
             present = min(count, (len(body) - at) // record.itemsize) if cut_short else count
             if present:
                 table = np.frombuffer(body, record, present, at)

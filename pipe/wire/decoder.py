@@ -18,6 +18,8 @@ from .timeline_reader import TimelineReader
 
 Scanner = Callable[[bytes, int, tuple[int, ...]], tuple[int, Column, Column, Column]]
 
+SCANNER_PAYS_AFTER_BYTES = 8 << 20
+
 _CAPTURES = (Kind.PERIODIC_CAPTURE, Kind.BEFORE_JOB, Kind.AFTER_JOB)
 _SELECTIONS = (Kind.PERIODIC_SELECTION, Kind.JOB_SELECTION)
 _FROM_A_RUNTIME = {
@@ -55,6 +57,11 @@ class Decoder:
     def lacks_structure(self) -> bool:
         structure = self._stream and self._stream.structure
         return isinstance(structure, ArmNNStructure) and structure.lacks_structure
+
+    @property
+    def has_ended(self) -> bool:
+        """The runtime said that it has gone, as only the compact encoding can."""
+        return bool(self._stream and self._stream.said_last)
 
     @property
     def inside_packet(self) -> bool:
@@ -151,6 +158,8 @@ class _Stream:
 
     def read(self, kind: Kind, body: bytes) -> Batch | None:
         order = self.metadata.order
+        if kind == Kind.COMPACT_BATCH and self.said_last:
+            raise ProtocolError("a batch follows the last")
         if kind == Kind.TIMELINE:
             self.timeline.read(body, 0, len(body))
         elif kind == Kind.TIMELINE_DIRECTORY:

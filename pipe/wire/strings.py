@@ -45,7 +45,7 @@ def identifier(text: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def static_guid(text: str) -> int:
-    """GNU's `std::hash` (MurmurHash64A) with bit 63 set, as a signed number like every GUID here."""
+    """GNU's `std::hash` (MurmurHash64A) with bit 63 set, and signed like every GUID here."""
     data = text.encode("ascii")
     whole = len(data) & ~7
     state = 0xC70F6907 ^ (len(data) * _M & _MASK)

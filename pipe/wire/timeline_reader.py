@@ -70,7 +70,7 @@ class TimelineReader:
         self._event = struct.Struct(self._order + ("qIq" if thread_bytes == 4 else "qqq"))
 
     def pattern_guids(self) -> tuple[int, ...] | None:
-        """What the scanner must know, once the stream has said it and if the scanner can read it."""
+        """What the scanner must know, once the stream has said it, if the scanner can read it."""
         classes = {name: guid for guid, name in self._classes.items()}
         known = {**self._labels.guids, START: classes.get(START), END: classes.get(END)}
         texts = "type", "inference", "workload_execution", "child", "execution_of", START, END

@@ -1,0 +1,46 @@
+"""A capture's bytes, gzipped or not, read in bounded pieces."""
+
+import gzip
+import io
+import zlib
+
+from ...errors import CaptureError
+
+CHUNK_BYTES = 1 << 20
+MAX_EXPANSION = 500
+"""Captures shrink up to about 20 times. A file made to exhaust its reader shrinks 1,000 times."""
+EXPANSION_GRACE_BYTES = 8 << 20
+
+
+class Source:
+    """It never seeks, so a pipe will do. A gzip stream that breaks off is an end like any other."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self.offset = 0
+        self.broke_off = False
+        self._file = file
+        self._stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        self._ahead = b""
+
+    def peek(self, size: int) -> bytes:
+        self._ahead = self.read(size) + self._ahead
+        self.offset -= min(size, len(self._ahead))
+        return self._ahead[:size]
+
+    def read(self, size: int = CHUNK_BYTES) -> bytes:
+        """Fewer bytes only at the end."""
+        pieces, self._ahead = [self._ahead[:size]], self._ahead[size:]
+        missing = size - len(pieces[0])
+        try:
+            while missing and not self.broke_off and (piece := self._stream.read1(missing)):
+                pieces.append(piece)
+                missing -= len(piece)
+        except EOFError:
+            self.broke_off = True
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise CaptureError(f"its gzip data is damaged ({error})") from None
+        self.offset += size - missing
+        measurable = self.offset > EXPANSION_GRACE_BYTES and self._file.seekable()
+        if measurable and self.offset > MAX_EXPANSION * self._file.tell():
+            raise CaptureError(f"it expands over {MAX_EXPANSION} times: unzip it if you trust it")
+        return b"".join(pieces)

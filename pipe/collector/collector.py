@@ -1,0 +1,256 @@
+"""The collector: one thread that accepts peers, reads them in turn and feeds the sinks."""
+
+import logging
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from ...errors import ConfigurationError, ProtocolError
+from ..capture import CaptureFolder
+from ..interfaces import Sink
+from ..transport import Tls, Trust, parse_addresses
+from ..transport.address import PathName
+from ..transport.sockets import Doorbell, Listener, tune_tcp
+from ..wire.decoder import SCANNER_PAYS_AFTER_BYTES, Scanner
+from .delivery import Delivery
+from .peer import Peer, outlast
+
+log = logging.getLogger(__name__)
+
+LAST_READ_S = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """`peers` is how many are connected now. The others are totals since the start."""
+
+    peers: int
+    accepted: int
+    refused: int
+    cut_off: int
+    bytes_received: int
+    inferences: int
+    replayed: int
+    """Inferences that came a second time, and were left out."""
+    sink_errors: int
+
+
+class Collector:
+    """Listens for processes on layertap or Arm NN, and gives their batches to `sinks`.
+
+    `record` is a folder of captures, kept under `record_bytes`. `allow_users` admits others than
+    this user and root to Unix sockets. Peers past `max_clients` wait in the kernel's queue.
+    """
+
+    def __init__(
+        self,
+        addresses: PathName | Sequence[PathName] = "default",
+        sinks: Sequence[Sink] = (),
+        *,
+        record: PathName | None = None,
+        record_bytes: int = 1 << 30,
+        allow_users: Iterable[str | int] = (),
+        tls: Tls | None = None,
+        insecure: bool = False,
+        max_clients: int = 512,
+    ) -> None:
+        self._wanted = parse_addresses(addresses)
+        if not self._wanted or max_clients < 1:
+            raise ConfigurationError("a collector needs an address, and room for a client")
+        self._trust = Trust(self._wanted, allow_users, tls, insecure, server=True)
+        self._record, self._record_bytes, self._max_clients = record, record_bytes, max_clients
+        self._delivery = Delivery(sinks)
+        self._listeners: list[Listener] = []
+        self._peers: dict[Peer, None] = {}
+        self._accepted = self._refused = self._cut_off = self._bytes = 0
+        self._accepting = self._closing = self._scanner_asked = False
+        self._accept_after = 0.0
+        self._scanner: Scanner | None = None
+        self._thread = threading.Thread(target=self._run, name="layertap-collector", daemon=True)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def addresses(self) -> list[str]:
+        """As bound, so with the port that the system chose for port 0."""
+        return [listener.text for listener in self._listeners]
+
+    def health(self) -> Health:
+        counts = len(self._peers), self._accepted, self._refused, self._cut_off, self._bytes
+        delivery = self._delivery
+        return Health(*counts, delivery.inferences, delivery.ledger.replayed, delivery.sink_errors)
+
+    def start(self) -> Self:
+        """Bind every address, or none."""
+        if self._listeners or self._closing:
+            return self
+        with ExitStack() as on_failure:
+            listeners = []
+            for address in self._wanted:
+                listeners.append(Listener(address, self._trust))
+                on_failure.callback(listeners[-1].close)
+            if self._record is not None:
+                folder = Path(self._record).expanduser().absolute()
+                self._delivery.sinks.insert(0, CaptureFolder(folder, self._record_bytes))
+            on_failure.pop_all()
+        self._listeners, self._bell = listeners, Doorbell()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._bell.socket, selectors.EVENT_READ)
+        self._thread.start()
+        return self
+
+    def close(self) -> None:
+        """Deliver what has arrived, then close the sinks.
+
+        Programs on Arm NN stay connected, unheard, for as long as this process lives.
+        """
+        closed, self._closing = self._closing, True
+        if self._listeners and self._thread is not threading.current_thread():
+            self._bell.ring()
+            self._thread.join()
+        elif not (closed or self._listeners):
+            self._delivery.close()
+
+    def _run(self) -> None:
+        try:
+            while not self._closing:
+                self._pace_accepting()
+                for key, _ in self._selector.select(timeout=1):
+                    if isinstance(key.data, Peer):
+                        self._read(key.data)
+                    elif isinstance(key.data, Listener):
+                        self._accept(key.data)
+                for peer in [peer for peer in self._peers if peer.is_overdue]:
+                    self._read(peer)  # it may be we who were slow
+                    if peer in self._peers and peer.is_overdue:
+                        self._expel(peer, "it never introduced itself")
+        finally:
+            self._shut_down()
+
+    def _pace_accepting(self) -> None:
+        """Turning a peer away would abort Arm NN, so a full collector just does not accept."""
+        room = len(self._peers) < self._max_clients and time.monotonic() >= self._accept_after
+        if room != self._accepting:
+            self._accepting = room
+            for listener in self._listeners:
+                if room:
+                    self._selector.register(listener.socket, selectors.EVENT_READ, listener)
+                else:
+                    self._selector.unregister(listener.socket)
+            if len(self._peers) >= self._max_clients:
+                log.warning("%d clients are the limit: any more must wait", self._max_clients)
+
+    def _accept(self, listener: Listener) -> None:
+        if len(self._peers) >= self._max_clients:
+            return
+        try:
+            connection, _ = listener.socket.accept()
+            connection.setblocking(False)
+            if listener.address.tcp is not None:
+                tune_tcp(connection)
+                if (context := self._trust.context) is not None:
+                    connection = context.wrap_socket(connection, True, False)
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:  # out of descriptors, which may pass
+            log.warning("cannot accept on %s: %s", listener.text, error)
+            self._accept_after = time.monotonic() + 1
+            return
+        peer = Peer(connection, listener.text, listener.address.is_local)
+        try:
+            self._trust.check(connection)
+            self._accepted += 1
+        except OSError as error:
+            log.warning("refused %s: %s", peer, error)
+            self._refused += 1
+            # Arm NN knows only abstract addresses. There a stranger is ignored rather than aborted.
+            peer.refused = True
+            if listener.address.abstract is None or sum(p.refused for p in self._peers) >= 32:
+                connection.close()
+                return
+        self._peers[peer] = None
+        self._selector.register(connection, selectors.EVENT_READ, peer)
+
+    def _read(self, peer: Peer) -> bool:
+        """Returns whether there may be more."""
+        before = peer.bytes_received
+        try:
+            for batch in peer.read():
+                self._delivery.deliver(peer, batch)
+        except (ProtocolError, OSError) as error:
+            self._expel(peer, error)
+        except Exception as error:
+            log.debug("a peer's stream could not be decoded", exc_info=True)
+            self._expel(peer, f"near byte {peer.conversation.decoder.offset}: {error!r}")
+        else:
+            if peer.hung_up:
+                self._release(peer).close()
+            elif peer.bytes_received > SCANNER_PAYS_AFTER_BYTES:
+                self._speed_up(peer)
+        self._bytes += peer.bytes_received - before
+        return peer in self._peers and peer.bytes_received > before
+
+    def _expel(self, peer: Peer, cause: object) -> None:
+        log.warning("cut off %s: %s", peer, cause)
+        self._cut_off += 1
+        self._release(peer).close()
+
+    def _release(self, peer: Peer) -> socket.socket:
+        try:
+            for batch in peer.conversation.finish(peer.hung_up):
+                self._delivery.deliver(peer, batch)
+        except Exception:
+            log.exception("the end of the stream of %s could not be decoded", peer)
+        self._selector.unregister(peer.socket)
+        del self._peers[peer]
+        return peer.socket
+
+    def _speed_up(self, peer: Peer) -> None:
+        """Loading numba takes seconds, for which Arm NN would not wait: another thread does it."""
+
+        def load() -> None:
+            from ..wire import scanner
+
+            scanner.prepare()
+            self._scanner = scanner.scan
+
+        peer.conversation.decoder.scanner = self._scanner
+        if not (self._scanner_asked or peer.conversation.decoder.is_compact):
+            self._scanner_asked = True
+            threading.Thread(target=load, name="layertap-scanner", daemon=True).start()
+
+    def _shut_down(self) -> None:
+        for listener in self._listeners:
+            listener.close()
+        for peer in self._peers:
+            with suppress(OSError, ProtocolError):
+                if peer.conversation.is_armnn:
+                    peer.conversation.take_leave()
+                    peer.send_replies()
+                elif peer.conversation.process and peer.socket.family == socket.AF_UNIX:
+                    peer.socket.shutdown(socket.SHUT_RD)  # so all that it counts as written is read
+        deadline, unread = time.monotonic() + LAST_READ_S, list(self._peers)
+        while unread and time.monotonic() < deadline:
+            unread = [peer for peer in unread if self._read(peer)]
+        fragile = []
+        for peer in list(self._peers):
+            if peer.conversation.is_armnn or peer.refused:
+                log.warning("%s is still running, and Arm NN aborts when this process ends", peer)
+                fragile.append(self._release(peer))
+            else:
+                self._release(peer).close()
+        if fragile:
+            outlast(fragile)
+        self._selector.close()
+        self._bell.close()
+        self._delivery.close()

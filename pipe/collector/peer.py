@@ -1,0 +1,74 @@
+"""One accepted connection: its socket, its deadline to speak, and its conversation."""
+
+import select
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ...errors import ProtocolError
+from ..model import Batch
+from ..transport.sockets import receive, send
+from .conversation import Conversation
+
+READ_BYTES = 256 << 10
+GREETING_TIMEOUT_S = 10.0
+
+
+class Peer:
+    def __init__(self, connection: socket.socket, where: str, local: bool) -> None:
+        self.socket, self.conversation = connection, Conversation(local)
+        self.bytes_received = 0
+        self.hung_up = False
+        self.refused = False
+        """It is read only so that it need not be closed."""
+        self._where = where
+        self._deadline = time.monotonic() + GREETING_TIMEOUT_S
+
+    def __str__(self) -> str:
+        process = self.conversation.process
+        return (
+            f"{f'{process.name!r} (pid {process.pid})' if process else 'a peer'} on {self._where}"
+        )
+
+    @property
+    def is_overdue(self) -> bool:
+        silent = self.conversation.process is None and not self.refused
+        return silent and time.monotonic() > self._deadline
+
+    def read(self) -> Iterator[Batch]:
+        """Take what the socket holds, up to a fair share. TLS shakes hands within this."""
+        data = receive(self.socket, READ_BYTES)
+        self.hung_up = data == b""
+        if data and not self.refused:
+            self.bytes_received += len(data)
+            yield from self.conversation.feed(data)
+            self.send_replies()
+
+    def send_replies(self) -> None:
+        replies, self.conversation.replies = self.conversation.replies, b""
+        with suppress(ConnectionError, ssl.SSLEOFError):  # it has gone, but what it sent is good
+            if replies and send(self.socket, replies) < len(replies):
+                raise ProtocolError("it does not read its commands")
+
+
+def outlast(connections: list[socket.socket]) -> threading.Thread:
+    """Discard what these send until they close, or this process ends. Closing aborts Arm NN."""
+
+    def discard() -> None:
+        poller, waiting = select.poll(), {each.fileno(): each for each in connections}
+        for descriptor in waiting:
+            poller.register(descriptor, select.POLLIN)
+        while waiting:
+            for descriptor, _ in poller.poll():
+                with suppress(OSError):
+                    if receive(waiting[descriptor], READ_BYTES) != b"":
+                        continue
+                poller.unregister(descriptor)
+                waiting.pop(descriptor).close()
+
+    thread = threading.Thread(target=discard, name="layertap-outlast", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,77 @@
+"""Who may be at the other end. Both ends apply the same rules."""
+
+import os
+import pwd
+import socket
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ...errors import ConfigurationError
+from .address import Address, PathName
+
+if TYPE_CHECKING:
+    import ssl
+
+
+@dataclass(frozen=True, slots=True)
+class Tls:
+    """PEM files for mutual TLS: this end's certificate and key, and who signs the other's."""
+
+    certificate: PathName
+    key: PathName
+    authority: PathName
+
+    def context(self, server: bool) -> "ssl.SSLContext":
+        import ssl
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.verify_mode = ssl.CERT_REQUIRED
+        files = f"{self.certificate} with the key {self.key}"
+        try:
+            context.load_cert_chain(self.certificate, self.key, password="")  # never a prompt
+            files = os.fspath(self.authority)
+            context.load_verify_locations(self.authority)
+        except OSError as error:
+            raise ConfigurationError(f"TLS cannot use {files}: {error.strerror or error}") from None
+        return context
+
+
+class Trust:
+    """Unix sockets admit this user, root and `users`. TCP beyond loopback needs TLS."""
+
+    def __init__(
+        self,
+        addresses: Iterable[Address],
+        users: Iterable[str | int],
+        tls: Tls | None,
+        insecure: bool,
+        *,
+        server: bool,
+    ) -> None:
+        self.others = {_uid(user) for user in ([users] if isinstance(users, str) else users)}
+        self.context = tls and tls.context(server)
+        for address in addresses:
+            if not (address.is_local or tls or insecure):
+                raise ConfigurationError(
+                    f"{address.text} reaches beyond this machine, so it needs mutual TLS, "
+                    "or to be marked insecure"
+                )
+
+    def check(self, connection: socket.socket) -> None:
+        if connection.family == socket.AF_UNIX:
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            _, uid, _ = struct.unpack("iII", credentials)
+            if uid not in (0, os.geteuid(), *self.others):
+                raise PermissionError(f"the other end belongs to user {uid}, who is not allowed")
+
+
+def _uid(user: str | int) -> int:
+    if isinstance(user, int) or user.isdecimal():
+        return int(user)
+    try:
+        return pwd.getpwnam(user).pw_uid
+    except (KeyError, ValueError):
+        raise ConfigurationError(f"there is no user {user!r}") from None
