@@ -11,10 +11,9 @@ import tty
 from collections.abc import Callable, Iterator
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Za-z~]|.", re.DOTALL)
+_ARROWS = {"A": "up", "B": "down", "C": "open", "D": "back", "H": "home", "F": "end"}
 _NAMES = {
-    **{f"\x1b{lead}{code}": name
-       for lead in "[O"
-       for code, name in {"A": "up", "B": "down", "C": "open", "D": "back", "H": "home", "F": "end"}.items()},
+    **{f"\x1b{lead}{code}": name for lead in "[O" for code, name in _ARROWS.items()},
     "\x1b[1~": "home", "\x1b[4~": "end", "\x1b[5~": "page up", "\x1b[6~": "page down",
     "k": "up", "j": "down", "l": "open", "h": "back", "g": "home", "G": "end",
     "\n": "open", "\r": "open", "\x1b": "back", "\x7f": "back", "\x04": "q",

@@ -9,13 +9,17 @@ import typer
 from .. import __version__
 from ..errors import LayertapError
 from ..text import printable
-from . import collect, devices, export, run
+from . import collect, devices, diff, explain, export, report, run, top
 from .terminal import PrintableFormatter
 
 # A command's module imports what is heavy inside its function, so that --help answers at once.
 COMMANDS = (
     run.run,
     collect.collect,
+    report.report,
+    explain.explain,
+    diff.diff,
+    top.top,
     export.export,
     devices.devices,
 )

@@ -125,7 +125,8 @@ def _enough(side: Stretch | Floats) -> int:
 
 
 def _preempted(side: Stretch) -> NDArray[np.bool_]:
-    return side.samples.off_cpu_ns() > _OFF_CPU_SHARE * side.samples.column("duration_ns")
+    limit_ns: Floats = _OFF_CPU_SHARE * side.samples.column("duration_ns")
+    return side.samples.off_cpu_ns() > limit_ns
 
 
 def _in_the_same_state(first: Floats, second: Floats) -> list[NDArray[np.bool_]]:

@@ -58,6 +58,16 @@ def sums(values: Floats | Column, edges: Column) -> Floats:
     return np.add.reduceat(values, edges[:-1], dtype=np.float64)
 
 
+def ratios(part: Floats | Column, whole: Floats | Column, edges: Column) -> Floats:
+    """The quotient of two sums in each window; 0 where there is nothing to divide by."""
+    quotients: Floats = sums(part, edges) / sums(whole, edges).clip(1)
+    return quotients
+
+
+def log_means(values: Floats, edges: Column) -> Floats:
+    return np.log(ratios(values, np.ones(len(values)), edges))
+
+
 def find_rise(samples: int, levels: Callable[[Column], Floats], least: float) -> Change | None:
     """The rise of at least `least` in a series whose windows' `levels` follow from their edges."""
     if samples < MIN_SERIES:

@@ -137,7 +137,8 @@ def mean_durations(stretch: Stretch) -> Floats:
     samples = stretch.samples
     if len(samples.setup_ids()) > 1:
         return stretch.duration_ns
-    return np.maximum(samples.column("busy_ns") / np.maximum(samples.column("count"), 1), 1.0)
+    means_ns: Floats = samples.column("busy_ns").clip(1) / samples.column("count").clip(1)
+    return means_ns
 
 
 def new_versions(before: Source, after: Source) -> Iterator[str]:

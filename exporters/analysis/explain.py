@@ -7,14 +7,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...pipe.model import Column
 from . import blame, circumstances
-from .changes import Change, find_rise, medians, sharpen, sums, window_edges
+from .changes import Change, find_rise, log_means, medians, ratios, sharpen, window_edges
 from .comparison import compare
 from .findings import Cause, Finding
 from .history import NetworkHistory
 from .samples import Floats, Samples
-from .stretches import Stretch, epochs, lanes, levelled
+from .stretches import Stretch, early_medians, epochs, lanes, levelled
 
 _MAX_BUILDS = 32
 _MAX_SUSPECTS = 32
@@ -98,7 +97,7 @@ def _new_shapes(parts: list[Samples]) -> Iterator[Finding]:
 def _heavier_mix(samples: Samples) -> Iterator[Finding]:
     work = circumstances.work(samples)
     least = circumstances.LEAST_GROWTH
-    if change := find_rise(len(work), lambda e: np.log(sums(work, e) / np.diff(e)), least):
+    if change := find_rise(len(work), partial(log_means, work), least):
         before = samples[change.before]
         for finding in _if_costly(circumstances.input_shape(before, samples[change.after]), before):
             yield _placed(finding, samples, change, work)
@@ -111,7 +110,7 @@ def _if_costly(grown: Finding, before: Samples) -> list[Finding]:
 def _slower_layers(stretch: Stretch) -> Iterator[Finding]:
     if len(stretch.rows) < 2:
         return
-    usual_ns = np.median(stretch.layer_ns, axis=0)
+    usual_ns = early_medians(stretch.layer_ns)
     shifts = np.log(stretch.layer_ns / usual_ns)
     relative = shifts - blame.paces(shifts, blame.witnesses(usual_ns))[:, None]
 
@@ -130,10 +129,7 @@ def _slower_layers(stretch: Stretch) -> Iterator[Finding]:
 
 def _lock_wait(samples: Samples) -> Iterator[Finding]:
     waited_ns, busy_ns = samples.column("waited_ns"), samples.column("busy_ns")
-
-    def levels(edges: Column) -> Floats:
-        return np.log1p(sums(waited_ns, edges) / sums(busy_ns, edges).clip(1))
-
+    levels = partial(log_means, 1 + waited_ns / busy_ns.clip(1))
     change = find_rise(len(samples), levels, circumstances.LEAST_WAIT)
     if change and (found := circumstances.lock_wait(samples[change.before], samples[change.after])):
         yield _placed(found, samples, change, waited_ns / busy_ns.clip(1))
@@ -145,10 +141,7 @@ def _contention(
     """By the CPU clock if that shows it, and otherwise by the slowing of everything."""
     explained_ns = sum(finding.delta_ns for finding in layers)
     off_ns, clocked_ns = samples.column("off_cpu_ns"), samples.column("clocked_ns")
-
-    def off_cpu(edges: Column) -> Floats:
-        return sums(off_ns, edges) / sums(clocked_ns, edges).clip(1)
-
+    off_cpu = partial(ratios, off_ns, clocked_ns)
     if change := find_rise(len(samples), off_cpu, circumstances.LEAST_OFF_CPU):
         before, after = samples[change.before], samples[change.after]
         if found := circumstances.preemption(before, after, explained_ns):
@@ -162,10 +155,7 @@ def _contention(
 
 def _slowdown(stretch: Stretch, explained_ns: float) -> Iterator[Finding]:
     means_ns = circumstances.mean_durations(stretch)
-
-    def levels(edges: Column) -> Floats:
-        return np.log(sums(means_ns, edges) / np.diff(edges))
-
+    levels = partial(log_means, means_ns)
     if change := find_rise(len(stretch), levels, circumstances.LEAST_SLOWDOWN):
         before, after = stretch[change.before], stretch[change.after]
         if found := circumstances.slowdown(before, after, explained_ns):

@@ -7,7 +7,7 @@ import numpy as np
 
 from .changes import MIN_SERIES
 from .explain import explain
-from .findings import ranked
+from .findings import Finding, ranked
 from .history import NetworkHistory, Snapshot
 from .samples import Samples
 from .standing import standing_costs
@@ -18,7 +18,9 @@ _OUTLIER = 1.5
 
 
 def explanation(snapshot: Snapshot) -> dict[str, Any]:
-    findings, standing, networks = [], [], []
+    findings: list[Finding] = []
+    standing: list[Finding] = []
+    networks = []
     for network in snapshot.networks:
         found = explain(network)
         findings += found
@@ -95,10 +97,12 @@ def _usual_ns(peers: Samples) -> list[int | None]:
     return [*map(round, np.median(peers.layer_ns(), axis=0).tolist()), round(peers.median_ns())]
 
 
-def _held_up_in(timeline: Timeline, layers: list[dict[str, Any]], usual_ns: int | None) -> Any:
+def _held_up_in(
+    timeline: Timeline, layers: list[dict[str, Any]], usual_ns: int | None
+) -> str | None:
     """The layer in which most of an inference's extra time passed, if there is one."""
     if usual_ns is None or not layers or timeline.latency_ns < _OUTLIER * usual_ns:
         return None
     worst = max(layers, key=lambda layer: layer["duration_ns"] - layer["usual_ns"])
     most = worst["duration_ns"] - worst["usual_ns"] > (timeline.latency_ns - usual_ns) / 2
-    return worst["name"] if most else None
+    return str(worst["name"]) if most else None

@@ -198,10 +198,11 @@ class _Network:
     def _keep(self, progress: _Progress, runs: Inferences, records: Records) -> Placed:
         self._statistics.add(runs)
         key = progress.source_id, runs.plan.guid
-        known_id = self._setup_ids.pop(key, -1)
-        records["warm_up"][0] |= known_id < 0
-        setup = self._reservoir.setup(known_id)
-        setup_id = known_id if setup else self._reservoir.enrol(setup := Setup.of(runs.plan))
+        setup_id = self._setup_ids.pop(key, -1)
+        records["warm_up"][0] |= setup_id < 0
+        if setup_id not in self._reservoir:
+            setup_id = self._reservoir.enrol(Setup.of(runs.plan))
+        setup = self._reservoir.setup(setup_id)
         self._setup_ids[key] = setup_id
         if len(self._setup_ids) > _KNOWN_PLANS:
             del self._setup_ids[next(iter(self._setup_ids))]

@@ -50,10 +50,12 @@ class Reservoir:
         self._next_id = self._size = self._widest = self._newest = 0
         self._random = np.random.default_rng(0)  # the same capture gives the same answer
 
-    def setup(self, setup_id: int) -> Setup | None:
-        """None once its last sample has gone."""
-        shelf = self._shelves.get(setup_id)
-        return shelf.setup if shelf else None
+    def __contains__(self, setup_id: int) -> bool:
+        """A setup goes with its last sample."""
+        return setup_id in self._shelves
+
+    def setup(self, setup_id: int) -> Setup:
+        return self._shelves[setup_id].setup
 
     def enrol(self, setup: Setup) -> int:
         """The number by which a setup is known here. `add` must follow."""

@@ -28,12 +28,12 @@ class Stretch:
 
 
 def levelled(samples: Samples) -> Stretch:
-    """Each shape is measured against its own earliest third, which a later change leaves alone."""
+    """Each shape is measured against its own beginning."""
     times_ns = np.column_stack([samples.layer_ns(), samples.column("duration_ns")]).clip(1)
     main, *others = (samples.column("setup") == i for i in samples.setup_ids())
-    main_ns = _early(times_ns[main])
+    main_ns = early_medians(times_ns[main])
     for mine in others:
-        times_ns[mine] *= main_ns / _early(times_ns[mine])
+        times_ns[mine] *= main_ns / early_medians(times_ns[mine])
     return Stretch(samples, samples.setup.rows, times_ns[:, :-1], times_ns[:, -1])
 
 
@@ -77,6 +77,7 @@ def epochs(samples: Samples) -> list[Samples]:
     return [samples[first:stop] for first, stop in zip([0, *stops], stops, strict=False)]
 
 
-def _early(times_ns: Floats) -> Floats:
+def early_medians(times_ns: Floats) -> Floats:
+    """Of each column's earliest third, which a later change leaves alone."""
     typical_ns: Floats = np.median(times_ns[: max(len(times_ns) // 3, 3)], axis=0)
     return typical_ns

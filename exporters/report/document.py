@@ -138,7 +138,7 @@ def _layer_ns(samples: Samples, keys: Sequence[_Key]) -> np.ndarray:
     for setup_id in samples.setup_ids():
         (mine,) = np.nonzero(samples.column("setup") == setup_id)
         places = [columns.get((row.name, row.backend), -1) for row in samples.setups[setup_id].rows]
-        times_ns[np.ix_(mine, places)] = samples[mine].layer_ns()
+        times_ns[mine[:, None], np.array(places, int)] = samples[mine].layer_ns()
     return times_ns[:, :-1]
 
 

@@ -20,7 +20,7 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")  # noqa: RUF001 - some locales take 
 
 
 def render_csv(report: dict[str, Any]) -> bytes:
-    """One row a layer. What was not measured is empty. The mark in front tells Excel it is UTF-8."""
+    """One row a layer. What was not measured is empty. Excel needs the byte-order mark."""
     text = io.StringIO()
     # With every name quoted, a spreadsheet that splits at semicolons still sees one cell.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
