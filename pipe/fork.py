@@ -4,6 +4,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
 _methods: list[weakref.WeakMethod[Callable[[], None]]] = []
 
@@ -11,7 +12,10 @@ _methods: list[weakref.WeakMethod[Callable[[], None]]] = []
 def restart_after_fork(method: Callable[[], None]) -> None:
     """Call a bound method in every child, for as long as its object lives."""
     install_hook()
-    _methods.append(weakref.WeakMethod(method, _methods.remove))
+    for gone in [reference for reference in _methods if reference() is None]:
+        with suppress(ValueError):  # another thread got there first
+            _methods.remove(gone)
+    _methods.append(weakref.WeakMethod(method))
 
 
 @functools.cache

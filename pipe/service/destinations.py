@@ -70,9 +70,9 @@ class Destinations:
         for connection in self.connections:
             connection.wake()
 
-    def accounting(self) -> dict[str, Accounting]:
+    def accounting(self, unrecorded: int) -> dict[str, Accounting]:
         everyone: list[Connection | SinkFeed] = [*self.connections, *self._feeds]
-        return {each.name: each.outbox.accounting() for each in everyone}
+        return {each.name: each.outbox.accounting(unrecorded) for each in everyone}
 
     def leave_to_parent(self) -> None:
         """In a forked child: let go of the parent's sockets and files."""

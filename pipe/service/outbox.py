@@ -76,10 +76,11 @@ class Outbox:
         self._run = self._written = self._dropped = self._pending = 0
         self._own_cpu_ns = self._told_cpu_ns = 0
 
-    def accounting(self) -> Accounting:
+    def accounting(self, unrecorded: int) -> Accounting:
         with self._changed:
-            unheard = self._run - self._written - self._dropped - self._pending
-            return Accounting(self._run, self._written, self._dropped, unheard, self._pending)
+            run = self._run + unrecorded
+            unheard = run - self._written - self._dropped - self._pending
+            return Accounting(run, self._written, self._dropped, unheard, self._pending)
 
     def subscribe(self, *, with_past: bool = False, with_counters: bool = True) -> None:
         """Start from nothing told. The past is only what was never queued, so none goes twice."""

@@ -116,6 +116,11 @@ class Recorder:
         self._words[-1] = now_ns()
         self.commit(self._ring.outcome_of(str(error_type)[:200]))
 
+    def count_only(self) -> None:
+        """In place of `begin` and its ending: the inference counts as run, and not subscribed."""
+        self._ring.begun += 1
+        self._ring.unrecorded += 1
+
     def _note_span(self) -> None:
         try:
             context = _modules["opentelemetry.context"].get_current()

@@ -57,7 +57,8 @@ class Ring:
     """When it is full, the newest inference is lost, and counted."""
 
     __slots__ = (
-        "begun", "capacity", "filled", "lost", "outcomes", "used", "wake", "wake_at", "watchers"
+        "begun", "capacity", "filled", "lost", "outcomes", "unrecorded", "used", "wake", "wake_at",
+        "watchers",
     )  # fmt: skip
 
     def __init__(self, capacity: int) -> None:
@@ -67,7 +68,7 @@ class Ring:
 
     def reset(self) -> None:
         """Start from nothing, as a forked child must."""
-        self.used = self.begun = self.lost = 0
+        self.used = self.begun = self.lost = self.unrecorded = 0
         self.wake_at = min(WAKE_BYTES, self.capacity // 4)
         self.wake: Callable[[], object] = lambda: None
         self.filled: dict[Lane, None] = {}

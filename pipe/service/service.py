@@ -110,7 +110,7 @@ class ProfilingService:
         """What became of every inference, for each address, file and sink."""
         if self._pump is not None:
             self._pump.call(None, PUMP_TIMEOUT_S)
-        return self._destinations.accounting()
+        return self._destinations.accounting(self._ring.unrecorded)
 
     def new_guid(self) -> int:
         """For a network, layer, plan or workload."""
