@@ -22,7 +22,6 @@ _PENDING_CELLS = 1 << 18
 _PENDING_RUNS = 1024
 _KNOWN_PLANS = 4096
 _RECENT_CELLS = 1 << 20
-_PROFILER_CPU = "Profiler CPU time"
 _COLUMNS = [f.name for f in fields(Inferences) if f.name not in ("plan", "errors")]
 
 
@@ -73,9 +72,8 @@ class History:
         with self._lock:
             if batch.dropped:
                 self._dropped.update(batch.dropped)
-            for sample in batch.counters:
-                if sample.counter.name == _PROFILER_CPU:
-                    self._profiler_cpu_ns = (self._profiler_cpu_ns or 0) + sample.value
+            if batch.telemetry_cpu_ns is not None:
+                self._profiler_cpu_ns = (self._profiler_cpu_ns or 0) + batch.telemetry_cpu_ns
             for runs in filter(len, batch.inferences):
                 self._pending.append((batch, runs))
                 self._pending_cells += _cells(runs)
