@@ -2,16 +2,14 @@
 
 import contextlib
 import logging
-import queue
 import re
-import signal
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from . import otlp_options
+from .signals import stop_signals
 
 if TYPE_CHECKING:
     from ..pipe import Sink
@@ -74,15 +72,17 @@ def collect(
     if len({tls_certificate is None, tls_key is None, tls_authority is None}) > 1:
         raise typer.BadParameter("--tls-certificate, --tls-key and --tls-authority go together")
 
-    with _stop_signal() as wait_for_stop, contextlib.ExitStack() as stack:
+    with stop_signals() as stops, contextlib.ExitStack() as stack:
         from .. import exporters
         from ..exporters.metrics import catalogue
         from ..exporters.otel import settings
+        from ..exporters.report.live import LiveViews
         from ..pipe import Collector, Tls
 
-        metrics = exporters.PrometheusExporter(http, max_series=max_series)
+        views = LiveViews()
+        metrics = exporters.PrometheusExporter(http, max_series=max_series, routes=views.routes())
         stack.callback(metrics.close)
-        sinks: list[Sink] = [metrics]
+        sinks: list[Sink] = [metrics, views]
         signals = [s for s in settings.SIGNALS if otlp is not None or settings.endpoint_is_set(s)]
         if signals:
             sender = exporters.OtlpExporter(
@@ -118,25 +118,5 @@ def collect(
         collector.start()
         stack.callback(collector.close)
         _log.info("listening on %s", ", ".join(collector.addresses))
-        _log.info("serving %s/metrics", metrics.url)
-        wait_for_stop()
-
-
-@contextlib.contextmanager
-def _stop_signal() -> Iterator[Callable[[], object]]:
-    """Gives a function that waits for SIGTERM or Ctrl-C. A second one ends the process at once."""
-    stops: queue.SimpleQueue[int] = queue.SimpleQueue()  # unlike an Event, safe in a handler
-
-    def stop(number: int, frame: object) -> None:
-        for each in previous:
-            signal.signal(each, signal.SIG_DFL)
-        stops.put(number)
-
-    previous = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
-    for each in previous:
-        signal.signal(each, stop)
-    try:
-        yield stops.get
-    finally:
-        for each, handler in previous.items():
-            signal.signal(each, handler)
+        _log.info("serving the live report and /metrics at %s", metrics.url)
+        stops.get()

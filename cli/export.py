@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..errors import CaptureError, ConfigurationError, LayertapError
+from ..errors import LayertapError
 from ..text import counted, printable
 from . import otlp_options
+from .files import replacing
 
 if TYPE_CHECKING:
     from ..pipe import Batch, Sink
@@ -43,9 +44,9 @@ def export(
     sinks: list[Sink] = [metrics]
     with contextlib.ExitStack() as stack:
         if prometheus is not None:
-            totals = stack.enter_context(_replacing(prometheus, capture))
+            totals = stack.enter_context(replacing(prometheus, capture))
         if perfetto is not None:
-            trace = exporters.PerfettoExporter(stack.enter_context(_replacing(perfetto, capture)))
+            trace = exporters.PerfettoExporter(stack.enter_context(replacing(perfetto, capture)))
             sinks.append(stack.enter_context(contextlib.closing(trace)))
         if otlp is not None:
             if sample_ratio is None and not os.environ.get("OTEL_TRACES_SAMPLER"):
@@ -85,26 +86,3 @@ def _dated(capture: Path) -> "Iterator[Batch]":
             end_ns = max(int(runs.end_ns.max(initial=0)) for runs in everything)
             guess = ClockAnchor(end_ns, capture.stat().st_mtime_ns)
         yield replace(batch, anchor=batch.anchor or guess)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path, capture: Path) -> Iterator[Path]:
-    """A file to write that becomes `path` only if all goes well."""
-    target = path.resolve()
-    if target == capture.resolve():
-        raise ConfigurationError(f"{path} is the capture itself")
-    try:
-        if path.is_char_device() or path.is_fifo():
-            yield path
-            return
-        if path.is_dir():
-            raise ConfigurationError(f"{path} is a folder")
-        draft = target.with_name(f".layertap-{os.getpid()}-{hash(target):x}")
-        draft.touch(exist_ok=False)
-        try:
-            yield draft
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise CaptureError(f"cannot write {path}: {error.strerror}") from error

@@ -221,6 +221,9 @@ HEALTH = Board("layertap-health", "Telemetry health", "Whether the other dashboa
     (
         Panel("bars", "Series", "short", "Label sets of the largest metrics, on the fullest host.",
               {"{{metric}}": f"topk(8, {_level('series', 'metric', 'max', HOSTS)})"}),
+        Panel("lines", "Own cost", "percentunit",
+              "Of one core: the profiling threads of all profiled processes together.",
+              {"{{instance}}": _rate("telemetry_cpu_seconds_total", "instance", matchers=HOSTS)}),
         Panel("lines", "Scrape time", "s", "As Prometheus measures it.",
               {"{{instance}}": "scrape_duration_seconds{@hosts}"}),
     ),

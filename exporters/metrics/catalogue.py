@@ -99,6 +99,8 @@ PROCESSES = _family("processes", GAUGE, "{process}", "",
     "Profiled processes that are reporting now.")
 DROPPED = _family("dropped.inferences", COUNTER, "{inference}", "stage",
     "Inferences that ran, but whose telemetry was lost on the way here.")
+OWN_CPU = _family("telemetry.cpu", COUNTER, "s", "",
+    "Processor time of the profiling threads in the profiled processes.")
 SERIES = _family("series", GAUGE, "{series}", "metric",
     "Label sets of a metric.")
 OVERFLOWED = _family("series.overflowed", GAUGE, "", "metric",

@@ -18,6 +18,7 @@ from .ledger import Ledger
 from .table import Exemplar, Labels, Reading, Tables, buckets_of
 
 MAX_SERIES = 10_000
+STAGES = ("ring", "queue", "write", "connection", "incomplete")
 
 Watcher = Callable[[], Mapping[Labels, float]]
 
@@ -54,7 +55,7 @@ class Metrics:
         self._totals = Tables(self._max_series)
         self._processes: dict[str, _Process] = {}
         self.started_unix_ns = time.time_ns()
-        self._totals[catalogue.DROPPED].rows((stage,) for stage in ("ring",))
+        self._totals[catalogue.DROPPED].rows((stage,) for stage in STAGES)
 
     def write(self, batch: Batch) -> None:
         with self._lock:
@@ -70,6 +71,8 @@ class Metrics:
                 self._sample(process, sample)
             for stage, count in batch.dropped.items():
                 self._totals[catalogue.DROPPED].add((stage,), count)
+            if batch.telemetry_cpu_ns:
+                self._totals[catalogue.OWN_CPU].add((), max(batch.telemetry_cpu_ns, 0))
             if batch.in_flight is not None:
                 process.in_flight = batch.in_flight
             for plan in batch.retired:

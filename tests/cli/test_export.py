@@ -1,0 +1,70 @@
+"""`layertap export`, from a real capture to real readers."""
+
+import pytest
+
+from layertap.pipe import ProfilingOptions, ProfilingService, Stages, read_capture
+from tests.support.batches import AWKWARD_NAMES
+from tests.support.otlp import Receiver, Reply
+from tests.support.outside import layertap
+from tests.support.perfetto import engine
+from tests.support.prometheus import Samples, check_metrics
+
+
+@pytest.fixture
+def capture(tmp_path):
+    path = tmp_path / "un café.capture"
+    with ProfilingService(ProfilingOptions(record=path)) as service:
+        stages = Stages(service, "net", AWKWARD_NAMES)
+        for _ in range(50):
+            with stages.run() as lap:
+                for _ in AWKWARD_NAMES:
+                    lap()
+    return path
+
+
+def test_one_capture_goes_to_all_three(capture, tmp_path):
+    trace, text = tmp_path / "out.pftrace", tmp_path / "out.prom"
+    with Receiver() as receiver:
+        outputs = ["--perfetto", trace, "--prometheus", text, "--otlp", receiver.url]
+        result = layertap("export", capture, *outputs)
+    assert result.returncode == 0, result.stderr
+    totals = sum(runs.layer_ns.sum(0) for each in read_capture(capture) for runs in each.inferences)
+    expected = sorted((name, 50, ns) for name, ns in zip(AWKWARD_NAMES, totals, strict=True))
+
+    with engine(trace) as query:
+        sql = "select name, count(*) n, sum(dur) ns from slice where category = 'layer' group by 1"
+        assert sorted(query(sql)) == expected
+    check_metrics(text.read_bytes())
+    for name, count, ns in expected:
+        spans = [span for span in receiver.spans() if span.name == name]
+        assert len(spans) == count
+        assert sum(span.end_time_unix_nano - span.start_time_unix_nano for span in spans) == ns
+        seconds = Samples.parse(text.read_bytes()).total("layer_duration_seconds_sum", layer=name)
+        assert seconds == pytest.approx(ns / 1e9)
+
+
+def test_a_receivers_refusal_fails_the_command(capture):
+    with Receiver(otherwise=Reply(401)) as receiver:
+        result = layertap("export", capture, "--otlp", receiver.url)
+    assert result.returncode == 1
+    assert f"300 spans did not reach {receiver.url}/v1/traces: HTTP 401" in result.stderr
+
+
+def test_a_failure_harms_no_file(capture, tmp_path):
+    earlier = tmp_path / "earlier.pftrace"
+    earlier.write_text("not a capture")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for source, target, message in [
+        (tmp_path / "absent", earlier, "absent"),
+        (earlier, capture, "earlier.pftrace"),
+        (capture, capture, "is the capture itself"),
+        (capture, tmp_path / "no" / "folder", "folder: No such file"),
+    ]:
+        result = layertap("export", source, "--perfetto", target)
+        assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+        assert message in result.stderr
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_an_output_is_required(capture):
+    assert layertap("export", capture).returncode == 2
