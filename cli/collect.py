@@ -65,7 +65,7 @@ def collect(
     insecure: Annotated[
         bool, _access("Allow TCP beyond loopback without TLS.", None, "--insecure")
     ] = False,
-    max_clients: Annotated[int, _access("Refuse processes after this many.", "N")] = 512,
+    max_clients: Annotated[int, _access("Serve this many processes at once.", "N")] = 512,
 ) -> None:
     """Gather timings from running processes for Prometheus, OpenTelemetry and reports."""
     record_bytes = _size(record_size)
