@@ -9,7 +9,7 @@ import typer
 from .. import __version__
 from ..errors import LayertapError
 from ..text import printable
-from . import collect, devices, diff, explain, export, report, run, top
+from . import collect, devices, diff, explain, export, report, run, top, tune
 from .terminal import PrintableFormatter
 
 # A command's module imports what is heavy inside its function, so that --help answers at once.
@@ -21,6 +21,7 @@ COMMANDS = (
     diff.diff,
     top.top,
     export.export,
+    tune.tune,
     devices.devices,
 )
 

@@ -1,0 +1,115 @@
+"""The backend's face to the runtime. What needs pyopencl is imported when it is first used."""
+
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ....errors import BackendError
+from ...graph import Layer, Shape, Tensors
+from ..interface import Backend, BackendSettings, WorkloadFactory
+from . import operators
+from .devices import FORKED, Device, choose_device, inherited
+from .options import OPTION_NAMES, Options
+
+if TYPE_CHECKING:
+    from ....pipe import ProfilingService
+    from .context import ClBackendContext
+
+
+class GpuAcc(Backend):
+    """Runs layers on an OpenCL device. Its device arrays are `pyopencl.array.Array`s."""
+
+    name = "GpuAcc"
+    option_names = OPTION_NAMES
+    takes_fused_layers = True
+
+    def __init__(self, settings: BackendSettings | None = None) -> None:
+        super().__init__(settings)
+        self.options = Options.parse(self.settings.options)
+        self._device: Device | None = None
+        self._context: ClBackendContext | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def device(self) -> Device:
+        if inherited():
+            raise BackendError(FORKED)
+        self._device = self._device or choose_device(self.options.device)
+        return self._device
+
+    @property
+    def context(self) -> "ClBackendContext":
+        """Opens the device."""
+        device = self.device
+        with self._lock:
+            if self._context is None:
+                from .context import ClBackendContext
+
+                self._context = ClBackendContext(device, self.options)
+            return self._context
+
+    def unavailable(self) -> str | None:
+        try:
+            self.describe()
+        except BackendError as error:
+            return str(error)
+        return None
+
+    def describe(self) -> str:
+        return self.device.describe()
+
+    def decline(self, layer: Layer, tensors: Tensors) -> str | None:
+        return operators.decline(layer, tensors)
+
+    def create_context(self) -> "ClBackendContext":
+        return self.context
+
+    def create_workload_factory(self, network_id: int) -> WorkloadFactory:
+        context = self.context
+        from .stage import ClWorkloadFactory
+
+        return ClWorkloadFactory(context, network_id, self.settings.allocator)
+
+    def register_counters(self, service: "ProfilingService") -> None:
+        totals, memory = self.context.totals, self.context.memory
+        counters = (
+            ("Kernel launches", "Kernels run by inferences", "launches", lambda: totals.launches),
+            ("Bytes to device", "Copied from the host", "bytes", lambda: totals.bytes_to_device),
+            ("Bytes from device", "Copied to the host", "bytes", lambda: totals.bytes_from_device),
+            ("Device memory", "Weights and working memory", "bytes", lambda: memory.used_bytes),
+        )
+        for name, description, units, read in counters:
+            level = name == "Device memory"
+            service.register_counter(
+                self.name, name, description, units=units, absolute=level, read=read
+            )
+
+    def to_device(self, array: ArrayLike) -> Any:
+        """A copy on the device, to pass as an input."""
+        host = np.asarray(array)
+        result = self.empty(host.shape, host.dtype.newbyteorder("="))
+        with self.context.reporting("copy an array"):
+            result.set(np.asarray(host, result.dtype, order="C"))
+            result.queue.finish()
+        return result
+
+    def empty(self, shape: Shape, dtype: DTypeLike = np.float32) -> Any:
+        """An array on the device, to pass as an output."""
+        with self.context.reporting("make an array"):
+            from pyopencl.array import Array
+
+            return Array(self.context.queue, tuple(shape), np.dtype(dtype))
+
+    def owns(self, value: object) -> bool:
+        arrays = sys.modules.get("pyopencl.array")
+        return isinstance(value, getattr(arrays, "Array", ()))
+
+    def to_host(self, value: Any) -> NDArray[Any]:
+        from .runner import settle
+
+        with self.context.reporting("read an array"):
+            settle(value, "an input", self.context)
+            return np.asarray(value.get(self.context.queue))

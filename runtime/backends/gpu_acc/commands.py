@@ -1,0 +1,126 @@
+"""A list of launches with their arguments bound, and the queues that run it."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from ....errors import BackendError, ExecutionError
+from ....pipe.model import now_ns
+from . import native
+from .devices import inherited
+from .launch import Launch, Placement
+from .native import Table
+from .programs import ProgramCache
+
+
+class Queues:
+    """Two in-order queues, since one that can time its commands is slower even when not asked to.
+
+    Every submission waits for its commands, so the two are never busy together.
+    """
+
+    def __init__(self, cl_context: Any) -> None:
+        timing = cl.command_queue_properties.PROFILING_ENABLE
+        self.plain = cl.CommandQueue(cl_context)
+        self.timed = cl.CommandQueue(cl_context, properties=timing)
+
+    def drain(self) -> None:
+        self.plain.finish()
+        self.timed.finish()
+
+
+class Events:
+    """The events of one submission, until someone wants their times."""
+
+    def __init__(self, count: int) -> None:
+        self.handles = np.zeros(count, np.int64)
+        self.before_ns = self.after_ns = 0
+        weakref.finalize(self, _release, self.handles).atexit = False
+
+    def resolve(self) -> tuple[Table, Table]:
+        """Each command's start and end on the host's clock. It can be called once."""
+        api, times = native.api(), np.zeros((len(self.handles), 3), np.int64)
+        if inherited() or not self.handles.all():
+            raise ExecutionError("the device's events are gone")
+        if status := native.collect(
+            self.handles, api.GetEventProfilingInfo, api.ReleaseEvent, times.ctypes.data
+        ):
+            raise ExecutionError(f"OpenCL gave no event times: {native.status_name(status)}")
+        return on_host_clock(times, self.before_ns, self.after_ns)
+
+
+def on_host_clock(times: Table, before_ns: int, after_ns: int) -> tuple[Table, Table]:
+    """Shift rows of (queued, start, end) that lay between two readings of the host's clock.
+
+    The first command was queued just after the first reading. That gives the offset afresh for
+    each submission, so drift never adds up. Drivers take the queued time from the host and the
+    others from the device, and where those disagree the two readings bound the offset.
+    """
+    queued, start, end = times.T
+    offset = max(min(before_ns - queued[0], after_ns - end.max()), before_ns - start.min())
+    return start + offset, np.maximum(start, end) + offset
+
+
+def _release(handles: Table) -> None:
+    if not inherited():
+        native.collect(handles, 0, native.api().ReleaseEvent, 0)
+
+
+class CommandList:
+    """Commands as a table that native code walks. A None among the launches is left for a copy."""
+
+    def __init__(
+        self, launches: Sequence[Launch | None], programs: ProgramCache, place: Placement
+    ) -> None:
+        self._api = api = native.api()
+        self._table = np.zeros((len(launches), native.COMMAND_WORDS), np.int64)
+        self._sizes = np.zeros((len(launches), 2), np.uint64)
+        self._kernels = []
+        for index, launch in enumerate(launches):
+            if launch is None:
+                continue
+            kernel = launch.bind(programs, place)
+            _check_group(kernel, launch)
+            self._kernels.append(kernel)
+            self._sizes[index] = launch.global_size, launch.group
+            sizes = self._sizes[index].ctypes.data
+            self._table[index] = api.EnqueueNDRangeKernel, kernel.int_ptr, 1, 0, sizes, sizes + 8
+
+    def set_write(self, index: int, buffer: int, offset: int, size: int, address: int) -> None:
+        """Buffers are given as their handles. The caller keeps both ends alive."""
+        self._table[index] = self._api.EnqueueWriteBuffer, buffer, 0, offset, size, address
+
+    def set_read(self, index: int, buffer: int, offset: int, size: int, address: int) -> None:
+        self._table[index] = self._api.EnqueueReadBuffer, buffer, 0, offset, size, address
+
+    def set_copy(self, index: int, source: tuple[int, int], to: tuple[int, int], size: int) -> None:
+        """Each end is a buffer and an offset."""
+        self._table[index] = self._api.EnqueueCopyBuffer, source[0], to[0], source[1], to[1], size
+
+    def run(self, queues: Queues) -> None:
+        self._submit(queues.plain, 0)
+
+    def run_timed(self, queues: Queues) -> Events:
+        events = Events(len(self._table))
+        address = events.handles.ctypes.data
+        events.before_ns = now_ns()
+        self._submit(queues.timed, address)
+        events.after_ns = now_ns()
+        return events
+
+    def _submit(self, queue: Any, events: int) -> None:
+        if status := native.submit(self._table, queue.int_ptr, self._api.Finish, events):
+            raise ExecutionError(f"the OpenCL device failed: {native.status_name(status)}")
+
+
+def _check_group(kernel: Any, launch: Launch) -> None:
+    """A kernel that needs many registers may allow less than its device does."""
+    (device,) = kernel.context.devices
+    most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+    if launch.group > most:
+        raise BackendError(
+            f"{device.name} runs kernel {launch.kernel!r} in groups of {most}, not {launch.group}"
+        )

@@ -1,0 +1,133 @@
+"""Finds OpenCL devices, and knows when this process may not use them."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from ....errors import BackendError
+
+GROUP = 128
+"""The work-group size of every kernel but the matrix product's."""
+
+FORKED = (
+    "OpenCL was started before this process was forked, and its drivers do not survive that; "
+    "load the model after the fork, or start workers with 'spawn'"
+)
+_KINDS = {"gpu": 1 << 2, "accelerator": 1 << 3, "cpu": 1 << 1}
+"""cl_device_type bits, in order of preference."""
+
+_opened_in: int | None = None
+
+
+def inherited() -> bool:
+    """Whether the drivers' threads and locks were left behind in a parent process."""
+    return _opened_in is not None and _opened_in != os.getpid()
+
+
+@dataclass(frozen=True)
+class Device:
+    """One device's facts, read once."""
+
+    name: str
+    kind: str
+    driver: str
+    compute_units: int
+    memory_bytes: int
+    largest_buffer_bytes: int
+    local_bytes: int
+    largest_group: int
+    ampere: bool
+    """An NVIDIA GPU of compute capability 8.0 or later, which has cp.async and tf32."""
+    handle: Any = None
+
+    def describe(self) -> str:
+        return (
+            f"{self.name} ({self.kind}, {self.compute_units} compute units, "
+            f"{self.memory_bytes / 2**30:.1f} GiB; {self.driver})"
+        )
+
+
+def choose_device(wanted: str | None) -> Device:
+    """A GPU if there is one. `wanted` is a type or part of a name, and may end in `:index`."""
+    devices = list_devices()
+    if not wanted:
+        return devices[0]
+    text, _, index = wanted.casefold().rpartition(":")
+    if not (text and index.isdecimal()):
+        text, index = wanted.casefold(), "0"
+    found = [
+        d for d in devices if (text == d.kind if text in _KINDS else text in d.name.casefold())
+    ]
+    if int(index) >= len(found):
+        present = ", ".join(f"{device.name} ({device.kind})" for device in devices)
+        raise BackendError(f"no OpenCL device matches {wanted!r}; there are: {present}")
+    return found[int(index)]
+
+
+def list_devices() -> list[Device]:
+    """Every usable device, GPUs first. Raises BackendError, with the reason, if there is none."""
+    global _opened_in
+    if inherited():
+        raise BackendError(FORKED)
+    try:
+        import pyopencl as cl
+    except ImportError as error:
+        raise BackendError(f"pyopencl cannot be imported: {error}") from error
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:  # the loader reports an empty list as an error
+        platforms = []
+    if not platforms:
+        raise BackendError(
+            "no OpenCL driver is installed: install your GPU's, or layertap[pocl] for the CPU"
+        )
+    _opened_in = os.getpid()
+    devices, faults = [], []
+    for platform in platforms:
+        try:
+            for handle in platform.get_devices():
+                if fault := _fault(handle):
+                    faults.append(f"{handle.name} {fault}")
+                else:
+                    devices.append(_read(handle))
+        except cl.Error as error:
+            faults.append(str(error))
+    if not devices:
+        raise BackendError(f"OpenCL has no usable device: {'; '.join(faults) or 'none is listed'}")
+    return sorted(devices, key=lambda device: list(_KINDS).index(device.kind))
+
+
+def _fault(handle: Any) -> str | None:
+    """What the specification leaves optional and the kernels need."""
+    needs = {
+        "is not a GPU, CPU or accelerator": handle.type & sum(_KINDS.values()),
+        "is not available": handle.available,
+        "has no compiler": handle.compiler_available,
+        "is big-endian": handle.endian_little,
+        "is older than OpenCL 1.2": not handle.version.startswith(("OpenCL 1.0", "OpenCL 1.1")),
+        "has no 64-bit integers": handle.profile == "FULL_PROFILE" or "int64" in handle.extensions,
+        f"allows fewer than {GROUP} work-items in a group": _largest_group(handle) >= GROUP,
+    }
+    return next((fault for fault, met in needs.items() if not met), None)
+
+
+def _largest_group(handle: Any) -> int:
+    return int(min(handle.max_work_group_size, handle.max_work_item_sizes[0]))
+
+
+def _read(handle: Any) -> Device:
+    nvidia = (
+        "NVIDIA" in handle.platform.name and "cl_nv_device_attribute_query" in handle.extensions
+    )
+    return Device(
+        name=handle.name.strip(),
+        kind=next(kind for kind, bit in _KINDS.items() if handle.type & bit),
+        driver=f"{handle.platform.name} {handle.driver_version}",
+        compute_units=handle.max_compute_units,
+        memory_bytes=handle.global_mem_size,
+        largest_buffer_bytes=handle.max_mem_alloc_size,
+        local_bytes=handle.local_mem_size,
+        largest_group=_largest_group(handle),
+        ampere=nvidia and handle.compute_capability_major_nv >= 8,
+        handle=handle,
+    )

@@ -1,0 +1,66 @@
+// Functions of one or two broadcast tensors of type T. The choice is an argument, the same for
+// every work-item, so that one program serves all.
+
+#define LOCATE()                                                                                  \
+    if (get_global_id(0) >= walk.size) return;                                                    \
+    const int4 at = locate(walk, get_global_id(0))
+
+INLINE T arithmetic(int op, T a, T b) {
+    switch (op) {
+    case OP_ADD: return a + b;
+    case OP_SUB: return a - b;
+    case OP_MUL: return a * b;
+    case OP_MAX: return a > b || a != a ? a : b;
+    case OP_MIN: return a < b || a != a ? a : b;
+    case OP_NEG: return -a;
+    case OP_ABS: return a < 0 ? -a : a;
+#if FLOATING
+    case OP_DIV: return a / b;
+    case OP_POW: return b == 2.0f ? a * a : pow(a, b);
+    case OP_PRELU: return a < 0.0f ? a * b : a;
+    case OP_CEIL: return ceil(a);
+    case OP_COS: return cos(a);
+    case OP_ERF: return erf(a);
+    case OP_EXP: return exp(a);
+    case OP_FLOOR: return floor(a);
+    case OP_LOG: return log(a);
+    case OP_RECIPROCAL: return 1.0f / a;
+    case OP_ROUND: return rint(a);
+    case OP_SIN: return sin(a);
+    case OP_SQRT: return sqrt(a);
+#endif
+    default: return a;
+    }
+}
+
+KERNEL(GROUP) map(OUTPUT(T, out), INPUT(T, a), INPUT(T, b), const Walk walk, const int op) {
+    LOCATE();
+    out[out_at + at.s0] = arithmetic(op, a[a_at + at.s1], b[b_at + at.s2]);
+}
+
+// `truths` has a bit each for a < b, a == b and a > b.
+KERNEL(GROUP) compare(OUTPUT(uchar, out), INPUT(T, a), INPUT(T, b), const Walk walk,
+                      const int truths) {
+    LOCATE();
+    const T left = a[a_at + at.s1], right = b[b_at + at.s2];
+    out[out_at + at.s0] = (truths & ((left < right) | (left == right) << 1 | (left > right) << 2)) != 0;
+}
+
+#define CAST(name, type, value)                                                                   \
+    KERNEL(GROUP) name(OUTPUT(type, out), INPUT(T, a), const Walk walk) {                         \
+        LOCATE();                                                                                 \
+        const T x = a[a_at + at.s1];                                                              \
+        out[out_at + at.s0] = value;                                                              \
+    }
+CAST(to_float32, float, x)
+CAST(to_int32, int, x)
+CAST(to_int64, long, x)
+CAST(to_bool, uchar, x != 0)
+
+#if CURVED
+KERNEL(GROUP) activate(OUTPUT(float, out), INPUT(float, a), const Walk walk,
+                       const Activation activation) {
+    LOCATE();
+    out[out_at + at.s0] = ACTIVATE((float4)(a[a_at + at.s1]), activation).x;
+}
+#endif

@@ -1,0 +1,85 @@
+// Depthwise convolution and pooling over channels-last images, four channels to a work-item.
+
+// `operators.windows` fills it in.
+typedef struct {
+    int images, channels, height, width, out_height, out_width, kernel_height, kernel_width;
+    int stride_y, stride_x, dilation_y, dilation_x, top, left, bottom, right;
+    int x_image, x_y, x_x;
+} Sweep;
+
+// A work-item's place, when each takes a patch of `tall` by `wide` outputs.
+typedef struct {
+    int image, y, x, channel;
+} Place;
+
+INLINE Place place_of(const Sweep p, int tall, int wide) {
+    const uint quads = p.channels / 4;
+    const uint across = (p.out_width + wide - 1) / wide, down = (p.out_height + tall - 1) / tall;
+    const uint id = get_global_id(0), patch = id / quads, band = patch / across;
+    return (Place){band / down, band % down * tall, patch % across * wide, id % quads * 4};
+}
+
+#define INSIDE(iy, ix) (((uint)(iy) < p.height) & ((uint)(ix) < p.width))
+#define PIXEL(iy, ix) QUAD(x, at.image * p.x_image + (iy) * p.x_y + (ix) * p.x_x + at.channel)
+#define DENSE(oy, ox) (((at.image * p.out_height + (oy)) * p.out_width + (ox)) * p.channels + at.channel)
+#define DEPTHWISE_OPERANDS                                                                        \
+    INPUT(float, x), INPUT(float, w), INPUT(float, bias), INPUT(float, residual),                 \
+        OUTPUT(float, out), const Sweep p, const Activation activation
+
+KERNEL(GROUP) depthwise(DEPTHWISE_OPERANDS) {
+    const Place at = place_of(p, 1, 1);
+    if (at.image >= p.images) return;
+    float4 sum = bias ? QUAD(bias, at.channel) : (float4)(0.0f);
+    for (int ky = 0; ky < p.kernel_height; ky++)
+        for (int kx = 0; kx < p.kernel_width; kx++) {
+            const int iy = at.y * p.stride_y - p.top + ky * p.dilation_y;
+            const int ix = at.x * p.stride_x - p.left + kx * p.dilation_x;
+            if (INSIDE(iy, ix))
+                sum += PIXEL(iy, ix) * QUAD(w, (ky * p.kernel_width + kx) * p.channels + at.channel);
+        }
+    if (residual) sum += QUAD(residual, DENSE(at.y, at.x));
+    SET_QUAD(out, DENSE(at.y, at.x), ACTIVATE(sum, activation));
+}
+
+#ifdef SIDE
+// A square kernel of a size and stride known here. Each input of a patch is loaded once, and
+// all loads are in flight together.
+KERNEL(GROUP) depthwise_patch(DEPTHWISE_OPERANDS) {
+    const Place at = place_of(p, PATCH, PATCH);
+    if (at.image >= p.images) return;
+    float4 taps[SIDE * SIDE], sums[PATCH][PATCH];
+    UNROLLED(tap, SIDE * SIDE) taps[tap] = QUAD(w, tap * p.channels + at.channel);
+    const float4 shift = bias ? QUAD(bias, at.channel) : (float4)(0.0f);
+    UNROLLED(i, PATCH) UNROLLED(j, PATCH) sums[i][j] = shift;
+    UNROLLED(dy, (PATCH - 1) * STRIDE + SIDE) UNROLLED(dx, (PATCH - 1) * STRIDE + SIDE) {
+        const int iy = at.y * STRIDE - p.top + dy, ix = at.x * STRIDE - p.left + dx;
+        const float4 nearest = PIXEL(clamp(iy, 0, p.height - 1), clamp(ix, 0, p.width - 1));
+        const float4 value = INSIDE(iy, ix) ? nearest : (float4)(0.0f);
+        UNROLLED(i, PATCH) UNROLLED(j, PATCH) {
+            const int ky = dy - i * STRIDE, kx = dx - j * STRIDE;
+            if (ky >= 0 && ky < SIDE && kx >= 0 && kx < SIDE) sums[i][j] += value * taps[ky * SIDE + kx];
+        }
+    }
+    UNROLLED(i, PATCH) UNROLLED(j, PATCH)
+        if (at.y + i < p.out_height && at.x + j < p.out_width) {
+            if (residual) sums[i][j] += QUAD(residual, DENSE(at.y + i, at.x + j));
+            SET_QUAD(out, DENSE(at.y + i, at.x + j), ACTIVATE(sums[i][j], activation));
+        }
+}
+#endif
+
+KERNEL(GROUP) pool(INPUT(float, x), OUTPUT(float, out), const Sweep p, const int average,
+                   const int count_padding) {
+    const Place at = place_of(p, 1, 1);
+    if (at.image >= p.images) return;
+    float4 result = average ? 0.0f : -INFINITY;
+    int count = 0;
+    for (int ky = 0; ky < p.kernel_height; ky++)
+        for (int kx = 0; kx < p.kernel_width; kx++) {
+            const int iy = at.y * p.stride_y - p.top + ky * p.dilation_y;
+            const int ix = at.x * p.stride_x - p.left + kx * p.dilation_x;
+            count += count_padding ? iy < p.height + p.bottom && ix < p.width + p.right : INSIDE(iy, ix);
+            if (INSIDE(iy, ix)) result = average ? result + PIXEL(iy, ix) : fmax(result, PIXEL(iy, ix));
+        }
+    SET_QUAD(out, DENSE(at.y, at.x), average ? result / (float)max(count, 1) : result);
+}

@@ -1,0 +1,77 @@
+"""One call of a kernel, described before any memory is there for it."""
+
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ...graph import Activation
+from .devices import GROUP
+from .programs import ACTIVATIONS, Program, ProgramCache
+from .views import Block, View
+
+Argument = View | Activation | int | float | tuple[int, ...] | None
+"""None is an absent tensor. A tuple is a struct or vector of ints."""
+
+Placement = Callable[[Block], tuple[Any, int]]
+"""Gives the buffer that holds a block, and the block's offset in bytes."""
+
+_LARGEST_FLOAT = 3.4028234663852886e38
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """`items` work-items along one dimension; kernels ignore those that fill the last group."""
+
+    program: Program
+    kernel: str
+    items: int
+    arguments: tuple[Argument, ...]
+    group: int = GROUP
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [each.block for each in self.arguments if isinstance(each, View)]
+
+    @property
+    def global_size(self) -> int:
+        return -(-self.items // self.group) * self.group
+
+    def bind(self, programs: ProgramCache, place: Placement) -> Any:
+        """A kernel object of its own with every argument set. It does not keep the buffers alive."""
+        import pyopencl as cl
+
+        kernel = cl.Kernel(programs.get(self.program), self.kernel)
+        values = (value for each in self.arguments for value in _encoded(each, place))
+        for index, value in enumerate(values):
+            kernel.set_arg(index, value)
+        return kernel
+
+
+def _encoded(argument: Argument, place: Placement) -> Iterator[Any]:
+    match argument:
+        case View():
+            buffer, start = place(argument.block)
+            yield from (
+                buffer,
+                struct.pack("q", start // argument.dtype.itemsize + argument.offset),
+            )
+        case None:
+            yield from (None, struct.pack("q", 0))
+        case Activation(kind, alpha, beta):
+            yield struct.pack("i", ACTIVATIONS.index(kind)) + _float(alpha) + _float(beta)
+        case float():
+            yield _float(argument)
+        case tuple():
+            yield b"".join(map(_int, argument))
+        case _:
+            yield _int(argument)
+
+
+def _int(value: int) -> bytes:
+    # Only the stride of an axis of size 1 can be too large, and nothing is multiplied by it but 0.
+    return struct.pack("I", value & 0xFFFFFFFF)
+
+
+def _float(value: float) -> bytes:
+    return struct.pack("f", value * float("inf") if abs(value) > _LARGEST_FLOAT else value)

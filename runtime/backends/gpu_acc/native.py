@@ -1,0 +1,102 @@
+"""Drives an OpenCL queue from compiled code: one call an inference, without the GIL.
+
+Through pyopencl every launch makes an event and a Python object for it. Here a launch that is not
+timed makes neither, and no signal handler can run between an enqueue and its wait.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Table = NDArray[np.int64]
+
+COMMAND_WORDS = 6
+"""A function and five arguments. The four clEnqueue functions used here all take a queue, five
+arguments of their own, an empty wait list and a place for an event."""
+
+_PROFILING_QUEUED, _PROFILING_START, _PROFILING_END = 0x1280, 0x1282, 0x1283
+
+
+class Api(NamedTuple):
+    """Addresses of OpenCL's functions, less the prefix `cl`."""
+
+    EnqueueNDRangeKernel: int
+    EnqueueReadBuffer: int
+    EnqueueWriteBuffer: int
+    EnqueueCopyBuffer: int
+    Finish: int
+    GetEventProfilingInfo: int
+    ReleaseEvent: int
+
+
+@functools.cache
+def api() -> Api:
+    """Looked up through pyopencl's extension, and so in the very loader that made our objects."""
+    library = ctypes.CDLL(cl._cl.__file__)
+    functions = (library[f"cl{name}"] for name in Api._fields)
+    return Api(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
+
+
+def _call_typer(context: Any, address: Any, words: Any) -> Any:
+    """Call `cl_int f(...)`. On 64-bit Linux every integer and pointer travels as one word."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        arguments = [builder.extract_value(values[1], i) for i in range(len(words))]
+        prototype = ir.FunctionType(ir.IntType(32), [ir.IntType(64)] * len(words))
+        return builder.call(builder.inttoptr(values[0], prototype.as_pointer()), arguments)
+
+    return types.int32(types.int64, types.UniTuple(types.int64, len(words))), emit
+
+
+_call = intrinsic(_call_typer)
+
+
+def _compiled(signature: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    def decorate(function: Callable[..., int]) -> Any:
+        try:
+            return njit(signature, nogil=True, cache=True)(function)
+        except (RuntimeError, OSError):  # nowhere to keep the cache
+            return njit(signature, nogil=True)(function)
+
+    return decorate
+
+
+@_compiled("int32(int64[:, ::1], int64, int64, int64)")
+def submit(commands: Table, queue: int, finish: int, events: int) -> int:
+    """Enqueue all, wait for all, and give the first error code. `events` is an address, or 0."""
+    status = 0
+    for i in range(len(commands)):
+        c, event = commands[i], events + 8 * i if events else 0
+        status = _call(c[0], (queue, c[1], c[2], c[3], c[4], c[5], 0, 0, event))
+        if status:
+            break
+    # Even after a failure: what was enqueued may read or write the caller's arrays.
+    finished: int = _call(finish, (queue,))
+    return status if status else finished
+
+
+@_compiled("int32(int64[::1], int64, int64, int64)")
+def collect(events: Table, get_info: int, release: int, times: int) -> int:
+    """Release events. First, unless `times` is 0, store each one's queued, start and end there."""
+    status = 0
+    for i in range(len(events)):
+        if events[i] and times:
+            for j, name in enumerate((_PROFILING_QUEUED, _PROFILING_START, _PROFILING_END)):
+                if not status:
+                    status = _call(get_info, (events[i], name, 8, times + 8 * (3 * i + j), 0))
+        if events[i]:
+            _call(release, (events[i],))
+            events[i] = 0
+    return status
+
+
+def status_name(status: int) -> str:
+    return str(cl.status_code.to_string(status, "error %d"))

@@ -1,0 +1,54 @@
+"""The operators that GpuAcc runs: whether it takes a layer, and the launches for one."""
+
+from ....graph import FUSED_DOMAIN, Layer, Tensor, Tensors
+from ..builder import Builder
+from ..views import MAX_ELEMENTS, MAX_RANK, View
+from . import elementwise, movement, products, reductions, windows
+from .rule import ANYTHING
+
+RULES = elementwise.RULES | movement.RULES | products.RULES | reductions.RULES | windows.RULES
+
+
+def decline(layer: Layer, tensors: Tensors) -> str | None:
+    rule = RULES.get(layer.op) if layer.domain in ("", FUSED_DOMAIN) else None
+    if rule is None:
+        return f"it has no kernel for {layer.op}"
+    typed = set(layer.inputs[: rule.typed])
+    for name in (*layer.reads, *layer.writes):
+        if reason := _unfit(tensors[name], rule.types if name in typed else ANYTHING):
+            return reason
+    if not rule.takes_empty and any(_is_empty(tensors[name]) for name in typed if name):
+        outputs = [tensors[name] for name in layer.writes]
+        if any(output.is_static and output.size for output in outputs):
+            return "an input is empty"
+    return next(filter(None, (condition(layer, tensors) for condition in rule.conditions)), None)
+
+
+def lower(builder: Builder, layer: Layer) -> None:
+    outputs = [builder.tensors[name] for name in layer.writes]
+    if all(map(_is_empty, outputs)):
+        empty = (View.dense(tensor.dims, tensor.dtype) for tensor in outputs if tensor.dtype)
+        builder.views.update(zip(layer.writes, empty, strict=True))
+        return
+    result = RULES[layer.op].lower(builder, layer)
+    results = [result] if isinstance(result, View) else result
+    for name, view in zip(layer.outputs, results, strict=False):
+        if name:
+            assert view.shape == builder.tensors[name].shape, (layer, view.shape)
+            builder.views[name] = view
+
+
+def _unfit(tensor: Tensor, types: tuple[str, ...]) -> str | None:
+    if tensor.onnx_type is not None and tensor.dtype is None:
+        return "it takes only tensors"
+    if tensor.dtype is not None and tensor.dtype.name not in types:
+        return f"it has no kernel for {tensor.dtype.name}"
+    if (tensor.rank or 0) > MAX_RANK:
+        return f"a tensor has more than {MAX_RANK} axes"
+    if tensor.is_static and tensor.size > MAX_ELEMENTS:
+        return f"a tensor has more than {MAX_ELEMENTS:,} elements"
+    return None
+
+
+def _is_empty(tensor: Tensor) -> bool:
+    return tensor.is_static and not tensor.size

@@ -1,0 +1,118 @@
+"""Operators that only rearrange elements. Most are views, and launch nothing."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ....graph import Layer, Tensors, operands
+from ..builder import Builder
+from ..views import View, walk
+from .elementwise import cast
+from .rule import ANYTHING, Rule, attribute, constant
+
+
+def _reshape(builder: Builder, layer: Layer) -> View:
+    return builder.reshaped(builder.view(layer.inputs[0]), builder.output_shape(layer))
+
+
+def _transpose(builder: Builder, layer: Layer) -> View:
+    x = builder.view(layer.inputs[0])
+    return x.transposed(operands.permutation(layer, x.rank))
+
+
+def _expand(builder: Builder, layer: Layer) -> View:
+    return builder.view(layer.inputs[0]).broadcast(builder.output_shape(layer))
+
+
+def _window(view: View, ranges: Sequence[range]) -> View:
+    for axis, indices in enumerate(ranges):
+        view = view.sliced(axis, indices)
+    return view
+
+
+def _slice(builder: Builder, layer: Layer) -> View:
+    return _window(
+        builder.view(layer.inputs[0]), operands.slice_ranges(layer, builder.tensors) or ()
+    )
+
+
+def _parts(whole: View, layer: Layer, names: Sequence[str], tensors: Tensors) -> list[View]:
+    """`whole`, cut along the layer's axis into the shapes of the tensors `names`."""
+    axis = operands.axis_of(layer.attributes.get("axis", 0), whole.rank)
+    ends = itertools.accumulate((tensors[name].dims[axis] for name in names), initial=0)
+    return [whole.sliced(axis, range(*pair)) for pair in itertools.pairwise(ends)]
+
+
+def _split(builder: Builder, layer: Layer) -> list[View]:
+    return _parts(builder.view(layer.inputs[0]), layer, layer.outputs, builder.tensors)
+
+
+def _all_outputs(layer: Layer, tensors: Tensors) -> str | None:
+    return None if all(layer.outputs) else "an output is left out"
+
+
+def _concat(builder: Builder, layer: Layer) -> View:
+    sources = [builder.view(name) for name in layer.inputs]
+    model = max(sources, key=lambda source: source.size)
+    out = View.ordered(builder.output_shape(layer), model.order, model.dtype)
+    for source, part in zip(
+        sources, _parts(out, layer, layer.inputs, builder.tensors), strict=True
+    ):
+        builder.copy(source, part)
+    return out
+
+
+def _pad(builder: Builder, layer: Layer) -> View:
+    x = builder.view(layer.inputs[0])
+    out = View.ordered(builder.output_shape(layer), x.order, x.dtype)
+    builder.copy((builder.optional(layer, 2) or builder.scalar(0, x.dtype)).transposed(()), out)
+    kept, placed = [], []
+    for size, (before, after) in zip(
+        x.shape, operands.pad_widths(layer, builder.tensors) or (), strict=True
+    ):
+        kept.append(range(max(0, -before), size - max(0, -after)))
+        placed.append(range(max(0, before), max(0, before) + len(kept[-1])))
+    builder.copy(_window(x, kept), _window(out, placed))
+    return out
+
+
+def _gather(builder: Builder, layer: Layer) -> View:
+    x, shape = builder.view(layer.inputs[0]), builder.output_shape(layer)
+    axis = operands.axis_of(layer.attributes.get("axis", 0), x.rank)
+    length, known = x.shape[axis], builder.tensors[layer.inputs[1]].value
+    if known is not None and known.size == 1 and -length <= (index := known.item()) < length:
+        return x.sliced(axis, range(index % length, index % length + 1)).viewed(*shape)
+    indices = cast(builder, builder.view(layer.inputs[1]), np.dtype(np.int64))
+    before, after = x.strides[:axis], x.strides[axis + 1 :]
+    out = View.dense(shape, x.dtype)
+    path = walk(
+        out,
+        replace(x, shape=shape, strides=(*before, *[0] * indices.rank, *after)),
+        replace(indices, shape=shape, strides=(*[0] * axis, *indices.strides, *[0] * len(after))),
+    )
+    culprit = builder.complaint(f"{layer!r} failed: an index is outside {-length} to {length - 1}")
+    arguments = x, indices, builder.fault, path, length, x.strides[axis], culprit
+    builder.move("gather", out.size, out, *arguments)
+    return out
+
+
+def _whole_indices(layer: Layer, tensors: Tensors) -> str | None:
+    dtype = tensors[layer.inputs[1]].dtype
+    return None if dtype is None or dtype.name in ("int32", "int64") else f"indices are {dtype}"
+
+
+_rule = partial(Rule, types=ANYTHING, typed=1)
+
+RULES = {
+    **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), _rule(_reshape)),
+    "Transpose": _rule(_transpose),
+    "Expand": _rule(_expand),
+    "Slice": _rule(_slice, (constant("bounds", 1, 2, 3, 4),)),
+    "Split": _rule(_split, (_all_outputs,)),
+    "Concat": _rule(_concat, takes_empty=True),
+    "Pad": _rule(_pad, (constant("pads", 1, 3), attribute("mode", "constant")), typed=3),
+    "Gather": _rule(_gather, (_whole_indices,)),
+}

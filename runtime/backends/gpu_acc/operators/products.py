@@ -1,0 +1,133 @@
+"""Matrix products, and attention, which is two of them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ....graph import Activation, Layer, Tensors
+from ..builder import Builder, padded
+from ..product import Product
+from ..views import FLOAT, MAX_ELEMENTS, View, quads
+from .elementwise import mapped
+from .reductions import softmax
+from .rule import Rule
+
+
+def _as_images(matrices: View) -> View:
+    """[outer, inner, m, k] as m images of one pixel."""
+    return matrices.viewed(*matrices.shape[:3], 1, 1, matrices.shape[3])
+
+
+def _dense_layer(
+    builder: Builder, layer: Layer, pairs: Sequence[tuple[str, str]], residual: View | None
+) -> list[View]:
+    """x @ w + bias for each pair of constants, in one launch: the weights lie side by side."""
+    x, tensors = builder.view(layer.inputs[0]), builder.tensors
+    widths, m = [tensors[w].dims[1] for w, _ in pairs], math.prod(x.shape[:-1])
+    names = [name for pair in pairs for name in pair if name]
+
+    def side_by_side(slot: int) -> View:
+        values = (
+            np.asarray(tensors[pair[slot]].value) if pair[slot] else np.zeros(width, FLOAT)
+            for pair, width in zip(pairs, widths, strict=True)
+        )
+        how = "side by side", tuple(pairs), slot
+        return builder.derived(names, how, lambda: np.hstack([padded(v, -1) for v in values]))
+
+    b, a = side_by_side(0), builder.in_quads(builder.reshaped(x, (1, 1, m, x.shape[-1])))
+    out = View.dense((1, 1, m, b.shape[1]))
+    builder.multiply(
+        Product(
+            *(_as_images(a), b.viewed(1, 1, *b.shape), out),
+            bias=side_by_side(1) if any(bias for _, bias in pairs) else None,
+            residual=residual and builder.in_quads(builder.reshaped(residual, (1, 1, m, *widths))),
+            activation=Activation.after(layer),
+        )
+    )
+    results, start = [], 0
+    for width in widths:
+        results.append(out.sliced(3, range(start, start + width)).viewed(*x.shape[:-1], width))
+        start += quads(width)
+    return results
+
+
+def _fused_matmul(builder: Builder, layer: Layer) -> list[View]:
+    pair = layer.inputs[1], layer.input(2)
+    return _dense_layer(builder, layer, [pair], builder.optional(layer, 3))
+
+
+def _projections(builder: Builder, layer: Layer) -> list[View]:
+    pairs = list(zip(layer.inputs[1::2], layer.inputs[2::2], strict=True))
+    return _dense_layer(builder, layer, pairs, None)
+
+
+def _batched(builder: Builder, a: View, b: View, order: Sequence[int] = (0, 1, 2, 3)) -> View:
+    """a @ b, both of two axes or more. `order` lays out the result's [outer, inner, m, n]."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    (m, _), n = a.shape[-2:], b.shape[-1]
+    two_axes = math.prod(batch[:-1]), math.prod(batch[-1:])
+
+    def operand(view: View) -> View:
+        view = builder.in_quads(view)
+        matrix = view.shape[-2:]
+        return builder.reshaped(view.broadcast((*batch, *matrix)), (*two_axes, *matrix))
+
+    out = View.ordered((*two_axes, m, quads(n)), order)
+    builder.multiply(Product(_as_images(operand(a)), operand(b), out))
+    return out.sliced(3, range(n)).viewed(*batch, m, n)
+
+
+def _matmul(builder: Builder, layer: Layer) -> View:
+    a, b = map(builder.view, layer.inputs)
+    if b.rank <= 2:
+        a = builder.reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1]))
+    a, b = a.viewed(1, a.size) if a.rank == 1 else a, b.viewed(b.size, 1) if b.rank == 1 else b
+    return _batched(builder, a, b).viewed(*builder.output_shape(layer))
+
+
+def _gemm(builder: Builder, layer: Layer) -> View:
+    get = layer.attributes.get
+
+    def oriented(slot: int, flag: str) -> View:
+        return builder.view(layer.inputs[slot]).transposed((1, 0) if get(flag) else (0, 1))
+
+    def scaled(x: View, name: str) -> View:
+        factor = get(name, 1.0)
+        return x if factor == 1 else mapped(builder, "Mul", x, builder.scalar(factor, FLOAT))
+
+    result = scaled(_batched(builder, oriented(0, "transA"), oriented(1, "transB")), "alpha")
+    addend = builder.optional(layer, 2) if get("beta", 1.0) else None
+    return mapped(builder, "Add", result, scaled(addend, "beta")) if addend else result
+
+
+def _attention(builder: Builder, layer: Layer) -> View:
+    q, k, v = map(builder.view, layer.inputs[:3])
+    weights = softmax(
+        *(builder, _batched(builder, q, k), q.rank - 1),
+        scale=layer.attributes.get("scale", 1.0),
+        mask=builder.optional(layer, 3),
+        zero_masked_rows=bool(layer.attributes.get("zero_masked_rows")),
+    )
+    # Heads inside tokens, so that the Transpose and Reshape that usually follow are free.
+    return _batched(builder, weights, v, (0, 2, 1, 3) if q.rank == 4 else (0, 1, 2, 3))
+
+
+def _intermediates_fit(layer: Layer, tensors: Tensors) -> str | None:
+    """Broadcast operands, scores and joined results are no tensors of the graph."""
+    if not all(tensors[name].is_static for name in (*layer.reads, *layer.writes)):
+        return None
+    a, b = (tensors[name].dims for name in layer.inputs[:2])
+    batch = math.prod(np.broadcast_shapes(a[:-2], b[:-2])) if len(b) > 2 else 0
+    sizes = (math.prod(a[-2:]), math.prod(b[-2:]), math.prod((*a[-2:-1], b[-1])))
+    largest = max(batch * max(sizes), sum(tensors[name].size for name in layer.writes))
+    return None if largest <= MAX_ELEMENTS else f"it needs more than {MAX_ELEMENTS:,} elements"
+
+
+RULES = {
+    "FusedMatMul": Rule(_fused_matmul),
+    "FusedProjections": Rule(_projections, (_intermediates_fit,)),
+    "FusedAttention": Rule(_attention, (_intermediates_fit,)),
+    "MatMul": Rule(_matmul, (_intermediates_fit,)),
+    "Gemm": Rule(_gemm),
+}

@@ -1,0 +1,96 @@
+"""Puts OpenCL programs together from the `.cl` files, builds them, and keeps them."""
+
+import functools
+import hashlib
+import threading
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any, Self, get_args
+
+import platformdirs
+
+from ....errors import BackendError
+from ...graph.activation import Kind
+from .devices import GROUP
+from .views import MAX_RANK
+
+ACTIVATIONS: tuple[str, ...] = get_args(Kind)
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """The names of `.cl` files, and the macros that they are compiled with.
+
+    Shapes are arguments and never macros, so a few programs serve every network.
+    """
+
+    files: tuple[str, ...]
+    macros: tuple[tuple[str, int | str], ...]
+
+    @classmethod
+    def of(cls, *files: str, **macros: int | str) -> Self:
+        return cls(files, tuple(macros.items()))
+
+    @property
+    def source(self) -> str:
+        macros = {"GROUP": GROUP, "RANK": MAX_RANK, **numbered("ACTIVATION", ACTIVATIONS)}
+        lines = [f"#define {name} {value}" for name, value in (*macros.items(), *self.macros)]
+        lines += [f'#line 1 "{name}.cl"\n{_read(name)}' for name in ("prelude", *self.files)]
+        return "\n".join(lines)
+
+
+def numbered(prefix: str, names: Iterable[str]) -> dict[str, int]:
+    """An enumeration as macros, so that the host and the kernels cannot disagree on it."""
+    return {f"{prefix}_{name.upper()}": number for number, name in enumerate(names)}
+
+
+def source_hash(*files: str) -> str:
+    return hashlib.sha256("".join(map(_read, files)).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _read(name: str) -> str:
+    return (resources.files(__package__) / "kernels" / f"{name}.cl").read_text("utf-8")
+
+
+class ProgramCache:
+    """The built programs of one context.
+
+    On disk, NVIDIA's driver and PoCL cache by source themselves; pyopencl does it for the rest.
+    """
+
+    def __init__(self, cl_context: Any, fast_math: bool) -> None:
+        self._cl_context = cl_context
+        # Not -cl-fast-relaxed-math: masks and open bounds are infinite.
+        self._options = [
+            "-cl-std=CL1.2",
+            "-w",
+            *["-cl-mad-enable", "-cl-denorms-are-zero"] * fast_math,
+        ]
+        self._lock = threading.Lock()
+        self.built: dict[Program, Any] = {}
+
+    def get(self, program: Program) -> Any:
+        with self._lock:
+            if program not in self.built:
+                self.built[program] = self._build(program)
+            return self.built[program]
+
+    def clear(self) -> None:
+        with self._lock:
+            self.built.clear()
+
+    def _build(self, program: Program) -> Any:
+        import pyopencl as cl
+
+        folder = platformdirs.user_cache_path("layertap") / "opencl"
+        try:
+            with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+                unbuilt = cl.Program(self._cl_context, program.source)
+                return unbuilt.build(self._options, cache_dir=str(folder))
+        except cl.Error as error:
+            raise BackendError(
+                f"GpuAcc could not build {program.files[-1]}.cl; the compiler's log:\n{error}"
+            ) from None

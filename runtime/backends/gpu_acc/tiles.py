@@ -1,0 +1,152 @@
+"""The ways in which gemm.cl can cut up a matrix product."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from .devices import Device
+from .programs import Program
+
+MAX_SPLITS = 64
+_SPELLING = re.compile(
+    r"(scalar|tensor) (\d{1,3})x(\d{1,3})x(\d{1,3}) item=(\d\d?)x(\d\d?) "
+    r"slices=(\d\d?) stages=(\d) splits=(\d\d?)"
+)
+
+
+class Problem(NamedTuple):
+    """What decides the best configuration of a product, and so the key of a tuning result."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    taps: int
+    stride: int
+    residual: int
+    tensor: int
+    """1 if the tensor cores may be used."""
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """All that is fixed when gemm.cl is compiled. Its header says what each size means."""
+
+    rows: int
+    columns: int
+    depth: int
+    item_rows: int
+    item_columns: int
+    slices: int = 1
+    stages: int = 2
+    tensor: bool = False
+
+    @property
+    def items(self) -> int:
+        return self.rows * self.columns // (self.item_rows * self.item_columns) * self.slices
+
+    @property
+    def pitches(self) -> tuple[int, int]:
+        """The quads in a row of a and of b. An odd count spreads a column over all banks."""
+        return self.depth // 4 + 1, self.columns // 4 + self.tensor
+
+    @property
+    def local_quads(self) -> int:
+        a_pitch, b_pitch = self.pitches
+        ring = self.stages * (self.rows * a_pitch + self.depth * b_pitch)
+        return max(ring, (self.slices - 1) * self.rows * self.columns // 4)
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether the kernel's index arithmetic holds, for a tile that a file names."""
+        sizes = self.rows, self.columns, self.depth, self.item_rows, self.item_columns, self.slices
+        # A warp of the tensor core is 8 by 4 lanes, and one instruction is 8 deep.
+        down, across, step, least = (8, 4, 8, (2, 8)) if self.tensor else (1, 1, 4, (1, 4))
+        return (
+            all(size.bit_count() == 1 for size in sizes)
+            and least[0] <= self.item_rows <= self.rows // down
+            and least[1] <= self.item_columns <= self.columns // across
+            and self.item_rows * self.item_columns <= 128
+            and self.depth >= step * self.slices
+            and self.items >= max(self.depth, self.columns) // 4
+            and self.stages >= 2
+        )
+
+    def fits(self, device: Device) -> bool:
+        # Strictly less: NVIDIA's driver takes a few bytes for itself.
+        return (
+            16 * self.local_quads < device.local_bytes
+            and self.items <= min(device.largest_group, 256)
+            and (device.ampere or not self.tensor)
+        )
+
+    def program(self, device: Device, curved: bool) -> Program:
+        return Program.of(
+            *("product", "gemm_tensor" if self.tensor else "gemm_scalar", "gemm"),
+            ROWS=self.rows,
+            COLUMNS=self.columns,
+            DEPTH=self.depth,
+            ITEM_ROWS=self.item_rows,
+            ITEM_COLUMNS=self.item_columns,
+            ITEM_QUADS=self.item_columns // 4,
+            ITEMS=self.items,
+            SLICES=self.slices,
+            SLICE_DEPTH=self.depth // self.slices,
+            STAGES=self.stages,
+            A_PITCH=self.pitches[0],
+            B_PITCH=self.pitches[1],
+            LOCAL_QUADS=self.local_quads,
+            ASYNC_COPY=int(device.ampere),
+            CURVED=int(curved),
+        )
+
+    def groups(self, problem: Problem) -> int:
+        return problem.batch * -(-problem.m // self.rows) * -(-problem.n // self.columns)
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    """A tile, and the number of work-groups that share the depth of each."""
+
+    tile: Tile
+    splits: int = 1
+
+    def __str__(self) -> str:
+        t = self.tile
+        return (
+            f"{'tensor' if t.tensor else 'scalar'} {t.rows}x{t.columns}x{t.depth} "
+            f"item={t.item_rows}x{t.item_columns} slices={t.slices} stages={t.stages} "
+            f"splits={self.splits}"
+        )
+
+    @classmethod
+    @functools.lru_cache(maxsize=1024)
+    def parse(cls, text: str) -> Self:
+        """The inverse of `str`. Raises ValueError for anything that the kernel cannot run."""
+        if match := _SPELLING.fullmatch(text):
+            rows, columns, depth, tall, wide, slices, stages, splits = map(int, match.groups()[1:])
+            tile = Tile(rows, columns, depth, tall, wide, slices, stages, match[1] == "tensor")
+            if tile.is_valid and 1 <= splits <= MAX_SPLITS:
+                return cls(tile, splits)
+        raise ValueError(f"{text[:80]!r} is not a kernel configuration")
+
+    def suits(self, problem: Problem, device: Device) -> bool:
+        return self.tile.fits(device) and self.tile.tensor <= problem.tensor
+
+    def limited(self, problem: Problem) -> "Config":
+        """With no more splits than there is depth for, or than pay for their partial sums."""
+        splits = self.splits
+        while splits > 1 and (
+            problem.k < 2 * self.tile.depth * splits
+            or problem.batch * problem.m * problem.n * splits > _MOST_PARTIAL_SUMS
+        ):
+            splits //= 2
+        return Config(self.tile, splits)
+
+
+_MOST_PARTIAL_SUMS = 1 << 23

@@ -1,0 +1,1 @@
+"""Chooses a configuration for each matrix product: measured, learned, or by rule."""

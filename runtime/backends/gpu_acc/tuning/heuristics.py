@@ -1,0 +1,103 @@
+"""A decision tree from a product's shape to a configuration, for shapes that were never tuned."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from .....errors import ConfigurationError
+from ..devices import Device
+from ..tiles import Config, Problem
+from .documents import ArmFileError, member, read_document, reason, write_document
+
+MAX_DEPTH = 32
+
+FEATURES: dict[str, Callable[[Problem], int]] = {
+    "outputs": lambda p: p.batch * p.m * p.n,
+    "k": lambda p: p.k,
+    "n": lambda p: p.n,
+    "m": lambda p: p.m,
+    "flops": lambda p: p.flops,
+    "taps": lambda p: p.taps,
+    "batch": lambda p: p.batch,
+    "residual": lambda p: p.residual,
+    "n_padding_percent": lambda p: 100 * (-p.n % 64) // (p.n + -p.n % 64),
+}
+_MODES = "float32", "fast_math"
+_SHIPPED = {"H100": "h100.json"}
+"""By a part of the device's name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    feature: str
+    at_most: int
+    then: "Tree"
+    otherwise: "Tree"
+
+
+Tree = Branch | Config
+
+
+@dataclass(frozen=True)
+class Heuristics:
+    """A tree for each value of `Problem.tensor`, learned on one device and usable on any."""
+
+    device: str
+    trees: dict[int, Tree]
+
+    def choose(self, problem: Problem) -> Config | None:
+        node = self.trees.get(problem.tensor)
+        while isinstance(node, Branch):
+            node = node.then if FEATURES[node.feature](problem) <= node.at_most else node.otherwise
+        return node and node.limited(problem)
+
+    @classmethod
+    def shipped(cls, device: Device) -> Self | None:
+        names = [
+            name
+            for part, name in _SHIPPED.items()
+            if part in device.name and Path(__file__).with_name(name).exists()
+        ]
+        return cls.load(Path(__file__).with_name(names[0])) if names else None
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            document = read_document(path, "heuristics")
+            listed = member(document, "trees", dict)
+            trees = {i: _tree(listed[mode], 0) for i, mode in enumerate(_MODES) if mode in listed}
+            if not trees:
+                raise ValueError("it holds no tree")
+            return cls(member(document, "device", str), trees)
+        except ArmFileError:
+            raise
+        except (OSError, ValueError) as error:
+            raise ConfigurationError(
+                f"the heuristics file {path} cannot be used: {reason(error)}"
+            ) from None
+
+    def save(self, path: Path) -> None:
+        trees = {_MODES[tensor]: _record(tree) for tensor, tree in sorted(self.trees.items())}
+        try:
+            write_document(path, "heuristics", {"device": self.device, "trees": trees})
+        except OSError as error:
+            raise ConfigurationError(f"cannot write {path}: {reason(error)}") from None
+
+
+def _tree(record: Any, depth: int) -> Tree:
+    if isinstance(record, str):
+        return Config.parse(record)
+    if depth == MAX_DEPTH:
+        raise ValueError(f"a tree is deeper than {MAX_DEPTH}")
+    if (feature := member(record, "if", str)) not in FEATURES:
+        raise ValueError(f"{feature[:80]!r} is not a feature of a product")
+    sides = (_tree(record.get(side), depth + 1) for side in ("then", "else"))
+    return Branch(feature, member(record, "at_most", int), *sides)
+
+
+def _record(tree: Tree) -> Any:
+    if isinstance(tree, Config):
+        return str(tree)
+    sides = {"then": _record(tree.then), "else": _record(tree.otherwise)}
+    return {"if": tree.feature, "at_most": tree.at_most, **sides}

@@ -1,0 +1,108 @@
+"""Answers one question for each product of a plan: which configuration?"""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .....errors import BackendError
+from ..devices import inherited
+from ..options import TuningLevel
+from ..product import Product
+from ..tiles import Config, Problem
+from .candidates import by_rule, candidates
+from .documents import reason
+from .heuristics import Heuristics
+from .trial import Trial
+from .tuning_file import Identity, Result, Results, TuningFile
+
+if TYPE_CHECKING:
+    from ..context import ClBackendContext
+
+log = logging.getLogger(__name__)
+
+_FINALISTS = {TuningLevel.RAPID: (2, 3), TuningLevel.NORMAL: (4, 5), TuningLevel.EXHAUSTIVE: (8, 9)}
+"""How many of the fastest are timed again, and how often."""
+
+Progress = Callable[[Problem, int, int], None]
+"""Told how many of a product's candidates have been tried, and how many there are."""
+
+
+class Tuner:
+    """Prefers a measurement, then the heuristics, then the rule."""
+
+    def __init__(self, context: "ClBackendContext") -> None:
+        self._context, options = context, context.options
+        self._device, self._level = context.device, options.tuning_level
+        self._tensor = options.fast_math and self._device.ampere
+        identity = Identity.of(self._device)
+        path = identity.default_path if options.tuning_file is True else options.tuning_file
+        self.file = TuningFile(path, identity) if path else None
+        self.results: Results = self.file.load() if self.file else {}
+        self._heuristics = (
+            Heuristics.shipped(self._device)
+            if options.heuristics_file is True
+            else options.heuristics_file and Heuristics.load(options.heuristics_file)
+        )
+        self.progress: Progress | None = None
+        self.save_failure: str | None = None
+        self._unsaved: Results = {}
+        self._lock = threading.Lock()
+
+    def problem(self, product: Product) -> Problem:
+        return product.problem(self._tensor)
+
+    def choose(self, product: Product) -> Config:
+        """It may tune first, which one thread does at a time so that trials do not meet."""
+        problem = self.problem(product)
+        if self._level is not TuningLevel.NONE:
+            with self._lock:
+                known = self.results.get(problem)
+                if known is None or not known.level.covers(self._level):
+                    self.results[problem] = self._unsaved[problem] = self._tune(product, problem)
+        result = self.results.get(problem)
+        if result and result.best.suits(problem, self._device):
+            return result.best.limited(problem)
+        return self.guess(problem)
+
+    def guess(self, problem: Problem) -> Config:
+        """The choice for a product that has not been tuned."""
+        learned = self._heuristics.choose(problem) if self._heuristics else None
+        if learned and learned.suits(problem, self._device):
+            return learned
+        return by_rule(problem, self._device)
+
+    def save(self) -> None:
+        """Write new results, if any. A file that cannot be written fails no load or inference."""
+        if not self._unsaved or inherited():
+            return
+        with self._lock:
+            new, self._unsaved = self._unsaved, {}
+        try:
+            if self.file and new:
+                self.file.save(new)
+        except OSError as error:
+            path = self.file and self.file.path
+            self.save_failure = f"tuning results were not saved to {path}: {reason(error)}"
+            log.warning("%s", self.save_failure)
+
+    def _tune(self, product: Product, problem: Problem) -> Result:
+        trial, times_ns = Trial(self._context, product), {}
+        defaults = self.guess(problem), by_rule(problem, self._device)
+        configs = dict.fromkeys([*defaults, *candidates(problem, self._device, self._level)])
+        for tried, config in enumerate(configs, 1):
+            if trial.is_right(config):
+                times_ns[config] = trial.time_ns(config, 1)
+            if self.progress:
+                self.progress(problem, tried, len(configs))
+        if not times_ns:
+            raise BackendError(
+                f"no kernel gave the right product on {self._device.name}: {problem}"
+            )
+        # One timing only ranks. The winner must have been timed well, or luck would choose it.
+        count, repeats = _FINALISTS[self._level]
+        finalists: set[Config] = set()
+        while waiting := set(sorted(times_ns, key=times_ns.__getitem__)[:count]) - finalists:
+            times_ns |= {config: trial.time_ns(config, repeats) for config in waiting}
+            finalists |= waiting
+        return Result(self._level, times_ns)

@@ -1,0 +1,141 @@
+"""Tensors as the kernels see them: strided views of blocks of device memory."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from ...graph import Shape
+from ..strides import merged_axes, reshape_strides
+
+if TYPE_CHECKING:
+    from .memory import Allocation
+
+MAX_RANK = 6
+MAX_ELEMENTS = 2**29 - 2**12
+"""Kernels index with 32 bits, and padding to quads may make a tensor four times as large."""
+
+FLOAT = np.dtype(np.float32)
+
+
+def quads(count: int) -> int:
+    """`count`, rounded up to a multiple of four."""
+    return -(-count // 4) * 4
+
+
+@dataclass(eq=False)
+class Block:
+    """Memory that one or more views share. Without an `allocation`, it is part of the arena."""
+
+    nbytes: int
+    allocation: "Allocation | None" = None
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """Strides and offset count elements."""
+
+    block: Block
+    dtype: np.dtype[Any]
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def dense(
+        cls, shape: Sequence[int], dtype: np.dtype[Any] = FLOAT, block: Block | None = None
+    ) -> Self:
+        """A C-ordered view, by default of a new block."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(block or Block(math.prod(shape) * dtype.itemsize), dtype, tuple(shape), strides)
+
+    @classmethod
+    def ordered(cls, shape: Shape, order: Sequence[int], dtype: np.dtype[Any] = FLOAT) -> Self:
+        """A view of a new block, in which the axes lie in `order`, outermost first."""
+        stored = cls.dense([shape[axis] for axis in order], dtype)
+        return stored.transposed(order.index(axis) for axis in range(len(shape)))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def order(self) -> list[int]:
+        """The axes as they lie in memory, outermost first."""
+        if any(size > 1 and not stride for size, stride in self._axes):
+            return list(range(self.rank))
+        return sorted(range(self.rank), key=lambda axis: -abs(self.strides[axis]))
+
+    @property
+    def is_dense(self) -> bool:
+        flat = self.reshaped((self.size,))
+        return self.size < 2 or (flat is not None and flat.strides == (1,))
+
+    @property
+    def is_in_quads(self) -> bool:
+        """Whether the last axis can be read as aligned vectors of four."""
+        steps = [stride for size, stride in self._axes[:-1] if size > 1]
+        aligned = not any(n % 4 for n in (self.offset, self.shape[-1], *steps))
+        return aligned and self.strides[-1] == 1
+
+    @property
+    def _axes(self) -> list[tuple[int, int]]:
+        return list(zip(self.shape, self.strides, strict=True))
+
+    def transposed(self, order: Iterable[int]) -> Self:
+        """The axes that `order` names. One that it leaves out stays at its first index."""
+        order = tuple(order)
+        return replace(
+            self,
+            shape=tuple(self.shape[axis] for axis in order),
+            strides=tuple(self.strides[axis] for axis in order),
+        )
+
+    def broadcast(self, shape: Sequence[int]) -> Self:
+        strides = [stride if size > 1 else 0 for size, stride in self._axes]
+        return replace(
+            self, shape=tuple(shape), strides=(*[0] * (len(shape) - self.rank), *strides)
+        )
+
+    def sliced(self, axis: int, indices: range) -> Self:
+        shape, strides = list(self.shape), list(self.strides)
+        offset = self.offset + (indices.start * strides[axis] if indices else 0)
+        shape[axis] = len(indices)
+        strides[axis] *= indices.step if len(indices) > 1 else 1
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def reshaped(self, shape: Sequence[int]) -> Self | None:
+        """The same elements in C order under another shape; None if that takes a copy."""
+        if not self.size:
+            return replace(self, shape=tuple(shape), strides=(0,) * len(shape))
+        strides = reshape_strides(self.shape, self.strides, tuple(shape))
+        return None if strides is None else replace(self, shape=tuple(shape), strides=strides)
+
+    def viewed(self, *shape: int) -> Self:
+        """`reshaped`, where the caller knows that no copy is needed."""
+        view = self.reshaped(shape)
+        assert view is not None, (self, shape)
+        return view
+
+
+def walk(*views: View | None) -> Shape:
+    """The `Walk` of strided.cl over views of one shape, in the order of the first one's memory."""
+    first = views[0]
+    assert first is not None
+    order = first.order
+    strides = [view.transposed(order).strides if view else (0,) * len(order) for view in views]
+    runs = merged_axes(first.transposed(order).shape, strides)[::-1]
+    table = np.zeros((5, MAX_RANK), np.int64)
+    for axis, (size, steps) in enumerate(runs):
+        table[: 1 + len(steps), axis] = size, *steps
+    return (first.size, len(runs), *table.ravel().tolist())
