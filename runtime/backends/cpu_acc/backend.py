@@ -1,0 +1,82 @@
+"""CpuAcc as the runtime sees it."""
+
+from functools import cached_property
+
+from ....errors import ConfigurationError
+from ...graph import Layer, Tensors
+from ..interface import Backend, BackendSettings, Segment, Stage, WorkloadFactory
+from .jit import INSTRUCTION_SETS, host_instruction_set
+from .lowerings import decline
+from .pool import Pool
+from .processors import usable_cores
+from .program import Program, Tuning
+from .stage import CpuStage
+from .weights import Weights
+
+MAX_THREADS = 1024
+
+
+class CpuAcc(Backend):
+    """Its options are `winograd` (True), and `instruction_set` to force a row of the tile table."""
+
+    name = "CpuAcc"
+    takes_fused_layers = True
+    option_names = frozenset({"instruction_set", "winograd"})
+
+    def __init__(self, settings: BackendSettings | None = None) -> None:
+        super().__init__(settings)
+        options, threads = self.settings.options, self.settings.threads
+        if not isinstance(options.get("winograd", True), bool):
+            raise ConfigurationError("CpuAcc's option 'winograd' must be True or False")
+        if options.get("instruction_set", "portable") not in list(INSTRUCTION_SETS):
+            known = ", ".join(INSTRUCTION_SETS)
+            raise ConfigurationError(f"CpuAcc's option 'instruction_set' must be one of {known}")
+        if threads is not None and not 1 <= threads <= MAX_THREADS:
+            raise ConfigurationError(f"CpuAcc takes 1 to {MAX_THREADS} threads, not {threads}")
+        self._pool: Pool | None = None
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        options = self.settings.options
+        isa = INSTRUCTION_SETS.get(options.get("instruction_set", "")) or host_instruction_set()
+        return Tuning(isa, self.settings.threads or usable_cores(), options.get("winograd", True))
+
+    def describe(self) -> str:
+        threads = self.tuning.threads
+        return f"{self.tuning.isa.name} kernels on {threads} thread{'s' * (threads > 1)}"
+
+    def decline(self, layer: Layer, tensors: Tensors) -> str | None:
+        return decline(layer, tensors)
+
+    def create_workload_factory(self, network_id: int) -> WorkloadFactory:
+        return _Factory(self)
+
+    def pool(self) -> Pool:
+        """The threads that all of the runtime's networks share."""
+        from .jit.compiler import exclusively
+
+        with exclusively():
+            self._pool = self._pool or Pool(self.tuning.threads)
+            return self._pool
+
+    def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close()
+
+
+class _Factory(WorkloadFactory):
+    def __init__(self, backend: CpuAcc) -> None:
+        self._backend, self._weights = backend, Weights()
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._weights.nbytes
+
+    def compile(self, segment: Segment) -> Stage:
+        backend = self._backend
+        program = Program(segment, backend.tuning, self._weights)
+        return CpuStage(segment, program, backend.pool(), backend.settings)
+
+    def close(self) -> None:
+        self._weights = Weights()

@@ -1,0 +1,236 @@
+"""The native loops: one walks a plan and stamps the clock, the other lends it a thread.
+
+numba's cache notices changes to this file alone, so all that these functions use is here. No
+address is ever a global: it would be frozen into the cache, and crash the next process.
+"""
+
+import platform
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A plan is these words. A patch is (word's address, slot of the caller's array, offset in it).
+STEPS, STEP_COUNT, PATCHES, PATCH_COUNT, STAMPS, POOL, SCRATCH, SCRATCH_BYTES = range(0, 64, 8)
+# A step. One with no kernel only stamps; one that ends no row has -1 for it.
+KERNEL, ARGUMENTS, TASKS, CHUNKS, ROW, STEP_BYTES = range(0, 48, 8)
+# A pool. What different threads write lies on different cache lines.
+LINE = 128
+THREADS, STOPPING, SLEEPERS, BELL = range(0, 32, 8)
+TAKEN = LINE
+JOB_PLAN, JOB_STEP = 2 * LINE, 2 * LINE + 8
+UNFINISHED, FAILED = 3 * LINE, 3 * LINE + 8
+UNCLAIMED = 4 * LINE  # then a line for each thread: how many of its chunks nobody has begun
+
+SPIN_NS = 200_000
+
+_ARM = platform.machine() == "aarch64"
+_FUTEX = {"x86_64": 202, "ppc64le": 221}.get(platform.machine(), 98)
+_FUTEX_WAIT, _FUTEX_WAKE = 128, 129
+_CLOCK = time.CLOCK_MONOTONIC_RAW
+_TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
+_WORD, _INT = ir.IntType(64), ir.IntType(32)
+
+
+def _intrinsic(emit: Callable[..., Any]) -> Callable[..., int]:
+    """Make `emit(builder, *words)` callable from numba, with integers in and an integer out."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        given = zip(cgutils.unpack_tuple(builder, arguments[0]), signature.args[0], strict=True)
+        words = [context.cast(builder, value, kind, numba.int64) for value, kind in given]
+        return emit(builder, *words) or _WORD(0)
+
+    def typed(context: Any, *words: Any) -> Any:
+        return numba.int64(numba.types.StarArgTuple.from_types(words)), generate
+
+    return cast(Callable[..., int], numba.extending.intrinsic(typed))
+
+
+def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
+def _word_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, _WORD.as_pointer())
+
+
+@_intrinsic
+def _get(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(_word_at(builder, address), "seq_cst", 8)
+
+
+@_intrinsic
+def _set(builder: Any, address: Any, value: Any) -> None:
+    builder.store_atomic(value, _word_at(builder, address), "release", 8)
+
+
+@_intrinsic
+def _add(builder: Any, address: Any, value: Any) -> Any:
+    return builder.atomic_rmw("add", _word_at(builder, address), value, "seq_cst")
+
+
+@_intrinsic
+def _replace(builder: Any, address: Any, old: Any, new: Any) -> Any:
+    outcome = builder.cmpxchg(_word_at(builder, address), old, new, "seq_cst", "seq_cst")
+    return builder.zext(builder.extract_value(outcome, 1), _WORD)
+
+
+@_intrinsic
+def _fence(builder: Any) -> None:
+    builder.fence("seq_cst")
+
+
+@_intrinsic
+def _call_kernel(builder: Any, address: Any, *words: Any) -> Any:
+    signature = ir.FunctionType(_WORD, [_WORD] * len(words))
+    return builder.call(builder.inttoptr(address, signature.as_pointer()), words)
+
+
+@_intrinsic
+def _now_ns(builder: Any) -> Any:
+    parts = cgutils.alloca_once(builder, _WORD, size=2)
+    _call(builder, "clock_gettime", _INT, _INT(_CLOCK), parts)
+    seconds, rest = builder.load(parts), builder.load(builder.gep(parts, [_INT(1)]))
+    return builder.add(builder.mul(seconds, _WORD(10**9)), rest)
+
+
+@_intrinsic
+def _futex(builder: Any, address: Any, operation: Any, value: Any) -> Any:
+    return _call(builder, "syscall", _WORD, _WORD(_FUTEX), address, operation, value, _WORD(0))
+
+
+@_intrinsic
+def _pause(builder: Any) -> None:
+    if _ARM:
+        _call(builder, "llvm.aarch64.hint", ir.VoidType(), _INT(1))
+    elif platform.machine() == "x86_64":
+        _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@_intrinsic
+def _yield_core(builder: Any) -> None:
+    _call(builder, "sched_yield", _INT)
+
+
+def _inner(function: F) -> F:
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return cast(F, numba.njit(**options)(function))
+
+
+def _entry(function: F) -> F:
+    """Compile now, for Python to call without the GIL."""
+    signature = (numba.int64,) * function.__code__.co_argcount
+    options = {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    try:
+        return cast(F, numba.njit(signature, cache=True, **options)(function))
+    except Exception:  # There is nowhere to keep a cache, or what is kept is damaged.
+        return cast(F, numba.njit(signature, **options)(function))
+
+
+@_inner
+def _work(pool: int, thread: int) -> None:
+    """Run this thread's chunks, whose data its cache is likeliest to hold, then the others'.
+
+    The job cannot change while a claimed chunk is unfinished, so it is read after the claim.
+    """
+    threads = _get(pool + THREADS)
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        unclaimed = pool + UNCLAIMED + owner * LINE
+        while _get(unclaimed):
+            left = _get(unclaimed)
+            if left and _replace(unclaimed, left, left - 1):
+                plan, step = _get(pool + JOB_PLAN), _get(pool + JOB_STEP)
+                tasks, chunks = _get(step + TASKS), _get(step + CHUNKS)
+                chunk = (chunks * (owner + 1) + threads - 1) // threads - left
+                first, end = tasks * chunk // chunks, tasks * (chunk + 1) // chunks
+                scratch = _get(plan + SCRATCH) + thread * _get(plan + SCRATCH_BYTES)
+                if _call_kernel(_get(step + KERNEL), _get(step + ARGUMENTS), first, end, scratch):
+                    _set(pool + FAILED, 1)
+                _add(pool + UNFINISHED, -1)
+
+
+@_inner
+def _share(pool: int, plan: int, step: int) -> int:
+    """The caller waits only for chunks that were begun, never for a worker to turn up."""
+    threads, chunks, dealt = _get(pool + THREADS), _get(step + CHUNKS), 0
+    _set(pool + JOB_PLAN, plan)
+    _set(pool + JOB_STEP, step)
+    _set(pool + FAILED, 0)
+    _set(pool + UNFINISHED, chunks)
+    for owner in range(threads):
+        end = (chunks * (owner + 1) + threads - 1) // threads
+        _set(pool + UNCLAIMED + owner * LINE, end - dealt)
+        dealt = end
+    _fence()
+    if _get(pool + SLEEPERS):
+        _add(pool + BELL, 1)
+        _futex(pool + BELL, _FUTEX_WAKE, threads)
+    _work(pool, numba.int64(0))
+    spins = 0
+    while _get(pool + UNFINISHED):
+        spins += 1
+        if spins % 1024:
+            _pause()
+        else:
+            _yield_core()
+    return _get(pool + FAILED)
+
+
+@_entry
+def run(plan: int, arrays: int, timed: int) -> int:
+    """Run every step, and give -1 or the index of the one that failed.
+
+    `arrays` is the `id` of a tuple of ndarrays. Reading their addresses here, from the fields
+    that numpy's ABI fixes, is ten times cheaper than asking for them in Python.
+    """
+    for i in range(_get(plan + PATCH_COUNT)):
+        patch = _get(plan + PATCHES) + 24 * i
+        array = _get(arrays + _TUPLE_ITEMS + 8 * _get(patch + 8))
+        _set(_get(patch), _get(array + _ARRAY_DATA) + _get(patch + 16))
+    pool, stamps, scratch = _get(plan + POOL), _get(plan + STAMPS), _get(plan + SCRATCH)
+    for i in range(_get(plan + STEP_COUNT)):
+        step = _get(plan + STEPS) + i * STEP_BYTES
+        kernel, failed = _get(step + KERNEL), 0
+        # A caller that finds the pool taken by another works alone.
+        if _get(step + CHUNKS) > 1 and _replace(pool + TAKEN, 0, 1):
+            failed = _share(pool, plan, step)
+            _set(pool + TAKEN, 0)
+        elif kernel:
+            failed = _call_kernel(kernel, _get(step + ARGUMENTS), 0, _get(step + TASKS), scratch)
+        if failed:
+            return i
+        if timed and _get(step + ROW) >= 0:
+            _set(stamps + 8 * _get(step + ROW), _now_ns())
+    return -1
+
+
+@_entry
+def serve(pool: int, thread: int) -> None:
+    """A worker's life: spin briefly for the next step, then sleep until the bell rings."""
+    unclaimed = pool + UNCLAIMED + thread * LINE
+    while not _get(pool + STOPPING):
+        _work(pool, thread)
+        deadline = _now_ns() + SPIN_NS
+        while not _get(unclaimed) and _now_ns() < deadline:
+            _pause()
+        if not _get(unclaimed) and _now_ns() >= deadline:
+            bell = _get(pool + BELL)
+            _add(pool + SLEEPERS, 1)
+            if not _get(unclaimed) and not _get(pool + STOPPING):
+                _futex(pool + BELL, _FUTEX_WAIT, bell & 0xFFFFFFFF)
+            _add(pool + SLEEPERS, -1)
+
+
+@_entry
+def dismiss(pool: int) -> None:
+    """Make every worker return."""
+    _add(pool + STOPPING, 1)
+    _add(pool + BELL, 1)
+    _futex(pool + BELL, _FUTEX_WAKE, _get(pool + THREADS))

@@ -1,0 +1,253 @@
+"""The body of a function being written: control flow, memory and calls."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from .isa import InstructionSet
+from .value import BOOL, FLOAT32, INT32, INT64, DType, Value, call_named, llvm_type, mangled, where
+
+Index = Value | int
+
+_POINTER, _BYTE, _INT = ir.PointerType(), ir.IntType(8), ir.IntType(32)
+_UINT8 = np.dtype("uint8")
+
+
+class Variable:
+    """A value that changes as the code runs. LLVM keeps it in a register."""
+
+    def __init__(self, slot: Any, initial: Value) -> None:
+        self._slot, self._model = slot, initial
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        model = self._model
+        return Value(model.builder, model.builder.load(self._slot), model.dtype, model.lanes)
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._model.builder.store(self._model.like(new).llvm, self._slot)
+
+
+@dataclass(frozen=True, slots=True)
+class Words:
+    """A table of int64, given to a kernel as a list or as a view."""
+
+    code: "Code"
+    address: Value
+
+    def __getitem__(self, index: Index) -> Value:
+        return self.code.load(self.address, INT64, offset=index * 8)
+
+    def __setitem__(self, index: Index, value: Value) -> None:
+        self.code.store(self.address, value, offset=index * 8)
+
+    def real(self, index: Index) -> Value:
+        """An entry that was given as a Python float."""
+        return self[index].to(INT32).view(FLOAT32)
+
+    def after(self, count: Index) -> "Words":
+        return Words(self.code, self.address + count * 8)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One vector's worth of a row, from element `index`. Masked lanes touch no memory."""
+
+    code: "Code"
+    index: Value
+    lanes: int
+    mask: Value | None = None
+
+    def load(self, row: Value, dtype: DType = FLOAT32, fill: float = 0) -> Value:
+        offset = self.index * dtype.itemsize
+        return self.code.load(row, dtype, self.lanes, offset=offset, mask=self.mask, fill=fill)
+
+    def store(self, row: Value, value: Value) -> None:
+        offset = self.index * value.dtype.itemsize
+        self.code.store(row, value.splat(self.lanes), offset=offset, mask=self.mask)
+
+    def filled(self, value: Value, fill: float) -> Value:
+        """The value, with `fill` in the lanes beyond the row."""
+        return value if self.mask is None else where(self.mask, value, fill)
+
+
+class Code:
+    """What a kernel writes to. Offsets and strides count bytes, and nothing need be aligned."""
+
+    first: Value
+    end: Value
+    """A kernel's share of its step's tasks."""
+    scratch: Value
+    """Memory that belongs to the thread until the kernel returns."""
+
+    def __init__(self, function: Any, isa: InstructionSet) -> None:
+        self.isa = isa
+        self.builder = ir.IRBuilder(function.append_basic_block())
+
+    def constant(self, number: float, dtype: DType = INT64, lanes: int = 1) -> Value:
+        return Value(self.builder, None, dtype, lanes).like(number)
+
+    def vector(self, numbers: Sequence[int], dtype: DType = INT64) -> Value:
+        if len(numbers) == 1:
+            return self.constant(numbers[0], dtype)
+        lanes = len(numbers)
+        return Value(self.builder, llvm_type(dtype, lanes)(list(numbers)), dtype, lanes)
+
+    def variable(self, initial: Index) -> Variable:
+        value = self._integer(initial)
+        return Variable(self._allocate(value.llvm.type), value)
+
+    def stack(self, size: int) -> Value:
+        """The address of so many bytes, which last until the function returns."""
+        slot = self._allocate(ir.ArrayType(_BYTE, size))
+        slot.align = 64
+        return Value(self.builder, self.builder.ptrtoint(slot, llvm_type(INT64)), INT64)
+
+    def when(self, condition: Value) -> AbstractContextManager[None]:
+        """The body of the `with` runs only if the condition holds."""
+        block: AbstractContextManager[None] = self.builder.if_then(condition.llvm)
+        return block
+
+    def branches(self, condition: Value) -> Iterator[bool]:
+        """The body of the `for` is written twice: for when the condition holds, and not."""
+        with self.builder.if_else(condition.llvm) as blocks:
+            for holds, block in zip((True, False), blocks, strict=True):
+                with block:
+                    yield holds
+
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """The body of the `for` runs while the condition holds."""
+        body, after = self.builder.append_basic_block(), self.builder.append_basic_block()
+        self.builder.cbranch(condition().llvm, body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.cbranch(condition().llvm, body, after)
+        self.builder.position_at_end(after)
+
+    def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+        """A counted loop, upwards."""
+        counter = self.variable(start)
+        for _ in self.repeat(lambda: counter.value < stop):
+            index = counter.value
+            yield index
+            counter.value = index + step
+
+    def tasks(self) -> Iterator[Value]:
+        return self.range(self.first, self.end)
+
+    def grouped_tasks(self, size: Value) -> Iterator[tuple[Value, Iterator[Value]]]:
+        """Tasks as (group, member), without a division for each: a group and a loop over it."""
+        for group in self.range(self.first // size, (self.end + size - 1) // size):
+            base = group * size
+            yield (
+                group,
+                self.range((self.first - base).at_least(0), (self.end - base).at_most(size)),
+            )
+
+    def spans(self, count: Value, lanes: int = 0, start: Index = 0) -> Iterator[Span]:
+        """Cover a row with whole vectors, and then with a masked one. `start` is a whole number
+        of vectors. The body is written twice."""
+        lanes = lanes or self.isa.lanes
+        whole = count & -lanes
+        for index in self.range(start, whole, lanes):
+            yield Span(self, index, lanes)
+        if lanes > 1:
+            with self.when(whole < count):
+                yield Span(self, whole, lanes, self.mask(count - whole, lanes))
+
+    def overlapping(self, count: Value, lanes: int) -> Iterator[Value]:
+        """Byte offsets of whole float32 vectors that cover a row of at least one vector.
+
+        The last may overlap the one before it, so the work must bear being done twice.
+        """
+        last = (count - lanes) * 4
+        for offset in self.range(0, count * 4, lanes * 4):
+            yield offset.at_most(last)
+
+    def mask(self, count: Value, lanes: int) -> Value:
+        """True in the first `count` lanes."""
+        return self.vector(range(lanes), INT32) < count.to(INT32)
+
+    def across(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine all the lanes, and give the result in each."""
+        distance = vector.lanes
+        while distance := distance // 2:
+            vector = combine(vector, vector.shuffle([i ^ distance for i in range(vector.lanes)]))
+        return vector
+
+    def load(
+        self,
+        address: Value,
+        dtype: DType = FLOAT32,
+        lanes: int = 1,
+        *,
+        offset: Index = 0,
+        mask: Value | None = None,
+        fill: float = 0,
+    ) -> Value:
+        if dtype == BOOL:
+            return self.load(address, _UINT8, lanes, offset=offset, mask=mask, fill=fill).to(BOOL)
+        pointer, result = self._pointer(address, offset), llvm_type(dtype, lanes)
+        if mask is None:
+            return Value(
+                self.builder, self.builder.load(pointer, align=1, typ=result), dtype, lanes
+            )
+        operands = pointer, _INT(1), mask.llvm, self.constant(fill, dtype, lanes).llvm
+        name = f"llvm.masked.load.{mangled(dtype, lanes)}.p0"
+        return Value(self.builder, call_named(self.builder, name, result, *operands), dtype, lanes)
+
+    def store(
+        self, address: Value, value: Value, *, offset: Index = 0, mask: Value | None = None
+    ) -> None:
+        value = value.to(_UINT8) if value.dtype == BOOL else value
+        pointer = self._pointer(address, offset)
+        if mask is None:
+            self.builder.store(value.llvm, pointer, align=1)
+        else:
+            name = f"llvm.masked.store.{mangled(value.dtype, value.lanes)}.p0"
+            call_named(self.builder, name, ir.VoidType(), value.llvm, pointer, _INT(1), mask.llvm)
+
+    def gather(self, addresses: Sequence[Value], dtype: DType = FLOAT32) -> Value:
+        """A vector of the scalars at these addresses."""
+        vector = self.load(addresses[0], dtype).splat(len(addresses)).llvm
+        for lane, address in enumerate(addresses[1:], 1):
+            vector = self.builder.insert_element(vector, self.load(address, dtype).llvm, _INT(lane))
+        return Value(self.builder, vector, dtype, len(addresses))
+
+    def copy(self, target: Value, source: Value, size: Value) -> None:
+        operands = self._pointer(target), self._pointer(source), size.llvm, ir.IntType(1)(0)
+        call_named(self.builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *operands)
+
+    def prefetch(self, address: Value, offset: Index = 0) -> None:
+        """Ask for a cache line. Any address will do: this never faults."""
+        operands = self._pointer(address, offset), _INT(0), _INT(2), _INT(1)
+        call_named(self.builder, "llvm.prefetch.p0", ir.VoidType(), *operands)
+
+    def call(self, address: Value, *arguments: Index | Words) -> None:
+        """Call a routine, or another kernel, whose address came as an argument."""
+        values = [x.address if isinstance(x, Words) else self._integer(x) for x in arguments]
+        signature = ir.FunctionType(llvm_type(INT64), [value.llvm.type for value in values])
+        function = self.builder.inttoptr(address.llvm, signature.as_pointer())
+        self.builder.call(function, [value.llvm for value in values])
+
+    def fail_if(self, condition: Value) -> None:
+        """Stop the inference. The step says what that means to the user."""
+        with self.when(condition):
+            self.builder.ret(self.constant(1).llvm)
+
+    def _integer(self, value: Index) -> Value:
+        return value if isinstance(value, Value) else self.constant(value)
+
+    def _pointer(self, address: Value, offset: Index = 0) -> Any:
+        base = self.builder.inttoptr(address.llvm, _POINTER)
+        return self.builder.gep(base, [self._integer(offset).llvm], source_etype=_BYTE)
+
+    def _allocate(self, kind: Any) -> Any:
+        with self.builder.goto_entry_block():
+            return self.builder.alloca(kind)

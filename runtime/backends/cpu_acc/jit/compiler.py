@@ -1,0 +1,96 @@
+"""Compiles kernels with numba's LLVM, and keeps them loaded for the life of the process."""
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from llvmlite import binding
+
+from . import store
+from .isa import InstructionSet, host_processor
+from .kernel import Kernel
+
+_log = logging.getLogger(__name__)
+_addresses: dict[tuple[Any, ...], int] = {}
+_lock = threading.RLock()
+
+
+def address_of(kernel: Kernel, isa: InstructionSet, variant: Mapping[str, Any]) -> int:
+    """Where a variant's machine code is, once it has been loaded from disk or compiled."""
+    key = (kernel, isa.name, *variant.items())
+    if key not in _addresses:
+        with exclusively():
+            if key not in _addresses:
+                _addresses[key] = _load(kernel, isa, variant)
+    return _addresses[key]
+
+
+def exclusively() -> threading.RLock:
+    """Held while LLVM works. A fork waits for it, so that no child inherits half a compile."""
+    _guard_forks()
+    return _lock
+
+
+@cache
+def _guard_forks() -> None:
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+@contextmanager
+def progress(what: str) -> Iterator[None]:
+    """Tell a user at a terminal why the first run is slow."""
+    _log.info("compiling %s", what)
+    terminal = sys.stderr if sys.stderr is not None and sys.stderr.isatty() else None
+    if terminal:
+        print(f"\r\x1b[KCompiling {what} (first use only)", end="", file=terminal, flush=True)
+    try:
+        yield
+    finally:
+        if terminal:
+            print("\r\x1b[K", end="", file=terminal, flush=True)
+
+
+def optimised(text: str, machine: Any) -> Any:
+    """A module ready for `machine` to emit. Kernels unroll and vectorise for themselves."""
+    module = binding.parse_assembly(text, binding.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    tuning = binding.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
+    passes = binding.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def host_machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    name, features = host_processor()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(cpu=name, features=features, opt=2, jit=True)
+
+
+@cache
+def _engine() -> Any:
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), host_machine())
+
+
+def _load(kernel: Kernel, isa: InstructionSet, variant: Mapping[str, Any]) -> int:
+    facts = (kernel.body, isa, *variant.items(), *host_processor(), binding.llvm_version_info)
+    symbol = f"{kernel.body.__name__}_{store.fingerprint(facts)}"
+    code = store.read(symbol)
+    if code is None:
+        with progress(f"the {kernel.body.__name__} kernel"):
+            machine = host_machine()
+            code = machine.emit_object(optimised(kernel.emit(symbol, isa, variant), machine))
+        store.write(symbol, code)
+    _engine().add_object_file(binding.ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    return int(_engine().get_function_address(symbol))

@@ -1,0 +1,222 @@
+"""The matrix product behind every dense convolution, MatMul, attention and Winograd step.
+
+The right side is packed in panels, [depth][panel width]. The left side is read where it lies: a
+row is `a + a_rows[row] + taps[tap]` for each tap, `depth` values each. A convolution's taps are
+the rows of its window; a plain product has one.
+"""
+
+from typing import NamedTuple
+
+from ..jit import FLOAT32, Code, Int, Value, Variable, Words, fma, kernel, routine, where
+from .epilogue import Epilogue
+
+_UNROLL = 4
+
+
+class _Operands(NamedTuple):
+    a: Value
+    a_rows: Words
+    taps: Words
+    tap_count: Value
+    depth: Value
+    panel: Value
+    columns: Value
+    bias: Value
+    out: Value
+    out_rows: Words
+    residual: Value
+    residual_rows: Words
+    epilogue: Words
+
+
+@routine
+def multiply(
+    k: Code,
+    count: Int,
+    a: Int,
+    a_rows: Words,
+    taps: Words,
+    tap_count: Int,
+    depth: Int,
+    panel: Int,
+    columns: Int,
+    bias: Int,
+    out: Int,
+    out_rows: Words,
+    residual: Int,
+    residual_rows: Words,
+    epilogue: Words,
+) -> None:
+    """out = epilogue(a @ panel + bias + residual), for `count` rows and one panel's `columns`.
+
+    The bias is as wide as a panel, and the residual may be 0. Meanwhile the panel that follows
+    this one is fetched, evenly over the tiles.
+    """
+    x = _Operands(
+        *(a, a_rows, taps, tap_count, depth, panel, columns, bias),
+        *(out, out_rows, residual, residual_rows, epilogue),
+    )
+    isa = k.isa
+    tiles = k.variable((count + isa.tile_rows - 1) // isa.tile_rows)
+    ahead = k.variable(panel + tap_count * depth * (4 * isa.panel))
+    pace = (2 * _UNROLL * isa.panel - 1) // tiles.value + 1
+    row = k.variable(0)
+    for _ in k.repeat(lambda: row.value < count):
+        # The last few tiles share their rows evenly: a very low one would waste the processor.
+        left = count - row.value
+        height = k.variable(isa.tile_rows)
+        with k.when(tiles.value <= 3):
+            height.value = (left + tiles.value - 1) // tiles.value
+        for is_whole in k.branches(columns.equals(isa.panel)):
+            for rows in range(1, isa.tile_rows + 1) if is_whole else ():
+                with k.when(height.value.equals(rows)):
+                    indices = [row.value + i for i in range(rows)]
+                    _store(k, x, indices, _sums(k, x, indices, isa.tile_vectors, ahead, pace))
+            for vectors in () if is_whole else range(1, isa.tile_vectors + 1):
+                with k.when(((columns + isa.lanes - 1) // isa.lanes).equals(vectors)):
+                    last = row.value + height.value - 1
+                    indices = [(row.value + i).at_most(last) for i in range(isa.tile_rows)]
+                    _store_part(k, x, indices, _sums(k, x, indices, vectors, ahead, pace))
+        row.value += height.value
+        tiles.value -= 1
+    Epilogue(epilogue).finish(out, out_rows, count, columns)
+
+
+def _sums(
+    k: Code, x: _Operands, indices: list[Value], vectors: int, ahead: Variable, pace: Value
+) -> list[list[Value]]:
+    """One register tile."""
+    lanes, width = k.isa.lanes, 4 * k.isa.panel
+    bias = [k.load(x.bias, FLOAT32, lanes, offset=4 * lanes * j) for j in range(vectors)]
+    sums = [[k.variable(start) for start in bias] for _ in indices]
+    rows = [x.a + x.a_rows[index] for index in indices]
+    weights = k.variable(x.panel)
+
+    def advance(offset: Value, steps: int) -> None:
+        panel = weights.value
+        for step in range(steps):
+            places = (step * width + 4 * lanes * j for j in range(vectors))
+            right = [k.load(panel, FLOAT32, lanes, offset=place) for place in places]
+            for row, totals in zip(rows, sums, strict=True):
+                left = k.load(row, offset=offset + 4 * step).splat(lanes)
+                for total, vector in zip(totals, right, strict=True):
+                    total.value = fma(left, vector, total.value)
+        weights.value = panel + steps * width
+
+    for tap in k.range(0, x.tap_count):
+        start = x.taps[tap]
+        unrolled_end = start + (x.depth & -_UNROLL) * 4
+        for offset in k.range(start, unrolled_end, 4 * _UNROLL):
+            k.prefetch(ahead.value)
+            k.prefetch(ahead.value, pace)
+            ahead.value += 2 * pace
+            advance(offset, _UNROLL)
+        for offset in k.range(unrolled_end, start + x.depth * 4, 4):
+            advance(offset, 1)
+    return [[total.value for total in totals] for totals in sums]
+
+
+def _store(
+    k: Code, x: _Operands, indices: list[Value], sums: list[list[Value]], mask: Value | None = None
+) -> None:
+    """`mask` is for the last vector of each row."""
+    lanes, epilogue = k.isa.lanes, Epilogue(x.epilogue)
+    masks = [*[None] * (len(sums[0]) - 1), mask]
+    totals = [[k.variable(total) for total in row] for row in sums]
+    with k.when(x.residual.differs(0)):
+        for index, row in zip(indices, totals, strict=True):
+            source = x.residual + x.residual_rows[index]
+            for j, total in enumerate(row):
+                total.value += k.load(source, FLOAT32, lanes, offset=4 * lanes * j, mask=masks[j])
+    for index, row in zip(indices, totals, strict=True):
+        target = x.out + x.out_rows[index]
+        for j, total in enumerate(row):
+            k.store(target, epilogue.clip(total.value), offset=4 * lanes * j, mask=masks[j])
+
+
+def _store_part(k: Code, x: _Operands, indices: list[Value], sums: list[list[Value]]) -> None:
+    spare = x.columns & (k.isa.lanes - 1)
+    for is_ragged in k.branches(spare.differs(0)):
+        _store(k, x, indices, sums, k.mask(spare, k.isa.lanes) if is_ragged else None)
+
+
+@kernel
+def product(
+    k: Code,
+    multiply: Int,
+    items: Words,
+    row_count: Int,
+    block_rows: Int,
+    a: Int,
+    a_rows: Words,
+    taps: Words,
+    tap_count: Int,
+    depth: Int,
+    weights: Int,
+    columns: Int,
+    bias: Int,
+    out: Int,
+    out_rows: Words,
+    residual: Int,
+    residual_rows: Words,
+    epilogue: Words,
+) -> None:
+    """A batch of products. A task is (item, block of rows, panel).
+
+    Each item has five offsets: into a, the weights, the bias, the output and the residual.
+    """
+    width = k.isa.panel
+    panels, blocks = (columns + width - 1) // width, (row_count + block_rows - 1) // block_rows
+    panel_bytes = tap_count * depth * (4 * width)
+    for group, members in k.grouped_tasks(panels):
+        item, row = items.after(group // blocks * 5), group % blocks * block_rows
+        count = (row_count - row).at_most(block_rows)
+        for panel in members:
+            left = panel * (4 * width)
+            k.call(
+                multiply,
+                *(count, a + item[0], a_rows.after(row), taps, tap_count, depth),
+                weights + item[1] + panel * panel_bytes,
+                (columns - panel * width).at_most(width),
+                *(bias + item[2] + left, out + item[3] + left, out_rows.after(row)),
+                where(residual.equals(0), 0, residual + item[4] + left),
+                *(residual_rows.after(row), epilogue),
+            )
+
+
+def pack_panel(
+    k: Code, target: Value, source: Value, shape: tuple[Value, Value], strides: tuple[Value, Value]
+) -> None:
+    """Copy up to a panel's columns of a strided matrix. Spare columns repeat the last."""
+    (depth, columns), (down, across), lanes = shape, strides, k.isa.lanes
+    for is_plain in k.branches(across.equals(4) & (columns >= k.isa.panel)):
+        for start in range(0, k.isa.panel, lanes):
+            places = [(columns - 1).at_most(start + lane) * across for lane in range(lanes)]
+            for step in k.range(0, depth):
+                row = source + step * down
+                if is_plain:
+                    vector = k.load(row, FLOAT32, lanes, offset=4 * start)
+                else:
+                    vector = k.gather([row + place for place in places])
+                k.store(target, vector, offset=(step * k.isa.panel + start) * 4)
+
+
+@kernel
+def pack(
+    k: Code,
+    target: Int,
+    source: Int,
+    items: Words,
+    depth: Int,
+    columns: Int,
+    down: Int,
+    across: Int,
+) -> None:
+    """Pack right sides that are not constants. A task is (item, panel)."""
+    width = k.isa.panel
+    panels = (columns + width - 1) // width
+    for task in k.tasks():
+        column = task % panels * width
+        start = source + items[task // panels] + column * across
+        panel = target + task * depth * (4 * width)
+        pack_panel(k, panel, start, (depth, columns - column), (down, across))

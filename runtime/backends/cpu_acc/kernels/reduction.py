@@ -1,0 +1,120 @@
+"""Kernels that run along the middle axis of a dense [outer, size, inner] tensor."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..jit import INT64, Code, DType, Int, Span, Value, kernel, where
+from . import maths
+
+COLUMN_VECTORS = 4
+"""Vectors summed side by side, to hide the time that an addition takes."""
+_RUN = 1024
+"""Sums restart after so many terms, which keeps the rounding error of a long one small."""
+
+
+def larger(x: Value, y: Value) -> Value:
+    """The maximum, which is NaN if either is."""
+    return where(y.differs(y), y, x.at_least(y))
+
+
+def smaller(x: Value, y: Value) -> Value:
+    return where(y.differs(y), y, x.at_most(y))
+
+
+class Reduction(NamedTuple):
+    """after(combine(before(x0), before(x1), ...), count)"""
+
+    combine: Callable[[Value, Value], Value] = Value.__add__
+    start: float = 0
+    before: Callable[[Value], Value] = lambda x: x
+    after: Callable[[Value, Value], Value] = lambda total, count: total
+
+    def neutral(self, dtype: DType) -> float:
+        if dtype.kind == "f" or math.isfinite(self.start):
+            return self.start
+        return np.iinfo(dtype).max if self.start > 0 else np.iinfo(dtype).min
+
+
+REDUCTIONS = {
+    "Sum": Reduction(),
+    "Mean": Reduction(after=lambda total, count: total / count),
+    "Max": Reduction(larger, -math.inf),
+    "Min": Reduction(smaller, math.inf),
+    "Prod": Reduction(Value.__mul__, 1),
+    "L1": Reduction(before=abs),
+    "SumSquare": Reduction(before=lambda x: x * x),
+    "L2": Reduction(before=lambda x: x * x, after=lambda total, count: total.intrinsic("sqrt")),
+    "LogSum": Reduction(after=lambda total, count: maths.log(total)),
+}
+
+
+@kernel
+def reduce_rows(k: Code, x: Int, out: Int, size: Int, *, kind: str, dtype: DType) -> None:
+    """Where `inner` is 1. A task is a row."""
+    rule, lanes = REDUCTIONS[kind], k.isa.lanes
+    neutral = k.constant(rule.neutral(dtype), dtype, lanes)
+    for task in k.tasks():
+        total = k.variable(neutral)
+        for start in k.range(0, size, _RUN):
+            row, part = x + (task * size + start) * dtype.itemsize, k.variable(neutral)
+            for span in k.spans((size - start).at_most(_RUN)):
+                term = rule.before(span.load(row, dtype, rule.neutral(dtype)))
+                part.value = rule.combine(part.value, term)
+            total.value = rule.combine(total.value, part.value)
+        result = rule.after(k.across(total.value, rule.combine).lane(0), size.to(dtype))
+        k.store(out, result, offset=task * dtype.itemsize)
+
+
+@kernel
+def reduce_columns(
+    k: Code, x: Int, out: Int, size: Int, inner: Int, *, kind: str, dtype: DType
+) -> None:
+    """A task is (outer, a few vectors of inner)."""
+    rule, lanes = REDUCTIONS[kind], COLUMN_VECTORS * k.isa.lanes
+    neutral = k.constant(rule.neutral(dtype), dtype, lanes)
+    groups, row_bytes = (inner + lanes - 1) // lanes, inner * dtype.itemsize
+    for task in k.tasks():
+        outer, column = task // groups, task % groups * lanes
+        span = Span(k, column, lanes, k.mask((inner - column).at_most(lanes), lanes))
+        total = k.variable(neutral)
+        for start in k.range(0, size, _RUN):
+            part = k.variable(neutral)
+            for i in k.range(start, size.at_most(start + _RUN)):
+                term = rule.before(span.load(x + (outer * size + i) * row_bytes, dtype))
+                part.value = rule.combine(part.value, term)
+            total.value = rule.combine(total.value, part.value)
+        span.store(out + outer * row_bytes, rule.after(total.value, size.to(dtype)))
+
+
+@kernel
+def find_extreme(
+    k: Code, x: Int, out: Int, size: Int, inner: Int, last: Int, *, largest: bool, dtype: DType
+) -> None:
+    """ArgMax and ArgMin. The first NaN wins, as in numpy. A task is (outer, inner)."""
+    for task in k.tasks():
+        line = x + (task // inner * size * inner + task % inner) * dtype.itemsize
+        best, place = k.variable(k.load(line, dtype)), k.variable(0)
+        for i in k.range(1, size):
+            value, held = k.load(line, dtype, offset=i * inner * dtype.itemsize), best.value
+            wins = value > held if largest else value < held
+            wins |= value.equals(held) & last.differs(0) | value.differs(value) & held.equals(held)
+            with k.when(wins):
+                best.value, place.value = value, i
+        k.store(out, place.value.to(INT64), offset=task * 8)
+
+
+@kernel
+def running_sum(
+    k: Code, x: Int, out: Int, size: Int, inner: Int, exclusive: Int, reverse: Int, *, dtype: DType
+) -> None:
+    """CumSum. A task is (outer, inner)."""
+    for task in k.tasks():
+        first, total = task // inner * size * inner + task % inner, k.variable(k.constant(0, dtype))
+        for i in k.range(0, size):
+            offset = (first + where(reverse.equals(0), i, size - 1 - i) * inner) * dtype.itemsize
+            before = total.value
+            total.value = before + k.load(x, dtype, offset=offset)
+            k.store(out, where(exclusive.equals(0), total.value, before), offset=offset)

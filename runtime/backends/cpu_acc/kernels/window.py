@@ -1,0 +1,124 @@
+"""Windows that slide over each channel by itself: depthwise convolution and pooling.
+
+Images have their channels innermost, and come with strides [batch, down, across]. A task is one
+row of the output.
+"""
+
+import math
+
+from ..jit import FLOAT32, Code, Int, Words, fma, kernel, where
+from .epilogue import Epilogue
+from .reduction import larger
+
+
+def window_columns(outputs: int, taps: int, stride: int, dilation: int) -> list[int]:
+    """The input columns that so many neighbouring outputs read."""
+    return sorted({i * stride + tap * dilation for i in range(outputs) for tap in range(taps)})
+
+
+@kernel
+def depthwise(
+    k: Code,
+    x: Int,
+    x_strides: Words,
+    x_width: Int,
+    left_pad: Int,
+    lines: Words,
+    line_step: Int,
+    out: Int,
+    out_strides: Words,
+    height: Int,
+    width: Int,
+    channels: Int,
+    weights: Int,
+    bias: Int,
+    zeros: Int,
+    epilogue: Words,
+    *,
+    lanes: int,
+    outputs: int,
+    taps: int,
+    stride: int,
+    dilation: int,
+) -> None:
+    """Makes `outputs` pixels at once, so that each input is loaded once for all that use it.
+
+    `lines` has, for each output row, [first input row, first kernel row, count of rows] of the
+    part of its window that is inside the image. Weights are [kernel rows][taps][channels].
+    The scratch takes a table of addresses, after a pixel for outputs beyond the edge.
+    """
+    columns, ending = window_columns(outputs, taps, stride, dilation), Epilogue(epilogue)
+    targets = Words(k, k.stack(8 * outputs))
+    sources, pixel_bytes = Words(k, k.scratch + ((channels * 4 + 63) & -64)), channels * 4
+    for task in k.tasks():
+        batch, line = task // height, lines.after(task % height * 3)
+        top = x + batch * x_strides[0] + line[0] * x_strides[1]
+        filters, count = weights + line[1] * taps * pixel_bytes, line[2]
+        row = out + batch * out_strides[0] + task % height * out_strides[1]
+        for start in k.range(0, width, outputs):
+            across = k.vector(range(outputs)) + start
+            targets[0] = where(across < width, row + across * out_strides[2], k.scratch)
+            across = k.vector(columns) + (start * stride - left_pad)
+            inside, firsts = (across >= 0) & (across < x_width), top + across * x_strides[2]
+            for i in k.range(0, count):
+                sources[i * len(columns)] = where(inside, firsts + i * line_step, zeros)
+            for c in k.overlapping(channels, lanes):
+                sums = [k.variable(k.load(bias, FLOAT32, lanes, offset=c)) for _ in range(outputs)]
+                for i in k.range(0, count):
+                    pixels, first = (
+                        sources.after(i * len(columns)),
+                        filters + i * taps * pixel_bytes,
+                    )
+                    factors = [
+                        k.load(first + c, FLOAT32, lanes, offset=tap * pixel_bytes)
+                        for tap in range(taps)
+                    ]
+                    for slot, column in enumerate(columns):
+                        value = k.load(pixels[slot], FLOAT32, lanes, offset=c)
+                        for j, total in enumerate(sums):
+                            tap, miss = divmod(column - j * stride, dilation)
+                            if 0 <= tap < taps and not miss:
+                                total.value = fma(value, factors[tap], total.value)
+                for j, total in enumerate(sums):
+                    k.store(targets[j], ending.clip(total.value), offset=c)
+            ending.finish(0, targets, (width - start).at_most(outputs), channels)
+
+
+@kernel
+def pool(
+    k: Code,
+    x: Int,
+    x_strides: Words,
+    steps: Words,
+    lines: Words,
+    columns: Words,
+    out: Int,
+    out_strides: Words,
+    height: Int,
+    width: Int,
+    channels: Int,
+    *,
+    lanes: int,
+    average: bool,
+) -> None:
+    """`lines` and `columns` have [first input, count of inputs, divisor] for each output.
+
+    `steps` are the strides from one tap to the next, down and across.
+    """
+    down, across = steps[0], steps[1]
+    for task in k.tasks():
+        batch, line = task // height, lines.after(task % height * 3)
+        top = x + batch * x_strides[0] + line[0] * x_strides[1]
+        row = out + batch * out_strides[0] + task % height * out_strides[1]
+        for j in k.range(0, width):
+            column = columns.after(j * 3)
+            corner, target = top + column[0] * x_strides[2], row + j * out_strides[2]
+            rows, taps = line[1], column[1]
+            share = 1 / (line[2] * column[2]).to(FLOAT32)
+            for c in k.overlapping(channels, lanes):
+                total = k.variable(k.constant(0 if average else -math.inf, FLOAT32, lanes))
+                for i in k.range(0, rows):
+                    for tap in k.range(0, taps):
+                        value = k.load(corner + c + i * down, FLOAT32, lanes, offset=tap * across)
+                        total.value = total.value + value if average else larger(total.value, value)
+                k.store(target, total.value * share if average else total.value, offset=c)

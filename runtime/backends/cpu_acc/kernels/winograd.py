@@ -1,0 +1,210 @@
+"""3x3 convolution by Winograd's F(4x4, 3x3) and F(2x2, 3x3), after Lavin and Gray.
+
+Each tile of the image is transformed, multiplied by transformed weights at each of its positions,
+and transformed back. In between, a tile is one plane of channels for each position.
+"""
+
+from collections.abc import Callable, Sequence
+
+from ..jit import FLOAT32, Code, Int, Value, Words, fma, kernel, where
+from .epilogue import Epilogue
+
+_Transform = Callable[[Sequence[Value]], list[Value]]
+
+
+def _forward(d: Sequence[Value]) -> list[Value]:
+    if len(d) == 4:
+        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
+    even, odd = fma(d[2], -4, d[4]), fma(d[1], -4, d[3])
+    near, far = d[4] - d[2], d[3] - d[1]
+    ends = fma(d[0] - d[2], 4, near), fma(far, -4, d[5] - d[3])
+    return [ends[0], even + odd, even - odd, fma(far, 2, near), fma(far, -2, near), ends[1]]
+
+
+def _backward(m: Sequence[Value]) -> list[Value]:
+    plus, minus = m[1] + m[2], m[1] - m[2]
+    if len(m) == 4:
+        return [m[0] + plus, minus + m[3]]
+    more, less = m[3] + m[4], m[3] - m[4]
+    return [m[0] + plus + more, fma(less, 2, minus), fma(more, 4, plus), fma(less, 8, minus) + m[5]]
+
+
+def _both_ways(
+    k: Code, transform: _Transform, size: int, read: Callable[[int, int], Value]
+) -> Callable[[int], list[Value]]:
+    """Transform each row, through the stack, and give the way to each transformed column."""
+    lanes = k.isa.lanes
+    rows = k.stack(size * size * 4 * lanes)
+    for i in range(size):
+        for j, value in enumerate(transform([read(i, j) for j in range(size)])):
+            k.store(rows, value, offset=(j * size + i) * 4 * lanes)
+    return lambda j: transform(
+        [k.load(rows, FLOAT32, lanes, offset=(j * size + i) * 4 * lanes) for i in range(size)]
+    )
+
+
+def _pixels(k: Code, image: Words, grid: Words, tile: Value, size: int, outside: Value) -> Words:
+    """The addresses of a tile's `size` by `size` pixels; `outside` for those beyond the image.
+
+    An image is [address, height, width, three strides, top and left padding], and the grid is
+    [tiles down, tiles across, pixels from one tile to the next].
+    """
+    table = Words(k, k.stack(8 * size * size))
+    line, steps = tile // grid[1], k.vector(range(size))
+    x = steps + (tile % grid[1] * grid[2] - image[7])
+    start = image[0] + line // grid[0] * image[3] + x * image[5]
+    top, within = line % grid[0] * grid[2] - image[6], (x >= 0) & (x < image[2])
+    for i in k.range(0, size):
+        y = top + i
+        inside = within & (y >= 0) & (y < image[1]) & image[0].differs(0)
+        table[i * size] = where(inside, start + y * image[4], outside)
+    return table
+
+
+def _planes(k: Code, shared: Value, offset: Value, tile: Value, tile_bytes: Value) -> Value:
+    """A tile's planes: in memory that threads share, or else at `offset` in this one's scratch."""
+    own = k.scratch + offset - k.first * tile_bytes
+    return where(shared.equals(0), own, shared) + tile * tile_bytes
+
+
+@kernel
+def winograd_input(
+    k: Code,
+    image: Words,
+    grid: Words,
+    channels: Int,
+    zeros: Int,
+    planes: Int,
+    scratch_offset: Int,
+    plane_bytes: Int,
+    *,
+    size: int,
+) -> None:
+    """A task is a tile of `size` by `size` inputs."""
+    lanes = k.isa.lanes
+    for tile in k.tasks():
+        pixels = _pixels(k, image, grid, tile, size, zeros)
+        target = _planes(k, planes, scratch_offset, tile, plane_bytes * size**2)
+        for c in k.overlapping(channels, lanes):
+
+            def read(i: int, j: int, pixels: Words = pixels, c: Value = c) -> Value:
+                return k.load(pixels[i * size + j], FLOAT32, lanes, offset=c)
+
+            column = _both_ways(k, _forward, size, read)
+            for j in range(size):
+                for i, value in enumerate(column(j)):
+                    k.store(target + c, value, offset=(i * size + j) * plane_bytes)
+
+
+@kernel
+def winograd_output(
+    k: Code,
+    image: Words,
+    residual: Words,
+    grid: Words,
+    channels: Int,
+    zeros: Int,
+    planes: Int,
+    scratch_offset: Int,
+    plane_bytes: Int,
+    bias: Int,
+    epilogue: Words,
+    direct: Words,
+    *,
+    size: int,
+) -> None:
+    """A task is a tile. Pixels beyond the image go to the start of the scratch."""
+    lanes, side, ending = k.isa.lanes, size - 2, Epilogue(epilogue)
+    for tile in k.tasks():
+        pixels = _pixels(k, image, grid, tile, side, k.scratch)
+        addends = _pixels(k, residual, grid, tile, side, zeros)
+        source = _planes(k, planes, scratch_offset, tile, plane_bytes * size**2)
+        poison = k.variable(k.constant(0, FLOAT32, lanes))
+        for c in k.overlapping(channels, lanes):
+
+            def read(i: int, j: int, at: Value = source + c) -> Value:
+                return k.load(at, FLOAT32, lanes, offset=(i * size + j) * plane_bytes)
+
+            column = _both_ways(k, _backward, size, read)
+            shift = k.load(bias, FLOAT32, lanes, offset=c)
+            for j in range(side):
+                for i, value in enumerate(column(j)):
+                    if {i, j} <= {0, side - 1}:  # between them, the corners meet every position
+                        poison.value = fma(value, 0, poison.value)
+                    addend = k.load(addends[i * side + j], FLOAT32, lanes, offset=c)
+                    k.store(pixels[i * side + j], ending.clip(value + shift + addend), offset=c)
+        for is_finite in k.branches(k.across(poison.value, Value.__add__).lane(0).equals(0)):
+            if is_finite:
+                ending.finish(0, pixels, side * side, channels)
+            else:
+                inputs = _pixels(k, direct.after(3), grid, tile, size, zeros)
+                outputs = pixels, addends
+                _convolve_directly(k, direct, inputs, outputs, side, channels, bias, epilogue)
+
+
+def _convolve_directly(
+    k: Code,
+    direct: Words,
+    inputs: Words,
+    outputs: tuple[Words, Words],
+    side: int,
+    channels: Value,
+    bias: Value,
+    epilogue: Words,
+) -> None:
+    """The transforms would spread an infinity or a NaN over its whole tile, so redo that tile.
+
+    `direct` is [multiply, plain packed weights, input channels], followed by the input's image.
+    """
+    width, taps, origin = k.isa.panel, Words(k, k.stack(8 * 9)), Words(k, k.stack(8))
+    origin[0] = k.constant(0)
+    for pixel in k.range(0, side * side):
+        for tap in k.range(0, 9):
+            taps[tap] = inputs[(pixel // side + tap // 3) * (side + 2) + pixel % side + tap % 3]
+        for column in k.range(0, channels, width):
+            out, addend = (table[pixel] + 4 * column for table in outputs)
+            k.call(
+                direct[0],
+                *(1, 0, origin, taps, 9, direct[2], direct[1] + column * direct[2] * (9 * 4)),
+                (channels - column).at_most(width),
+                *(bias + 4 * column, out, origin, addend, origin, epilogue),
+            )
+
+
+@kernel
+def winograd_blocks(
+    k: Code,
+    forward: Words,
+    backward: Words,
+    multiply: Int,
+    tiles: Int,
+    blocks: Int,
+    positions: Int,
+    depth: Int,
+    columns: Int,
+    weights: Int,
+    a: Words,
+    out: Words,
+    zeros: Int,
+    epilogue: Words,
+) -> None:
+    """All three parts for a block of tiles at a time, so that the planes stay in one core's cache.
+
+    `a` and `out` are [offset in the scratch, bytes of a plane, table of the tiles' offsets].
+    """
+    width = k.isa.panel
+    for block in k.tasks():
+        first, end = tiles * block // blocks, tiles * (block + 1) // blocks
+        k.call(forward[0], forward.after(1), first, end, k.scratch)
+        panel = k.variable(weights)
+        for position in k.range(0, positions):
+            source, target = (k.scratch + side[0] + position * side[1] for side in (a, out))
+            for column in k.range(0, columns, width):
+                k.call(
+                    multiply,
+                    *(end - first, source, a[2], zeros, 1, depth, panel.value),
+                    (columns - column).at_most(width),
+                    *(zeros, target + 4 * column, out[2], 0, 0, epilogue),
+                )
+                panel.value += depth * (4 * width)
+        k.call(backward[0], backward.after(1), first, end, k.scratch)

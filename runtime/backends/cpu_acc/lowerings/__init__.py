@@ -1,0 +1,49 @@
+"""From a layer to steps. Each module gives a table of the operators that it lowers."""
+
+from ....graph import FUSED_DOMAIN, Layer, Tensors
+from ..program import Program
+from . import (
+    attention,
+    convolution,
+    elementwise,
+    indexing,
+    matrices,
+    movement,
+    normalisation,
+    pooling,
+    reduction,
+    resize,
+    transposed,
+)
+from .rule import Lowering
+
+LOWERINGS: dict[str, Lowering] = {
+    **attention.LOWERINGS,
+    **convolution.LOWERINGS,
+    **elementwise.LOWERINGS,
+    **indexing.LOWERINGS,
+    **matrices.LOWERINGS,
+    **movement.LOWERINGS,
+    **normalisation.LOWERINGS,
+    **pooling.LOWERINGS,
+    **reduction.LOWERINGS,
+    **resize.LOWERINGS,
+    **transposed.LOWERINGS,
+}
+
+
+def decline(layer: Layer, tensors: Tensors) -> str | None:
+    """Why a layer cannot be lowered; None if it can."""
+    lowering = LOWERINGS.get(layer.op) if layer.domain in ("", FUSED_DOMAIN) else None
+    if lowering is None:
+        return f"it has no kernel for {layer.op}"
+    return lowering.decline(layer, tensors)
+
+
+def lower(program: Program, layer: Layer) -> None:
+    """Add the steps of a layer that was not declined."""
+    if any(program.tensors[name].size for name in layer.writes):
+        LOWERINGS[layer.op].lower(program, layer)
+    else:
+        for name in layer.writes:
+            program.output(name)

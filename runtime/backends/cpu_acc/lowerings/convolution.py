@@ -1,0 +1,66 @@
+"""Conv and FusedConv: chooses the method, and lowers the direct one."""
+
+import itertools
+import operator
+
+from ....graph import Activation, Layer, Shape, Window
+from ..program import Program
+from ..view import View
+from . import depthwise, winograd
+from .images import image, output_image, padded
+from .product import multiply, packed_bias, packed_filters
+from .rule import Lowering
+from .strided import with_dense_rows
+
+
+def _convolution(program: Program, layer: Layer) -> None:
+    x, filters = image(program, layer.inputs[0]), program.value(layer.inputs[1])
+    window = Window.of(layer, x.shape[1:-1], filters.shape[2:])
+    residual = with_dense_rows(program, image(program, layer.input(3))) if layer.input(3) else None
+    out = output_image(program, layer.outputs[0])
+    if depthwise.suits(layer, window, filters.shape):
+        depthwise.lower(program, layer, window, x, residual, out)
+    elif tile := winograd.tile_side(program, layer, window, filters.shape):
+        winograd.lower(program, layer, window, x, residual, out, tile)
+    else:
+        _direct(program, layer, window, x, residual, out)
+
+
+def in_groups(view: View, groups: int) -> View:
+    """[..., channels] as [groups, ..., channels of one group]."""
+    each, step = view.shape[-1] // groups, view.dtype.itemsize
+    return view.strided((groups, *view.shape[:-1], each), (each * step, *view.strides[:-1], step))
+
+
+def tap_offsets(counts: Shape, steps: Shape) -> list[int]:
+    """Where each tap of a window is, in C order."""
+    places = itertools.product(*map(range, counts))
+    return [sum(map(operator.mul, place, steps)) for place in places]
+
+
+def _direct(
+    program: Program, layer: Layer, window: Window, x: View, residual: View | None, out: View
+) -> None:
+    """Each output pixel is a row of a product, read in place from the padded image."""
+    groups = layer.attributes.get("group", 1)
+    x = in_groups(padded(program, x, window.before, window.after), groups)
+    depth, pixel_strides = x.shape[-1], x.strides[2:-1]
+    counts, steps = window.kernel, tuple(map(operator.mul, pixel_strides, window.dilations))
+    if steps[-1] == 4 * depth:  # the taps across lie end to end, so they are one long tap
+        depth, counts = depth * counts[-1], counts[:-1]
+    moves = map(operator.mul, pixel_strides, window.strides)
+    rows = x.strided((*x.shape[:2], *window.output, depth), (*x.strides[:2], *moves, 4))
+    multiply(
+        program,
+        rows,
+        packed_filters(program, layer.inputs[1], groups),
+        in_groups(out, groups),
+        batch_rank=1,
+        taps=tap_offsets(counts, steps),
+        bias=packed_bias(program, layer.input(2), out.shape[-1] // groups, groups),
+        residual=residual and in_groups(residual, groups),
+        activation=Activation.after(layer),
+    )
+
+
+LOWERINGS = dict.fromkeys(("Conv", "FusedConv"), Lowering(_convolution, constants=(1, 2)))

@@ -1,0 +1,66 @@
+"""Convolutions in which each output channel reads one input channel."""
+
+import operator
+
+import numpy as np
+
+from ....graph import Activation, Layer, Shape, Window
+from ...arena import rounded_up
+from ..kernels.window import depthwise, window_columns
+from ..program import Program
+from ..view import View
+from .elementwise import activate
+from .images import as_2d, taps_within, window_2d
+from .product import NO_ACTIVATION, epilogue, packed_bias
+from .strided import apply, dense, reshaped, with_dense_rows
+
+_MOST_TAPS_ACROSS = 64
+"""They are unrolled."""
+
+
+def suits(layer: Layer, window: Window, filters: Shape) -> bool:
+    is_depthwise = filters[1] == 1 and layer.attributes.get("group", 1) > 1
+    return is_depthwise and len(window.kernel) <= 2 and window.kernel[-1] <= _MOST_TAPS_ACROSS
+
+
+def lower(
+    program: Program, layer: Layer, window: Window, x: View, residual: View | None, out: View
+) -> None:
+    channels, activation = out.shape[-1], Activation.after(layer)
+    if channels > x.shape[-1]:  # each input channel is repeated for the outputs that read it
+        repeated = x.strided((*x.shape, channels // x.shape[-1]), (*x.strides, 0))
+        x = reshaped(program, dense(program, repeated), (*x.shape[:-1], channels))
+    x, target, window = as_2d(with_dense_rows(program, x)), as_2d(out), window_2d(window)
+    (height, width), (lines, taps) = window.output, window.kernel
+    across = {"taps": taps, "stride": window.strides[1], "dilation": window.dilations[1]}
+    outputs = min((7, 8, 4), key=lambda n: -(-width // n) * (n + 2)) if width < 32 else 7
+    columns = len(window_columns(outputs, **across))
+    program.need_scratch(rounded_up(4 * channels) + 8 * lines * columns)
+    name = layer.inputs[1]
+    program.call(
+        depthwise,
+        out.shape[0] * height,
+        out.size * (lines * taps + 4) / program.isa.lanes / 1.5,
+        x=x,
+        x_strides=list(x.strides),
+        x_width=x.shape[2],
+        left_pad=window.before[1],
+        lines=program.table(taps_within(window, 0, 0, x.shape[1])),
+        line_step=x.strides[1] * window.dilations[0],
+        out=target,
+        out_strides=list(target.strides),
+        height=height,
+        width=width,
+        channels=channels,
+        weights=program.packed("by tap", [name], lambda: np.moveaxis(program.value(name), 0, -1)),
+        bias=packed_bias(program, layer.input(2), channels),
+        zeros=program.zeros(channels),
+        epilogue=epilogue(program, NO_ACTIVATION if residual else activation),
+        lanes=program.isa.lanes_within(channels),
+        outputs=outputs,
+        **across,
+    )
+    if residual:
+        apply(program, operator.add, out, out, residual)
+        if activation != NO_ACTIVATION:
+            activate(program, activation, out, out)

@@ -1,0 +1,57 @@
+"""Images as the convolution kernels want them: [batch, spatial axes..., channels]."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....graph import Shape, Window
+from ..program import Program
+from ..view import View, channels_last
+from .strided import pad_into
+
+
+def image(program: Program, name: str) -> View:
+    """A tensor with its channel axis moved to the end. Its memory is as it was."""
+    view = program.view(name)
+    return view.transposed(channels_last(view.rank))
+
+
+def output_image(program: Program, name: str) -> View:
+    order = channels_last(len(program.tensors[name].dims))
+    return program.output(name, order).transposed(order)
+
+
+def padded(
+    program: Program, x: View, before: Shape, after: Shape, fill: View | None = None
+) -> View:
+    """An image with a border, and with no gaps between its channels. It is copied if need be."""
+    if not any(before) and not any(after) and x.is_dense([x.rank - 1]):
+        return x
+    sizes = map(sum, zip(before, x.shape[1:-1], after, strict=True))
+    target = View.dense((x.shape[0], *sizes, x.shape[-1]), x.dtype)
+    pad_into(program, x, (0, *before, 0), target, fill)
+    return target
+
+
+def as_2d(x: View) -> View:
+    """A one-dimensional image as one of a single row."""
+    if x.rank == 4:
+        return x
+    return x.strided((x.shape[0], 1, *x.shape[1:]), (x.strides[0], 0, *x.strides[1:]))
+
+
+def window_2d(window: Window) -> Window:
+    """To go with `as_2d`."""
+    if len(window.kernel) == 2:
+        return window
+    sizes = [(1, *part) for part in (window.kernel, window.strides, window.dilations)]
+    return Window(*sizes, (0, *window.before), (0, *window.after), (1, *window.output))
+
+
+def taps_within(window: Window, axis: int, low: int, high: int) -> NDArray[Any]:
+    """For each output along an axis: the first input in [low, high), its tap, and their count."""
+    step, taps = window.dilations[axis], window.kernel[axis]
+    starts = np.arange(window.output[axis]) * window.strides[axis] - window.before[axis]
+    first, end = (np.clip(-((starts - edge) // step), 0, taps) for edge in (low, high))
+    return np.stack([starts + first * step, first, end - first], axis=1)

@@ -1,0 +1,122 @@
+"""MatMul, Gemm, and their fused forms with constant weights."""
+
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....graph import Activation, Layer
+from ..jit import FLOAT32, Value, fma
+from ..kernels.product import pack
+from ..program import Program
+from ..view import View
+from ..weights import aligned_zeros, in_panels
+from .product import multiply, packed_bias
+from .rule import AFTER_THE_FIRST, Lowering
+from .strided import apply, with_dense_rows
+
+
+def _dense_layer(program: Program, layer: Layer) -> None:
+    x = with_dense_rows(program, program.view(layer.inputs[0]))
+    residual = with_dense_rows(program, program.view(layer.input(3))) if layer.input(3) else None
+    out = program.output(layer.outputs[0])
+    weights = _constant_panels(program, [layer.inputs[1]])
+    bias = packed_bias(program, layer.input(2), out.shape[-1])
+    activation = Activation.after(layer)
+    multiply(program, x, weights, out, bias=bias, residual=residual, activation=activation)
+
+
+def _constant_panels(program: Program, names: Sequence[str]) -> View:
+    """Matrices side by side, packed."""
+
+    def packed() -> NDArray[np.float32]:
+        parts = [program.value(name) for name in names]
+        return in_panels(np.hstack(parts) if parts[1:] else parts[0], program.isa.panel)
+
+    return program.packed("panels", names, packed)
+
+
+def _projections(program: Program, layer: Layer) -> None:
+    """One product, of which each output is a view."""
+    x = with_dense_rows(program, program.view(layer.inputs[0]))
+    biases, widths = layer.inputs[2::2], [program.tensors[n].dims[-1] for n in layer.outputs]
+    edges = [sum(widths[:i]) for i in range(len(widths) + 1)]
+
+    def joined_bias() -> NDArray[np.float32]:
+        bias = aligned_zeros((edges[-1] + program.isa.panel,))
+        for name, start, end in zip(biases, edges, edges[1:], strict=False):
+            bias[start:end] = program.value(name) if name else 0
+        return bias
+
+    out = View.dense((*x.shape[:-1], edges[-1]), FLOAT32)
+    bias = program.packed(("biases", *widths), biases, joined_bias)
+    multiply(program, x, _constant_panels(program, layer.inputs[1::2]), out, bias=bias)
+    for name, start, end in zip(layer.outputs, edges, edges[1:], strict=False):
+        program.bind(name, out.sliced(out.rank - 1, range(start, end)))
+
+
+def batched_product(program: Program, a: View, b: View, out: View) -> None:
+    """numpy's matmul of matrices, packing `b` as the network runs."""
+    *items, depth, columns = b.shape
+    width, batch = program.isa.panel, out.shape[:-2]
+    panels = View.dense((*items, -(-columns // width), depth, width), FLOAT32)
+    program.call(
+        pack,
+        panels.size // (depth * width),
+        panels.size,
+        target=panels,
+        source=b,
+        items=program.offsets(b.shape[:-2], b.strides[:-2]),
+        depth=depth,
+        columns=columns,
+        down=b.strides[-2],
+        across=b.strides[-1],
+    )
+    a = with_dense_rows(program, a).broadcast((*batch, *a.shape[-2:]))
+    if items:
+        panels = panels.broadcast((*batch, *panels.shape[-3:]))
+    multiply(program, a, panels, out, batch_rank=len(batch) if items else 0)
+
+
+def _with_unit_axis(view: View, axis: int) -> View:
+    shape, strides = list(view.shape), list(view.strides)
+    shape.insert(axis, 1)
+    strides.insert(axis, 0)
+    return view.strided(shape, strides)
+
+
+def _matmul(program: Program, layer: Layer) -> None:
+    (a, b), out = map(program.view, layer.inputs), program.output(layer.outputs[0])
+    if b.rank == 1:
+        b, out = _with_unit_axis(b, 1), _with_unit_axis(out, out.rank)
+    if a.rank == 1:
+        a, out = _with_unit_axis(a, 0), _with_unit_axis(out, out.rank - 1)
+    batched_product(program, a, b, out)
+
+
+def _weighted_sum(x: Value, alpha: Value, y: Value, beta: Value) -> Value:
+    return fma(x, alpha, y * beta)
+
+
+def _gemm(program: Program, layer: Layer) -> None:
+    get, out = layer.attributes.get, program.output(layer.outputs[0])
+    a, b = (
+        program.view(name).transposed((1, 0) if get(flag) else (0, 1))
+        for name, flag in zip(layer.inputs, ("transA", "transB"), strict=False)
+    )
+    batched_product(program, a, b, out)
+    alpha, beta = get("alpha", 1.0), get("beta", 1.0)
+    if layer.input(2) and beta:
+        addend = program.view(layer.inputs[2])
+        apply(program, _weighted_sum, out, out, program.scalar(alpha), addend, program.scalar(beta))
+    elif alpha != 1:
+        apply(program, operator.mul, out, out, program.scalar(alpha))
+
+
+LOWERINGS = {
+    "FusedMatMul": Lowering(_dense_layer, constants=(1, 2)),
+    "FusedProjections": Lowering(_projections, constants=AFTER_THE_FIRST, many_outputs=True),
+    "MatMul": Lowering(_matmul),
+    "Gemm": Lowering(_gemm),
+}

@@ -1,0 +1,150 @@
+"""Operators that only move data. Most become views, and cost nothing."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from ....graph import Layer, Shape, Tensors, operands
+from ..jit import where
+from ..program import Program
+from ..view import View, channels_last
+from .indexing import take
+from .rule import AFTER_THE_FIRST, COMPUTABLE, MOVABLE, Lowering
+from .strided import apply, copy, pad_into, reshaped
+
+
+def _first(program: Program, layer: Layer) -> tuple[View, Shape]:
+    """The layer's first input, and the shape of its first output."""
+    return program.view(layer.inputs[0]), program.tensors[layer.outputs[0]].dims
+
+
+def _known(operand: Any) -> Any:
+    if operand is None:
+        raise ValueError("an operand is not a constant")
+    return operand
+
+
+def _reshape(program: Program, layer: Layer) -> None:
+    x, shape = _first(program, layer)
+    program.bind(layer.outputs[0], reshaped(program, x, shape))
+
+
+def _transpose(program: Program, layer: Layer) -> None:
+    x = program.view(layer.inputs[0])
+    program.bind(layer.outputs[0], x.transposed(operands.permutation(layer, x.rank)))
+
+
+def _expand(program: Program, layer: Layer) -> None:
+    x, shape = _first(program, layer)
+    program.bind(layer.outputs[0], x.broadcast(shape))
+
+
+def _slice(program: Program, layer: Layer) -> None:
+    x = program.view(layer.inputs[0])
+    for axis, kept in enumerate(_known(operands.slice_ranges(layer, program.tensors))):
+        x = x.sliced(axis, kept)
+    program.bind(layer.outputs[0], x)
+
+
+def _split(program: Program, layer: Layer) -> None:
+    x, sizes = program.view(layer.inputs[0]), _known(operands.split_sizes(layer, program.tensors))
+    axis = operands.axis_of(layer.attributes.get("axis", 0), x.rank)
+    for name, size, end in zip(layer.outputs, sizes, itertools.accumulate(sizes), strict=True):
+        if name:
+            program.bind(name, x.sliced(axis, range(end - size, end)))
+
+
+def _concat(program: Program, layer: Layer) -> None:
+    """An input whose producer wrote it in its place needs no step."""
+    inputs = [program.view(name) for name in layer.inputs]
+    out = program.output(layer.outputs[0], max(inputs, key=lambda view: view.size).order)
+    axis, start = operands.axis_of(layer.attributes["axis"], out.rank), 0
+    for view in inputs:
+        part = out.sliced(axis, range(start, start + view.shape[axis]))
+        if view != part:
+            copy(program, view, part)
+        start += view.shape[axis]
+
+
+def _tile(program: Program, layer: Layer) -> None:
+    x, shape = _first(program, layer)
+    out = program.output(layer.outputs[0], x.order)
+    split = [n for size, whole in zip(x.shape, shape, strict=True) for n in (whole // size, size)]
+    source = x.strided(split, [step for stride in x.strides for step in (0, stride)])
+    copy(program, source, _known(out.reshaped(source.shape)))
+
+
+def _pad(program: Program, layer: Layer) -> None:
+    x, widths = program.view(layer.inputs[0]), _known(operands.pad_widths(layer, program.tensors))
+    mode, order = layer.attributes.get("mode", "constant"), x.order
+    for axis, (before, after) in enumerate(widths):
+        x = x.sliced(axis, range(max(0, -before), x.shape[axis] + min(0, after)))
+    widths = [(max(0, before), max(0, after)) for before, after in widths]
+    if mode == "constant":
+        fill = program.view(layer.inputs[2]).strided((), ()) if layer.input(2) else None
+        out = program.output(layer.outputs[0], order)
+        pad_into(program, x, tuple(before for before, _ in widths), out, fill)
+        return
+    for axis in reversed(order):
+        if any(widths[axis]):
+            x = take(program, x, axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode))
+    program.bind(layer.outputs[0], x)
+
+
+def _check_pad(layer: Layer, tensors: Tensors) -> str | None:
+    x, out = tensors[layer.inputs[0]], tensors[layer.outputs[0]]
+    widths = _known(operands.pad_widths(layer, tensors))
+    if any(n + min(0, a) + min(0, b) <= 0 for n, (a, b) in zip(x.dims, widths, strict=True)):
+        return "the pads cut away all of the input"
+    if layer.attributes.get("mode", "constant") not in ("constant", "edge", "reflect", "wrap"):
+        return "it does not know this mode"
+    fill = tensors[layer.inputs[2]] if layer.input(2) else None
+    is_one_value = fill is None or (fill.size, fill.dtype) == (1, out.dtype)
+    return None if is_one_value else "the fill is not one value of the input's type"
+
+
+def _blocks(view: View, block: int, depth_first: bool) -> View:
+    """[N, C x block x block, H, W] as [N, C, H, block, W, block]."""
+    n, channels, height, width = view.shape
+    rest = channels // block**2
+    split = (block, block, rest) if depth_first else (rest, block, block)
+    six: View = _known(view.reshaped((n, *split, height, width)))
+    return six.transposed((0, 3, 4, 1, 5, 2) if depth_first else (0, 1, 4, 2, 5, 3))
+
+
+def _between_depth_and_space(program: Program, layer: Layer) -> None:
+    x = program.view(layer.inputs[0])
+    out = program.output(
+        layer.outputs[0], channels_last(4) if x.strides[1] < x.strides[3] else None
+    )
+    deep, flat = (x, out) if layer.op == "DepthToSpace" else (out, x)
+    deep = _blocks(deep, layer.attributes["blocksize"], layer.attributes.get("mode") != "CRD")
+    flat = _known(flat.reshaped(deep.shape))
+    copy(program, *((deep, flat) if layer.op == "DepthToSpace" else (flat, deep)))
+
+
+def _triangle(program: Program, layer: Layer) -> None:
+    x, out = program.view(layer.inputs[0]), program.output(layer.outputs[0])
+    diagonal = (_known(operands.integers(layer, 1, program.tensors)) or [0])[0]
+    above = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+    kept = above >= diagonal if layer.attributes.get("upper", 1) else above <= diagonal
+    apply(program, where, out, program.table(kept), x, program.scalar(0, x.dtype))
+
+
+def _moving(lower: Any, **more: Any) -> Lowering:
+    return Lowering(lower, MOVABLE, AFTER_THE_FIRST, **more)
+
+
+LOWERINGS = {
+    **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), _moving(_reshape)),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _moving(_between_depth_and_space)),
+    "Concat": Lowering(_concat, MOVABLE, takes_empty=True),
+    "Expand": _moving(_expand),
+    "Pad": Lowering(_pad, MOVABLE, (1, 3), _check_pad),
+    "Slice": _moving(_slice),
+    "Split": _moving(_split, many_outputs=True),
+    "Tile": _moving(_tile),
+    "Transpose": _moving(_transpose),
+    "Trilu": Lowering(_triangle, COMPUTABLE, AFTER_THE_FIRST),
+}

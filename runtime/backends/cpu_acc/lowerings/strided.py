@@ -1,0 +1,109 @@
+"""Elementwise steps over any views, and the copies that change a layout."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ....graph import Shape
+from ...strides import merged_axes
+from ..jit import DType, Value
+from ..kernels.strided import Access, elementwise
+from ..program import Program
+from ..view import Order, View
+
+_BLOCK = 4096
+"""Elements in a task."""
+_TILE = 64
+"""The side of a task's square when it transposes."""
+
+
+def apply(
+    program: Program, function: Callable[..., Value], out: View, *inputs: View, cycles: float = 0.3
+) -> None:
+    """out = function(*inputs), broadcast and converted. `cycles` is the cost of one element.
+
+    The function names a variant, so it must be the same object each time.
+    """
+    if not out.size:
+        return
+    views = [out, *(view.broadcast(out.shape) for view in inputs)]
+    order = out.order
+    ordered = [tuple([view.strides[axis] for axis in order]) for view in views]
+    loops = merged_axes(tuple([out.shape[axis] for axis in order]), ordered)[::-1]
+    itemsizes = tuple([view.dtype.itemsize for view in views])
+    if len(loops) > 1 and loops[0][0] < 4 and loops[1][0] > 4 * loops[0][0]:
+        loops[:2] = loops[1], loops[0]
+    loops += [(1, itemsizes)] * (2 - len(loops))
+    accesses = tuple(map(_access, loops[0][1], itemsizes))
+    columns = _BLOCK
+    if "strided" in accesses[1:]:
+        # Rows go along the axis on which that input is dense, so its cache lines get used up.
+        slot = accesses.index("strided", 1)
+        loops[1:] = sorted(loops[1:], key=lambda loop: abs(loop[1][slot]) or math.inf)
+        columns, cycles = _TILE if loops[1][0] >= 16 else _BLOCK, cycles + 1
+    rows = max(1, _BLOCK // min(columns, loops[0][0]))
+    sizes = [size for size, _ in loops]
+    program.call(
+        elementwise,
+        -(-sizes[0] // columns) * -(-sizes[1] // rows) * math.prod(sizes[2:]),
+        out.size * cycles,
+        operands=views,
+        loops=[word for size, strides in loops for word in (size, *strides)],
+        loop_count=len(loops),
+        block_columns=columns,
+        block_rows=rows,
+        function=function,
+        types=tuple([view.dtype for view in views]),
+        accesses=accesses,
+    )
+
+
+def _access(stride: int, itemsize: int) -> Access:
+    return "dense" if stride == itemsize else "strided" if stride else "repeated"
+
+
+def unchanged(x: Value) -> Value:
+    return x
+
+
+def bits_of(dtype: DType) -> DType:
+    """The type in which values are moved, so that one kernel serves all of a size."""
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def copy(program: Program, source: View, target: View) -> None:
+    bits = bits_of(source.dtype)
+    apply(program, unchanged, target._replace(dtype=bits), source._replace(dtype=bits))
+
+
+def dense(program: Program, view: View, order: Order | None = None) -> View:
+    """The view if it is dense in that order (C order by default), else a copy that is."""
+    if view.is_dense(order):
+        return view
+    target = View.dense(view.shape, view.dtype, order)
+    copy(program, view, target)
+    return target
+
+
+def with_dense_rows(program: Program, view: View) -> View:
+    """The view if its last axis has no gaps, else a copy in C order."""
+    return view if view.is_dense([view.rank - 1]) else dense(program, view)
+
+
+def reshaped(program: Program, view: View, shape: Shape) -> View:
+    """A view if the strides allow it, else a copy."""
+    return view.reshaped(shape) or reshaped(program, dense(program, view), shape)
+
+
+def pad_into(
+    program: Program, source: View, before: Shape, target: View, fill: View | None = None
+) -> None:
+    """Copy `source` to position `before` in `target`, and fill the rest (by default with 0)."""
+    fill = fill or program.scalar(0, target.dtype)
+    for axis, (start, size) in enumerate(zip(before, source.shape, strict=True)):
+        for border in (range(start), range(start + size, target.shape[axis])):
+            if border:
+                copy(program, fill, target.sliced(axis, border))
+        target = target.sliced(axis, range(start, start + size))
+    copy(program, source, target)

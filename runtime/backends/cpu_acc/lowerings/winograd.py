@@ -1,0 +1,143 @@
+"""Decides where Winograd's method pays, transforms the weights, and lays out the planes."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....graph import Activation, Layer, Shape, Window
+from ...arena import rounded_up
+from ..jit import FLOAT32
+from ..kernels import product
+from ..kernels.winograd import winograd_blocks, winograd_input, winograd_output
+from ..program import Program
+from ..view import View
+from ..weights import aligned_zeros
+from .product import epilogue, multiply, packed_bias, packed_filters
+from .strided import with_dense_rows
+
+_WEIGHT_TRANSFORMS = {
+    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
+}
+_FEWEST_CHANNELS = 16
+_BLOCK_BYTES = 360_000
+"""A block's planes, which are to stay in the second-level cache."""
+_FEWEST_TILES = 9
+"""With fewer, reading the enlarged weights takes longer than the products that they save."""
+
+
+def tile_side(program: Program, layer: Layer, window: Window, filters: Shape) -> int | None:
+    """The side of an output tile; None where a direct convolution is better.
+
+    The batch size plays no part, so that plans for different ones share their weights.
+    """
+    is_plain = window.kernel == (3, 3) and window.strides == window.dilations == (1, 1)
+    if not (program.tuning.winograd and is_plain) or layer.attributes.get("group", 1) != 1:
+        return None
+    if min(filters[:2]) < _FEWEST_CHANNELS:
+        return None
+    for side in (4, 2):
+        tiles = math.prod(-(-size // side) for size in window.output)
+        if tiles >= _FEWEST_TILES and tiles * (side + 2) ** 2 < 0.65 * 9 * math.prod(window.output):
+            return side
+    return None
+
+
+def _transformed(filters: NDArray[np.float32], side: int, width: int) -> NDArray[np.float32]:
+    """[positions, panels, input channels, width]"""
+    both_ways = np.kron(_WEIGHT_TRANSFORMS[side], _WEIGHT_TRANSFORMS[side]).astype(np.float32)
+    columns, depth = filters.shape[:2]
+    packed = aligned_zeros((len(both_ways), -(-columns // width), depth, width))
+    for panel, start in enumerate(range(0, columns, width)):
+        taps = filters[start : start + width].reshape(-1, depth, 9).T.reshape(9, -1)
+        with np.errstate(all="ignore"):
+            part = np.einsum("pt,tn->pn", both_ways, taps).reshape(len(both_ways), depth, -1)
+        packed[:, panel, :, : part.shape[-1]] = part
+    return packed
+
+
+def _image(view: View | None, pads: Shape = (0, 0)) -> list[Any]:
+    return [view, *view.shape[1:3], *view.strides[:3], *pads] if view else [0] * 8
+
+
+def lower(
+    program: Program,
+    layer: Layer,
+    window: Window,
+    x: View,
+    residual: View | None,
+    out: View,
+    side: int,
+) -> None:
+    """With tiles enough, each thread takes blocks of them through all three parts by itself.
+
+    With few, each part is a step, so that the threads divide the weights between them.
+    """
+    x, name, isa = with_dense_rows(program, x), layer.inputs[1], program.isa
+    depth, columns, positions = x.shape[-1], out.shape[-1], (side + 2) ** 2
+    grid = [*(-(-size // side) for size in window.output), side]
+    tiles, threads = out.shape[0] * grid[0] * grid[1], program.tuning.threads
+    weights = program.packed(
+        ("winograd", side), [name], lambda: _transformed(program.value(name), side, isa.panel)
+    )
+    # An odd count of cache lines to a plane spreads the planes over the cache.
+    in_bytes, out_bytes = (rounded_up(4 * channels) | 64 for channels in (depth, columns))
+    block = _BLOCK_BYTES // (positions * (in_bytes + out_bytes)) // isa.tile_rows * isa.tile_rows
+    if block < 3 * isa.tile_rows or weights.buffer.size > 4 * _BLOCK_BYTES:
+        block = 9 * isa.tile_rows
+    blocks = -(-tiles // block)
+    is_fused = blocks >= threads
+    blocks = rounded_up(blocks, threads) if is_fused else 1
+    block = -(-tiles // blocks)
+
+    zeros, source = program.zeros(max(depth, columns, isa.panel)), _image(x, window.before)
+    in_at, out_at = out_bytes, out_bytes + block * positions * in_bytes
+    shared = {"grid": grid, "zeros": zeros, "size": side + 2}
+    forward = {"image": source, "channels": depth, "plane_bytes": in_bytes, "scratch_offset": in_at}
+    backward = {
+        "image": _image(out),
+        "residual": _image(residual),
+        "channels": columns,
+        "plane_bytes": out_bytes,
+        "scratch_offset": out_at,
+        "bias": packed_bias(program, layer.input(2), columns),
+        "epilogue": epilogue(program, Activation.after(layer)),
+        "direct": [
+            program.address(product.multiply),
+            packed_filters(program, name),
+            depth,
+            *source,
+        ],
+    }
+    vectors = tiles * positions / isa.lanes
+    if is_fused:
+        program.need_scratch(out_at + block * positions * out_bytes)
+        program.call(
+            winograd_blocks,
+            blocks,
+            vectors * depth * columns / 2,
+            forward=program.bound(winograd_input, planes=None, **shared, **forward),
+            backward=program.bound(winograd_output, planes=None, **shared, **backward),
+            multiply=program.address(product.multiply),
+            tiles=tiles,
+            blocks=blocks,
+            positions=positions,
+            depth=depth,
+            columns=columns,
+            weights=weights,
+            a=[in_at, in_bytes, program.offsets((block,), (positions * in_bytes,))],
+            out=[out_at, out_bytes, program.offsets((block,), (positions * out_bytes,))],
+            zeros=zeros,
+            epilogue=epilogue(program),
+        )
+        return
+    a, sums = (
+        View.dense((positions, tiles, size // 4), FLOAT32, (1, 0, 2)).sliced(2, range(channels))
+        for size, channels in ((in_bytes, depth), (out_bytes, columns))
+    )
+    program.need_scratch(out_bytes)
+    program.call(winograd_input, tiles, 4 * vectors * depth, planes=a, **shared, **forward)
+    multiply(program, a, weights, sums, batch_rank=1)
+    program.call(winograd_output, tiles, 4 * vectors * columns, planes=sums, **shared, **backward)

@@ -1,0 +1,37 @@
+"""How many cores this process may really use."""
+
+import math
+import os
+from pathlib import Path, PurePosixPath
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores of the affinity mask, or fewer if a container's CPU quota allows fewer."""
+    quotas = [_quota(group) for group in _control_groups(root)]
+    return max(1, math.floor(min([len(os.sched_getaffinity(0)), *quotas])))
+
+
+def _control_groups(root: Path) -> list[Path]:
+    """The process's groups and all above them, in both versions of the hierarchy."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    groups = []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers or "cpu" in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+            own = PurePosixPath(path.lstrip("/"))
+            groups += [mount / level for level in (own, *own.parents)]
+    return groups
+
+
+def _quota(group: Path) -> float:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((group / x).read_text() for x in names).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0 and period > 0:
+            return quota / period
+    return math.inf

@@ -1,0 +1,52 @@
+"""What a network's constants are turned into, made once and shared by all its plans."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...graph import Shape
+from ..interface import ALIGNMENT
+from .view import View
+
+
+def aligned_zeros(shape: Shape, dtype: Any = np.float32) -> NDArray[Any]:
+    """An array that starts on a cache line."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    block = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned(array: NDArray[Any]) -> NDArray[Any]:
+    """The array in C order on a cache line, copied if need be."""
+    if array.flags.c_contiguous and not array.ctypes.data % ALIGNMENT:
+        return array
+    copy = aligned_zeros(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def in_panels(matrices: NDArray[Any], width: int, depth_axes: int = 1) -> NDArray[Any]:
+    """[..., depth axes, N] as [..., panels, depth axes, width], filled up with zeros."""
+    split, columns = matrices.ndim - depth_axes - 1, matrices.shape[-1]
+    batch, depth = matrices.shape[:split], matrices.shape[split:-1]
+    packed = aligned_zeros((*batch, -(-columns // width), *depth, width), matrices.dtype)
+    for panel, start in zip(np.moveaxis(packed, split, 0), range(0, columns, width), strict=True):
+        panel[..., : min(width, columns - start)] = matrices[..., start : start + width]
+    return packed
+
+
+class Weights:
+    """Packed constants by key."""
+
+    def __init__(self) -> None:
+        self._views: dict[Hashable, View] = {}
+        self.nbytes = 0
+
+    def get(self, key: Hashable, make: Callable[[], NDArray[Any]]) -> View:
+        if key not in self._views:
+            view = self._views[key] = View.of(aligned(make()))
+            self.nbytes += view.buffer.size
+        return self._views[key]
