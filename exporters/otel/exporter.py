@@ -4,6 +4,7 @@ import socket
 import time
 from collections.abc import Collection
 
+import numpy as np
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
 from ...errors import ConfigurationError
@@ -18,6 +19,8 @@ from .settings import SIGNALS, Signal
 from .spans import SpanSink, fitting, span_counts
 
 CLOSE_SECONDS = 5.0
+RESERVE = 0.25
+"""How far past the queue's length failed and slow inferences may go."""
 
 
 class OtlpExporter:
@@ -131,11 +134,13 @@ class _Spans(SpanSink[Encoder]):
 
     def _export(self, prepared: Encoder, runs: Inferences, picks: Picks, offset_ns: int) -> None:
         sender, counts = self._sender, span_counts(runs, picks)
-        # Untimed inferences are few spans, but are encoded as wide as the rest before the cut.
+        # A request's worth at a time, which bounds the encoder's arrays.
         at_once = max(1, sender.limits.request_items // (len(runs.plan.workloads) + 1))
         while picks:
             spans, size = sender.room()
-            if taken := fitting(counts[:at_once], min(spans, size / prepared.span_bytes)):
+            reserve = picks[:at_once].troubled * (RESERVE * sender.limits.queue_items)
+            room = np.minimum(spans + reserve, size / prepared.span_bytes)
+            if taken := fitting(counts[:at_once], room):
                 chosen, picks, counts = picks[:taken], picks[taken:], counts[taken:]
                 ids = prepared.ids(runs, chosen)
                 limit = sender.limits.request_items

@@ -45,11 +45,13 @@ def start_pushing(metrics: Metrics, sender: Sender, resource: Resource) -> Meter
 class _Queueing(MetricExporter):
     def __init__(self, sender: Sender) -> None:
         super().__init__()
-        self._sender = sender
+        self._sender, self._shut = sender, False
 
     def export(
         self, metrics_data: MetricsData, timeout_millis: float = 10_000, **kwargs: Any
     ) -> MetricExportResult:
+        if self._shut:  # the SDK runs even a finished reader once more in a forked child
+            return MetricExportResult.FAILURE
         for part, points in _split(metrics_data):
             if min(self._sender.room()) > 0:
                 self._sender.put([Parcel(encode_metrics(part).SerializeToString(), points)])
@@ -61,7 +63,7 @@ class _Queueing(MetricExporter):
         return True
 
     def shutdown(self, timeout_millis: float = 30_000, **kwargs: Any) -> None:
-        """The sender has an owner, who closes it."""
+        self._shut = True
 
 
 def _split(data: MetricsData) -> Iterator[tuple[MetricsData, int]]:

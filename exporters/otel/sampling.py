@@ -59,6 +59,10 @@ class Picks:
     reasons: Column
     """Indices into REASONS."""
 
+    @property
+    def troubled(self) -> NDArray[np.bool_]:
+        return self.reasons <= REASONS.index("slow")
+
     def __len__(self) -> int:
         return len(self.indices)
 

@@ -62,7 +62,6 @@ class Sender:
         self._queue: deque[Parcel] = deque()
         self._items = self._bytes = 0  # of the queue and the request under way
         self._hurried = 0
-        self._thread: threading.Thread | None = None
         self._quiet_until = self._logged_at = -math.inf
         self.exported = self.dropped = 0
         self.problem = ""
@@ -70,6 +69,10 @@ class Sender:
         self._count(catalogue.EXPORT_RETRIES, 0)
         for reason in REASONS:
             self._count(catalogue.EXPORT_DROPPED, 0, reason)
+        # Not left until there is work: that may be at exit, when no thread can start.
+        name = f"layertap-otlp-{self.destination.signal}"
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
 
     def room(self) -> tuple[int, int]:
         """How many more items, and bytes, the queue takes."""
@@ -87,10 +90,6 @@ class Sender:
                 self._items += parcel.items
                 self._bytes += len(parcel.request)
                 self._changed.notify_all()
-                if self._thread is None:
-                    name = f"layertap-otlp-{self.destination.signal}"
-                    self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-                    self._thread.start()
 
     def drop(self, items: int, reason: str, why: str) -> None:
         with self._changed:
@@ -118,8 +117,7 @@ class Sender:
             self._queue.clear()
             self._items = self._bytes = 0
             self._changed.notify_all()
-        if self._thread is not None:
-            self._thread.join(0.1 if left else 1)
+        self._thread.join(0.1 if left else 1)
 
     def _run(self) -> None:
         transport: Transport | None = None
@@ -136,7 +134,7 @@ class Sender:
             transport.close()
 
     def _take(self) -> list[Parcel]:
-        """The next request's parcels, once it is full or due. None after `close`."""
+        """The next request's parcels, once it is full or due. Empty after `close`."""
         limit = self.limits.request_items
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Column, Inferences, Plan, Process
@@ -84,6 +85,6 @@ def span_counts(runs: Inferences, picks: Picks) -> Column:
     return counts
 
 
-def fitting(counts: Column, room: float) -> int:
+def fitting(counts: Column, room: float | NDArray[np.float64]) -> int:
     """How many whole inferences to take. The last may overdraw, or a large one would never go."""
     return int(np.count_nonzero(counts.cumsum() - counts < room))

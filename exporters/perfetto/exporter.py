@@ -76,8 +76,6 @@ class PerfettoExporter:
             event = self._event(process, track, order[0][0] if order else batch.anchor.stamp_ns)
             event.type, event.counter_value = TrackEvent.TYPE_COUNTER, dropped
         self._flush()
-        if batch.last:
-            del self._processes[runtime_id]
 
     def close(self) -> None:
         self._closed = True

@@ -182,6 +182,16 @@ def test_a_sick_receiver_costs_no_inference_and_no_metric(sick_receiver):
     assert found.total("otel_dropped_total") == 10_000
 
 
+def test_a_failure_is_kept_when_ordinary_spans_have_filled_the_queue(monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "40")
+    release, chain = threading.Event(), plan()
+    with Receiver(Reply(after=release)) as receiver, closing(traces(receiver.url, None)) as sink:
+        sink.write(batch(inferences(chain, 10, 100)))
+        sink.write(batch(inferences(chain, 10, 100, start_ns=10**10, errors={50: "Oops"})))
+        release.set()
+    assert [span.status.code for span in receiver.inferences()] == [0] * 10 + [2]
+
+
 def test_a_request_is_given_up_in_the_end(monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "200")
     metrics = Metrics()

@@ -1,6 +1,7 @@
 """Which spans are made and what they say, by direct OTLP and through an application's provider."""
 
 import random
+import weakref
 from contextlib import closing
 from dataclasses import replace
 
@@ -189,6 +190,18 @@ def test_an_inference_too_large_for_one_request_is_split(monkeypatch):
     assert [span.name for span in got.children(got.inferences()[0])] == names
     assert len(got.requests) > 1
     assert max(len(request.body) for request in got.requests) <= 3 << 20
+
+
+def test_nothing_is_kept_of_plans_networks_and_processes_that_are_gone():
+    exporter = TracerExporter(TracerProvider())
+    for ending in "retired", "unloaded", "last":
+        chain = plan()
+        held = weakref.ref(name := type("Name", (str,), {})("x"))
+        chain = replace(chain, input_shapes=((name, (1,)),))
+        gone = {"retired": (chain,), "unloaded": (chain.network,), "last": True}[ending]
+        exporter.write(batch(inferences(chain, 10), **{ending: gone}))
+        del chain, name, gone
+        assert held() is None
 
 
 def test_the_providers_own_sampler_has_the_last_word():
