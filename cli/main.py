@@ -9,7 +9,7 @@ import typer
 from .. import __version__
 from ..errors import LayertapError
 from ..text import printable
-from . import collect, devices, diff, explain, export, report, run, top, tune
+from . import collect, demo, devices, diff, explain, export, report, run, top, tune
 from .terminal import PrintableFormatter
 
 # A command's module imports what is heavy inside its function, so that --help answers at once.
@@ -23,6 +23,7 @@ COMMANDS = (
     export.export,
     tune.tune,
     devices.devices,
+    demo.demo,
 )
 
 

@@ -4,7 +4,7 @@ Each function compares two sets of samples, and gives a finding only if the loss
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -22,10 +22,18 @@ LEAST_SLOWDOWN = 0.35
 """Of all layers alike, as a logarithm. With nothing else to go by, it takes more than drift."""
 
 
+def per_sample(samples: Samples, measure: Callable[[Setup], int]) -> Floats:
+    ids, which = np.unique(samples.column("setup"), return_inverse=True)
+    return np.array([measure(samples.setups[i]) for i in ids.tolist()], float)[which]
+
+
+def input_elements(setup: Setup) -> int:
+    return sum(math.prod(shape) for _, shape in setup.input_shapes)
+
+
 def work(samples: Samples) -> Floats:
     """A measure of each inference's size that owes nothing to the clock."""
-    ids, which = np.unique(samples.column("setup"), return_inverse=True)
-    return np.array([_size(samples.setups[i]) for i in ids.tolist()], float)[which]
+    return per_sample(samples, _size)
 
 
 def input_shape(before: Samples, after: Samples) -> Finding:
@@ -154,7 +162,7 @@ def new_versions(before: Source, after: Source) -> Iterator[str]:
 
 def _size(setup: Setup) -> int:
     cost = sum((row.flops or 0) + (row.bytes or 0) for row in setup.rows)
-    return cost or sum(math.prod(shape) for _, shape in setup.input_shapes) or 1
+    return cost or input_elements(setup) or 1
 
 
 def _typical_ns(samples: Samples) -> float:

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...pipe.model import Shape
 from ...text import counted, duration, listed
 from .blame import judge
 from .findings import Cause, Finding
 from .matching import match
-from .samples import Floats, InputShapes, Row, Samples
+from .samples import Floats, Row, Samples, Setup
 from .stretches import Stretch, levelled
 
 
@@ -50,8 +49,7 @@ class Comparison:
 
     @property
     def same_shape(self) -> bool:
-        old, new = self.before.samples.setup, self.after.samples.setup
-        return _sizes(old.input_shapes) == _sizes(new.input_shapes)
+        return _alike(self.before.samples.setup, self.after.samples.setup)
 
     def findings(self) -> list[Finding]:
         """What the layers and the model account for."""
@@ -137,11 +135,9 @@ class Comparison:
 
 def compare(before: Samples, after: Samples) -> Comparison:
     """Each side must hold a sample."""
-    # Reversed, so that the commonest setup of a shape is the one that stays.
-    earlier = {_sizes(before.setups[i].input_shapes): i for i in reversed(before.setup_ids())}
-    later = [(earlier.get(_sizes(after.setups[i].input_shapes)), i) for i in after.setup_ids()]
-    shared = [(old_id, new_id) for old_id, new_id in later if old_id is not None]
-    old_id, new_id = shared[0] if shared else (before.setup_ids()[0], after.setup_ids()[0])
+    old_ids, new_ids = before.setup_ids(), after.setup_ids()
+    shared = ((i, j) for j in new_ids for i in old_ids if _alike(before.setups[i], after.setups[j]))
+    old_id, new_id = next(shared, (old_ids[0], new_ids[0]))
     old, new = levelled(before.having("setup", old_id)), levelled(after.having("setup", new_id))
     matches = match(old.rows, new.rows)
     sides = (_sides(old, [m.before for m in matches]), _sides(new, [m.after for m in matches]))
@@ -159,9 +155,12 @@ def _sides(stretch: Stretch, groups: Sequence[list[int]]) -> Iterator[Side | Non
         yield Side(rows, main, stretch.layer_ns[:, columns].sum(axis=1))
 
 
-def _sizes(shapes: InputShapes) -> tuple[Shape, ...]:
-    """Without the inputs' names, which two exports of one model may not share."""
-    return tuple(shape for _, shape in shapes)
+def _alike(first: Setup, second: Setup) -> bool:
+    """Whether the inputs have the same shapes. Two exports of a model may not list the same."""
+    old, new = dict(first.input_shapes), dict(second.input_shapes)
+    if names := old.keys() & new.keys():
+        return all(old[name] == new[name] for name in names)
+    return all(a == b for a, b in zip(old.values(), new.values(), strict=False))
 
 
 def _fallback(before: Side, after: Side, growth: float) -> Finding:

@@ -56,7 +56,7 @@ def _findings(comparison: Comparison, old: Samples, new: Samples) -> Iterator[Fi
     if not comparison.same_shape:
         grown = circumstances.input_shape(old, new)
         yield replace(grown, delta_ns=grown.delta_ns - explained_ns)
-    elif _mix_grew(old, new):
+    elif len(old.setup_ids()) + len(new.setup_ids()) > 2 and _mix_grew(old, new):
         yield circumstances.input_shape(old, new)
     if waiting := circumstances.lock_wait(old, new):
         yield waiting
@@ -69,11 +69,7 @@ def _findings(comparison: Comparison, old: Samples, new: Samples) -> Iterator[Fi
 
 def _mix_grew(old: Samples, new: Samples) -> bool:
     """By more than chance would have it, and with the model's own growth left out."""
-    sizes = [
-        np.array([sum(np.prod(shape) for _, shape in side.setups[i].input_shapes) for i in ids])
-        for side in (old, new)
-        for ids in [side.column("setup").tolist()]
-    ]
+    sizes = [circumstances.per_sample(side, circumstances.input_elements) for side in (old, new)]
     chance = 3 * np.sqrt(sum(size.var() / len(size) for size in sizes))
     growth = sizes[1].mean() - sizes[0].mean()
     return bool(growth > max(chance, circumstances.LEAST_GROWTH * sizes[0].mean()))

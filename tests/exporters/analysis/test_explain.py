@@ -72,7 +72,9 @@ def test_a_slow_spell_that_is_over_has_an_end():
     times_ns = noisy(1)
     times_ns[700:1300, MIDDLING] *= 2
     (finding,) = findings_in((PLAN, times_ns))
-    assert (finding.onset_inference, finding.ended_inference) == pytest.approx((700, 1300), abs=WINDOW)
+    assert (finding.onset_inference, finding.ended_inference) == pytest.approx(
+        (700, 1300), abs=WINDOW
+    )
 
 
 @pytest.mark.parametrize(("count", "layers"), [(30, 16), (400, 2), (400, 3)])
@@ -185,7 +187,9 @@ def test_a_fallback_that_was_always_there_is_a_standing_cost():
     stream = in_turn((batches.plan(NAMES, rows={"layer3": DECLINED}), noisy(0)))
     answer = explanation(history_of(stream).snapshot())
     assert answer["findings"] == []
-    assert [(cost["layer"], cost["reason"]) for cost in answer["standing"]] == [("layer3", "dilation 9")]
+    assert [(cost["layer"], cost["reason"]) for cost in answer["standing"]] == [
+        ("layer3", "dilation 9")
+    ]
 
 
 def test_waiting_for_the_lock_is_a_cause_of_its_own():

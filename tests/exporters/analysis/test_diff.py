@@ -1,0 +1,93 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from layertap.errors import CaptureError
+from layertap.exporters.analysis.diff import diff
+from layertap.pipe.model import Layer, Network
+from tests.support import batches
+from tests.support.incidents import HEAVIEST, NAMES, USUAL_NS, history_of, in_turn, noisy
+
+PLAN = batches.plan(NAMES)
+
+
+def side(*parts):
+    return {n.name: n.samples for n in history_of(in_turn(*parts)).snapshot().networks}
+
+
+def fused(groups, **options):
+    """A side whose rows cover the nodes, and take the times, that `groups` gives."""
+    layers = tuple(Layer(i, nodes[0], "Conv", tuple(nodes)) for i, nodes in enumerate(groups))
+    plan = batches.plan(network=Network(1, "net", layers, "hash"), **options)
+    return side((plan, np.tile(list(groups.values()), (50, 1))))
+
+
+def test_a_slower_layer_is_first_and_its_interval_holds_the_truth():
+    later_ns = noisy(1)
+    later_ns[:, HEAVIEST] *= 1.5
+    answer = diff(side((PLAN, noisy(0))), side((PLAN, later_ns)))
+    (finding,), (network,) = answer["findings"], answer["networks"]
+    assert finding["layer"] == network["layers"][0]["name"] == NAMES[HEAVIEST]
+    assert finding["delta_ns"] == pytest.approx(USUAL_NS[HEAVIEST] / 2, rel=0.2)
+    assert network["sure_slowdown"] == pytest.approx(finding["delta_ns"] / USUAL_NS.sum(), rel=0.3)
+
+
+def test_intervals_cover_the_truth_as_often_as_they_claim():
+    random, plan = np.random.default_rng(0), batches.plan([f"{i}" for i in range(400)])
+    before, after = (side((plan, random.normal(mean, 5000, (200, 400)))) for mean in (1e5, 1.02e5))
+    intervals = np.array([x["interval_ns"] for x in diff(before, after)["networks"][0]["layers"]])
+    assert 0.92 < np.mean((intervals[:, 0] <= 2000) & (intervals[:, 1] >= 2000)) < 0.995
+
+
+def test_noise_alone_blames_nothing_and_seldom_trips_the_gate():
+    answers = [
+        diff(side((PLAN, noisy(n, 600))), side((PLAN, noisy(n + 50, 600)))) for n in range(20)
+    ]
+    assert [finding for answer in answers for finding in answer["findings"]] == []
+    assert sum(answer["networks"][0]["sure_slowdown"] > 0.05 for answer in answers) <= 2
+
+
+def test_an_even_slowdown_trips_the_gate_and_blames_no_layer():
+    times_ns = np.random.default_rng(0).normal(USUAL_NS, USUAL_NS / 20, (2, 300, 16))
+    answer = diff(side((PLAN, times_ns[0])), side((PLAN, times_ns[1] * 1.1)))
+    assert answer["findings"] == []
+    assert answer["networks"][0]["sure_slowdown"] == pytest.approx(0.1, abs=0.015)
+
+
+def test_rows_match_by_their_nodes_across_fusions_and_backends():
+    before = fused({"abc": 1000, "d": 2000, "e": 3000, "fg": 500, "x": 700})
+    after = fused(
+        {"a": 4000, "b": 300, "c": 200, "de": 5000, "fg": 500, "y": 900},
+        rows={"a": {"backend": "CpuRef"}},
+    )
+    answer = diff(before, after)
+    (network,) = answer["networks"]
+    assert [("".join(sorted(x["sources"])), x["delta_ns"]) for x in network["layers"]] == [
+        ("abc", 3500), ("y", 900), ("de", 0), ("fg", 0), ("x", -700),
+    ]  # fmt: skip
+    assert (network["added"], network["removed"]) == (["y"], ["x"])
+    assert [(f["cause"], f["layer"], f["delta_ns"]) for f in answer["findings"]] == [
+        ("backend_fallback", "a", 3500),
+        ("model_changed", None, 200),
+    ]
+
+
+def test_other_shapes_are_the_cause_unless_one_is_shared():
+    long = (batches.plan(NAMES, PLAN.network, shape=(1, 64)), noisy(1, 200) * np.arange(4, 20))
+    short = (PLAN, noisy(0, 200))
+    (finding,) = diff(side(short), side(long))["findings"]
+    assert (finding["cause"], finding["layer"]) == ("input_shape", None)
+    assert diff(side(short, long), side(long, short))["findings"] == []
+
+
+def test_networks_pair_by_name_unless_each_side_has_one():
+    def named(*names):
+        plans = [batches.plan(network=replace(PLAN.network, name=n, guid=ord(n))) for n in names]
+        return side(*((plan, noisy(0, 20)) for plan in plans))
+
+    assert [network["name"] for network in diff(named("a"), named("b"))["networks"]] == ["b"]
+    answer = diff(named("a", "b"), named("b", "c"))
+    assert (answer["removed_networks"], answer["added_networks"]) == (["a"], ["c"])
+    with pytest.raises(CaptureError, match="no network is in both"):
+        diff(named("a", "b"), named("c"))
