@@ -71,8 +71,11 @@ def test_endless_shapes_and_networks_are_bounded():
 
 def test_positions_follow_sequence_numbers_across_losses_and_restarts():
     stream = [
-        batches.batch(batches.inferences(PLAN, 5, 2, first=first), process=batches.process(pid))
-        for pid, first in ((1, 100), (1, 110), (2, 0))
+        batches.batch(
+            batches.inferences(PLAN, 5, 2, first=n, start_ns=n * 10**6),
+            process=batches.process(pid),
+        )
+        for pid, n in ((1, 100), (1, 110), (2, 0))
     ]
     (network,) = history_of(stream).snapshot().networks
     assert network.samples.column("position").tolist() == [100, 101, 110, 111, 112, 113]
