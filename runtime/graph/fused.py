@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .layer import Layer
+from .quantised import QUANTISED_RULES
 from .shapes import convolution_shape
 from .tensor import Shape, Tensors
 
@@ -85,4 +86,5 @@ FUSED_RULES: dict[str, FusedRule] = {
     "FusedProjections": _projections,
     "FusedAttention": _attention,
     "FusedActivation": _activation,
+    **QUANTISED_RULES,
 }

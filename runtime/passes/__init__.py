@@ -21,6 +21,7 @@ from .folding import is_foldable, reads_only_shape
 from .layer_norm import recognise_layer_norms
 from .layout import absorb_padding, merge_transposes, remove_identities
 from .partition import partition
+from .quantised import fuse_quantised
 
 PASSES: tuple[Callable[[Editor], None], ...] = (
     remove_identities,
@@ -28,6 +29,7 @@ PASSES: tuple[Callable[[Editor], None], ...] = (
     merge_transposes,
     recognise_activations,
     recognise_attention,
+    fuse_quantised,
     fold_remaining,
     absorb_padding,
     fold_batch_norms,

@@ -8,6 +8,7 @@ from ..limits import MAX_LAYERS
 from .editor import Editor, is_op
 from .folding import can_fold, fold
 from .opsets import lift
+from .quantised import spell_out
 from .symbolic import SymbolicSizes
 
 
@@ -28,7 +29,8 @@ def open_for_editing(original: Graph) -> Editor:
     kept = []
     for source in original.layers:
         _check_connections(source, tensors)
-        for layer in lift(source, graph, tensors):
+        spelt = spell_out(source, graph, tensors)
+        for layer in (lifted for step in spelt for lifted in lift(step, graph, tensors)):
             tensors.update(infer(layer, tensors))
             if not is_op(layer, "DequantizeLinear") and _fold_into(tensors, layer):
                 continue

@@ -11,7 +11,7 @@ from .editor import Editor, is_op
 def fuse_convolutions(editor: Editor) -> None:
     """Make a FusedConv of each convolution that has something to take in."""
     for conv in editor.layers("Conv"):
-        group, residual, attributes = _epilogue([conv], editor)
+        group, residual, attributes = epilogue([conv], editor)
         if len(group) > 1:
             inputs = (*conv.inputs[:2], conv.input(2), residual)
             attributes = {**conv.attributes, **attributes}
@@ -27,9 +27,9 @@ def fuse_products(editor: Editor) -> None:
         (weights, bias), group = operands, [product]
         add = editor.sole_reader(product.outputs[0])
         if not bias and add and is_op(add, "Add"):
-            bias = _bias(_other(add, product.outputs[0]), weights, editor)
+            bias = _bias(other_operand(add, product.outputs[0]), weights, editor)
             group += [add] if bias else []
-        group, residual, attributes = _epilogue(group, editor)
+        group, residual, attributes = epilogue(group, editor)
         inputs = (product.inputs[0], weights, bias, residual)
         editor.fuse(group, "FusedMatMul", inputs, group[-1].outputs, attributes, main=product)
 
@@ -68,14 +68,14 @@ def _bias(name: str, weights: str, editor: Editor) -> str:
     return name if value.ndim == 1 else editor.add_constant(value.ravel(), f"{name}.flat")
 
 
-def _epilogue(group: list[Layer], editor: Editor) -> tuple[list[Layer], str, dict[str, Activation]]:
+def epilogue(group: list[Layer], editor: Editor) -> tuple[list[Layer], str, dict[str, Activation]]:
     """The group with what follows it, the residual's name, and the activation as an attribute."""
     tensors, result, residual = editor.tensors, group[-1].outputs[0], ""
     if tensors[result].dtype != np.float32:
         return group, "", {}
     reader = editor.sole_reader(result)
     if reader and is_op(reader, "Add", "Sum") and len(reader.inputs) == 2:
-        other = _other(reader, result)
+        other = other_operand(reader, result)
         if other != result and _may_have_one_shape(tensors[result], tensors[other]):
             group, residual, result = [*group, reader], other, reader.outputs[0]
             reader = editor.sole_reader(result)
@@ -84,7 +84,7 @@ def _epilogue(group: list[Layer], editor: Editor) -> tuple[list[Layer], str, dic
     return group, residual, {}
 
 
-def _other(layer: Layer, operand: str) -> str:
+def other_operand(layer: Layer, operand: str) -> str:
     return layer.inputs[layer.inputs[0] == operand]
 
 

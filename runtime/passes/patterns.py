@@ -28,10 +28,13 @@ class Match:
         return [layer for layer in self.layers if layer.op == op]
 
 
-def matches(editor: Editor, result: str, pattern: Pattern) -> Iterator[Match]:
-    """Each way in which `result` is the pattern, and nothing else needs its inner values."""
+def matches(editor: Editor, result: str, pattern: Pattern, *also: str) -> Iterator[Match]:
+    """Each way in which `result` is the pattern, and nothing else needs its inner values.
+
+    Those named in `also` are further results.
+    """
     found = _match(editor, result, pattern, Match())
-    return (match for match in found if editor.is_closed(match.layers, result))
+    return (match for match in found if editor.is_closed(match.layers, result, *also))
 
 
 def _match(editor: Editor, tensor: str, pattern: Pattern, so_far: Match) -> Iterator[Match]:

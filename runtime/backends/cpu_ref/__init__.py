@@ -8,11 +8,12 @@ import numpy as np
 from ...graph import FUSED_DOMAIN, Layer, Tensors
 from ..interface import Backend, WorkloadFactory
 from ..layerwise import LayerwiseFactory, Workload
-from . import arithmetic, long_tail, movement, windows
+from . import arithmetic, long_tail, movement, quantised, windows
 
 KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     **arithmetic.KERNELS,
     **movement.KERNELS,
+    **quantised.KERNELS,
     **windows.KERNELS,
 }
 """Operators that are common, or slow in `onnx.reference`. None leaves a case to that."""

@@ -19,7 +19,7 @@ def _taps(window: Window, counts: Shape) -> Iterator[tuple[Shape, tuple[Any, ...
         yield tap, (..., *(slice(k * d, k * d + n * s, s) for k, d, s, n in geometry))
 
 
-def _views(x: Array, window: Window, fill: Any) -> Iterator[tuple[Shape, Array]]:
+def tap_views(x: Array, window: Window, fill: Any) -> Iterator[tuple[Shape, Array]]:
     # One more stride at the end is room enough for ceil_mode's last window.
     widths = zip(window.before, np.add(window.after, window.strides), strict=True)
     padded = np.pad(x, [(0, 0), (0, 0), *widths], constant_values=fill)
@@ -36,7 +36,7 @@ def convolve(layer: Layer, x: Array, w: Array) -> Array:
     dtype, positions = np.promote_types(x.dtype, np.float32), math.prod(window.output)
     grouped = w.astype(dtype, copy=False).reshape(group, len(w) // group, *w.shape[1:])
     y = np.zeros((len(x), *grouped.shape[:2], positions), dtype)
-    for tap, view in _views(x.astype(dtype, copy=False), window, 0):
+    for tap, view in tap_views(x.astype(dtype, copy=False), window, 0):
         columns = view.reshape(len(x), group, w.shape[1], positions)
         weights = np.ascontiguousarray(grouped[(..., *tap)])
         y += weights * columns if w.shape[1] == 1 else weights @ columns
@@ -68,7 +68,7 @@ def _transposed(layer: Layer) -> Workload:
 def _max_pool(layer: Layer) -> Workload | None:
     def run(x: Array) -> Array:
         lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
-        return reduce(np.maximum, (v for _, v in _views(x, Window.of(layer, x.shape[2:]), lowest)))
+        return reduce(np.maximum, (v for _, v in tap_views(x, Window.of(layer, x.shape[2:]), lowest)))
 
     return run if len(layer.writes) == 1 else None
 
@@ -79,7 +79,7 @@ def _average_pool(layer: Layer) -> Workload:
     def run(x: Array) -> Array:
         window = Window.of(layer, x.shape[2:])
         wide = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
-        total = sum(view for _, view in _views(wide, window, 0))
+        total = sum(view for _, view in tap_views(wide, window, 0))
         widths = list(zip(window.before, window.after, strict=True))
         counted = np.pad(np.ones(x.shape[2:], wide.dtype), widths, constant_values=pad_counts)
         counted = np.pad(counted, [(0, stride) for stride in window.strides])

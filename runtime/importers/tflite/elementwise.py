@@ -1,0 +1,124 @@
+"""Rules for the operators that work value by value."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from . import tables
+from .translation import Node, Rule, onnx_type
+
+_Formula = Callable[..., str]
+"""Takes the node and its inputs as real numbers, and gives the result."""
+
+
+def _rule(formula: _Formula, node: Node) -> None:
+    slots = range(node.input_count)
+    order = node.order(*slots)
+    node.finish(formula(node, *(node.real(slot, order) for slot in slots)), order)
+
+
+def _plain(op: str, node: Node, *operands: str) -> str:
+    return node.main(op, *operands)
+
+
+def _clip(low: float, high: float, node: Node, x: str) -> str:
+    return node.main("Clip", x, *node.bounds(x, low, high))
+
+
+def _gelu(node: Node, x: str) -> str:
+    return node.main("Gelu", x, approximate="tanh" if node.option("Approximate") else "none")
+
+
+def _squared_difference(node: Node, a: str, b: str) -> str:
+    difference = node.main("Sub", a, b)
+    return node.helper("Mul", difference, difference)
+
+
+def _floor_divide(node: Node, a: str, b: str) -> str:
+    if node.outputs[0].dtype.kind == "f":
+        return node.helper("Floor", node.main("Div", a, b))
+    return node.main("Div", node.helper("Sub", a, node.helper("Mod", a, b)), b)
+
+
+def _floor_modulo(node: Node, a: str, b: str) -> str:
+    if node.outputs[0].dtype.kind != "f":
+        return node.main("Mod", a, b)
+    times = node.helper("Floor", node.helper("Div", a, b))
+    return node.main("Sub", a, node.helper("Mul", times, b))
+
+
+def _select(node: Node) -> None:
+    """The older SELECT, where a vector of conditions chooses along the first axis."""
+    condition, rank = node.stored(0), len(node.shape(1))
+    if len(node.shape(0)) == 1 < rank:
+        condition = node.helper("Unsqueeze", condition, list(range(1, rank)))
+    node.finish(node.main("Where", condition, node.real(1), node.real(2)))
+
+
+def _cast(node: Node) -> None:
+    order = node.order(0)
+    node.give(node.main("Cast", node.stored(0, order), to=onnx_type(node.outputs[0].dtype)), order)
+
+
+def _convert(node: Node) -> None:
+    """QUANTIZE and DEQUANTIZE, of which the second also widens float16."""
+    x, y, value = node.input(0), node.outputs[0], node.value(0)
+    if x.quantization is None and y.quantization is None:
+        if value is None:
+            _cast(node)
+        else:
+            node.give(node.constant(value.astype(y.dtype)))
+    else:
+        order = node.order(0)
+        node.finish(node.real(0, order), order)
+        node.name_last_layer()
+
+
+def _tabled(table: tables.Table, otherwise: Rule, node: Node) -> None:
+    """Between 8-bit tensors LiteRT rounds some functions its own way, which a table can follow."""
+    x, y = node.input(0), node.outputs[0]
+    ends: list[Any] = [tables.grid_of(x), tables.grid_of(y)]
+    if None in ends or node.value(0) is not None or (values := table(node, *ends)) is None:
+        otherwise(node)
+        return
+    order = node.order(0)
+    indices = node.cast(node.stored(0, order), np.int32)  # a negative one counts from the end
+    node.give(node.main("Gather", values, indices), order)
+
+
+_ONNX_NAMES = {
+    "ABS": "Abs", "ADD": "Add", "ADD_N": "Sum", "CEIL": "Ceil", "COS": "Cos", "DIV": "Div",
+    "ELU": "Elu", "EQUAL": "Equal", "EXP": "Exp", "FLOOR": "Floor", "GREATER": "Greater",
+    "GREATER_EQUAL": "GreaterOrEqual", "HARD_SWISH": "HardSwish", "LESS": "Less",
+    "LESS_EQUAL": "LessOrEqual", "LOG": "Log", "LOGICAL_AND": "And", "LOGICAL_NOT": "Not",
+    "LOGICAL_OR": "Or", "LOGISTIC": "Sigmoid", "MAXIMUM": "Max", "MINIMUM": "Min", "MUL": "Mul",
+    "NEG": "Neg", "POW": "Pow", "PRELU": "PRelu", "RELU": "Relu", "ROUND": "Round",
+    "SELECT_V2": "Where", "SIGN": "Sign", "SIN": "Sin", "SQRT": "Sqrt", "SUB": "Sub",
+    "TANH": "Tanh",
+}  # fmt: skip
+
+_FORMULAS: dict[str, _Formula] = {
+    **{name: partial(_plain, op) for name, op in _ONNX_NAMES.items()},
+    "RELU6": partial(_clip, 0, 6),
+    "RELU_N1_TO_1": partial(_clip, -1, 1),
+    "RELU_0_TO_1": partial(_clip, 0, 1),
+    "LEAKY_RELU": lambda node, x: node.main("LeakyRelu", x, alpha=float(node.option("Alpha"))),
+    "GELU": _gelu,
+    "SQUARE": lambda node, x: node.main("Mul", x, x),
+    "RSQRT": lambda node, x: node.main("Reciprocal", node.helper("Sqrt", x)),
+    "NOT_EQUAL": lambda node, a, b: node.helper("Not", node.main("Equal", a, b)),
+    "SQUARED_DIFFERENCE": _squared_difference,
+    "FLOOR_DIV": _floor_divide,
+    "FLOOR_MOD": _floor_modulo,
+}
+
+_RULES: dict[str, Rule] = {
+    **{name: partial(_rule, formula) for name, formula in _FORMULAS.items()},
+    "SELECT": _select,
+    "CAST": _cast,
+    "QUANTIZE": _convert,
+    "DEQUANTIZE": _convert,
+}
+RULES = _RULES | {op: partial(_tabled, table, _RULES[op]) for op, table in tables.TABLES.items()}

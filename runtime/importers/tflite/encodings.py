@@ -1,0 +1,53 @@
+"""Expands the constants that a file stores packed or sparse."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_SPARSITY = 4096
+"""How many times larger than its stored values a sparse constant may be."""
+
+SparseAxis = int | tuple[NDArray[np.int64], NDArray[np.int64]]
+"""A dense axis's size, or a compressed one's segment bounds and indices."""
+
+
+def unpack_nibbles(stored: NDArray[np.uint8]) -> NDArray[np.int8]:
+    """Signed 4-bit values, two a byte with the low one first."""
+    signed = stored.view(np.int8)
+    return (np.stack([signed << 4, signed], axis=1) >> 4).astype(np.int8).ravel()
+
+
+def densify(
+    values: NDArray[Any],
+    shape: tuple[int, ...],
+    order: list[int],
+    blocked: list[int],
+    axes: list[SparseAxis],
+) -> NDArray[Any]:
+    """A sparse constant in full.
+
+    `axes` are in the `order` of traversal, where axis `len(shape) + i` runs inside the blocks
+    into which axis `blocked[i]` is cut.
+    """
+    if math.prod(shape) > MAX_SPARSITY * len(values):
+        raise ValueError(f"fewer than one in {MAX_SPARSITY} of its values are stored")
+    if sorted(order) != list(range(len(shape) + len(blocked))):
+        raise ValueError(f"the traversal order {order} does not suit shape {shape}")
+    places = np.zeros((0, 1), np.int64)  # a row for each axis so far, a column for each entry
+    for axis in axes:
+        entries = places.shape[1]
+        counts = np.full(entries, axis) if isinstance(axis, int) else np.diff(axis[0])
+        if len(counts) != entries or counts.min() < 0 or counts.sum() > math.prod(shape):
+            raise ValueError("its sparse index is inconsistent")
+        along = np.tile(np.arange(axis), entries) if isinstance(axis, int) else axis[1]
+        places = np.vstack([np.repeat(places, counts, axis=1), along])
+    places = places[np.argsort(order)]
+    for inner, outer in enumerate(blocked, len(shape)):
+        if not isinstance(block := axes[order.index(inner)], int):
+            raise ValueError("its blocks are not dense")
+        places[outer] = places[outer] * block + places[inner]
+    dense = np.zeros(shape, values.dtype)
+    dense[tuple(places[: len(shape)])] = values
+    return dense

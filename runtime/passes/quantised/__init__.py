@@ -1,0 +1,35 @@
+"""Turns every spelling of a quantised network into the integer layers of `graph.quantised`.
+
+The common form is the group DequantizeLinear, float operator, QuantizeLinear. TFLite is imported
+as such groups, QDQ models hold them already, and the QLinear operators are spelt out into them. A
+group that no rule here takes is still right: it runs in float32 between its two conversions.
+"""
+
+from ..editor import Editor
+from .dynamic import fuse_integer_products, recognise_ranges
+from .elementwise import fuse_binaries, fuse_lookups, move_stored_values
+from .operator_form import spell_out
+from .products import fuse_products
+from .windows import fuse_means, fuse_pools, fuse_resizes
+
+__all__ = ["fuse_quantised", "spell_out"]
+
+_STEPS = (
+    recognise_ranges,
+    fuse_products,
+    fuse_integer_products,
+    fuse_binaries,
+    fuse_pools,
+    fuse_means,
+    fuse_resizes,
+    move_stored_values,
+    fuse_lookups,
+)
+
+
+def fuse_quantised(editor: Editor) -> None:
+    """Needs the DequantizeLinear layers of constants still unfolded."""
+    if any(editor.layers("ConvInteger", "DequantizeLinear", "MatMulInteger")):
+        for step in _STEPS:
+            step(editor)
+        editor.prune()

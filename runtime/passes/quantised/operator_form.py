@@ -1,0 +1,74 @@
+"""Spells the QLinear operators out as groups, those that onnxruntime's quantiser adds included."""
+
+from typing import Any
+
+import numpy as np
+
+from ...graph import Graph, Layer, Tensor
+
+_ONNXRUNTIME = "com.microsoft"
+
+_FORMS: dict[tuple[str, str], tuple[str, tuple[int, ...], int]] = {
+    ("", "QLinearConv"): ("Conv", (0, 3), 6),
+    ("", "QLinearMatMul"): ("MatMul", (0, 3), 6),
+    (_ONNXRUNTIME, "QGemm"): ("Gemm", (0, 3), 7),
+    (_ONNXRUNTIME, "QLinearConcat"): ("Concat", (), 0),
+    **{(_ONNXRUNTIME, f"QLinear{op}"): (op, (0, 3), 6) for op in ("Add", "Mul")},
+    **{
+        (_ONNXRUNTIME, f"QLinear{op}"): (op, (0,), 3)
+        for op in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
+    },
+}
+"""The float operator, the slots of its operands, and the slot of the result's scale.
+
+An operand is followed by its scale and zero point, and the result's scale by its zero point.
+"""
+
+_BIAS_SLOT = {"Conv": 8, "Gemm": 6}
+
+
+def spell_out(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[Layer]:
+    """The group for a QLinear operator with fixed scales; any other layer as it is."""
+    if (layer.domain, layer.op) not in _FORMS or len(layer.outputs) != 1:
+        return [layer]
+    op, slots, result = _FORMS[layer.domain, layer.op]
+    slots = slots or tuple(range(2, len(layer.inputs), 3))
+    scales = [tensors[name].value for slot in slots if (name := layer.input(slot + 1))]
+    fixed = [scale for scale in scales if scale is not None and scale.dtype == np.float32]
+    attributes = dict(layer.attributes)
+    older_softmax = attributes.pop("opset", 13) < 13
+    if not slots or len(fixed) < len(slots) or attributes.pop("channels_last", 0):
+        return [layer]
+    if fixed[0].size > 1 or fixed[-1].ndim > 1 or not all(map(layer.input, slots)):
+        return [layer]
+    group: list[Layer] = []
+
+    def constant(value: Any) -> str:
+        name = graph.unique_name(f"{layer.name}.constant")
+        tensors[name] = Tensor.constant(np.asarray(value))
+        return name
+
+    def append(step: str, inputs: list[str], version: int = 21, **attributes: Any) -> str:
+        name = layer.name if step == op else f"{layer.name}/{step}"
+        made = (graph.unique_name(f"{layer.name}:{step}"),)
+        changes = {"op": step, "attributes": attributes, "domain": "", "version": version}
+        group.append(
+            layer.clone(
+                name=name, inputs=tuple(inputs), outputs=made, source_op=layer.op, **changes
+            )
+        )
+        return made[0]
+
+    axis = 0 if op == "Conv" or attributes.get("transB") else -1
+    real = [
+        append("DequantizeLinear", [layer.input(i + j) for j in range(3)], axis=axis) for i in slots
+    ]
+    if op in _BIAS_SLOT and (bias := layer.input(_BIAS_SLOT[op])):
+        steps = fixed[0].reshape(()) * fixed[1] * np.float32(attributes.get("alpha", 1))
+        real.append(append("DequantizeLinear", [bias, constant(steps)], axis=-1))
+    y = append(op, real, 11 if older_softmax else 21, **attributes)
+    if layer.input(result):
+        dtype = tensors[layer.inputs[slots[0]]].dtype
+        zero_point = layer.input(result + 1) or constant(np.zeros((), dtype))
+        append("QuantizeLinear", [y, layer.inputs[result], zero_point])
+    return [*group[:-1], group[-1].clone(outputs=layer.outputs)]
