@@ -208,7 +208,13 @@ def pair(m, op):
     m.add(op, [m.x(), other], m.y())
 
 
-@cases(*[(op,) for op in ["ABS", "CEIL", "COS", "EXP", "FLOOR", "NEG", "ROUND", "SIGN", "SIN", "SQUARE"]], types=[FLOAT])
+@cases(
+    *[
+        (op,)
+        for op in ["ABS", "CEIL", "COS", "EXP", "FLOOR", "NEG", "ROUND", "SIGN", "SIN", "SQUARE"]
+    ],
+    types=[FLOAT],
+)
 @cases(("LOG",), ("SQRT",), ("RSQRT",), ("ZEROS_LIKE",), types=[FLOAT])
 @cases(("ELU",), ("ABS",), ("GELU", "Gelu"), types=[INT8])
 @cases(("ELU",), ("GELU", "Gelu"), ("GELU", "Gelu", "approximate", True), types=[FLOAT])

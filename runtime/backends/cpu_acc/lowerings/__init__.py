@@ -1,6 +1,7 @@
 """From a layer to steps. Each module gives a table of the operators that it lowers."""
 
 from ....graph import FUSED_DOMAIN, Layer, Tensors
+from .. import quantised
 from ..program import Program
 from . import (
     attention,
@@ -26,6 +27,7 @@ LOWERINGS: dict[str, Lowering] = {
     **movement.LOWERINGS,
     **normalisation.LOWERINGS,
     **pooling.LOWERINGS,
+    **quantised.LOWERINGS,
     **reduction.LOWERINGS,
     **resize.LOWERINGS,
     **transposed.LOWERINGS,

@@ -1,0 +1,106 @@
+"""Makes the padded int16 image that products and pools read."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ....graph import Window
+from ..jit import Code, DType, Int, Words, kernel, where
+from ..lowerings.strided import with_dense_rows
+from ..program import Program
+from ..view import View, channels_last
+from .lanes import INT16, covering, width_for
+
+_LONG_RUN = 1024
+_BLANK = -(1 << 62)
+
+
+@kernel
+def widen(
+    k: Code,
+    x: Int,
+    sources: Words,
+    y: Int,
+    before: Int,
+    count: Int,
+    total: Int,
+    zero_points: Int,
+    rows_a_zero_point: Int,
+    *,
+    dtype: DType,
+    lanes: int,
+) -> None:
+    """A task is a row of `total` values: zeros, with `count` from its source unless it is blank."""
+    zeros = k.constant(0, INT16, lanes)
+    for row in k.tasks():
+        target, source = y + row * total * 2, sources[row]
+        is_blank = source.equals(_BLANK)
+        for start, stop in ((0, where(is_blank, total, before)), (before + count, total)):
+            for index in k.range(start, stop, lanes):
+                k.store(target, zeros, offset=index.at_most(total - lanes) * 2)
+        with k.when(~is_blank):
+            zero_point = k.load(zero_points, dtype, offset=row // rows_a_zero_point).to(INT16)
+            for index in covering(k, 0, count, lanes):
+                values = k.load(x + source, dtype, lanes, offset=index).to(INT16)
+                k.store(target + before * 2, values - zero_point, offset=index * 2)
+
+
+def widened(p: Program, x: View, zero_points: View, pads: Sequence[tuple[int, int]] = ()) -> View:
+    """`x` less its zero point (or one for each index of its first axis), padded, in C order.
+
+    A panel's worth of memory past its end may be read too.
+    """
+    pads = pads or [(0, 0)] * x.rank
+    x = with_dense_rows(p, x)
+    y = View.dense(tuple(n + sum(pad) for n, pad in zip(x.shape, pads, strict=True)), INT16)
+    y.buffer.size += 2 * p.isa.panel
+    outer = x.rank - 1
+    while (
+        outer > (zero_points.size > 1)
+        and not any(pads[outer])
+        and x.is_dense(range(outer - 1, x.rank))
+        and math.prod(x.shape[outer:]) < _LONG_RUN
+    ):
+        outer -= 1
+    if any(map(any, pads[:outer])):
+        offsets = np.zeros((), np.int64)
+        for size, stride in zip(x.shape[:outer], x.strides, strict=False):
+            offsets = np.add.outer(offsets, np.arange(size) * stride)
+        sources = p.table(np.pad(offsets, pads[:outer], constant_values=_BLANK))
+    else:
+        sources = p.offsets(x.shape[:outer], x.strides[:outer])
+    count, rows = math.prod(x.shape[outer:]), math.prod(y.shape[:outer])
+    p.call(
+        widen,
+        rows,
+        y.size / 12,
+        x=x,
+        sources=sources,
+        y=y,
+        before=pads[outer][0] * math.prod(x.shape[outer + 1 :]),
+        count=count,
+        total=math.prod(y.shape[outer:]),
+        zero_points=zero_points,
+        rows_a_zero_point=rows // zero_points.size,
+        dtype=x.dtype,
+        lanes=width_for(p.isa, count),
+    )
+    return y
+
+
+def windowed(p: Program, x: View, zero_points: View, window: Window) -> tuple[View, View]:
+    """An image widened for a window, channels last: where each output starts, and the taps."""
+    geometry = zip(window.output, window.strides, window.kernel, window.dilations, strict=True)
+    reaches = [
+        (count - 1) * stride + (size - 1) * step + 1 for count, stride, size, step in geometry
+    ]
+    after = np.maximum(np.subtract(reaches, window.before) - x.shape[2:], 0).tolist()
+    pads = [(0, 0), *zip(window.before, after, strict=True), (0, 0)]
+    image = widened(p, x.transposed(channels_last(x.rank)), zero_points, pads)
+    item, *steps, _ = image.strides
+    starts = np.multiply(steps, window.strides).tolist()
+    return (
+        image.strided((x.shape[0], *window.output), (item, *starts)),
+        image.strided(window.kernel, np.multiply(steps, window.dilations).tolist()),
+    )
