@@ -182,7 +182,7 @@ BACKENDS = Board("layertap-backends", "Backends and devices", "Where layers run,
                _rate("pipe_increase_total", "counter, device, unit", matchers=HOSTS)}),
         Panel("lines", "Counters: levels", "short", "Each pipe counter of levels, at its highest.",
               {"{{counter}} {{device}} {{unit}}":
-               _level("pipe_level", "counter, device, unit", "max", HOSTS)}),
+               _level("pipe_level", "counter, device, unit", "max", HOSTS)}, when_empty="None"),
     ),
 ))
 

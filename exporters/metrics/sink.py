@@ -121,12 +121,16 @@ class Metrics:
             with self._lock:
                 table = self._totals[family]
                 for bucket, i in latest.items():
-                    table.exemplars[table.row((runs.plan.network.name,)), bucket] = Exemplar(
+                    new = Exemplar(
                         int(times_ns[i]) / 1e9,
                         int(runs.end_ns[indices[i]]) + offset_ns,
                         trace_ids[i].tobytes(),
                         span_ids[i].tobytes(),
                     )
+                    # Processes report out of step, and Prometheus refuses an older exemplar.
+                    place = table.row((runs.plan.network.name,)), bucket
+                    if new.unix_ns >= table.exemplars.get(place, new).unix_ns:
+                        table.exemplars[place] = new
 
     def read(self) -> Sequence[Reading]:
         """A consistent copy of every metric that has a series."""

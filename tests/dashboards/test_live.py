@@ -66,7 +66,7 @@ def check_panels(server):
 
     panels = [panel for dashboard in DASHBOARDS for panel in dashboard["panels"]]
     targets = [target for panel in panels for target in panel["targets"]]
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 40
     while targets := [target for target in targets if not draws(target)]:
         assert time.monotonic() < deadline, [target["expr"] for target in targets]
         time.sleep(0.5)

@@ -37,7 +37,9 @@ def main(address, rows):
     durations, x = Durations(), np.ones((int(rows), 8, 8), np.float32)
     profiling = ProfilingOptions(address=address, sinks=[durations])
     with InferenceSession(network(), threads=1, profiling=profiling) as session:
-        assert session.runtime.profiling_service.wait_for_profiler(60)
+        service = session.runtime.profiling_service
+        service.register_counter("Worker", "Rows", "In a batch", absolute=True, read=lambda: len(x))
+        assert service.wait_for_profiler(60)
         for count in itertools.count(1):
             with contextlib.suppress(ExecutionError):
                 session.run(None, {"x": x, "i": np.array([0 if count % 20 else 10**6])})
