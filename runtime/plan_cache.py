@@ -11,6 +11,7 @@ from ..pipe.model import now_ns
 from .backends import Backend, WorkloadFactory
 from .passes import OptimizedNetwork
 from .passes.assignment import Preference
+from .passes.source_nodes import join_source_nodes
 from .plan import ExecutionPlan, compile_plan
 from .specialise import InputShapes, specialise
 from .structure import Structure
@@ -67,6 +68,7 @@ class PlanCache:
             if shapes not in self._plans:
                 start_ns = now_ns()
                 placements, tensors = specialise(self._optimized, self._preference, shapes)
+                placements = join_source_nodes(self._optimized.graph, placements, tensors)
                 plan = compile_plan(self._optimized.graph, placements, tensors, self._factory)
                 described = self._structure.plan(plan, shapes, now_ns() - start_ns, self._factories)
                 self._make_room()

@@ -22,6 +22,14 @@ def _convolution(weights_slot: int) -> _Rule:
     return lambda layer, x, output: 2 * output.size * math.prod(x[weights_slot].dims[1:])
 
 
+def _matmul(layer: Layer, inputs: list[Tensor], output: Tensor) -> int:
+    return 2 * output.size * inputs[0].dims[-1]
+
+
+def _pool(layer: Layer, inputs: list[Tensor], output: Tensor) -> int:
+    return output.size * math.prod(layer.attributes["kernel_shape"])
+
+
 def _gemm(layer: Layer, inputs: list[Tensor], output: Tensor) -> int:
     return 2 * output.size * inputs[0].dims[0 if layer.attributes.get("transA") else 1]
 
@@ -36,20 +44,24 @@ def _attention(layer: Layer, inputs: list[Tensor], output: Tensor) -> int:
 
 
 _RULES: dict[str, _Rule] = {
-    "Conv FusedConv ConvInteger": _convolution(1),
+    "Conv FusedConv ConvInteger QuantisedConv": _convolution(1),
     "QLinearConv": _convolution(3),
-    "ConvTranspose": lambda layer, x, output: 2 * x[0].size * math.prod(x[1].dims[1:]),
-    "MatMul FusedMatMul MatMulInteger QLinearMatMul": lambda _, x, y: 2 * y.size * x[0].dims[-1],
+    "ConvTranspose QuantisedConvTranspose": lambda _, x, y: (
+        2 * x[0].size * math.prod(x[1].dims[1:])
+    ),
+    "MatMul FusedMatMul MatMulInteger QLinearMatMul QuantisedMatMul": _matmul,
     "Gemm": _gemm,
     "FusedProjections": _projections,
     "FusedAttention": _attention,
-    "AveragePool LpPool MaxPool": lambda x, _, y: y.size * math.prod(x.attributes["kernel_shape"]),
-    "ArgMax ArgMin GlobalAveragePool GlobalMaxPool "
+    "AveragePool LpPool MaxPool QuantisedPool": _pool,
+    "ArgMax ArgMin GlobalAveragePool GlobalMaxPool QuantisedMean "
     + " ".join(f"Reduce{kind}" for kind in REDUCTIONS.split()): lambda _, x, y: x[0].size,
     "LogSoftmax Softmax": _per_output(5),
     "GroupNormalization InstanceNormalization LayerNormalization": _per_output(7),
     "BatchNormalization DequantizeLinear QuantizeLinear": _per_output(2),
-    "DynamicQuantizeLinear": _per_output(4),
+    "DynamicQuantizeLinear QuantisedRanges": _per_output(4),
+    "QuantisedBinary QuantisedLookup": _per_output(1),
+    "QuantisedResize": _per_output(6),
     "Abs Add Ceil Clip Cos Div Elu Equal Erf Exp Floor FusedActivation Gelu Greater HardSigmoid "
     "HardSwish LeakyRelu Less Log Max Min Mul Neg Pow PRelu Reciprocal Relu Round Sigmoid Sin "
     "Softplus Sqrt Sub Sum Swish Tanh Where": _per_output(1),

@@ -43,12 +43,12 @@ class Translation:
         self.producers: dict[FileTensor, Node] = {}
         self.layer_names: dict[str, int] = {}
         self._names: dict[FileTensor, str] = {}
-        self._outputs = tuple(dict.fromkeys(subgraph.outputs))
+        self.outputs = dict.fromkeys(subgraph.outputs)
         if not subgraph.outputs:
             raise ModelError("the TFLite file has no outputs")
         for tensor in dict.fromkeys(subgraph.inputs):
             self._add_input(tensor)
-        for tensor in self._outputs:
+        for tensor in self.outputs:
             self._names[tensor] = self._names.get(tensor) or self.graph.unique_name(tensor.name)
 
     def _add_input(self, tensor: FileTensor) -> None:
@@ -72,8 +72,8 @@ class Translation:
         return self.forms[tensor]
 
     def finish(self) -> Graph:
-        """Give the outputs their names and the file's order of axes."""
-        for tensor in self._outputs:
+        """Give the outputs their names."""
+        for tensor in self.outputs:
             node = self.producers.get(tensor) or Node(self, Operator("Identity", (), (tensor,), {}))
             found, name = node.arranged(tensor, AS_FILED), self._names[tensor]
             if found != name:
@@ -256,6 +256,8 @@ class Node:
         if not found.is_static:
             translation.tensors[stored] = _completed(found, output.shape, order)
         translation.forms[output], translation.producers[output] = {order: stored}, self
+        if output in translation.outputs:
+            self.arranged(output, AS_FILED)
 
     def _held(self, tensor: FileTensor) -> tuple[Order, str]:
         return next(iter(self._translation.forms_of(tensor).items()))

@@ -36,6 +36,8 @@ LOWERINGS: dict[str, Lowering] = {
 
 def decline(layer: Layer, tensors: Tensors) -> str | None:
     """Why a layer cannot be lowered; None if it can."""
+    if (layer.domain, layer.op) == (FUSED_DOMAIN, "FusedSteps"):
+        return None
     lowering = LOWERINGS.get(layer.op) if layer.domain in ("", FUSED_DOMAIN) else None
     if lowering is None:
         return f"it has no kernel for {layer.op}"
@@ -44,7 +46,10 @@ def decline(layer: Layer, tensors: Tensors) -> str | None:
 
 def lower(program: Program, layer: Layer) -> None:
     """Add the steps of a layer that was not declined."""
-    if any(program.tensors[name].size for name in layer.writes):
+    if layer.op == "FusedSteps":
+        for part in layer.parts:
+            lower(program, part)
+    elif any(program.tensors[name].size for name in layer.writes):
         LOWERINGS[layer.op].lower(program, layer)
     else:
         for name in layer.writes:
