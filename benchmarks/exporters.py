@@ -1,11 +1,14 @@
-"""What exporting costs: spans against the SDK's own path, a large scrape, and scraping's toll."""
+"""What exporting costs: spans against the SDK's own path, scrapes, and a receiver's outage."""
 
 import argparse
 import multiprocessing
 import os
 import statistics
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -16,10 +19,12 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from prometheus_client import CollectorRegistry, generate_latest
 
-from layertap.exporters import OtlpExporter, PrometheusExporter, TracerExporter
+from layertap.exporters import Metrics, OtlpExporter, PrometheusExporter, TracerExporter
 from layertap.pipe import ProfilingOptions
 from layertap.runtime import Graph, InferenceSession
 from tests.support.batches import batch, inferences, plan
+from tests.support.otlp import Receiver, Reply
+from tests.support.outside import free_port
 
 ROUNDS = 5
 SPAWN = multiprocessing.get_context("spawn")
@@ -117,17 +122,23 @@ def scrape_on_request(pipe, url):
         pipe.recv()
 
 
-def toll(layers, window_s=0.1, pairs=60):
-    """Work lost to one scrape, from paired windows: 1% of a whole second would drown in noise.
+FEED = {"x": np.ones((1, 64), np.float32)}
 
-    The exporter is in the application, and shares its GIL and its only core.
-    """
+
+def chain_session(layers, sink):
     graph = Graph("chain")
     x = graph.add_input("x", (1, 64))
     for _ in range(layers):
         x = graph.add_layer("MatMul", x, np.eye(64, dtype=np.float32))
     graph.add_output(x)
-    feed = {"x": np.ones((1, 64), np.float32)}
+    return InferenceSession(graph, threads=1, profiling=ProfilingOptions(sinks=[sink]))
+
+
+def toll(layers, window_s=0.1, pairs=60):
+    """Work lost to one scrape, from paired windows: 1% of a whole second would drown in noise.
+
+    The exporter is in the application, and shares its GIL and its only core.
+    """
 
     def runs(scraping):
         count, began = 0, time.perf_counter()
@@ -136,7 +147,7 @@ def toll(layers, window_s=0.1, pairs=60):
         while (elapsed := time.perf_counter() - began) < window_s or (
             scraping and not scraper.poll()
         ):
-            session.run(None, feed)
+            session.run(None, FEED)
             count += 1
         if scraping:
             scraper.recv()
@@ -145,8 +156,7 @@ def toll(layers, window_s=0.1, pairs=60):
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
     exporter = PrometheusExporter("127.0.0.1:0")
-    profiling = ProfilingOptions(sinks=[exporter])
-    with InferenceSession(graph, threads=1, profiling=profiling) as session:
+    with chain_session(layers, exporter) as session:
         runs(False)
         os.sched_setaffinity(0, {max(cores)})
         with helper(scrape_on_request, exporter.url) as scraper:
@@ -165,7 +175,29 @@ def toll(layers, window_s=0.1, pairs=60):
     return median < 0.01
 
 
-PARTS = {"spans": spans, "scrape": scrape, "toll": lambda: toll(100) & toll(2000)}
+def outage(rounds=8, count=2000):
+    """Inference times while the receiver is out, against the same session with metrics alone."""
+    never = threading.Event()
+    with Receiver(otherwise=Reply(after=never)) as slow, Receiver(otherwise=Reply(429)) as busy:
+        urls = {"down": f"http://127.0.0.1:{free_port()}", "slow": slow.url, "429": busy.url}
+        sinks = {"none": Metrics()} | {case: OtlpExporter(url) for case, url in urls.items()}
+        sessions = {case: chain_session(100, sink) for case, sink in sinks.items()}
+        times = {case: [] for case in sessions}
+        for _ in range(rounds):
+            for case, session in sessions.items():
+                run = partial(session.run, None, FEED)
+                times[case] += [milliseconds(run) for _ in range(count)]
+                session.runtime.profiling_service.flush()
+        with ThreadPoolExecutor() as closers:  # each waits seconds for its receiver
+            closers.map(InferenceSession.close, sessions.values())
+    usual = np.quantile(times.pop("none"), [0.5, 0.99])
+    for case, found in times.items():
+        median, p99 = np.quantile(found, [0.5, 0.99]) / usual
+        print(f"receiver {case}: median {median:.2f}x of {usual[0]:.3f} ms, p99 {p99:.2f}x")
+    return True  # there is no target
+
+
+PARTS = {"spans": spans, "scrape": scrape, "toll": lambda: toll(100) & toll(2000), "outage": outage}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -13,6 +13,7 @@ from ..errors import LayertapError
 from ..text import counted, printable
 from . import otlp_options
 from .files import replacing
+from .signals import stop_signals
 
 if TYPE_CHECKING:
     from ..pipe import Batch, Sink
@@ -42,7 +43,7 @@ def export(
 
     metrics, sender, inferences = exporters.Metrics(), None, 0
     sinks: list[Sink] = [metrics]
-    with contextlib.ExitStack() as stack:
+    with stop_signals() as stops, contextlib.ExitStack() as stack:
         if prometheus is not None:
             totals = stack.enter_context(replacing(prometheus, capture))
         if perfetto is not None:
@@ -61,7 +62,9 @@ def export(
             )
             sinks.append(stack.enter_context(contextlib.closing(sender)))
         for batch in _dated(capture):
-            inferences += sum(map(len, batch.inferences))
+            if not stops.empty():
+                raise typer.Exit(128 + stops.get())
+            inferences += batch.inference_count
             for sink in sinks:
                 sink.write(batch)
         metrics.close()
