@@ -32,7 +32,7 @@ class Conversation:
 
     @property
     def process(self) -> Process | None:
-        return self.decoder.metadata and self.decoder.metadata.process
+        return self.decoder.metadata.process if self.decoder.metadata else None
 
     @property
     def is_armnn(self) -> bool:

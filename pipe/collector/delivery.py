@@ -12,28 +12,16 @@ log = logging.getLogger(__name__)
 
 
 class Delivery:
-    """A process may be connected twice: on two addresses, or before its old connection is seen to
-    be dead. Then the ledger sorts out its inferences, and its newest connection gives the rest."""
+    """A sink that fails is logged and passed over."""
 
     def __init__(self, sinks: Sequence[Sink]) -> None:
         self.sinks, self.ledger = list(sinks), Ledger()
         self.inferences = self.sink_errors = 0
-        self._connections: dict[str, dict[object, None]] = {}
         self._missed: dict[tuple[int, str], int] = {}
         self._failing: set[int] = set()
 
     def deliver(self, connection: object, batch: Batch) -> None:
-        key = batch.process.runtime_id
-        connections = self._connections.setdefault(key, {})
-        connections[connection] = None
-        newest = next(reversed(connections)) is connection
-        if batch.last:
-            del connections[connection]
-        if not connections:
-            del self._connections[key]
-        if not newest or (batch.last and connections):
-            batch = replace(batch, counters=batch.counters if newest else (), last=False)
-        batch = self.ledger.admit(batch)
+        batch = self.ledger.admit(connection, batch)
         self.inferences += batch.inference_count
         for index in range(len(self.sinks)):
             self._write(index, batch)

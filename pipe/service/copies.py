@@ -21,7 +21,7 @@ class Copies:
 
     def __init__(self, outgoing: Path | None = None, incoming: Path | None = None) -> None:
         self._paths = outgoing, incoming
-        self._files = [path and AppendOnlyFile(path) for path in self._paths]
+        self._files = [AppendOnlyFile(path) if path else None for path in self._paths]
         self._connections = itertools.count()
 
     @property
@@ -33,7 +33,7 @@ class Copies:
             self.close()
             try:
                 self._files = [
-                    path and AppendOnlyFile(sibling(path, number)) for path in self._paths
+                    AppendOnlyFile(sibling(path, number)) if path else None for path in self._paths
                 ]
             except CaptureError as error:
                 log.warning("%s", error)

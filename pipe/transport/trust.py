@@ -52,7 +52,7 @@ class Trust:
         server: bool,
     ) -> None:
         self.others = {_uid(user) for user in ([users] if isinstance(users, str) else users)}
-        self.context = tls and tls.context(server)
+        self.context = tls.context(server) if tls else None
         for address in addresses:
             if not (address.is_local or tls or insecure):
                 raise ConfigurationError(

@@ -43,7 +43,7 @@ class Decoder:
 
     @property
     def metadata(self) -> Metadata | None:
-        return self._stream and self._stream.metadata
+        return self._stream.metadata if self._stream else None
 
     @property
     def counters(self) -> dict[int, Counter]:
@@ -82,7 +82,7 @@ class Decoder:
                 yield batch
         self._unread, self._unread_bytes = [data[at:]], len(data) - at
         with self._blame(self.offset):
-            batch = self._stream and self._stream.news(last=False)
+            batch = self._stream.news(last=False) if self._stream else None
         if batch is not None:
             yield batch
 

@@ -56,7 +56,8 @@ def decode_timeline_directory(body: bytes, order: str) -> tuple[int, set[int]]:
         _, guid_bytes, thread_bytes, count = struct.unpack_from(order + "BBBI", body)
         if guid_bytes != 8 or thread_bytes not in (4, 8):
             raise ProtocolError(f"GUIDs of {guid_bytes} bytes with thread ids of {thread_bytes}")
-        padded, at, declared = body + bytes(4), 7, set()
+        declared: set[int] = set()
+        padded, at = body + bytes(4), 7
         for _ in range(count):
             declared.update(struct.unpack_from(order + "I", padded, at))
             at += 4

@@ -4,6 +4,9 @@ It recognises only the exact patterns, within one packet. Whatever else it meets
 of bytes, for `timeline_reader`, which can read everything without it.
 """
 
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
@@ -12,6 +15,7 @@ from ..model import Column
 
 Words = NDArray[np.uint32]
 Guids = tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Compiled code freezes these, and its cache would not notice an edit to another file.
 TIMELINE, MAX_BODY_BYTES = 0x0401_0000, 64 << 10
@@ -36,12 +40,19 @@ def prepare() -> None:
     scan(bytes(9), 1, (0,) * 7)
 
 
-@njit(cache=True, nogil=True)
+def _compiled(function: Function) -> Function:
+    try:
+        return cast(Function, njit(cache=True, nogil=True)(function))
+    except RuntimeError:  # no folder for the cache can be written
+        return cast(Function, njit(nogil=True)(function))
+
+
+@_compiled
 def _wide(words: Words, at: int) -> int:
-    return np.int64(words[at]) | np.int64(words[at + 1]) << 32  # type: ignore[return-value]
+    return int(np.int64(words[at]) | np.int64(words[at + 1]) << 32)
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _relates(words: Words, at: int, link: int, tail: int, attribute: int) -> bool:
     return bool(
         words[at] == RELATIONSHIP
@@ -51,7 +62,7 @@ def _relates(words: Words, at: int, link: int, tail: int, attribute: int) -> boo
     )
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _is_event(words: Words, at: int, owner: int, event_class: int) -> bool:
     return bool(
         words[at] == EVENT
@@ -60,7 +71,7 @@ def _is_event(words: Words, at: int, owner: int, event_class: int) -> bool:
     )
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _is_typed(words: Words, at: int, kind: int, type_label: int) -> bool:
     return bool(
         words[at] == ENTITY
@@ -69,7 +80,7 @@ def _is_typed(words: Words, at: int, kind: int, type_label: int) -> bool:
     )
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _is_execution(words: Words, at: int, guids: Guids) -> bool:
     type_label, _, execution, child, execution_of, start, end = guids
     guid = _wide(words, at + 1)
@@ -83,7 +94,7 @@ def _is_execution(words: Words, at: int, guids: Guids) -> bool:
     )
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _is_opening(words: Words, at: int, guids: Guids) -> bool:
     type_label, inference, _, _, execution_of, start, _ = guids
     guid = _wide(words, at + 1)
@@ -94,7 +105,7 @@ def _is_opening(words: Words, at: int, guids: Guids) -> bool:
     )
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _after_message(words: Words, at: int, end: int) -> int:
     message = words[at]
     if message == LABEL and at + 3 < end:
@@ -104,7 +115,7 @@ def _after_message(words: Words, at: int, end: int) -> int:
     return end
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _extent(words: Words) -> int:
     at = 0
     while at + 2 <= len(words) and words[at] == TIMELINE:
@@ -115,7 +126,7 @@ def _extent(words: Words) -> int:
     return at
 
 
-@njit(cache=True, nogil=True)
+@_compiled
 def _scan(words: Words, guids: Guids) -> tuple[int, Column, Column, Column]:
     extent = _extent(words)
     runs = np.empty((extent // OPENING_WORDS + 1, 5), np.int64)

@@ -1,0 +1,94 @@
+"""Forks and exits, each in a program of its own."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from layertap.pipe import read_capture
+from tests.support.outside import eventually
+from tests.support.pipe import Kept
+
+PRELUDE = """
+import multiprocessing, os, sys, threading
+from layertap.pipe import ProfilingOptions, ProfilingService, Stages
+
+def load():
+    global service, stages
+    service = ProfilingService(ProfilingOptions(address=sys.argv[1], record=sys.argv[2])).start()
+    service.register_armnn_counters()
+    stages = Stages(service, "net", ["only"])
+
+def infer(count, during=lambda: None):
+    for _ in range(count):
+        with stages.run() as lap:
+            during()
+            lap()
+"""
+
+
+@pytest.fixture
+def program(collector, tmp_path):
+    def program(body):
+        (script := tmp_path / "program.py").write_text(PRELUDE + body)
+        command = [sys.executable, script, *collector.addresses, tmp_path / "run.ltap"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert (done.returncode, done.stderr) == (0, "")
+        eventually(lambda: collector.health().peers == 0)
+
+    return program
+
+
+def by_process(kept):
+    counts = Counter()
+    for batch in kept.batches:
+        counts[batch.process] += batch.inference_count
+    return counts
+
+
+def test_exit_without_close_flushes(program, kept, tmp_path):
+    program("load(); infer(7)")
+    assert kept.count == Kept(read_capture(tmp_path / "run.ltap")).count == 7
+
+
+def test_workers_forked_in_the_middle_of_an_inference_count_only_their_own(program, kept, tmp_path):
+    program("""
+load(); infer(5)
+inside, forked = threading.Event(), threading.Event()
+thread = threading.Thread(target=infer, args=(1, lambda: (inside.set(), forked.wait())))
+thread.start(); inside.wait()
+workers = [multiprocessing.get_context("fork").Process(target=infer, args=(100,)) for _ in range(4)]
+for worker in workers: worker.start()
+forked.set(); thread.join()
+for worker in workers: worker.join()
+""")
+    counts = by_process(kept)
+    assert sorted(counts.values()) == [6, 100, 100, 100, 100]
+    assert len({process.pid for process in counts}) == 5
+    assert (kept.total("Inferences run"), kept.dropped) == (406, {})
+    for batch in kept.batches:
+        if counts[batch.process] == 100:
+            assert not (batch.last and any(batch.in_flight.values()))
+            assert {int(t) for b in batch.inferences for t in b.thread_id} <= {batch.process.pid}
+    assert by_process(Kept(read_capture(tmp_path))) == counts
+
+
+def test_an_inference_that_itself_forks_is_counted_once(program, kept):
+    program("""
+load(); children = []
+infer(1, lambda: children.append(os.fork()))
+if children[0]: os.waitpid(children[0], 0)
+""")
+    assert kept.count == 1
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_worker_that_loads_for_itself_flushes(program, kept, method):
+    program(f"""
+def work(): load(); infer(10)
+if __name__ == "__main__":
+    worker = multiprocessing.get_context({method!r}).Process(target=work)
+    worker.start(); worker.join()
+""")
+    assert kept.count == 10

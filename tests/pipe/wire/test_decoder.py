@@ -1,0 +1,118 @@
+"""Whatever the bytes, the parsers give values or a ProtocolError, and stop at their limits."""
+
+import random
+import struct
+import zlib
+from contextlib import suppress
+
+import pytest
+
+from layertap.errors import ProtocolError
+from layertap.pipe.wire import structure_reader
+from layertap.pipe.wire.commands import CommandReader
+from layertap.pipe.wire.decoder import Decoder
+from layertap.pipe.wire.encoder import Encoder
+from layertap.pipe.wire.packets import Kind, packet
+from layertap.pipe.wire.scanner import scan
+from tests.support import batches as make
+from tests.support.armnn_streams import recording
+from tests.support.pipe import RECORDINGS, decode, joined, packets
+
+
+def ours(compact, layers=("a", "b")):
+    encoder, runs = (
+        Encoder(make.process()),
+        make.inferences(make.plan(layers), 5, 3, errors={1: "E"}),
+    )
+    opening = [
+        encoder.metadata(),
+        encoder.use_compact() if compact else b"",
+        encoder.start_timeline(),
+    ]
+    return b"".join([*opening, *(piece.data for piece in encoder.encode(make.batch(runs)))])
+
+
+def damage(data, chance):
+    data = bytearray(data)
+    for _ in range(chance.randint(1, 3) if data else 0):
+        at = chance.randrange(len(data))
+        data[at] = chance.choice([0, 1, 255, data[at] ^ 1, *b'-9["', chance.randrange(256)])
+    return bytes(data)
+
+
+@pytest.mark.parametrize("scanner", [None, scan])
+@pytest.mark.parametrize("source", ["late_activation", "periodic_counters", False, True])
+def test_damage_never_raises_anything_else(source, scanner):
+    found = packets(recording(source) if isinstance(source, str) else ours(compact=source))
+    chance, refused = random.Random(0), 0
+    for _ in range(150):
+        at = chance.randrange(len(found))
+        word, body = found[at][0], damage(found[at][1], chance)
+        if word == Kind.COMPACT_BATCH:  # with a true checksum, to reach the parser behind it
+            body = struct.pack("<I", zlib.crc32(body[4:])) + body[4:]
+        decoder, got = Decoder(), []
+        decoder.scanner = scanner
+        try:
+            got += decoder.feed(joined([*found[:at], (word, body), *found[at + 1 :]]))
+        except ProtocolError:
+            refused += 1
+        for batch in [*got, *decoder.finish(salvage=True)]:
+            for block in batch.inferences:
+                assert block.layer_ns.shape == (len(block), len(block.plan.workloads))
+    assert 0 < refused < 150
+
+
+def test_damaged_commands_never_raise_anything_else():
+    commands, chance, read = (RECORDINGS / "gatord/to-client.bin").read_bytes(), random.Random(0), 0
+    for _ in range(500):
+        with suppress(ProtocolError):
+            read += len(list(CommandReader().feed(damage(commands, chance))))
+    assert read > 500
+
+
+@pytest.mark.parametrize(
+    ("tail", "cause"),
+    [
+        (struct.pack("<II", Kind.TIMELINE, 1 << 30), "past the limit"),
+        (struct.pack("<II", Kind.COMPACT_BATCH, 1 << 20), "past the limit"),
+        (packet(Kind.COMPACT_BATCH), "unasked"),
+        (packet(Kind.ACKNOWLEDGE), "not a packet that a runtime sends"),
+        (packet(Kind.TIMELINE, struct.pack("<I", 77)), "never declared"),
+        (packet(Kind.TIMELINE, struct.pack("<2I", 1, 0)), "past the end"),
+        (packet(Kind.PERIODIC_CAPTURE, bytes(13)), "malformed counter capture"),
+    ],
+)
+@pytest.mark.parametrize("scanner", [None, scan])
+def test_an_error_gives_the_byte_offset_and_spares_what_came_before(tail, cause, scanner):
+    good, decoder = recording("simple"), Decoder()
+    decoder.scanner = scanner
+    with pytest.raises(ProtocolError, match=f"at byte {len(good)}: .*{cause}"):
+        list(decoder.feed(good + tail))
+    assert sum(batch.inference_count for batch in decoder.finish()) == 3
+
+
+@pytest.mark.parametrize("limit", ["MAX_ENTITIES", "MAX_TEXT_BYTES"])
+@pytest.mark.parametrize(
+    "stream", [recording("simple"), ours(True, "abcdefgh")], ids=["Arm", "ours"]
+)
+def test_structure_past_a_limit_is_refused(monkeypatch, limit, stream):
+    monkeypatch.setattr(structure_reader, limit, 10)
+    with pytest.raises(ProtocolError, match="more than"):
+        decode(stream)
+
+
+def test_plans_that_come_and_go_do_not_count_against_the_limit(monkeypatch):
+    monkeypatch.setattr(structure_reader, "MAX_ENTITIES", 20)
+    encoder, network = Encoder(make.process()), make.plan().network
+    pieces = [encoder.metadata(), encoder.use_compact(), encoder.start_timeline()]
+    for _ in range(50):
+        plan = make.plan(network=network)
+        batch = make.batch(make.inferences(plan, 5), retired=(plan,))
+        pieces += (piece.data for piece in encoder.encode(batch))
+    assert decode(*pieces).count == 50
+
+
+def test_a_flipped_bit_in_the_times_fails_the_checksum():
+    data = ours(compact=True)
+    with pytest.raises(ProtocolError, match="checksum"):
+        decode(data[:-1] + bytes([data[-1] ^ 1]))

@@ -1,0 +1,193 @@
+"""Decoding an encoded batch gives the batch, in both encodings, however the bytes are split."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from layertap.pipe.model import (
+    Batch,
+    ClockAnchor,
+    Counter,
+    CounterSample,
+    Fallback,
+    Layer,
+    Memory,
+    Network,
+    Plan,
+    Process,
+    Workload,
+)
+from layertap.pipe.wire import timing_writer
+from layertap.pipe.wire.encoder import Encoder
+from layertap.pipe.wire.scanner import scan
+from layertap.pipe.wire.strings import static_guid
+from tests.support import batches as make
+from tests.support.armnn_streams import recording
+from tests.support.pipe import decode, packets, rows
+
+STANDARD_COLUMNS = ("thread_id", "start_ns", "end_ns", "layer_start_ns", "layer_ns")
+
+texts = st.text(max_size=8) | st.sampled_from(["%41", "\ud800", "\0", "é" * 3000, "x" * 8000])
+counts = st.integers(0, 2**62)
+shapes = st.lists(st.integers(-1, 2**40), max_size=3).map(tuple)
+
+
+def few(elements):
+    return st.lists(elements, max_size=2).map(tuple)
+
+
+@st.composite
+def plans(draw):
+    guids, layers = itertools.count(1), []
+    for _ in range(draw(st.integers(0, 4))):
+        fed_by = draw(few(st.sampled_from([x.guid for x in layers]))) if layers else ()
+        facts = draw(st.tuples(texts, st.none() | texts, few(texts)))
+        layers.append(Layer(next(guids), *facts, fed_by, draw(few(texts))))
+    own = tuple(layers[: draw(st.integers(0, 4))])  # the rest are a plan's copies
+    network = Network(next(guids), draw(texts), own, *draw(st.tuples(st.none() | texts, counts)))
+    row = st.tuples(
+        texts, few(shapes), few(shapes), st.none() | counts, st.none() | counts,
+        few(st.builds(Fallback, texts, texts)), st.none() | texts,
+    )  # fmt: skip
+    whole = few(st.tuples(texts, shapes)), counts, few(st.builds(Memory, texts, counts, counts))
+    return tuple(
+        Plan(
+            next(guids),
+            network,
+            tuple(Workload(next(guids), layer, *draw(row)) for layer in layers),
+            *draw(st.tuples(*whole)),
+        )
+        for _ in range(draw(st.integers(1, 2)))
+    )
+
+
+@st.composite
+def blocks(draw, plan):
+    count, random = draw(st.integers(1, 5)), np.random.default_rng(draw(st.integers(0, 99)))
+    longest, some = draw(st.sampled_from([1, 300, 10**5, 10**12])), st.integers(0, count - 1)
+    layer_ns = random.integers(0, longest, (count, len(plan.workloads)))
+    block = make.inferences(
+        plan,
+        layer_ns,
+        first=draw(counts),
+        start_ns=draw(st.integers(0, 2**61)),
+        thread_id=random.integers(0, 2**32, count),
+        wait_ns=random.integers(-1, longest, count),
+        errors=draw(st.dictionaries(some, texts.filter(lambda text: len(text) < 200), max_size=1)),
+        untimed=draw(few(some)),
+        parents=draw(st.dictionaries(some, st.tuples(counts, counts, st.integers(0, 255)))),
+    )
+    shortened = np.where(block.layer_ns > 0, block.layer_ns // 2, block.layer_ns)
+    return replace(block, layer_ns=shortened) if draw(st.booleans()) else block
+
+
+@st.composite
+def batches(draw):
+    chosen = draw(plans())
+    counter = st.builds(Counter, st.integers(0, 65535), st.text(max_size=5), st.text(max_size=5))
+    counters = draw(st.lists(counter, max_size=2, unique_by=lambda each: each.uid))
+    return Batch(
+        Process("id", 7, draw(st.text(max_size=8)), "host", "layertap", (("numpy", "2"),)),
+        draw(st.none() | st.builds(ClockAnchor, counts, counts)),
+        networks=(chosen[0].network,),
+        plans=chosen,
+        inferences=tuple(draw(blocks(plan)) for plan in chosen),
+        counters=tuple(CounterSample(each, draw(counts), draw(counts)) for each in counters),
+        dropped=draw(st.dictionaries(st.sampled_from(["ring", "queue"]), counts)),
+        in_flight=draw(st.none() | st.dictionaries(counts, counts, max_size=2)),
+        retired=chosen[: draw(st.integers(0, 2))],
+        unloaded=(chosen[0].network,) * draw(st.booleans()),
+        last=True,
+        position=draw(st.none() | counts),
+        telemetry_cpu_ns=draw(st.none() | counts),
+    )
+
+
+def encode(*sent, compact):
+    encoder = Encoder(sent[0].process)
+    opening = encoder.metadata() + (encoder.use_compact() if compact else b"")
+    opening += encoder.start_timeline()
+    return opening + b"".join(piece.data for batch in sent for piece in encoder.encode(batch))
+
+
+def cut(data, fractions):
+    edges = sorted(int(fraction * len(data)) for fraction in fractions)
+    return [data[start:stop] for start, stop in itertools.pairwise([0, *edges, len(data)])]
+
+
+cuts = st.lists(st.floats(0, 1), max_size=20)
+
+
+@settings(max_examples=60)
+@given(batches(), cuts)
+def test_the_compact_encoding_carries_the_whole_batch(batch, fractions):
+    (got,) = decode(*cut(encode(batch, compact=True), fractions)).batches
+    assert rows(got.inferences) == rows(batch.inferences)
+    assert vars_but_inferences(got) == vars_but_inferences(batch)
+
+
+def vars_but_inferences(batch):
+    return {name: getattr(batch, name) for name in Batch.__slots__ if name != "inferences"}
+
+
+@settings(max_examples=60)
+@given(batches(), cuts, st.sampled_from([None, scan]))
+def test_standard_packets_carry_the_structure_and_the_times(batch, fractions, scanner):
+    data = encode(batch, compact=False)
+    got = decode(*cut(data, fractions), scanner=scanner)
+    assert rows(got.all("inferences"), STANDARD_COLUMNS) == rows(batch.inferences, STANDARD_COLUMNS)
+    for field in ("networks", "plans", "retired", "unloaded"):
+        assert tuple(got.all(field)) == getattr(batch, field)
+    assert {each.process for each in got.batches} == {batch.process}
+    assert not got.dropped
+    assert max(8 + len(body) for _, body in packets(data)) <= 4096
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_stream_can_be_read_a_byte_at_a_time(compact):
+    batch = make.batch(make.inferences(make.plan(), [5, 6, 7], 3))
+    data = encode(batch, compact=compact)
+    got = decode(*(data[at : at + 1] for at in range(len(data))))
+    assert got.column("layer_ns") == [[5, 6, 7]] * 3
+
+
+@pytest.mark.parametrize(("compact", "scanner"), [(True, None), (False, scan)])
+def test_a_batch_of_many_packets_comes_whole(compact, scanner):
+    plan = make.plan([f"layer{index}" for index in range(100)])
+    layer_ns = np.random.default_rng(0).integers(0, 10**6, (1500, 100))
+    batch = make.batch(make.inferences(plan, layer_ns), position=4, dropped={"ring": 2})
+    got = decode(*cut(encode(batch, compact=compact), [0.3, 0.6]), scanner=scanner)
+    assert got.column("layer_ns") == layer_ns.tolist()
+    if compact:
+        first, second = got.batches[:2]
+        assert (got.dropped, second.position) == ({"ring": 2}, 6 + first.inference_count)
+
+
+def test_structure_grows_linearly_with_the_layers():
+    def size(layers):
+        plan = make.plan([f"layer{index:05}" for index in range(layers)])
+        return len(encode(make.batch(plans=(plan,)), compact=False))
+
+    assert size(2000) < 10.1 * size(200)
+
+
+def test_an_inference_that_ends_after_its_unload_is_still_read():
+    plan = make.plan()
+    sent = make.batch(make.inferences(plan, 5), retired=(plan,), unloaded=(plan.network,))
+    for compact in (False, True):
+        assert decode(encode(sent, sent, compact=compact)).count == 2
+
+
+def test_guids_stay_unique_when_the_serial_wraps(monkeypatch):
+    monkeypatch.setattr(timing_writer, "END_SERIAL", timing_writer.FIRST_SERIAL + 3)
+    sent = make.batch(make.inferences(make.plan(), 5, 2))
+    assert decode(encode(*[sent] * 4, compact=False)).count == 8
+
+
+def test_the_timeline_opens_with_the_very_bytes_of_arm_nn():
+    assert Encoder(make.process()).start_timeline() in recording("simple")
+    assert static_guid("workload_execution") % 2**64 == 0x8D2AC15CCAA455B3
