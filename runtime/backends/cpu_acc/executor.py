@@ -11,7 +11,9 @@ from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, event
+
+from .jit.compiler import show_progress
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -118,6 +120,14 @@ def _yield_core(builder: Any) -> None:
     _call(builder, "sched_yield", _INT)
 
 
+class _Progress(event.Listener):  # type: ignore[misc]
+    def on_start(self, _: object) -> None:
+        show_progress("the executor")
+
+    def on_end(self, _: object) -> None:
+        show_progress(None)
+
+
 def _inner(function: F) -> F:
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
     return cast(F, numba.njit(**options)(function))
@@ -127,10 +137,11 @@ def _entry(function: F) -> F:
     """Compile now, for Python to call without the GIL."""
     signature = (numba.int64,) * function.__code__.co_argcount
     options = {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    try:
-        return cast(F, numba.njit(signature, cache=True, **options)(function))
-    except Exception:  # There is nowhere to keep a cache, or what is kept is damaged.
-        return cast(F, numba.njit(signature, **options)(function))
+    with event.install_listener("numba:compile", _Progress()):
+        try:
+            return cast(F, numba.njit(signature, cache=True, **options)(function))
+        except Exception:  # There is nowhere to keep a cache, or what is kept is damaged.
+            return cast(F, numba.njit(signature, **options)(function))
 
 
 @_inner

@@ -18,9 +18,9 @@ _log = logging.getLogger(__name__)
 @cache
 def load_executor() -> ModuleType:
     """Import the executor, which brings in numba and may have to be compiled."""
-    from .jit.compiler import exclusively, progress
+    from .jit.compiler import exclusively
 
-    with exclusively(), progress("the executor"):
+    with exclusively():
         from . import executor
     return executor
 

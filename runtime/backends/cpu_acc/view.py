@@ -86,6 +86,8 @@ class View(NamedTuple):
         return self.strided([self.shape[i] for i in order], [self.strides[i] for i in order])
 
     def sliced(self, axis: int, kept: range) -> "View":
+        if kept and not (0 <= kept[0] < self.shape[axis] and 0 <= kept[-1] < self.shape[axis]):
+            raise ValueError(f"{kept} is outside axis {axis} of {self.shape}")
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = len(kept), strides[axis] * (kept.step if len(kept) > 1 else 1)
         return self.strided(shape, strides, kept.start * self.strides[axis] if kept else 0)

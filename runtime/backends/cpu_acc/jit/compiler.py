@@ -4,8 +4,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -43,18 +42,13 @@ def _guard_forks() -> None:
     )
 
 
-@contextmanager
-def progress(what: str) -> Iterator[None]:
-    """Tell a user at a terminal why the first run is slow."""
-    _log.info("compiling %s", what)
-    terminal = sys.stderr if sys.stderr is not None and sys.stderr.isatty() else None
-    if terminal:
-        print(f"\r\x1b[KCompiling {what} (first use only)", end="", file=terminal, flush=True)
-    try:
-        yield
-    finally:
-        if terminal:
-            print("\r\x1b[K", end="", file=terminal, flush=True)
+def show_progress(compiling: str | None) -> None:
+    """Tell a user at a terminal why the first run is slow. None clears the line."""
+    if compiling:
+        _log.info("compiling %s", compiling)
+    if sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty():
+        line = f"Compiling {compiling} (first use only)" if compiling else ""
+        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
 
 
 def optimised(text: str, machine: Any) -> Any:
@@ -87,9 +81,12 @@ def _load(kernel: Kernel, isa: InstructionSet, variant: Mapping[str, Any]) -> in
     symbol = f"{kernel.body.__name__}_{store.fingerprint(facts)}"
     code = store.read(symbol)
     if code is None:
-        with progress(f"the {kernel.body.__name__} kernel"):
+        show_progress(f"the {kernel.body.__name__} kernel")
+        try:
             machine = host_machine()
             code = machine.emit_object(optimised(kernel.emit(symbol, isa, variant), machine))
+        finally:
+            show_progress(None)
         store.write(symbol, code)
     _engine().add_object_file(binding.ObjectFileRef.from_data(code))
     _engine().finalize_object()

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,12 +106,12 @@ def _activation(program: Program, layer: Layer) -> None:
 
 def _clip(program: Program, layer: Layer) -> None:
     x = program.view(layer.inputs[0])
-    limits = (
-        (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    )
+    limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     bounds = [
         program.view(name).strided((), ()) if name else program.scalar(limit, x.dtype)
-        for name, limit in zip((layer.input(1), layer.input(2)), limits, strict=True)
+        for name, limit in zip(
+            (layer.input(1), layer.input(2)), (limits.min, limits.max), strict=True
+        )
     ]
     apply(program, Value.clip, output_like(program, layer.outputs[0], [x]), x, *bounds)
 
