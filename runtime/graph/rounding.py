@@ -24,6 +24,11 @@ class Grid:
         limits, dtype = np.iinfo(zero_point.dtype), zero_point.dtype
         return cls(np.float32(scale.item()), zero_point.item(), dtype, limits.min, limits.max)
 
+    @property
+    def steps(self) -> tuple[int, int]:
+        """The least and the most steps from zero."""
+        return self.low - self.zero_point, self.high - self.zero_point
+
     def clipped(self, low: float, high: float) -> Self:
         """The part that is left after a clip between two real numbers."""
         bounds = self.quantise(np.array([low, high], np.float32)).tolist()

@@ -6,7 +6,7 @@ import numpy as np
 
 from ....graph import Layer
 from ....graph import quantised as formulas
-from ....graph.rounding import Grid, fixed_shifts
+from ....graph.rounding import fixed_shifts
 from ..jit import FLOAT32, INT32, INT64, Code, Int, Value, kernel, where
 from ..lowerings.elementwise import output_like
 from ..lowerings.rule import Lowering
@@ -62,16 +62,10 @@ def _binary(p: Program, layer: Layer) -> None:
         first, second, shift = formulas.sum_multipliers(layer)
         offset = (1 << shift >> 1) - first * zeros[0] - second * zeros[1]
         formula, numbers = _sum, [first, second, offset, shift]
-    numbers += byte_range(result).values()
+    numbers += [result.zero_point, *result.steps]
     inputs = [p.view(name) for name in layer.inputs]
     scalars = [p.scalar(x, INT32 if isinstance(x, int) else FLOAT32) for x in numbers]
     apply(p, formula, output_like(p, layer.outputs[0], inputs), *inputs, *scalars, cycles=0.5)
-
-
-def byte_range(grid: Grid) -> dict[str, int]:
-    """The zero point, and the bounds as steps from it."""
-    zero_point = grid.zero_point
-    return {"zero_point": zero_point, "low": grid.low - zero_point, "high": grid.high - zero_point}
 
 
 @kernel

@@ -12,8 +12,8 @@ from ..jit import INT32, Code, InstructionSet, Value, where
 from ..jit.isa import host_processor
 from ..jit.value import call_named, llvm_type
 
-INT16, UINT8 = np.dtype("int16"), np.dtype("uint8")
-BYTES = frozenset({UINT8, np.dtype("int8")})
+INT8, INT16, UINT8 = map(np.dtype, ("int8", "int16", "uint8"))
+BYTES = frozenset({INT8, UINT8})
 
 _PAIRWISE = {
     "avx512": ("+avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
@@ -55,11 +55,6 @@ def rounded(steps: Value, low: Value, high: Value) -> Value:
     """Clip, and round halves to even, into the lowest 16 bits of an int32. A NaN gives `low`."""
     clipped = where(steps > low, steps, low).at_most(high)
     return (clipped + _ROUNDER).view(INT32)
-
-
-def to_bytes(steps: Value, zero_point: Value, low: Value, high: Value) -> Value:
-    """Real numbers of steps as they are stored. The bounds count steps from the zero point."""
-    return rounded(steps, low, high).to(UINT8) + zero_point.to(UINT8)
 
 
 def store_first(k: Code, address: Value, vector: Value, count: Value) -> None:

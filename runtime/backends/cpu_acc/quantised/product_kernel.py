@@ -5,12 +5,13 @@ the image, and takes a run of values at each of the taps' further offsets. Sums 
 tile of registers, and then finished in one of three ways.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from ..jit import FLOAT32, INT32, Code, Float, InstructionSet, Int, Value, Variable, Words, kernel
+from ..jit import FLOAT32, INT32, Code, InstructionSet, Int, Value, Variable, Words, kernel, where
 from ..kernels.epilogue import ACTIVATIONS
-from .lanes import INT16, depth_of, dot, joined, store_first, to_bytes
+from .lanes import INT8, INT16, UINT8, depth_of, dot, joined, rounded, store_first
 
 Result = Literal["bytes", "sums", "floats"]
 
@@ -27,18 +28,20 @@ def depthwise_order(isa: InstructionSet) -> list[int]:
     return [i + j for half in (0, 4) for i in range(half, isa.panel, 8) for j in range(4)]
 
 
-def _dense(k: Code, tile: _Tile, rows: Sequence[Value], w: Value, run: Value) -> None:
+def _dense(k: Code, tile: _Tile, rows: Sequence[Value], w: Value, run: Value, ahead: Value) -> None:
     """Add one tap: each row's run times the panel's weights, which are [run / depth][panel]."""
-    depth, lanes = depth_of(k.isa), k.isa.lanes
+    isa, depth = k.isa, depth_of(k.isa)
+    size = depth * isa.lanes
     for along in k.range(0, run, 2 * depth * UNROLL):
-        panel = w + along * k.isa.panel
-        for step in range(0, 2 * depth * UNROLL, 2 * depth):
-            offsets = range(step * k.isa.panel, (step + 2 * depth) * k.isa.panel, 2 * depth * lanes)
-            weights = [k.load(panel, INT16, depth * lanes, offset=offset) for offset in offsets]
+        panel = w + along * isa.panel
+        k.prefetch(ahead, along * 2)
+        for step in range(UNROLL):
+            vectors = range(step * isa.tile_vectors, (step + 1) * isa.tile_vectors)
+            weights = [k.load(panel, INT16, size, offset=2 * size * i) for i in vectors]
             for row, sums in zip(rows, tile, strict=True):
-                x = k.load(row, INT32 if depth == 2 else INT16, offset=along + step)
+                x = k.load(row, INT32 if depth == 2 else INT16, offset=along + 2 * depth * step)
                 for total, column in zip(sums, weights, strict=True):
-                    total.value += dot(k, x.splat(lanes).view(INT16), column)
+                    total.value += dot(k, x.splat(isa.lanes).view(INT16), column)
 
 
 def _depthwise(k: Code, tile: _Tile, rows: Sequence[Value], w: Value, taps: Words) -> None:
@@ -55,6 +58,81 @@ def _depthwise(k: Code, tile: _Tile, rows: Sequence[Value], w: Value, taps: Word
             total.value += dot(k, x[0].shuffle(picks, x[-1]), column)
 
 
+@dataclass(frozen=True)
+class _Panel:
+    """What a task multiplies its rows by."""
+
+    k: Code
+    taps: Words
+    tap_count: Value
+    run: Value
+    weights: Value
+    depthwise: bool
+
+    def sums(self, rows: Sequence[Value], ahead: Value) -> list[Value]:
+        """For each row, a vector of all the panel's columns. `ahead` is fetched meanwhile."""
+        k, isa = self.k, self.k.isa
+        zeros = k.constant(0, INT32, isa.lanes)
+        tile = [[k.variable(zeros) for _ in range(isa.tile_vectors)] for _ in rows]
+        for tap in k.range(0, self.tap_count, depth_of(isa) if self.depthwise else 1):
+            done = tap * self.run
+            w = self.weights + done * isa.panel
+            if self.depthwise:
+                _depthwise(k, tile, rows, w, self.taps.after(tap))
+            else:
+                _dense(k, tile, [x + self.taps[tap] for x in rows], w, self.run, ahead + done * 2)
+        order = depthwise_order(isa) if self.depthwise else list(range(isa.panel))
+        picks = [order.index(column) for column in range(isa.panel)]
+        return [joined([total.value for total in row]).shuffle(picks) for row in tile]
+
+
+class _Finish:
+    """Turns a panel's sums into results, by a table that starts with two addresses.
+
+    They are those of the bias and the multipliers, filled up to whole panels. For bytes, the zero
+    point follows, and the least and most steps from it. For floats come the residual or 0, the
+    activation's two parameters, the input's scales, and each row's offset into those.
+    """
+
+    def __init__(self, table: Words, panel: Value, result: Result, activation: str) -> None:
+        k, lanes = table.code, table.code.isa.panel
+        self._table, self._result, self._activate = table, result, ACTIVATIONS[activation]
+        if result != "sums":
+            dtype, offset = FLOAT32 if result == "floats" else INT32, panel * 4 * lanes
+            self._bias = k.load(table[0], dtype, lanes, offset=offset)
+            self._multipliers = k.load(table[1], FLOAT32, lanes, offset=offset)
+            self._first, self._pair = table[2], (table.real(3), table.real(4))
+
+    def store(self, sums: Value, row: Value, y: Value, offset: Value, width: Value) -> None:
+        """`width` columns are wanted, which may be more than the panel has."""
+        k, table, lanes = self._table.code, self._table, sums.lanes
+        if self._result == "bytes":
+            steps = (sums + self._bias).to(FLOAT32) * self._multipliers
+            sums = rounded(steps, *self._pair).to(UINT8) + self._first.to(UINT8)
+        elif self._result == "floats":
+            scale = k.load(table[5], offset=Words(k, table[6])[row])
+            sums = sums.to(FLOAT32) * (self._multipliers * scale) + self._bias
+        for is_whole in k.branches(width >= lanes):
+            if self._result == "bytes" and not is_whole:
+                store_first(k, y + offset, sums, width)
+                continue
+            mask, values = None if is_whole else k.mask(width, lanes), k.variable(sums)
+            if self._result == "floats":
+                with k.when(self._first.differs(0)):
+                    values.value += k.load(self._first, FLOAT32, lanes, offset=offset, mask=mask)
+                values.value = self._activate(values.value, *self._pair)
+            k.store(y, values.value, offset=offset, mask=mask)
+
+
+def _widened(k: Code, weights: Value, count: Value, item: Value) -> Value:
+    """A panel of `count` weights as int16, which takes the scratch memory if they are bytes."""
+    with k.when(item.equals(1)):
+        for index in k.range(0, count, k.isa.panel):
+            values = k.load(weights, INT8, k.isa.panel, offset=index)
+            k.store(k.scratch, values.to(INT16), offset=index * 2)
+    return where(item.equals(1), k.scratch, weights)
+
+
 @kernel
 def integer_product(
     k: Code,
@@ -64,19 +142,14 @@ def integer_product(
     tap_count: Int,
     run: Int,
     weights: Int,
+    weight_size: Int,
     y: Int,
     targets: Words,
     rows: Int,
     block: Int,
     columns: Int,
     group_steps: Words,
-    channels: Words,
-    zero_point: Int,
-    low: Float,
-    high: Float,
-    residual: Int,
-    scale: Int,
-    scale_offsets: Words,
+    finishing: Words,
     *,
     depthwise: bool,
     result: Result,
@@ -84,75 +157,31 @@ def integer_product(
 ) -> None:
     """A task is one panel of columns, for one `block` of rows, in one group.
 
-    `run` counts bytes, as do `group_steps`: of the image, then of `y`. `channels` holds the
-    addresses of the bias and the multipliers, which are filled up to whole panels. For bytes, `low`
-    and `high` bound the steps from `zero_point`; for floats they are the activation's parameters.
+    `run` counts bytes, as do `group_steps`: of the image, then of `y`.
     """
-    isa, depth = k.isa, depth_of(k.isa)
+    isa, item = k.isa, 1 if result == "bytes" else 4
     panels, blocks = (columns + (isa.panel - 1)) // isa.panel, (rows + block - 1) // block
-    tap_bytes = run * isa.panel
-    spilled = k.stack(4 * isa.tile_rows * isa.panel)
-    item = 1 if result == "bytes" else 4
-
-    def multiply(first: Value, count: int, origin: Value, w: Value) -> None:
-        zeros = k.constant(0, INT32, isa.lanes)
-        tile = [[k.variable(zeros) for _ in range(isa.tile_vectors)] for _ in range(count)]
-        bases = [origin + starts[first + i] for i in range(count)]
-        for tap in k.range(0, tap_count, depth if depthwise else 1):
-            if depthwise:
-                _depthwise(k, tile, bases, w + tap * tap_bytes, taps.after(tap))
-            else:
-                _dense(k, tile, [base + taps[tap] for base in bases], w + tap * tap_bytes, run)
-        order = depthwise_order(isa) if depthwise else list(range(isa.panel))
-        for i, sums in enumerate(tile):
-            whole = joined([total.value for total in sums])
-            whole = whole.shuffle([order.index(channel) for channel in range(isa.panel)])
-            k.store(spilled, whole, offset=4 * isa.panel * i)
-
-    def finisher(place: Value, shift: Value, width: Value) -> Callable[[Value, Value], None]:
-        bias = k.load(
-            channels[0], FLOAT32 if result == "floats" else INT32, isa.panel, offset=place
-        )
-        multipliers = k.load(channels[1], FLOAT32, isa.panel, offset=place)
-
-        def finish(row: Value, sums: Value) -> None:
-            offset = targets[row] + shift
-            if result == "bytes":
-                sums = to_bytes((sums + bias).to(FLOAT32) * multipliers, zero_point, low, high)
-            for is_whole in k.branches(width >= isa.panel):
-                mask = None if is_whole or result == "bytes" else k.mask(width, isa.panel)
-                if result == "floats":
-                    factors = multipliers * k.load(scale, offset=scale_offsets[row])
-                    real = k.variable(sums.to(FLOAT32) * factors + bias)
-                    with k.when(residual.differs(0)):
-                        real.value += k.load(residual, FLOAT32, isa.panel, offset=offset, mask=mask)
-                    k.store(
-                        y, ACTIVATIONS[activation](real.value, low, high), offset=offset, mask=mask
-                    )
-                elif is_whole or result == "sums":
-                    k.store(y, sums, offset=offset, mask=mask)
-                else:
-                    store_first(k, y + offset, sums, width)
-
-        return finish
-
+    count, line = tap_count * run * (isa.panel // 2), 4 * isa.panel
+    spilled = k.stack(isa.tile_rows * line)
     for task in k.tasks():
-        panel, rest = task % panels, task // panels
-        group, first, column = rest // blocks, rest % blocks * block, panel * isa.panel
+        rest, column = task // panels, task % panels * isa.panel
+        group, first = rest // blocks, rest % blocks * block
+        index, end = group * panels + task % panels, (first + block).at_most(rows)
         origin = image + group * group_steps[0] + (column * 2 if depthwise else 0)
-        index = group * panels + panel
-        w, end = weights + index * tap_count * tap_bytes, (first + block).at_most(rows)
-        finish = finisher(
-            index * 4 * isa.panel, group * group_steps[1] + column * item, columns - column
-        )
-        row = k.variable(first)
+        shift = group * group_steps[1] + column * item
+        own = weights + index * count * weight_size
+        panel = _Panel(k, taps, tap_count, run, _widened(k, own, count, weight_size), depthwise)
+        finish = _Finish(finishing, index, result, activation)
+        row, ahead = k.variable(first), k.variable(own + count * weight_size)
         for _ in k.repeat(lambda: row.value < end):  # noqa: B023 - called within the iteration
             start = row.value
             for is_full in k.branches(start + isa.tile_rows <= end):
-                count = isa.tile_rows if is_full else 1
-                multiply(start, count, origin, w)
-                row.value = start + count
+                height = isa.tile_rows if is_full else 1
+                bases = [origin + starts[start + i] for i in range(height)]
+                for i, sums in enumerate(panel.sums(bases, ahead.value)):
+                    k.store(spilled, sums, offset=i * line)
+                row.value = start + height
+            ahead.value = (ahead.value + tap_count * run * 2).at_most(own + 2 * count * weight_size)
             for done in k.range(start, row.value):
-                finish(
-                    done, k.load(spilled, INT32, isa.panel, offset=(done - start) * 4 * isa.panel)
-                )
+                sums = k.load(spilled, INT32, isa.panel, offset=(done - start) * line)
+                finish.store(sums, done, y, targets[done] + shift, columns - column)

@@ -1,0 +1,83 @@
+"""Weights as the product kernel reads them: [groups, panels, taps, run / depth, panel, depth]."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....graph import Layer
+from ....graph.quantised import CHANNEL_AXIS
+from ..lowerings.strided import copy
+from ..program import Program
+from ..view import View
+from .lanes import INT8, INT16, depth_of
+from .product_kernel import UNROLL, depthwise_order
+from .widening import widened
+
+SMALL_WEIGHTS = 32 << 10
+"""So few are kept as int16, and stay in the cache. More are kept as bytes if they fit."""
+
+Array = NDArray[Any]
+
+
+def packed(p: Program, layer: Layer, how: Hashable, make: Callable[[], Array]) -> View:
+    """Something made from the layer's constants, once for all its plans."""
+    return p.packed((layer.outputs[0], how), [layer.inputs[1]], make)
+
+
+def filled(array: Array, axis: int, multiple: int) -> Array:
+    """With zeros added along one axis, up to a multiple."""
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, -array.shape[axis] % multiple)
+    return np.pad(array, widths) if any(widths[axis]) else array
+
+
+def dense_panels(
+    p: Program, layer: Layer, how: Hashable, arrange: Callable[[Array], Array]
+) -> View:
+    """`arrange` makes [groups, taps, run, columns] of the layer's weights."""
+    depth, panel = depth_of(p.isa), p.isa.panel
+
+    def pack() -> Array:
+        steps = _steps(p, layer)
+        narrow = steps.size > SMALL_WEIGHTS and -128 <= steps.min() <= steps.max() < 128
+        steps = arrange(steps.astype(INT8) if narrow else steps)
+        steps = filled(filled(steps, 2, depth * UNROLL), 3, panel)
+        cut = steps.reshape(*steps.shape[:2], -1, depth, steps.shape[3] // panel, panel)
+        return cut.transpose(0, 4, 1, 2, 5, 3)
+
+    return packed(p, layer, how, pack)
+
+
+def depthwise_panels(p: Program, layer: Layer) -> View:
+    """Here `depth` counts taps, and the axis of taps counts such sets of them."""
+    depth, panel = depth_of(p.isa), p.isa.panel
+
+    def pack() -> Array:
+        steps = _steps(p, layer)
+        steps = filled(filled(steps.reshape(len(steps), -1), 0, panel), 1, depth)
+        cut = steps.reshape(1, len(steps) // panel, panel, -1, 1, depth)
+        return cut[:, :, depthwise_order(p.isa)].transpose(0, 1, 3, 4, 2, 5)
+
+    return packed(p, layer, "depthwise", pack)
+
+
+def panels_at_run_time(p: Program, layer: Layer) -> View:
+    """Of a right side that is no constant, with a group for each of its matrices."""
+    w, depth, panel = p.view(layer.inputs[1]), depth_of(p.isa), p.isa.panel
+    fill = [(0, -w.shape[-2] % (depth * UNROLL)), (0, -w.shape[-1] % panel)]
+    zero_point = p.scalar(layer.attributes["weight_zero"].item(), w.dtype)
+    steps = widened(p, w, zero_point, [(0, 0)] * (w.rank - 2) + fill)
+    (length, columns), row = steps.shape[-2:], steps.strides[-2]
+    shape = (math.prod(w.shape[:-2]), columns // panel, 1, length // depth, panel, depth)
+    panels = View.dense(shape, INT16)
+    copy(p, steps.strided(shape, (length * row, 2 * panel, 0, depth * row, 2, row)), panels)
+    return panels
+
+
+def _steps(p: Program, layer: Layer) -> NDArray[np.int16]:
+    """The weights less their zero points."""
+    axis, w = CHANNEL_AXIS[layer.op.removeprefix("Quantised")], p.value(layer.inputs[1])
+    return np.moveaxis(np.moveaxis(w, axis, -1) - layer.attributes["weight_zero"], -1, axis)

@@ -1,0 +1,110 @@
+"""Cuts an integer product into tasks that suit the caches, and says how its sums are finished."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....graph import Activation, Layer
+from ....graph.quantised import BIAS, SCALE, product_multipliers
+from ..lowerings.product import LEVEL_1_BYTES, LEVEL_2_BYTES
+from ..program import Program
+from ..view import View
+from .panels import SMALL_WEIGHTS, filled, packed
+from .product_kernel import integer_product
+
+
+class Destination(NamedTuple):
+    """A result and its residual, which lie alike in memory. The last axis has all the columns."""
+
+    y: View
+    residual: View | None
+
+    def sliced(self, axis: int, kept: range) -> "Destination":
+        residual = self.residual and self.residual.sliced(axis, kept)
+        return Destination(self.y.sliced(axis, kept), residual)
+
+
+def multiply(
+    p: Program,
+    layer: Layer,
+    starts: View,
+    taps: View,
+    weights: View,
+    to: Destination,
+    group_steps: tuple[int, int] = (0, 0),
+    depthwise: bool = False,
+) -> None:
+    """`starts` and `taps` are views of the image. `group_steps` count its values and `y`'s."""
+    y, (groups, panels, tap_count, steps, _, depth) = to.y, weights.shape
+    rows, columns, run = starts.size, y.shape[-1] // groups, 2 * steps * depth
+    tap_offsets = p.offsets(taps.shape, taps.strides)
+    if depthwise:  # the last set may lack a tap, whose weights are zero
+        tap_count, run = tap_count * depth, 2
+        tap_offsets = p.table(np.append(np.asarray(tap_offsets.buffer.array), 0))
+    fresh = 4 * columns if depthwise else max(run * math.isqrt(tap_count), columns)
+    block = _block(p, rows, fresh, weights.size <= SMALL_WEIGHTS, groups * panels)
+    if weights.dtype.itemsize == 1:
+        p.need_scratch(tap_count * run * p.isa.panel)
+    p.call(
+        integer_product,
+        groups * panels * -(-rows // block),
+        rows * (weights.size / (10 if depthwise else 25) + y.shape[-1] / 3),
+        image=starts,
+        starts=p.offsets(starts.shape, starts.strides),
+        taps=tap_offsets,
+        tap_count=tap_count,
+        run=run,
+        weights=weights,
+        weight_size=weights.dtype.itemsize,
+        y=y,
+        targets=p.offsets(y.shape[:-1], y.strides[:-1]),
+        rows=rows,
+        block=block,
+        columns=columns,
+        group_steps=[2 * group_steps[0], y.dtype.itemsize * group_steps[1]],
+        depthwise=depthwise,
+        activation=Activation.after(layer).kind,
+        **_finishing(p, layer, to.residual, rows, (groups, columns)),
+    )
+
+
+def _block(p: Program, rows: int, fresh: int, weights_stay: bool, tasks_a_block: int) -> int:
+    """`fresh` is about how many bytes a row touches that the row before it has not."""
+    height, threads = p.isa.tile_rows, p.tuning.threads
+    tiles = -(-rows // height)
+    blocks = -(
+        -tiles // max(4, (LEVEL_1_BYTES if weights_stay else LEVEL_2_BYTES) // fresh // height)
+    )
+    if threads > 1 and tasks_a_block < 4 * threads:
+        blocks = max(blocks, 4 * threads)
+    return -(-tiles // blocks) * height
+
+
+def _finishing(
+    p: Program, layer: Layer, residual: View | None, rows: int, shape: tuple[int, int]
+) -> dict[str, Any]:
+    def per_channel(what: str, make: Callable[[], Any]) -> View:
+        """Matrices of a batch are groups that have the same channels."""
+        return packed(
+            p, layer, (what, shape), lambda: filled(np.resize(make(), shape), 1, p.isa.panel)
+        )
+
+    if not layer.input(SCALE):
+        return {"result": "sums", "finishing": None}
+    name, scale = layer.input(BIAS), layer.inputs[SCALE]
+    bias = per_channel("bias", lambda: p.value(name) if name else np.int32(0))
+    if grid := layer.attributes.get("result"):
+        factors = per_channel("factors", lambda: product_multipliers(layer, p.value(scale)))
+        bounds = (float(bound) for bound in grid.steps)
+        return {"result": "bytes", "finishing": [bias, factors, grid.zero_point, *bounds]}
+    factors = per_channel("factors", lambda: layer.attributes["weight_scale"])
+    scales, activation = p.view(scale), Activation.after(layer)
+    step = scales.strides[0] if scales.size > 1 else 0
+    offsets = p.offsets((scales.size, -(-rows // scales.size)), (step, 0))
+    parameters = float(activation.alpha), float(activation.beta)
+    return {
+        "result": "floats",
+        "finishing": [bias, factors, residual, *parameters, scales, offsets],
+    }
