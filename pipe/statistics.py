@@ -96,6 +96,8 @@ class _Row:
     """Settled sums of one layer on one backend."""
 
     index: int
+    rank: tuple[int, ...]
+    """Sorts a row that a later plan brought just after the one that ran before it."""
     workload: Workload
     count: int = 0
     measured: int = 0
@@ -193,6 +195,7 @@ class _NetworkTally:
         for plan_id in list(self._plans):
             self.settle(plan_id)
         p50_ns, p99_ns = (self._layers.quantile(q, len(self._rows)) for q in (0.5, 0.99))
+        rows = sorted(self._rows.values(), key=lambda row: row.rank)
         return NetworkStatistics(
             name=name,
             inferences=self._succeeded + self._failed,
@@ -202,16 +205,21 @@ class _NetworkTally:
             p99_ns=self._durations.quantile(0.99, 1)[0],
             # A device's rows may overlap the host's, and then add up to more than the whole.
             remainder_ns=_mean(max(self._remainder_ns, 0) * self._succeeded, self._fully_measured),
-            layers=tuple(map(_Row.summary, self._rows.values(), p50_ns, p99_ns)),
+            layers=tuple(row.summary(p50_ns[row.index], p99_ns[row.index]) for row in rows),
         )
 
     def _open(self, plan: Plan) -> _PlanTally:
         if len(self._plans) >= _OPEN_PLANS:
             self.settle(next(iter(self._plans)))
-        rows = [
-            self._rows.setdefault((w.layer.name, w.backend), _Row(len(self._rows), w))
-            for w in plan.workloads
-        ]
+        rows: list[_Row] = []
+        anchor: tuple[int, ...] = ()
+        for workload in plan.workloads:
+            key, index = (workload.layer.name, workload.backend), len(self._rows)
+            if key in self._rows:
+                anchor = self._rows[key].rank
+            else:
+                self._rows[key] = _Row(index, (*anchor, index), workload)
+            rows.append(self._rows[key])
         tally = self._plans[id(plan)] = _PlanTally(plan, rows)
         return tally
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...text import counted, duration
-from .changes import medians, window_edges
+from .changes import lows, window_edges
 from .findings import Cause, Finding
-from .samples import Floats
+from .samples import Floats, Row
 from .stretches import Stretch
 
 LEAST_RISE = 0.15
@@ -29,6 +29,14 @@ _PACE_BAND = 0.08
 _UNEVENNESS = 1.5
 """A change in the machine may move one layer by this many times more than it moves the rest."""
 _SPREADS = 3
+_ERRORS = 5
+_MEMORY_BOUND = 4
+"""FLOP a byte."""
+_SMALL_LOSS = 0.02
+_FICKLE_CAUTION = 3
+_DISPATCH_NS = 5_000
+"""The first row also holds the call from Python, which varies by this much in its own way."""
+_STEADY_SAMPLES = 30
 _SHORTEST_STALL_NS = 100_000
 _OFF_CPU_SHARE = 0.1
 
@@ -44,6 +52,8 @@ class Verdict:
     """With the machine's own change taken out."""
     common: float
     """The logarithm of the factor by which the usual row changed."""
+    off_cpu_ns: float
+    """The rise in an inference's time off the processor; NaN if unknown."""
     blamed: NDArray[np.bool_]
 
     def finding(self, column: int, how: str = "") -> Finding:
@@ -56,11 +66,10 @@ class Verdict:
             f"Beside it, the usual one of the other {counted(len(self.after.rows) - 1, 'layer')} "
             f"changed by {np.expm1(self.common):+.0%}, which has been allowed for.",
         ]
-        off_cpu_ns = _off_cpu_rise_ns(self.before, self.after)
-        if off_cpu_ns > delta_ns / 2:
-            evidence.append("The thread's CPU time did not rise with it: the layer is waiting.")
-        elif off_cpu_ns <= delta_ns / 2:  # neither holds if unknown
+        if self.off_cpu_ns < delta_ns / 2:
             evidence.append("The thread stayed on the CPU: the time went into computing.")
+        elif self.off_cpu_ns < 2 * delta_ns:  # any more is not this layer's doing
+            evidence.append("The thread's CPU time did not rise with it: the layer is waiting.")
         return Finding(
             Cause.LAYER_SLOWER,
             round(delta_ns),
@@ -83,6 +92,20 @@ def paces(shifts: Floats, panel: NDArray[np.intp]) -> Floats:
     return np.partition(shifts[..., panel], middle, axis=-1)[..., middle]
 
 
+def sensitivity(relative: Floats, pace: Floats) -> float:
+    """By how much more than the others a row moves when the machine's pace does.
+
+    It is read from the turns in the pace, of which a lasting change in the row spoils one at most.
+    """
+    edges = window_edges(len(pace))
+    turns, responses = np.diff(lows(pace, edges)), np.diff(lows(relative, edges))
+    marked = np.abs(turns) > _PACE_BAND / 2
+    if marked.sum() < 2:
+        return 0.0
+    slopes = np.append(responses[marked] / turns[marked], 0)
+    return float(np.clip(np.median(slopes), -1, _UNEVENNESS))
+
+
 def judge(before: Stretch, after: Stretch, caution: float = 1) -> Verdict:
     """Compare stretches that have the same rows."""
     on_cpu = [side[~_preempted(side)] for side in (before, after)]
@@ -102,22 +125,47 @@ def judge(before: Stretch, after: Stretch, caution: float = 1) -> Verdict:
 
     # Order statistics, so that up to a quarter of the witnesses may be guilty themselves.
     spread = np.sort(np.abs(excess[panel]))[(len(panel) - 1) * 3 // 4]
-    margin = LEAST_RISE * caution + _UNEVENNESS * abs(common)
-    blamed = excess > max(margin, _SPREADS * spread)
-    blamed &= delta_ns > max(LEAST_SHARE * before_ns.sum(), LEAST_NS)
+    loss = delta_ns / before_ns.sum()
+    fickle = _fickle(after.rows, panel) & (loss < _SMALL_LOSS)
+    least = LEAST_RISE * np.maximum(caution, _FICKLE_CAUTION * fickle)
+    blamed = excess > np.maximum(np.hypot(least, _UNEVENNESS * common), _SPREADS * spread)
+    blamed &= (loss > LEAST_SHARE * np.where(fickle, _FICKLE_CAUTION, 1)) & (delta_ns > LEAST_NS)
+    blamed[0] &= delta_ns[0] > _DISPATCH_NS
     blamed &= min(len(before), len(after)) >= _MIN_SAMPLES
-    if blamed.any():
-        low, high = (
-            np.quantile(medians((side - p[:, None])[mine], window_edges(mine.sum(), 8)), q, axis=0)
-            for side, p, mine, q in zip(shifts, pace, alike, (0.8, 0.2), strict=True)
-        )
-        blamed &= high - low > excess / 3
-        # A layer longer than a time slice is interrupted in every run, and a short one in few.
-        stalls = blamed & (delta_ns > _SHORTEST_STALL_NS)
-        stalls &= ~(_off_cpu_rise_ns(first, second) < delta_ns.sum(where=blamed) / 2)
-        if stalls.any() and _stalls_fall_anywhere(before, after, stalls):
-            blamed &= ~stalls
-    return Verdict(before, after, before_ns, delta_ns, common, blamed)
+    relative = [
+        (side - p[:, None])[mine] for side, p, mine in zip(shifts, pace, alike, strict=True)
+    ]
+    blamed[blamed] = _clear_of(relative[0][:, blamed], relative[1][:, blamed], excess[blamed])
+
+    off_cpu_ns = _off_cpu_rise_ns(first[alike[0]], second[alike[1]])
+    # A layer longer than a time slice is interrupted in every run, and a short one in few.
+    stalled = blamed & (delta_ns > _SHORTEST_STALL_NS)
+    stalled &= not off_cpu_ns < delta_ns.sum(where=blamed) / 2
+    if stalled.any() and _scheduler_may_explain(before, after, stalled):
+        blamed &= ~stalled
+    return Verdict(before, after, before_ns, delta_ns, common, off_cpu_ns, blamed)
+
+
+def _fickle(rows: tuple[Row, ...], panel: NDArray[np.intp]) -> NDArray[np.bool_]:
+    """Rows that wait on memory swing with other tenants' traffic, unlike witnesses that compute."""
+    on_memory = np.array([(row.flops or 0) < _MEMORY_BOUND * (row.bytes or 0) for row in rows])
+    return on_memory if on_memory[panel].mean() < 0.5 else np.zeros_like(on_memory)
+
+
+def _clear_of(old: Floats, new: Floats, excess: Floats) -> NDArray[np.bool_]:
+    """Whether each column is higher throughout, and by far more than chance would make it."""
+    if not len(excess):
+        return np.zeros(0, bool)
+    old_levels, new_levels = (lows(side, window_edges(len(side), 8)) for side in (old, new))
+    gap = np.quantile(new_levels, 0.15, axis=0) - np.quantile(old_levels, 0.85, axis=0)
+    # A median's standard error, judged by the lower half, which stalls leave alone.
+    errors = [
+        np.ptp(np.quantile(s, [0.1, 0.5], axis=0), axis=0) / len(s) ** 0.5 for s in (old, new)
+    ]
+    # Noise only adds time, and comes and goes. A slower layer has lost even its best runs.
+    floors = np.quantile(new, 0.1, axis=0) - np.quantile(old, 0.1, axis=0)
+    clear: NDArray[np.bool_] = (gap > excess / 3) & (floors > excess / 2)
+    return clear & (excess > _ERRORS * np.hypot(errors[0], errors[1]))
 
 
 def _enough(side: Stretch | Floats) -> int:
@@ -142,11 +190,21 @@ def _off_cpu_rise_ns(before: Stretch, after: Stretch) -> float:
     return float(np.median(known[1]) - np.median(known[0])) if all(map(len, known)) else np.nan
 
 
-def _stalls_fall_anywhere(before: Stretch, after: Stretch, suspects: NDArray[np.bool_]) -> bool:
-    """Whether the other rows, on average, lost time at a like rate. A scheduler spares none."""
+def _scheduler_may_explain(before: Stretch, after: Stretch, suspects: NDArray[np.bool_]) -> bool:
+    """Whether the suspects' loss could be stalls that happened to land on them."""
+    usual_ns = np.median(before.layer_ns, axis=0)
     old_ns, new_ns = before.layer_ns.mean(axis=0), after.layer_ns.mean(axis=0)
-    # Stalls that the others had before are no part of their usual time.
-    others_ns = np.median(before.layer_ns, axis=0)[~suspects].sum()
-    rate = new_ns[suspects].sum() / old_ns[suspects].sum() - 1
-    too_short_to_be_hit = others_ns * len(after) * rate < 200 * _SHORTEST_STALL_NS
-    return bool(too_short_to_be_hit or (new_ns - old_ns)[~suspects].sum() > others_ns * rate / 3)
+    later_ns = np.median(after.layer_ns, axis=0)
+    others_ns = usual_ns[~suspects].sum()
+    as_long = usual_ns > 0.7 * usual_ns[suspects].max()
+    if not (as_long & (later_ns - usual_ns < (later_ns - usual_ns)[suspects].min() / 3)).any():
+        # No row of their length was spared, so the short ones must tell, by their means.
+        rate = new_ns[suspects].sum() / usual_ns[suspects].sum() - 1
+        too_brief_to_tell = others_ns * len(after) * rate < 200 * _SHORTEST_STALL_NS
+        if too_brief_to_tell or (new_ns - old_ns)[~suspects].sum() > others_ns * rate / 3:
+            return True
+    # Time slices can keep step with inferences, and strike one place for a while, but they slip.
+    contended = new_ns[~suspects].sum() > 1.2 * others_ns
+    midway_ns = (usual_ns + later_ns) / 2
+    struck = (after.layer_ns > midway_ns)[:, suspects].all(axis=1)
+    return bool(contended and (len(struck) < _STEADY_SAMPLES or struck.mean() < 0.95))

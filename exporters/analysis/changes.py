@@ -27,6 +27,8 @@ _RAMP_GAIN = 0.6
 _BRIEF = 0.2
 """A side with less than this share of the windows may be a mere spell of noise."""
 _BRIEF_PENALTY = 2.5
+_MIN_SPELL = 40
+"""Samples in a rise that is over. Shorter ones are left to the slowest timelines."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,12 @@ def window_edges(samples: int, windows: int = WINDOWS) -> Column:
 def medians(values: Floats, edges: Column) -> Floats:
     """The median of each window, along the first axis."""
     return np.array([np.median(part, axis=0) for part in np.split(values, edges[1:-1])])
+
+
+def lows(values: Floats, edges: Column) -> Floats:
+    """A third of the way up each window: a level that holds even if half of it was stalled."""
+    parts = np.split(values, edges[1:-1])
+    return np.array([np.sort(part, axis=0)[(len(part) - 1) // 3] for part in parts])
 
 
 def sums(values: Floats | Column, edges: Column) -> Floats:
@@ -83,10 +91,14 @@ def sharpen(change: Change, values: Floats) -> int:
     """The onset of a step to the very sample, where single samples tell the two sides apart."""
     if change.gradual:
         return change.onset
-    middle = (np.median(values[change.before]) + np.median(values[change.after])) / 2
+    old, new = values[change.before], values[change.after]
+    if np.median(new) - np.median(old) > (new.mean() - old.mean()) / 2:
+        votes = np.sign(values - (np.median(old) + np.median(new)) / 2)
+    else:  # the rise lies in rare large values
+        votes = values - (old.mean() + new.mean()) / 2
     reach = 2 * len(values) // (len(window_edges(len(values))) - 1)
     first = max(change.onset - reach, 0)
-    votes = np.sign(values[first : min(change.onset + reach, change.after.stop)] - middle)
+    votes = votes[first : min(change.onset + reach, change.after.stop)]
     return first + int(np.argmin(np.cumsum(votes) - votes))
 
 
@@ -110,10 +122,12 @@ def _find(levels: Floats, edges: Column, least: float) -> Change | None:
     caution = min(max(_BRIEF * count / max(shorter, 1), 1), _BRIEF_PENALTY)
     caution = _BRIEF_PENALTY if end < count else caution
     rise = np.median(after) - np.median(before)
-    gap = np.quantile(after, 0.15) - np.quantile(before, 0.85)
+    gap = np.quantile(after, 0.1) - np.quantile(before, 0.9)
     if rise < least * caution or gap < rise / 3:
         return None
     at = edges.tolist()
+    if end < count and at[end] - at[start] < _MIN_SPELL:
+        return None
     return Change(
         before=slice(at[0], at[start_stop]),
         onset=at[start],
@@ -133,6 +147,12 @@ def _best_shape(levels: Floats) -> tuple[int, int, int]:
     errors = smooth @ smooth - np.maximum(templates @ smooth, 0) ** 2
     is_step = (shapes[:, 0] == shapes[:, 1]) & (shapes[:, 2] == len(levels))
     start, full, end = shapes[np.argmin(np.where(is_step, errors * _RAMP_GAIN, errors))].tolist()
+    # A step with a spell of noise beside it can pass for a ramp, but most of it comes at once.
+    step = int(shapes[np.argmin(np.where(is_step, errors, np.inf)), 0])
+    jump = smooth[step + 1] - smooth[step - 2]
+    rise = np.median(smooth[full - 1 :]) - np.median(smooth[: start + 1])
+    if full - start > 2 * _MIN_WINDOWS and jump > 0.6 * rise:
+        return step, step, end
     return start, full, end
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -51,22 +52,26 @@ class Comparison:
     def same_shape(self) -> bool:
         return _alike(self.before.samples.setup, self.after.samples.setup)
 
+    @property
+    def rebuilt(self) -> bool:
+        """Whether the model or the backends differ."""
+        return self.before.samples.setup.build != self.after.samples.setup.build
+
     def findings(self) -> list[Finding]:
         """What the layers and the model account for."""
         both = [(p.before, p.after) for p in self.pairs if p.before and p.after]
         stayed = [(a, b) for a, b in both if a.main.backend == b.main.backend]
-        moved = [(a, b) for a, b in both if a.main.backend != b.main.backend]
         growth = 1.0
         if stayed and not self.same_shape:
             growth = float(np.median([b.median_ns / a.median_ns for a, b in stayed]))
-        found = [f for a, b in moved if (f := _fallback(a, b, growth)).delta_ns > 0]
-        if self.same_shape and stayed:
-            found += self._slower(stayed)
-        if changed := self._model_changed(growth):
-            return [*found, changed]
-        if found and moved:
-            found = self._with_copies(found)
-        return found
+        moves = [_fallback(a, b, growth) for a, b in both if a.main.backend != b.main.backend]
+        moves = sorted((f for f in moves if f.delta_ns > 0), key=lambda f: -f.delta_ns)
+        slower = list(self._slower(stayed)) if self.same_shape and stayed else []
+        if moves:
+            beside = _neighbours(self.after.rows, {move.layer for move in moves})
+            moves[0] = self._with_tolls(moves[0], [f for f in slower if f.layer in beside])
+            slower = [f for f in slower if f.layer not in beside]
+        return [*moves, *slower, *filter(None, [self._model_changed(growth)])]
 
     def _slower(self, stayed: Sequence[tuple[Side, Side]]) -> Iterator[Finding]:
         old, new = (
@@ -92,20 +97,23 @@ class Comparison:
                 finding = replace(finding, evidence=(fact, *finding.evidence))
             yield finding
 
-    def _lone(self) -> tuple[list[Side], list[Side]]:
-        """What was added, and what removed."""
+    def _lone(self, copies: bool) -> tuple[list[Side], list[Side]]:
+        """What was added and what removed: of the model's own nodes, or else of the copies."""
         added = [p.after for p in self.pairs if p.after and not p.before]
-        return added, [p.before for p in self.pairs if p.before and not p.after]
+        removed = [p.before for p in self.pairs if p.before and not p.after]
+        return (
+            [side for side in added if _is_copy(side.main) == copies],
+            [side for side in removed if _is_copy(side.main) == copies],
+        )
 
     def _model_changed(self, growth: float) -> Finding | None:
         old, new = (side.samples.setup.weights_hash for side in (self.before, self.after))
-        added, removed = self._lone()
+        added, removed = self._lone(copies=False)
         facts = []
         if old and new and old != new:
             facts.append(f"the weights' hash went from {old[:12]} to {new[:12]}")
         for verb, sides in (("added", added), ("removed", removed)):
-            # A row with no source in a model that has sources is a copy between backends.
-            if names := [s.main.name for s in sides if s.main.sources or s.main.op is None]:
+            if names := [s.main.name for s in sides]:
                 facts.append(f"{counted(len(names), 'layer')} {verb} ({listed(names)})")
         if not facts:
             return None
@@ -118,19 +126,17 @@ class Comparison:
             (f"A median inference went from {duration(old_ns)} to {duration(new_ns)}.",),
         )
 
-    def _with_copies(self, found: list[Finding]) -> list[Finding]:
-        """Charge the copies that came with a change of backend to the costliest such change."""
-        added, removed = self._lone()
+    def _with_tolls(self, move: Finding, neighbours: list[Finding]) -> Finding:
+        """Charge a change of backend with what crossing between backends costs."""
+        added, removed = self._lone(copies=True)
         copies_ns = round(sum(s.median_ns for s in added) - sum(s.median_ns for s in removed))
-        moves = [f for f in found if f.cause == Cause.BACKEND_FALLBACK]
-        if copies_ns <= 0 or not moves:
-            return found
-        worst = max(moves, key=lambda f: f.delta_ns)
-        fact = f"Copies between backends add another {duration(copies_ns)}."
-        charged = replace(
-            worst, delta_ns=worst.delta_ns + copies_ns, evidence=(*worst.evidence, fact)
-        )
-        return [charged if f is worst else f for f in found]
+        tolls = {"copies between backends": copies_ns}
+        for neighbour in neighbours:
+            tolls[f"{neighbour.layer}, which now borders on another backend"] = neighbour.delta_ns
+        tolls = {where: ns for where, ns in tolls.items() if ns > 0}
+        facts = [f"Another {duration(ns)} goes into {where}." for where, ns in tolls.items()]
+        delta_ns = move.delta_ns + sum(tolls.values())
+        return replace(move, delta_ns=delta_ns, evidence=(*move.evidence, *facts))
 
 
 def compare(before: Samples, after: Samples) -> Comparison:
@@ -155,6 +161,17 @@ def _sides(stretch: Stretch, groups: Sequence[list[int]]) -> Iterator[Side | Non
         yield Side(rows, main, stretch.layer_ns[:, columns].sum(axis=1))
 
 
+def _is_copy(row: Row) -> bool:
+    """The runtime's own rows have an op but no source. Arm NN's rows have neither."""
+    return not row.sources and row.op is not None
+
+
+def _neighbours(rows: Sequence[Row], names: set[str | None]) -> set[str]:
+    """The layers that run just before or after those named."""
+    order = [row.name for row in rows if not _is_copy(row)]
+    return {name for pair in pairwise(order) if names.intersection(pair) for name in pair}
+
+
 def _alike(first: Setup, second: Setup) -> bool:
     """Whether the inputs have the same shapes. Two exports of a model may not list the same."""
     old, new = dict(first.input_shapes), dict(second.input_shapes)
@@ -168,9 +185,7 @@ def _fallback(before: Side, after: Side, growth: float) -> Finding:
     reason = next((f.reason for f in new.fallbacks if f.backend == old.backend), None)
     why = f"because {old.backend} declined it: {reason}" if reason else "with no reason on record"
     old_ns = before.median_ns * growth
-    evidence = [
-        f"Its median went from {duration(before.median_ns)} to {duration(after.median_ns)}."
-    ]
+    evidence = []
     if growth != 1:
         evidence.append(f"The new input shape would have made it {duration(old_ns)} in any case.")
     if not reason:
@@ -178,8 +193,8 @@ def _fallback(before: Side, after: Side, growth: float) -> Finding:
     return Finding(
         Cause.BACKEND_FALLBACK,
         round(after.median_ns - old_ns),
-        f"{new.name} moved from {old.backend} to {new.backend}, at a cost of "
-        f"{duration(after.median_ns - old_ns)} an inference, {why.rstrip('.')}.",
+        f"{new.name} moved from {old.backend} to {new.backend} and went from "
+        f"{duration(before.median_ns)} to {duration(after.median_ns)}, {why.rstrip('.')}.",
         tuple(evidence),
         new.name,
         new.backend,

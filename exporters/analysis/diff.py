@@ -18,6 +18,7 @@ _BLOCKS = 10
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
 """Student's t for 95%, from one degree of freedom up."""
 _FLOOR = 0.1
+_NOT_THE_MODELS = (Cause.CPU_CONTENTION, Cause.LOCK_WAIT)
 
 
 def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[str, Any]:
@@ -78,22 +79,36 @@ def _mix_grew(old: Samples, new: Samples) -> bool:
 def _network(comparison: Comparison, findings: list[Finding]) -> dict[str, Any]:
     old, new = comparison.before, comparison.after
     whole = _estimate(old.duration_ns, new.duration_ns)
-    # A gate must not fail for noise. It takes the larger of two sure figures: what is laid to
-    # a cause, and what holds even at the low end of the interval and for the fastest runs.
-    caused_ns = sum(f.delta_ns for f in findings if f.cause != Cause.CPU_CONTENTION)
-    floor_ns = np.quantile(new.duration_ns, _FLOOR) - np.quantile(old.duration_ns, _FLOOR)
-    overall_ns = min(floor_ns, (whole["interval_ns"] or [floor_ns])[0])
     layers = [_layer(pair) for pair in comparison.pairs]
     return {
         **whole,
-        "sure_slowdown": max(min(caused_ns, max(whole["delta_ns"], floor_ns)), overall_ns, 0)
-        / whole["before_ns"],
+        "sure_slowdown": _sure_loss_ns(comparison, findings, whole) / whole["before_ns"],
         "samples": [len(old), len(new)],
         "shapes": [side.samples.setup.shape_text for side in (old, new)],
         "added": [layer["name"] for layer in layers if layer["before_ns"] is None],
         "removed": [layer["name"] for layer in layers if layer["after_ns"] is None],
         "layers": sorted(layers, key=lambda layer: -layer["delta_ns"]),
     }
+
+
+def _sure_loss_ns(comparison: Comparison, findings: list[Finding], whole: dict[str, Any]) -> float:
+    """What a gate may act on: the loss that has a cause, or that shows by every measure."""
+    sides = comparison.before.samples, comparison.after.samples
+
+    def floor_rise_ns(column: str) -> float:
+        """Noise only adds time, so the fastest runs have the least of it."""
+        old, new = (side.column(column)[side.column(column) >= 0] for side in sides)
+        if not len(old) or not len(new):
+            return np.inf
+        return float(np.quantile(new, _FLOOR) - np.quantile(old, _FLOOR))
+
+    floor_ns = floor_rise_ns("duration_ns")
+    overall_ns = min(floor_ns, floor_rise_ns("cpu_ns"), *(whole["interval_ns"] or ()))
+    caused_ns = sum(f.delta_ns for f in findings if f.cause not in _NOT_THE_MODELS)
+    # Gains elsewhere may make up for a loss. A machine that merely ran faster does not.
+    if comparison.rebuilt:
+        caused_ns = min(caused_ns, max(whole["delta_ns"], floor_ns))
+    return float(max(caused_ns, overall_ns, 0))
 
 
 def _layer(pair: Pair) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from . import blame, circumstances
-from .changes import Change, find_rise, log_means, medians, ratios, sharpen, window_edges
+from .changes import Change, find_rise, log_means, lows, ratios, sharpen, window_edges
 from .comparison import compare
 from .findings import Cause, Finding
 from .history import NetworkHistory
@@ -112,15 +112,16 @@ def _slower_layers(stretch: Stretch) -> Iterator[Finding]:
         return
     usual_ns = early_medians(stretch.layer_ns)
     shifts = np.log(stretch.layer_ns / usual_ns)
-    relative = shifts - blame.paces(shifts, blame.witnesses(usual_ns))[:, None]
+    pace = blame.paces(shifts, blame.witnesses(usual_ns))
+    relative = shifts - pace[:, None]
 
-    levels = medians(relative, window_edges(len(stretch)))
+    levels = lows(relative, window_edges(len(stretch)))
     rises = np.sort(levels - np.minimum.accumulate(levels), axis=0)[-min(3, len(levels))]
     worth_ns = usual_ns * np.expm1(rises) * (rises > blame.LEAST_RISE)
     suspects = np.argsort(-worth_ns)[:_MAX_SUSPECTS]
     for column in suspects[worth_ns[suspects] > blame.LEAST_NS].tolist():
-        series = relative[:, column]
-        if change := find_rise(len(series), partial(medians, series), blame.LEAST_RISE):
+        series = relative[:, column] - pace * blame.sensitivity(relative[:, column], pace)
+        if change := find_rise(len(series), partial(lows, series), blame.LEAST_RISE):
             verdict = blame.judge(stretch[change.before], stretch[change.after], change.caution)
             if verdict.blamed[column]:
                 finding = verdict.finding(column, "gradually " * change.gradual)

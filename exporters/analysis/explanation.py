@@ -58,7 +58,7 @@ def describe(network: NetworkHistory, timelines: Iterable[Timeline]) -> Iterator
     for timeline in timelines:
         setup, process = timeline.setup, timeline.source.process
         if id(setup) not in norms:
-            peers = samples.having("setup", [i for i, s in samples.setups.items() if s == setup])
+            peers = samples.run_with(setup)
             norms[id(setup)] = _usual_ns(peers) if len(peers) else [None] * (len(setup.rows) + 1)
         *usual_ns, whole_ns = norms[id(setup)]
         times = timeline.layer_start_ns.tolist(), timeline.layer_ns.tolist(), usual_ns

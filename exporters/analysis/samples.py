@@ -121,6 +121,9 @@ class Samples:
         """Those whose column `name` holds one of `values`."""
         return self[np.isin(self.column(name), values)]
 
+    def run_with(self, setup: Setup) -> "Samples":
+        return self.having("setup", [i for i, known in self.setups.items() if known == setup])
+
     def setup_ids(self) -> list[int]:
         """The setups that occur, the commonest first."""
         ids, counts = np.unique(self.column("setup"), return_counts=True)

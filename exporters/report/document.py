@@ -12,6 +12,7 @@ from ..analysis.changes import sums, window_edges
 from ..analysis.explanation import describe, explanation
 from ..analysis.history import NetworkHistory, Snapshot
 from ..analysis.samples import Samples
+from ..analysis.timelines import Timeline
 
 MAX_SHAPES = 8
 MAX_TRENDS = 500
@@ -47,8 +48,6 @@ def _network(network: NetworkHistory, blamed: set[tuple[str, str]]) -> dict[str,
 
     steady = [t for t in network.timelines if not t.warm_up] or list(network.timelines)
     slowest = steady[: max(min(_TIMELINE_ROWS // max(len(ranking), 1), _MAX_TIMELINES), 1)]
-    timed = [t for t in steady if (t.layer_ns >= 0).any() and not t.error]
-    typical = sorted(timed, key=lambda t: abs(t.duration_ns - (statistics.p50_ns or 0)))[:1]
     processes = {source.process.runtime_id: source.process for source in samples.sources.values()}
     return {
         **whole,
@@ -60,9 +59,19 @@ def _network(network: NetworkHistory, blamed: set[tuple[str, str]]) -> dict[str,
         "latest_process": asdict(list(processes.values())[-1]),
         "windows": _windows(samples, charted),
         "shapes": _shapes(samples, charted),
-        "typical": next(describe(network, typical), None),
+        "typical": next(describe(network, _typical(steady, samples)), None),
         "slowest": list(describe(network, slowest)),
     }
+
+
+def _typical(timelines: Sequence[Timeline], samples: Samples) -> list[Timeline]:
+    """The one nearest to the median, if possible of the same setup as the slowest."""
+    timed = [t for t in timelines if (t.layer_ns >= 0).any() and not t.error]
+    alike = [t for t in timed[1:] if t.setup == timed[0].setup] or timed
+    if not alike or not len(peers := samples.run_with(alike[0].setup)):
+        return alike[-1:]
+    usual_ns = peers.median_ns()
+    return [min(alike, key=lambda t: abs(t.latency_ns - usual_ns))]
 
 
 def _with_rates(layer: dict[str, Any]) -> dict[str, Any]:

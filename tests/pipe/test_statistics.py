@@ -37,8 +37,8 @@ def test_plans_merge_by_layer_and_backend_however_many_there_are():
     (network,) = tally(*(batches.inferences(plan, 10) for plan in plans)).networks()
     assert [(row.name, row.backend, row.count, row.flops) for row in network.layers] == [
         ("a", "CpuAcc", 600, 2000),
-        ("b", "CpuRef", 200, 1000),
         ("b", "CpuAcc", 400, 1000),
+        ("b", "CpuRef", 200, 1000),
     ]
 
 

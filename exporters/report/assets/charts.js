@@ -77,6 +77,24 @@ function drawLatency(windows, times, onsets) {
   }, [onsetMarks]);
 }
 
+/** Names the bars that have room for it. */
+const barNames = {
+  id: "names",
+  afterDatasetsDraw(chart) {
+    const { ctx } = chart;
+    ctx.save();
+    Object.assign(ctx, { textAlign: "center", textBaseline: "middle" });
+    ctx.font = `11px ${Chart.defaults.font.family}`;
+    chart.getDatasetMeta(0).data.forEach((bar, i) => {
+      const { name, ink } = chart.data.datasets[0].data[i];
+      if (bar.width < 20 || ctx.measureText(printable(name)).width > bar.width - 8) return;
+      ctx.fillStyle = colour(ink === "pale" ? "ink" : "card");
+      ctx.fillText(printable(name), (bar.x + bar.base) / 2, bar.y);
+    });
+    ctx.restore();
+  },
+};
+
 /** `timelines` maps a caption to an inference. Each layer is a floating bar. */
 function drawTimelines(timelines) {
   const bars = Object.entries(timelines).flatMap(([y, inference]) => {
@@ -94,7 +112,11 @@ function drawTimelines(timelines) {
   const inks = Object.fromEntries(["amber", "red", "pale", "blue"].map((ink) => [ink, colour(ink)]));
   const label = ({ raw: { x, usual_ns } }) =>
     duration(x[1] - x[0]) + (usual_ns === null ? "" : `, usually ${duration(usual_ns)}`);
-  const dataset = { data: bars, backgroundColor: bars.map((bar) => inks[bar.ink]), grouped: false };
+  const dataset = {
+    data: bars, grouped: false, backgroundColor: bars.map((bar) => inks[bar.ink]),
+    borderColor: colour("card"), borderSkipped: false,
+    borderWidth: bars.map((bar) => (bar.ink === "red" ? { left: 1 } : 0)),
+  };
   draw("timelines", "bar", { labels: Object.keys(timelines), datasets: [dataset] }, {
     indexAxis: "y",
     scales: {
@@ -108,7 +130,7 @@ function drawTimelines(timelines) {
       legend: { display: false },
       tooltip: { displayColors: false, callbacks: { title: ([at]) => printable(at.raw.name), label } },
     },
-  });
+  }, [barNames]);
 }
 
 /** `layers` all have rates. A capture does not know the hardware's peaks, so the roof is theirs. */
@@ -120,7 +142,7 @@ function drawRoofline(layers) {
   const right = highest(points.map((point) => point.x)) * 2;
   const roof = [left, peak / bandwidth, right].map((x) => ({ x, y: Math.min(peak, x * bandwidth) }));
   const inks = ["blue", "amber", "violet", "green"];
-  const datasets = [...new Set(layers.map((layer) => layer.backend))].map((backend, i) => {
+  const datasets = [...new Set(layers.map((layer) => layer.backend))].sort().map((backend, i) => {
     const mine = points.filter((point) => point.layer.backend === backend);
     const sizes = mine.map((point) => 3 + 12 * Math.sqrt(point.layer.share));
     const ink = inks[i % inks.length];

@@ -34,7 +34,7 @@ const moment = (unixNs) =>
   new Date(unixNs / 1e6).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "long" });
 
 /** For axes, where "2.00 ms" says no more than "2 ms". */
-const trimmed = (text) => text.replace(/\.0+ /, " ").replace(/(\.\d*[1-9])0+ /, "$1 ");
+const trimmed = (text) => text.replace(/^0 .*/, "0").replace(/\.0+ /, " ").replace(/(\.\d*[1-9])0+ /, "$1 ");
 
 const layerKey = (layer) => JSON.stringify([layer.name, layer.backend]);
 const highest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);

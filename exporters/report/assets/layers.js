@@ -45,14 +45,13 @@ function backendCell({ backend, fallbacks }) {
   return element("span", { className: title ? "declined" : "", title }, backend);
 }
 
-/** Every sparkline spans at least a factor of two, so that noise looks as small as it is. */
+/** From zero up, so that noise looks as small as it is. */
 function sparkline(values) {
   const top = highest(values) || 1;
-  const bottom = Math.min(top / 2, ...values.filter((value) => value !== null));
   const steps = values.map((value, i) => {
     if (value === null) return "";
     const x = (110 * i) / Math.max(values.length - 1, 1);
-    return `${(values[i - 1] ?? null) === null ? "M" : "L"}${x} ${18 - (16 * (value - bottom)) / (top - bottom)}`;
+    return `${(values[i - 1] ?? null) === null ? "M" : "L"}${x} ${19 - (18 * value) / top}`;
   });
   const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
   path.setAttribute("d", steps.join(""));

@@ -121,6 +121,7 @@ function renderTimelines({ typical, slowest }) {
     slow.cpu_ns === null ? "." : `. It had ${duration(slow.cpu_ns)} of CPU time.`,
     slow.error === null ? "" : ` It failed with ${slow.error}.`,
     slow.layers.length ? "" : " Its layers were not timed.",
+    " Red marks a layer that ran well over its usual time.",
     ` Trace ${slow.trace_id}.`,
   ].join(""));
 }
