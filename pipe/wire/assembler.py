@@ -152,19 +152,24 @@ class Assembler:
         return self._structure.plan_run(run.network, workloads)
 
     def _give_up(self, last: bool) -> int:
-        """A thread's packets keep their order, so once it ends a later inference, all has come.
-
-        Until then an END proves nothing: Arm NN's asynchronous call sends it before the work.
-        """
         excess = len(self._runs) - MAX_UNFINISHED // 2
         hopeless = [
             guid
             for index, (guid, run) in enumerate(self._runs.items())
-            if last or index < excess or guid < self._latest.get(run.thread, guid)
+            if last or index < excess or self._is_overtaken(guid, run)
         ]
         for guid in hopeless:
             del self._runs[guid]
         return len(hopeless)
+
+    def _is_overtaken(self, guid: int, run: _Run) -> bool:
+        """A thread's packets keep their order, so once it ends a later inference, all has come.
+
+        Until then an END proves nothing: Arm NN's asynchronous call sends it before the work.
+        """
+        if isinstance(self._structure, OwnStructure):
+            return run.end_ns != UNKNOWN
+        return guid < self._latest.get(run.thread, guid)
 
 
 def _in_order(rows: Column) -> Column:

@@ -23,7 +23,7 @@ class Encoder:
         self._process = process
         self._guids = itertools.count(FIRST_LINK_GUID)
         self._structure = StructureWriter(MessageWriter(self._guids), process.pid)
-        self._timings = TimingWriter(self._guids)
+        self._timings = TimingWriter()
         self._compact: compact.CompactWriter | None = None
 
     def metadata(self) -> bytes:

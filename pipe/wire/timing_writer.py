@@ -43,8 +43,7 @@ class _Template:
 
 
 class TimingWriter:
-    def __init__(self, guids: Iterator[int]) -> None:
-        self._guids = guids
+    def __init__(self) -> None:
         self._templates: dict[int, _Template] = {}
         self._serial, self._era = FIRST_SERIAL, 0
 
@@ -70,15 +69,18 @@ class TimingWriter:
                 for index in range(start, stop):
                     yield self._whole_only(block, index, messages)
 
-    def _timed(self, block: Inferences, chosen: slice) -> Piece:
-        count = chosen.stop - chosen.start
+    def _take_serials(self, count: int) -> int:
         if self._serial + count > END_SERIAL:
             self._serial, self._era = FIRST_SERIAL, (self._era + 1) % 256
             self._templates.clear()
+        self._serial += count
+        return self._serial - count
+
+    def _timed(self, block: Inferences, chosen: slice) -> Piece:
+        first = self._take_serials(count := chosen.stop - chosen.start)
         if (template := self._templates.get(block.plan.guid)) is None:
             template = self._templates[block.plan.guid] = _template(block.plan, self._era)
-        serials = np.arange(self._serial, self._serial + count, dtype=np.uint32)
-        self._serial += count
+        serials = np.arange(first, first + count, dtype=np.uint32)
         out = serials[:, None] * template.is_serial
         out += template.words
         times: Column = np.empty((count, len(template.times)), np.int64)
@@ -92,7 +94,7 @@ class TimingWriter:
 
     def _whole_only(self, block: Inferences, index: int, out: MessageWriter) -> Piece:
         """With no executions to show which plan ran, a label says so."""
-        guid, thread = next(self._guids), int(block.thread_id[index])
+        guid, thread = self._take_serials(1) << 32 | self._era << 24, int(block.thread_id[index])
         _open_inference(out, guid, block.plan, int(block.start_ns[index]), thread)
         out.tag(guid, "plan", block.plan.guid)
         out.tag(guid, "error", block.errors.get(index))

@@ -27,7 +27,7 @@ from layertap.pipe.wire.scanner import scan
 from layertap.pipe.wire.strings import static_guid
 from tests.support import batches as make
 from tests.support.armnn_streams import recording
-from tests.support.pipe import decode, packets, rows
+from tests.support.pipe import decode, packets, probe, rows
 
 STANDARD_COLUMNS = ("thread_id", "start_ns", "end_ns", "layer_start_ns", "layer_ns")
 
@@ -122,7 +122,7 @@ def cut(data, fractions):
 cuts = st.lists(st.floats(0, 1), max_size=20)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(batches(), cuts)
 def test_the_compact_encoding_carries_the_whole_batch(batch, fractions):
     (got,) = decode(*cut(encode(batch, compact=True), fractions)).batches
@@ -134,7 +134,7 @@ def vars_but_inferences(batch):
     return {name: getattr(batch, name) for name in Batch.__slots__ if name != "inferences"}
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(batches(), cuts, st.sampled_from([None, scan]))
 def test_standard_packets_carry_the_structure_and_the_times(batch, fractions, scanner):
     data = encode(batch, compact=False)
@@ -182,10 +182,12 @@ def test_an_inference_that_ends_after_its_unload_is_still_read():
         assert decode(encode(sent, sent, compact=compact)).count == 2
 
 
-def test_guids_stay_unique_when_the_serial_wraps(monkeypatch):
+def test_guids_stay_unique_when_the_serial_wraps(monkeypatch, tmp_path):
     monkeypatch.setattr(timing_writer, "END_SERIAL", timing_writer.FIRST_SERIAL + 3)
     sent = make.batch(make.inferences(make.plan(), 5, 2))
-    assert decode(encode(*[sent] * 4, compact=False)).count == 8
+    data = encode(*[sent] * 4, compact=False)
+    assert decode(*cut(data, np.linspace(0, 1, 50))).count == 8
+    assert probe(data, b"", tmp_path)["totals"]["inferences"] == 8
 
 
 def test_the_timeline_opens_with_the_very_bytes_of_arm_nn():

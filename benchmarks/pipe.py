@@ -1,0 +1,157 @@
+"""What telemetry costs at each step: recording, encoding, decoding, reading, and a live collector.
+
+python -m benchmarks.pipe [record] [codec] [capture] [collector]
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from layertap.pipe import ProfilingOptions, ProfilingService, Stages, read_capture
+from layertap.pipe.capture import CaptureFile
+from layertap.pipe.wire import scanner
+from layertap.pipe.wire.decoder import Decoder
+from layertap.pipe.wire.encoder import Encoder
+from layertap.runtime import Graph, InferenceSession
+from tests.support import batches as make
+
+from .timing import interleaved, machine
+
+
+class Discard:
+    def write(self, batch):
+        pass
+
+    def close(self):
+        pass
+
+
+def sample_batch(layers, count):
+    plan = make.plan([f"layer{index}" for index in range(layers)])
+    layer_ns = np.random.default_rng(0).integers(100, 500_000, (count, layers))
+    return make.batch(make.inferences(plan, layer_ns), announce=False)
+
+
+def record():
+    """`begin` and `commit` for 100 rows, and the background threads' share of each inference."""
+    with ProfilingService(ProfilingOptions(sinks=[Discard()])) as service:
+        recorder = service.recorder(Stages(service, "net", list(map(str, range(100)))).plan)
+        own, background = [], []
+        for _ in range(200):
+            before, start = time.process_time(), time.thread_time()
+            for _ in range(1000):
+                recorder.begin()
+                recorder.commit()
+            own.append(time.thread_time() - start)
+            service.flush()
+            background.append(time.process_time() - before - (time.thread_time() - start))
+    print(f"begin + commit     {np.median(own) * 1e3:5.2f} us an inference")
+    print(f"pump and one sink  {np.median(background) * 1e3:5.2f} us an inference")
+
+
+def codec():
+    """Millions of layer executions a second, on one core."""
+    for layers in (10, 100, 2000):
+        batch = sample_batch(layers, 100_000 // layers)
+        for compact in (False, True):
+            rates, size = _codec_rates(batch, compact)
+            print(
+                f"{layers:4} layers, {'compact' if compact else 'standard':8}"
+                f"  encode {0.1 / rates['encode']:5.1f} M/s  decode {0.1 / rates['decode']:5.1f} M/s"
+                f"  {size / 100_000:5.1f} bytes a layer"
+            )
+
+
+def _codec_rates(batch, compact):
+    encoder, decoder = Encoder(batch.process), Decoder()
+    decoder.scanner = scanner.scan
+    opening = encoder.metadata() + (encoder.use_compact() if compact else b"")
+    opening += encoder.start_timeline() + b"".join(each.data for each in encoder.encode(batch))
+    list(decoder.feed(opening))
+    data = b"".join(piece.data for piece in encoder.encode(batch))
+    reads = [data[at : at + (256 << 10)] for at in range(0, len(data), 256 << 10)]
+
+    def encode():
+        assert sum(len(piece.data) for piece in encoder.encode(batch)) == len(data)
+
+    def decode():
+        count = sum(got.inference_count for read in reads for got in decoder.feed(read))
+        assert count == batch.inference_count
+
+    return interleaved({"encode": encode, "decode": decode}, seconds=0.6), len(data)
+
+
+def capture():
+    """10 million layer executions, in batches of a fifth of a second of a 0.3 ms model."""
+    batch = sample_batch(100, 625)
+    with tempfile.TemporaryDirectory() as folder:
+        file = CaptureFile(Path(folder, "run.ltap"))
+        for _ in range(160):
+            file.write(batch)
+        file.close()
+        start = time.perf_counter()
+        cells = sum(b.layer_ns.size for got in read_capture(file.path) for b in got.inferences)
+        seconds, size = time.perf_counter() - start, file.path.stat().st_size
+    print(f"read {cells:,} layer executions ({size / 1e6:.0f} MB) in {seconds:.2f} s")
+
+
+def small_model():
+    """Convolutions that take about 0.3 ms on one core."""
+
+    random, graph = np.random.default_rng(0), Graph("small")
+    last = graph.add_input("input", (1, 16, 24, 24), np.float32)
+    for index in range(12):
+        weights = random.normal(0, 0.1, (16, 16, 3, 3)).astype(np.float32)
+        last = graph.add_layer("Conv", last, weights, name=f"conv{index}", pads=[1] * 4)
+    graph.add_output(last)
+    return graph
+
+
+def collector(turns=8, turn_seconds=1.0):
+    """One session, in turns: with no collector, and with `layertap collect` connected.
+
+    A turn spans several rounds of the pump. The collector is a process on another core.
+    """
+
+    feed, times = {"input": np.ones((1, 16, 24, 24), np.float32)}, {"alone": [], "connected": []}
+    cores = sorted(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as folder:
+        address = f"{folder}/socket"
+        command = [sys.executable, "-m", "layertap", "collect", "--listen", address]
+        with subprocess.Popen([*command, "--http", "127.0.0.1:0"], stderr=subprocess.DEVNULL) as it:
+            try:
+                os.sched_setaffinity(it.pid, cores[-1:])
+                for _ in range(turns):
+                    for name, target in (("alone", ()), ("connected", address)):
+                        options = ProfilingOptions(address=target)
+                        with InferenceSession(small_model(), threads=1, profiling=options) as run:
+                            assert not target or run.runtime.profiling_service.wait_for_profiler(30)
+                            times[name].append(_call_times(run, feed, turn_seconds))
+            finally:
+                it.terminate()
+    for percentile in (50, 99):
+        alone, connected = ([np.percentile(t, percentile) for t in times[name]] for name in times)
+        ratio = np.median(np.divide(connected, alone))
+        print(f"p{percentile}: {np.median(alone) / 1e3:.0f} us alone, {ratio:.3f}x connected")
+
+
+def _call_times(session, feed, seconds):
+    for _ in range(100):
+        session.run(None, feed)
+    marks = [time.perf_counter_ns()]
+    while marks[-1] - marks[0] < seconds * 1e9:
+        session.run(None, feed)
+        marks.append(time.perf_counter_ns())
+    return np.diff(marks)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (record, codec, capture, collector)}
+    print(machine())
+    for name in sys.argv[1:] or parts:
+        parts[name]()
