@@ -31,7 +31,7 @@ def _pool(layer: Layer, inputs: list[Tensor], output: Tensor) -> int:
 
 
 def _gemm(layer: Layer, inputs: list[Tensor], output: Tensor) -> int:
-    return 2 * output.size * inputs[0].dims[0 if layer.attributes.get("transA") else 1]
+    return 2 * output.size * inputs[1].dims[1 if layer.attributes.get("transB") else 0]
 
 
 def _projections(layer: Layer, inputs: list[Tensor], output: Tensor) -> int:

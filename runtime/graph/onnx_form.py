@@ -73,10 +73,13 @@ def plain_layers(layers: Iterable[Layer]) -> list[Layer]:
     ]
 
 
+def versions_of(layers: Iterable[Layer]) -> dict[str, int]:
+    """The operator set of each domain that the layers, or their subgraphs, may use."""
+    return {"": OPSET, "ai.onnx.ml": 3} | {layer.domain: layer.version for layer in layers}
+
+
 def opsets_of(layers: Iterable[Layer]) -> list[onnx.OperatorSetIdProto]:
-    """The operator sets that the layers use."""
-    versions = {"": OPSET, "ai.onnx.ml": 3} | {layer.domain: layer.version for layer in layers}
-    return [helper.make_opsetid(domain, version) for domain, version in versions.items()]
+    return [helper.make_opsetid(*entry) for entry in versions_of(layers).items()]
 
 
 def model_of(

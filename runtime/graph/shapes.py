@@ -105,9 +105,11 @@ def _matmul(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] 
 
 
 def _gemm(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
+    if len(shapes[0]) != 2:  # allowed from opset 29 on
+        return None
     a = shapes[0][::-1] if layer.attributes.get("transA") else shapes[0]
     b = shapes[1][::-1] if layer.attributes.get("transB") else shapes[1]
-    if len(a) != 2 or len(b) != 2 or a[1] != b[0]:
+    if len(b) != 2 or a[1] != b[0]:
         raise ValueError(f"{a} and {b} cannot be multiplied as matrices")
     if np.broadcast_shapes((a[0], b[1]), *shapes[2:]) != (a[0], b[1]):
         raise ValueError(f"a bias of {shapes[2]} does not suit a product of {(a[0], b[1])}")

@@ -17,8 +17,8 @@ def fold_batch_norms(editor: Editor) -> None:
         weights, bias = editor.constant(layer.inputs[1]), editor.constant(layer.input(2))
         if weights is None or weights.dtype != np.float32 or (layer.input(2) and bias is None):
             continue
-        axis = _output_axis(layer)
-        if axis is None or weights.ndim < 2:
+        axis, rank = _output_axis(layer), editor.tensors[layer.outputs[0]].rank
+        if axis is None or weights.ndim < 2 or rank not in (None, weights.ndim):
             continue
         channels = weights.shape[axis]
         if bias is not None and bias.shape != (channels,):

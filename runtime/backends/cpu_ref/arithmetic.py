@@ -58,7 +58,7 @@ def _gemm(layer: Layer) -> Workload:
     get = layer.attributes.get
 
     def run(a: Array, b: Array, c: Array | None = None) -> Array:
-        product = (a.T if get("transA") else a) @ (b.T if get("transB") else b)
+        product = (a.mT if get("transA") and a.ndim > 1 else a) @ (b.T if get("transB") else b)
         product = product if get("alpha", 1) == 1 else product * get("alpha")
         if c is not None and get("beta", 1):
             product = product + c * get("beta", 1)
@@ -122,7 +122,7 @@ def _lrn(layer: Layer) -> Workload:
 
     def run(x: Array) -> Array:
         widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
-        squares = np.pad(x * x, widths)
+        squares = np.pad(np.square(_widened(x)), widths)
         total = sum(squares[:, i : i + x.shape[1]] for i in range(size))
         divisor = (get("bias", 1.0) + get("alpha", 1e-4) / size * total) ** get("beta", 0.75)
         return np.asarray(x / divisor, x.dtype)

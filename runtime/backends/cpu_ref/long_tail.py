@@ -14,8 +14,9 @@ def lacks(layer: Layer) -> str | None:
     """Why the evaluator cannot run the layer; None if it can."""
     if not _implemented(layer.domain, layer.op, layer.version):
         return "no such operator" if layer.domain == "" else f"no operators of {layer.domain!r}"
+    versions = onnx_form.versions_of([layer])
     for node in _inner_nodes(layer.attributes.values()):
-        if not _implemented(node.domain, node.op_type, 3 if node.domain else layer.version):
+        if not _implemented(node.domain, node.op_type, versions.get(node.domain, 1)):
             return f"its subgraph uses {node.op_type}, which is unknown"
     return None
 
@@ -47,6 +48,8 @@ def workload(layer: Layer, tensors: Tensors) -> Workload:
     """The layer as a model of one node."""
     from onnx.reference import ReferenceEvaluator
 
+    from .control_flow import Loop, Scan
+
     operands = (*layer.inputs, *layer.captures)
     # Some operators are functions whose bodies depend on their inputs' types.
     types = {name: tensors[name] for name in layer.reads}
@@ -54,7 +57,7 @@ def workload(layer: Layer, tensors: Tensors) -> Workload:
     # The evaluator would store an output that is left out under the name of a missing input.
     outputs = tuple(name or f"unused output {slot}" for slot, name in enumerate(layer.outputs))
     model = onnx_form.model_of([layer.clone(outputs=outputs)], types, outputs, types)
-    evaluator = ReferenceEvaluator(model)
+    evaluator = ReferenceEvaluator(model, new_ops=[Loop, Scan])
 
     def run(*inputs: Any) -> tuple[Any, ...]:
         feeds = {name: value for name, value in zip(operands, inputs, strict=True) if name}

@@ -37,13 +37,13 @@ def _pad(layer: Layer) -> Workload:
     def run(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None) -> Array:
         widths = operands.widths_of(x.ndim, _listed(pads), _listed(axes))
         grown = [(max(0, before), max(0, after)) for before, after in widths]
-        x = x[tuple(slice(max(0, -before), min(0, after) or None) for before, after in widths)]
+        kept = tuple(slice(max(0, -before), min(0, after) or None) for before, after in widths)
         if not x.ndim:
             return x
         if mode != "constant":
-            return np.asarray(np.pad(x, grown, mode))
+            return np.asarray(np.pad(x[kept], grown, mode))
         fill = 0 if value is None or not value.size else value.reshape(())
-        return np.pad(x, grown, constant_values=fill)
+        return np.pad(x, grown, constant_values=fill)[kept]
 
     return run
 
