@@ -25,7 +25,7 @@ class DeviceSpec:
         self._made: dict[str, Backend] = {}
         self._absences: dict[Backend, str | None] = {}
         self._added: Callable[[int], None] = lambda count: None
-        self._removed = self._added
+        self._removed: Callable[[int], None] = lambda count: None
         self.add_supported_backends(options.dynamic_backends)
         folder = options.dynamic_backends_path
         for found in registry.discover(None if folder is None else Path(folder)):

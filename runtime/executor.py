@@ -28,6 +28,11 @@ class Executor:
         self._sample_every = max(step.stage.sample_every for step in plan.steps)
         self._count = 0
 
+    @classmethod
+    def unrecorded(cls, plan: ExecutionPlan) -> "Executor":
+        """One with stamps of its own."""
+        return cls(plan, np.zeros(plan.row_count + 1, np.int64))
+
     def walk(self, values: list[Any], timed: bool) -> list[Any]:
         """From inputs that are all on the host, to new outputs."""
         for step, runner in self._steps:
@@ -49,8 +54,8 @@ class Executor:
         for step, runner in self._steps:
             inputs = [values[slot] for slot in step.takes]
             for i, value in enumerate(inputs):
-                if (device := owner(value)) not in (None, step.backend):
-                    inputs[i] = device.to_host(value)  # type: ignore[union-attr]
+                if (device := owner(value)) and device is not step.backend:
+                    inputs[i] = device.to_host(value)
             destinations = [by_slot.get(slot) for slot in step.gives]
             for name, array in zip(step.segment.outputs, destinations, strict=True):
                 if array is not None and owner(array) not in (None, step.backend):

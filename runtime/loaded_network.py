@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import ModelError, NetworkError
 from ..pipe import ProfilingService
 from ..pipe.fork import restart_after_fork
+from .executor import Executor
 from .imported_buffers import ImportedBuffers
 from .options import MemorySource, NetworkProperties
 from .passes import OptimizedNetwork
@@ -17,14 +18,15 @@ from .passes.assignment import Preference
 from .plan import Step
 from .plan_cache import PlanCache
 from .profiler import Profiler
-from .signature import Binding, Signature
+from .signature import Signature
 from .structure import Structure
 from .working_memory import WorkingMemHandle
 
 DebugCallback = Callable[[int, int, Any], None]
 """Takes a layer's GUID, an output slot, and that output as a read-only array."""
 
-Arrays = Mapping[Binding, Any]
+Arrays = Mapping[Any, Any]
+"""By name or by binding id."""
 
 
 class LoadedNetwork:
@@ -64,8 +66,8 @@ class LoadedNetwork:
             return
         shapes = tuple(tuple(n if isinstance(n, int) else 1 for n in x or ()) for x in declared)
         with suppress(*(() if list(shapes) == declared else (ModelError,))):
-            self.plans.prepare(shapes)
-            self.default_handle._bind(self, shapes)
+            plan = self.plans.prepare(shapes).plan
+            Executor.unrecorded(plan)  # working memory that cannot be had fails the load
 
     def create_handle(self) -> WorkingMemHandle:
         handle = WorkingMemHandle(self)
@@ -98,15 +100,16 @@ class LoadedNetwork:
 
     def show(self, step: Step, results: Sequence[Any]) -> None:
         """Give the debug callback what a stage of one layer has made."""
-        callback = self.debug_callback
-        for layer in step.segment.layers if callback else ():
+        if (callback := self.debug_callback) is None:
+            return
+        for layer in step.segment.layers:
             for name, value in zip(step.segment.outputs, results, strict=True):
                 if device := self.signature.owner(value):
                     value = device.to_host(value)
                 if isinstance(value, np.ndarray):
                     value = value.view()
                     value.flags.writeable = False
-                callback(self.structure.layer(layer).guid, layer.outputs.index(name), value)  # type: ignore[misc]
+                callback(self.structure.layer(layer).guid, layer.outputs.index(name), value)
 
     def refuse_from_callback(self) -> None:
         """An unload from inside a debug callback would wait for itself."""

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -148,7 +149,9 @@ class ProfilerFeed:
 
 def _rows(runs: Inferences, chosen: np.typing.NDArray[np.bool_]) -> Inferences:
     columns = {x.name: getattr(runs, x.name) for x in fields(runs)}
-    kept = {name: x[chosen] for name, x in columns.items() if isinstance(x, np.ndarray)}
+    kept: dict[str, Any] = {
+        name: x[chosen] for name, x in columns.items() if isinstance(x, np.ndarray)
+    }
     places = np.cumsum(chosen) - 1
     errors = {int(places[row]): error for row, error in runs.errors.items() if chosen[row]}
     return replace(runs, errors=errors, **kept)

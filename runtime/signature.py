@@ -66,14 +66,14 @@ class Signature:
         for position, info in enumerate(self.inputs):
             if position not in given and info.type != "optional_type":
                 raise InputError(f"input {info.name!r} is missing")
-            value = given.get(position)
+            value: Any = given.get(position)
             if self.owner(value) is not None:
-                _require_type("input", info, value.dtype)  # type: ignore[union-attr]
+                _require_type("input", info, value.dtype)
             elif info.dtype is not None:
                 value = _converted(info, value, info.dtype)
             values.append(value)
         pairs = zip(self.inputs, values, strict=True)
-        return values, tuple(None if x.dtype is None else tuple(v.shape) for x, v in pairs)  # type: ignore[union-attr]
+        return values, tuple(None if x.dtype is None else tuple(v.shape) for x, v in pairs)
 
     def owner(self, value: object) -> Backend | None:
         """The backend on whose device an array lies; None for anything on the host."""
@@ -136,4 +136,4 @@ def _converted(info: TensorInfo, value: Any, dtype: np.dtype[Any]) -> NDArray[An
     elif kinds not in ("ff", "UO", "cc") and not (plain and (kinds == "if" or not array.size)):
         _require_type("input", info, array.dtype)
     with np.errstate(over="ignore"):
-        return np.require(array, dtype, "CA")
+        return np.require(array, dtype, ["C", "A"])

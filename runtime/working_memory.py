@@ -108,6 +108,7 @@ class WorkingMemHandle:
         elif profiler._enabled:
             results = executor.record(walk, values, bound.recorder, wait_ns, timed)
         else:
+            bound.recorder.count_only()
             results = walk(values, False)
         for hook in network.after_enqueue:
             hook(network.id)
@@ -129,8 +130,7 @@ class WorkingMemHandle:
         self, network: "LoadedNetwork", bound: _Bound, into: Mapping[int, Any], values: list[Any]
     ) -> Callable[[list[Any], bool], list[Any]]:
         if bound.debugger is None:
-            plan = network.plans.for_debugging(bound.prepared)
-            bound.debugger = Executor(plan, np.zeros(plan.row_count + 1, np.int64))
+            bound.debugger = Executor.unrecorded(network.plans.for_debugging(bound.prepared))
         return _careful_walk(network, bound.debugger, into, values, partial(self._show, network))
 
     def _show(self, network: "LoadedNetwork", step: Step, results: Sequence[Any]) -> None:
@@ -149,7 +149,9 @@ def _careful_walk(
     observe: Callable[[Step, Sequence[Any]], None] | None,
 ) -> Callable[[list[Any], bool], list[Any]]:
     """A walk into the caller's arrays. One that a kernel cannot write to is filled afterwards."""
-    signature, direct, later = network.signature, {}, {}
+    signature = network.signature
+    direct: dict[int, Any] = {}
+    later: dict[int, Any] = {}
     on_host = [x for x in (*inputs, *into.values()) if isinstance(x, np.ndarray)]
     for position, array in into.items():
         planned = executor.plan.tensors[signature.output_names[position]]

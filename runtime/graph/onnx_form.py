@@ -27,7 +27,7 @@ def node_of(layer: Layer) -> onnx.NodeProto:
     schema = schema_of(layer) if layer.attributes else None
     declared = schema.attributes if schema else {}
     for name, value in layer.attributes.items():
-        kind: Any = int(declared[name].type) if name in declared else None
+        kind: Any = declared[name].type.value if name in declared else None
         if isinstance(value, np.ndarray):
             value = numpy_helper.from_array(value)
         elif kind == onnx.AttributeProto.FLOAT:

@@ -7,10 +7,12 @@ import numpy as np
 
 from ..graph import Layer
 from .editor import Editor, is_op
-from .patterns import Pattern, matches
+from .patterns import Match, Pattern, matches
 
 _WEIGHTS: Pattern = ("Softmax", "scores")
-_ATTENTION: Pattern = ("MatMul", [("Where", ("IsNaN", _WEIGHTS), 0.0, _WEIGHTS), _WEIGHTS], "v")
+_BLIND: Pattern = [("IsNaN", _WEIGHTS), ("Equal", ("ReduceMax", "mask", -1.0), -math.inf)]
+"""Two tests for a row that is masked throughout."""
+_ATTENTION: Pattern = ("MatMul", [("Where", _BLIND, 0.0, _WEIGHTS), _WEIGHTS], "v")
 
 _SWAMPS = -1e30
 """Adding a score to a float32 below this leaves it as it is: such a fill is an additive mask."""
@@ -38,6 +40,8 @@ def recognise_attention(editor: Editor) -> None:
         axes = {layer.attributes.get("axis", -1) for layer in match.layers_of("Softmax")}
         if scores is None or not axes <= {-1, (rank or 0) - 1}:
             continue
+        if "mask" in match.tensors and not _tests_the_mask(match, scores):
+            continue
         product = scores.layers[-1]
         q, k = (_unscaled(name, product, scores, editor) for name in product.inputs)
         if not editor.is_closed([*match.layers, *scores.layers], result):
@@ -53,10 +57,16 @@ def recognise_attention(editor: Editor) -> None:
             "FusedAttention",
             [q, k, match.tensors["v"], mask],
             [result],
-            {"scale": scores.scale, "zero_masked_rows": bool(match.layers_of("IsNaN"))},
+            {"scale": scores.scale, "zero_masked_rows": bool(match.layers_of("Where"))},
             main=product,
             shown_op=product.source_op or "Attention",
         )
+
+
+def _tests_the_mask(match: Match, scores: _Scores) -> bool:
+    added = [layer.inputs[1 - slot] for layer, slot in scores.masks if layer.op == "Add"]
+    keeps_rank = match.layers_of("ReduceMax")[0].attributes.get("keepdims", 1)
+    return bool(keeps_rank) and len(scores.masks) == 1 and added == [match.tensors["mask"]]
 
 
 def _scores(tensor: str, editor: Editor, depth: int = 0) -> _Scores | None:

@@ -1,6 +1,6 @@
 """Folds batch norms, and any other constant scale or shift per channel, into the weights before."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,36 +11,55 @@ from .editor import Editor, is_op, sources_of
 Vector = NDArray[np.float64]
 
 
+class _Channels(NamedTuple):
+    """How many a result has, and on which of its axes."""
+
+    size: int
+    axis: int
+    rank: int
+
+
 def fold_batch_norms(editor: Editor) -> None:
-    """Leave each convolution and Gemm with all the affine steps that followed it folded in."""
-    for layer in editor.layers("Conv", "ConvTranspose", "Gemm"):
+    """Leave each convolution and product with the affine steps that followed it folded in."""
+    for layer in editor.layers("Conv", "ConvTranspose", "Gemm", "MatMul"):
         weights, bias = editor.constant(layer.inputs[1]), editor.constant(layer.input(2))
         if weights is None or weights.dtype != np.float32 or (layer.input(2) and bias is None):
             continue
-        axis, rank = _output_axis(layer), editor.tensors[layer.outputs[0]].rank
-        if axis is None or weights.ndim < 2 or rank not in (None, weights.ndim):
+        is_product, axis = layer.op in ("Gemm", "MatMul"), _output_axis(layer)
+        rank = editor.tensors[layer.outputs[0]].rank if is_product else weights.ndim
+        if axis is None or not rank or (weights.ndim != 2 if is_product else weights.ndim < 3):
             continue
-        channels = weights.shape[axis]
-        if bias is not None and bias.shape != (channels,):
+        channels = _Channels(weights.shape[axis], rank - 1 if is_product else 1, rank)
+        if bias is not None and bias.shape != (channels.size,):
             continue
-        scale, shift = np.ones(channels), np.zeros(channels) if bias is None else bias.astype(float)
-        group, result = [layer], layer.outputs[0]
-        while (reader := editor.sole_reader(result)) and (
-            step := _affine(reader, result, weights.ndim, channels, editor)
-        ):
-            scale, shift = scale * step[0], shift * step[0] + step[1]
-            group, result = [*group, reader], reader.outputs[0]
-        if len(group) > 1:
+        scale, shift = (
+            np.ones(channels.size),
+            np.zeros(channels.size) + (0 if bias is None else bias),
+        )
+        group = [layer]
+        while reader := editor.sole_reader(result := group[-1].outputs[0]):
+            if (step := _affine(reader, result, channels, editor)) is None:
+                break
+            scale, shift, group = scale * step[0], shift * step[0] + step[1], [*group, reader]
+        if (scale != 1).any():
             along = [-1 if i == axis else 1 for i in range(weights.ndim)]
-            scaled = weights * scale.astype(np.float32).reshape(along)
-            inputs = (
-                layer.inputs[0],
-                editor.add_constant(scaled, f"{layer.name}.weights"),
-                editor.add_constant(shift.astype(np.float32), f"{layer.name}.bias"),
-            )
-            folded = layer.clone(inputs=inputs, outputs=(result,), sources=sources_of(*group))
-            editor.replace(group, [folded])
+            weights = weights * scale.astype(np.float32).reshape(along)
+        elif len(group) == 1 or layer.op == "MatMul":  # its bias alone is an epilogue's
+            continue
+        _replace(group, weights, shift.astype(np.float32), editor)
     editor.prune()
+
+
+def _replace(group: list[Layer], weights: NDArray[Any], bias: NDArray[Any], editor: Editor) -> None:
+    first, last = group[0], group[-1]
+    w = editor.add_constant(weights, f"{first.name}.weights")
+    b = editor.add_constant(bias, f"{first.name}.bias")
+    folded = first.clone(inputs=(first.inputs[0], w), sources=sources_of(*group))
+    if first.op == "MatMul":
+        add = last.clone(op="Add", inputs=(first.outputs[0], b), outputs=last.writes, attributes={})
+        editor.replace(group, [folded, add])
+    else:
+        editor.replace(group, [folded.clone(inputs=(*folded.inputs, b), outputs=last.writes)])
 
 
 def _output_axis(layer: Layer) -> int | None:
@@ -50,18 +69,18 @@ def _output_axis(layer: Layer) -> int | None:
         return (0 if get("transB") else 1) if get("beta", 1) == 1 else None
     if layer.op == "ConvTranspose":
         return 1 if get("group", 1) == 1 else None
-    return 0
+    return 1 if layer.op == "MatMul" else 0
 
 
 def _affine(
-    layer: Layer, x: str, rank: int, channels: int, editor: Editor
+    layer: Layer, x: str, channels: _Channels, editor: Editor
 ) -> tuple[Vector, Vector] | None:
     """The scale and shift that a layer applies to each channel of `x`."""
     with np.errstate(all="ignore"):
-        if is_op(layer, "BatchNormalization"):
-            step = _batch_norm(layer, channels, editor)
+        if is_op(layer, "BatchNormalization") and channels.axis == 1:
+            step = _batch_norm(layer, channels.size, editor)
         elif is_op(layer, "Add", "Div", "Mul", "Sub"):
-            step = _arithmetic(layer, x, rank, channels, editor)
+            step = _arithmetic(layer, x, channels, editor)
         else:
             return None
     # Distributing an infinity over a sum would turn it into NaN.
@@ -79,16 +98,16 @@ def _batch_norm(layer: Layer, channels: int, editor: Editor) -> tuple[Vector, Ve
 
 
 def _arithmetic(
-    layer: Layer, x: str, rank: int, channels: int, editor: Editor
+    layer: Layer, x: str, channels: _Channels, editor: Editor
 ) -> tuple[Vector, Vector] | None:
-    first = layer.inputs[0] == x
+    (size, axis, rank), first = channels, layer.inputs[0] == x
     value: NDArray[Any] | None = editor.constant(layer.inputs[first])
     if value is None or value.ndim > rank or (not first and layer.op in ("Div", "Sub")):
         return None
     shape = (1,) * (rank - value.ndim) + value.shape
-    if value.size != shape[1] or shape[1] not in (1, channels):
+    if value.size != shape[axis] or shape[axis] not in (1, size):
         return None
-    vector = np.broadcast_to(value.astype(float).ravel(), channels)
-    ones, zeros = np.ones(channels), np.zeros(channels)
+    vector = np.broadcast_to(value.astype(float).ravel(), size)
+    ones, zeros = np.ones(size), np.zeros(size)
     steps = {"Add": (ones, vector), "Sub": (ones, -vector), "Mul": (vector, zeros)}
     return steps.get(layer.op) or (1 / vector, zeros)

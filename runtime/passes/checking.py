@@ -1,5 +1,7 @@
 """The first walk over a graph: checks it, types every tensor, and folds the constants."""
 
+from collections.abc import Iterator
+
 from ...errors import ModelError
 from ..graph import Graph, Layer, Tensor
 from ..graph.graph import reserve
@@ -7,6 +9,7 @@ from ..graph.inference import check_size, infer
 from ..limits import MAX_LAYERS
 from .editor import Editor, is_op
 from .folding import can_fold, fold
+from .functions import expand_function
 from .opsets import lift
 from .quantised import spell_out
 from .symbolic import SymbolicSizes
@@ -29,8 +32,7 @@ def open_for_editing(original: Graph) -> Editor:
     kept = []
     for source in original.layers:
         _check_connections(source, tensors)
-        spelt = spell_out(source, graph, tensors)
-        for layer in (lifted for step in spelt for lifted in lift(step, graph, tensors)):
+        for layer in _respelt(source, graph, tensors):
             tensors.update(infer(layer, tensors))
             if not is_op(layer, "DequantizeLinear") and _fold_into(tensors, layer):
                 continue
@@ -46,6 +48,14 @@ def open_for_editing(original: Graph) -> Editor:
     editor = Editor(graph, tensors)
     editor.prune()
     return editor
+
+
+def _respelt(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> Iterator[Layer]:
+    """Lazily, since each layer may need the types of those before it."""
+    for step in spell_out(layer, graph, tensors):
+        for lifted in lift(step, graph, tensors):
+            for part in expand_function(lifted, graph, tensors):
+                yield from lift(part, graph, tensors) if part is not lifted else [part]
 
 
 def fold_remaining(editor: Editor) -> None:

@@ -40,10 +40,9 @@ def fold(layer: Layer, tensors: Tensors, per_plan: bool = False) -> dict[str, Te
     made = sum(tensor.nbytes for tensor in outputs if tensor.is_static)
     if made > _MOST_GROWTH_BYTES + 4 * sum(tensors[name].nbytes for name in layer.reads):
         return None
+    operands = [tensors[name].value if name else None for name in layer.inputs]
     if reads_only_shape(layer):
         operands = [np.broadcast_to(np.False_, tensors[layer.inputs[0]].dims)]
-    else:
-        operands = [tensors[name].value if name else None for name in layer.inputs]  # type: ignore[misc]
     try:
         with np.errstate(all="ignore"):
             result = reference_workload(layer, tensors)(*operands)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from ..graph import Graph, Layer, Tensor
 from ..graph.shapes import REDUCTIONS
@@ -86,6 +87,11 @@ def _resize(x: _Lift) -> None:
     x.inputs[1:] = ["" if n and x.tensors[n].shape == (0,) else n for n in x.inputs[1:]]
 
 
+def _cast_like(x: _Lift) -> None:
+    if (dtype := x.tensors[x.layer.reads[-1]].dtype) is not None and len(x.layer.reads) == 2:
+        x.op, x.inputs, x.attributes["to"] = "Cast", x.inputs[:1], np_dtype_to_tensor_dtype(dtype)
+
+
 def _scatter(x: _Lift) -> None:
     x.op = "ScatterElements"
 
@@ -109,20 +115,23 @@ def _dft(x: _Lift) -> None:
     x.to_input("axis", 2)
 
 
+_ALWAYS = 10_000
+
 _CHANGES: dict[str, tuple[int, Callable[[_Lift], None]]] = {
     # operator: the first opset that needs no change, and the change
     **{f"Reduce{kind}": (18, _integers("axes")) for kind in REDUCTIONS.split()},
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), (13, _softmax)),
     **dict.fromkeys(("Squeeze", "Unsqueeze"), (13, _integers("axes"))),
     "BatchNormalization": (9, _batch_norm),
+    "CastLike": (_ALWAYS, _cast_like),
     "Clip": (11, _clip),
     "DFT": (20, _dft),
     "Dropout": (12, lambda x: x.to_input("ratio", 1, np.float32)),
     "GridSample": (20, _grid_sample),
     "Pad": (11, _pad),
-    "Resize": (99, _resize),
+    "Resize": (_ALWAYS, _resize),
     "RoiAlign": (16, _roi_align),
-    "Scatter": (99, _scatter),
+    "Scatter": (_ALWAYS, _scatter),
     "Slice": (10, _integers("starts", "ends", "axes")),
     "Split": (18, _split),
     "TopK": (10, _top_k),

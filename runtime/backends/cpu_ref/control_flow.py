@@ -32,7 +32,7 @@ class _Iterating(OpRun):
 
 
 class Loop(_Iterating):
-    def _run(self, limit: Any, condition: Any = None, *state: Any, **options: Any) -> Any:  # type: ignore[override]
+    def _run(self, limit: Any, condition: Any = None, *state: Any, **options: Any) -> Any:
         carried, going = list(state), np.array(True) if condition is None else condition
         first = 1 + len(carried)
         scanned: list[list[Any]] = [[] for _ in self.body.output_names[first:]]
@@ -46,7 +46,7 @@ class Loop(_Iterating):
 
 
 class Scan(_Iterating):
-    def _run(self, *inputs: Any, **options: Any) -> Any:  # type: ignore[override]
+    def _run(self, *inputs: Any, **options: Any) -> Any:
         if self.run_params["opsets"][""] > 8:
             return self._scan(inputs, options)
         # Opset 8 has a batch axis on everything, after a first input that gives sequence lengths.

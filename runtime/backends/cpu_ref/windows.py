@@ -38,7 +38,7 @@ def convolve(layer: Layer, x: Array, w: Array) -> Array:
     y = np.zeros((len(x), *grouped.shape[:2], positions), dtype)
     for tap, view in tap_views(x.astype(dtype, copy=False), window, 0):
         columns = view.reshape(len(x), group, w.shape[1], positions)
-        weights = np.ascontiguousarray(grouped[(..., *tap)])
+        weights = np.ascontiguousarray(grouped[:, :, :, *tap])
         y += weights * columns if w.shape[1] == 1 else weights @ columns
     return y.reshape(len(x), len(w), *window.output)
 
@@ -58,9 +58,9 @@ def _transposed(layer: Layer) -> Workload:
         columns = x.astype(dtype).reshape(len(x), group, len(w) // group, math.prod(spatial))
         grouped = w.astype(dtype).reshape(group, len(w) // group, *w.shape[1:]).swapaxes(1, 2)
         for tap, index in _taps(window, spatial):
-            weights = np.ascontiguousarray(grouped[(..., *tap)])
+            weights = np.ascontiguousarray(grouped[:, :, :, *tap])
             y[index] += (weights @ columns).reshape(len(x), channels, *spatial)
-        return _finished(y[(..., *map(slice, window.before, ends))], bias, x.dtype)
+        return _finished(y[:, :, *map(slice, window.before, ends)], bias, x.dtype)
 
     return run
 
@@ -68,7 +68,9 @@ def _transposed(layer: Layer) -> Workload:
 def _max_pool(layer: Layer) -> Workload | None:
     def run(x: Array) -> Array:
         lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
-        return reduce(np.maximum, (v for _, v in tap_views(x, Window.of(layer, x.shape[2:]), lowest)))
+        return reduce(
+            np.maximum, (v for _, v in tap_views(x, Window.of(layer, x.shape[2:]), lowest))
+        )
 
     return run if len(layer.writes) == 1 else None
 
