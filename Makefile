@@ -1,0 +1,53 @@
+# Each target does its own set-up: python3 (3.11 or later) and make are all that it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint benchmark install constraints clean
+
+demo: install
+	$(BIN)/layertap demo
+
+test: .venv/with-test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: .venv/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/with-benchmark
+	$(BIN)/python -m benchmarks $(ARGS)
+
+install: .venv/with-layertap
+
+# Pins the newest version of everything.
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--all-extras --group test --group lint --group benchmark pyproject.toml > .venv/constraints.txt
+	mv .venv/constraints.txt constraints.txt
+
+clean:
+	rm -rf .venv build dist *.egg-info
+
+# Debian's python3 can make an environment, but puts no pip into it without python3-venv.
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "layertap needs Python 3.11 or later")'
+	$(PYTHON) -m venv .venv || $(PYTHON) -m venv --clear --without-pip .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv \
+		|| $(PYTHON) -m pip --python $(BIN)/python install --quiet uv \
+		|| { echo "This Python has no pip: install Debian's python3-venv, or the like."; exit 1; }
+
+.venv/with-layertap: pyproject.toml constraints.txt | $(BIN)/uv
+	@echo "Installing layertap into .venv"
+	$(INSTALL) --editable .
+	@# The repository's root is the package, and mypy must see it under the package's name.
+	mkdir -p .venv/view && ln -sfn ../.. .venv/view/layertap
+	@touch $@
+
+.venv/with-test .venv/with-lint .venv/with-benchmark: .venv/with-%: .venv/with-layertap
+	$(INSTALL) --group $*
+	@touch $@
