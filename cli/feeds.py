@@ -75,7 +75,7 @@ def _arrays(name: str | None, file: str, infos: dict[str, TensorInfo]) -> dict[s
     except (EOFError, MemoryError, OSError, ValueError, zipfile.BadZipFile) as error:
         cause = getattr(error, "strerror", None) or one_line(error)
         raise InputError(f"{file}: cannot be read: {cause}") from error
-    if name in stored:
+    if name is not None and name in stored:
         return {name: stored[name]}
     if name is None and stored and stored.keys() <= infos.keys():
         return stored

@@ -1,0 +1,126 @@
+"""`layertap run` and `layertap devices`, as processes."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.networks import floats, parsed
+from tests.support.outside import eventually, layertap
+
+TEXT = (
+    "g (float[n,t] x, float[n,t] mask) => (float[n,t] file) { a = Mul (x, mask)  file = Tanh (a) }"
+)
+REFERENCE = ("--backends", "cpuref")
+
+
+@pytest.fixture
+def model(tmp_path):
+    (path := tmp_path / "mon modèle.onnx").write_bytes(parsed(TEXT).SerializeToString())
+    return path
+
+
+def test_exactly_so_many_runs_as_json_and_the_same_from_the_capture(model, tmp_path):
+    capture = tmp_path / "capture"
+    done = layertap("run", model, "--iterations", 7, "--json", "--record", capture)
+    summary = json.loads(done.stdout)
+    (network,) = summary["networks"]
+    assert (summary["dropped_inferences"], network["name"], network["inferences"]) == (
+        0,
+        "mon modèle",
+        7,
+    )
+    layer = next(layer for layer in network["layers"] if layer["name"] == "a")
+    assert layer | {"op": "Mul", "backend": "CpuAcc", "count": 7} == layer
+    assert 0 < layer["p50_ns"] <= layer["p99_ns"]
+    (reported,) = json.loads(layertap("report", capture, "--json").stdout)["networks"]
+    for ours, theirs in zip(network["layers"], reported["layers"], strict=True):
+        assert theirs | ours == theirs
+
+
+def test_inputs_from_files_and_outputs_to_one(model, tmp_path):
+    x, out = floats(2, 3), tmp_path / "out.npz"
+    np.save(tmp_path / "a=b.npy", np.asfortranarray(x.astype(">f8")))
+    np.savez_compressed(tmp_path / "mask.npz", mask=x)
+    files = ("--input", f"x={tmp_path}/a=b.npy", "--input", tmp_path / "mask.npz")
+    done = layertap("run", model, *REFERENCE, *files, "--seconds", 0, "--output", out)
+    assert "Tanh" in done.stdout
+    np.testing.assert_allclose(np.load(out)["file"], np.tanh(x * x), rtol=1e-6)
+
+
+def test_random_inputs_are_seeded_and_share_named_sizes(model, tmp_path):
+    for name in "ab":
+        layertap("run", model, *REFERENCE, "--shape", "x=2x5", "--output", tmp_path / name)
+    first, second = (np.load(tmp_path / name)["file"] for name in "ab")
+    assert len(np.unique(first)) == 10
+    np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--input", "z=x.npy"], "no input 'z'; the inputs are: 'x', 'mask'"),
+        (["--input", "x=absent.npy"], "absent.npy: cannot be read: No such file"),
+        (["--input", "x=mon modèle.onnx"], "neither a .npy nor a .npz"),
+        (["--input", "x=ints.npy"], "input 'x' is int64; the model wants float32"),
+        (["--shape", "x=2x3x4"], "input 'x' has shape [2, 3, 4]"),
+        (["--shape", "x=big"], "not a shape"),
+        (["--shape", "x=999999x999999"], "the limit is 16 GiB"),
+        (["--output", "no/such/folder.npz"], "existing folder"),
+        (["--record", "mon modèle.onnx"], "would overwrite the model"),
+        (["--backends", "Cpu\x1b[2J"], r"no backend 'Cpu\x1b[2J'"),
+    ],
+)
+def test_a_mistake_gets_one_line(model, tmp_path, arguments, message, monkeypatch, capsys):
+    from layertap.cli.main import main
+
+    np.save(tmp_path / "ints.npy", np.ones((1, 1), np.int64))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["layertap", "run", str(model), *REFERENCE, *arguments])
+    monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
+    with pytest.raises(SystemExit) as stopped:
+        main()
+    assert message in stopped.value.code
+    assert stopped.value.code.isprintable()
+
+
+def test_exit_statuses(model):
+    failed = layertap("run", "absent.onnx")
+    assert (failed.returncode, failed.stderr.count("\n"), failed.stdout) == (1, 1, "")
+    assert layertap("run", model, "--iterations", 0).returncode == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_runs_and_keeps_what_was_measured(model, tmp_path, number):
+    capture = tmp_path / "capture"
+    arguments = ["run", model, *REFERENCE, "--seconds", "600", "--json", "--record", capture]
+    with subprocess.Popen(
+        [sys.executable, "-m", "layertap", *arguments], stdout=subprocess.PIPE
+    ) as child:
+        eventually(lambda: capture.exists() and capture.stat().st_size > 20_000)
+        child.send_signal(number)
+        summary = json.loads(child.communicate(timeout=60)[0])
+    assert child.returncode == 128 + number
+    recorded = json.loads(layertap("report", capture, "--json").stdout)
+    assert recorded["networks"][0]["inferences"] == summary["networks"][0]["inferences"]
+
+
+def test_devices_says_why_a_backend_is_unavailable(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    listed = {x["name"]: x for x in json.loads(layertap("devices", "--json").stdout)["backends"]}
+    assert listed["CpuAcc"]["available"] and listed["CpuRef"]["available"]
+    assert not listed["GpuAcc"]["available"]
+    assert "OpenCL" in listed["GpuAcc"]["detail"]
+
+
+def test_help_imports_nothing_heavy():
+    program = """
+import sys
+from layertap.cli.main import build_app
+build_app()(["--help"], standalone_mode=False)
+heavy = {"llvmlite", "numba", "numpy", "onnx", "opentelemetry", "pyopencl"}
+sys.exit(", ".join(heavy & set(sys.modules)) or 0)"""
+    subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.DEVNULL)

@@ -1,0 +1,78 @@
+"""CpuRef against onnxruntime, where the conformance cases are thin."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from layertap.errors import ExecutionError
+from layertap.runtime import InferenceSession
+from tests.support.networks import floats, parsed, rows_when_checked
+
+
+@settings(max_examples=120)
+@given(st.data(), st.sampled_from(["Conv", "ConvTranspose", "MaxPool", "AveragePool"]))
+def test_windows_of_any_rank(data, op):
+    rank, group = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 3))
+
+    def sizes(low, high, count=rank):
+        return data.draw(st.lists(st.integers(low, high), min_size=count, max_size=count))
+
+    kernel, x = sizes(1, 3), floats(2, 2 * group, *sizes(5, 8))
+    pads = [min(pad, size - 1) for pad, size in zip(sizes(0, 2, 2 * rank), kernel * 2, strict=True)]
+    attributes = (
+        f"kernel_shape={kernel}, strides={sizes(1, 3)}, dilations={sizes(1, 2)}, pads={pads}"
+    )
+    if op.endswith("Pool"):
+        flag = "count_include_pad" if op == "AveragePool" else "storage_order"
+        node = f"<{attributes}, ceil_mode={sizes(0, 1)[0]}, {flag}={sizes(0, 1)[0]}> (x)"
+    else:
+        node = f"<{attributes}, group={group}> (x, w, b)"
+    shape = (3 * group, 2) if op == "Conv" else (2 * group, 3)
+    text = f"g (float{list(x.shape)} x) => (float[{','.join('?' * x.ndim)}] y) {{y = {op} {node}}}"
+    assume(op != "ConvTranspose" or rank < 3)
+    model = parsed(text, 22, w=floats(*shape, *kernel), b=floats(3 * group))
+    assert rows_when_checked(model, {"x": x})
+
+
+LOOP = """g (int64 n, float[2,3] x) => (float[2,3] last, float[?,2,3] all) {{
+    twice = Add (x, x)
+    last, all = Loop (n, {condition}, x) <body = b (int64 i, bool go, float[2,3] s)
+        => (bool more, float[2,3] next, float[2,3] seen) {{
+        next = Add (s, twice)  seen = Identity (s)  more = Less (i, limit) }}> }}"""
+
+
+@pytest.mark.parametrize(("condition", "trips"), [('""', 2), ("yes", 0), ("yes", 9)])
+def test_loop_reads_outer_values_and_stacks_its_results(condition, trips):
+    model = parsed(LOOP.format(condition=condition), yes=True, limit=3)
+    assert rows_when_checked(model, {"n": np.array(trips), "x": floats(2, 3)})
+
+
+def test_scan_along_other_axes_and_backwards():
+    model = parsed("""g (float[2] s, float[2,5] x) => (float[2] total, float[2,5] sums) {
+        total, sums = Scan (s, x) <num_scan_inputs = 1, scan_input_axes = [1],
+            scan_input_directions = [1], scan_output_axes = [1], scan_output_directions = [1],
+            body = b (float[2] a, float[2] item) => (float[2] next, float[2] out) {
+                next = Add (a, item)  out = Identity (next) }> }""")
+    assert rows_when_checked(model, {"s": floats(2), "x": floats(2, 5)})
+
+
+@pytest.mark.parametrize("choice", [True, False])
+def test_the_branches_of_an_if_may_differ_in_shape(choice):
+    model = parsed("""g (bool c, float[2,3] x) => (float[?,?] y) {
+        r = Relu (x)  same = Identity (r)
+        z = If (c) <then_branch = a () => (float[2,3] p) { p = Neg (same) },
+                    else_branch = b () => (float[3,2] q) { q = Transpose (same) }>
+        y = Tanh (z) }""")
+    assert rows_when_checked(
+        model, {"c": np.array(choice), "x": floats(2, 3)}, ["CpuAcc", "CpuRef"]
+    )
+
+
+def test_a_bad_index_names_its_layer_and_the_next_run_works():
+    model = parsed("g (int64[2] i) => (float[2] y) { y = Gather (table, i) }", table=floats(3))
+    with InferenceSession(model, backends=["CpuRef"]) as session:
+        with pytest.raises(ExecutionError, match=r"layer 'y' \(Gather\).*index 7"):
+            session.run(None, {"i": np.array([0, 7])})
+        np.testing.assert_array_equal(session.run(None, {"i": [0, -1]})[0], floats(3)[[0, 2]])
+        assert session.profiler.statistics().failures == 1

@@ -1,0 +1,51 @@
+"""Old spellings of operators give what onnxruntime gives."""
+
+import numpy as np
+import pytest
+
+from tests.support.networks import floats, parsed, rows_when_checked
+
+CONSTANTS = {
+    "scales": np.float32([1, 1, 2, 1.5]),
+    "nothing": np.float32([]),
+    "sizes": [2, 4, 5, 3],
+    "four": floats(4) ** 2,
+    "indices": np.zeros((1, 4, 4, 6), np.int64),
+    "updates": floats(1, 4, 4, 6),
+    "grid": np.tanh(floats(2, 3, 3, 2)),
+    "boxes": np.float32([[0.5, 0.5, 3, 3]]),
+    "first": [0],
+}
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (7, "y = Upsample <scales = [1.0, 1.0, 2.0, 3.0]> (x)"),
+        (7, "y = BatchNormalization <spatial = 1> (x, four, four, four, four)"),
+        (7, "y = Dropout <ratio = 0.5> (x)"),
+        (7, "y = Clip <min = -0.5> (x)"),
+        (7, "y = Pad <pads = [0,0,1,2,0,0,2,0], value = 3.0> (x)"),
+        (9, 'y = Upsample <mode = "linear"> (x, scales)'),
+        (9, "y = Slice <starts = [1, -3], ends = [3, 100], axes = [1, 3]> (x)"),
+        (9, "y, i = TopK <k = 2> (x)"),
+        (9, "y = Scatter (x, indices, updates)"),
+        (10, "y = Resize (x, scales)"),
+        (10, "y = RoiAlign <output_height = 2, output_width = 2> (x, boxes, first)"),
+        (11, 'y = Resize <mode = "linear"> (x, nothing, nothing, sizes)'),
+        (11, "y = Softmax (x)"),
+        (11, "y = LogSoftmax <axis = 2> (x)"),
+        (11, "y = Hardmax <axis = 3> (x)"),
+        (
+            11,
+            "s = ReduceSum <axes=[1]> (x) t = Squeeze <axes=[1]> (s) y = Unsqueeze <axes=[-1]> (t)",
+        ),
+        (11, "a, y = Split <axis = 1, split = [1, 3]> (x)"),
+        (13, "a, y = Split <axis = 3> (x)"),
+        (13, "y = ReduceMax <axes = [-1, 1]> (x)"),
+        (16, 'y = GridSample <mode = "bicubic"> (x, grid)'),
+    ],
+)
+def test_old_spelling(opset, body):
+    model = parsed(f"g (float[n,4,4,6] x) => (float[?,?,?,?] y) {{ {body} }}", opset, **CONSTANTS)
+    assert rows_when_checked(model, {"x": floats(2, 4, 4, 6)})

@@ -1,0 +1,81 @@
+"""InferenceSession takes onnxruntime's calls."""
+
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from layertap.errors import BackendError, ConfigurationError, InputError, NetworkError
+from layertap.runtime import InferenceSession
+from tests.support.networks import floats, parsed
+
+TEXT = "g (float[n,4] x, int64[n] i) => (float[n,4] a, int64[n] b) { a = Relu (x)  b = Neg (i) }"
+FEEDS = {"x": floats(2, 4), "i": np.arange(2)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(parsed(TEXT).SerializeToString())
+    return str(tmp_path / "m.onnx")
+
+
+def test_a_program_for_onnxruntime_runs_unchanged(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    ours, theirs = (
+        kind(path, options, providers=["CPUExecutionProvider"])
+        for kind in (InferenceSession, onnxruntime.InferenceSession)
+    )
+    for names in (None, [], ["b"], ["b", "a"]):
+        np.testing.assert_equal(ours.run(names, FEEDS), theirs.run(names, FEEDS))
+    for ends in ("get_inputs", "get_outputs"):
+        mine, other = (
+            [(x.name, x.type, list(x.shape)) for x in getattr(s, ends)()] for s in (ours, theirs)
+        )
+        assert mine == other
+    assert ours.runtime.device_spec.backend("CpuAcc").settings.threads == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"backends": ["CpuFast"]}, BackendError, "no backend 'CpuFast'; try CpuAcc"),
+        ({"backends": []}, ConfigurationError, "empty"),
+        ({"providers": ["QNNExecutionProvider"]}, ConfigurationError, "QNN"),
+        ({"threads": 0}, ConfigurationError, "threads"),
+        ({"backend_options": {"cpuref": {"fast": 1}}}, ConfigurationError, "no option 'fast'"),
+    ],
+)
+def test_wrong_options_are_named_and_leave_no_thread(path, options, error, message):
+    before = set(threading.enumerate())
+    with pytest.raises(error, match=message):
+        InferenceSession(path, **options)
+    assert set(threading.enumerate()) <= before
+
+
+def test_names_in_any_case_and_use_after_close(path):
+    with InferenceSession(path, backends=["cpuref", " CPUACC"]) as session:
+        with pytest.raises(InputError, match="no output 'c'"):
+            session.run(["c"], FEEDS)
+        session.run(None, FEEDS)
+    assert {row.backend for row in session.profiler.statistics().layers} == {"CpuRef"}
+    with pytest.raises(NetworkError):
+        session.run(None, FEEDS)
+
+
+def test_a_dropped_session_closes_itself(path):
+    before = set(threading.enumerate())
+    InferenceSession(path, backends=["CpuRef"]).run(None, FEEDS)
+    assert set(threading.enumerate()) <= before
+
+
+def test_onnxruntime_is_not_imported(path):
+    program = f"""
+import sys
+from layertap.runtime import InferenceSession
+InferenceSession({path!r}).run(None, {{"x": [[1.0] * 4], "i": [1]}})
+sys.exit("onnxruntime" in sys.modules)"""
+    subprocess.run([sys.executable, "-c", program], check=True)
