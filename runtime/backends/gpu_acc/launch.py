@@ -38,7 +38,7 @@ class Launch:
         return -(-self.items // self.group) * self.group
 
     def bind(self, programs: ProgramCache, place: Placement) -> Any:
-        """A kernel object of its own with every argument set. It does not keep the buffers alive."""
+        """A new kernel object with every argument set. It does not keep the buffers alive."""
         import pyopencl as cl
 
         kernel = cl.Kernel(programs.get(self.program), self.kernel)

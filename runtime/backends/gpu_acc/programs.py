@@ -71,6 +71,8 @@ class ProgramCache:
         ]
         self._lock = threading.Lock()
         self.built: dict[Program, Any] = {}
+        self.launched: set[tuple[Program, str]] = set()
+        """Drivers finish compiling or loading a kernel at its first launch."""
 
     def get(self, program: Program) -> Any:
         with self._lock:
@@ -81,6 +83,7 @@ class ProgramCache:
     def clear(self) -> None:
         with self._lock:
             self.built.clear()
+            self.launched.clear()
 
     def _build(self, program: Program) -> Any:
         import pyopencl as cl

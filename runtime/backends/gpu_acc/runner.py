@@ -66,6 +66,7 @@ class ClRunner(Runner):
             port = schedule.faults[0]
             self._commands.set_read(port.command, *self._where(port), 4, self._fault.ctypes.data)
         holdings.runners.add(self)
+        self._warm_up()
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
         if refusal := self._holdings.refusal:
@@ -96,21 +97,31 @@ class ClRunner(Runner):
             commands.run(self._queues)
         self._context.count(self._launch_count, sent, received)
         if self._fault[0]:
-            raise ExecutionError(self._take_fault())
+            messages = self._schedule.faults[1] if self._schedule.faults else ()
+            message = messages[self._fault[0] - 1]
+            self._clear_fault()
+            raise ExecutionError(message)
         return results
 
     def take_device_times(self) -> DeviceTimes | None:
         events, self._events = self._events, None
         return events and partial(_row_times, events, self._schedule.row_ends)
 
-    def _take_fault(self) -> str:
-        assert self._schedule.faults is not None
-        port, messages = self._schedule.faults
-        message, self._fault[0] = messages[self._fault[0] - 1], 0
-        reset = CommandList([None], self._context.programs, self._place)
-        reset.set_write(0, *self._where(port), 4, self._fault.ctypes.data)
-        reset.run(self._queues)
-        return message
+    def _warm_up(self) -> None:
+        """Launch each kernel that has never run, so that its first use is in no layer's time."""
+        programs = self._context.programs
+        kernels = {(x.program, x.kernel): x for x in self._schedule.commands if x}
+        if cold := [x for kernel, x in kernels.items() if kernel not in programs.launched]:
+            CommandList(cold, programs, self._place).run_timed(self._queues)
+            programs.launched.update(kernels)
+            self._clear_fault()
+
+    def _clear_fault(self) -> None:
+        if self._schedule.faults:
+            self._fault[0] = 0
+            reset = CommandList([None], self._context.programs, self._place)
+            reset.set_write(0, *self._where(self._schedule.faults[0]), 4, self._fault.ctypes.data)
+            reset.run(self._queues)
 
     def _place(self, block: Block) -> tuple[Any, int]:
         if block.allocation is not None:

@@ -15,9 +15,10 @@
 #define FAR_OUTSIDE (-(1 << 30))
 
 #if ASYNC_COPY
-// NVIDIA's cp.async fills local memory in the background, and through no register.
+// NVIDIA's cp.async fills local memory in the background, and through no register. It goes by
+// way of the L1 cache (.ca), where other taps and other groups find it: L2 is the bottleneck.
 INLINE void fetch_quad(__local float4 *to, __global const float *from, int index, bool present) {
-    PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+    PTX("cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;"
         :
         : "r"((uint)(size_t)to), "l"((ulong)(from + (present ? index : 0))),
           "r"(present ? 16 : 0)

@@ -11,14 +11,18 @@ from ..programs import Program, numbered
 from ..views import FLOAT, View, walk
 from .rule import ANYTHING, FLOATS, NUMBERS, VALUES, Rule, attribute, constant, one_output
 
-_ON_NUMBERS = ["Add", "Sub", "Mul", "Max", "Min", "Neg", "Abs"]
-_ON_FLOATS = ["Div", "Pow", "PRelu", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Reciprocal", "Round", "Sin", "Sqrt"]
+_ON_NUMBERS = "Add", "Sub", "Mul", "Max", "Min", "Neg", "Abs"
+_ON_FLOATS = (
+    *("Div", "Pow", "PRelu", "Reciprocal", "Sqrt"),
+    *("Ceil", "Floor", "Round", "Cos", "Sin", "Erf", "Exp", "Log"),
+)
 _OPS = (*_ON_NUMBERS, *_ON_FLOATS)
 _SAME_AS = {"Sum": "Add", "And": "Min", "Or": "Max"}
 _TRUTHS = {"Less": 1, "Equal": 2, "LessOrEqual": 3, "Greater": 4, "Xor": 5, "GreaterOrEqual": 6}
 """A bit each for less, equal and greater."""
 _ACTIVATIONS = (
-    ["FusedActivation", "Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Swish", "Gelu"]
+    *("FusedActivation", "Relu", "LeakyRelu", "Gelu", "Tanh"),
+    *("Sigmoid", "HardSigmoid", "Swish", "HardSwish"),
 )
 _C_TYPES = {"float32": "float", "int32": "int", "int64": "long", "bool": "uchar"}
 _BOOL = np.dtype(np.bool_)

@@ -1,4 +1,4 @@
-"""Matrix products, and attention, which is two of them."""
+"""Matrix products and attention."""
 
 import math
 from collections.abc import Sequence
@@ -7,11 +7,19 @@ import numpy as np
 
 from ....graph import Activation, Layer, Tensors
 from ..builder import Builder, padded
+from ..devices import GROUP
 from ..product import Product
+from ..programs import Program
 from ..views import FLOAT, MAX_ELEMENTS, View, quads
 from .elementwise import mapped
 from .reductions import softmax
 from .rule import Rule
+
+_LONGEST_HEAD = 64
+"""What attention.cl can keep in registers. Longer heads take two products and a softmax."""
+_QUERIES = 32
+_HEADS_INSIDE = 0, 2, 1, 3
+"""A layout of attention's result that makes the usual Transpose and Reshape after it free."""
 
 
 def _as_images(matrices: View) -> View:
@@ -103,14 +111,29 @@ def _gemm(builder: Builder, layer: Layer) -> View:
 
 def _attention(builder: Builder, layer: Layer) -> View:
     q, k, v = map(builder.view, layer.inputs[:3])
-    weights = softmax(
-        *(builder, _batched(builder, q, k), q.rank - 1),
-        scale=layer.attributes.get("scale", 1.0),
-        mask=builder.optional(layer, 3),
-        zero_masked_rows=bool(layer.attributes.get("zero_masked_rows")),
+    mask, scale = builder.optional(layer, 3), float(layer.attributes.get("scale", 1.0))
+    zero_masked_rows = bool(layer.attributes.get("zero_masked_rows"))
+    if max(q.shape[-1], v.shape[-1]) > _LONGEST_HEAD:
+        scores = _batched(builder, q, k)
+        weights = softmax(
+            builder, scores, q.rank - 1, scale=scale, mask=mask, zero_masked_rows=zero_masked_rows
+        )
+        return _batched(builder, weights, v, _HEADS_INSIDE)
+    shape = builder.output_shape(layer)
+    q, k, v = (view.broadcast((1, *view.shape)[-4:]) for view in (q, k, v))
+    q, k, v = map(builder.in_quads, (q, k.transposed((0, 1, 3, 2)), v))
+    (outer, heads, m, depth), (n, width) = q.shape, v.shape[2:]
+    out = View.ordered((outer, heads, m, width), _HEADS_INSIDE)
+    views = out, q, k, v, mask and mask.broadcast((outer, heads, m, n))
+    builder.launch(
+        Program.of("attention", QUERIES=_QUERIES, HEAD_QUADS=depth // 4, VALUE_QUADS=width // 4),
+        "attention",
+        outer * heads * -(-m // _QUERIES) * GROUP,
+        *views,
+        *(view.strides if view else (0,) * 4 for view in views),
+        *(heads, m, n, scale, int(zero_masked_rows)),
     )
-    # Heads inside tokens, so that the Transpose and Reshape that usually follow are free.
-    return _batched(builder, weights, v, (0, 2, 1, 3) if q.rank == 4 else (0, 1, 2, 3))
+    return out.sliced(3, range(shape[-1])).viewed(*shape)
 
 
 def _intermediates_fit(layer: Layer, tensors: Tensors) -> str | None:

@@ -86,10 +86,9 @@ def _implicit_gemm(
 
     split = x.viewed(1, images, height, width, groups, channels // groups)
     a = builder.in_quads(split).transposed((0, 4, 1, 2, 3, 5))
-    seen = window
-    if window.kernel == window.strides == (1, 1) and window.output == (height, width):
-        if matrix := a.reshaped((1, groups, m, 1, 1, a.shape[5])):
-            a, seen = matrix, POINT
+    seen, matrix = window, a.reshaped((1, groups, images * height * width, 1, 1, a.shape[5]))
+    if matrix and window.kernel == window.strides == (1, 1) and window.output == (height, width):
+        a, seen = matrix, POINT
     out = View.ordered((1, groups, m, quads(n)), (0, 2, 1, 3))
     b = builder.packed(layer.inputs[1], ("filters", groups), pack)
     residual = residual and builder.in_quads(by_group(residual))

@@ -1,0 +1,132 @@
+"""Learns GpuAcc's heuristics for a device, and judges them on shapes that they have not seen.
+
+    python -m benchmarks.gpu_heuristics tuning.json heuristics.json [--shapes 400]
+
+It tunes random convolutions and products exhaustively, in both modes, and learns from them. It then
+tunes more random shapes, and the products of the four benchmark models, and compares. What
+tuning.json already holds is not tuned again.
+"""
+
+import argparse
+import itertools
+import math
+import random
+import statistics
+from pathlib import Path
+
+from layertap.runtime.backends import BackendSettings
+from layertap.runtime.backends.gpu_acc import GpuAcc
+from layertap.runtime.backends.gpu_acc.product import POINT, Product
+from layertap.runtime.backends.gpu_acc.tuning.candidates import by_rule
+from layertap.runtime.backends.gpu_acc.tuning.learning import learn
+from layertap.runtime.backends.gpu_acc.tuning.trial import Trial
+from layertap.runtime.backends.gpu_acc.views import View, quads
+from layertap.runtime.graph import Window
+
+from .gpu import MODES, Ours
+from .models import FOLDER, model_path
+
+HELD_OUT = 60
+TARGET = 1.15
+WIDTHS = [16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048]
+
+
+def convolution(images, size, channels, n, side, stride, residual):
+    steps = (size - 1) // stride + 1
+    pads, m = (side // 2,) * 2, images * steps**2
+    window = Window((side, side), (stride, stride), (1, 1), pads, pads, (steps, steps))
+    a = View.dense((1, 1, images, size, size, channels))
+    if side == stride == 1:
+        window, a = POINT, View.dense((1, 1, m, 1, 1, channels))
+    b, out = View.dense((1, 1, side * side * channels, n)), View.dense((1, 1, m, n))
+    return Product(a, b, out, window, residual=View.dense(out.shape) if residual else None)
+
+
+def random_products(seed):
+    """Like the layers of convolutional networks and transformers, from tiny to 20 GFLOP."""
+    rng = random.Random(seed)
+    while True:
+        images, kind = rng.choice([1, 1, 1, 2, 4, 8, 16, 24, 32, 48, 64]), rng.random()
+        size, residual = round(math.exp(rng.uniform(math.log(6), math.log(120)))), kind % 0.04 < 0.01
+        channels, n = rng.choice(WIDTHS), rng.choice(WIDTHS)
+        if kind < 0.05:
+            side, n = rng.choice([3, 5, 7]), rng.choice(WIDTHS[:8])
+            product = convolution(images, rng.randrange(160, 300), 4, n, side, 2, False)
+        elif kind < 0.75:
+            side, stride = rng.choice([1, 1, 3]), rng.choice([1, 1, 1, 2])
+            product = convolution(images, size, channels, n, side, stride, residual)
+        elif kind < 0.92:
+            tokens, k, n = rng.choice([1, 1, 50, 100, 200]), *rng.choices(WIDTHS[10:], k=2)
+            product = convolution(images * tokens, 1, k, n * rng.choice([1, 2]), 1, 1, residual)
+        else:
+            tokens, head = quads(rng.randrange(30, 300)), rng.choice([32, 64])
+            batch, (k, n) = (images, rng.choice([8, 12, 16])), rng.sample([tokens, head], 2)
+            shapes = (tokens, 1, 1, k), (k, n), (tokens, n)
+            product = Product(*(View.dense((*batch, *shape)) for shape in shapes))
+        if product.problem(False).flops < 2e10 and max(product.a.size, product.out.size) < 5e7:
+            yield product
+
+
+def model_products(folder):
+    """Every product that the benchmark models' plans ask the tuner about."""
+    from layertap.runtime.backends.gpu_acc.tuning.tuner import Tuner
+    from unittest.mock import patch
+
+    with patch.object(Tuner, "choose", autospec=True, side_effect=Tuner.choose) as choose:
+        for name in ("resnet18", "resnet50", "mobilenetv2", "minilm"):
+            for batch in (1, 32):
+                Ours(model_path(name, folder), batch).session.close()
+    return [call.args[1] for call in choose.call_args_list]
+
+
+def judge(title, context, heuristics, products):
+    """All three choices are timed afresh: the tuner's own best time is the luckiest of many."""
+    tuner, rows = context.tuner, []
+    for problem, product in products.items():
+        configs = tuner.choose(product), heuristics.choose(problem), by_rule(problem, context.device)
+        trial = Trial(context, product)
+        times = {config: trial.time_ns(config, 11) for config in dict.fromkeys(configs)}
+        rows.append([times[config] for config in configs])
+    tuner.save()
+    for column, name in ((1, "heuristics"), (2, "rule")):
+        ratios = sorted(row[column] / row[0] for row in rows)
+        total = sum(row[column] for row in rows) / sum(row[0] for row in rows)
+        within = sum(ratio <= TARGET for ratio in ratios) / len(ratios)
+        print(
+            f"{title} ({len(rows)}), {name} / tuned: total {total:.3f}, geometric mean "
+            f"{statistics.geometric_mean(ratios):.3f}, worst {ratios[-1]:.2f}, "
+            f"{within:.0%} of shapes within {TARGET}"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("tuning", type=Path)
+    parser.add_argument("heuristics", type=Path)
+    parser.add_argument("--shapes", type=int, default=400, help="how many to learn from")
+    parser.add_argument("--models", type=Path, default=FOLDER, help="where the models are kept")
+    arguments = parser.parse_args()
+    held_out = {
+        "random shapes": list(itertools.islice(random_products(1), HELD_OUT)),
+        "models' shapes": model_products(arguments.models),
+    }
+    unseen = {product.problem(False) for products in held_out.values() for product in products}
+    fresh = (product for product in random_products(0) if product.problem(False) not in unseen)
+    training, results = list(itertools.islice(fresh, arguments.shapes)), {}
+    for mode, fast in MODES.items():
+        options = {"tuning_level": "exhaustive", "tuning_file": arguments.tuning, "fast_math": fast}
+        context = GpuAcc(BackendSettings(options=options | {"heuristics_file": False})).context
+        for product in training:
+            context.tuner.choose(product)
+            problem = context.tuner.problem(product)
+            results[problem] = context.tuner.results[problem]
+        context.tuner.save()
+        heuristics = learn(context.device.name, results)
+        heuristics.save(arguments.heuristics)
+        for title, products in held_out.items():
+            distinct = {context.tuner.problem(product): product for product in products}
+            judge(f"{mode}, {title}", context, heuristics, distinct)
+
+
+if __name__ == "__main__":
+    main()

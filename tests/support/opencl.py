@@ -1,0 +1,168 @@
+"""GpuAcc on whatever OpenCL device there is, checked against onnxruntime and against guard pages."""
+
+import contextlib
+import ctypes
+import mmap
+from unittest import mock
+
+import numpy as np
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from layertap.runtime import CreationOptions, Graph, InferenceSession, Runtime, optimize
+from layertap.runtime.backends.gpu_acc import GpuAcc
+
+from .outside import missing
+
+
+def need_device():
+    backend = GpuAcc()
+    return missing(reason) if (reason := backend.unavailable()) else backend.device
+
+
+def settings(**options):
+    """Never the tuning file of whoever runs the tests."""
+    need_device()
+    return {"GpuAcc": {"tuning_file": False, **options}}
+
+
+def gpu_runtime(**options):
+    return Runtime(CreationOptions(backend_options=settings(**options)))
+
+
+def gpu_session(model, profiling=None, backends=("GpuAcc",), **options):
+    return InferenceSession(
+        model, backends=backends, profiling=profiling, backend_options=settings(**options)
+    )
+
+
+def load(runtime, graph, backends=("GpuAcc",)):
+    return runtime.load_network(optimize(graph, backends, runtime.device_spec))
+
+
+class Net(Graph):
+    """A graph that draws its own inputs and weights."""
+
+    def __init__(self, **fields):
+        super().__init__(**fields)
+        self.feed, self.rng = {}, np.random.default_rng(0)
+
+    def weights(self, *shape, scale=1.0):
+        return (self.rng.standard_normal(shape) * scale).astype(np.float32)
+
+    def given(self, value):
+        name = self.add_input(f"x{len(self.feed)}", value.shape, value.dtype)
+        self.feed[name] = value
+        return name
+
+    def random(self, *shape):
+        return self.given(np.asarray(self.weights(*shape)))
+
+    def giving(self, *tensors):
+        for tensor in tensors:
+            self.add_output(tensor)
+        return self
+
+    def onnx_bytes(self):
+        nodes = [
+            helper.make_node(x.op, x.inputs, x.outputs, x.name, **x.attributes) for x in self.layers
+        ]
+        inputs = [
+            helper.make_tensor_value_info(x.name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for x in self.inputs
+        ]
+        outputs = [helper.make_empty_tensor_value_info(x.name) for x in self.outputs]
+        weights = [numpy_helper.from_array(value, name) for name, value in self.constants.items()]
+        graph = helper.make_graph(nodes, self.name, inputs, outputs, weights)
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
+
+    def expected(self):
+        return by_onnxruntime(self.onnx_bytes(), self.feed)
+
+
+def dense_net(m=24, k=40, n=36):
+    net = Net()
+    y = net.add_layer("MatMul", net.random(m, k), net.weights(k, n), name="dense")
+    return net.giving(net.add_layer("Reshape", y, np.array([n, m]), name="view"))
+
+
+def by_onnxruntime(model, feed):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options).run(None, feed)
+
+
+def assert_close(results, expected, share=1e-4):
+    """Within a share of the largest finite output."""
+    for got, wanted in zip(results, expected, strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        if wanted.dtype.kind == "f":
+            largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=share * largest)
+        else:
+            np.testing.assert_array_equal(got, wanted)
+
+
+def guarded_buffer(cl_context, nbytes, at_end):
+    """NaNs, with a page that may not be touched just after them or just before."""
+    import pyopencl as cl
+
+    nbytes, page = max(16, -(-nbytes // 16) * 16), mmap.PAGESIZE
+    room = -(-nbytes // page) * page
+    pages = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    pages[:] = 0xFF
+    for guard in (pages, pages[page + room :]):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), page, 0)
+    host = pages[page + (room - nbytes) * at_end :][:nbytes]
+    return cl.Buffer(cl_context, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+
+
+@contextlib.contextmanager
+def guard_pages(at_end):
+    """Every tensor gets a guarded buffer to itself. A CPU device's stray access is then fatal."""
+    from layertap.runtime.backends.gpu_acc.memory import DeviceMemory
+    from layertap.runtime.backends.gpu_acc.runner import ClRunner
+
+    buffers, planned = {}, ClRunner._place
+
+    def place(runner, block):
+        faults = runner._schedule.faults
+        if block.allocation or (faults and block is faults[0].view.block):
+            return planned(runner, block)
+        if block not in buffers:
+            buffers[block] = guarded_buffer(runner._context.cl_context, block.nbytes, at_end)
+        return buffers[block], 0
+
+    def weights(memory, nbytes, lender):
+        return guarded_buffer(memory._cl_context, nbytes, at_end)
+
+    with (
+        mock.patch.object(ClRunner, "_place", place),
+        mock.patch.object(DeviceMemory, "_buffer", weights),
+    ):
+        yield
+
+
+class Checker:
+    """One runtime for many networks. Its first stays loaded, which keeps the programs built."""
+
+    def __init__(self, **options):
+        self.runtime = gpu_runtime(**options)
+        self.backend = self.runtime.device_spec.backend("GpuAcc")
+        load(self.runtime, dense_net())
+
+    def run(self, graph, feed):
+        network = load(self.runtime, graph)
+        try:
+            return list(self.runtime.enqueue_workload(network, feed).values())
+        finally:
+            self.runtime.unload_network(network)
+
+    def check(self, net, share=1e-4):
+        expected = net.expected()
+        assert_close(self.run(net, net.feed), expected, share)
+        for at_end in (True, False) if self.backend.device.kind == "cpu" else ():
+            with guard_pages(at_end):
+                assert_close(self.run(net, net.feed), expected, share)
