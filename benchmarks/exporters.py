@@ -134,7 +134,7 @@ def chain_session(layers, sink):
     return InferenceSession(graph, threads=1, profiling=ProfilingOptions(sinks=[sink]))
 
 
-def toll(layers, window_s=0.1, pairs=60):
+def toll(layers, window_s=0.04, pairs=150):
     """Work lost to one scrape, from paired windows: 1% of a whole second would drown in noise.
 
     The exporter is in the application, and shares its GIL and its only core.

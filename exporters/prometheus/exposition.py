@@ -18,7 +18,6 @@ OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 UPPER_BOUNDS = (*map(repr, BOUNDS_SECONDS), "+Inf")
 _UNITS = {"s": "seconds", "By": "bytes"}
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
-_NOT_FINITE = {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}
 
 
 def family_name(family: Family) -> str:
@@ -116,9 +115,11 @@ def _numbers(reading: Reading, exemplars: bool) -> list[bytes]:
 
 
 def _format(values: NDArray[np.float64]) -> list[bytes]:
+    """One formatting operation for all, which is quicker than one for each."""
     if (np.abs(values) < 2**63).all() and (values == np.floor(values)).all():
-        return [b"%d" % value for value in values.astype(np.int64).tolist()]
-    return [_NOT_FINITE.get(text, text).encode() for text in map(repr, values.tolist())]
+        return (b"%d " * len(values) % tuple(values.astype(np.int64).tolist())).split()
+    text = b" %a" * len(values) % tuple(values.tolist())
+    return text.replace(b" inf", b" +inf").replace(b"inf", b"Inf").replace(b"nan", b"NaN").split()
 
 
 def _exemplar(exemplar: Exemplar) -> bytes:

@@ -5,14 +5,15 @@ import signal
 import socket
 
 import pytest
+import trustme
 from opentelemetry.sdk.trace import TracerProvider, sampling
 
 from layertap.cli.collect import _size
-from layertap.pipe import ProfilingOptions, ProfilingService, Stages, read_capture
+from layertap.pipe import ProfilingOptions, ProfilingService, Stages, Tls, read_capture
 from tests.support.batches import AWKWARD_NAMES
 from tests.support.collect import collecting
 from tests.support.otlp import Receiver, attributes
-from tests.support.outside import eventually, layertap
+from tests.support.outside import eventually, free_port, layertap
 from tests.support.prometheus import get, scrape
 
 RUNS = "inference_duration_seconds_count"
@@ -74,6 +75,26 @@ def test_the_live_report_is_served_beside_the_metrics(tmp_path):
 
         eventually(lambda: counts() == [5])
         assert b"<html" in get(collector.url)
+
+
+def test_tcp_admits_only_a_client_with_a_certificate(tmp_path):
+    authority, address = trustme.CA(), f"tcp://127.0.0.1:{free_port()}"
+    issued = authority.issue_cert("127.0.0.1")
+    blobs = issued.cert_chain_pems[0], issued.private_key_pem, authority.cert_pem
+    files = [tmp_path / name for name in ("certificate", "key", "authority")]
+    for blob, file in zip(blobs, files, strict=True):
+        blob.write_to_path(file)
+    options = [f"--tls-{file.name}={file}" for file in files]
+    with collecting("--listen", address, "--allow-user=65534", *options) as collector:
+
+        def events(event):
+            return scrape(collector.url).total("collector_events_total", event=event)
+
+        with ProfilingService(ProfilingOptions(address=address)):
+            eventually(lambda: events("cut_off"))
+        assert scrape(collector.url).total("processes") == 0
+        with ProfilingService(ProfilingOptions(address=address, tls=Tls(*files))) as service:
+            assert service.wait_for_profiler(60)
 
 
 def test_a_port_in_use_is_one_line_and_leaves_no_socket(tmp_path):

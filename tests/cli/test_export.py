@@ -1,5 +1,7 @@
 """`layertap export`, from a real capture to real readers."""
 
+import os
+
 import pytest
 
 from layertap.pipe import ProfilingOptions, ProfilingService, Stages, read_capture
@@ -10,15 +12,18 @@ from tests.support.perfetto import engine
 from tests.support.prometheus import Samples, check_metrics
 
 
-@pytest.fixture
-def capture(tmp_path):
-    path = tmp_path / "un café.capture"
-    with ProfilingService(ProfilingOptions(record=path)) as service:
+def record(count, **options):
+    with ProfilingService(ProfilingOptions(**options)) as service:
         stages = Stages(service, "net", AWKWARD_NAMES)
-        for _ in range(50):
+        for _ in range(count):
             with stages.run() as lap:
                 for _ in AWKWARD_NAMES:
                     lap()
+
+
+@pytest.fixture
+def capture(tmp_path):
+    record(50, record=(path := tmp_path / "un café.capture"))
     return path
 
 
@@ -41,6 +46,16 @@ def test_one_capture_goes_to_all_three(capture, tmp_path):
         assert sum(span.end_time_unix_nano - span.start_time_unix_nano for span in spans) == ns
         seconds = Samples.parse(text.read_bytes()).total("layer_duration_seconds_sum", layer=name)
         assert seconds == pytest.approx(ns / 1e9)
+
+
+def test_a_file_of_arms_own_packets_ends_when_it_was_last_written(tmp_path):
+    path, written_ns = tmp_path / "standard.bin", 1_700_000_000 * 10**9
+    record(3, file_only=True, outgoing_capture=path)
+    os.utime(path, ns=(written_ns, written_ns))
+    with Receiver() as receiver:
+        assert layertap("export", path, "--otlp", receiver.url).returncode == 0
+    assert len(receiver.inferences()) == 3
+    assert receiver.inferences()[-1].end_time_unix_nano == written_ns
 
 
 def test_a_receivers_refusal_fails_the_command(capture):
