@@ -14,6 +14,7 @@ import numpy as np
 
 from layertap.pipe import ProfilingOptions, ProfilingService, Stages, read_capture
 from layertap.pipe.capture import CaptureFile
+from layertap.pipe.collector.peer import READ_BYTES
 from layertap.pipe.wire import scanner
 from layertap.pipe.wire.decoder import Decoder
 from layertap.pipe.wire.encoder import Encoder
@@ -74,7 +75,7 @@ def _codec_rates(batch, compact):
     opening += encoder.start_timeline() + b"".join(each.data for each in encoder.encode(batch))
     list(decoder.feed(opening))
     data = b"".join(piece.data for piece in encoder.encode(batch))
-    reads = [data[at : at + (256 << 10)] for at in range(0, len(data), 256 << 10)]
+    reads = [data[at : at + READ_BYTES] for at in range(0, len(data), READ_BYTES)]
 
     def encode():
         assert sum(len(piece.data) for piece in encoder.encode(batch)) == len(data)

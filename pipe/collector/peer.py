@@ -13,7 +13,9 @@ from ..model import Batch
 from ..transport.sockets import receive, send
 from .conversation import Conversation
 
-READ_BYTES = 256 << 10
+READ_BYTES = 1 << 20
+RECEIVE_BYTES = 120 << 10
+"""Below the size from which the allocator maps fresh pages for each call."""
 GREETING_TIMEOUT_S = 10.0
 
 
@@ -40,11 +42,14 @@ class Peer:
 
     def read(self) -> Iterator[Batch]:
         """Take what the socket holds, up to a fair share. TLS shakes hands within this."""
-        data = receive(self.socket, READ_BYTES)
+        pieces, size = [], 0
+        while size < READ_BYTES and (data := receive(self.socket, RECEIVE_BYTES)):
+            pieces.append(data)
+            size += len(data)
         self.hung_up = data == b""
-        if data and not self.refused:
-            self.bytes_received += len(data)
-            yield from self.conversation.feed(data)
+        if size and not self.refused:
+            self.bytes_received += size
+            yield from self.conversation.feed(b"".join(pieces))
             self.send_replies()
 
     def send_replies(self) -> None:
@@ -64,7 +69,7 @@ def outlast(connections: list[socket.socket]) -> threading.Thread:
         while waiting:
             for descriptor, _ in poller.poll():
                 with suppress(OSError):
-                    if receive(waiting[descriptor], READ_BYTES) != b"":
+                    if receive(waiting[descriptor], RECEIVE_BYTES) != b"":
                         continue
                 poller.unregister(descriptor)
                 waiting.pop(descriptor).close()

@@ -11,7 +11,7 @@ from ..model import NOT_MEASURED, now_ns
 from .ring import STAMPS, TIMED, TRACE_FLAGS, UNTIMED, Lane, Resolver, Ring
 
 CPU_TIME_EVERY_NS = 200_000
-"""Thread time costs a system call, about 0.5 µs. This spacing holds two of them under 1%."""
+"""Thread time costs a system call, up to 1 µs. This spacing holds two of them to 1%."""
 
 _pack_header = struct.Struct("=5q").pack_into
 _pack_span = struct.Struct("=B7x16s8s").pack_into
@@ -79,7 +79,9 @@ class Recorder:
     def commit(self, _outcome: int = TIMED, _resolve: Resolver | None = None) -> None:
         """End an inference whose every row was stamped."""
         ring, lane, cpu_ns = self._ring, self._lane, self._cpu_ns
-        if self._key not in lane.running:  # ended twice, or begun before a fork
+        try:
+            lane.running.remove(self._key)
+        except KeyError:  # ended twice, or begun before a fork
             return
         if cpu_ns >= 0:
             cpu_ns = min(thread_time_ns() - cpu_ns, self._words[-1] - self._words[STAMPS])
@@ -91,10 +93,12 @@ class Recorder:
         if _resolve is not None:
             if ring.admit(lane.unresolved_cost):
                 lane.unresolved.append((bytes(record), _resolve))
+        elif (used := ring.used + self._cost) <= ring.wake_at:  # `admit`, without the call
+            ring.used = used
+            lane.records.append(self._words.tobytes())
         elif ring.admit(self._cost):
             lane.records.append(self._words.tobytes())
         ring.filled[lane] = None
-        lane.running.discard(self._key)
         if ring.watchers:
             self._tell_watchers(True)
 

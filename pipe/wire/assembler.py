@@ -1,5 +1,6 @@
 """Gathers executions into whole inferences, and inferences into columns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,6 +20,7 @@ MAX_WAITING_ROWS = 1 << 20
 INFERENCE, EXECUTION, WORKLOAD, STARTED, ENDED = range(5)
 """The columns of a row, which is one execution."""
 UNKNOWN = -1
+_NO_ROWS = np.empty((0, 5), np.int64)
 
 
 def remember(table: dict[int, Value], guid: int, value: Value) -> None:
@@ -107,11 +109,12 @@ class Assembler:
         crowded = len(self._runs) > MAX_UNFINISHED or len(self._tables) > MAX_UNFINISHED
         if not (self._any_ended or last or crowded):
             return self._check_size(), 0
-        rows = _in_order(np.concatenate([np.empty((0, 5), np.int64), *self._tables]))
-        blocks = self._finish_runs(rows)
+        rows = _in_order(np.concatenate([_NO_ROWS, *self._tables]))
+        owners = rows[:, INFERENCE].copy()
+        blocks = self._finish_runs(rows, owners)
         lost = self._give_up(last)
-        waiting = rows[np.isin(rows[:, INFERENCE], list(self._runs))] if self._runs else None
-        self._tables = [] if waiting is None else [waiting]
+        waiting = [rows[first:stop] for first, stop in _extents(owners, list(self._runs))]
+        self._tables = [np.concatenate(waiting)] if waiting else []
         self._any_ended = any(run.end_ns != UNKNOWN for run in self._runs.values())
         self._check_size()
         return blocks, lost
@@ -121,14 +124,12 @@ class Assembler:
             raise ProtocolError(f"over {MAX_WAITING_ROWS} executions await their inferences' ends")
         return ()
 
-    def _finish_runs(self, rows: Column) -> tuple[Inferences, ...]:
+    def _finish_runs(self, rows: Column, owners: Column) -> tuple[Inferences, ...]:
         ended = sorted(guid for guid, run in self._runs.items() if run.end_ns != UNKNOWN)
-        owners, workloads = np.ascontiguousarray(rows[:, INFERENCE]), rows[:, WORKLOAD].copy()
-        firsts = np.searchsorted(owners, ended).tolist()
-        stops = np.searchsorted(owners, ended, "right").tolist()
+        workloads = rows[:, WORKLOAD].copy()
         groups: dict[int, _Group] = {}
         self._latest.clear()
-        for guid, first, stop in zip(ended, firsts, stops, strict=True):
+        for guid, (first, stop) in zip(ended, _extents(owners, ended), strict=True):
             run = self._runs[guid]
             self._latest[run.thread] = guid
             if (found := self._plan_of(run, workloads[first:stop])) is None:
@@ -172,10 +173,17 @@ class Assembler:
         return guid < self._latest.get(run.thread, guid)
 
 
+def _extents(owners: Column, guids: list[int]) -> Iterator[tuple[int, int]]:
+    """Where each of these inferences' rows start and stop."""
+    wanted = np.array(guids, np.int64)
+    firsts, stops = owners.searchsorted(wanted), owners.searchsorted(wanted, "right")
+    return zip(firsts.tolist(), stops.tolist(), strict=True)
+
+
 def _in_order(rows: Column) -> Column:
     """By inference, then by execution: GUIDs rise along a thread."""
-    steps = np.diff(rows[:, INFERENCE])
-    if ((steps > 0) | ((steps == 0) & (np.diff(rows[:, EXECUTION]) > 0))).all():
+    inferences, executions = rows[:, INFERENCE], rows[:, EXECUTION]
+    if not ((inferences[1:] < inferences[:-1]) | (executions[1:] < executions[:-1])).any():
         return rows
     order = np.argsort(rows[:, EXECUTION], kind="stable")
     return rows.take(order[np.argsort(rows[order, INFERENCE], kind="stable")], axis=0)
@@ -204,12 +212,13 @@ class _Group:
         places = firsts[:, None] + np.arange(width)
         for index, picked in self._picked.items():
             places[index] = firsts[index] + picked
-        starts, durations = np.full((2, count, width), NOT_MEASURED, np.int64)
-        if timed.any():
-            chosen = slice(None) if timed.all() else timed
-            began, ended = rows[:, STARTED][places[chosen]], rows[:, ENDED][places[chosen]]
-            starts[chosen], durations[chosen] = began, ended - began
-            end_ns[chosen] = np.maximum(end_ns[chosen], ended.max(axis=1))
+        if timed.all():
+            starts, ends = rows[:, STARTED][places], rows[:, ENDED][places]
+            durations, end_ns = ends - starts, np.maximum(end_ns, ends[:, -1])
+        else:
+            starts, durations = np.full((2, count, width), NOT_MEASURED, np.int64)
+            starts[timed] = rows[places[timed], STARTED]
+            durations[timed] = rows[places[timed], ENDED] - starts[timed]
         unmeasured = np.full(count, NOT_MEASURED, np.int64)
         no_trace = np.zeros((count, 16), np.uint8)
         return Inferences(

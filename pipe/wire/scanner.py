@@ -41,10 +41,11 @@ def prepare() -> None:
 
 
 def _compiled(function: Function) -> Function:
+    """Inlining spares each call the atomic reference count of its array."""
     try:
-        return cast(Function, njit(cache=True, nogil=True)(function))
+        return cast(Function, njit(cache=True, nogil=True, forceinline=True)(function))
     except RuntimeError:  # no folder for the cache can be written
-        return cast(Function, njit(nogil=True)(function))
+        return cast(Function, njit(nogil=True, forceinline=True)(function))
 
 
 @_compiled

@@ -60,6 +60,7 @@ class TimelineReader:
         self._classes: dict[int, str] = {}
         self._events: dict[int, tuple[int, int]] = {}
         self._declared: set[int] = set()
+        self._pattern: tuple[int, ...] | None = None
         self._word = struct.Struct(order + "I").unpack_from
         self._pair = struct.Struct(order + "qq").unpack_from
         self._relationship = struct.Struct(order + "I8xqqq").unpack_from
@@ -68,9 +69,14 @@ class TimelineReader:
     def directory(self, body: bytes) -> None:
         thread_bytes, self._declared = decode_timeline_directory(body, self._order)
         self._event = struct.Struct(self._order + ("qIq" if thread_bytes == 4 else "qqq"))
+        self._pattern = None
 
     def pattern_guids(self) -> tuple[int, ...] | None:
         """What the scanner must know, once the stream has said it, if the scanner can read it."""
+        self._pattern = self._pattern or self._find_pattern()
+        return self._pattern
+
+    def _find_pattern(self) -> tuple[int, ...] | None:
         classes = {name: guid for guid, name in self._classes.items()}
         known = {**self._labels.guids, START: classes.get(START), END: classes.get(END)}
         texts = "type", "inference", "workload_execution", "child", "execution_of", START, END
