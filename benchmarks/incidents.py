@@ -17,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from layertap.cli.demo_network import SPOILT_LAYER, classifier
+from layertap.cli.demo import SPOILT_LAYER
+from layertap.cli.demo_network import classifier
 from layertap.cli.feeds import feeds_for
 from layertap.exporters.analysis.changes import WINDOWS
 from layertap.pipe import ProfilingOptions
@@ -69,7 +70,7 @@ class Scene:
 
 
 def tampering(name, extra):
-    """A backend that runs one layer on CpuAcc's kernel, and then keeps the core busy for a while."""
+    """A backend that runs one layer on CpuAcc's kernel, then keeps the core busy for a while."""
 
     class Factory(LayerwiseFactory):
         def __init__(self, inner):
@@ -156,7 +157,7 @@ def fallback(scene):
             scene.repeat(infer)
     finally:
         CpuAcc.decline = willing
-    found = scene.explain()["findings"]
+    found = blamed(scene.explain()["findings"])
     keys = "cause", "layer", "previous_backend", "backend", "reason"
     expected = ["backend_fallback", scene.layer, "CpuAcc", "CpuRef", "staged"]
     return found and [found[0][key] for key in keys] == expected and found[0]["delta_ns"] > 0

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..exporters.analysis.samples import Samples
 
 GATE_FAILED = 3
+_NOTABLE = 0.02
 
 
 def diff(
@@ -44,7 +45,7 @@ def diff(
         output = console()
         print_findings(answer["findings"], output)
         if not answer["findings"]:
-            output.print("Nothing changed beyond noise.\n", style="green")
+            output.print(f"{_no_findings(answer['networks'])}\n")
         for network in answer["networks"]:
             _print_network(network, rows, output)
         for side, names in (("A", answer["removed_networks"]), ("B", answer["added_networks"])):
@@ -80,6 +81,14 @@ def _samples(source: str) -> "dict[str, Samples]":
     if not any(map(len, found.values())):
         raise CaptureError(f"{source} has no timed inference to compare")
     return {name: samples for name, samples in found.items() if len(samples)}
+
+
+def _no_findings(networks: list[dict[str, Any]]) -> str:
+    if any(network["interval_ns"] is None for network in networks):
+        return "There are too few inferences to tell a change from noise."
+    if any(network["sure_slowdown"] > _NOTABLE for network in networks):
+        return "B is slower, but no layer stands out. Was the machine the same, and as busy?"
+    return "Nothing became slower beyond noise."
 
 
 def _print_network(network: dict[str, Any], rows: int, output: "Console") -> None:

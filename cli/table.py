@@ -37,7 +37,7 @@ def plain_table(names: Sequence[str], figures: Sequence[str]) -> Table:
     for name in names[1:]:
         table.add_column(name, no_wrap=True, max_width=24)
     for name in figures:
-        table.add_column(name, justify="right", no_wrap=True)
+        table.add_column(name, justify="right" if name else "left", no_wrap=True)
     return table
 
 

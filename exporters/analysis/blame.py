@@ -34,8 +34,8 @@ _MEMORY_BOUND = 4
 """FLOP a byte."""
 _SMALL_LOSS = 0.02
 _FICKLE_CAUTION = 3
-_DISPATCH_NS = 5_000
-"""The first row also holds the call from Python, which varies by this much in its own way."""
+_DISPATCH_NS, _COLD_DISPATCH_NS = 5_000, 30_000
+"""The first row also holds the call from Python, which varies in its own way, by this much."""
 _STEADY_SAMPLES = 30
 _SHORTEST_STALL_NS = 100_000
 _OFF_CPU_SHARE = 0.1
@@ -127,6 +127,7 @@ def judge(before: Stretch, after: Stretch, caution: float = 1) -> Verdict:
     spread = np.sort(np.abs(excess[panel]))[(len(panel) - 1) * 3 // 4]
     loss = delta_ns / before_ns.sum()
     fickle = _fickle(after.rows, panel) & (loss < _SMALL_LOSS)
+    fickle[0] |= delta_ns[0] < _COLD_DISPATCH_NS
     least = LEAST_RISE * np.maximum(caution, _FICKLE_CAUTION * fickle)
     blamed = excess > np.maximum(np.hypot(least, _UNEVENNESS * common), _SPREADS * spread)
     blamed &= (loss > LEAST_SHARE * np.where(fickle, _FICKLE_CAUTION, 1)) & (delta_ns > LEAST_NS)

@@ -18,6 +18,7 @@ from .stretches import Stretch, early_medians, epochs, lanes, levelled
 _MAX_BUILDS = 32
 _MAX_SUSPECTS = 32
 _MIN_EPOCH = 4
+_COLD_START = 0.2
 _NEAR = 1024
 """Samples on each side of a change of build that are compared."""
 
@@ -59,9 +60,13 @@ def _in_lane(lane: Samples) -> Iterator[Finding]:
         for stretch in stretches:
             yield from _heavier_mix(stretch.samples)
             layers += _slower_layers(stretch)
-        yield from layers
-        yield from _lock_wait(build.steady())
-        yield from _contention(build.steady(), stretches, layers)
+        crowding = [*_lock_wait(build.steady()), *_contention(build.steady(), stretches, layers)]
+        yield from crowding
+        # A thread that has waited comes back to cold caches, and the first row pays for that.
+        cold_ns = _COLD_START * sum(finding.delta_ns for finding in crowding)
+        yield from (
+            f for f in layers if f.layer != build.setup.rows[0].name or f.delta_ns > cold_ns
+        )
 
 
 def _new_build(lane: Samples, build: Samples) -> Iterator[Finding]:

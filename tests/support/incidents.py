@@ -4,10 +4,20 @@ import numpy as np
 
 from layertap.exporters.analysis.explain import explain
 from layertap.exporters.analysis.history import History
+from layertap.pipe.capture.writer import CaptureFile
 from tests.support import batches
 
 NAMES = [f"layer{i}" for i in range(16)]
 USUAL_NS = np.geomspace(3_000, 120_000, 16)[np.random.default_rng(0).permutation(16)]
+HOSTILE = [
+    "<script>window.hit=1</script>",
+    "<!--<img src=x onerror=window.hit=1>",
+    "=1+1",
+    "[bold]",
+    "\x1b]0;title\x07\x1b[2J",
+    "${data} $script",
+]
+"""Names that would act on a page, a spreadsheet or a terminal if they could."""
 HEAVIEST, MIDDLING = (int(np.argsort(USUAL_NS)[rank]) for rank in (-1, 8))
 
 
@@ -46,6 +56,15 @@ def history_of(stream, wanted=None):
     for batch in stream:
         history.write(batch)
     return history
+
+
+def recorded(path, stream):
+    """Write batches as a capture, and give its path."""
+    capture = CaptureFile(path)
+    for batch in stream:
+        capture.write(batch)
+    capture.close()
+    return path
 
 
 def findings_in(*parts, **options):
