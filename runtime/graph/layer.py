@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol, Self
 
 OPSET = 21
@@ -39,12 +40,12 @@ class Layer:
     parts: tuple["Layer", ...] = ()
     """What a fused layer means: the plainer layers that give the same result, in order."""
 
-    @property
+    @cached_property
     def reads(self) -> tuple[str, ...]:
         """Every tensor that the layer needs."""
         return (*filter(None, self.inputs), *self.captures)
 
-    @property
+    @cached_property
     def writes(self) -> tuple[str, ...]:
         return tuple(filter(None, self.outputs))
 

@@ -56,17 +56,24 @@ class Tensor:
     per_plan: bool = False
     """The value follows from the input shapes, so it must not be cached by name."""
     onnx_type: Any = None
+    is_static: bool = field(init=False, repr=False)
+    """Whether the type and every size are known."""
+    size: int = field(init=False, repr=False)
+    """The element count of a static tensor; likewise `nbytes`."""
+    nbytes: int = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        size, shape = 0, self.shape
+        static = shape is not None and self.dtype is not None and {int}.issuperset(map(type, shape))
+        if static:
+            size = math.prod(self.dims)
+        object.__setattr__(self, "is_static", static)
+        object.__setattr__(self, "size", size)
+        object.__setattr__(self, "nbytes", size and size * np.dtype(self.dtype).itemsize)
 
     @classmethod
     def constant(cls, value: NDArray[Any], per_plan: bool = False) -> Self:
         return cls(value.shape, value.dtype, value, per_plan)
-
-    @property
-    def is_static(self) -> bool:
-        """Whether the type and every size are known."""
-        if self.shape is None or self.dtype is None:
-            return False
-        return self.value is not None or all(type(size) is int for size in self.shape)
 
     @property
     def rank(self) -> int | None:
@@ -76,16 +83,6 @@ class Tensor:
     def dims(self) -> Shape:
         """The shape of a tensor that is known to be static."""
         return cast(Shape, self.shape)
-
-    @property
-    def size(self) -> int:
-        """The element count of a static tensor."""
-        return math.prod(self.dims)
-
-    @property
-    def nbytes(self) -> int:
-        """The byte count of a static tensor."""
-        return self.size * np.dtype(self.dtype).itemsize
 
 
 Tensors = Mapping[str, Tensor]

@@ -39,7 +39,7 @@ def open_for_editing(original: Graph) -> Editor:
             if (value := symbols.refine(layer)) is not None:
                 tensors[layer.outputs[0]] = Tensor.constant(value)
                 continue
-            name = reserve(names, layer.name or layer.op)
+            layer, name = symbols.without_repeat(layer), reserve(names, layer.name or layer.op)
             kept.append(layer if name == layer.name else _renamed(layer, name))
     if missing := [info.name for info in graph.outputs if info.name not in tensors]:
         raise ModelError(f"nothing makes its output {missing[0]!r}")

@@ -15,6 +15,7 @@ def remove_identities(editor: Editor) -> None:
         layer = editor.producer(result)  # an earlier bypass may have replaced it
         if layer is not None and _changes_nothing(layer, editor):
             editor.bypass(layer)
+    editor.prune()
 
 
 def _changes_nothing(layer: Layer, editor: Editor) -> bool:

@@ -23,6 +23,7 @@ class SymbolicSizes:
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self._tensors = tensors
         self._values: dict[str, NDArray[np.object_]] = {}
+        self._first_with: dict[tuple[object, ...], str] = {}
 
     def name_unknown_sizes(self, name: str, forget: bool = False) -> None:
         """With `forget`, replace the model's own symbols too: nothing holds a caller to them."""
@@ -44,10 +45,20 @@ class SymbolicSizes:
         elif layer.op == "Reshape":
             self._reshape(layer)
         for name in layer.writes:
-            self.name_unknown_sizes(name)
+            self.name_unknown_sizes(name, forget=layer.op in ("If", "Loop", "Scan"))
         if value is None or any(isinstance(size, str) for size in value.flat):
             return None
         return value.astype(np.int64)
+
+    def without_repeat(self, layer: Layer) -> Layer:
+        """A refined layer or, if an earlier one gives the same sizes, an Identity of that one."""
+        value = self._values.get(layer.outputs[0]) if layer.outputs else None
+        if value is None:
+            return layer
+        first = self._first_with.setdefault((value.shape, *value.flat), layer.outputs[0])
+        if first == layer.outputs[0]:
+            return layer
+        return layer.clone(op="Identity", inputs=(first,), attributes={})
 
     def _follow(self, layer: Layer) -> NDArray[np.object_] | None:
         if layer.op == "Shape" and (shape := self._tensors[layer.inputs[0]].shape) is not None:
