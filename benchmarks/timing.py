@@ -50,3 +50,8 @@ def machine() -> str:
     """The processor, to print beside a figure."""
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return f"{found[1] if found else platform.machine()}, Python {platform.python_version()}"
+
+
+def resident_bytes(pid: int | str = "self") -> int:
+    """A process's memory at this moment."""
+    return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
