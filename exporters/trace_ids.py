@@ -42,5 +42,4 @@ def _mix(words: NDArray[Any]) -> NDArray[Any]:
     """SplitMix64's finaliser: one to one, and every bit depends on every other."""
     words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)
-    words ^= words >> 31
-    return words
+    return np.asarray(words ^ (words >> 31))
