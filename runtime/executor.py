@@ -77,8 +77,10 @@ class Executor:
     ) -> list[Any]:
         """One recorded inference. If `timed` is None, the stages' sampling decides."""
         if timed is None:
-            timed = not self._count % self._sample_every
-            self._count += 1
+            count, every = self._count, self._sample_every
+            # Powers of two as well, at first, so that a short run has more than one sample.
+            timed = not count % every or (count < every and count.bit_count() == 1)
+            self._count = count + 1
         recorder.begin(wait_ns)
         try:
             results = walk(values, timed)
