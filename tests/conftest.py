@@ -5,7 +5,8 @@ import os
 from hypothesis import HealthCheck, settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ.pop("LAYERTAP_ADDRESS", None)
+for name in [name for name in os.environ if name.startswith(("LAYERTAP_ADDRESS", "OTEL_"))]:
+    del os.environ[name]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
