@@ -14,6 +14,7 @@ Entry = dict[str, Any]
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _CHROME_LINES = 5
+_NARROW = 76
 _KEYS = "↑↓ move  enter open  ← back  s sort  r reverse  q quit"
 
 
@@ -132,10 +133,11 @@ class Screen:
     def _table(self, entries: Sequence[Entry], width: int, room: int | None) -> Table:
         level, cursor = len(self.path), self._cursor(entries)
         columns, (trend, trend_title) = _COLUMNS[level], _TRENDS[level]
+        columns = tuple(c for c in columns if c.key != "op" or width >= _NARROW)
         spare = width - sum(column.width + 2 for column in columns)
         longest = max(len(printable(_name(entry))) for entry in entries)
         name_width = max(min(longest, spare * 2 // 3), 9)
-        seconds = min(spare - name_width, len(entries[0][trend]))
+        seconds = min(spare - name_width, max(_age(entry[trend]) for entry in entries))
 
         table = Table(box=None, pad_edge=False, header_style="bold")
         for column in columns:
@@ -147,9 +149,8 @@ class Screen:
                 no_wrap=True,
             )
         if seconds > 0:
-            table.add_column(
-                f"{trend_title}, {seconds} s", width=seconds, no_wrap=True, justify="right"
-            )
+            title = f"{trend_title}, last {seconds} s"
+            table.add_column(title if len(title) <= spare - name_width else "", no_wrap=True)
         first = max(min(cursor - room // 2, len(entries) - room), 0) if room else 0
         for place, entry in list(enumerate(entries))[first : room and first + room]:
             texts = [
@@ -175,6 +176,11 @@ def sparkline(values: Sequence[float | None], lines: int = 1) -> str:
     )
 
 
+def _age(values: Sequence[float | None]) -> int:
+    """For how many seconds there has been something to show."""
+    return len(values) - next((i for i, value in enumerate(values) if value), len(values))
+
+
 def _name(entry: Entry) -> str:
     return str(entry["name"]) + " (ended)" * bool(entry.get("ended"))
 
@@ -189,7 +195,7 @@ def _process(process: Entry) -> Entry:
 
 
 def _layer(layer: Entry, width: int) -> Group:
-    mean_ns, means_ns = layer["mean_ns"], layer["means_ns"][-width:]
+    mean_ns, means_ns = layer["mean_ns"], layer["means_ns"][-min(width, _age(layer["means_ns"])) :]
     facts = {
         "Runs as": f"{layer['op'] or 'an unknown op'} on {layer['backend']}",
         "Declined": "; ".join(f"by {f['backend']}: {f['reason']}" for f in layer["fallbacks"]),

@@ -155,7 +155,6 @@ class _NetworkTally:
         self._durations = Histograms()
         self._whole = Histograms.address(np.zeros(1, np.int64))
         self._succeeded = self._failed = self._total_ns = 0
-        self._fully_measured = self._remainder_ns = 0
 
     def add(self, inferences: Inferences) -> None:
         tally = self._plans.get(id(inferences.plan)) or self._open(inferences.plan)
@@ -166,24 +165,18 @@ class _NetworkTally:
             self._failed += len(failed)
         self._succeeded += len(duration_ns)
         tally.count += len(duration_ns)
-        total_ns = int(duration_ns.sum())
-        self._total_ns += total_ns
+        self._total_ns += int(duration_ns.sum())
         self._durations.add(self._whole, duration_ns)
 
         if layer_ns.min(initial=0) >= 0:
             sums_ns = layer_ns.sum(axis=0)
             self._layers.add(tally.address, layer_ns)
-            self._fully_measured += len(duration_ns)
-            self._remainder_ns += total_ns - int(sums_ns.sum())
         else:
             measured = layer_ns >= 0
             sums_ns = layer_ns.sum(axis=0, where=measured)
             tally.unmeasured += len(layer_ns) - measured.sum(axis=0)
             address = np.broadcast_to(tally.address, layer_ns.shape)
             self._layers.add(address[measured], layer_ns[measured])
-            whole = measured.all(axis=1)
-            self._fully_measured += int(whole.sum())
-            self._remainder_ns += int(duration_ns[whole].sum() - layer_ns[whole].sum())
         tally.measured_ns += sums_ns
 
     def settle(self, plan_id: int) -> None:
@@ -196,6 +189,8 @@ class _NetworkTally:
             self.settle(plan_id)
         p50_ns, p99_ns = (self._layers.quantile(q, len(self._rows)) for q in (0.5, 0.99))
         rows = sorted(self._rows.values(), key=lambda row: row.rank)
+        layers = tuple(row.summary(p50_ns[row.index], p99_ns[row.index]) for row in rows)
+        covered_ns = [layer.total_ns for layer in layers if layer.total_ns is not None]
         return NetworkStatistics(
             name=name,
             inferences=self._succeeded + self._failed,
@@ -204,8 +199,8 @@ class _NetworkTally:
             p50_ns=self._durations.quantile(0.5, 1)[0],
             p99_ns=self._durations.quantile(0.99, 1)[0],
             # A device's rows may overlap the host's, and then add up to more than the whole.
-            remainder_ns=_mean(max(self._remainder_ns, 0) * self._succeeded, self._fully_measured),
-            layers=tuple(row.summary(p50_ns[row.index], p99_ns[row.index]) for row in rows),
+            remainder_ns=max(self._total_ns - sum(covered_ns), 0) if covered_ns else None,
+            layers=layers,
         )
 
     def _open(self, plan: Plan) -> _PlanTally:

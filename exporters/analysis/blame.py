@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ...text import counted, duration
 from .changes import lows, window_edges
 from .findings import Cause, Finding
-from .samples import Floats, Row
+from .samples import Floats, Row, Samples
 from .stretches import Stretch
 
 LEAST_RISE = 0.15
@@ -133,12 +133,10 @@ def judge(before: Stretch, after: Stretch, caution: float = 1) -> Verdict:
     blamed &= (loss > LEAST_SHARE * np.where(fickle, _FICKLE_CAUTION, 1)) & (delta_ns > LEAST_NS)
     blamed[0] &= delta_ns[0] > _DISPATCH_NS
     blamed &= min(len(before), len(after)) >= _MIN_SAMPLES
-    relative = [
-        (side - p[:, None])[mine] for side, p, mine in zip(shifts, pace, alike, strict=True)
-    ]
-    blamed[blamed] = _clear_of(relative[0][:, blamed], relative[1][:, blamed], excess[blamed])
+    relative = [(shifts[i][:, blamed] - pace[i][:, None])[alike[i]] for i in (0, 1)]
+    blamed[blamed] = _clear_of(relative[0], relative[1], excess[blamed])
 
-    off_cpu_ns = _off_cpu_rise_ns(first[alike[0]], second[alike[1]])
+    off_cpu_ns = _off_cpu_rise_ns(first.samples[alike[0]], second.samples[alike[1]])
     # A layer longer than a time slice is interrupted in every run, and a short one in few.
     stalled = blamed & (delta_ns > _SHORTEST_STALL_NS)
     stalled &= not off_cpu_ns < delta_ns.sum(where=blamed) / 2
@@ -185,9 +183,9 @@ def _in_the_same_state(first: Floats, second: Floats) -> list[NDArray[np.bool_]]
     return [d <= max(_PACE_BAND, np.sort(d)[_enough(d) - 1]) for d in distances]
 
 
-def _off_cpu_rise_ns(before: Stretch, after: Stretch) -> float:
+def _off_cpu_rise_ns(before: Samples, after: Samples) -> float:
     """NaN if unknown."""
-    known = [off[~np.isnan(off)] for off in (s.samples.off_cpu_ns() for s in (before, after))]
+    known = [off[~np.isnan(off)] for off in (s.off_cpu_ns() for s in (before, after))]
     return float(np.median(known[1]) - np.median(known[0])) if all(map(len, known)) else np.nan
 
 

@@ -118,7 +118,7 @@ def _slower_layers(stretch: Stretch) -> Iterator[Finding]:
     usual_ns = early_medians(stretch.layer_ns)
     shifts = np.log(stretch.layer_ns / usual_ns)
     pace = blame.paces(shifts, blame.witnesses(usual_ns))
-    relative = shifts - pace[:, None]
+    relative = np.subtract(shifts, pace[:, None], out=shifts)
 
     levels = lows(relative, window_edges(len(stretch)))
     rises = np.sort(levels - np.minimum.accumulate(levels), axis=0)[-min(3, len(levels))]

@@ -29,7 +29,9 @@ class Stretch:
 
 def levelled(samples: Samples) -> Stretch:
     """Each shape is measured against its own beginning."""
-    times_ns = np.column_stack([samples.layer_ns(), samples.column("duration_ns")]).clip(1)
+    whole_ns = samples.column("duration_ns").astype(np.float32)
+    times_ns = np.column_stack([samples.layer_ns(), whole_ns])
+    times_ns.clip(1, out=times_ns)
     main, *others = (samples.column("setup") == i for i in samples.setup_ids())
     main_ns = early_medians(times_ns[main])
     for mine in others:

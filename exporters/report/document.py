@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...pipe.model import Column, now_ns
-from ..analysis.changes import sums, window_edges
+from ..analysis.changes import ratios, window_edges
 from ..analysis.explanation import describe, explanation
 from ..analysis.history import NetworkHistory, Snapshot
 from ..analysis.samples import Samples
@@ -92,7 +92,7 @@ def _windows(samples: Samples, charted: Sequence[_Key]) -> dict[str, Any] | None
     firsts = samples[edges[:-1]]
     p50_ns, p90_ns = _quantiles(samples.column("duration_ns")[:, None], edges)
     layer_p50_ns, layer_p90_ns = _quantiles(_layer_ns(samples, charted), edges)
-    counts = sums(samples.column("count"), edges).clip(1)
+    counts = samples.column("count")
     dated = all(source.wall_clock for source in samples.sources.values())
     return {
         "first_inference": firsts.column("position").tolist(),
@@ -100,7 +100,8 @@ def _windows(samples: Samples, charted: Sequence[_Key]) -> dict[str, Any] | None
         "unix_ns": firsts.column("time_ns").tolist() if dated else None,
         "p50_ns": p50_ns[0],
         "p90_ns": p90_ns[0],
-        "mean_wait_ns": np.rint(sums(samples.column("waited_ns"), edges) / counts).tolist(),
+        "mean_ns": np.rint(ratios(samples.column("busy_ns"), counts, edges)).tolist(),
+        "mean_wait_ns": np.rint(ratios(samples.column("waited_ns"), counts, edges)).tolist(),
         "layers": [
             {"name": name, "backend": backend, "p50_ns": p50, "p90_ns": p90}
             for (name, backend), p50, p90 in zip(charted, layer_p50_ns, layer_p90_ns, strict=True)
@@ -129,12 +130,14 @@ def _shapes(samples: Samples, charted: Sequence[_Key]) -> list[dict[str, Any]]:
             layers.append(
                 _with_rates(asdict(rows[key]) | figures) | {"p50_ns": p50_ns, "p99_ns": p99_ns}
             )
+        windows = _windows(mine, keys) or {}
+        del windows["mean_ns"]  # the exact totals span all shapes
         shapes.append(
             {
                 "shape": shape,
                 "sampled": len(mine),
                 "layers": layers,
-                "windows": _windows(mine, keys),
+                "windows": windows,
             }
         )
     return shapes

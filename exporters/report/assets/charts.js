@@ -45,6 +45,8 @@ function drawLatency(windows, times, onsets) {
     series("median", "blue", points(times.p50_ns), dots),
     series("90th percentile", "pale", points(times.p90_ns), dots),
   ];
+  // Rare stalls show in the mean alone, and so do the inferences that a device did not time.
+  if (times.mean_ns) datasets.push(series("mean", "soft", points(times.mean_ns), { borderWidth: 1, borderDash: [3, 3] }));
   if (highest(times.mean_wait_ns ?? []) > highest(times.p50_ns) / 100) {
     datasets.push(series("mean wait", "amber", points(times.mean_wait_ns), dots));
   }
@@ -63,7 +65,7 @@ function drawLatency(windows, times, onsets) {
       x: {
         type: "linear", min: firsts[0], max: Math.max(lasts.at(-1), firsts[0] + 1),
         grid: { display: false },
-        ticks: { callback: tick, precision: 0, maxRotation: 0, maxTicksLimit: 8, includeBounds: false },
+        ticks: { callback: tick, precision: 0, maxRotation: 0, maxTicksLimit: 8, autoSkipPadding: 24, includeBounds: false },
       },
       y: {
         beginAtZero: true, max: top > ceiling ? ceiling : undefined,

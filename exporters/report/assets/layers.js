@@ -5,7 +5,7 @@ const MAX_ROWS = 500;
 const COLUMNS = [
   { key: "name", title: "Layer" },
   { key: "share", title: "Share", figure: true, cell: shareCell },
-  { key: "trend", title: "Median over time", cell: (layer) => sparkline(layer.windows?.p50_ns ?? []) },
+  { key: "trend", title: "Trend", cell: (layer) => sparkline(layer.windows?.p50_ns ?? []) },
   { key: "p50_ns", title: "p50", figure: true, cell: (layer) => duration(layer.p50_ns) },
   { key: "p99_ns", title: "p99", figure: true, cell: (layer) => duration(layer.p99_ns) },
   { key: "op", title: "Op", cell: (layer) => layer.op ?? UNMEASURED },
@@ -56,6 +56,8 @@ function sparkline(values) {
   const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
   path.setAttribute("d", steps.join(""));
   svg.setAttribute("class", "spark");
+  svg.setAttribute("viewBox", "0 0 110 20");
+  svg.setAttribute("preserveAspectRatio", "none");
   svg.append(path);
   return svg;
 }

@@ -99,7 +99,7 @@ function renderNetwork(network, findings) {
 
   const matching = drawLayers(rows, choices, choose);
   byId("layers-note").textContent = [
-    matching ? "Choose a layer to chart it above." : "No layer matches.",
+    matching ? "A trend is the median over time. Choose a layer to chart it above." : "No layer matches.",
     matching > MAX_ROWS ? `Showing ${MAX_ROWS} of ${count(matching)}: search to see others.` : "",
     shape ? `Figures are from ${count(shape.sampled)} sampled inferences of this shape.` : "",
   ].join(" ");
