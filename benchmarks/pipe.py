@@ -1,18 +1,20 @@
 """What telemetry costs at each step: recording, encoding, decoding, reading, and a live collector.
 
-python -m benchmarks.pipe [record] [codec] [capture] [collector]
+python -m benchmarks.pipe [record] [codec] [capture] [collector] [scale] [churn]
 """
 
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 
-from layertap.pipe import ProfilingOptions, ProfilingService, Stages, read_capture
+from layertap.pipe import Collector, ProfilingOptions, ProfilingService, Stages, read_capture
 from layertap.pipe.capture import CaptureFile
 from layertap.pipe.collector.peer import READ_BYTES
 from layertap.pipe.wire import scanner
@@ -63,7 +65,8 @@ def codec():
             rates, size = _codec_rates(batch, compact)
             print(
                 f"{layers:4} layers, {'compact' if compact else 'standard':8}"
-                f"  encode {0.1 / rates['encode']:5.1f} M/s  decode {0.1 / rates['decode']:5.1f} M/s"
+                f"  encode {0.1 / rates['encode']:5.1f} M/s"
+                f"  decode {0.1 / rates['decode']:5.1f} M/s"
                 f"  {size / 100_000:5.1f} bytes a layer"
             )
 
@@ -151,8 +154,53 @@ def _call_times(session, feed, seconds):
     return np.diff(marks)
 
 
+def scale():
+    """Time and memory to write and read a network's structure and ten inferences."""
+    for layers in (2000, 20_000):
+        batch = sample_batch(layers, 10)
+        with tempfile.TemporaryDirectory() as folder:
+            file, start = CaptureFile(Path(folder, "run.ltap")), time.perf_counter()
+            file.write(batch)
+            file.close()
+            written = time.perf_counter()
+            assert sum(got.inference_count for got in read_capture(file.path)) == 10
+            read = time.perf_counter()
+            tracemalloc.start()
+            list(read_capture(file.path))
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            print(
+                f"{layers:6} layers: {file.path.stat().st_size / 1e6:4.1f} MB, written in "
+                f"{written - start:.2f} s, read in {read - written:.2f} s and {peak / 1e6:.0f} MB"
+            )
+
+
+def churn(cycles=1000):
+    """Services attach to one collector and leave. Nothing may be lost, and nothing left behind."""
+
+    def footprint():
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        descriptors = len(list(Path("/proc/self/fd").iterdir()))
+        return np.array(
+            [pages * os.sysconf("SC_PAGESIZE") >> 10, threading.active_count(), descriptors]
+        )
+
+    with tempfile.TemporaryDirectory() as folder, Collector(f"{folder}/socket") as listening:
+        for cycle in range(-100, cycles):
+            if cycle == 0:
+                before = footprint()
+            with ProfilingService(ProfilingOptions(address=listening.addresses)) as service:
+                stages = Stages(service, "net", ["only"])
+                for _ in range(10):
+                    with stages.run() as lap:
+                        lap()
+        kib, threads, descriptors = footprint() - before
+        lost = 10 * (cycles + 100) - listening.health().inferences
+    print(f"{cycles} cycles: {lost} lost, {kib:+} KiB, {threads:+} threads, {descriptors:+} files")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (record, codec, capture, collector)}
+    parts = {part.__name__: part for part in (record, codec, capture, collector, scale, churn)}
     print(machine())
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -1,5 +1,6 @@
 """The three seams of pipe: two towards whatever is profiled, one towards whoever listens."""
 
+import logging
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from .model import Batch
@@ -31,3 +32,13 @@ class Sink(Protocol):
     def write(self, batch: Batch) -> None: ...
 
     def close(self) -> None: ...
+
+
+def close_sink(sink: Sink) -> bool:
+    """A failure is logged and no more, so that the other sinks are closed too."""
+    try:
+        sink.close()
+    except Exception as error:
+        logging.getLogger(__name__).warning("%s failed to close: %s", type(sink).__name__, error)
+        return False
+    return True

@@ -41,6 +41,20 @@ class Health:
     sink_errors: int
 
 
+class _Warnings:
+    """A peer that is turned away tries again four times a second. We say so once a minute."""
+
+    def __init__(self) -> None:
+        self._until: dict[str, float] = {}
+
+    def __call__(self, message: str) -> None:
+        now = time.monotonic()
+        self._until = {text: until for text, until in self._until.items() if until > now}
+        if message not in self._until and len(self._until) < 100:
+            self._until[message] = now + 60
+            log.warning("%s", message)
+
+
 class Collector:
     """Listens for processes on layertap or Arm NN, and gives their batches to `sinks`.
 
@@ -71,6 +85,7 @@ class Collector:
         self._accepted = self._refused = self._cut_off = self._bytes = 0
         self._accepting = self._closing = self._scanner_asked = False
         self._accept_after = 0.0
+        self._warn = _Warnings()
         self._scanner: Scanner | None = None
         self._thread = threading.Thread(target=self._run, name="layertap-collector", daemon=True)
 
@@ -148,7 +163,7 @@ class Collector:
                 else:
                     self._selector.unregister(listener.socket)
             if len(self._peers) >= self._max_clients:
-                log.warning("%d clients are the limit: any more must wait", self._max_clients)
+                self._warn(f"{self._max_clients} clients are the limit: any more must wait")
 
     def _accept(self, listener: Listener) -> None:
         if len(self._peers) >= self._max_clients:
@@ -163,7 +178,7 @@ class Collector:
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:  # out of descriptors, which may pass
-            log.warning("cannot accept on %s: %s", listener.text, error)
+            self._warn(f"cannot accept on {listener.text}: {error}")
             self._accept_after = time.monotonic() + 1
             return
         peer = Peer(connection, listener.text, listener.address.is_local)
@@ -171,7 +186,7 @@ class Collector:
             self._trust.check(connection)
             self._accepted += 1
         except OSError as error:
-            log.warning("refused %s: %s", peer, error)
+            self._warn(f"refused {peer}: {error}")
             self._refused += 1
             # Arm NN knows only abstract addresses. There a stranger is ignored rather than aborted.
             peer.refused = True
@@ -201,7 +216,7 @@ class Collector:
         return peer in self._peers and peer.bytes_received > before
 
     def _expel(self, peer: Peer, cause: object) -> None:
-        log.warning("cut off %s: %s", peer, cause)
+        self._warn(f"cut off {peer}: {cause}")
         self._cut_off += 1
         self._release(peer).close()
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..interfaces import Sink
+from ..interfaces import Sink, close_sink
 from ..model import Batch
 from .ledger import Ledger
 
@@ -27,12 +27,7 @@ class Delivery:
             self._write(index, batch)
 
     def close(self) -> None:
-        for sink in self.sinks:
-            try:
-                sink.close()
-            except Exception as error:
-                self.sink_errors += 1
-                log.warning("%s failed to close: %s", type(sink).__name__, error)
+        self.sink_errors += sum(not close_sink(sink) for sink in self.sinks)
 
     def _write(self, index: int, batch: Batch) -> None:
         """What a sink fails to take is counted in the next batch that it does take."""

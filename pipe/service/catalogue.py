@@ -38,7 +38,6 @@ class Catalogue:
 
     def lane(self, plan: Plan) -> Lane:
         sequence = self._sequences.setdefault(plan.network.guid, itertools.count())
-        self.add(plan)
         return self._lanes.setdefault(plan.guid, Lane(plan, sequence))
 
     def _all_lanes(self) -> list[Lane]:
@@ -71,11 +70,11 @@ class Catalogue:
         return Structure(new_networks, new_plans)
 
     def live_with(self, running: Iterable[Plan]) -> Structure:
-        """`live`, and any of these plans that was reported too late for the last update."""
+        """`live`, and any of these plans that runs without having been reported."""
         for plan in running:
             ended = plan.guid in self._ended or plan.network.guid in self._ended
             if plan.guid not in self.live.plans and not ended:
-                networks = {**self.live.networks, plan.network.guid: plan.network}
+                networks = {plan.network.guid: plan.network, **self.live.networks}
                 self.live = Structure(networks, {**self.live.plans, plan.guid: plan})
         return self.live
 

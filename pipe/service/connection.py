@@ -63,8 +63,7 @@ class Connection:
         self.wake()
 
     def join(self, timeout_s: float) -> None:
-        if self._thread is not threading.current_thread():
-            self._thread.join(max(timeout_s, 0))
+        self._thread.join(max(timeout_s, 0))
 
     def release(self) -> None:
         """Close descriptors with no goodbye, as a forked child must: the parent still uses them."""

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from ..capture.writer import CaptureFile, sibling
-from ..interfaces import Sink
+from ..interfaces import Sink, close_sink
 from ..transport import Trust
 from .connection import PATIENCE_S, Connection
 from .copies import Copies, FileOnly
@@ -83,6 +83,8 @@ class Destinations:
 
     def close(self) -> None:
         if self._origin is None:
+            for sink in self.sinks:
+                close_sink(sink)
             return
         start = time.monotonic()
         for connection in self.connections:

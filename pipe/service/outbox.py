@@ -141,7 +141,8 @@ class Outbox:
         told, live = self._told, found.live
         plans = {**told.plans, **live.plans, **found.added.plans, **ran}
         networks = {**told.networks, **live.networks, **found.added.networks}
-        networks.update((plan.network.guid, plan.network) for plan in ran.values())
+        for plan in ran.values():
+            networks.setdefault(plan.network.guid, plan.network)
         self._told = live = Structure(networks, plans) if keep else live
         losses, self._untold_losses = self._untold_losses, {}
         totals = found.totals if self._with_counters else {}

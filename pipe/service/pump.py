@@ -49,7 +49,7 @@ class Pump:
             done.set()
 
         self._requests.put(request)
-        return self._thread is not threading.current_thread() and done.wait(max(timeout_s, 0))
+        return done.wait(max(timeout_s, 0))
 
     def stop(self, timeout_s: float) -> None:
         """Offer the last round."""
@@ -60,8 +60,7 @@ class Pump:
             self._turn(last=True)
 
         self._requests.put(request)
-        if self._thread is not threading.current_thread():
-            self._thread.join(max(timeout_s, 0))
+        self._thread.join(max(timeout_s, 0))
 
     def _run(self) -> None:
         while not self._stopped or not self._requests.empty():

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Self
@@ -22,6 +23,11 @@ from .ring import Ring
 from .session import PUMP_TIMEOUT_S, Origin
 
 log = logging.getLogger(__name__)
+
+
+def _in_background() -> bool:
+    """Garbage collection may close a session on a thread of ours, which cannot await itself."""
+    return threading.current_thread().name.startswith("layertap-")
 
 
 class ProfilingService:
@@ -75,8 +81,13 @@ class ProfilingService:
         deadline = time.monotonic() + timeout_s
         if self._pump is None:
             return True
-        return self._pump.call(None, timeout_s) and all(
-            outbox.wait_until_sent(deadline - time.monotonic()) for outbox in self._pump.outboxes
+        return (
+            not _in_background()
+            and self._pump.call(None, timeout_s)
+            and all(
+                outbox.wait_until_sent(deadline - time.monotonic())
+                for outbox in self._pump.outboxes
+            )
         )
 
     def close(self) -> None:
@@ -85,7 +96,10 @@ class ProfilingService:
             return
         self._closed = True
         lifecycle.forget(self)
-        self._destinations.close()
+        if _in_background():
+            threading.Thread(target=self._destinations.close, daemon=False).start()
+        else:
+            self._destinations.close()
 
     def wait_for_profiler(self, timeout_s: float) -> bool:
         """Wait until a profiler takes timings, so that no later inference is missed.

@@ -4,7 +4,7 @@ import logging
 import queue
 import threading
 
-from ..interfaces import Sink
+from ..interfaces import Sink, close_sink
 from .outbox import Outbox
 
 log = logging.getLogger(__name__)
@@ -24,18 +24,14 @@ class SinkFeed:
         self._thread.start()
 
     def join(self, timeout_s: float) -> None:
-        if self._thread is not threading.current_thread():
-            self._thread.join(max(timeout_s, 0))
-            if self._thread.is_alive():
-                log.warning("%s did not finish in time, and is left behind", self.name)
+        self._thread.join(max(timeout_s, 0))
+        if self._thread.is_alive():
+            log.warning("%s did not finish in time, and is left behind", self.name)
 
     def _run(self) -> None:
         while not self._write_next():
             pass
-        try:
-            self.sink.close()
-        except Exception as error:
-            log.warning("%s failed to close: %s", self.name, error)
+        close_sink(self.sink)
 
     def _write_next(self) -> bool:
         self._ready.get()

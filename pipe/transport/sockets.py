@@ -119,7 +119,8 @@ class Listener:
         with ExitStack() as on_failure, ExitStack() as held:
             listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             if path is not None:
-                path.parent.mkdir(mode=0o755 if trust.others else 0o700, exist_ok=True)
+                shared = trust.others and self.address.text != "default"
+                path.parent.mkdir(mode=0o755 if shared else 0o700, exist_ok=True)
                 self.address.check_folder()
                 folder = held.enter_context(_opened(path.parent, os.O_RDONLY))
                 _lock(folder)

@@ -170,8 +170,8 @@ class ArmNNStructure:
     def _is_whole(self, state: _Network, order: tuple[int, ...]) -> bool:
         ran = set(order)
         layers = ((guid, self._layers[guid]) for guid in state.children if guid not in ran)
-        missed = any(not it.boundary and (it.workloads or it.overlinked) for _, it in layers)
-        return 0 < len(ran) == len(order) and not missed
+        missed = (not it.boundary and (it.workloads or it.overlinked) for _, it in layers)
+        return 0 < len(ran) == len(order) and not any(missed)
 
     def _build(self, guid: int) -> Network:
         state = self._networks[guid]

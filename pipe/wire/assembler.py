@@ -17,6 +17,8 @@ Value = TypeVar("Value")
 MAX_UNFINISHED = 4096
 """Events without a link, executions without an end, and inferences likewise: so many of each."""
 MAX_WAITING_ROWS = 1 << 20
+MAX_UNTIMED_ROWS = 1 << 24
+"""They take no room on the wire, but do in a batch."""
 INFERENCE, EXECUTION, WORKLOAD, STARTED, ENDED = range(5)
 """The columns of a row, which is one execution."""
 UNKNOWN = -1
@@ -141,6 +143,8 @@ class Assembler:
             sequence = self._sequences.get(plan.network.guid, 0)
             remember(self._sequences, plan.network.guid, sequence + 1)
             group.add(run, sequence, first, picked)
+        if sum(group.cells for group in groups.values()) > len(rows) + MAX_UNTIMED_ROWS:
+            raise ProtocolError(f"untimed inferences of over {MAX_UNTIMED_ROWS} rows came at once")
         return tuple(group.columns(rows) for group in groups.values())
 
     def _plan_of(self, run: _Run, workloads: Column) -> tuple[Plan, list[int] | None] | None:
@@ -197,6 +201,10 @@ class _Group:
         self._facts: list[tuple[int, ...]] = []
         self._picked: dict[int, list[int]] = {}
         self._errors: dict[int, str] = {}
+
+    @property
+    def cells(self) -> int:
+        return len(self._facts) * len(self._plan.workloads)
 
     def add(self, run: _Run, sequence: int, first: int, picked: list[int] | None) -> None:
         if picked is not None:

@@ -108,8 +108,8 @@ class CompactReader:
             return Batch(
                 self._process,
                 None if anchor is None else ClockAnchor(*map(_whole, anchor)),
-                networks=tuple(networks[guid] for guid in header["networks"]),
-                plans=tuple(plans[guid] for guid in header["plans"]),
+                networks=tuple(networks[guid] for guid in dict.fromkeys(header["networks"])),
+                plans=tuple(plans[guid] for guid in dict.fromkeys(header["plans"])),
                 inferences=tuple(self._tables(header["tables"], body, 8 + length, cut_short)),
                 counters=tuple(
                     CounterSample(self._counters[uid], _whole(time_ns), _whole(value))
@@ -119,8 +119,8 @@ class CompactReader:
                 in_flight=None
                 if in_flight is None
                 else {_whole(g): _count(n) for g, n in in_flight},
-                retired=tuple(plans[guid] for guid in header["retired"]),
-                unloaded=tuple(networks[guid] for guid in header["unloaded"]),
+                retired=tuple(plans[guid] for guid in dict.fromkeys(header["retired"])),
+                unloaded=tuple(networks[guid] for guid in dict.fromkeys(header["unloaded"])),
                 last=bool(header["last"]),
                 position=None if position is None else _count(position),
                 telemetry_cpu_ns=None if cpu_ns is None else _count(cpu_ns),

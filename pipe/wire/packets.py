@@ -12,10 +12,10 @@ HEADER_BYTES = 8
 MAX_BODY = 4096 - HEADER_BYTES
 """What we send in a standard packet, as Arm NN does."""
 MAX_STANDARD_BODY = 64 << 10
-MAX_COMPACT_BODY = 8 << 20
-MAX_ENTITIES = 500_000
+MAX_COMPACT_BODY = 16 << 20
+MAX_ENTITIES = 1_000_000
 """Networks, layers, plans and workloads that one stream may have loaded at once."""
-MAX_TEXT_BYTES = 128 << 20
+MAX_TEXT_BYTES = 256 << 20
 """The labels of those entities, together."""
 
 

@@ -192,7 +192,16 @@ def test_disabled_it_starts_nothing(start, kept, tmp_path):
     run(service, make.plan(), 3)
     assert set(threading.enumerate()) <= threads
     service.close()
-    assert (kept.batches, list(tmp_path.iterdir())) == ([], [])
+    assert (kept.batches, kept.closed, list(tmp_path.iterdir())) == ([], 1, [])
+
+
+def test_it_may_be_closed_from_its_own_pump(start, kept):
+    """As when the garbage collector finalises a session there."""
+    service = start(sinks=[kept])
+    run(service, make.plan(), 3)
+    service.register_counter("Test", "Closer", "", read=lambda: service.close() or 0)
+    eventually(lambda: kept.closed, seconds=20)
+    assert kept.count == 3
 
 
 def test_counters_are_increases_or_levels(start, kept):

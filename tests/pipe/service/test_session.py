@@ -144,6 +144,7 @@ def test_a_selection_is_echoed_as_accepted_and_large_increases_are_carried(start
 
 def test_a_job_is_captured_before_and_after(start, profiler):
     service, chosen, other = start(address=profiler.path), make.plan(), make.plan()
+    service.report_plan(chosen)
     counter, recorder = service.register_counter("Test", "Work", ""), service.recorder(chosen)
     profiler.accept().obey(ACK)
     profiler.send(Command(Kind.JOB_SELECTION, chosen.network.guid, (counter.uid,)))

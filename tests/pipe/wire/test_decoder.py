@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from layertap.errors import ProtocolError
-from layertap.pipe.wire import structure_reader
+from layertap.pipe.wire import assembler, structure_reader
 from layertap.pipe.wire.commands import CommandReader
 from layertap.pipe.wire.decoder import Decoder
 from layertap.pipe.wire.encoder import Encoder
@@ -116,3 +116,9 @@ def test_a_flipped_bit_in_the_times_fails_the_checksum():
     data = ours(compact=True)
     with pytest.raises(ProtocolError, match="checksum"):
         decode(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+def test_untimed_inferences_cannot_swell_without_bound(monkeypatch):
+    monkeypatch.setattr(assembler, "MAX_UNTIMED_ROWS", 1)
+    with pytest.raises(ProtocolError, match="untimed"):
+        decode(ours(compact=False))
