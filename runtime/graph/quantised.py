@@ -126,7 +126,7 @@ def _mean(layer: Layer, tensors: Tensors) -> list[Shape] | None:
 def mean_multiplier(layer: Layer, shape: Shape) -> np.float32:
     count = math.prod(shape[axis] for axis in layer.attributes["axes"])
     operand, result = layer.attributes["operand"], layer.attributes["result"]
-    return np.float32(operand.scale * (np.float32(1) / np.float32(count)) / result.scale)
+    return np.float32(operand.scale / result.scale * (np.float32(1) / np.float32(count)))
 
 
 def _resize(layer: Layer, tensors: Tensors) -> list[Shape] | None:

@@ -408,3 +408,31 @@ def computed_shapes(m):
     m.add(
         "RESIZE_BILINEAR", [y, integers("SLICE", [shape, [1], [2]], (2,))], m.y(), "ResizeBilinear"
     )
+
+
+def network(dtype, batch=1):
+    """A classifier in small, with a residual."""
+    m, image = Sketch("network", dtype), (batch, 6, 6, 24)
+
+    def made(name, shape=image):
+        return m.tensor(shape, dtype, name=name, **m.same)
+
+    x = m.input((batch, 12, 12, 3), dtype, name="image", **m.same)
+    inputs, options = [x, *m.weights((24, 3, 3, 3), 0)], _window("same", (2, 2), "RELU")
+    stem = m.add("CONV_2D", inputs, made("stem/Relu;stem/Conv2D"), "Conv2D", **options)
+    inputs, options = [stem, *m.weights((1, 3, 3, 24), 3)], _window("same", (1, 1), "NONE")
+    x = m.add(
+        "DEPTHWISE_CONV_2D",
+        inputs,
+        made("depthwise"),
+        "DepthwiseConv2D",
+        depthMultiplier=1,
+        **options,
+    )
+    x = m.add("ADD", [m.add("HARD_SWISH", [x], made("swish")), stem], made("sum"), "Add")
+    x = m.add("MEAN", [x, [1, 2]], made("mean", (batch, 24)), "Reducer")
+    inputs = [x, *m.weights((10, 24), 0)]
+    x = m.add("FULLY_CONNECTED", inputs, made("dense", (batch, 10)), "FullyConnected")
+    grid = m.same and {"scale": 1 / 256, "zero": np.iinfo(dtype).min}
+    m.add("SOFTMAX", [x], m.output((batch, 10), dtype, name="scores", **grid), "Softmax", beta=1)
+    return m

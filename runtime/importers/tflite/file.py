@@ -233,7 +233,8 @@ READ_ERRORS = (struct.error, AttributeError, IndexError, OverflowError, TypeErro
 
 
 def _entry(table: Any, field: str, index: int) -> Any:
-    if not 0 <= index < (length := getattr(table, f"{field}Length")()):
+    length = getattr(table, f"{field}Length")()
+    if not 0 <= index < length:
         raise IndexError(f"entry {index} of {field} is wanted, and there are {length}")
     return getattr(table, field)(index)
 

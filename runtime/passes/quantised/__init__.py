@@ -10,7 +10,7 @@ from .dynamic import fuse_integer_products, recognise_ranges
 from .elementwise import fuse_binaries, fuse_lookups, move_stored_values
 from .operator_form import spell_out
 from .products import fuse_products
-from .windows import fuse_means, fuse_pools, fuse_resizes
+from .windows import fuse_means, fuse_pools, fuse_resizes, recognise_stored_pools
 
 __all__ = ["fuse_quantised", "spell_out"]
 
@@ -20,6 +20,7 @@ _STEPS = (
     fuse_integer_products,
     fuse_binaries,
     fuse_pools,
+    recognise_stored_pools,
     fuse_means,
     fuse_resizes,
     move_stored_values,

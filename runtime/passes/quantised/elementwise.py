@@ -8,65 +8,17 @@ from numpy.typing import NDArray
 from ...backends.cpu_ref import reference_workload
 from ...graph import Layer, Tensor
 from ..editor import Editor, is_op, sources_of
-from .groups import BYTES, Operand, Result, fuse, grid_after, operand, result, same_scale
+from .groups import Operand, Result, fuse, grid_after, is_byte, operand, result, same_scale
 
-_POINTWISE = [
-    "Abs",
-    "Add",
-    "Ceil",
-    "Celu",
-    "Clip",
-    "Cos",
-    "DequantizeLinear",
-    "Div",
-    "Elu",
-    "Erf",
-    "Exp",
-    "Floor",
-    "FusedActivation",
-    "Gelu",
-    "HardSigmoid",
-    "HardSwish",
-    "LeakyRelu",
-    "Log",
-    "Max",
-    "Min",
-    "Mish",
-    "Mul",
-    "Neg",
-    "Pow",
-    "PRelu",
-    "Reciprocal",
-    "Relu",
-    "Round",
-    "Selu",
-    "Sigmoid",
-    "Sign",
-    "Sin",
-    "Softplus",
-    "Softsign",
-    "Sqrt",
-    "Sub",
-    "Swish",
-    "Tanh",
-]
-_MOVES = [
-    "Concat",
-    "DepthToSpace",
-    "Expand",
-    "Flatten",
-    "Gather",
-    "Pad",
-    "Reshape",
-    "Resize",
-    "Slice",
-    "SpaceToDepth",
-    "Split",
-    "Squeeze",
-    "Tile",
-    "Transpose",
-    "Unsqueeze",
-]
+_POINTWISE = """
+    Abs Add Ceil Celu Clip Cos DequantizeLinear Div Elu Erf Exp Floor FusedActivation Gelu
+    HardSigmoid HardSwish LeakyRelu Log Max Min Mish Mul Neg Pow PRelu Reciprocal Relu Round Selu
+    Sigmoid Sign Sin Softplus Softsign Sqrt Sub Swish Tanh
+"""
+_MOVES = """
+    Concat DepthToSpace Expand Flatten Gather Pad Reshape Resize Slice SpaceToDepth Split Squeeze
+    Tile Transpose Unsqueeze
+"""
 _MOST_LAYERS_A_TABLE = 32
 
 
@@ -86,7 +38,7 @@ def fuse_binaries(editor: Editor) -> None:
 
 def move_stored_values(editor: Editor) -> None:
     """Quantise before an operator that only moves values, which mostly undoes a dequantising."""
-    for layer in editor.layers(*_MOVES):
+    for layer in editor.layers(*_MOVES.split()):
         count = len(layer.inputs) if layer.op == "Concat" else 1
         sources = [x for name in layer.inputs[:count] if (x := operand(editor, name))]
         ends = [end for name in layer.outputs if (end := result(editor, name, may_clip=False))]
@@ -136,9 +88,11 @@ def fuse_lookups(editor: Editor) -> None:
     """Any function from one 8-bit value to another is a table of 256."""
     for last in editor.layers("Gather"):
         cast, table = editor.producer(last.inputs[1]), editor.constant(last.inputs[0])
-        if cast and is_op(cast, "Cast") and table is not None and table.shape == (256,):
-            if {table.dtype, editor.tensors[cast.inputs[0]].dtype} <= {*BYTES}:
-                fuse(editor, [cast, last], "QuantisedLookup", cast.inputs, {"table": table}, last)
+        if cast is None or not is_op(cast, "Cast") or table is None or table.shape != (256,):
+            continue
+        before, after = (editor.tensors[ends[0]].dtype for ends in (cast.inputs, cast.outputs))
+        if is_byte(table.dtype) and is_byte(before) and not is_byte(after):
+            fuse(editor, [cast, last], "QuantisedLookup", cast.inputs, {"table": table}, last)
     for last in editor.layers("QuantizeLinear"):
         if grid_after(editor, last) and (found := _function_of_one(editor, last)):
             x, layers = found
@@ -155,9 +109,9 @@ def _function_of_one(editor: Editor, last: Layer) -> tuple[str, list[Layer]] | N
         tensor, layer = editor.tensors[name], editor.producer(name)
         if tensor.value is not None and tensor.value.ndim <= 1 and tensor.size == 1:
             continue
-        if tensor.value is None and tensor.dtype is not None and tensor.dtype in BYTES:
+        if tensor.value is None and is_byte(tensor.dtype):
             roots.add(name)
-        elif layer is None or not is_op(layer, *_POINTWISE):
+        elif layer is None or not is_op(layer, *_POINTWISE.split()):
             return None
         elif layer not in layers:
             layers.add(layer)

@@ -9,8 +9,6 @@ from ...graph import Activation, Layer
 from ...graph.rounding import Grid
 from ..editor import Editor, is_op
 
-BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
-
 
 class Operand(NamedTuple):
     """An 8-bit tensor with one fixed scale, and the layer that dequantises it."""
@@ -40,7 +38,7 @@ def dequantiser(editor: Editor, real: str) -> Layer | None:
     if layer is None or not is_op(layer, "DequantizeLinear") or layer.attributes.get("block_size"):
         return None
     stored, scale = (editor.tensors[name].dtype for name in layer.inputs[:2])
-    return layer if _is_byte(stored) and scale == editor.tensors[real].dtype == np.float32 else None
+    return layer if is_byte(stored) and scale == editor.tensors[real].dtype == np.float32 else None
 
 
 def operand(editor: Editor, real: str) -> Operand | None:
@@ -99,13 +97,13 @@ def fuse(
     editor.fuse(group, op, inputs, outputs, attributes, main=main)
 
 
-def _is_byte(dtype: np.dtype[Any] | None) -> bool:
-    return dtype is not None and dtype in BYTES
+def is_byte(dtype: np.dtype[Any] | None) -> bool:
+    return dtype is not None and dtype in (np.int8, np.uint8)
 
 
 def _grid(editor: Editor, layer: Layer, stored: str) -> Grid | None:
     dtype, scale = editor.tensors[stored].dtype, editor.constant(layer.inputs[1])
-    if not _is_byte(dtype) or scale is None or scale.size != 1 or scale.dtype != np.float32:
+    if not is_byte(dtype) or scale is None or scale.size != 1 or scale.dtype != np.float32:
         return None
     zero_point = editor.constant(layer.inputs[2]) if layer.input(2) else np.zeros((), dtype)
     if zero_point is None or zero_point.size != 1 or not 1e-18 < scale.item() < 1e18:

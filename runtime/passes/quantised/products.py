@@ -106,7 +106,7 @@ def _finish_in_bytes(
     if bias is not None:
         step = x.grid.scale * product.weight_scale.ravel()
         steps = np.rint(bias / np.where(step == 0, np.inf, step))
-        if not (np.abs(steps) < 2**31).all():
+        if not -(2**31) <= steps.min() <= steps.max() < 2**31:
             return False
         name = _constant(editor, product, steps.astype(np.int32))
     product.fuse(editor, layers + end.layers, name, "", result=end.grid)

@@ -2,9 +2,12 @@
 
 import math
 
+import numpy as np
+
 from ...graph import Layer, operands
+from ...graph.rounding import Grid
 from ..editor import Editor
-from .groups import Operand, Result, fuse, operand, result, same_scale
+from .groups import Operand, Result, fuse, is_byte, operand, result, same_scale
 
 _MOST_TAPS = 1 << 15
 _RESIZE_MODES = ("align_corners", "asymmetric", "half_pixel")
@@ -34,6 +37,18 @@ def fuse_pools(editor: Editor) -> None:
         ):
             attributes = {**layer.attributes, "function": layer.op}
             _fuse(editor, layer, ends, "QuantisedPool", **attributes)
+
+
+def recognise_stored_pools(editor: Editor) -> None:
+    """MaxPool takes 8-bit tensors as they are, with no conversions around it."""
+    for layer in editor.layers("MaxPool"):
+        dtype = editor.tensors[layer.inputs[0]].dtype
+        if is_byte(dtype) and len(layer.writes) == 1:
+            whole = Grid.of(np.ones(()), np.zeros((), dtype))
+            attributes = {**layer.attributes, "function": layer.op, "result": whole}
+            editor.fuse(
+                [layer], "QuantisedPool", layer.inputs, layer.writes, attributes, main=layer
+            )
 
 
 def fuse_means(editor: Editor) -> None:

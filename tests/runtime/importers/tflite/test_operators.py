@@ -2,31 +2,38 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert.schema_py_generated import BuiltinOperator
 
 from layertap.runtime import InferenceSession
+from layertap.runtime.importers.tflite import RULES
+from tests.support.guard_pages import guard_pages
 from tests.support.tflite_cases import CASES
 from tests.support.tflite_models import LiteRT
 
 ONE_STEP = ("batch_matmul", "transposed-int8-(1,1)", "transposed-uint8-(1,1)")
-"""Where LiteRT's rounding is not followed to the bit."""
+"""XNNPACK leaves these to kernels that round in another way. All the rest agree to the bit."""
+
+NEED_CPU_REF = ("along_an_axis", "reduce-bool")
 
 
-def assert_agree(name, found, expected):
-    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-    if expected.dtype.kind == "f":
-        assert np.abs(found - expected).max() <= 1e-5 * np.abs(expected).max()
-    else:
-        assert np.abs(found.astype(int) - expected).max() <= name.startswith(ONE_STEP)
-
-
-@pytest.mark.parametrize("backend", ["CpuRef", "CpuAcc"])
 @pytest.mark.parametrize("name", CASES)
-def test_agrees_with_litert(name, backend):
+def test_both_backends_agree_with_litert(name):
     data = bytes(CASES[name]())
     litert = LiteRT(data)
     feeds = litert.random_inputs(np.random.default_rng(1))
-    with InferenceSession(
-        data, backends=[backend, "CpuRef"][: 1 + (backend != "CpuRef")], threads=1
-    ) as session:
-        for found, expected in zip(session.run(None, feeds), litert.run(feeds), strict=True):
-            assert_agree(name, found, expected)
+    expected = litert.run(feeds)
+    for backends in (["CpuRef"], ["CpuAcc", "CpuRef"][: 1 + name.startswith(NEED_CPU_REF)]):
+        with guard_pages(at_end=True), InferenceSession(data, backends=backends) as session:
+            outputs = session.run(None, feeds)
+        for found, wanted in zip(outputs, expected, strict=True):
+            assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
+            slack = (
+                1e-5 * abs(wanted).max() if wanted.dtype.kind == "f" else name.startswith(ONE_STEP)
+            )
+            assert abs(found.astype(float) - wanted).max() <= slack, backends
+
+
+def test_every_rule_has_a_case():
+    codes = {code.builtinCode for case in CASES.values() for code in case().file.operatorCodes}
+    untried = {op for op in RULES if getattr(BuiltinOperator, op) not in codes}
+    assert untried == {"DENSIFY"}  # which test_file has
