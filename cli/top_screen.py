@@ -39,7 +39,7 @@ _BUSY = _Column("busy", "Busy", 7, _percent)
 _RATE = _Column("rate", "Runs/s", 8, _rate)
 _MEAN = _Column("mean_ns", "Mean", 8, duration)
 _FAILED = _Column("failures", "Failed", 7, "{:,}".format)
-_COLUMNS = (
+_COLUMNS: tuple[tuple[_Column, ...], ...] = (
     (_Column("name", "Process", 0), _Column("pid", "PID", 7, str), _RATE, _BUSY, _FAILED),
     (_Column("name", "Network", 0), _RATE, _MEAN, _BUSY, _FAILED),
     (

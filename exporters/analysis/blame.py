@@ -148,7 +148,7 @@ def judge(before: Stretch, after: Stretch, caution: float = 1) -> Verdict:
 def _fickle(rows: tuple[Row, ...], panel: NDArray[np.intp]) -> NDArray[np.bool_]:
     """Rows that wait on memory swing with other tenants' traffic, unlike witnesses that compute."""
     on_memory = np.array([(row.flops or 0) < _MEMORY_BOUND * (row.bytes or 0) for row in rows])
-    return on_memory if on_memory[panel].mean() < 0.5 else np.zeros_like(on_memory)
+    return np.where(on_memory[panel].mean() < 0.5, on_memory, False)
 
 
 def _clear_of(old: Floats, new: Floats, excess: Floats) -> NDArray[np.bool_]:
@@ -206,4 +206,4 @@ def _scheduler_may_explain(before: Stretch, after: Stretch, suspects: NDArray[np
     contended = new_ns[~suspects].sum() > 1.2 * others_ns
     midway_ns = (usual_ns + later_ns) / 2
     struck = (after.layer_ns > midway_ns)[:, suspects].all(axis=1)
-    return bool(contended and (len(struck) < _STEADY_SAMPLES or struck.mean() < 0.95))
+    return bool(contended and (len(after) < _STEADY_SAMPLES or struck.mean() < 0.95))

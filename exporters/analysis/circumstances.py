@@ -10,7 +10,7 @@ import numpy as np
 
 from ...text import duration
 from .findings import Cause, Finding
-from .samples import Floats, Samples, Setup, Source
+from .samples import Floats, Samples, Setup, Source, size_text
 from .stretches import Stretch
 
 LEAST_GROWTH = 0.1
@@ -20,6 +20,7 @@ LEAST_OFF_CPU = 0.15
 """The rise in the share of its time that the thread spends off the processor."""
 LEAST_SLOWDOWN = 0.35
 """Of all layers alike, as a logarithm. With nothing else to go by, it takes more than drift."""
+_SIDE_EFFECT, _COLD_START = 0.03, 0.2
 
 
 def per_sample(samples: Samples, measure: Callable[[Setup], int]) -> Floats:
@@ -38,16 +39,20 @@ def work(samples: Samples) -> Floats:
 
 def input_shape(before: Samples, after: Samples) -> Finding:
     old_ns, new_ns = _typical_ns(before), _typical_ns(after)
-    old, new = _shapes(before), _shapes(after)
+    old, new = (dict(side.setup.input_shapes) for side in (before, after))
     growth = work(after).mean() / work(before).mean()
-    change = f"The input changed from {old} to {new}"
-    if old == new:
-        change = "The mix of input shapes changed"
+    change = "The mix of input shapes changed"
+    if old != new:
+        changed = [name for name in old | new if old.get(name) != new.get(name)]
+        change = f"The input changed from {_sizes(before, changed)} to {_sizes(after, changed)}"
     return Finding(
         Cause.INPUT_SHAPE,
         round(new_ns - old_ns),
         f"{change}, and an inference went from {duration(old_ns)} to {duration(new_ns)}.",
-        (f"Going by shapes alone, an inference has {growth:.1f} times as much to do.",),
+        (
+            f"The commonest input is now {after.setup.shape_text}.",
+            f"Going by shapes alone, an inference has {growth:.1f} times as much to do.",
+        ),
     )
 
 
@@ -100,11 +105,11 @@ def slowdown(before: Stretch, after: Stretch, explained_ns: float) -> Finding | 
     if not after.samples.column("clocked_ns").any():
         evidence.append("This source gives no CPU time, so contention is inferred, not measured.")
     else:
-        off_cpu = after.samples.ratio("off_cpu_ns", "clocked_ns")
-        evidence.append(
-            f"The thread was off the CPU for {off_cpu:.0%} of the time. A shared core or cache, "
-            "a lower clock speed or fewer threads would slow it without that."
-        )
+        old, new = (side.samples.ratio("off_cpu_ns", "clocked_ns") for side in (before, after))
+        evidence += [
+            f"The thread was off the CPU for {new:.0%} of the time, against {old:.0%} before.",
+            "Look for a shared core or cache, a lower clock speed, or busy cores under its helpers.",
+        ]
     if len(after.rows) < 2:
         evidence.append("With one layer alone, a slower layer would look just the same.")
     return Finding(
@@ -140,6 +145,21 @@ def stalling_layer(before: Stretch, after: Stretch) -> Finding | None:
     )
 
 
+def without_side_effects(
+    layers: list[Finding], crowding: list[Finding], first: str
+) -> list[Finding]:
+    """Crowding has small, uneven effects of its own, which are no layer's fault.
+
+    Parallel layers lose their helpers, and the `first` row meets cold caches after every wait.
+    """
+    lost_ns = sum(finding.delta_ns for finding in crowding)
+    return [
+        f
+        for f in layers
+        if f.delta_ns > lost_ns * (_COLD_START if f.layer == first else _SIDE_EFFECT)
+    ]
+
+
 def mean_durations(stretch: Stretch) -> Floats:
     """For each sample, the mean of all that it stands for, if their shapes are known to agree."""
     samples = stretch.samples
@@ -171,5 +191,6 @@ def _typical_ns(samples: Samples) -> float:
     return sum(part.median_ns() * len(part) for part in parts) / len(samples)
 
 
-def _shapes(samples: Samples) -> str:
-    return "mostly " * (len(samples.setup_ids()) > 1) + samples.setup.shape_text
+def _sizes(samples: Samples, names: list[str]) -> str:
+    sizes = (size_text(shape) for name, shape in samples.setup.input_shapes if name in names)
+    return "mostly " * (len(samples.setup_ids()) > 1) + (", ".join(dict.fromkeys(sizes)) or "none")

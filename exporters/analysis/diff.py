@@ -52,20 +52,24 @@ def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[st
 
 def _findings(comparison: Comparison, old: Samples, new: Samples) -> Iterator[Finding]:
     found = comparison.findings()
-    yield from found
+    layers = [finding for finding in found if finding.cause == Cause.LAYER_SLOWER]
+    yield from (finding for finding in found if finding.cause != Cause.LAYER_SLOWER)
     explained_ns = sum(finding.delta_ns for finding in found)
     if not comparison.same_shape:
         grown = circumstances.input_shape(old, new)
         yield replace(grown, delta_ns=grown.delta_ns - explained_ns)
     elif len(old.setup_ids()) + len(new.setup_ids()) > 2 and _mix_grew(old, new):
         yield circumstances.input_shape(old, new)
-    if waiting := circumstances.lock_wait(old, new):
-        yield waiting
-    if preempted := circumstances.preemption(old, new, explained_ns):
-        yield preempted
-    elif comparison.same_shape and all(f.cause == Cause.LAYER_SLOWER for f in found):
-        slower = circumstances.slowdown(comparison.before, comparison.after, explained_ns)
-        yield from [slower] if slower else []
+
+    contention = circumstances.preemption(old, new, explained_ns)
+    if not contention and comparison.same_shape and not comparison.rebuilt:
+        contention = circumstances.slowdown(comparison.before, comparison.after, explained_ns)
+    crowding = list(filter(None, [contention, circumstances.lock_wait(old, new)]))
+    yield from crowding
+    if layers:
+        yield from circumstances.without_side_effects(
+            layers, crowding, comparison.after.rows[0].name
+        )
 
 
 def _mix_grew(old: Samples, new: Samples) -> bool:
@@ -104,7 +108,7 @@ def _sure_loss_ns(comparison: Comparison, findings: list[Finding], whole: dict[s
 
     floor_ns = floor_rise_ns("duration_ns")
     overall_ns = min(floor_ns, floor_rise_ns("cpu_ns"), *(whole["interval_ns"] or ()))
-    caused_ns = sum(f.delta_ns for f in findings if f.cause not in _NOT_THE_MODELS)
+    caused_ns: float = sum(f.delta_ns for f in findings if f.cause not in _NOT_THE_MODELS)
     # Gains elsewhere may make up for a loss. A machine that merely ran faster does not.
     if comparison.rebuilt:
         caused_ns = min(caused_ns, max(whole["delta_ns"], floor_ns))

@@ -18,7 +18,7 @@ from .stretches import Stretch, early_medians, epochs, lanes, levelled
 _MAX_BUILDS = 32
 _MAX_SUSPECTS = 32
 _MIN_EPOCH = 4
-_COLD_START = 0.2
+_WELL_BEFORE = 0.8
 _NEAR = 1024
 """Samples on each side of a change of build that are compared."""
 
@@ -62,11 +62,11 @@ def _in_lane(lane: Samples) -> Iterator[Finding]:
             layers += _slower_layers(stretch)
         crowding = [*_lock_wait(build.steady()), *_contention(build.steady(), stretches, layers)]
         yield from crowding
-        # A thread that has waited comes back to cold caches, and the first row pays for that.
-        cold_ns = _COLD_START * sum(finding.delta_ns for finding in crowding)
-        yield from (
-            f for f in layers if f.layer != build.setup.rows[0].name or f.delta_ns > cold_ns
-        )
+        # What began well before the crowding is no side effect of it.
+        early = min((f.onset_inference or 0 for f in crowding), default=0) * _WELL_BEFORE
+        yield from (f for f in layers if (f.onset_inference or 0) < early)
+        if later := [f for f in layers if (f.onset_inference or 0) >= early]:
+            yield from circumstances.without_side_effects(later, crowding, build.setup.rows[0].name)
 
 
 def _new_build(lane: Samples, build: Samples) -> Iterator[Finding]:

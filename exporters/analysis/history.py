@@ -158,11 +158,13 @@ class _Network:
         self._position += advance
         progress.next_sequence += advance
 
-        start_ns, duration_ns, cpu_ns, wait_ns = np.hstack([_times(runs) for runs in plans])
+        start_ns, duration_ns, cpu_ns, on_cpu_ns, wait_ns = np.hstack(
+            [_times(runs) for runs in plans]
+        )
         records["time_ns"] = start_ns + progress.offset_ns
         records["duration_ns"], records["cpu_ns"] = duration_ns, cpu_ns
-        clocked_ns = duration_ns * (cpu_ns >= 0)
-        off_cpu_ns = (duration_ns - cpu_ns) * (cpu_ns >= 0)
+        clocked_ns = duration_ns * (on_cpu_ns >= 0)
+        off_cpu_ns = (duration_ns - on_cpu_ns) * (on_cpu_ns >= 0)
         each = np.stack([np.ones_like(start_ns), duration_ns, clocked_ns, off_cpu_ns, wait_ns])
         order = np.argsort(start_ns, kind="stable")
         running = progress.totals + np.cumsum(np.maximum(each[:, order], 0), axis=1)
@@ -205,7 +207,7 @@ class _Network:
         if len(self._setup_ids) > _KNOWN_PLANS:
             del self._setup_ids[next(iter(self._setup_ids))]
 
-        timed = (runs.layer_ns >= 0).any(axis=1) | (not setup.rows)
+        timed = np.asarray((runs.layer_ns >= 0).any(axis=1)) | (not setup.rows)
         timed[list(runs.errors)] = False
         placed = Placed(runs, records, setup, progress.source, timed)
         self._timelines.add(placed)
@@ -222,7 +224,13 @@ def _times(runs: Inferences) -> Column:
     # While a device works, the thread's idle time says nothing of contention.
     on_host = all(workload.device is None for workload in runs.plan.workloads)
     cpu_ns = runs.cpu_ns if on_host else np.full(len(runs), NOT_MEASURED)
-    return np.stack([runs.start_ns, np.maximum(runs.duration_ns, 0), cpu_ns, runs.wait_ns])
+    duration_ns, on_cpu_ns = np.maximum(runs.duration_ns, 0), cpu_ns
+    # Of brief inferences only some read the CPU clock, and that system call is where the kernel
+    # most often takes the core away. So they cannot speak for the rest, except as to CPU time.
+    if len(known_ns := cpu_ns[cpu_ns >= 0]):
+        most_ns = np.minimum(duration_ns, int(2 * np.median(known_ns)))
+        on_cpu_ns = np.where(cpu_ns < 0, most_ns, cpu_ns)
+    return np.stack([runs.start_ns, duration_ns, cpu_ns, on_cpu_ns, runs.wait_ns])
 
 
 def _join(parts: Sequence[Inferences]) -> Inferences:

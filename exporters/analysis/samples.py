@@ -17,7 +17,7 @@ InputShapes = tuple[tuple[str, Shape], ...]
 TOTALS = ("count", "busy_ns", "clocked_ns", "off_cpu_ns", "waited_ns")
 """Exact sums over every inference since the sample before. A rare stall is in them, kept or not.
 
-Only some inferences read the CPU clock: `off_cpu_ns` is a part of their time, `clocked_ns`.
+`clocked_ns` is the time of those whose CPU time is known, and `off_cpu_ns` a part of that.
 """
 
 RECORD = np.dtype(
@@ -80,8 +80,11 @@ class Setup:
     @cached_property
     def shape_text(self) -> str:
         """`ids 1x128, mask 1x128`; empty where the source does not say."""
-        sizes = ((name, "x".join(map(str, shape)) or "scalar") for name, shape in self.input_shapes)
-        return ", ".join(f"{name} {size}" for name, size in sizes)
+        return ", ".join(f"{name} {size_text(shape)}" for name, shape in self.input_shapes)
+
+
+def size_text(shape: Shape) -> str:
+    return "x".join(map(str, shape)) or "scalar"
 
 
 @dataclass(frozen=True, slots=True)

@@ -129,11 +129,11 @@ def test_a_layer_that_sleeps_is_not_taken_for_contention():
 
 def test_a_slower_layer_is_found_beside_a_busy_neighbour():
     times_ns = noisy(4)
-    times_ns[1000:, MIDDLING] *= 1.4
+    times_ns[1000:, HEAVIEST] *= 1.4
     cpu_ns = times_ns.sum(axis=1)
     times_ns[1000:] += preempted(times_ns[1000:], 4)
     findings = findings_in((PLAN, times_ns, {"cpu_ns": cpu_ns}))
-    assert [f.layer for f in findings] == [None, NAMES[MIDDLING]]
+    assert [f.layer for f in findings] == [None, NAMES[HEAVIEST]]
 
 
 def test_a_layer_that_stalls_now_and_then_is_found():
@@ -150,7 +150,7 @@ def test_a_longer_input_is_blamed_on_no_layer(later):
     parts = (reshaped(16), noisy(0, 1000)), (reshaped(128), noisy(1, later) * growth)
     (finding,) = findings_in(*parts)
     assert (finding.cause, finding.layer, finding.onset_inference) == ("input_shape", None, 1000)
-    assert "input 1x16 to input 1x128" in finding.summary
+    assert "from 1x16 to 1x128" in finding.summary
 
 
 def mixed(chances, times_ns):
