@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint benchmark install constraints clean
+.PHONY: demo test lint benchmark fuzz install constraints clean
 
 demo: install
 	$(BIN)/layertap demo
@@ -22,12 +22,17 @@ lint: .venv/with-lint
 benchmark: .venv/with-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
+fuzz: .venv/with-test .venv/with-fuzz
+	for target in wire commands capture tuning onnx tflite; do \
+		$(BIN)/python -m tests.fuzz $$target build/fuzz/$$target -max_total_time=600 || exit; \
+	done
+
 install: .venv/with-layertap
 
 # Pins the newest version of everything.
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--all-extras --group test --group lint --group benchmark pyproject.toml > .venv/constraints.txt
+		--all-extras --group test --group lint --group benchmark --group fuzz pyproject.toml > .venv/constraints.txt
 	mv .venv/constraints.txt constraints.txt
 
 clean:
@@ -48,6 +53,6 @@ $(BIN)/uv:
 	mkdir -p .venv/view && ln -sfn ../.. .venv/view/layertap
 	@touch $@
 
-.venv/with-test .venv/with-lint .venv/with-benchmark: .venv/with-%: .venv/with-layertap
+.venv/with-test .venv/with-lint .venv/with-benchmark .venv/with-fuzz: .venv/with-%: .venv/with-layertap
 	$(INSTALL) --group $*
 	@touch $@
