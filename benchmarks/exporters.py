@@ -47,7 +47,8 @@ def receive(pipe, count):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
-            for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
+            traces = body if self.path == "/v1/traces" else b""
+            for resource in ExportTraceServiceRequest.FromString(traces).resource_spans:
                 count.value += sum(len(scope.spans) for scope in resource.scope_spans)
             self.send_response(200)
             self.end_headers()
