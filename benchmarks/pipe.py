@@ -91,17 +91,21 @@ def _codec_rates(batch, compact):
 
 
 def capture():
-    """10 million layer executions, in batches of a fifth of a second of a 0.3 ms model."""
-    batch = sample_batch(100, 625)
+    """A batch holds a fifth of a second: 625 inferences of a 0.3 ms model, 2 of a 100 ms one."""
+    _read_back(sample_batch(100, 625), 160)
+    _read_back(sample_batch(100, 2), 5000)
+
+
+def _read_back(batch, count):
     with tempfile.TemporaryDirectory() as folder:
         file = CaptureFile(Path(folder, "run.ltap"))
-        for _ in range(160):
+        for _ in range(count):
             file.write(batch)
         file.close()
         start = time.perf_counter()
         cells = sum(b.layer_ns.size for got in read_capture(file.path) for b in got.inferences)
         seconds, size = time.perf_counter() - start, file.path.stat().st_size
-    print(f"read {cells:,} layer executions ({size / 1e6:.0f} MB) in {seconds:.2f} s")
+    print(f"read {cells:,} rows ({size / 1e6:.0f} MB, {count} batches) in {seconds:.2f} s")
 
 
 def small_model():
@@ -109,7 +113,7 @@ def small_model():
 
     random, graph = np.random.default_rng(0), Graph("small")
     last = graph.add_input("input", (1, 16, 24, 24), np.float32)
-    for index in range(12):
+    for index in range(14):
         weights = random.normal(0, 0.1, (16, 16, 3, 3)).astype(np.float32)
         last = graph.add_layer("Conv", last, weights, name=f"conv{index}", pads=[1] * 4)
     graph.add_output(last)

@@ -28,7 +28,8 @@ class Ledger:
         key = batch.process.runtime_id
         if batch.position is None and key not in self._processes:
             return batch  # standard packets say nothing of their place
-        heard = self._processes[key] = self._processes.pop(key, None) or _Heard(batch.position or 0)
+        heard = self._processes.pop(key, _Heard(batch.position or 0))
+        self._processes[key] = heard  # now the most recent
         if len(self._processes) > REMEMBERED_PROCESSES:
             del self._processes[next(iter(self._processes))]
         heard.connections.setdefault(connection, False)

@@ -16,7 +16,7 @@ import numpy as np
 
 from ...errors import ProtocolError
 from ..model import Batch, ClockAnchor, Counter, CounterSample, Inferences, Process
-from .packets import Kind, packet, reading
+from .packets import Kind, Reading, packet
 from .structure_reader import OwnStructure
 from .tables import pack_table, record_type, unpack_table
 
@@ -96,7 +96,7 @@ class CompactReader:
     def decode(self, body: bytes, cut_short: bool = False) -> Batch:
         """With `cut_short`, the checksum cannot be checked, and whole records are kept."""
         networks, plans = self._structure.networks, self._structure.plans
-        with reading("compact packet"):
+        with Reading("compact packet"):
             checksum, length = struct.unpack_from("<II", body)
             if not cut_short and zlib.crc32(memoryview(body)[4:]) != checksum:
                 raise ProtocolError("a compact packet fails its checksum")
@@ -133,7 +133,7 @@ class CompactReader:
         for guid, count, fields, errors in tables:
             plan = self._structure.plans[guid]
             record = record_type(fields, len(plan.workloads))
-            if not {"start_ns", "layer_ns"} <= set(record.names or ()) or count <= 0:
+            if count <= 0:
                 raise ProtocolError("a table of a compact packet is empty")
             cells += count * (len(plan.workloads) + _HEADER_CELLS)
             if cells > PACKET_CELLS and (count > 1 or len(tables) > 1):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from ...errors import ProtocolError
 from ..model import Counter, CounterSample
-from .packets import MAX_BODY, Kind, packet, reading
+from .packets import MAX_BODY, Kind, Reading, packet
 from .strings import escape, identifier, pack_string, unescape, unpack_string
 
 Group = Sequence[Counter]
@@ -109,7 +109,7 @@ def decode_directory(body: bytes, order: str, escaped: bool) -> dict[int, Counte
         return {words(r, 1)[0] >> 16: text(r + words(r, 2)[1]) for r in records(*words(at, 2))}
 
     counters: dict[int, Counter] = {}
-    with reading("counter directory"):
+    with Reading("counter directory"):
         devices, sets = names(0), names(8)
         for category_at in records(*words(16, 2)):
             count_word, table, category_name = words(category_at, 3)
@@ -148,7 +148,7 @@ def decode_capture(
     kind: Kind, body: bytes, order: str, directory: dict[int, Counter]
 ) -> list[CounterSample]:
     """Values of counters that the directory lacks are passed over."""
-    with reading("counter capture"):
+    with Reading("counter capture"):
         first_pair = 8 if kind == Kind.PERIODIC_CAPTURE else 16
         (time_ns,) = struct.unpack_from(f"{order}q{first_pair - 8}x", body)
         pairs = struct.iter_unpack(order + "HI", body[first_pair:])

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from ...errors import ProtocolError
 from ..model import Batch, Column, Counter, CounterSample
@@ -12,7 +12,7 @@ from .assembler import Assembler
 from .commands import decode_command
 from .counters import decode_capture, decode_directory
 from .metadata import Metadata, decode_metadata
-from .packets import HEADER_BYTES, MAX_COMPACT_BODY, MAX_STANDARD_BODY, Kind, byte_order, reading
+from .packets import HEADER_BYTES, MAX_COMPACT_BODY, MAX_STANDARD_BODY, Kind, Reading, byte_order
 from .structure_reader import OwnStructure
 from .timeline_reader import TimelineReader
 
@@ -81,7 +81,7 @@ class Decoder:
             if batch is not None:
                 yield batch
         self._unread, self._unread_bytes = [data[at:]], len(data) - at
-        with self._blame(self.offset):
+        with Reading("packet", self.offset):
             batch = self._stream.news(last=False) if self._stream else None
         if batch is not None:
             yield batch
@@ -100,21 +100,13 @@ class Decoder:
                 final = stream.news(last=True) or final
             yield final
 
-    @contextmanager
-    def _blame(self, offset: int) -> Iterator[None]:
-        try:
-            with reading("packet"):
-                yield
-        except ProtocolError as error:
-            raise ProtocolError(f"at byte {offset}: {error}") from None
-
     def _step(self, data: bytes, at: int) -> tuple[int, Batch | None]:
         """Read one packet or more, or learn how many bytes the next one needs."""
         stream = self._stream
         if self.scanner and stream and (after := self._scan(self.scanner, stream, data, at)) > at:
             self._needed = HEADER_BYTES
             return after, None
-        with self._blame(self.offset):
+        with Reading("packet", self.offset):
             order = stream.metadata.order if stream else byte_order(data[at : at + 12])
             word, size = struct.unpack_from(order + "II", data, at)
             if word not in _FROM_A_RUNTIME:
@@ -138,7 +130,7 @@ class Decoder:
         after, runs, rows, spans = scanner(data, at, guids)
         stream.assembler.add_scanned(runs, rows)
         for packet, start, end in spans.tolist():
-            with self._blame(self.offset + packet - at):
+            with Reading("packet", self.offset + packet - at):
                 stream.timeline.read(data, start, end)
         return after
 
@@ -153,13 +145,12 @@ class _Stream:
         self.timeline = TimelineReader(metadata.order, self.structure, self.assembler)
         self.counters: dict[int, Counter] = {}
         self.compact: compact.CompactReader | None = None
-        self.said_last = False
+        self.said_last = self._standard_news = False
         self._samples: list[CounterSample] = []
 
     def read(self, kind: Kind, body: bytes) -> Batch | None:
         order = self.metadata.order
-        if kind == Kind.COMPACT_BATCH and self.said_last:
-            raise ProtocolError("a batch follows the last")
+        self._standard_news |= kind != Kind.COMPACT_BATCH
         if kind == Kind.TIMELINE:
             self.timeline.read(body, 0, len(body))
         elif kind == Kind.TIMELINE_DIRECTORY:
@@ -183,12 +174,15 @@ class _Stream:
         if word == Kind.COMPACT_BATCH:
             return self._compact_batch(rest[HEADER_BYTES:], cut_short=True)
         if word == Kind.TIMELINE:
-            with reading("packet"):
+            with Reading("packet"):
                 self.timeline.read(rest, HEADER_BYTES, len(rest))
         return None
 
     def news(self, last: bool) -> Batch | None:
         """What standard packets have said since the last call."""
+        if self.compact and not self._standard_news:
+            return None
+        self._standard_news = False
         blocks, lost = self.assembler.take(last)
         news, samples, self._samples = self.structure.take_news(last), self._samples, []
         changes = news.networks, news.plans, news.retired, news.unloaded
@@ -214,6 +208,8 @@ class _Stream:
     def _compact_batch(self, body: bytes, cut_short: bool) -> Batch:
         if self.compact is None or not isinstance(self.structure, OwnStructure):
             raise ProtocolError("a compact packet came unasked")
+        if self.said_last:
+            raise ProtocolError("a batch follows the last")
         batch = self.compact.decode(body, cut_short)
         self.structure.forget(list(batch.retired), list(batch.unloaded))
         self.said_last = batch.last

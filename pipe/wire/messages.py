@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from ...errors import ProtocolError
-from .packets import MAX_BODY, Kind, packet, reading
+from .packets import MAX_BODY, Kind, Reading, packet
 from .strings import escape, pack_string, static_guid, unpack_string
 
 LABEL, ENTITY, EVENT_CLASS, RELATIONSHIP, EVENT = range(5)
@@ -52,7 +52,7 @@ def timeline_directory() -> bytes:
 
 def decode_timeline_directory(body: bytes, order: str) -> tuple[int, set[int]]:
     """Returns the size of a thread id, and the ids of the messages declared."""
-    with reading("timeline directory"):
+    with Reading("timeline directory"):
         _, guid_bytes, thread_bytes, count = struct.unpack_from(order + "BBBI", body)
         if guid_bytes != 8 or thread_bytes not in (4, 8):
             raise ProtocolError(f"GUIDs of {guid_bytes} bytes with thread ids of {thread_bytes}")

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from ...errors import ProtocolError
 from ..model import Process
-from .packets import HEADER_BYTES, MAGIC, MAX_BODY, STANDARD_KINDS, Kind, packet, reading
+from .packets import HEADER_BYTES, MAGIC, MAX_BODY, STANDARD_KINDS, Kind, Reading, packet
 
 OUR_INFO = "layertap"
 _VERSION_1 = 1 << 22
@@ -39,7 +39,7 @@ def encode_metadata(process: Process) -> bytes:
 
 def decode_metadata(body: bytes, order: str, origin: str) -> Metadata:
     """`origin` tells this stream from others, for a runtime that sends no id of its own."""
-    with reading("stream metadata"):
+    with Reading("stream metadata"):
         _, version, _, pid, *offsets, table, _ = struct.unpack_from(order + "10I", body)
         if version >> 22 != 1:
             raise ProtocolError(f"it speaks version {version >> 22} of the protocol, not 1")

@@ -1,8 +1,6 @@
 """Packet types, framing, and the limits on what a peer may send."""
 
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import IntEnum
 
 from ...errors import ProtocolError
@@ -17,6 +15,11 @@ MAX_ENTITIES = 1_000_000
 """Networks, layers, plans and workloads that one stream may have loaded at once."""
 MAX_TEXT_BYTES = 256 << 20
 """The labels of those entities, together."""
+
+_PARSING_ERRORS = (
+    struct.error, LookupError, ValueError, TypeError, ArithmeticError, AttributeError,
+    RecursionError,
+)  # fmt: skip
 
 
 class Kind(IntEnum):
@@ -55,12 +58,20 @@ def byte_order(start: bytes) -> str:
     raise ProtocolError("it does not open with stream metadata")
 
 
-@contextmanager
-def reading(what: str) -> Iterator[None]:
+class Reading:
     """Lets a parser trust its input: whatever goes wrong inside is the peer's fault."""
-    try:
-        yield
-    except (struct.error, LookupError, ValueError, TypeError, ArithmeticError) as error:
-        raise ProtocolError(f"malformed {what} ({type(error).__name__}: {error!s:.100})") from None
-    except (AttributeError, RecursionError):
-        raise ProtocolError(f"malformed {what}") from None
+
+    def __init__(self, what: str, offset: int | None = None) -> None:
+        self._what, self._offset = what, offset
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, _PARSING_ERRORS):
+            error = ProtocolError(
+                f"malformed {self._what} ({type(error).__name__}: {error!s:.100})"
+            )
+        if isinstance(error, ProtocolError):
+            where = "" if self._offset is None else f"at byte {self._offset}: "
+            raise ProtocolError(f"{where}{error}") from None

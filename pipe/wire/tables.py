@@ -1,5 +1,6 @@
 """Inferences as a table of fixed-size records, each column as narrow as its values allow."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..model import NOT_MEASURED, Inferences, Plan
 Field = tuple[str, int, int]
 """A column's name, the base added to each of its values, and their size in bytes (0 to 8)."""
 
+_SCALARS = "sequence", "thread_id", "start_ns", "duration_ns", "wait_ns", "cpu_ns", "unmeasured"
 _TRACE_WIDTHS = {"trace_id": (16,), "parent_span_id": (8,), "trace_flags": ()}
 
 
@@ -54,47 +56,46 @@ def _narrowest(name: str, column: NDArray[np.int64]) -> Field:
     return name, low, next(size for size in sizes if high - low < 1 << 8 * size)
 
 
-def record_type(fields: list[Field], rows: int) -> np.dtype[np.void]:
+@functools.lru_cache(maxsize=1024)
+def _layout(sizes: tuple[tuple[str, int], ...], rows: int) -> np.dtype[np.void]:
     shapes = {"layer_ns": (rows,), "gap_ns": (rows,), **_TRACE_WIDTHS}
-    return np.dtype([(name, f"<u{size}", shapes.get(name, ())) for name, _, size in fields if size])
+    if not {"start_ns", "layer_ns"} <= {name for name, size in sizes if size}:
+        raise ValueError("a table stores no times")
+    return np.dtype([(name, f"<u{size}", shapes.get(name, ())) for name, size in sizes if size])
+
+
+def record_type(fields: list[Field], rows: int) -> np.dtype[np.void]:
+    if len(fields) > 32 or any(len(name) > 32 for name, _, _ in fields):
+        raise ValueError("a table has too many columns")
+    return _layout(tuple([(name, size) for name, _, size in fields]), rows)
 
 
 def unpack_table(
     plan: Plan, table: NDArray[np.void], bases: Mapping[str, int], errors: Mapping[int, str]
 ) -> Inferences:
+    """A slow model's tables hold one or two inferences, so it is calls of numpy that count."""
     count, stored = len(table), table.dtype.names or ()
-
-    def column(name: str) -> NDArray[np.int64]:
-        if name not in stored:
-            return np.full(count, bases[name], np.int64)
-        values = table[name].astype(np.int64)
-        values += bases[name]
-        return values
-
-    def octets(name: str) -> NDArray[np.uint8]:
-        if name not in stored:
-            return np.zeros((count, *_TRACE_WIDTHS[name]), np.uint8)
-        return table[name].astype(np.uint8)
-
-    start_ns, layer_ns = column("start_ns"), column("layer_ns")
+    scalars = np.array([bases[name] for name in _SCALARS], np.int64)[:, None].repeat(count, 1)
+    for column, name in zip(scalars, _SCALARS, strict=True):
+        if name in stored:
+            column += table[name].astype(np.int64)
+    sequence, thread_id, start_ns, duration_ns, wait_ns, cpu_ns, unmeasured = scalars
+    layer_ns = table["layer_ns"].astype(np.int64)
+    layer_ns += bases["layer_ns"]
     starts = np.empty_like(layer_ns)
     starts[:, :1], starts[:, 1:] = start_ns[:, None], layer_ns[:, :-1]
-    if "gap_ns" in stored or bases["gap_ns"]:
-        starts += column("gap_ns").reshape(count, -1)
-    np.cumsum(starts, axis=1, out=starts)
-    starts[column("unmeasured") != 0] = NOT_MEASURED
-    return Inferences(
-        plan,
-        column("sequence"),
-        column("thread_id"),
-        start_ns,
-        start_ns + column("duration_ns"),
-        column("wait_ns"),
-        column("cpu_ns"),
-        starts,
-        layer_ns,
-        octets("trace_id"),
-        octets("parent_span_id"),
-        octets("trace_flags"),
-        errors,
+    if "gap_ns" in stored:
+        starts += table["gap_ns"].astype(np.int64)
+    if bases["gap_ns"]:
+        starts += bases["gap_ns"]
+    starts.cumsum(axis=1, out=starts)
+    if "unmeasured" in stored or bases["unmeasured"]:
+        starts[unmeasured != 0] = NOT_MEASURED
+    trace_id, span_id, flags = (
+        table[name].astype(np.uint8) if name in stored else np.zeros((count, *width), np.uint8)
+        for name, width in _TRACE_WIDTHS.items()
     )
+    return Inferences(
+        plan, sequence, thread_id, start_ns, start_ns + duration_ns, wait_ns, cpu_ns, starts,
+        layer_ns, trace_id, span_id, flags, errors,
+    )  # fmt: skip

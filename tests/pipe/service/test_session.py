@@ -1,12 +1,15 @@
 """The service as Arm's profilers see it, over a real socket."""
 
 import json
+import os
 import select
 import struct
 import subprocess
+import sys
 import threading
 
 import pytest
+from onnx import TensorProto, helper
 
 from layertap.pipe import read_capture
 from layertap.pipe.service import Accounting
@@ -96,8 +99,8 @@ def test_the_probe_finds_nothing_wrong_in_a_whole_life(start, profiler, tmp_path
     assert list(verdict["counter_sets"].values()) == [{"name": "set", "count": 1}]
 
 
-def test_the_live_probe_and_our_collector_are_served_at_once(start, collector, kept, tmp_path):
-    name = f"@{tmp_path}"[-100:].rjust(101, "@")
+def test_the_live_probe_and_our_collector_are_served_at_once(start, collector, kept):
+    name = f"@layertap-test-{os.urandom(8).hex()}"
     with subprocess.Popen(probe_command("--listen", name), stdout=subprocess.PIPE) as process:
         service = start(address=[name, *collector.addresses])
         assert service.wait_for_profiler(60)
@@ -241,3 +244,26 @@ def test_file_only_opens_no_socket(start, profiler, tmp_path):
     assert not select.select([profiler.listener], [], [], 0)[0]
     assert Kept(read_capture(out)).count == 3
     assert probe(out.read_bytes(), commands.read_bytes(), tmp_path)["totals"]["inferences"] == 3
+
+
+def test_the_probe_counts_exactly_what_the_command_line_ran(tmp_path):
+    nodes = [helper.make_node("Tanh", ["x"], ["t"], "é"), helper.make_node("Softmax", ["t"], ["y"])]
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, (1, 4)) for name in "xy")
+    model = helper.make_model_gen_version(
+        helper.make_graph(nodes, "g", [x], [y]), opset_imports=[helper.make_opsetid("", 17)]
+    )
+    (path := tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    name = f"@layertap-test-{os.urandom(8).hex()}"
+    options = "--backends", "CpuRef", "--iterations", 25, "--connect", name
+    command = probe_command(
+        "--listen", name, "--", sys.executable, "-m", "layertap", "run", path, *options
+    )
+    verdict = json.loads(subprocess.run(command, capture_output=True, timeout=120).stdout)
+    assert (verdict["violations"], set(verdict["quirks"])) == ({}, SHORT_DIRECTORY)
+    (network,) = verdict["networks"]
+    assert (
+        [layer["executions"] for layer in network["layers"]]
+        == [network["inferences"]] * 2
+        == [25] * 2
+    )
+    assert [counter["total"] for counter in verdict["counters"][:2]] == [1, 1]
