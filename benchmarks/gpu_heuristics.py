@@ -47,7 +47,10 @@ def random_products(seed):
     rng = random.Random(seed)
     while True:
         images, kind = rng.choice([1, 1, 1, 2, 4, 8, 16, 24, 32, 48, 64]), rng.random()
-        size, residual = round(math.exp(rng.uniform(math.log(6), math.log(120)))), kind % 0.04 < 0.01
+        size, residual = (
+            round(math.exp(rng.uniform(math.log(6), math.log(120)))),
+            kind % 0.04 < 0.01,
+        )
         channels, n = rng.choice(WIDTHS), rng.choice(WIDTHS)
         if kind < 0.05:
             side, n = rng.choice([3, 5, 7]), rng.choice(WIDTHS[:8])
@@ -83,7 +86,11 @@ def judge(title, context, heuristics, products):
     """All three choices are timed afresh: the tuner's own best time is the luckiest of many."""
     tuner, rows = context.tuner, []
     for problem, product in products.items():
-        configs = tuner.choose(product), heuristics.choose(problem), by_rule(problem, context.device)
+        configs = (
+            tuner.choose(product),
+            heuristics.choose(problem),
+            by_rule(problem, context.device),
+        )
         trial = Trial(context, product)
         times = {config: trial.time_ns(config, 11) for config in dict.fromkeys(configs)}
         rows.append([times[config] for config in configs])

@@ -1,17 +1,16 @@
 """GpuAcc on whatever OpenCL device there is, checked against onnxruntime and against guard pages."""
 
 import contextlib
-import ctypes
-import mmap
 from unittest import mock
 
 import numpy as np
-import onnxruntime
 from onnx import helper, numpy_helper
 
 from layertap.runtime import CreationOptions, Graph, InferenceSession, Runtime, optimize
 from layertap.runtime.backends.gpu_acc import GpuAcc
 
+from .guard_pages import guarded
+from .networks import assert_close, by_onnxruntime
 from .outside import missing
 
 
@@ -63,7 +62,7 @@ class Net(Graph):
             self.add_output(tensor)
         return self
 
-    def onnx_bytes(self):
+    def as_onnx(self):
         nodes = [
             helper.make_node(x.op, x.inputs, x.outputs, x.name, **x.attributes) for x in self.layers
         ]
@@ -75,10 +74,10 @@ class Net(Graph):
         weights = [numpy_helper.from_array(value, name) for name, value in self.constants.items()]
         graph = helper.make_graph(nodes, self.name, inputs, outputs, weights)
         opsets = [helper.make_opsetid("", self.opset)]
-        return helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
+        return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
     def expected(self):
-        return by_onnxruntime(self.onnx_bytes(), self.feed)
+        return by_onnxruntime(self.as_onnx(), self.feed)
 
 
 def dense_net(m=24, k=40, n=36):
@@ -87,36 +86,10 @@ def dense_net(m=24, k=40, n=36):
     return net.giving(net.add_layer("Reshape", y, np.array([n, m]), name="view"))
 
 
-def by_onnxruntime(model, feed):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model, options).run(None, feed)
-
-
-def assert_close(results, expected, share=1e-4):
-    """Within a share of the largest finite output."""
-    for got, wanted in zip(results, expected, strict=True):
-        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        if wanted.dtype.kind == "f":
-            largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
-            np.testing.assert_allclose(got, wanted, rtol=0, atol=share * largest)
-        else:
-            np.testing.assert_array_equal(got, wanted)
-
-
 def guarded_buffer(cl_context, nbytes, at_end):
-    """NaNs, with a page that may not be touched just after them or just before."""
     import pyopencl as cl
 
-    nbytes, page = max(16, -(-nbytes // 16) * 16), mmap.PAGESIZE
-    room = -(-nbytes // page) * page
-    pages = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    pages[:] = 0xFF
-    for guard in (pages, pages[page + room :]):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), page, 0)
-    host = pages[page + (room - nbytes) * at_end :][:nbytes]
-    return cl.Buffer(cl_context, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+    return cl.Buffer(cl_context, cl.mem_flags.USE_HOST_PTR, hostbuf=guarded(nbytes or 1, at_end))
 
 
 @contextlib.contextmanager

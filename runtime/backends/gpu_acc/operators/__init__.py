@@ -7,9 +7,12 @@ from . import elementwise, movement, products, reductions, windows
 from .rule import ANYTHING
 
 RULES = elementwise.RULES | movement.RULES | products.RULES | reductions.RULES | windows.RULES
+_STEPS = FUSED_DOMAIN, "FusedSteps"
 
 
 def decline(layer: Layer, tensors: Tensors) -> str | None:
+    if (layer.domain, layer.op) == _STEPS:
+        return None  # it is made only of layers that have been accepted
     rule = RULES.get(layer.op) if layer.domain in ("", FUSED_DOMAIN) else None
     if rule is None:
         return f"it has no kernel for {layer.op}"
@@ -25,6 +28,10 @@ def decline(layer: Layer, tensors: Tensors) -> str | None:
 
 
 def lower(builder: Builder, layer: Layer) -> None:
+    if (layer.domain, layer.op) == _STEPS:
+        for part in layer.parts:
+            lower(builder, part)
+        return
     outputs = [builder.tensors[name] for name in layer.writes]
     if all(map(_is_empty, outputs)):
         empty = (View.dense(tensor.dims, tensor.dtype) for tensor in outputs if tensor.dtype)

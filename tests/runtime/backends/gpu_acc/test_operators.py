@@ -6,7 +6,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from layertap.errors import ExecutionError, UnsupportedOperatorError
-from tests.support.opencl import Net, assert_close, load
+from tests.support.networks import assert_close
+from tests.support.opencl import Net, load
 
 some = settings(max_examples=30)
 small = st.integers(1, 9)
