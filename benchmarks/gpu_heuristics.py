@@ -13,6 +13,7 @@ import math
 import random
 import statistics
 from pathlib import Path
+from unittest.mock import patch
 
 from layertap.runtime.backends import BackendSettings
 from layertap.runtime.backends.gpu_acc import GpuAcc
@@ -20,11 +21,12 @@ from layertap.runtime.backends.gpu_acc.product import POINT, Product
 from layertap.runtime.backends.gpu_acc.tuning.candidates import by_rule
 from layertap.runtime.backends.gpu_acc.tuning.learning import learn
 from layertap.runtime.backends.gpu_acc.tuning.trial import Trial
+from layertap.runtime.backends.gpu_acc.tuning.tuner import Tuner
 from layertap.runtime.backends.gpu_acc.views import View, quads
 from layertap.runtime.graph import Window
 
 from .gpu import MODES, Ours
-from .models import FOLDER, model_path
+from .models import FOLDER, model_path, sample_inputs
 
 HELD_OUT = 60
 TARGET = 1.15
@@ -72,13 +74,10 @@ def random_products(seed):
 
 def model_products(folder):
     """Every product that the benchmark models' plans ask the tuner about."""
-    from layertap.runtime.backends.gpu_acc.tuning.tuner import Tuner
-    from unittest.mock import patch
-
     with patch.object(Tuner, "choose", autospec=True, side_effect=Tuner.choose) as choose:
         for name in ("resnet18", "resnet50", "mobilenetv2", "minilm"):
-            for batch in (1, 32):
-                Ours(model_path(name, folder), batch).session.close()
+            with Ours(model_path(name, folder), 32) as ours:
+                ours.session.run(None, sample_inputs(ours.session.get_inputs()))
     return [call.args[1] for call in choose.call_args_list]
 
 

@@ -67,7 +67,7 @@ KERNEL(GROUP) softmax(OUTPUT(float, out), INPUT(float, x), INPUT(float, mask), c
     out += out_at + at.s0;
     // Scores are stored, not computed again: a multiply-add fused in only one of two places would
     // make the largest differ from itself.
-    float largest = -INFINITY, sum = 0.0f;
+    float largest = -INFINITY, ones = 0.0f, rest = 0.0f;
     EACH(i, length) {
         const float shift = mask ? mask[mask_at + at.s2 + i * steps.s2] : 0.0f;
         const float score = scale * x[x_at + at.s1 + i * steps.s1] + shift;
@@ -75,11 +75,18 @@ KERNEL(GROUP) softmax(OUTPUT(float, out), INPUT(float, x), INPUT(float, mask), c
         largest = fmax(largest, score);
     }
     largest = shared_fold(FOLD_MAX, largest, values, team);
-    EACH(i, length) sum += exp(out[i * steps.s0] - largest);
-    sum = shared_fold(FOLD_SUM, sum, values, team);
+    // The largest terms are 1. Counted apart, they do not swamp the rest before the logarithm.
     EACH(i, length) {
         const float score = out[i * steps.s0] - largest;
-        const float share = logarithm ? score - log(sum) : exp(score) / sum;
+        ones += score == 0.0f;
+        rest += score == 0.0f ? 0.0f : exp(score);
+    }
+    ones = shared_fold(FOLD_SUM, ones, values, team);
+    rest = shared_fold(FOLD_SUM, rest, values, team) + (ones - 1.0f);
+    const float whole = logarithm ? log1p(rest) : 1.0f + rest;
+    EACH(i, length) {
+        const float score = out[i * steps.s0] - largest;
+        const float share = logarithm ? score - whole : exp(score) / whole;
         out[i * steps.s0] = zero_masked_rows && isnan(share) ? 0.0f : share;
     }
 }

@@ -136,6 +136,11 @@ def _attention(builder: Builder, layer: Layer) -> View:
     return out.sliced(3, range(shape[-1])).viewed(*shape)
 
 
+def _matrices(layer: Layer, tensors: Tensors) -> str | None:
+    ranks = {tensors[name].rank for name in layer.inputs[:2]}
+    return None if ranks <= {2, None} else "its Gemm takes only matrices"
+
+
 def _intermediates_fit(layer: Layer, tensors: Tensors) -> str | None:
     """Broadcast operands, scores and joined results are no tensors of the graph."""
     if not all(tensors[name].is_static for name in (*layer.reads, *layer.writes)):
@@ -152,5 +157,5 @@ RULES = {
     "FusedProjections": Rule(_projections, (_intermediates_fit,)),
     "FusedAttention": Rule(_attention, (_intermediates_fit,)),
     "MatMul": Rule(_matmul, (_intermediates_fit,)),
-    "Gemm": Rule(_gemm),
+    "Gemm": Rule(_gemm, (_matrices,)),
 }

@@ -42,6 +42,7 @@ def test_it_follows_networks_and_frees_everything_with_the_last():
 def test_queues_are_drained_while_the_memory_is_still_there():
     with gpu_runtime() as runtime:
         network, held = load(runtime, dense_net()), []
+        runtime.enqueue_workload(network, dense_net().feed)
         memory = context_of(runtime).memory
         loaded = memory.used_bytes
         with mock.patch.object(Queues, "drain", lambda _: held.append(memory.used_bytes)):

@@ -197,6 +197,13 @@ def test_softmax_and_layer_norm(gpu, shape, length, data):
     )
 
 
+def test_a_log_probability_near_zero_keeps_its_digits(gpu):
+    net = Net()
+    x = net.given(np.float32([[0, -20, -21], [3, 3, -np.inf]]))
+    (result,) = gpu.run(net.giving(net.add_layer("LogSoftmax", x)), net.feed)
+    np.testing.assert_allclose(result[:, 0], [-np.exp(-20) - np.exp(-21), -np.log(2)], rtol=1e-5)
+
+
 def test_normalisation_by_channel(gpu):
     net = Net()
     x, (scale, bias, mean) = net.random(2, 5, 6, 7), net.weights(3, 5)

@@ -73,7 +73,7 @@ def test_device_rows_and_counters_reach_every_exporter(tmp_path):
             for _ in range(3):
                 session.run(None, net.feed)
             total_ns = {row.name: row.total_ns for row in session.profiler.statistics().layers}
-            samples = scrape(f"http://127.0.0.1:{port}/metrics")
+            samples = scrape(f"http://127.0.0.1:{port}")
             launches = session.runtime.device_spec.backend("GpuAcc").context.totals.launches
         spans = [span for span in receiver.spans() if span.name == "dense"]
     seconds = samples.total("layertap_layer_duration_seconds_sum", layer="dense", backend="GpuAcc")
