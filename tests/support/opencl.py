@@ -1,4 +1,4 @@
-"""GpuAcc on whatever OpenCL device there is, checked against onnxruntime and against guard pages."""
+"""GpuAcc on whatever OpenCL device there is, checked against onnxruntime and guard pages."""
 
 import contextlib
 from unittest import mock

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from ....errors import BackendError, ExecutionError
+from ....errors import ExecutionError
 from ....pipe.model import now_ns
 from . import native
 from .devices import inherited
@@ -83,7 +83,6 @@ class CommandList:
             if launch is None:
                 continue
             kernel = launch.bind(programs, place)
-            _check_group(kernel, launch)
             self._kernels.append(kernel)
             self._sizes[index] = launch.global_size, launch.group
             sizes = self._sizes[index].ctypes.data
@@ -114,13 +113,3 @@ class CommandList:
     def _submit(self, queue: Any, events: int) -> None:
         if status := native.submit(self._table, queue.int_ptr, self._api.Finish, events):
             raise ExecutionError(f"the OpenCL device failed: {native.status_name(status)}")
-
-
-def _check_group(kernel: Any, launch: Launch) -> None:
-    """A kernel that needs many registers may allow less than its device does."""
-    (device,) = kernel.context.devices
-    most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
-    if launch.group > most:
-        raise BackendError(
-            f"{device.name} runs kernel {launch.kernel!r} in groups of {most}, not {launch.group}"
-        )

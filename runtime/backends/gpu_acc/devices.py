@@ -16,6 +16,8 @@ FORKED = (
 _KINDS = {"gpu": 1 << 2, "accelerator": 1 << 3, "cpu": 1 << 1}
 """cl_device_type bits, in order of preference."""
 
+_FP_INF_NAN = 1 << 1
+
 _opened_in: int | None = None
 
 
@@ -106,6 +108,9 @@ def _fault(handle: Any) -> str | None:
         "is big-endian": handle.endian_little,
         "is older than OpenCL 1.2": not handle.version.startswith(("OpenCL 1.0", "OpenCL 1.1")),
         "has no 64-bit integers": handle.profile == "FULL_PROFILE" or "int64" in handle.extensions,
+        "has no infinities": handle.single_fp_config & _FP_INF_NAN,
+        "has less than 16 KiB of local memory": handle.local_mem_size >= 16 << 10,
+        "takes less than 512 bytes of arguments": handle.max_parameter_size >= 512,
         f"allows fewer than {GROUP} work-items in a group": _largest_group(handle) >= GROUP,
     }
     return next((fault for fault, met in needs.items() if not met), None)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ....errors import BackendError
 from ...graph import Activation
 from .devices import GROUP
 from .programs import ACTIVATIONS, Program, ProgramCache
@@ -37,10 +38,16 @@ class Launch:
     def global_size(self) -> int:
         return -(-self.items // self.group) * self.group
 
+    def fits(self, programs: ProgramCache) -> bool:
+        """Builds the program. A kernel that needs many registers may allow only small groups."""
+        return self.group <= programs.largest_group(self.program, self.kernel)
+
     def bind(self, programs: ProgramCache, place: Placement) -> Any:
         """A new kernel object with every argument set. It does not keep the buffers alive."""
         import pyopencl as cl
 
+        if not self.fits(programs):
+            raise BackendError(f"the device cannot run {self.kernel!r} in groups of {self.group}")
         kernel = cl.Kernel(programs.get(self.program), self.kernel)
         values = (value for each in self.arguments for value in _encoded(each, place))
         for index, value in enumerate(values):

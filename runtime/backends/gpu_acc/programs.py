@@ -70,6 +70,7 @@ class ProgramCache:
             *["-cl-mad-enable", "-cl-denorms-are-zero"] * fast_math,
         ]
         self._lock = threading.Lock()
+        self._largest_groups: dict[tuple[Program, str], int] = {}
         self.built: dict[Program, Any] = {}
         self.launched: set[tuple[Program, str]] = set()
         """Drivers finish compiling or loading a kernel at its first launch."""
@@ -79,6 +80,15 @@ class ProgramCache:
             if program not in self.built:
                 self.built[program] = self._build(program)
             return self.built[program]
+
+    def largest_group(self, program: Program, name: str) -> int:
+        import pyopencl as cl
+
+        if (program, name) not in self._largest_groups:
+            kernel, (device,) = cl.Kernel(self.get(program), name), self._cl_context.devices
+            size = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+            self._largest_groups[program, name] = size
+        return self._largest_groups[program, name]
 
     def clear(self) -> None:
         with self._lock:

@@ -105,7 +105,7 @@ class ClRunner(Runner):
 
     def take_device_times(self) -> DeviceTimes | None:
         events, self._events = self._events, None
-        return events and partial(_row_times, events, self._schedule.row_ends)
+        return partial(_row_times, events, self._schedule.row_ends) if events else None
 
     def _warm_up(self) -> None:
         """Launch each kernel that has never run, so that its first use is in no layer's time."""

@@ -17,6 +17,7 @@ from .launch import Launch
 from .memory import ALIGNMENT, Allocation
 from .product import Product
 from .runner import ClRunner, Port, Schedule
+from .tiles import SMALLEST, Config
 from .views import Block, View
 
 SAMPLE_EVERY = 100
@@ -54,7 +55,11 @@ class ClWorkloadFactory(WorkloadFactory):
         return view
 
     def multiply(self, product: Product) -> list[Launch]:
-        return product.launches(self.context.tuner.choose(product), self.context.device)
+        context = self.context
+        launches = product.launches(context.tuner.choose(product), context.device)
+        if launches[0].fits(context.programs):
+            return launches
+        return product.launches(Config(SMALLEST), context.device)
 
     def allocate_arena(self, nbytes: int) -> Allocation:
         allocation = self.context.memory.allocate(nbytes, "working memory", lender=self._allocator)

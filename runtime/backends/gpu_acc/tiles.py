@@ -9,6 +9,7 @@ from .devices import Device
 from .programs import Program
 
 MAX_SPLITS = 64
+_MOST_PARTIAL_SUMS = 1 << 23
 _SPELLING = re.compile(
     r"(scalar|tensor) (\d{1,3})x(\d{1,3})x(\d{1,3}) item=(\d\d?)x(\d\d?) "
     r"slices=(\d\d?) stages=(\d) splits=(\d\d?)"
@@ -149,4 +150,5 @@ class Config:
         return Config(self.tile, splits)
 
 
-_MOST_PARTIAL_SUMS = 1 << 23
+SMALLEST = Tile(16, 16, 16, 4, 4)
+"""For a device that has too little local memory, or too few registers, for any other."""

@@ -29,6 +29,7 @@ KERNEL(GROUP) attention(OUTPUT(float, out), INPUT(float, q), INPUT(float, k), IN
     UNROLLED(d, HEAD_QUADS) query[d] = QUAD(q, START(q_steps) + row * q_steps.s2 + 4 * d);
     UNROLLED(e, VALUE_QUADS) sums[e] = 0.0f;
     float largest = -INFINITY, total = 0.0f;
+    const long mask_row = mask_at + START(mask_steps) + row * mask_steps.s2;
     k += START(k_steps), v += START(v_steps);
     for (int first = team * KEYS_AT_ONCE; first < n; first += TEAMS * KEYS_AT_ONCE) {
         float scores[KEYS_AT_ONCE];
@@ -39,7 +40,7 @@ KERNEL(GROUP) attention(OUTPUT(float, out), INPUT(float, q), INPUT(float, k), IN
             float4 dots = 0.0f;
             UNROLLED(d, HEAD_QUADS) dots += query[d] * ((__global const float4 *)from)[d];
             float score = scale * (dots.x + dots.y + dots.z + dots.w);
-            if (mask) score += mask[mask_at + START(mask_steps) + row * mask_steps.s2 + key * mask_steps.s3];
+            if (mask) score += mask[mask_row + key * mask_steps.s3];
             scores[i] = first + i < n ? score : -INFINITY;
             largest = fmax(largest, scores[i]);
         }

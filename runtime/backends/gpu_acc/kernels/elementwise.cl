@@ -43,7 +43,8 @@ KERNEL(GROUP) compare(OUTPUT(uchar, out), INPUT(T, a), INPUT(T, b), const Walk w
                       const int truths) {
     LOCATE();
     const T left = a[a_at + at.s1], right = b[b_at + at.s2];
-    out[out_at + at.s0] = (truths & ((left < right) | (left == right) << 1 | (left > right) << 2)) != 0;
+    const int found = (left < right) | (left == right) << 1 | (left > right) << 2;
+    out[out_at + at.s0] = (truths & found) != 0;
 }
 
 #define CAST(name, type, value)                                                                   \

@@ -1,4 +1,4 @@
-// Matrix product and implicit-GEMM convolution, around the `multiply` of gemm_scalar or gemm_tensor.
+// Matrix product and implicit-GEMM convolution, around gemm_scalar's or gemm_tensor's `multiply`.
 //
 // A work-group owns ROWS x COLUMNS of the output and walks along k, DEPTH at a time, through a ring
 // of STAGES tiles in local memory. Its SLICES teams each take a share of that depth, which keeps
@@ -84,7 +84,7 @@ INLINE void fetch(Cursor *c, __local float4 *stage, __global const float *a,
                        (uint)(c->k + row) * p.b_row + c->column, c->k + row < depth);
     }
     c->k += DEPTH;
-    _Pragma("unroll 1") for (c->channel += DEPTH; c->channel >= p.channels; c->channel -= p.channels)
+    ROLLED for (c->channel += DEPTH; c->channel >= p.channels; c->channel -= p.channels)
         if (++c->tap_x == p.kernel_width) c->tap_x = 0, c->tap_y++;
 }
 
@@ -116,7 +116,7 @@ KERNEL(ITEMS) gemm(INPUT(float, a), INPUT(float, b), INPUT(float, bias), INPUT(f
     float4 sums[ITEM_ROWS][ITEM_QUADS];
     UNROLLED(i, ITEM_ROWS) UNROLLED(j, ITEM_QUADS) sums[i][j] = 0.0f;
     int ready = 0, spent = (STAGES - 1) * STAGE_QUADS;
-    _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+    ROLLED for (int step = 0; step < steps; step++) {
         AWAIT_STAGE();
         barrier(CLK_LOCAL_MEM_FENCE);
         if (step + STAGES - 1 < steps) fetch(&cursor, ring + spent, a, b, p, id);

@@ -18,7 +18,8 @@ INLINE void multiply(float4 sums[ITEM_ROWS][ITEM_QUADS], __local const float4 *a
             float4 right[ITEM_QUADS];
             UNROLLED(j, ITEM_QUADS) right[j] = b[(4 * step + k) * B_PITCH + QUAD_OF(item, j)];
             UNROLLED(i, ITEM_ROWS) {
-                const float x = k == 0 ? left[i].x : k == 1 ? left[i].y : k == 2 ? left[i].z : left[i].w;
+                const float4 q = left[i];
+                const float x = k == 0 ? q.x : k == 1 ? q.y : k == 2 ? q.z : q.w;
                 UNROLLED(j, ITEM_QUADS) sums[i][j] += x * right[j];
             }
         }

@@ -6,11 +6,12 @@
 
 // Four floats at an index that the host has made a multiple of four.
 #define QUAD(tensor, index) (*(__global const float4 *)(tensor + tensor##_at + (index)))
-#define SET_QUAD(tensor, index, value) *(__global float4 *)(tensor + tensor##_at + (index)) = (value)
+#define SET_QUAD(tensor, index, value) *(__global float4 *)(tensor + tensor##_at + (index)) = value
 
 #define KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1))) void
 #define INLINE static inline __attribute__((always_inline))
 #define PTX __asm__ volatile
+#define ROLLED _Pragma("unroll 1")
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 typedef struct {

@@ -6,8 +6,9 @@ typedef struct {
     int size, spacing;
 } Team;
 
-#define MEMBER ((int)get_local_id(0) / team.spacing % team.size)
-#define ROW_IN_GROUP ((int)get_local_id(0) / (team.spacing * team.size) + (int)get_local_id(0) % team.spacing)
+#define ID ((int)get_local_id(0))
+#define MEMBER (ID / team.spacing % team.size)
+#define ROW_IN_GROUP (ID / (team.spacing * team.size) + ID % team.spacing)
 #define ROW ((int)get_group_id(0) * (GROUP / team.size) + ROW_IN_GROUP)
 // Teams past the last row do nothing, but must still reach every barrier.
 #define EACH(i, length) for (int i = MEMBER; i < (ROW < rows.size ? (length) : 0); i += team.size)
@@ -27,18 +28,19 @@ INLINE float folded(int fold, float a, float b) {
 
 // Gives every member the fold of the whole team's values.
 INLINE float shared_fold(int fold, float value, __local float *values, const Team team) {
-    const int id = get_local_id(0), leader = id - MEMBER * team.spacing;
+    const int leader = ID - MEMBER * team.spacing;
     const int gatherers = min(team.size, 8);
-    values[id] = value;
+    values[ID] = value;
     barrier(CLK_LOCAL_MEM_FENCE);
     if (MEMBER < gatherers) {
         for (int i = MEMBER + gatherers; i < team.size; i += gatherers)
             value = folded(fold, value, values[leader + i * team.spacing]);
-        values[id] = value;
+        values[ID] = value;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     value = values[leader];
-    for (int i = 1; i < gatherers; i++) value = folded(fold, value, values[leader + i * team.spacing]);
+    for (int i = 1; i < gatherers; i++)
+        value = folded(fold, value, values[leader + i * team.spacing]);
     barrier(CLK_LOCAL_MEM_FENCE);
     return value;
 }

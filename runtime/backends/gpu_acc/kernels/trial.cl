@@ -23,8 +23,9 @@ KERNEL(GROUP) plain_product(INPUT(float, a), INPUT(float, b), INPUT(float, bias)
     float4 sum = QUAD(bias, inner * p.n + n);
     if (residual) sum += QUAD(residual, inner * p.residual_inner + m * p.residual_row + n);
     for (int tap = 0; tap < p.k / p.channels; tap++) {
-        const int y = m % pixels / p.out_width * p.stride_y - p.top + tap / p.kernel_width * p.dilation_y;
-        const int x = m % p.out_width * p.stride_x - p.left + tap % p.kernel_width * p.dilation_x;
+        const int tap_y = tap / p.kernel_width, tap_x = tap % p.kernel_width;
+        const int y = m % pixels / p.out_width * p.stride_y - p.top + tap_y * p.dilation_y;
+        const int x = m % p.out_width * p.stride_x - p.left + tap_x * p.dilation_x;
         if (y < 0 || y >= p.height || x < 0 || x >= p.width) continue;
         for (int c = 0; c < min(p.channels, p.b_rows); c++)
             sum += a[y * p.a_y + x * p.a_x + c] * QUAD(b, (tap * p.channels + c) * p.b_row);

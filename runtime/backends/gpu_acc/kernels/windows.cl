@@ -21,7 +21,9 @@ INLINE Place place_of(const Sweep p, int tall, int wide) {
 
 #define INSIDE(iy, ix) (((uint)(iy) < p.height) & ((uint)(ix) < p.width))
 #define PIXEL(iy, ix) QUAD(x, at.image * p.x_image + (iy) * p.x_y + (ix) * p.x_x + at.channel)
-#define DENSE(oy, ox) (((at.image * p.out_height + (oy)) * p.out_width + (ox)) * p.channels + at.channel)
+#define OUT_ROW(oy) ((at.image * p.out_height + (oy)) * p.out_width)
+#define DENSE(oy, ox) ((OUT_ROW(oy) + (ox)) * p.channels + at.channel)
+#define TAP(tap) QUAD(w, (tap) * p.channels + at.channel)
 #define DEPTHWISE_OPERANDS                                                                        \
     INPUT(float, x), INPUT(float, w), INPUT(float, bias), INPUT(float, residual),                 \
         OUTPUT(float, out), const Sweep p, const Activation activation
@@ -34,8 +36,7 @@ KERNEL(GROUP) depthwise(DEPTHWISE_OPERANDS) {
         for (int kx = 0; kx < p.kernel_width; kx++) {
             const int iy = at.y * p.stride_y - p.top + ky * p.dilation_y;
             const int ix = at.x * p.stride_x - p.left + kx * p.dilation_x;
-            if (INSIDE(iy, ix))
-                sum += PIXEL(iy, ix) * QUAD(w, (ky * p.kernel_width + kx) * p.channels + at.channel);
+            if (INSIDE(iy, ix)) sum += PIXEL(iy, ix) * TAP(ky * p.kernel_width + kx);
         }
     if (residual) sum += QUAD(residual, DENSE(at.y, at.x));
     SET_QUAD(out, DENSE(at.y, at.x), ACTIVATE(sum, activation));
@@ -48,7 +49,7 @@ KERNEL(GROUP) depthwise_patch(DEPTHWISE_OPERANDS) {
     const Place at = place_of(p, PATCH, PATCH);
     if (at.image >= p.images) return;
     float4 taps[SIDE * SIDE], sums[PATCH][PATCH];
-    UNROLLED(tap, SIDE * SIDE) taps[tap] = QUAD(w, tap * p.channels + at.channel);
+    UNROLLED(tap, SIDE * SIDE) taps[tap] = TAP(tap);
     const float4 shift = bias ? QUAD(bias, at.channel) : (float4)(0.0f);
     UNROLLED(i, PATCH) UNROLLED(j, PATCH) sums[i][j] = shift;
     UNROLLED(dy, (PATCH - 1) * STRIDE + SIDE) UNROLLED(dx, (PATCH - 1) * STRIDE + SIDE) {
@@ -57,7 +58,8 @@ KERNEL(GROUP) depthwise_patch(DEPTHWISE_OPERANDS) {
         const float4 value = INSIDE(iy, ix) ? nearest : (float4)(0.0f);
         UNROLLED(i, PATCH) UNROLLED(j, PATCH) {
             const int ky = dy - i * STRIDE, kx = dx - j * STRIDE;
-            if (ky >= 0 && ky < SIDE && kx >= 0 && kx < SIDE) sums[i][j] += value * taps[ky * SIDE + kx];
+            if (ky >= 0 && ky < SIDE && kx >= 0 && kx < SIDE)
+                sums[i][j] += value * taps[ky * SIDE + kx];
         }
     }
     UNROLLED(i, PATCH) UNROLLED(j, PATCH)
@@ -78,8 +80,10 @@ KERNEL(GROUP) pool(INPUT(float, x), OUTPUT(float, out), const Sweep p, const int
         for (int kx = 0; kx < p.kernel_width; kx++) {
             const int iy = at.y * p.stride_y - p.top + ky * p.dilation_y;
             const int ix = at.x * p.stride_x - p.left + kx * p.dilation_x;
-            count += count_padding ? iy < p.height + p.bottom && ix < p.width + p.right : INSIDE(iy, ix);
-            if (INSIDE(iy, ix)) result = average ? result + PIXEL(iy, ix) : fmax(result, PIXEL(iy, ix));
+            const bool in_padded = iy < p.height + p.bottom && ix < p.width + p.right;
+            count += count_padding ? in_padded : INSIDE(iy, ix);
+            if (INSIDE(iy, ix))
+                result = average ? result + PIXEL(iy, ix) : fmax(result, PIXEL(iy, ix));
         }
     SET_QUAD(out, DENSE(at.y, at.x), average ? result / (float)max(count, 1) : result);
 }

@@ -31,8 +31,8 @@ _BOOL = np.dtype(np.bool_)
 @functools.cache
 def _program(dtype: np.dtype[Any]) -> Program:
     floating = int(dtype == FLOAT)
-    macros = {"T": _C_TYPES[dtype.name], "FLOATING": floating, "CURVED": floating}
-    return Program.of("strided", "elementwise", **macros, **numbered("OP", _OPS))
+    macros = {"FLOATING": floating, "CURVED": floating, **numbered("OP", _OPS)}
+    return Program.of("strided", "elementwise", T=_C_TYPES[dtype.name], **macros)
 
 
 def _result(dtype: np.dtype[Any], *operands: View) -> tuple[View, Shape]:

@@ -142,13 +142,14 @@ def _matrices(layer: Layer, tensors: Tensors) -> str | None:
 
 
 def _intermediates_fit(layer: Layer, tensors: Tensors) -> str | None:
-    """Broadcast operands, scores and joined results are no tensors of the graph."""
+    """Broadcast operands, scores, and joined weights and results are no tensors of the graph."""
     if not all(tensors[name].is_static for name in (*layer.reads, *layer.writes)):
         return None
     a, b = (tensors[name].dims for name in layer.inputs[:2])
     batch = math.prod(np.broadcast_shapes(a[:-2], b[:-2])) if len(b) > 2 else 0
     sizes = (math.prod(a[-2:]), math.prod(b[-2:]), math.prod((*a[-2:-1], b[-1])))
-    largest = max(batch * max(sizes), sum(tensors[name].size for name in layer.writes))
+    groups = layer.writes, layer.reads[1:] if layer.op == "FusedProjections" else ()
+    largest = max(batch * max(sizes), *(sum(tensors[x].size for x in names) for names in groups))
     return None if largest <= MAX_ELEMENTS else f"it needs more than {MAX_ELEMENTS:,} elements"
 
 

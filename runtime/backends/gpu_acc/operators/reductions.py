@@ -14,7 +14,8 @@ from .rule import Rule, constant, one_output
 
 _FOLDS = "sum", "max", "min", "product"
 _PROGRAM = Program.of("strided", "reductions", **numbered("FOLD", _FOLDS))
-_ELEMENTS_AN_ITEM = 4
+_MANY_ELEMENTS = 1 << 20
+"""With so many a GPU is full even if each work-item takes more, which saves barriers."""
 
 
 class _Reduction(NamedTuple):
@@ -54,7 +55,8 @@ def _launch(
     rows = x.size // length
     # Side by side, a small team leaves a group enough neighbouring rows for its reads to coalesce.
     most = GROUP // 16 if side_by_side and rows >= GROUP else GROUP
-    size = min(most, 1 << (max(1, length // _ELEMENTS_AN_ITEM) - 1).bit_length())
+    each = 16 if x.size >= _MANY_ELEMENTS else 4
+    size = min(most, 1 << (max(1, length // each) - 1).bit_length())
     team = size, GROUP // size if side_by_side else 1
     path = walk(*(view and view.transposed(kept) for view in views))
     builder.launch(_PROGRAM, kernel, rows * size, *views, path, team, *rest)

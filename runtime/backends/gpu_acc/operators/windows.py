@@ -10,7 +10,7 @@ from ....graph import Activation, Layer, Shape, Tensors, Window
 from ..builder import Builder, padded
 from ..product import POINT, Product
 from ..programs import Program
-from ..views import View, quads
+from ..views import MAX_ELEMENTS, View, quads
 from .rule import Rule, constant, one_output
 
 _FARTHEST = 1 << 24
@@ -134,6 +134,16 @@ def _pool(builder: Builder, layer: Layer) -> View:
     return _channels_first(out, builder.output_shape(layer))
 
 
+def _packed_weights_fit(layer: Layer, tensors: Tensors) -> str | None:
+    """Filters and channels are both padded, and together by more than MAX_ELEMENTS allows for."""
+    weights, groups = tensors[layer.inputs[1]], max(1, layer.attributes.get("group", 1))
+    if not weights.is_static or len(weights.dims) < 3:
+        return None
+    filters, channels, *taps = weights.dims
+    size = groups * quads(filters // groups) * quads(channels) * math.prod(taps)
+    return None if size <= 4 * MAX_ELEMENTS else "its weights are too large"
+
+
 def _flat_window(layer: Layer, tensors: Tensors) -> str | None:
     if (tensors[layer.inputs[0]].rank or 0) > 4:
         return "it has kernels for one and two spatial axes"
@@ -147,7 +157,8 @@ def _flat_window(layer: Layer, tensors: Tensors) -> str | None:
 
 RULES = {
     **dict.fromkeys(
-        ("Conv", "FusedConv"), Rule(_convolution, (_flat_window, constant("weights", 1, 2)))
+        ("Conv", "FusedConv"),
+        Rule(_convolution, (_flat_window, _packed_weights_fit, constant("weights", 1, 2))),
     ),
     **dict.fromkeys(("MaxPool", "AveragePool"), Rule(_pool, (_flat_window, one_output))),
 }

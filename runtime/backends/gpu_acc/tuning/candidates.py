@@ -4,7 +4,7 @@ import math
 
 from ..devices import Device
 from ..options import TuningLevel
-from ..tiles import Config, Problem, Tile
+from ..tiles import SMALLEST, Config, Problem, Tile
 
 # The first tiles of each list are the rule's, from large to small. A rapid tuning tries only those.
 _RULE_TILES = 4
@@ -52,15 +52,13 @@ _CPU = (
     Tile(16, 64, 32, 2, 16),
     Tile(32, 32, 64, 4, 4, slices=2),
 )
-_SMALLEST = Tile(16, 16, 16, 4, 4)
-"""For a device with little local memory."""
 
 
 def _tiles(problem: Problem, device: Device, level: TuningLevel) -> list[Tile]:
     tiles = _CPU if device.kind == "cpu" else _TENSOR if problem.tensor else _SCALAR
     few = {TuningLevel.NONE: 1, TuningLevel.RAPID: 2} if device.kind == "cpu" else {}
     count = few.get(level, None if level.covers(TuningLevel.NORMAL) else _RULE_TILES)
-    return [tile for tile in tiles[:count] if tile.fits(device)] or [_SMALLEST]
+    return [tile for tile in tiles[:count] if tile.fits(device)] or [SMALLEST]
 
 
 def by_rule(problem: Problem, device: Device) -> Config:

@@ -54,12 +54,8 @@ class Heuristics:
 
     @classmethod
     def shipped(cls, device: Device) -> Self | None:
-        names = [
-            name
-            for part, name in _SHIPPED.items()
-            if part in device.name and Path(__file__).with_name(name).exists()
-        ]
-        return cls.load(Path(__file__).with_name(names[0])) if names else None
+        name = next((name for part, name in _SHIPPED.items() if part in device.name), None)
+        return cls.load(Path(__file__).with_name(name)) if name else None
 
     @classmethod
     def load(cls, path: Path) -> Self:

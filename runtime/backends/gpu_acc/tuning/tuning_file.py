@@ -67,6 +67,8 @@ def read_tuning(path: Path) -> tuple[Identity, Results]:
 
 def _entry(record: Any) -> tuple[Problem, Result]:
     problem = Problem(*(member(record, name, int) for name in Problem._fields))
+    if not (0 < problem.flops < 2**63 and problem.tensor < 2):
+        raise ValueError("a result is for no possible product")
     listed = member(record, "times_ns", dict)
     times_ns = {Config.parse(config): member(listed, config, int) for config in listed}
     if not times_ns or not all(times_ns.values()):

@@ -1,4 +1,4 @@
-"""The product kernel in each of its configurations. A GPU runs them all; a CPU, one of each kind."""
+"""The product kernel's configurations. A GPU runs them all; a CPU, one that uses every feature."""
 
 from unittest import mock
 
@@ -6,9 +6,9 @@ import pytest
 
 from layertap.runtime.backends.gpu_acc.devices import Device
 from layertap.runtime.backends.gpu_acc.options import TuningLevel
-from layertap.runtime.backends.gpu_acc.tiles import Config, Problem, Tile
+from layertap.runtime.backends.gpu_acc.tiles import SMALLEST, Config, Problem, Tile
 from layertap.runtime.backends.gpu_acc.tuning.candidates import by_rule, candidates
-from tests.support.opencl import Net
+from tests.support.opencl import Net, dense_net
 
 AMPERE = Device("card", "gpu", "driver", 132, 1 << 36, 1 << 34, 48 << 10, 1024, True)
 MODEST = Device("chip", "gpu", "driver", 4, 1 << 30, 1 << 28, 16 << 10, 128, False)
@@ -38,6 +38,13 @@ def test_every_tile_with_and_without_split_k(gpu):
                 gpu.backend.context.tuner, "choose", return_value=Config(tile, splits)
             ):
                 gpu.check(net, 2e-3 if tile.tensor else 1e-5)
+
+
+def test_a_kernel_that_allows_only_small_groups_gives_way_to_the_smallest_tile(gpu):
+    programs, net = gpu.backend.context.programs, dense_net()
+    with mock.patch.object(programs, "largest_group", return_value=SMALLEST.items):
+        gpu.check(net)
+    assert SMALLEST.program(gpu.backend.device, False) in programs.built
 
 
 def test_every_candidate_can_be_written_to_a_file_and_read_back():

@@ -63,7 +63,8 @@ def early():
     assert_close(gpu_session(net).run(None, net.feed), expected)
 
 def late():
-    for attempt in (lambda: session.run(None, net.feed), lambda: InferenceSession(net, backends=["GpuAcc"])):
+    load = lambda: InferenceSession(net, backends=["GpuAcc"])
+    for attempt in (lambda: session.run(None, net.feed), load):
         try:
             attempt()
         except LayertapError as error:

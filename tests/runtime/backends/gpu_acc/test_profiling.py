@@ -76,7 +76,7 @@ def test_device_rows_and_counters_reach_every_exporter(tmp_path):
             samples = scrape(f"http://127.0.0.1:{port}")
             launches = session.runtime.device_spec.backend("GpuAcc").context.totals.launches
         spans = [span for span in receiver.spans() if span.name == "dense"]
-    seconds = samples.total("layertap_layer_duration_seconds_sum", layer="dense", backend="GpuAcc")
+    seconds = samples.total("layer_duration_seconds_sum", layer="dense", backend="GpuAcc")
     assert seconds == pytest.approx(total_ns["dense"] / 1e9)
     counters = {
         x.labels["counter"]: x.value for x in samples if x.labels.get("category") == "GpuAcc"

@@ -122,7 +122,7 @@ def test_a_full_disk_leaves_the_old_file_whole_and_the_network_running(tmp_path,
 def test_writers_at_the_same_time_lose_nothing(tmp_path):
     file, problems = (
         TuningFile(tmp_path / "t", IDENTITY),
-        [PROBLEM._replace(m=m) for m in range(16)],
+        [PROBLEM._replace(m=m) for m in range(1, 17)],
     )
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda problem: file.save({problem: RESULT}), problems))
