@@ -120,7 +120,7 @@ def small_model():
     return graph
 
 
-def collector(turns=8, turn_seconds=1.0):
+def collector(turns=12, turn_seconds=1.0):
     """One session, in turns: with no collector, and with `layertap collect` connected.
 
     A turn spans several rounds of the pump. The collector is a process on another core.
@@ -144,8 +144,11 @@ def collector(turns=8, turn_seconds=1.0):
                 it.terminate()
     for percentile in (50, 99):
         alone, connected = ([np.percentile(t, percentile) for t in times[name]] for name in times)
-        ratio = np.median(np.divide(connected, alone))
-        print(f"p{percentile}: {np.median(alone) / 1e3:.0f} us alone, {ratio:.3f}x connected")
+        low, ratio, high = np.percentile(np.divide(connected, alone), (25, 50, 75))
+        print(
+            f"p{percentile}: {np.median(alone) / 1e3:.0f} us alone, {ratio:.3f}x connected"
+            f" (quartiles {low:.2f} and {high:.2f})"
+        )
 
 
 def _call_times(session, feed, seconds):

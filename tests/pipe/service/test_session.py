@@ -261,9 +261,5 @@ def test_the_probe_counts_exactly_what_the_command_line_ran(tmp_path):
     verdict = json.loads(subprocess.run(command, capture_output=True, timeout=120).stdout)
     assert (verdict["violations"], set(verdict["quirks"])) == ({}, SHORT_DIRECTORY)
     (network,) = verdict["networks"]
-    assert (
-        [layer["executions"] for layer in network["layers"]]
-        == [network["inferences"]] * 2
-        == [25] * 2
-    )
+    assert {layer["executions"] for layer in network["layers"]} == {network["inferences"]} == {25}
     assert [counter["total"] for counter in verdict["counters"][:2]] == [1, 1]

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 
 import pytest
 import trustme
@@ -75,15 +77,12 @@ def test_tcp_beyond_loopback_needs_tls_or_a_flag():
     assert Collector("tcp://0.0.0.0:0", insecure=True).addresses == []
 
 
-def as_nobody(action):
-    """A Unix socket keeps the user who connected or listened."""
+def as_nobody(end, call):
+    """A Unix socket keeps the user who connected or listened, even in another process."""
     if os.geteuid() != 0:
         pytest.skip("only root can act as another user")
-    os.seteuid(NOBODY)
-    try:
-        action()
-    finally:
-        os.seteuid(0)
+    script = f"import os, socket; os.seteuid({NOBODY}); socket.socket(fileno={end.fileno()}).{call}"
+    subprocess.run([sys.executable, "-c", script], pass_fds=[end.fileno()], check=True)
 
 
 @pytest.fixture
@@ -96,7 +95,7 @@ def abstract():
 def test_the_collector_hears_another_user_only_if_told_to(stack, abstract, allowed):
     collector = stack.enter_context(Collector(abstract.text, allow_users=allowed))
     client = stack.enter_context(socket.socket(socket.AF_UNIX))
-    as_nobody(lambda: client.connect(abstract.abstract))
+    as_nobody(client, f"connect({abstract.abstract})")
     client.sendall(b"x")
     eventually(lambda: collector.health().refused or collector.health().bytes_received)
     assert (collector.health().accepted, collector.health().refused) == (len(allowed), not allowed)
@@ -106,7 +105,7 @@ def test_the_collector_hears_another_user_only_if_told_to(stack, abstract, allow
 def test_the_service_speaks_to_another_user_only_if_told_to(stack, start, abstract, allowed):
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(abstract.abstract)
-        as_nobody(listener.listen)
+        as_nobody(listener, "listen()")
         start(address=abstract.text, allow_users=allowed)
         with listener.accept()[0] as connection:
             assert bool(connection.recv(8)) == bool(allowed)
