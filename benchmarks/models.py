@@ -18,6 +18,9 @@ from onnx import helper, numpy_helper
 
 FOLDER = Path(__file__).parent / ".models"
 
+WORDS = dict.fromkeys(("minilm", "minilm_int8"), range(2000, 20_000))
+"""The token ids of real words. On BERT's unused ones, any runtime's int8 result is noise."""
+
 
 def model_path(name: str, folder: Path = FOLDER) -> Path:
     """The file of one of MODELS, which is written if it is not in `folder` yet."""
@@ -30,7 +33,9 @@ def model_path(name: str, folder: Path = FOLDER) -> Path:
     return path
 
 
-def sample_inputs(inputs, batch: int = 1, tokens: int = 128) -> dict[str, np.ndarray]:
+def sample_inputs(
+    inputs, batch: int = 1, tokens: int = 128, words: range = range(100)
+) -> dict[str, np.ndarray]:
     """Seeded values for a session's `get_inputs()`. A free first axis is the batch."""
     rng, feed = np.random.default_rng(0), {}
     for info in inputs:
@@ -42,7 +47,7 @@ def sample_inputs(inputs, batch: int = 1, tokens: int = 128) -> dict[str, np.nda
         elif "mask" in info.name or "type" in info.name:
             feed[info.name] = np.full(shape, "mask" in info.name, kind)
         else:
-            feed[info.name] = rng.integers(0, 100, shape).astype(kind)
+            feed[info.name] = rng.choice(words, shape).astype(kind)
     return feed
 
 

@@ -1,6 +1,7 @@
 """Times rivals in turn, so that a change in the machine's speed falls on all of them alike."""
 
 import itertools
+import operator
 import platform
 import re
 import statistics
@@ -12,30 +13,33 @@ from pathlib import Path
 def interleaved(
     rivals: Mapping[str, Callable[[], object]], seconds: float = 3.0, turn_seconds: float = 0.05
 ) -> dict[str, float]:
-    """The median seconds of a call of each rival, from about `seconds` of measuring in all.
+    """The typical seconds of a call of each rival, from about `seconds` of measuring in all.
 
-    A turn is one call that is not counted, and then at least two that are. It starts only once
-    the threads of the rival before have stopped spinning.
+    In a round each rival has a turn: one call that is not counted, then at least two whose median
+    is. A turn starts only once the threads of the rival before have stopped spinning. Rivals are
+    compared within each round, and the median round gives the scale.
     """
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    rounds: list[list[float]] = []
     for call in rivals.values():
         call()
-    deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < 3 or time.perf_counter() < deadline:
-        rounds += 1
-        for name, call in rivals.items():
-            _wait_until_idle()
-            samples[name] += _turn(call, turn_seconds)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < 3 or time.perf_counter() < deadline:
+        rounds.append([_turn(call, turn_seconds) for call in rivals.values()])
+    paces = [statistics.geometric_mean(times) for times in rounds]
+    return {
+        name: statistics.median(paces) * statistics.median(map(operator.truediv, times, paces))
+        for name, times in zip(rivals, zip(*rounds, strict=True), strict=True)
+    }
 
 
-def _turn(call: Callable[[], object], seconds: float) -> list[float]:
+def _turn(call: Callable[[], object], seconds: float) -> float:
+    _wait_until_idle()
     call()
     marks = [time.perf_counter()]
     while len(marks) < 3 or marks[-1] - marks[0] < seconds:
         call()
         marks.append(time.perf_counter())
-    return [end - start for start, end in itertools.pairwise(marks)]
+    return statistics.median(end - start for start, end in itertools.pairwise(marks))
 
 
 def _wait_until_idle() -> None:
@@ -55,3 +59,12 @@ def machine() -> str:
 def resident_bytes(pid: int | str = "self") -> int:
     """A process's memory at this moment."""
     return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+def table_row(*cells: object) -> str:
+    """In Markdown, so that the docs can take it as it is."""
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def table_head(*titles: str) -> str:
+    return f"{table_row(*titles)}\n|---{'|--:' * (len(titles) - 1)}|"

@@ -18,9 +18,10 @@ from .jit.compiler import show_progress
 F = TypeVar("F", bound=Callable[..., Any])
 
 # A plan is these words. A patch is (word's address, slot of the caller's array, offset in it).
-STEPS, STEP_COUNT, PATCHES, PATCH_COUNT, STAMPS, POOL, SCRATCH, SCRATCH_BYTES = range(0, 64, 8)
-# A step. One with no kernel only stamps; one that ends no row has -1 for it.
-KERNEL, ARGUMENTS, TASKS, CHUNKS, ROW, STEP_BYTES = range(0, 48, 8)
+STEPS, STEP_COUNT, PATCHES, PATCH_COUNT, STAMPS = range(0, 40, 8)
+POOL, SCRATCH, SCRATCH_BYTES, COUNTS_CYCLES = range(40, 72, 8)
+# A step. One with no kernel only stamps.
+KERNEL, ARGUMENTS, TASKS, CHUNKS, ENDS_ROW, STEP_BYTES = range(0, 48, 8)
 # A pool. What different threads write lies on different cache lines.
 LINE = 128
 THREADS, STOPPING, SLEEPERS, BELL = range(0, 32, 8)
@@ -31,7 +32,7 @@ UNCLAIMED = 4 * LINE  # then a line for each thread: how many of its chunks nobo
 
 SPIN_NS = 200_000
 
-_ARM = platform.machine() == "aarch64"
+_ARM, _X86 = (platform.machine() == name for name in ("aarch64", "x86_64"))
 _FUTEX = {"x86_64": 202, "ppc64le": 221}.get(platform.machine(), 98)
 _FUTEX_WAIT, _FUTEX_WAKE = 128, 129
 _CLOCK = time.CLOCK_MONOTONIC_RAW
@@ -103,6 +104,11 @@ def _now_ns(builder: Any) -> Any:
 
 
 @_intrinsic
+def _cycles(builder: Any) -> Any:
+    return _call(builder, "llvm.readcyclecounter", _WORD) if _X86 else None
+
+
+@_intrinsic
 def _futex(builder: Any, address: Any, operation: Any, value: Any) -> Any:
     return _call(builder, "syscall", _WORD, _WORD(_FUTEX), address, operation, value, _WORD(0))
 
@@ -111,7 +117,7 @@ def _futex(builder: Any, address: Any, operation: Any, value: Any) -> Any:
 def _pause(builder: Any) -> None:
     if _ARM:
         _call(builder, "llvm.aarch64.hint", ir.VoidType(), _INT(1))
-    elif platform.machine() == "x86_64":
+    elif _X86:
         _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
@@ -194,6 +200,17 @@ def _share(pool: int, plan: int, step: int) -> int:
     return _get(pool + FAILED)
 
 
+@_inner
+def _cycles_to_ns(stamps: int, count: int, start_ns: int, start_cycles: int) -> None:
+    """Place each stamp between two readings of the clock, so that nothing needs calibrating."""
+    cycles = _cycles() - start_cycles
+    ns = _now_ns() - start_ns
+    rate, elapsed = ns / max(cycles, 1), 0
+    for stamp in range(stamps, stamps + 8 * count, 8):
+        elapsed = min(max(elapsed, int((_get(stamp) - start_cycles) * rate)), ns)
+        _set(stamp, start_ns + elapsed)
+
+
 @_entry
 def run(plan: int, arrays: int, timed: int) -> int:
     """Run every step, and give -1 or the index of the one that failed.
@@ -206,6 +223,9 @@ def run(plan: int, arrays: int, timed: int) -> int:
         array = _get(arrays + _TUPLE_ITEMS + 8 * _get(patch + 8))
         _set(_get(patch), _get(array + _ARRAY_DATA) + _get(patch + 16))
     pool, stamps, scratch = _get(plan + POOL), _get(plan + STAMPS), _get(plan + SCRATCH)
+    counts_cycles = timed & _get(plan + COUNTS_CYCLES)
+    start_ns = _now_ns() if counts_cycles else 0
+    start_cycles, stamped, outcome = _cycles(), 0, -1
     for i in range(_get(plan + STEP_COUNT)):
         step = _get(plan + STEPS) + i * STEP_BYTES
         kernel, failed = _get(step + KERNEL), 0
@@ -216,10 +236,14 @@ def run(plan: int, arrays: int, timed: int) -> int:
         elif kernel:
             failed = _call_kernel(kernel, _get(step + ARGUMENTS), 0, _get(step + TASKS), scratch)
         if failed:
-            return i
-        if timed and _get(step + ROW) >= 0:
-            _set(stamps + 8 * _get(step + ROW), _now_ns())
-    return -1
+            outcome = i
+            break
+        if timed and _get(step + ENDS_ROW):
+            _set(stamps + 8 * stamped, _cycles() if counts_cycles else _now_ns())
+            stamped += 1
+    if counts_cycles:
+        _cycles_to_ns(stamps, stamped, start_ns, start_cycles)
+    return outcome
 
 
 @_entry

@@ -13,6 +13,7 @@ from ..interface import BackendSettings, Runner, Segment, Stage, Stamps, Transfe
 from .lowerings import lower
 from .lowerings.strided import copy
 from .pool import Pool, load_executor
+from .processors import has_steady_cycle_counter
 from .program import Program, Step
 from .view import Buffer, View
 
@@ -27,8 +28,8 @@ class CpuStage(Stage):
     ) -> None:
         self.pool, self.settings = pool, settings
         self.rows, ends = _lower_all(segment, program)
-        self.steps = np.array([(*step, -1) for step in program.steps], np.int64).reshape(-1, 5)
-        self.steps[ends, -1] = range(len(ends))
+        self.steps = np.array([(*step, 0) for step in program.steps], np.int64).reshape(-1, 5)
+        self.steps[ends, -1] = 1
         self.is_parallel = any(step.chunks > 1 for step in program.steps)
         self.faults = {
             step: f"{self.rows[np.searchsorted(ends, step)]!r} failed: {reason}"
@@ -108,7 +109,7 @@ class _Runner(Runner):
         patches[:, 0] = start + 8 * patches[:, 0]
         tables = steps.ctypes.data, len(steps), patches.ctypes.data, len(patches)
         shared = stamps.ctypes.data, stage.pool.address, bases[stage.scratch], stage.scratch_bytes
-        plan = np.array([*tables, *shared], np.int64)
+        plan = np.array([*tables, *shared, has_steady_cycle_counter()], np.int64)
         self._stage, self._plan, self._execute = stage, plan.ctypes.data, load_executor().run
         self._kept = memory, words, steps, patches, stamps, plan
 

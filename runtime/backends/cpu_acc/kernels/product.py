@@ -91,6 +91,11 @@ def _sums(
     sums = [[k.variable(start) for start in bias] for _ in indices]
     rows = [x.a + x.a_rows[index] for index in indices]
     weights = k.variable(x.panel)
+    with k.when(x.residual.differs(0)):
+        for index in indices:
+            k.prefetch(x.residual + x.residual_rows[index])
+    for index in indices:
+        k.prefetch(x.out + x.out_rows[index])
 
     def advance(offset: Value, steps: int) -> None:
         panel = weights.value
@@ -145,6 +150,7 @@ def product(
     k: Code,
     multiply: Int,
     items: Words,
+    interleaved: Int,
     row_count: Int,
     block_rows: Int,
     a: Int,
@@ -164,12 +170,16 @@ def product(
     """A batch of products. A task is (item, block of rows, panel).
 
     Each item has five offsets: into a, the weights, the bias, the output and the residual.
+    Items that share cache lines give their count as `interleaved`, and take turns within a block.
     """
     width = k.isa.panel
     panels, blocks = (columns + width - 1) // width, (row_count + block_rows - 1) // block_rows
     panel_bytes = tap_count * depth * (4 * width)
     for group, members in k.grouped_tasks(panels):
-        item, row = items.after(group // blocks * 5), group % blocks * block_rows
+        period = where(interleaved.equals(0), blocks, interleaved)
+        slow, fast = group // period, group % period
+        item = items.after(where(interleaved.equals(0), slow, fast) * 5)
+        row = where(interleaved.equals(0), fast, slow) * block_rows
         count = (row_count - row).at_most(block_rows)
         for panel in members:
             left = panel * (4 * width)

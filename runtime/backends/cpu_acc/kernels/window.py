@@ -6,7 +6,7 @@ row of the output.
 
 import math
 
-from ..jit import FLOAT32, Code, Int, Words, fma, kernel, where
+from ..jit import BOOL, FLOAT32, Code, Int, Words, fma, kernel, where
 from .epilogue import Epilogue
 from .reduction import larger
 
@@ -50,18 +50,29 @@ def depthwise(
     columns, ending = window_columns(outputs, taps, stride, dilation), Epilogue(epilogue)
     targets = Words(k, k.stack(8 * outputs))
     sources, pixel_bytes = Words(k, k.scratch + ((channels * 4 + 63) & -64)), channels * 4
+    x_step, out_step = x_strides[2], out_strides[2]
+    places, out_places = k.vector(columns) * x_step, k.vector(range(outputs)) * out_step
     for task in k.tasks():
         batch, line = task // height, lines.after(task % height * 3)
         top = x + batch * x_strides[0] + line[0] * x_strides[1]
         filters, count = weights + line[1] * taps * pixel_bytes, line[2]
         row = out + batch * out_strides[0] + task % height * out_strides[1]
+        tabled, was_inside = k.variable(0), k.variable(k.constant(0, BOOL))
         for start in k.range(0, width, outputs):
-            across = k.vector(range(outputs)) + start
-            targets[0] = where(across < width, row + across * out_strides[2], k.scratch)
-            across = k.vector(columns) + (start * stride - left_pad)
-            inside, firsts = (across >= 0) & (across < x_width), top + across * x_strides[2]
-            for i in k.range(0, count):
-                sources[i * len(columns)] = where(inside, firsts + i * line_step, zeros)
+            left = start * stride - left_pad
+            is_inside = (left >= 0) & (left + columns[-1] < x_width) & (start + outputs <= width)
+            # Away from the edges, one block's tables serve the next with a shift.
+            with k.when(~(is_inside & was_inside.value)):
+                wanted = k.vector(range(outputs)) < width - start
+                targets[0] = where(wanted, out_places + (row + start * out_step), k.scratch)
+                inside = (k.vector(columns) >= -left) & (k.vector(columns) < x_width - left)
+                for i in k.range(0, count):
+                    corner = top + left * x_step + i * line_step
+                    sources[i * len(columns)] = where(inside, places + corner, zeros)
+                tabled.value = start
+            was_inside.value = is_inside
+            shift, out_shift = ((start - tabled.value) * n for n in (stride * x_step, out_step))
+            ahead = top + (left + outputs * stride + taps - 1) * x_step
             for c in k.overlapping(channels, lanes):
                 sums = [k.variable(k.load(bias, FLOAT32, lanes, offset=c)) for _ in range(outputs)]
                 for i in k.range(0, count):
@@ -74,14 +85,18 @@ def depthwise(
                         for tap in range(taps)
                     ]
                     for slot, column in enumerate(columns):
-                        value = k.load(pixels[slot], FLOAT32, lanes, offset=c)
+                        value = k.load(pixels[slot], FLOAT32, lanes, offset=c + shift)
                         for j, total in enumerate(sums):
                             tap, miss = divmod(column - j * stride, dilation)
                             if 0 <= tap < taps and not miss:
                                 total.value = fma(value, factors[tap], total.value)
+                for i in range(stride):
+                    fresh = ahead + (count - 1 - i) * line_step + c * (outputs * stride)
+                    for offset in range(0, 4 * lanes * outputs * stride, 64):
+                        k.prefetch(fresh, offset)
                 for j, total in enumerate(sums):
-                    k.store(targets[j], ending.clip(total.value), offset=c)
-            ending.finish(0, targets, (width - start).at_most(outputs), channels)
+                    k.store(targets[j], ending.clip(total.value), offset=c + out_shift)
+            ending.finish(out_shift, targets, (width - start).at_most(outputs), channels)
 
 
 @kernel

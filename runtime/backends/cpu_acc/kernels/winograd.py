@@ -113,7 +113,10 @@ def winograd_output(
     *,
     size: int,
 ) -> None:
-    """A task is a tile. Pixels beyond the image go to the start of the scratch."""
+    """A task is a tile. Pixels beyond the image go to the start of the scratch.
+
+    `direct` has what `_convolve_row` reads, followed by the input's image.
+    """
     lanes, side, ending = k.isa.lanes, size - 2, Epilogue(epilogue)
     for tile in k.tasks():
         pixels = _pixels(k, image, grid, tile, side, k.scratch)
@@ -133,42 +136,40 @@ def winograd_output(
                         poison.value = fma(value, 0, poison.value)
                     addend = k.load(addends[i * side + j], FLOAT32, lanes, offset=c)
                     k.store(pixels[i * side + j], ending.clip(value + shift + addend), offset=c)
-        for is_finite in k.branches(k.across(poison.value, Value.__add__).lane(0).equals(0)):
-            if is_finite:
-                ending.finish(0, pixels, side * side, channels)
-            else:
-                inputs = _pixels(k, direct.after(3), grid, tile, size, zeros)
-                outputs = pixels, addends
-                _convolve_directly(k, direct, inputs, outputs, side, channels, bias, epilogue)
+        with k.when(k.across(poison.value, Value.__add__).lane(0).differs(0)):
+            inputs = _pixels(k, direct.after(8), grid, tile, size, zeros)
+            for i in k.range(0, side):
+                sums = _convolve_row(k, direct, inputs.after(i * size), side, channels, zeros)
+                for j in k.range(0, side):
+                    for n in k.range(0, channels):
+                        value = k.load(sums + (n * side + j) * 4) + k.load(bias + n * 4)
+                        value += k.load(addends[i * side + j] + n * 4)
+                        k.store(pixels[i * side + j] + n * 4, ending.clip(value))
+        ending.finish(0, pixels, side * side, channels)
 
 
-def _convolve_directly(
-    k: Code,
-    direct: Words,
-    inputs: Words,
-    outputs: tuple[Words, Words],
-    side: int,
-    channels: Value,
-    bias: Value,
-    epilogue: Words,
-) -> None:
-    """The transforms would spread an infinity or a NaN over its whole tile, so redo that tile.
+def _convolve_row(
+    k: Code, direct: Words, inputs: Words, side: int, channels: Value, zeros: Value
+) -> Value:
+    """One row of a tile by plain sums, as [channels][side] at the address that is given back.
 
-    `direct` is [multiply, plain packed weights, input channels], followed by the input's image.
+    The transforms spread an infinity or a NaN over its whole tile, so such a tile is done again.
+    Here the pixels are the panel, which lets the filters be read as the model has them.
     """
-    width, taps, origin = k.isa.panel, Words(k, k.stack(8 * 9)), Words(k, k.stack(8))
-    origin[0] = k.constant(0)
-    for pixel in k.range(0, side * side):
-        for tap in k.range(0, 9):
-            taps[tap] = inputs[(pixel // side + tap // 3) * (side + 2) + pixel % side + tap % 3]
-        for column in k.range(0, channels, width):
-            out, addend = (table[pixel] + 4 * column for table in outputs)
-            k.call(
-                direct[0],
-                *(1, 0, origin, taps, 9, direct[2], direct[1] + column * direct[2] * (9 * 4)),
-                (channels - column).at_most(width),
-                *(bias + 4 * column, out, origin, addend, origin, epilogue),
-            )
+    multiply, filters, filter_rows, depth, panel_at, sums_at, sum_rows, plain = (
+        direct[slot] for slot in range(8)
+    )
+    panel, sums = k.scratch + panel_at, k.scratch + sums_at
+    for term in k.range(0, depth):
+        pixels = inputs.after(term % 9 // 3 * (side + 2) + term % 3)
+        row = k.gather([pixels[j % side] + term // 9 * 4 for j in range(k.isa.lanes)])
+        k.store(panel, row, offset=term * 4 * k.isa.panel)
+    k.call(
+        multiply,
+        *(channels, filters, filter_rows, zeros, 1, depth, panel, side),
+        *(zeros, sums, sum_rows, 0, 0, plain),
+    )
+    return sums
 
 
 @kernel

@@ -18,6 +18,8 @@ LEVEL_1_BYTES = 12_000
 LEVEL_2_BYTES = 200_000
 """How much of the left side a block may have, for it to stay in that cache as panels go by."""
 
+_SHARED_LINES_BYTES = 64
+
 NO_ACTIVATION = Activation()
 
 
@@ -80,15 +82,16 @@ def multiply(
         for view in (a, out, residual or out)
     )
     terms = depth * len(taps)
-    block_rows = _block_rows(
-        program, rows, items * panels, terms, depth * min(len(taps), 2), columns
-    )
+    interleaved = items if batch and 0 < a.strides[batch_rank - 1] <= _SHARED_LINES_BYTES else 0
+    fresh = depth * min(len(taps), 2) * (interleaved or 1)
+    block_rows = _block_rows(program, rows, items * panels, terms, fresh, columns * (interleaved or 1))
     program.call(
         kernels.product,
         items * -(-rows // block_rows) * panels,
         items * (rows + 4) * panels * isa.tile_vectors * (terms + 8) / 2,
         multiply=program.address(kernels.multiply),
         items=program.offsets(batch, *(view.strides[:batch_rank] for view in operands)),
+        interleaved=interleaved,
         row_count=rows,
         block_rows=block_rows,
         a=a,

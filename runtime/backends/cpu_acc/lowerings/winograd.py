@@ -14,7 +14,7 @@ from ..kernels.winograd import winograd_blocks, winograd_input, winograd_output
 from ..program import Program
 from ..view import View
 from ..weights import aligned_zeros
-from .product import epilogue, multiply, packed_bias, packed_filters
+from .product import epilogue, multiply, packed_bias
 from .strided import with_dense_rows
 
 _WEIGHT_TRANSFORMS = {
@@ -62,6 +62,17 @@ def _image(view: View | None, pads: Shape = (0, 0)) -> list[Any]:
     return [view, *view.shape[1:3], *view.strides[:3], *pads] if view else [0] * 8
 
 
+def _direct(program: Program, name: str, side: int, panel_at: int) -> list[Any]:
+    """For a tile that is not finite. Its scratch comes last, from `panel_at` on."""
+    filters = program.view(name)
+    columns, terms = filters.shape[0], 9 * filters.shape[1]
+    sums_at = panel_at + 4 * terms * program.isa.panel
+    program.need_scratch(sums_at + 4 * columns * side)
+    filter_rows, sum_rows = (program.offsets((columns,), (4 * n,)) for n in (terms, side))
+    places = terms, panel_at, sums_at, sum_rows
+    return [program.address(product.multiply), filters, filter_rows, *places, epilogue(program)]
+
+
 def lower(
     program: Program,
     layer: Layer,
@@ -93,7 +104,7 @@ def lower(
     block = -(-tiles // blocks)
 
     zeros, source = program.zeros(max(depth, columns, isa.panel)), _image(x, window.before)
-    in_at, out_at = out_bytes, out_bytes + block * positions * in_bytes
+    in_at, out_at = out_bytes, out_bytes + is_fused * block * positions * in_bytes
     shared = {"grid": grid, "zeros": zeros, "size": side + 2}
     forward = {"image": source, "channels": depth, "plane_bytes": in_bytes, "scratch_offset": in_at}
     backward = {
@@ -105,15 +116,12 @@ def lower(
         "bias": packed_bias(program, layer.input(2), columns),
         "epilogue": epilogue(program, Activation.after(layer)),
         "direct": [
-            program.address(product.multiply),
-            packed_filters(program, name),
-            depth,
+            *_direct(program, name, side, out_at + is_fused * block * positions * out_bytes),
             *source,
         ],
     }
     vectors = tiles * positions / isa.lanes
     if is_fused:
-        program.need_scratch(out_at + block * positions * out_bytes)
         program.call(
             winograd_blocks,
             blocks,
@@ -137,7 +145,6 @@ def lower(
         View.dense((positions, tiles, size // 4), FLOAT32, (1, 0, 2)).sliced(2, range(channels))
         for size, channels in ((in_bytes, depth), (out_bytes, columns))
     )
-    program.need_scratch(out_bytes)
     program.call(winograd_input, tiles, 4 * vectors * depth, planes=a, **shared, **forward)
     multiply(program, a, weights, sums, batch_rank=1)
     program.call(winograd_output, tiles, 4 * vectors * columns, planes=sums, **shared, **backward)

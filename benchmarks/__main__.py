@@ -1,0 +1,42 @@
+"""CpuAcc with profiling on, against onnxruntime and OpenVINO with theirs off."""
+
+import argparse
+from pathlib import Path
+
+from . import footprint, latency
+from .models import FOLDER
+from .timing import machine
+
+PARTS = {
+    "latency": latency.against_peers,
+    "profiling": latency.cost_of_profiling,
+    "batch": latency.cost_of_a_batch,
+    "start": footprint.start_and_memory,
+    "planning": footprint.planning,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="these parts")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=latency.MODELS,
+        metavar="MODEL[:TOKENS]",
+        help="for the latency table: names from benchmarks/models.py, or ONNX files",
+    )
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--seconds", type=float, default=4.0, help="of measuring, for each row")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="where models are kept")
+    parser.add_argument("--no-openvino", dest="openvino", action="store_false")
+    options = parser.parse_args()
+    print(machine())
+    for part in options.only:
+        print()
+        for line in PARTS[part](options):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
