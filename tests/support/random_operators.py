@@ -102,6 +102,47 @@ def gemm(c):
     return c.node("Gemm", *operands, transA=flips[0], transB=flips[1], **factors)
 
 
+def deep_product(c):
+    """Deep enough to be summed in parts."""
+    if c.chance():
+        return _convolve(c, [17, 15], 1, 300, 19, kernel_shape=[3, 3], strides=[2, 2])
+    y = c.node(
+        "MatMul", c.tensor([c.int(20, 70), depth := c.int(1025, 2500)]), c.weights(depth, 21)
+    )
+    return c.node("Add", c.node("Add", y, c.weights(21)), c.tensor([1, 21]))
+
+
+def einsum(c):
+    equation = c.pick("bfnd,ndh->bfh", "ibnd,jbnd->bnij", "...ij,...jk->...ik", "ab, cb", "i,j->ji")
+    sizes = {letter: c.pick(1, 2, 5, 17) for letter in "abcdfhijkn."}
+    a, b = ([sizes[x] for x in term.strip()] for term in equation.split("->")[0].split(","))
+    return c.node(
+        "Einsum", c.tensor(a), c.tensor(b) if c.chance() else c.weights(*b), equation=equation
+    )
+
+
+def recurrence(c):
+    (op, gates), c.special = c.pick(("LSTM", 4), ("GRU", 3), ("RNN", 1)), False
+    direction, steps, batch = (
+        c.pick("forward", "reverse", "bidirectional"),
+        c.int(1, 6),
+        c.pick(1, 2, 9),
+    )
+    ways, depth, size = 1 + (direction == "bidirectional"), c.pick(*CHANNELS), c.pick(*CHANNELS)
+    operands = [c.tensor([steps, batch, depth])]
+    operands += [c.weights(ways, gates * size, n) for n in (depth, size)]
+    operands.append(c.weights(ways, 2 * gates * size) if c.chance(0.8) else "")
+    operands.append(c.given(np.array(c.ints(1, steps, batch), "int32")) if c.chance(0.4) else "")
+    operands += [
+        c.tensor([ways, batch, size]) if c.chance() else "" for _ in range(1 + (op == "LSTM"))
+    ]
+    attributes = {"linear_before_reset": c.int(0, 1)} if op == "GRU" else {}
+    outputs = 3 if op == "LSTM" else 2
+    return c.node(
+        op, *operands, outputs=outputs, hidden_size=size, direction=direction, **attributes
+    )
+
+
 def attention(c):
     heads, (m, d, n, e) = c.ints(1, 3, c.int(1, 2)), (c.pick(*CHANNELS) for _ in range(4))
     c.special = False
@@ -132,7 +173,8 @@ def unary(c):
 def arithmetic(c):
     shape, dtype = c.shape(0), c.pick("float32", "float32", "int64", "int32")
     op = c.pick(
-        *["Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Equal", "Less", "GreaterOrEqual", "Where", "Clip", "Pow", "PRelu", "Mean"]
+        *("Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Mean", "Pow", "PRelu"),
+        *("Equal", "Less", "GreaterOrEqual", "Where", "Clip"),
     )
     dtype = "float32" if op in ("Pow", "PRelu", "Mean") else dtype
     x = c.tensor(shape if op == "PRelu" else _broadcastable(c, shape), dtype)
@@ -160,10 +202,8 @@ def logic_and_casts(c):
 
 
 def reduction(c):
-    shape, kind = (
-        c.shape(),
-        c.pick(*["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "Arg", "Global", "CumSum"]),
-    )
+    kinds = "Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "Arg", "Global", "CumSum"
+    shape, kind = c.shape(), c.pick(*kinds)
     c.special &= kind in ("Sum", "Mean", "L1", "SumSquare", "CumSum")
     axis, keep = c.int(-len(shape), len(shape) - 1), c.int(0, 1)
     if kind == "Global":
@@ -183,6 +223,9 @@ def reduction(c):
 
 
 def normalisation(c):
+    if c.chance(0.1):
+        c.special = False
+        return c.node("LRN", c.tensor([2, c.pick(*CHANNELS), 3, 9]), size=c.pick(3, 5), alpha=0.3)
     shape, op = (
         [*c.shape(2, 3), c.pick(5, 40)],
         c.pick(*["Softmax", "LogSoftmax", "Layer", "Instance", "Group", "Batch", "Lp"]),
@@ -276,6 +319,6 @@ def resize(c):
 
 FAMILIES = [
     *(convolution, depthwise, winograd, transposed_convolution, pool),
-    *(dense_layer, matmul, gemm, attention),
+    *(dense_layer, matmul, gemm, deep_product, einsum, recurrence, attention),
     *(unary, arithmetic, logic_and_casts, reduction, normalisation, movement, gather, resize),
 ]

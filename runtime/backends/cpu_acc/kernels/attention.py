@@ -38,7 +38,8 @@ def attention(
             panel = k.scratch + right[5] + column * right[1] * 4
             k.call(
                 multiply,
-                *(count, a, a_rows, zeros, 1, right[1], panel, (right[2] - column).at_most(width)),
+                *(count, a, a_rows, zeros, 1, right[1], panel, panel),
+                (right[2] - column).at_most(width),
                 *(zeros, to + column * 4, rows, 0, 0, epilogue),
             )
 

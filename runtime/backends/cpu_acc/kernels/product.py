@@ -5,12 +5,14 @@ row is `a + a_rows[row] + taps[tap]` for each tap, `depth` values each. A convol
 the rows of its window; a plain product has one.
 """
 
+from itertools import chain
 from typing import NamedTuple
 
 from ..jit import FLOAT32, Code, Int, Value, Variable, Words, fma, kernel, routine, where
 from .epilogue import Epilogue
 
 _UNROLL = 4
+_SUMS_IN_FLIGHT = 7
 
 
 class _Operands(NamedTuple):
@@ -39,6 +41,7 @@ def multiply(
     tap_count: Int,
     depth: Int,
     panel: Int,
+    next_panel: Int,
     columns: Int,
     bias: Int,
     out: Int,
@@ -49,8 +52,8 @@ def multiply(
 ) -> None:
     """out = epilogue(a @ panel + bias + residual), for `count` rows and one panel's `columns`.
 
-    The bias is as wide as a panel, and the residual may be 0. Meanwhile the panel that follows
-    this one is fetched, evenly over the tiles.
+    The bias is as wide as a panel, and the residual may be 0. Meanwhile `next_panel` is fetched,
+    evenly over the tiles.
     """
     x = _Operands(
         *(a, a_rows, taps, tap_count, depth, panel, columns, bias),
@@ -58,7 +61,7 @@ def multiply(
     )
     isa = k.isa
     tiles = k.variable((count + isa.tile_rows - 1) // isa.tile_rows)
-    ahead = k.variable(panel + tap_count * depth * (4 * isa.panel))
+    ahead = k.variable(next_panel)
     pace = (2 * _UNROLL * isa.panel - 1) // tiles.value + 1
     row = k.variable(0)
     for _ in k.repeat(lambda: row.value < count):
@@ -89,6 +92,9 @@ def _sums(
     lanes, width = k.isa.lanes, 4 * k.isa.panel
     bias = [k.load(x.bias, FLOAT32, lanes, offset=4 * lanes * j) for j in range(vectors)]
     sums = [[k.variable(start) for start in bias] for _ in indices]
+    # A small tile would wait on its few sums, so every other step goes to a second set of them.
+    is_small = len(indices) * vectors < _SUMS_IN_FLIGHT
+    odd_sums = [[k.variable(b.like(0)) for b in bias] for _ in indices] if is_small else sums
     rows = [x.a + x.a_rows[index] for index in indices]
     weights = k.variable(x.panel)
     with k.when(x.residual.differs(0)):
@@ -102,7 +108,7 @@ def _sums(
         for step in range(steps):
             places = (step * width + 4 * lanes * j for j in range(vectors))
             right = [k.load(panel, FLOAT32, lanes, offset=place) for place in places]
-            for row, totals in zip(rows, sums, strict=True):
+            for row, totals in zip(rows, odd_sums if step % 2 else sums, strict=True):
                 left = k.load(row, offset=offset + 4 * step).splat(lanes)
                 for total, vector in zip(totals, right, strict=True):
                     total.value = fma(left, vector, total.value)
@@ -118,6 +124,9 @@ def _sums(
             advance(offset, _UNROLL)
         for offset in k.range(unrolled_end, start + x.depth * 4, 4):
             advance(offset, 1)
+    if is_small:
+        for total, other in zip(chain(*sums), chain(*odd_sums), strict=True):
+            total.value += other.value
     return [[total.value for total in totals] for totals in sums]
 
 
@@ -159,6 +168,7 @@ def product(
     tap_count: Int,
     depth: Int,
     weights: Int,
+    panel_bytes: Int,
     columns: Int,
     bias: Int,
     out: Int,
@@ -174,7 +184,6 @@ def product(
     """
     width = k.isa.panel
     panels, blocks = (columns + width - 1) // width, (row_count + block_rows - 1) // block_rows
-    panel_bytes = tap_count * depth * (4 * width)
     for group, members in k.grouped_tasks(panels):
         period = where(interleaved.equals(0), blocks, interleaved)
         slow, fast = group // period, group % period
@@ -182,12 +191,11 @@ def product(
         row = where(interleaved.equals(0), fast, slow) * block_rows
         count = (row_count - row).at_most(block_rows)
         for panel in members:
-            left = panel * (4 * width)
+            left, right = panel * (4 * width), weights + item[1] + panel * panel_bytes
             k.call(
                 multiply,
                 *(count, a + item[0], a_rows.after(row), taps, tap_count, depth),
-                weights + item[1] + panel * panel_bytes,
-                (columns - panel * width).at_most(width),
+                *(right, right + panel_bytes, (columns - panel * width).at_most(width)),
                 *(bias + item[2] + left, out + item[3] + left, out_rows.after(row)),
                 where(residual.equals(0), 0, residual + item[4] + left),
                 *(residual_rows.after(row), epilogue),

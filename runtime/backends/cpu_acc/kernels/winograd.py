@@ -166,7 +166,7 @@ def _convolve_row(
         k.store(panel, row, offset=term * 4 * k.isa.panel)
     k.call(
         multiply,
-        *(channels, filters, filter_rows, zeros, 1, depth, panel, side),
+        *(channels, filters, filter_rows, zeros, 1, depth, panel, panel, side),
         *(zeros, sums, sum_rows, 0, 0, plain),
     )
     return sums
@@ -201,11 +201,12 @@ def winograd_blocks(
         for position in k.range(0, positions):
             source, target = (k.scratch + side[0] + position * side[1] for side in (a, out))
             for column in k.range(0, columns, width):
+                this, following = panel.value, panel.value + depth * (4 * width)
                 k.call(
                     multiply,
-                    *(end - first, source, a[2], zeros, 1, depth, panel.value),
+                    *(end - first, source, a[2], zeros, 1, depth, this, following),
                     (columns - column).at_most(width),
                     *(zeros, target + 4 * column, out[2], 0, 0, epilogue),
                 )
-                panel.value += depth * (4 * width)
+                panel.value = following
         k.call(backward[0], backward.after(1), first, end, k.scratch)

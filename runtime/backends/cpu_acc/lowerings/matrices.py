@@ -56,10 +56,9 @@ def _projections(program: Program, layer: Layer) -> None:
         program.bind(name, out.sliced(out.rank - 1, range(start, end)))
 
 
-def batched_product(program: Program, a: View, b: View, out: View) -> None:
-    """numpy's matmul of matrices, packing `b` as the network runs."""
+def _packed_as_it_runs(program: Program, b: View) -> View:
     *items, depth, columns = b.shape
-    width, batch = program.isa.panel, out.shape[:-2]
+    width = program.isa.panel
     panels = View.dense((*items, -(-columns // width), depth, width), FLOAT32)
     program.call(
         pack,
@@ -73,6 +72,18 @@ def batched_product(program: Program, a: View, b: View, out: View) -> None:
         down=b.strides[-2],
         across=b.strides[-1],
     )
+    return panels
+
+
+def batched_product(program: Program, a: View, b: View, out: View, b_name: str) -> None:
+    """numpy's matmul of matrices. `b` is a view of the tensor `b_name`."""
+    items, batch, constant = b.shape[:-2], out.shape[:-2], b.buffer.array
+    if constant is None or program.tensors[b_name].value is None:
+        panels = _packed_as_it_runs(program, b)
+    else:
+        matrices = np.ndarray(b.shape, b.dtype, constant.data, b.offset, b.strides)
+        how = "panels", b.shape, b.strides
+        panels = program.packed(how, [b_name], lambda: in_panels(matrices, program.isa.panel))
     a = with_dense_rows(program, a).broadcast((*batch, *a.shape[-2:]))
     if items:
         panels = panels.broadcast((*batch, *panels.shape[-3:]))
@@ -92,7 +103,7 @@ def _matmul(program: Program, layer: Layer) -> None:
         b, out = _with_unit_axis(b, 1), _with_unit_axis(out, out.rank)
     if a.rank == 1:
         a, out = _with_unit_axis(a, 0), _with_unit_axis(out, out.rank - 1)
-    batched_product(program, a, b, out)
+    batched_product(program, a, b, out, layer.inputs[1])
 
 
 def _weighted_sum(x: Value, alpha: Value, y: Value, beta: Value) -> Value:
@@ -105,7 +116,7 @@ def _gemm(program: Program, layer: Layer) -> None:
         program.view(name).transposed((1, 0) if get(flag) else (0, 1))
         for name, flag in zip(layer.inputs, ("transA", "transB"), strict=False)
     )
-    batched_product(program, a, b, out)
+    batched_product(program, a, b, out, layer.inputs[1])
     alpha, beta = get("alpha", 1.0), get("beta", 1.0)
     if layer.input(2) and beta:
         addend = program.view(layer.inputs[2])

@@ -1,17 +1,19 @@
 """Softmax, and the normalisations whose statistics come from the data."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 from ....graph import Layer, Tensors, operands
-from ..jit import Value, where
+from ..jit import Value, fma, where
+from ..kernels import maths
 from ..kernels import normalisation as kernels
 from ..program import Program
 from ..view import View
 from .elementwise import output_like
 from .reduction import reduce
 from .rule import Lowering
-from .strided import apply, dense
+from .strided import apply, dense, pad_into
 
 
 def _rows(program: Program, layer: Layer, axes: Sequence[int]) -> tuple[View, View]:
@@ -98,6 +100,27 @@ def _lp_norm(program: Program, layer: Layer) -> None:
     apply(program, _over_norm, output_like(program, layer.outputs[0], [x]), x, norms)
 
 
+def _over_neighbours(x: Value, alpha: Value, beta: Value, bias: Value, *window: Value) -> Value:
+    squares = functools.reduce(lambda total, y: fma(y, y, total), window, x.like(0))
+    return x * maths.exp(maths.log(fma(squares, alpha, bias)) * -beta)
+
+
+def _local_response(program: Program, layer: Layer) -> None:
+    x, get, size = program.view(layer.inputs[0]), layer.attributes.get, layer.attributes["size"]
+    channels = x.shape[1]
+    wide = View.dense((x.shape[0], channels + size - 1, *x.shape[2:]), x.dtype, x.order)
+    pad_into(program, x, (0, (size - 1) // 2, *[0] * (x.rank - 2)), wide)
+    numbers = map(program.scalar, (get("alpha", 1e-4) / size, get("beta", 0.75), get("bias", 1.0)))
+    window = (wide.sliced(1, range(i, i + channels)) for i in range(size))
+    out = output_like(program, layer.outputs[0], [x])
+    apply(program, _over_neighbours, out, x, *numbers, *window, cycles=4)
+
+
+def _check_local_response(layer: Layer, tensors: Tensors) -> str | None:
+    fits = 1 <= layer.attributes.get("size", 0) <= 15 and len(tensors[layer.inputs[0]].dims) > 1
+    return None if fits else "it takes windows of 1 to 15 channels"
+
+
 _LAYER_NORM = Lowering(_layer_norm, check=_check_layer_norm)
 _GROUP_NORM = Lowering(_group_norm, check=_check_group_norm)
 
@@ -105,5 +128,6 @@ LOWERINGS = {
     **dict.fromkeys(("LogSoftmax", "Softmax"), Lowering(_softmax)),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _LAYER_NORM),
     **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), _GROUP_NORM),
+    "LRN": Lowering(_local_response, check=_check_local_response),
     "LpNormalization": Lowering(_lp_norm),
 }

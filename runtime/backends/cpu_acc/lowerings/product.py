@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Activation
+from ...arena import rounded_up
 from ..kernels import product as kernels
 from ..kernels.epilogue import activate
 from ..program import Program
@@ -18,7 +19,11 @@ LEVEL_1_BYTES = 12_000
 LEVEL_2_BYTES = 200_000
 """How much of the left side a block may have, for it to stay in that cache as panels go by."""
 
+_FEW_WEIGHTS = 5_000
+"""So many stay in the first-level cache beside the rows."""
+_DEEPEST = 1024
 _SHARED_LINES_BYTES = 64
+"""Groups whose channels lie this close are worked through together."""
 
 NO_ACTIVATION = Activation()
 
@@ -71,27 +76,68 @@ def multiply(
     All operands start with the same `batch_rank` axes. After those, `a`, `out` and `residual`
     have the same axes of rows and a last axis without gaps; `weights` are panels and `bias` is
     packed. A row of `a` is read once at each offset of `taps`.
+
+    Rows so long that few would fit the cache are taken in parts, each added to those before it.
     """
+    rows, depth = math.prod(out.shape[batch_rank:-1]), a.shape[-1]
+    panel_bytes = 4 * program.isa.panel * depth * len(taps)
+    if rows * _fresh(a, taps) * 4 <= LEVEL_2_BYTES or _fresh(a, taps) <= _DEEPEST:
+        parts = [(a, taps)]
+    elif len(taps) > 1:
+        parts = [(a, [tap]) for tap in taps]
+    else:
+        size = rounded_up(-(-depth // -(-depth // _DEEPEST)), 16)
+        parts = [
+            (a.sliced(a.rank - 1, range(depth)[i : i + size]), taps) for i in range(0, depth, size)
+        ]
+    for left, (part, its_taps) in zip(range(len(parts))[::-1], parts, strict=True):
+        ending = epilogue(program, NO_ACTIVATION if left else activation)
+        _step(
+            program, part, its_taps, weights, panel_bytes, bias, residual, out, batch_rank, ending
+        )
+        used = 4 * program.isa.panel * part.shape[-1] * len(its_taps)
+        weights, bias, residual = weights._replace(offset=weights.offset + used), None, out
+
+
+def _fresh(a: View, taps: Sequence[int]) -> int:
+    """About how many values a row reads that the row before it has not."""
+    if len(taps) < 2:
+        return a.shape[-1]
+    return 2 * min(a.shape[-1], abs(a.strides[-2]) // 4)
+
+
+def _step(
+    program: Program,
+    a: View,
+    taps: Sequence[int],
+    weights: View,
+    panel_bytes: int,
+    bias: View | None,
+    residual: View | None,
+    out: View,
+    batch_rank: int,
+    ending: list[Any],
+) -> None:
     isa, batch, depth, columns = program.isa, out.shape[:batch_rank], a.shape[-1], out.shape[-1]
     items, rows = math.prod(batch), math.prod(out.shape[batch_rank:-1])
-    panels = -(-columns // isa.panel)
+    panels, terms = -(-columns // isa.panel), depth * len(taps)
     bias = bias or program.zeros(panels * isa.panel).broadcast((*batch, panels * isa.panel))
     operands = a, weights, bias, out, residual or out
     a_rows, out_rows, residual_rows = (
         program.offsets(view.shape[batch_rank:-1], view.strides[batch_rank:-1])
         for view in (a, out, residual or out)
     )
-    terms = depth * len(taps)
-    interleaved = items if batch and 0 < a.strides[batch_rank - 1] <= _SHARED_LINES_BYTES else 0
-    fresh = depth * min(len(taps), 2) * (interleaved or 1)
-    block_rows = _block_rows(program, rows, items * panels, terms, fresh, columns * (interleaved or 1))
+    together = items if batch and 0 < a.strides[batch_rank - 1] <= _SHARED_LINES_BYTES else 1
+    budget = LEVEL_1_BYTES if terms * columns * together <= _FEW_WEIGHTS else LEVEL_2_BYTES
+    fitting = budget // (4 * max(1, _fresh(a, taps)) * together)
+    block_rows = _block_rows(program, rows, fitting, items * panels)
     program.call(
         kernels.product,
         items * -(-rows // block_rows) * panels,
         items * (rows + 4) * panels * isa.tile_vectors * (terms + 8) / 2,
         multiply=program.address(kernels.multiply),
         items=program.offsets(batch, *(view.strides[:batch_rank] for view in operands)),
-        interleaved=interleaved,
+        interleaved=together if together > 1 else 0,
         row_count=rows,
         block_rows=block_rows,
         a=a,
@@ -100,24 +146,21 @@ def multiply(
         tap_count=len(taps),
         depth=depth,
         weights=weights,
+        panel_bytes=panel_bytes,
         columns=columns,
         bias=bias,
         out=out,
         out_rows=out_rows,
         residual=residual,
         residual_rows=residual_rows,
-        epilogue=epilogue(program, activation),
+        epilogue=ending,
     )
 
 
-def _block_rows(
-    program: Program, rows: int, tasks_a_block: int, terms: int, fresh: int, columns: int
-) -> int:
-    """`fresh` is how many values a row reads that the row before it has not."""
+def _block_rows(program: Program, rows: int, fitting: int, tasks_a_block: int) -> int:
+    """Blocks of even size, about `fitting` rows each, and enough of them for every thread."""
     height, threads = program.isa.tile_rows, program.tuning.threads
-    budget = LEVEL_1_BYTES if terms * columns * 4 <= 20_000 else LEVEL_2_BYTES
-    tiles = -(-rows // height)
-    blocks = -(-tiles // max(2, budget // (4 * height * max(1, fresh))))
+    blocks = max(1, round(rows / max(2 * height, fitting)))
     if threads > 1:
         blocks = max(blocks, -(-4 * threads // tasks_a_block))
-    return -(-tiles // blocks) * height
+    return rounded_up(-(-rows // blocks), height)

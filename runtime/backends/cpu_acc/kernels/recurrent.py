@@ -1,0 +1,102 @@
+"""The part of an LSTM, a GRU or a plain RNN that has to go step by step."""
+
+from typing import Literal
+
+from ..jit import INT32, Code, Int, Span, Value, Words, fma, kernel, where
+from .maths import sigmoid, tanh
+
+Cell = Literal["LSTM", "GRU", "GRU, reset first", "RNN"]
+
+
+@kernel
+def recur(
+    k: Code,
+    multiply: Int,
+    ways: Words,
+    steps: Int,
+    batch: Int,
+    size: Int,
+    gate_bytes: Int,
+    lengths: Int,
+    state_rows: Words,
+    gate_rows: Words,
+    inputs_step: Int,
+    out_strides: Words,
+    zeros: Int,
+    plain: Words,
+    *,
+    cell: Cell,
+) -> None:
+    """A task is a direction: [runs backwards, inputs, weights, bias, state, memory, output].
+
+    Its inputs are x @ W for all steps. Those, its weights and its bias have each gate filled up
+    to `gate_bytes`, a whole number of panels. The scratch takes one step's state @ weights, and
+    one gate more. `lengths` is 0, or an int32 for each sequence.
+    """
+    count, width = {"LSTM": 4, "RNN": 1}.get(cell, 3), k.isa.panel
+    for task in k.tasks():
+        backwards, inputs, weights, bias, state, memory, out = (
+            ways[7 * task + i] for i in range(7)
+        )
+        way = weights, bias
+
+        def times(a: Value, rows: Words, gates: range, way: tuple[Value, Value] = way) -> None:
+            for offset in k.range(gates.start * gate_bytes, gates.stop * gate_bytes, 4 * width):
+                panel = way[0] + offset * size
+                k.call(
+                    multiply,
+                    *(batch, a, rows, zeros, 1, size, panel, panel + size * (4 * width), width),
+                    *(way[1] + offset, k.scratch + offset, gate_rows, 0, 0, plain),
+                )
+
+        for step in k.range(0, steps):
+            time = where(backwards.equals(0), step, steps - 1 - step)
+            given = inputs + time * inputs_step
+            times(state, state_rows, range(2 if cell == "GRU, reset first" else count))
+            if cell == "GRU, reset first":
+                for i in k.range(0, batch):
+                    sums, own = k.scratch + gate_rows[i], given + i * count * gate_bytes
+                    for span in k.spans(size):
+                        reset = sigmoid(span.load(sums + gate_bytes) + span.load(own + gate_bytes))
+                        span.store(sums + 3 * gate_bytes, reset * span.load(state + state_rows[i]))
+                times(k.scratch + 3 * gate_bytes, gate_rows, range(2, 3))
+            for i in k.range(0, batch):
+                length = k.variable(steps)
+                with k.when(lengths.differs(0)):
+                    length.value = k.load(lengths + 4 * i, INT32).to(steps.dtype)
+                    k.fail_if((length.value < 0) | (length.value > steps))
+                is_live, target = (
+                    time < length.value,
+                    out + time * out_strides[0] + i * out_strides[1],
+                )
+                rows = given + i * count * gate_bytes, k.scratch + gate_rows[i]
+                for span in k.spans(size):
+                    own, sums = (
+                        [span.load(row + g * gate_bytes) for g in range(count)] for row in rows
+                    )
+                    old = span.load(state + state_rows[i])
+                    new = _cell(cell, span, own, sums, old, memory + state_rows[i], is_live)
+                    span.store(state + state_rows[i], where(is_live, new, old))
+                    span.store(target, where(is_live, new, 0))
+
+
+def _cell(
+    cell: Cell,
+    span: Span,
+    own: list[Value],
+    sums: list[Value],
+    state: Value,
+    memory: Value,
+    is_live: Value,
+) -> Value:
+    """The next state, from the gates in ONNX's order: the input's part and the state's."""
+    gates = [x + y for x, y in zip(own, sums, strict=True)]
+    if cell == "RNN":
+        return tanh(gates[0])
+    if cell == "LSTM":
+        old = span.load(memory)
+        kept = fma(sigmoid(gates[2]), old, sigmoid(gates[0]) * tanh(gates[3]))
+        span.store(memory, where(is_live, kept, old))
+        return sigmoid(gates[1]) * tanh(kept)
+    candidate = tanh(fma(sigmoid(gates[1]), sums[2], own[2]) if cell == "GRU" else gates[2])
+    return fma(sigmoid(gates[0]), state - candidate, candidate)
