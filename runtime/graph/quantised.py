@@ -56,7 +56,7 @@ def _product(op: str, layer: Layer, tensors: Tensors) -> list[Shape] | None:
     }
     fits = all(not layer.input(i) or tensors[layer.inputs[i]].dims in allowed[i] for i in allowed)
     per_channel = layer.attributes["weight_scale"].size, layer.attributes["weight_zero"].size
-    return [shape] if fits and {*per_channel} <= {1, channels} and math.prod(x + w) else None
+    return [shape] if fits and {*per_channel} <= {1, channels} and 0 not in (*x, *w) else None
 
 
 def product_multipliers(layer: Layer, scale: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -7,6 +7,9 @@ from typing import Any, Self, SupportsFloat
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+SMALLEST_SCALE, LARGEST_SCALE = 1e-12, 1e12
+"""Between these, no product or ratio of three scales overflows float32."""
+
 
 @dataclass(frozen=True, slots=True)
 class Grid:
@@ -66,7 +69,7 @@ def fixed_shifts(factor: SupportsFloat) -> tuple[int, int, int]:
 
 def shift_rounding(values: NDArray[np.int64], bits: int) -> NDArray[np.int64]:
     """Divide by a power of two. Halves go away from zero."""
-    return np.sign(values) * ((abs(values) + (1 << bits >> 1)) >> bits)
+    return np.asarray(np.sign(values) * ((abs(values) + (1 << bits >> 1)) >> bits))
 
 
 def multiply_fixed(values: NDArray[np.int64], factor: float) -> NDArray[np.int64]:

@@ -116,7 +116,7 @@ def operator_form(case):
 def dynamic(case):
     op = case.pick("Conv", "MatMul")
     x, w, window = (
-        (case.shape(1, 2) + [70], (70, 37), {}) if op == "MatMul" else _convolution_operands(case)
+        ([*case.shape(1, 2), 70], (70, 37), {}) if op == "MatMul" else _convolution_operands(case)
     )
     stored, scale, zero_point = case.node("DynamicQuantizeLinear", case.tensor(x), outputs=3)
     weights, weight_scale, weight_zero = _weights(case, w, -1, "uint8")

@@ -52,7 +52,7 @@ class Sketch(Model):
         """The weights and the bias of a product, which keeps values in the usual range."""
         rng, channels = self.rng, shape[axis]
         spread = np.float32(np.sqrt(channels / np.prod(shape)))
-        if self.dtype == FLOAT and not storage.startswith("hybrid"):
+        if self.dtype == FLOAT and not storage.startswith(("hybrid", "dequantised")):
             w = random_values(rng, shape, FLOAT) * spread
             if storage == "half":
                 w = self.add("DEQUANTIZE", [w.astype(np.float16)], self.tensor(shape))
@@ -62,6 +62,8 @@ class Sketch(Model):
             zero, scale = 117 * (self.dtype == UINT8), scale.astype(FLOAT)
             stored = random_values(rng, shape, UINT8 if zero else INT8).clip(-127)
             w = self.constant(stored, scale=scale, zero=zero, axis=axis * per_channel)
+            if storage == "dequantised":
+                w = self.add("DEQUANTIZE", [w], self.tensor(shape))
         if not bias:
             return w, -1
         if self.dtype == FLOAT:
@@ -104,7 +106,7 @@ _WINDOWS = [
     ((3, 2), "valid", (1, 2), "RELU_N1_TO_1"),
     ((1, 1), "same", (2, 2), "NONE"),
 ]
-_STORAGES = ("half", "hybrid", "hybrid_tensor")
+_STORAGES = ("half", "dequantised", "hybrid", "hybrid_tensor")
 
 
 @cases(*[((3, 3), "same", (1, 1), "RELU", x) for x in _STORAGES], types=[FLOAT])
@@ -216,7 +218,7 @@ def pair(m, op):
     types=[FLOAT],
 )
 @cases(("LOG",), ("SQRT",), ("RSQRT",), ("ZEROS_LIKE",), types=[FLOAT])
-@cases(("ELU",), ("ABS",), ("GELU", "Gelu"), types=[INT8])
+@cases(("ELU",), ("ABS",), ("EXP",), ("GELU", "Gelu"), types=[INT8])
 @cases(("ELU",), ("GELU", "Gelu"), ("GELU", "Gelu", "approximate", True), types=[FLOAT])
 @cases(*[(op,) for op in ["RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "HARD_SWISH"]])
 @cases(("LEAKY_RELU", "LeakyRelu", "alpha", 0.2))
@@ -382,6 +384,30 @@ def embedding(m, scales):
     scale = {"plain": None, "tensor": 0.1, "rows": np.arange(1, 7) / 8}[scales]
     indices = m.add("ARG_MAX", [m.x((4, 6)), [1]], m.tensor((4,), INT32), "ArgMax", outputType=2)
     m.add("EMBEDDING_LOOKUP", [indices, m.constant(table, scale=scale)], m.y())
+
+
+@cases((-1,), (1,), types=[INT32])
+def one_hot(m, axis):
+    values = np.float32(2), np.float32(-1)
+    m.add("ONE_HOT", [m.x((3, 9)), np.int32(5), *values], m.output(()), "OneHot", axis=axis)
+
+
+@cases(types=[INT8])
+def layer_norm_parts(m):
+    positive = {"scale": 0.01, "zero": -128}
+    m.add("RSQRT", [m.x(**positive)], m.y(scale=0.02, zero=-128))
+    m.add("SUM", [m.x(), [3]], m.y(**m.grid(0.1)), "Reducer")
+    m.add("L2_NORMALIZATION", [m.x()], m.y(scale=1 / 128, zero=0), "L2Norm")
+    m.add("LOG_SOFTMAX", [m.x()], m.y(scale=1 / 16, zero=127))
+
+
+@cases(types=[np.dtype("int16")])
+def sixteen_bits(m):
+    scales = m.rng.uniform(0.001, 0.002, 9).astype(FLOAT)
+    w = m.constant(random_values(m.rng, (9, 3, 3, 5), INT8).clip(-127), scale=scales)
+    bias = m.constant(m.rng.integers(-(10**6), 10**6, 9), scale=scales * np.float32(1e-4))
+    inputs, options = [m.x(scale=1e-4), w, bias], _window("same", (1, 1), "RELU")
+    m.add("CONV_2D", inputs, m.y(scale=2e-4), "Conv2D", **options)
 
 
 @cases(types=[FLOAT])

@@ -18,7 +18,8 @@ def import_tflite(data: bytes, name: str) -> Graph:
     """The file's first subgraph. Its weights are views of `data` wherever they can be."""
     try:
         reader = Reader(data)
-        _refuse_unsupported(reader.operator_names())
+        if not RULES.keys() >= set(reader.operator_names()):
+            raise _unsupported(reader.operator_names(everywhere=True))
         subgraph = reader.subgraph()
     except READ_ERRORS as error:
         raise ModelError(f"the TFLite file is damaged or cut short: {one_line(error)}") from error
@@ -32,7 +33,7 @@ def import_tflite(data: bytes, name: str) -> Graph:
     return translation.finish()
 
 
-def _refuse_unsupported(ops: list[str]) -> None:
-    if missing := Counter(op for op in ops if op not in RULES):
-        found = (printable(op) + (f" ({n} times)" if n > 1 else "") for op, n in missing.items())
-        raise UnsupportedOperatorError(f"unsupported TFLite operators: {', '.join(found)}")
+def _unsupported(ops: list[str]) -> UnsupportedOperatorError:
+    missing = Counter(op for op in ops if op not in RULES)
+    found = (printable(op) + (f" ({n} times)" if n > 1 else "") for op, n in missing.items())
+    return UnsupportedOperatorError(f"unsupported TFLite operators: {', '.join(found)}")

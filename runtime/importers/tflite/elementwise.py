@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ...graph import Quantization
 from . import tables
 from .translation import Node, Rule, onnx_type
 
@@ -65,15 +67,27 @@ def _cast(node: Node) -> None:
 def _convert(node: Node) -> None:
     """QUANTIZE and DEQUANTIZE, of which the second also widens float16."""
     x, y, value = node.input(0), node.outputs[0], node.value(0)
-    if x.quantization is None and y.quantization is None:
-        if value is None:
-            _cast(node)
-        else:
-            node.give(node.constant(value.astype(y.dtype)))
+    if value is not None and y.quantization is None:
+        node.give(node.constant(_real_values(value, x.quantization).astype(y.dtype, copy=False)))
+    elif x.quantization is None and y.quantization is None:
+        _cast(node)
     else:
         order = node.order(0)
-        node.finish(node.real(0, order), order)
+        converted = node.quantised(node.real(0, order))
         node.name_last_layer()
+        node.give(converted, order)
+
+
+def _real_values(stored: NDArray[Any], quantization: Quantization | None) -> NDArray[Any]:
+    if quantization is None:
+        return stored
+    shape = () if quantization.axis is None else (-1, *[1] * (stored.ndim - 1 - quantization.axis))
+    scale, zero_point = (
+        np.array(x, np.float32).reshape(shape)
+        for x in (quantization.scale, quantization.zero_point)
+    )
+    with np.errstate(over="ignore"):
+        return np.asarray((stored - zero_point) * scale)
 
 
 def _tabled(table: tables.Table, otherwise: Rule, node: Node) -> None:

@@ -18,6 +18,7 @@ from .encodings import SparseAxis, densify, unpack_nibbles
 SCHEMA_VERSION = 3
 MAX_RANK = 16
 
+_NODE_BYTES = 16
 _DESCRIPTION_FACTOR = 8
 """Tables may share a vector, so a small file could describe a vast model. No converter's does."""
 
@@ -81,19 +82,22 @@ class Reader:
             raise ModelError(f"TFLite schema version {version} is not {SCHEMA_VERSION}")
         self._graph = _entry(self._model, "Subgraphs", 0)
 
-    def operator_names(self) -> list[str]:
+    def operator_names(self, everywhere: bool = False) -> list[str]:
         """Of each node, the builtin operator's name or `custom NAME`."""
-        return [self._op(node) for node in self._nodes()]
+        count = self._model.SubgraphsLength() if everywhere else 1
+        return [self._op(node) for i in range(count) for node in self._nodes(i)]
 
     def subgraph(self) -> Subgraph:
         inputs, outputs = (
             tuple(map(self._tensor, self._vector(self._graph, end).tolist()))
             for end in ("Inputs", "Outputs")
         )
-        return Subgraph(inputs, outputs, tuple(map(self._operator, self._nodes())))
+        return Subgraph(inputs, outputs, tuple(map(self._operator, self._nodes(0))))
 
-    def _nodes(self) -> list[Any]:
-        return [self._graph.Operators(i) for i in range(self._graph.OperatorsLength())]
+    def _nodes(self, subgraph: int) -> list[Any]:
+        graph = self._model.Subgraphs(subgraph)
+        self._spend(_NODE_BYTES * (graph.OperatorsLength() + 1))
+        return [graph.Operators(i) for i in range(graph.OperatorsLength())]
 
     def _op(self, node: Any) -> str:
         if (index := node.OpcodeIndex()) not in self._ops:
@@ -193,7 +197,7 @@ class Reader:
     def _quantization(
         self, table: Any, dtype: np.dtype[Any], shape: tuple[int, ...]
     ) -> Quantization | None:
-        if table is None or dtype.kind not in "iu":
+        if table is None or dtype.kind not in "iu" or dtype.itemsize > 2:  # a bias's is implied
             return None
         if table.DetailsType():
             raise ValueError("only quantisation per tensor or per channel is supported")
@@ -208,7 +212,7 @@ class Reader:
             raise ValueError(f"a zero point does not fit into {dtype}")
         if len(scales) == 1:
             return Quantization(scales.item(), zeros.item())
-        axis = table.QuantizedDimension() if len(shape) > 1 else 0  # old biases name axis 3
+        axis = table.QuantizedDimension() if len(shape) > 1 else 0
         if axis < 0 or shape[axis : axis + 1] != scales.shape:
             raise ValueError(f"{len(scales)} scales do not suit axis {axis} of shape {shape}")
         return Quantization(tuple(scales.tolist()), tuple(zeros.tolist()), axis)

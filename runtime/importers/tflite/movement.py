@@ -68,7 +68,7 @@ def _split(node: Node, slot: int, axis: int, sizes: list[int]) -> None:
     order, count = node.order(slot), len(node.outputs)
     attributes = {"axis": place(axis, len(node.shape(slot)), order)}
     attributes |= {} if sizes else {"num_outputs": count}
-    inputs = (node.stored(slot, order), *([sizes] if sizes else []))
+    inputs = (node.stored(slot, order), node.constant(sizes) if sizes else "")
     for output, part in enumerate(node.append("Split", inputs, attributes, count, main=True)):
         node.give(part, order, output)
 
@@ -194,6 +194,15 @@ def _embedding(node: Node) -> None:
         node.give(node.helper("DequantizeLinear", rows, scales, axis=0))
 
 
+def _one_hot(node: Node) -> None:
+    rank = len(node.shape(0)) + 1
+    axis, (depth,) = place(node.option("Axis"), rank, AS_FILED), node.integers(1)
+    classes = node.helper("Range", *np.array([0, depth, 1], node.input(0).dtype))
+    classes = node.helper("Reshape", classes, [-1, *[1] * (rank - 1 - axis)])
+    chosen = node.helper("Equal", node.helper("Unsqueeze", node.stored(0), [axis]), classes)
+    node.give(node.main("Where", chosen, node.stored(2), node.stored(3)))
+
+
 def _reverse(node: Node) -> None:
     axes = np.array(node.integers(1), np.int64)
     ones = np.ones_like(axes)
@@ -235,6 +244,7 @@ RULES: dict[str, Rule] = {
     "GATHER": _gather,
     "GATHER_ND": partial(_with_indices, "GatherND"),
     "EMBEDDING_LOOKUP": _embedding,
+    "ONE_HOT": _one_hot,
     "TILE": partial(_with_indices, "Tile"),
     "BROADCAST_TO": partial(_with_indices, "Expand"),
     "FILL": lambda node: node.give(node.main("Expand", node.stored(1), node.indices(0))),

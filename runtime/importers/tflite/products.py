@@ -138,7 +138,7 @@ def _bias(node: Node, slot: int, image: int) -> list[str]:
     x, w, bias = node.input(image).quantization, node.input(1).quantization, node.input(slot)
     if x is None or w is None or bias.dtype.kind == "f":
         return [node.real(slot)]
-    scales = np.float32(x.scale) * np.array(w.scale, np.float32)
+    scales = np.array(x.scale, np.float32) * np.array(w.scale, np.float32)
     if bias.dtype != np.int32:  # 16-bit activations have 64-bit sums
         return [node.helper("Mul", node.cast(node.stored(slot), np.float32), scales)]
     steps = Quantization(scales.item(), 0) if w.axis is None else None

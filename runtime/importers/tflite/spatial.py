@@ -25,8 +25,14 @@ def _window(node: Node) -> dict[str, Any]:
     return {"kernel_shape": kernel, "strides": strides(node), "auto_pad": padding(node)}
 
 
+def _on_one_scale(node: Node) -> str:
+    """The input on the output's scale: pools and resizing work on the values as they are stored."""
+    y = node.outputs[0]
+    return node.dequantised(node.stored(0, CHANNELS_FIRST), y.quantization, y.dtype)
+
+
 def _pool(op: str, node: Node) -> None:
-    node.finish(node.main(op, node.real(0, CHANNELS_FIRST), **_window(node)), CHANNELS_FIRST)
+    node.finish(node.main(op, _on_one_scale(node), **_window(node)), CHANNELS_FIRST)
 
 
 def _l2_pool(node: Node) -> None:
@@ -43,7 +49,7 @@ def _resize(node: Node, x: str, **attributes: str) -> str:
 
 
 def _bilinear(node: Node) -> None:
-    node.finish(_resize(node, node.real(0, CHANNELS_FIRST), mode="linear"), CHANNELS_FIRST)
+    node.finish(_resize(node, _on_one_scale(node), mode="linear"), CHANNELS_FIRST)
 
 
 def _nearest(node: Node) -> None:

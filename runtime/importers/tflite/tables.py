@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...graph.rounding import Grid, fixed_point, multiply_fixed, shift_rounding
+from ...graph.rounding import (
+    LARGEST_SCALE,
+    SMALLEST_SCALE,
+    Grid,
+    fixed_point,
+    multiply_fixed,
+    shift_rounding,
+)
 from .file import FileTensor
 from .translation import Node
 
@@ -23,7 +30,8 @@ def grid_of(tensor: FileTensor) -> Grid | None:
     found = tensor.quantization
     if found is None or found.axis is not None or tensor.dtype.itemsize != 1:
         return None
-    return Grid.of(np.array(found.scale), np.array(found.zero_point, tensor.dtype))
+    grid = Grid.of(np.array(found.scale), np.array(found.zero_point, tensor.dtype))
+    return grid if SMALLEST_SCALE < grid.scale < LARGEST_SCALE else None
 
 
 def _steps(x: Grid) -> NDArray[np.int64]:
@@ -37,7 +45,7 @@ def _clipped(low: float, high: float, node: Node, x: Grid, y: Grid) -> NDArray[A
 def _two_slopes(alpha: float, x: Grid, y: Grid) -> NDArray[Any] | None:
     """XNNPACK's slopes have 8 fractional bits. It leaves those that do not fit to other kernels."""
     rising = x.scale / y.scale
-    falling = rising * np.float32(alpha)
+    falling = rising * np.float32(np.clip(alpha, -LARGEST_SCALE, LARGEST_SCALE))
     if x.dtype != y.dtype or not all(2**-8 <= abs(s) <= 2**7 for s in (rising, falling)):
         return None
     slopes = np.rint(256 * np.where(_steps(x) < 0, falling, rising)).astype(np.int64)

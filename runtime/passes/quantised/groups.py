@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...graph import Activation, Layer
-from ...graph.rounding import Grid
+from ...graph.rounding import LARGEST_SCALE, SMALLEST_SCALE, Grid
 from ..editor import Editor, is_op
 
 
@@ -54,7 +54,7 @@ def result(editor: Editor, real: str, may_clip: bool = True) -> Result | None:
         return None
     if is_op(reader, "QuantizeLinear"):
         grid = grid_after(editor, reader)
-        return grid and Result([reader], grid)
+        return Result([reader], grid) if grid else None
     clip = Activation.of(reader, editor.tensors) if may_clip else None
     if clip and clip.kind == "clip" and (rest := result(editor, reader.outputs[0], False)):
         return Result([reader, *rest.layers], rest.grid.clipped(clip.alpha, clip.beta))
@@ -80,7 +80,8 @@ def fuse(
     main: Layer,
 ) -> None:
     """Fuse layers whose last gives the result. Of one that others need too, a copy is fused."""
-    group, renamed = editor.in_order(layers), {}
+    group = editor.in_order(layers)
+    renamed: dict[str, str] = {}
     outputs, members = group[-1].outputs, set(group)
     for index, layer in enumerate(group):
         copy = layer.clone(inputs=tuple(renamed.get(name, name) for name in layer.inputs))
@@ -106,6 +107,6 @@ def _grid(editor: Editor, layer: Layer, stored: str) -> Grid | None:
     if not is_byte(dtype) or scale is None or scale.size != 1 or scale.dtype != np.float32:
         return None
     zero_point = editor.constant(layer.inputs[2]) if layer.input(2) else np.zeros((), dtype)
-    if zero_point is None or zero_point.size != 1 or not 1e-18 < scale.item() < 1e18:
+    if zero_point is None or zero_point.size != 1:
         return None
-    return Grid.of(scale, zero_point)
+    return Grid.of(scale, zero_point) if SMALLEST_SCALE < scale.item() < LARGEST_SCALE else None

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ...graph import Layer
 from ...graph.quantised import CHANNEL_AXIS
+from ...graph.rounding import LARGEST_SCALE
 from ..editor import Editor, is_op
 from ..epilogues import epilogue, other_operand
 from .groups import dequantiser, fuse, operand, result
@@ -55,9 +56,11 @@ def _product(editor: Editor, layer: Layer) -> Product | None:
     if not rank or scale is None or zero is None or not np.isfinite(scale).all():
         return None
     axis = 0 if get("transB") else CHANNEL_AXIS[op]
-    if scale.size > 1 and (w.attributes.get("axis", 1) - axis) % rank:
+    is_along_channels = (w.attributes.get("axis", 1) - axis) % rank == 0
+    channels = (editor.tensors[weights].shape or ())[axis:][:1] if is_along_channels else ()
+    if not {scale.shape, zero.shape} <= {(), (1,), channels}:
         return None
-    if value is None and (op != "MatMul" or get("transB") or scale.size > 1):
+    if value is None and (op != "MatMul" or get("transB") or scale.size * zero.size > 1):
         return None
     if not _has_usable_scale(editor, x, op) or (op == "ConvTranspose" and get("group", 1) != 1):
         return None
@@ -78,7 +81,8 @@ def _has_usable_scale(editor: Editor, x: Layer, op: str) -> bool:
 
 def finish(editor: Editor, product: Product, bias_name: str) -> None:
     """Fuse a product with its bias, and with the quantising or the float steps that follow."""
-    last, rest = product.layers[-1], []
+    last = product.layers[-1]
+    rest: list[Layer] = []
     add = editor.sole_reader(last.outputs[0])
     if bias_name:
         if (bias := _bias(editor, product, bias_name, trailing=0)) is None:
@@ -100,7 +104,7 @@ def _finish_in_bytes(
     editor: Editor, product: Product, last: Layer, layers: list[Layer], bias: NDArray[Any] | None
 ) -> bool:
     x, end = operand(editor, product.main.inputs[0]), result(editor, last.outputs[0])
-    if x is None or end is None or np.abs(product.weight_scale).max() > 1e18:
+    if x is None or end is None or np.abs(product.weight_scale).max() > LARGEST_SCALE:
         return False
     name = ""
     if bias is not None:

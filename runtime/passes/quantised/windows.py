@@ -33,7 +33,7 @@ def fuse_pools(editor: Editor) -> None:
             ends
             and same_scale(ends[0].grid, ends[1].grid)
             and not (padded and get("count_include_pad"))
-            and math.prod(get("kernel_shape")) <= _MOST_TAPS
+            and math.prod(layer.attributes["kernel_shape"]) <= _MOST_TAPS
         ):
             attributes = {**layer.attributes, "function": layer.op}
             _fuse(editor, layer, ends, "QuantisedPool", **attributes)

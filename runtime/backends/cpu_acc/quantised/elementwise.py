@@ -1,5 +1,6 @@
 """Arithmetic on two 8-bit tensors, and tables."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,7 @@ def _binary(p: Program, layer: Layer) -> None:
     function, result = layer.attributes["function"], layer.attributes["result"]
     zeros = [grid.zero_point for grid in layer.attributes["operands"]]
     alone, together = formulas.scale_ratios(layer)
+    formula: Callable[..., Value]
     numbers: list[Any]
     if function == "Mul":
         formula, numbers = _product, [*zeros, together]

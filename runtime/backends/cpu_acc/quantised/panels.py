@@ -80,4 +80,5 @@ def panels_at_run_time(p: Program, layer: Layer) -> View:
 def _steps(p: Program, layer: Layer) -> NDArray[np.int16]:
     """The weights less their zero points."""
     axis, w = CHANNEL_AXIS[layer.op.removeprefix("Quantised")], p.value(layer.inputs[1])
-    return np.moveaxis(np.moveaxis(w, axis, -1) - layer.attributes["weight_zero"], -1, axis)
+    steps: NDArray[np.int16] = np.moveaxis(w, axis, -1) - layer.attributes["weight_zero"]
+    return np.moveaxis(steps, -1, axis)

@@ -122,6 +122,8 @@ def test_one_error_lists_every_unsupported_operator():
     for op in ("LSTM", "RELU", "TFLite_Detection_PostProcess", "LSTM", "Odd\x1b[2J", "ABS"):
         x = model.add(op, [x], model.tensor((4,)))
     model.file.operatorCodes[-1].builtinCode = 9999
+    model.file.subgraphs.append(body := schema.SubGraphT())  # as a loop's would be
+    body.operators = [model.graph.operators.pop()]
     model.graph.tensors[0].type = schema.TensorType.STRING  # a lesser fault must not hide them
     with pytest.raises(UnsupportedOperatorError) as caught:
         load_model(bytes(model))
@@ -173,7 +175,7 @@ def damaged(data, rng):
     words = np.frombuffer(data, np.int32).copy()
     small = np.flatnonzero(abs(words) < 200)
     for place in rng.choice(small if rng.random() < 0.8 else len(words), rng.integers(1, 3)):
-        words[place] = rng.choice([-2, -1, 0, 1, 2, 3, 4, 9, 40, 2**31 - 1, words[place] + 1])
+        words[place] = rng.choice([-2, -1, 0, 1, 2, 3, 4, 9, 40, 2**31 - 1, words[place] ^ 1])
     return words.tobytes()
 
 

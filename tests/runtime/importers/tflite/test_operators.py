@@ -10,8 +10,14 @@ from tests.support.guard_pages import guard_pages
 from tests.support.tflite_cases import CASES
 from tests.support.tflite_models import LiteRT
 
-ONE_STEP = ("batch_matmul", "transposed-int8-(1,1)", "transposed-uint8-(1,1)")
-"""XNNPACK leaves these to kernels that round in another way. All the rest agree to the bit."""
+ONE_STEP = (
+    "layer_norm_parts",
+    "sixteen_bits",
+    "batch_matmul",
+    "transposed-int8-(1,1)",
+    "transposed-uint8-(1,1)",
+)
+"""LiteRT runs these on kernels that round in another way. All the rest agree to the bit."""
 
 NEED_CPU_REF = ("along_an_axis", "reduce-bool")
 
