@@ -220,7 +220,7 @@ def main():
     parser.add_argument("incidents", nargs="*", help=f"of {', '.join(INCIDENTS)}; default: all")
     parser.add_argument("--model", type=Path, help="default: the demo's network")
     parser.add_argument("--layer", default=SPOILT_LAYER, help="the layer to tamper with")
-    parser.add_argument("--inferences", type=int, default=2000)
+    parser.add_argument("--inferences", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--keep", type=Path, help="leave the captures in this folder")
     options = parser.parse_args()

@@ -8,6 +8,7 @@ The best shape is believed only if the windows after it lie clear of those befor
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -53,7 +54,8 @@ def window_edges(samples: int, windows: int = WINDOWS) -> Column:
 
 def medians(values: Floats, edges: Column) -> Floats:
     """The median of each window, along the first axis."""
-    return np.array([np.median(part, axis=0) for part in np.split(values, edges[1:-1])])
+    parts = (np.sort(values[first:stop], axis=0) for first, stop in pairwise(edges.tolist()))
+    return np.array([(part[(len(part) - 1) // 2] + part[len(part) // 2]) / 2 for part in parts])
 
 
 def lows(values: Floats, edges: Column) -> Floats:

@@ -108,7 +108,7 @@ def slowdown(before: Stretch, after: Stretch, explained_ns: float) -> Finding | 
         old, new = (side.samples.ratio("off_cpu_ns", "clocked_ns") for side in (before, after))
         evidence += [
             f"The thread was off the CPU for {new:.0%} of the time, against {old:.0%} before.",
-            "Look for a shared core or cache, a lower clock speed, or busy cores under its helpers.",
+            "Look for a shared core or cache, a lower clock speed, or other cores that are busy.",
         ]
     if len(after.rows) < 2:
         evidence.append("With one layer alone, a slower layer would look just the same.")
