@@ -21,7 +21,7 @@ def signed(ns: float) -> str:
 
 def print_findings(findings: Sequence[dict[str, Any]], output: Console) -> None:
     for finding in findings[:MAX_FINDINGS]:
-        cost = Text(signed(finding["delta_ns"]), "bold red")
+        cost = Text(signed(finding["delta_ns"]), "bold red" if finding["delta_ns"] > 0 else "bold")
         where = printable(f" in {finding['network']}{_since(finding)}")
         output.print(Text.assemble(cost, "  ", (finding["cause"], "bold"), where))
         _indented(output, finding["summary"])

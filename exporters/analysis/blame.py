@@ -106,8 +106,14 @@ def sensitivity(relative: Floats, pace: Floats) -> float:
     return float(np.clip(np.median(slopes), -1, _UNEVENNESS))
 
 
-def judge(before: Stretch, after: Stretch, caution: float = 1) -> Verdict:
-    """Compare stretches that have the same rows."""
+def new_crowding_ns(before: Samples, after: Samples) -> float:
+    """How much longer a mean inference is kept off the CPU, if that is a marked change."""
+    old, new = (side.ratio("off_cpu_ns", "clocked_ns") for side in (before, after))
+    return (new - old) * after.ratio("busy_ns", "count") if new - old > _OFF_CPU_SHARE else 0
+
+
+def judge(before: Stretch, after: Stretch, crowding_ns: float, caution: float = 1) -> Verdict:
+    """Compare stretches that have the same rows. `crowding_ns` began when the change did."""
     on_cpu = [side[~_preempted(side)] for side in (before, after)]
     enough = all(len(a) >= _enough(b) for a, b in zip(on_cpu, (before, after), strict=True))
     first, second = on_cpu if enough else (before, after)
@@ -127,6 +133,7 @@ def judge(before: Stretch, after: Stretch, caution: float = 1) -> Verdict:
     spread = np.sort(np.abs(excess[panel]))[(len(panel) - 1) * 3 // 4]
     loss = delta_ns / before_ns.sum()
     fickle = _fickle(after.rows, panel) & (loss < _SMALL_LOSS)
+    fickle |= delta_ns < crowding_ns / 2  # a neighbour spoils some rows' caches more than others'
     fickle[0] |= delta_ns[0] < _COLD_DISPATCH_NS
     least = LEAST_RISE * np.maximum(caution, _FICKLE_CAUTION * fickle)
     blamed = excess > np.maximum(np.hypot(least, _UNEVENNESS * common), _SPREADS * spread)

@@ -16,8 +16,8 @@ from ...pipe.model import Column
 from .samples import Floats
 
 WINDOWS = 48
-_COARSE_WINDOWS = 16
-"""A second look, for a rise that the noise in small windows hides."""
+_COARSE_WINDOWS = (16, 8)
+"""Further looks, for a rise that the noise in small windows hides."""
 _MIN_WINDOWS = 3
 """On each side of a change."""
 _MIN_SAMPLES = 2
@@ -78,13 +78,18 @@ def log_means(values: Floats, edges: Column) -> Floats:
     return np.log(ratios(values, np.ones(len(values)), edges))
 
 
-def find_rise(samples: int, levels: Callable[[Column], Floats], least: float) -> Change | None:
-    """The rise of at least `least` in a series whose windows' `levels` follow from their edges."""
+def find_rise(
+    samples: int, levels: Callable[[Column], Floats], least: float, overlap: float = 0.1
+) -> Change | None:
+    """The rise of at least `least` in a series whose windows' `levels` follow from their edges.
+
+    A share of each side's windows, `overlap`, may be as the other side's are.
+    """
     if samples < MIN_SERIES:
         return None
-    for windows in (WINDOWS, _COARSE_WINDOWS):
+    for windows in (WINDOWS, *_COARSE_WINDOWS):
         edges = window_edges(samples, windows)
-        if change := _find(levels(edges), edges, least):
+        if change := _find(levels(edges), edges, least, overlap):
             return change
     return None
 
@@ -94,8 +99,9 @@ def sharpen(change: Change, values: Floats) -> int:
     if change.gradual:
         return change.onset
     old, new = values[change.before], values[change.after]
-    if np.median(new) - np.median(old) > (new.mean() - old.mean()) / 2:
-        votes = np.sign(values - (np.median(old) + np.median(new)) / 2)
+    low, high = np.median(old), np.median(new)
+    if high - low > (new.mean() - old.mean()) / 2:
+        votes = values.clip(low, high) - (low + high) / 2
     else:  # the rise lies in rare large values
         votes = values - (old.mean() + new.mean()) / 2
     reach = 2 * len(values) // (len(window_edges(len(values))) - 1)
@@ -104,7 +110,7 @@ def sharpen(change: Change, values: Floats) -> int:
     return first + int(np.argmin(np.cumsum(votes) - votes))
 
 
-def _find(levels: Floats, edges: Column, least: float) -> Change | None:
+def _find(levels: Floats, edges: Column, least: float, overlap: float) -> Change | None:
     # Caches and clocks settle: windows above the early level, at the very start, are warm-up.
     settled = int(np.argmax(levels <= np.median(levels[: len(levels) // 2]) + least / 2))
     levels, edges = levels[settled:], edges[settled:]
@@ -124,7 +130,7 @@ def _find(levels: Floats, edges: Column, least: float) -> Change | None:
     caution = min(max(_BRIEF * count / max(shorter, 1), 1), _BRIEF_PENALTY)
     caution = _BRIEF_PENALTY if end < count else caution
     rise = np.median(after) - np.median(before)
-    gap = np.quantile(after, 0.1) - np.quantile(before, 0.9)
+    gap = np.quantile(after, overlap) - np.quantile(before, 1 - overlap)
     if rise < least * caution or gap < rise / 3:
         return None
     at = edges.tolist()

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from ...text import counted, duration, listed
-from .blame import judge
+from .blame import judge, new_crowding_ns
 from .findings import Cause, Finding
 from .matching import match
 from .samples import Floats, Row, Samples, Setup
@@ -71,7 +71,10 @@ class Comparison:
             beside = _neighbours(self.after.rows, {move.layer for move in moves})
             moves[0] = self._with_tolls(moves[0], [f for f in slower if f.layer in beside])
             slower = [f for f in slower if f.layer not in beside]
-        return [*moves, *slower, *filter(None, [self._model_changed(growth)])]
+        told = {finding.layer for finding in slower}
+        resized = [(a, b) for a, b in stayed if a.flops != b.flops and b.main.name not in told]
+        changed = self._model_changed(resized if self.same_shape else [], growth)
+        return [*moves, *slower, *filter(None, [changed])]
 
     def _slower(self, stayed: Sequence[tuple[Side, Side]]) -> Iterator[Finding]:
         old, new = (
@@ -84,7 +87,7 @@ class Comparison:
                 (self.before, self.after), zip(*stayed, strict=True), strict=True
             )
         )
-        verdict = judge(old, new)
+        verdict = judge(old, new, new_crowding_ns(old.samples, new.samples))
         for column in np.flatnonzero(verdict.blamed).tolist():
             finding, (a, b) = verdict.finding(column), stayed[column]
             if len(a.rows) != len(b.rows):
@@ -106,7 +109,7 @@ class Comparison:
             [side for side in removed if _is_copy(side.main) == copies],
         )
 
-    def _model_changed(self, growth: float) -> Finding | None:
+    def _model_changed(self, resized: list[tuple[Side, Side]], growth: float) -> Finding | None:
         old, new = (side.samples.setup.weights_hash for side in (self.before, self.after))
         added, removed = self._lone(copies=False)
         facts = []
@@ -115,9 +118,15 @@ class Comparison:
         for verb, sides in (("added", added), ("removed", removed)):
             if names := [s.main.name for s in sides]:
                 facts.append(f"{counted(len(names), 'layer')} {verb} ({listed(names)})")
+        # Rows that are fused otherwise differ in their arithmetic without any change of model.
+        resized = [(a, b) for a, b in resized if a.main.sources == b.main.sources]
+        if resized:
+            names = [b.main.name for _, b in resized]
+            facts.append(f"{counted(len(names), 'layer')} resized ({listed(names)})")
         if not facts:
             return None
         delta_ns = sum(s.median_ns for s in added) - growth * sum(s.median_ns for s in removed)
+        delta_ns += sum(b.median_ns - a.median_ns for a, b in resized)
         old_ns, new_ns = (side.samples.median_ns() for side in (self.before, self.after))
         return Finding(
             Cause.MODEL_CHANGED,

@@ -127,7 +127,12 @@ def _slower_layers(stretch: Stretch) -> Iterator[Finding]:
     for column in suspects[worth_ns[suspects] > blame.LEAST_NS].tolist():
         series = relative[:, column] - pace * blame.sensitivity(relative[:, column], pace)
         if change := find_rise(len(series), partial(lows, series), blame.LEAST_RISE):
-            verdict = blame.judge(stretch[change.before], stretch[change.after], change.caution)
+            onset, near = change.onset, len(stretch) // 8
+            crowding_ns = blame.new_crowding_ns(
+                stretch.samples[max(onset - near, 0) : onset], stretch.samples[onset : onset + near]
+            )
+            before, after = stretch[change.before], stretch[change.after]
+            verdict = blame.judge(before, after, crowding_ns * (onset > 0), change.caution)
             if verdict.blamed[column]:
                 finding = verdict.finding(column, "gradually " * change.gradual)
                 yield _placed(finding, stretch.samples, change, series)
@@ -148,7 +153,7 @@ def _contention(
     explained_ns = sum(finding.delta_ns for finding in layers)
     off_ns, clocked_ns = samples.column("off_cpu_ns"), samples.column("clocked_ns")
     off_cpu = partial(ratios, off_ns, clocked_ns)
-    if change := find_rise(len(samples), off_cpu, circumstances.LEAST_OFF_CPU):
+    if change := find_rise(len(samples), off_cpu, circumstances.LEAST_OFF_CPU, overlap=0.25):
         before, after = samples[change.before], samples[change.after]
         if found := circumstances.preemption(before, after, explained_ns):
             if not layers and before.setup == after.setup:

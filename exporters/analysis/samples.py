@@ -142,9 +142,14 @@ class Samples:
 
     def by_build(self) -> list["Samples"]:
         """Split by model and backends, in order of first appearance."""
-        builds: dict[int, list[int]] = {}
+        builds: dict[tuple[int, int], list[int]] = {}
+        costs: dict[tuple[int, InputShapes], dict[int, int]] = {}
         for setup_id in dict.fromkeys(self.column("setup").tolist()):
-            builds.setdefault(self.setups[setup_id].build, []).append(setup_id)
+            setup = self.setups[setup_id]
+            # Other arithmetic for the same input is another model, whatever the weights are.
+            seen = costs.setdefault((setup.build, setup.input_shapes), {})
+            variant = seen.setdefault(sum(row.flops or 0 for row in setup.rows), len(seen))
+            builds.setdefault((setup.build, variant), []).append(setup_id)
         return [self.having("setup", ids) for ids in builds.values()]
 
     def layer_ns(self) -> Floats:

@@ -46,7 +46,7 @@ function drawLatency(windows, times, onsets) {
     series("90th percentile", "pale", points(times.p90_ns), dots),
   ];
   // Rare stalls show in the mean alone, and so do the inferences that a device did not time.
-  if (times.mean_ns) datasets.push(series("mean", "soft", points(times.mean_ns), { borderWidth: 1, borderDash: [3, 3] }));
+  if (times.mean_ns) datasets.push(series("mean", "soft", points(times.mean_ns), { borderWidth: 1 }));
   if (highest(times.mean_wait_ns ?? []) > highest(times.p50_ns) / 100) {
     datasets.push(series("mean wait", "amber", points(times.mean_wait_ns), dots));
   }
@@ -153,7 +153,7 @@ function drawRoofline(layers) {
       pointRadius: sizes, pointHoverRadius: sizes, borderWidth: 1, backgroundColor: fill,
     });
   });
-  datasets.push(series("best seen", "soft", roof, { showLine: true, borderWidth: 1, borderDash: [5, 4] }));
+  datasets.push(series("best seen", "soft", roof, { showLine: true, borderWidth: 1 }));
   const decades = (text) => ({
     type: "logarithmic",
     afterBuildTicks: (axis) => {

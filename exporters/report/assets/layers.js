@@ -48,13 +48,10 @@ function backendCell({ backend, fallbacks }) {
 /** From zero up, so that noise looks as small as it is. */
 function sparkline(values) {
   const top = highest(values) || 1;
-  const steps = values.map((value, i) => {
-    if (value === null) return "";
-    const x = (110 * i) / Math.max(values.length - 1, 1);
-    return `${(values[i - 1] ?? null) === null ? "M" : "L"}${x} ${19 - (18 * value) / top}`;
-  });
+  const width = 110 / values.length;
+  const steps = values.map((value, i) => `V${20 - (18 * (value ?? 0)) / top}H${width * (i + 1)}`);
   const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
-  path.setAttribute("d", steps.join(""));
+  path.setAttribute("d", `M0 20${steps.join("")}V20Z`);
   svg.setAttribute("class", "spark");
   svg.setAttribute("viewBox", "0 0 110 20");
   svg.setAttribute("preserveAspectRatio", "none");

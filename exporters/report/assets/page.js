@@ -41,7 +41,7 @@ function when(finding) {
 
 function renderFindings({ findings, standing, networks }) {
   const card = (kind, sign) => (finding) => findingCard(
-    kind, (finding.delta_ns > 0 ? sign : "") + duration(finding.delta_ns), "an inference",
+    finding.delta_ns > 0 ? kind : "free", (finding.delta_ns > 0 ? sign : "") + duration(finding.delta_ns), "an inference",
     element("p", { className: "summary" }, finding.summary),
     element("p", { className: "when" }, when(finding)),
     element("ul", {}, ...finding.evidence.map((fact) => element("li", {}, fact))),

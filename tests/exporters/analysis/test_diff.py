@@ -73,6 +73,14 @@ def test_rows_match_by_their_nodes_across_fusions_and_backends():
     ]
 
 
+def test_a_model_that_is_wider_throughout_is_charged_with_the_whole_loss():
+    wider = batches.plan(NAMES, rows={name: {"flops": 2000} for name in NAMES})
+    before, after = side((PLAN, [USUAL_NS] * 50)), side((wider, [2 * USUAL_NS] * 50))
+    (finding,) = diff(before, after)["findings"]
+    assert (finding["cause"], finding["layer"]) == ("model_changed", None)
+    assert finding["delta_ns"] == pytest.approx(USUAL_NS.sum(), rel=0.01)
+
+
 def test_other_shapes_are_the_cause_unless_one_is_shared():
     long = (batches.plan(NAMES, PLAN.network, shape=(1, 64)), noisy(1, 200) * np.arange(4, 20))
     short = (PLAN, noisy(0, 200))

@@ -129,7 +129,7 @@ def test_a_layer_that_sleeps_is_not_taken_for_contention():
 
 def test_a_slower_layer_is_found_beside_a_busy_neighbour():
     times_ns = noisy(4)
-    times_ns[1000:, HEAVIEST] *= 1.4
+    times_ns[1400:, HEAVIEST] *= 1.3
     cpu_ns = times_ns.sum(axis=1)
     times_ns[1000:] += preempted(times_ns[1000:], 4)
     findings = findings_in((PLAN, times_ns, {"cpu_ns": cpu_ns}))
@@ -206,6 +206,14 @@ def test_new_weights_are_a_finding_and_a_plain_restart_is_not():
     retrained = batches.plan(network=replace(PLAN.network, weights_hash="other"))
     (finding,) = findings_in(first, (retrained, again[1]), new_processes=True)
     assert (finding.cause, finding.onset_inference) == ("model_changed", 500)
+
+
+def test_more_arithmetic_with_the_same_weights_is_no_change_of_input():
+    heavier, later_ns = batches.plan(NAMES, rows={NAMES[MIDDLING]: {"flops": 4000}}), noisy(1, 500)
+    later_ns[:, MIDDLING] *= 4
+    (finding,) = findings_in((PLAN, noisy(0, 500)), (heavier, later_ns))
+    assert finding.layer == NAMES[MIDDLING]
+    assert "4.0 times the arithmetic" in finding.evidence[0]
 
 
 def test_a_new_version_is_evidence():

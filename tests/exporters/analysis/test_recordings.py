@@ -48,6 +48,8 @@ def test_any_of_its_heavier_layers_is_found_if_made_slower(name):
         assert finding.onset_inference == pytest.approx(half, abs=len(samples) / 48)
 
 
-@pytest.mark.parametrize("name", ["busy-resnet18", "busy-mobilenetv2-two-threads"])
+@pytest.mark.parametrize(
+    "name", ["busy-resnet18", "busy-mobilenetv2-two-threads", "busy-classifier"]
+)
 def test_a_busy_neighbour_is_contention_and_nothing_else(name):
     assert [finding.cause for finding in explain(recording(name))] == ["cpu_contention"]
