@@ -132,7 +132,9 @@ def _slower_layers(stretch: Stretch) -> Iterator[Finding]:
                 stretch.samples[max(onset - near, 0) : onset], stretch.samples[onset : onset + near]
             )
             before, after = stretch[change.before], stretch[change.after]
-            verdict = blame.judge(before, after, crowding_ns * (onset > 0), change.caution)
+            verdict = blame.judge(
+                before, after, 0 if change.gradual else crowding_ns, change.caution
+            )
             if verdict.blamed[column]:
                 finding = verdict.finding(column, "gradually " * change.gradual)
                 yield _placed(finding, stretch.samples, change, series)
