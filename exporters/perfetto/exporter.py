@@ -3,10 +3,14 @@
 import contextlib
 import io
 import os
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 from perfetto.trace_builder.proto_builder import TraceProtoBuilder
 
@@ -14,9 +18,12 @@ from ...errors import CaptureError
 from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Inferences, Plan, Workload
 from ..text import exportable
+from .stencil import ordinary, stamped
 from .tracks import ProcessTracks, Tracks
 
-PACKETS_PER_WRITE = 8192
+PACKETS_PER_WRITE = 16_384
+BULK_PAYS_FROM = 8
+"""Inferences of one plan in a batch."""
 
 
 class PerfettoExporter:
@@ -26,12 +33,14 @@ class PerfettoExporter:
         self._first_path = self._path = Path(path).absolute()
         self._file: io.FileIO | None = None
         self._closed = False
+        self._failure: str | None = None
         self._start()
         self._flush()
         restart_after_fork(self._leave_to_parent)
 
     def _start(self) -> None:
-        self._builder = TraceProtoBuilder()
+        self._builder, self._unsealed = TraceProtoBuilder(), False
+        self._pieces: list[bytes] = []
         self._tracks = Tracks(self._packet)
         self._processes: dict[str, ProcessTracks] = {}
         self._flows = 0
@@ -44,6 +53,8 @@ class PerfettoExporter:
         self._start()
 
     def write(self, batch: Batch) -> None:
+        if self._failure and batch.inferences:
+            raise CaptureError(self._failure)
         if self._closed:
             return
         runtime_id = batch.process.runtime_id
@@ -61,10 +72,12 @@ class PerfettoExporter:
             for runs in batch.inferences
             for index, start_ns in enumerate(runs.start_ns.tolist())
         ]
-        for _, index, runs in sorted(order, key=lambda entry: entry[0]):
-            self._inference(process, runs, index, layers[runs])
-            if len(self._builder.trace.packet) >= PACKETS_PER_WRITE:
-                self._flush()
+        order.sort(key=lambda entry: entry[0])
+        in_bulk = {runs: ordinary(runs) for runs in layers if len(runs) >= BULK_PAYS_FROM}
+        at_once = PACKETS_PER_WRITE // (2 + 2 * max(map(len, layers.values()), default=0)) + 1
+        for first in range(0, len(order), at_once):
+            self._inferences(process, order[first : first + at_once], layers, in_bulk)
+            self._flush()
         for sample in batch.counters:
             event = self._event(
                 process, self._tracks.counter(process, sample.counter), sample.time_ns
@@ -81,6 +94,30 @@ class PerfettoExporter:
         self._closed = True
         if self._file is not None:
             self._file.close()
+
+    def _inferences(
+        self,
+        process: ProcessTracks,
+        order: list[tuple[int, int, Inferences]],
+        layers: Mapping[Inferences, list[Any]],
+        in_bulk: Mapping[Inferences, NDArray[np.bool_]],
+    ) -> None:
+        """Packets keep their order, which settles a tie between an end and a beginning."""
+        alike: dict[tuple[Inferences, int, bool], dict[int, int]] = defaultdict(dict)
+        for start_ns, index, runs in order:
+            if runs not in in_bulk or not in_bulk[runs][index]:
+                self._inference(process, runs, index, layers[runs])
+                continue
+            thread, end_ns = runs.thread_id.item(index), runs.end_ns.item(index)
+            track = self._tracks.lane(process, thread, start_ns, end_ns)
+            self._seal()
+            alike[runs, track, runs.cpu_ns.item(index) >= 0][len(self._pieces)] = index
+            self._pieces.append(b"")
+        for (runs, track, clocked), indices in alike.items():
+            sample = partial(_sample, runs.plan, layers[runs], track, clocked)
+            encoded = stamped(sample, runs, list(indices.values()), process.offset_ns)
+            for place, piece in zip(indices, encoded, strict=True):
+                self._pieces[place] = piece
 
     def _inference(
         self, process: ProcessTracks, runs: Inferences, index: int, layers: list[Any]
@@ -142,13 +179,19 @@ class PerfettoExporter:
         return event
 
     def _packet(self) -> Any:
-        packet = self._builder.add_packet()
-        packet.trusted_packet_sequence_id = 1
-        return packet
+        self._unsealed = True
+        return self._builder.trace.packet.add(trusted_packet_sequence_id=1)
+
+    def _seal(self) -> None:
+        """Make a piece of the packets built so far."""
+        if self._unsealed:
+            self._pieces.append(self._builder.serialize())
+            self._builder, self._unsealed = TraceProtoBuilder(), False
 
     def _flush(self) -> None:
         """Write whole inferences. After a failure the file ends at the last of them, for good."""
-        data, self._builder = memoryview(self._builder.serialize()), TraceProtoBuilder()
+        self._seal()
+        data, self._pieces = memoryview(b"".join(self._pieces)), []
         written = 0
         try:
             self._file = self._file or io.FileIO(self._path, "w")
@@ -159,7 +202,19 @@ class PerfettoExporter:
                 with contextlib.suppress(OSError):
                     self._file.truncate(self._file.tell() - written)
             self.close()
-            raise CaptureError(f"cannot write {self._path}: {error.strerror}") from error
+            self._failure = f"cannot write {self._path}: {error.strerror}"
+            raise CaptureError(self._failure) from error
+
+
+def _sample(plan: Plan, layers: list[Any], track: int, clocked: bool, number: int) -> bytes:
+    facts = {"sequence": number, "cpu_ns": number if clocked else None}
+    end, builder = TrackEvent(type=TrackEvent.TYPE_SLICE_END), TraceProtoBuilder()
+    inside = (event for beginning in layers for event in (beginning, end))
+    for event in (_beginning(plan.network.name, "inference", facts), *inside, end):
+        packet = builder.trace.packet.add(timestamp=number, trusted_packet_sequence_id=1)
+        packet.track_event.MergeFrom(event)
+        packet.track_event.track_uuid = track
+    return bytes(builder.serialize())
 
 
 def _layer_events(plan: Plan) -> list[Any]:

@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 
 from layertap.errors import CaptureError
 from layertap.exporters import PerfettoExporter
@@ -82,3 +83,15 @@ def test_a_missing_folder_and_a_full_disk_are_named(tmp_path):
         PerfettoExporter(tmp_path / "absent" / "trace")
     with pytest.raises(CaptureError, match="No space left"):
         PerfettoExporter("/dev/full").write(batch(inferences(plan(), 10)))
+
+
+def test_encoding_in_bulk_gives_the_very_same_packets(tmp_path, monkeypatch):
+    many = inferences(plan(["a", "b"]), 1000, 3000, errors={7: "E"}, untimed=[9])
+    many.cpu_ns[::3], many.wait_ns[11], many.thread_id[20:40:2] = -1, 5, 77
+    news, traces = batch(many, inferences(plan(["c"], "other"), 300, 50)), []
+    for least in (1, 10**9):
+        monkeypatch.setattr("layertap.exporters.perfetto.exporter.BULK_PAYS_FROM", least)
+        with closing(PerfettoExporter(tmp_path / "trace")) as exporter:
+            exporter.write(news)
+        traces.append((tmp_path / "trace").read_bytes())
+    assert traces[0] != traces[1] and Trace.FromString(traces[0]) == Trace.FromString(traces[1])

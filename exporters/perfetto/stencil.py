@@ -1,0 +1,48 @@
+"""Encodes ordinary inferences in bulk, as copies of one with the numbers written over.
+
+Protobuf lets a varint be longer than it needs to be, so each number gets nine bytes.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...pipe.model import Column, Inferences
+
+_BLANK = 1 << 56
+"""The least number that takes nine bytes."""
+_SHIFTS = np.arange(0, 63, 7)
+_CONTINUES = np.array([0x80] * 8 + [0], np.uint8)
+
+
+def ordinary(runs: Inferences) -> NDArray[np.bool_]:
+    """Which inferences are one slice with every layer's inside it in turn, and nothing more."""
+    chosen: NDArray[np.bool_] = (np.diff(_times(runs, slice(None))) >= 0).all(axis=1)
+    chosen &= (runs.wait_ns <= 0) & (runs.sequence >= 0) & ~runs.trace_id.any(axis=1)
+    chosen[list(runs.errors)] = False
+    return chosen & all(row.device is None for row in runs.plan.workloads)
+
+
+def stamped(
+    sample: Callable[[int], bytes], runs: Inferences, indices: list[int], offset_ns: int
+) -> list[bytes]:
+    """The packets of each inference. Either all of them have a processor time, or none has.
+
+    `sample` gives the packets of one such inference, in which every number is its argument.
+    """
+    blank, other = (np.frombuffer(sample(n), np.uint8) for n in (_BLANK, _BLANK + 1))
+    times = np.maximum(_times(runs, indices) + offset_ns, 0)
+    facts = [runs.sequence[indices], runs.cpu_ns[indices]][: 1 + int(runs.cpu_ns[indices[0]] >= 0)]
+    numbers = np.column_stack([times[:, 0], *facts, times[:, 1:]])
+    places = np.flatnonzero(blank != other)[:, None] + np.arange(len(_SHIFTS))
+    copies = np.tile(blank, (len(indices), 1))
+    copies[:, places] = (numbers[..., None] >> _SHIFTS).astype(np.uint8) & 0x7F | _CONTINUES
+    return [copy.tobytes() for copy in copies]
+
+
+def _times(runs: Inferences, which: slice | list[int]) -> Column:
+    """Of every beginning and end, in the order of their packets."""
+    starts = runs.layer_start_ns[which]
+    layers = np.stack([starts, starts + runs.layer_ns[which]], axis=2).reshape(len(starts), -1)
+    return np.column_stack([runs.start_ns[which], layers, runs.end_ns[which]])
