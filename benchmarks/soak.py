@@ -40,14 +40,14 @@ class Footprint:
     descriptors: int
 
     @classmethod
-    def of(cls, pid, looks=20):
+    def of(cls, pid, looks=30):
         """The least of several looks, since a request has a thread and a socket while it lasts."""
         folder, seen = Path(f"/proc/{pid}"), []
         for _ in range(looks):
             pages = int((folder / "statm").read_text().split()[1])
-            counts = (len(os.listdir(folder / name)) for name in ("task", "fd"))
+            counts = (len([*(folder / name).iterdir()]) for name in ("task", "fd"))
             seen.append((pages * os.sysconf("SC_PAGESIZE") / 1e6, *counts))
-            time.sleep(0.02)
+            time.sleep(0.05 * (looks > 1))
         return cls(*map(min, zip(*seen, strict=True)))
 
 

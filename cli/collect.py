@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import queue
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -119,4 +120,16 @@ def collect(
         stack.callback(collector.close)
         _log.info("listening on %s", ", ".join(collector.addresses))
         _log.info("serving the live report and /metrics at %s", metrics.url)
-        stops.get()
+        _idle_until(stops)
+
+
+def _idle_until(stops: queue.SimpleQueue[int]) -> None:
+    """Meanwhile, have glibc give back what is free. It would keep what each report once took."""
+    import ctypes
+
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+    while True:
+        with contextlib.suppress(queue.Empty):
+            stops.get(timeout=1)
+            return
+        trim(ctypes.c_size_t(0))
