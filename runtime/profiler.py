@@ -66,8 +66,8 @@ class Profiler:
         self._statistics = Statistics()
         self._captures: list[Capture] = []
         self._collecting: list[Capture] = []
-        self._unlock()
-        restart_after_fork(self._unlock)
+        self._lock = threading.Lock()
+        restart_after_fork(self._leave_to_parent)
 
     @property
     def enabled(self) -> bool:
@@ -125,8 +125,9 @@ class Profiler:
         for capture in self._collecting:
             capture._done.set()
 
-    def _unlock(self) -> None:
-        self._lock = threading.Lock()
+    def _leave_to_parent(self) -> None:
+        """A child counts its own inferences, and may have inherited either lock held."""
+        self._lock, self._statistics = threading.Lock(), Statistics()
 
 
 class ProfilerFeed:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -16,6 +17,9 @@ from .passes import optimize
 from .profiler import Profiler
 from .runtime import Runtime
 from .working_memory import WorkingMemHandle
+
+_DROPPED_WAIT_S = 1.0
+"""How long dropping a session may hold up a thread. The rest of its closing goes on behind."""
 
 _PROVIDERS = {
     **dict.fromkeys(("CPU", "Dnnl", "OpenVINO", "Xnnpack", "ACL", "ArmNN"), ("CpuAcc", "CpuRef")),
@@ -53,13 +57,15 @@ class InferenceSession:
         )
         graph = model if isinstance(model, Graph) else load_model(model, name)
         self.runtime = Runtime(options)
-        self._close = weakref.finalize(self, self.runtime.close)
+        self._finalizer = weakref.finalize(self, _close_dropped, self.runtime)
+        # At exit the telemetry flushes itself, and a daemon thread may still be running.
+        self._finalizer.atexit = False
         try:
             optimized = optimize(graph, backends, self.runtime.device_spec)
             del graph  # weights that folding replaced can go before the packed ones come
             self.network_id = self.runtime.load_network(optimized, NetworkProperties(name=name))
         except BaseException:
-            self._close()
+            self.close()
             raise
         network = self.runtime._network(self.network_id)
         self.profiler: Profiler = network.profiler
@@ -102,10 +108,22 @@ class InferenceSession:
 
     def close(self) -> None:
         """Unload the network and flush the telemetry. A session that is dropped does so itself."""
-        self._close()
+        self._finalizer.detach()
+        self.runtime.close()
 
     def _other_handle(self) -> WorkingMemHandle:
         return next((x for x in self._handles if not x._is_busy()), None) or next(self._rota)
+
+
+def _close_dropped(runtime: Runtime) -> None:
+    """The garbage collector may call this on any thread, even one that holds a lock we need."""
+    closer = threading.Thread(target=runtime.close, name="closing a session", daemon=False)
+    try:
+        closer.start()
+    except RuntimeError:  # the interpreter is exiting, or has no more threads
+        runtime.close()
+    else:
+        closer.join(_DROPPED_WAIT_S)
 
 
 def _backends_for(providers: Sequence[str | tuple[str, Any]]) -> list[str]:

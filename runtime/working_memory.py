@@ -63,12 +63,8 @@ class WorkingMemHandle:
     def _in_turn(self, action: Callable[[], T]) -> T:
         """A lock alone is unfair: a thread in a loop would take it again before a waiter wakes."""
         self._refuse_from_callback()
-        with self._queue:
-            self._turn.acquire()
-        try:
+        with self._queue, self._turn:  # Ctrl-C could come between a bare `acquire` and its `try`
             return action()
-        finally:
-            self._turn.release()
 
     def _refuse_from_callback(self) -> None:
         if self._in_callback == threading.get_ident():

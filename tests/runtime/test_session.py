@@ -11,6 +11,7 @@ import pytest
 from layertap.errors import BackendError, ConfigurationError, InputError, NetworkError
 from layertap.runtime import InferenceSession
 from tests.support.networks import floats, parsed
+from tests.support.outside import eventually
 
 TEXT = "g (float[n,4] x, int64[n] i) => (float[n,4] a, int64[n] b) { a = Relu (x)  b = Neg (i) }"
 FEEDS = {"x": floats(2, 4), "i": np.arange(2)}
@@ -69,7 +70,7 @@ def test_names_in_any_case_and_use_after_close(path):
 def test_a_dropped_session_closes_itself(path):
     before = set(threading.enumerate())
     InferenceSession(path, backends=["CpuRef"]).run(None, FEEDS)
-    assert set(threading.enumerate()) <= before
+    eventually(lambda: set(threading.enumerate()) <= before)
 
 
 def test_onnxruntime_is_not_imported(path):
