@@ -25,6 +25,7 @@ _MISFITS = (
     onnx.checker.ValidationError,
     onnx.shape_inference.InferenceError,
 )
+"""What arithmetic on a model's sizes and attributes raises when they make no sense."""
 
 
 def infer(layer: Layer, tensors: Tensors, typed: Tensors | None = None) -> dict[str, Tensor]:
@@ -67,6 +68,8 @@ def _by_rule(layer: Layer, tensors: Tensors) -> list[Shape] | None:
 def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Tensor]:
     schema, inputs = onnx_form.schema_of(layer), {name: tensors[name] for name in layer.reads}
     if schema is None or any(t.dtype is None and t.onnx_type is None for t in inputs.values()):
+        if schema is not None and not layer.captures:
+            _check_form(layer)
         return dict.fromkeys(layer.writes, UNKNOWN)
     if not with_shapes:
         inputs = {name: Tensor(None, tensor.dtype) for name, tensor in inputs.items()}
@@ -87,6 +90,13 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
         if any(size.dim_value < 0 for size in result.tensor_type.shape.dim):
             raise ValueError("an output would have a negative size")
     return {n: onnx_form.tensor_of(found[n]) if n in found else UNKNOWN for n in layer.writes}
+
+
+def _check_form(layer: Layer) -> None:
+    """The counts of inputs and outputs, and the attributes: all that needs no types."""
+    context = onnx.checker.C.CheckerContext()  # type: ignore[attr-defined]
+    context.ir_version, context.opset_imports = onnx_form.IR_VERSION, onnx_form.versions_of([layer])
+    onnx.checker.check_node(onnx_form.node_of(layer), context)
 
 
 def _reshaped(layer: Layer, shapes: list[Shape], typed: Tensors) -> dict[str, Tensor]:

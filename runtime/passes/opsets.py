@@ -1,9 +1,10 @@
-"""Respells the operators of older opsets, so that passes and backends know one spelling of each."""
+"""Respells the operators of other opsets, so that passes and backends know one spelling of each."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from ..graph import Graph, Layer, Tensor
@@ -20,10 +21,14 @@ class _Lift:
         self.before: list[Layer] = []
         self.after: list[Layer] = []
 
+    def constant(self, role: str, value: NDArray[Any]) -> str:
+        name = self.graph.unique_name(f"{self.layer.name}.{role}")
+        self.tensors[name] = Tensor.constant(value)
+        return name
+
     def to_input(self, attribute: str, slot: int, dtype: Any = np.int64) -> None:
         if attribute in self.attributes:
-            name = self.graph.unique_name(f"{self.layer.name}.{attribute}")
-            self.tensors[name] = Tensor.constant(np.asarray(self.attributes.pop(attribute), dtype))
+            name = self.constant(attribute, np.asarray(self.attributes.pop(attribute), dtype))
             self.inputs += [""] * (slot + 1 - len(self.inputs))
             self.inputs[slot] = name
 
@@ -92,6 +97,34 @@ def _cast_like(x: _Lift) -> None:
         x.op, x.inputs, x.attributes["to"] = "Cast", x.inputs[:1], np_dtype_to_tensor_dtype(dtype)
 
 
+def _gemm(x: _Lift) -> None:
+    """From opset 29 on its first input may have any rank. Backends are spared that."""
+    if x.layer.version < 29 or x.first.rank == 2 or len(x.inputs) < 2 or x.first.dtype is None:
+        return
+    (a, b, c, *_), get, x.attributes = (*x.inputs, ""), x.attributes.get, {}
+    steps: list[Layer] = []
+
+    def step(op: str, *inputs: str, **attributes: Any) -> str:
+        steps.append(x.aid(op, inputs, **attributes))
+        return steps[-1].outputs[0]
+
+    def scaled(name: str, factor: str) -> str:
+        if get(factor, 1) == 1:
+            return name
+        return step("Mul", name, x.constant(factor, np.asarray(get(factor), x.first.dtype)))
+
+    if get("transA") and x.first.rank != 1:
+        a = step("Einsum", a, equation="...ij->...ji")
+    product = step("MatMul", a, step("Transpose", b, perm=[1, 0]) if get("transB") else b)
+    main, result = steps[-1], scaled(product, "alpha")
+    if c and get("beta", 1):
+        result = step("Add", result, scaled(c, "beta"))
+    step("Identity", result)
+    steps[-1] = steps[-1].clone(outputs=x.outputs)
+    x.op, x.inputs, x.outputs = main.op, list(main.inputs), main.outputs
+    x.before, x.after = steps[: steps.index(main)], steps[steps.index(main) + 1 :]
+
+
 def _scatter(x: _Lift) -> None:
     x.op = "ScatterElements"
 
@@ -127,6 +160,7 @@ _CHANGES: dict[str, tuple[int, Callable[[_Lift], None]]] = {
     "Clip": (11, _clip),
     "DFT": (20, _dft),
     "Dropout": (12, lambda x: x.to_input("ratio", 1, np.float32)),
+    "Gemm": (_ALWAYS, _gemm),
     "GridSample": (20, _grid_sample),
     "Pad": (11, _pad),
     "Resize": (_ALWAYS, _resize),
