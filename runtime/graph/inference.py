@@ -81,7 +81,7 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
     types = {name: onnx_form.type_of(tensor) for name, tensor in inputs.items()}
     found = onnx.shape_inference.infer_node_outputs(
         schema,
-        onnx_form.node_of(layer),
+        onnx_form.node_of(_decided(layer, tensors)),
         types | {"": onnx.TypeProto()},
         values,
         opset_imports=onnx_form.opsets_of([layer]),
@@ -90,6 +90,23 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
         if any(size.dim_value < 0 for size in result.tensor_type.shape.dim):
             raise ValueError("an output would have a negative size")
     return {n: onnx_form.tensor_of(found[n]) if n in found else UNKNOWN for n in layer.writes}
+
+
+def _decided(layer: Layer, tensors: Tensors) -> Layer:
+    """An If whose condition is known has its branch's shapes, and what follows it can be planned.
+
+    PyTorch exports `squeeze` so when a size is symbolic.
+    """
+    condition = tensors[layer.inputs[0]].value if layer.op == "If" and layer.input(0) else None
+    if condition is None or layer.domain:
+        return layer
+    branch = onnx.GraphProto()
+    branch.CopyFrom(layer.attributes["then_branch" if condition.item() else "else_branch"])
+    del branch.value_info[:]
+    for output in branch.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+    return layer.clone(attributes={"then_branch": branch, "else_branch": branch})
 
 
 def _check_form(layer: Layer) -> None:

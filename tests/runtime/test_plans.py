@@ -59,6 +59,21 @@ def test_shapes_that_depend_on_the_data(x):
     assert last.fallbacks[0].reason == "its shapes are known only when it runs"
 
 
+@pytest.mark.parametrize("width", [1, 3])
+def test_layers_after_an_if_on_shapes_stay_on_the_fast_backend(width):
+    text = """g (float[2,n] x) => (float[] y) {
+        s = Shape <start = 1> (x)  thin = Equal (s, one)
+        z = If (thin) <
+            then_branch = a () => (float[?] p) { k = Constant <value_ints = [1]> ()
+                                                 p = Squeeze (x, k) },
+            else_branch = b () => (float[?,?] q) { q = Identity (x) }>
+        y = Tanh (z) }"""
+    assert (
+        rows_when_checked(parsed(text, one=[1]), {"x": floats(2, width)}, BOTH)[-1].backend
+        == "CpuAcc"
+    )
+
+
 def test_an_empty_batch(runtime, load):
     assert runtime.enqueue_workload(load(), {"x": floats(0, 3, 8, 8)})["y"].shape == (0, 5)
 
