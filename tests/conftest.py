@@ -9,6 +9,10 @@ for name in [name for name in os.environ if name.startswith(("LAYERTAP_ADDRESS",
     del os.environ[name]
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

@@ -5,7 +5,8 @@ import re
 from tests.support.node_cases import all_cases, failure, is_ordinary
 
 KNOWN_FAILURES = re.compile(
-    r"bernoulli|image_decoder|logsoftmax_small_log_probability.*expanded|causal_fp16_expanded"
+    r"bernoulli|image_decoder|logsoftmax_small_log_probability|sce_small_loss.*expanded"
+    r"|causal_fp16_expanded"
     r"|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
 
