@@ -49,6 +49,8 @@ def transposed_convolution(c):
         c.pick(1, 5, 16),
         c.pick(1, 9, 17),
     )
+    if c.chance(0.3):
+        groups, depth, columns = c.pick(*CHANNELS), 1, 1
     sizes, window = _window(c, rank)
     window["output_padding"] = [c.int(0, stride - 1) for stride in window["strides"]]
     operands = [c.weights(groups * depth, columns, *window["kernel_shape"])]
@@ -281,6 +283,12 @@ def movement(c):
     return c.node("DepthToSpace", x, blocksize=2, mode=c.pick("DCR", "CRD"))
 
 
+def transposition(c):
+    shape = [c.pick(1, 3, 8, 21, 67, 130) for _ in range(3)]
+    x = c.tensor(shape, c.pick("float32", "int64", "uint8"))
+    return c.node("Transpose", x, perm=c.rng.permutation(3).tolist())
+
+
 def gather(c):
     shape, kind = c.shape(), c.pick("int64", "int32")
     x, axis = c.tensor(shape, c.pick("float32", "int64", "bool")), c.int(0, len(shape) - 1)
@@ -320,5 +328,6 @@ def resize(c):
 FAMILIES = [
     *(convolution, depthwise, winograd, transposed_convolution, pool),
     *(dense_layer, matmul, gemm, deep_product, einsum, recurrence, attention),
-    *(unary, arithmetic, logic_and_casts, reduction, normalisation, movement, gather, resize),
+    *(unary, arithmetic, logic_and_casts, reduction, normalisation),
+    *(movement, transposition, gather, resize),
 ]

@@ -1,5 +1,6 @@
 """What lowerings write to: a segment's tensors as views, and its steps as kernel calls."""
 
+import math
 import struct
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from .weights import Weights, aligned, aligned_zeros
 CYCLES_A_CHUNK = 6_000
 """Less work than this is done sooner than another core could hear of it."""
 CHUNKS_A_THREAD = 4
+MOST_ROWS = 1 << 26
+"""Of one product. Each takes 8 bytes in a table."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +136,8 @@ class Program:
         loops = tuple(merged_axes(shape, strides))
 
         def tabulate() -> NDArray[np.int64]:
+            if math.prod(shape) * len(strides) > MOST_ROWS:
+                raise ValueError(f"it has {math.prod(shape):,} rows; the limit is {MOST_ROWS:,}")
             table = np.zeros((1, len(strides)), np.int64)
             for size, steps in loops:
                 table = table.reshape(-1, 1, len(strides)) + np.outer(np.arange(size), steps)
@@ -157,7 +162,7 @@ class Program:
     def bound(self, kernel: Kernel, /, **arguments: Any) -> list[Any]:
         """A kernel's address followed by its arguments, for another kernel to call."""
         variant = {name: arguments.pop(name) for name in kernel.variant_names}
-        words = [self.address(kernel, **variant)]
+        words: list[Any] = [self.address(kernel, **variant)]
         for name, kind in kernel.parameters.items():
             given = arguments.pop(name)
             words.append(float(given) if kind is Float else given)

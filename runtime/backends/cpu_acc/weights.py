@@ -1,5 +1,6 @@
 """What a network's constants are turned into, made once and shared by all its plans."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,10 +14,10 @@ from .view import View
 
 def aligned_zeros(shape: Shape, dtype: Any = np.float32) -> NDArray[Any]:
     """An array that starts on a cache line."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     block = np.zeros(size + ALIGNMENT, np.uint8)
     start = -block.ctypes.data % ALIGNMENT
-    return block[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, block, start)
 
 
 def aligned(array: NDArray[Any]) -> NDArray[Any]:

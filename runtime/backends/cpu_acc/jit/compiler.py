@@ -1,15 +1,16 @@
 """Compiles kernels with numba's LLVM, and keeps them loaded for the life of the process."""
 
 import logging
-import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from llvmlite import binding
 
+from ....forks import delaying_forks
 from . import store
 from .isa import InstructionSet, host_processor
 from .kernel import Kernel
@@ -29,17 +30,11 @@ def address_of(kernel: Kernel, isa: InstructionSet, variant: Mapping[str, Any]) 
     return _addresses[key]
 
 
-def exclusively() -> threading.RLock:
+@contextmanager
+def exclusively() -> Iterator[None]:
     """Held while LLVM works. A fork waits for it, so that no child inherits half a compile."""
-    _guard_forks()
-    return _lock
-
-
-@cache
-def _guard_forks() -> None:
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+    with delaying_forks(), _lock:
+        yield
 
 
 def show_progress(compiling: str | None) -> None:

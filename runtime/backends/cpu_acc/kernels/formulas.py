@@ -54,7 +54,7 @@ POWERS: dict[float, Formula] = {
 OF_FLOATS: dict[str, Formula] = {
     "Ceil": _intrinsic("ceil"),
     "Celu": lambda x, alpha: x.at_least(0) + (alpha * (maths.exp(x / alpha) - 1)).at_most(0),
-    "Cos": _intrinsic("cos"),
+    "Cos": lambda x: maths.sine(x, quarter_turns=1),
     "Elu": _exponential_unit,
     "Erf": maths.erf,
     "Exp": maths.exp,
@@ -68,7 +68,7 @@ OF_FLOATS: dict[str, Formula] = {
     "Reciprocal": POWERS[-1],
     "Round": _intrinsic("rint"),
     "Selu": lambda x, alpha, gamma: gamma * _exponential_unit(x, alpha),
-    "Sin": _intrinsic("sin"),
+    "Sin": maths.sine,
     "Softplus": maths.softplus,
     "Softsign": lambda x: x / (1 + abs(x)),
     "Sqrt": POWERS[0.5],

@@ -3,8 +3,12 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..jit import FLOAT32, INT32, Value, fma, where
 
+_FLOAT64 = np.dtype("float64")
+_PI_LOW = math.sin(math.pi)  # what the double nearest to pi lacks
 _LN2_HIGH = 0.693359375  # short enough that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23 + 127
@@ -70,6 +74,18 @@ def log(x: Value) -> Value:
     whole = where(is_tiny, exponent - 24, exponent).to(FLOAT32)
     special = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), fma(whole, math.log(2), series), special)
+
+
+def sine(x: Value, quarter_turns: int = 0) -> Value:
+    """With one quarter turn, the cosine. Whole half turns are taken off in double precision."""
+    wide = x.to(_FLOAT64)
+    turns = fma(wide, 1 / math.pi, quarter_turns / 2).intrinsic("rint")
+    whole = turns - quarter_turns / 2
+    rest = fma(whole, -_PI_LOW, fma(whole, -math.pi, wide)).to(FLOAT32).clip(-1.6, 1.6)
+    value = rest * polynomial(
+        rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+    )
+    return where((turns * 0.5).differs((turns * 0.5).intrinsic("rint")), -value, value).clip(-1, 1)
 
 
 def sigmoid(x: Value) -> Value:

@@ -71,11 +71,11 @@ def recur(
                 )
                 rows = given + i * count * gate_bytes, k.scratch + gate_rows[i]
                 for span in k.spans(size):
-                    own, sums = (
+                    mine, theirs = (
                         [span.load(row + g * gate_bytes) for g in range(count)] for row in rows
                     )
                     old = span.load(state + state_rows[i])
-                    new = _cell(cell, span, own, sums, old, memory + state_rows[i], is_live)
+                    new = _cell(cell, span, mine, theirs, old, memory + state_rows[i], is_live)
                     span.store(state + state_rows[i], where(is_live, new, old))
                     span.store(target, where(is_live, new, 0))
 

@@ -5,8 +5,12 @@ from typing import Literal
 
 from ..jit import Code, DType, Int, Span, Value, Words, kernel
 
-Access = Literal["dense", "repeated", "strided"]
-"""How an operand's elements lie along the innermost loop."""
+Access = Literal["dense", "repeated", "strided", "crosswise"]
+"""How an operand's elements lie along the innermost loop.
+
+`crosswise` is dense along the next loop instead. It is for a plain copy, with both loops at
+least a vector long.
+"""
 
 
 @kernel
@@ -44,9 +48,33 @@ def elementwise(
             rest.value //= loop[0]
             for slot, start in enumerate(starts):
                 start.value += index * loop[1 + slot]
+        if accesses[-1] == "crosswise":
+            _transpose(k, types[0], [x.value for x in starts], (down[0], across[1]), counts)
+            continue
         for row in k.range(0, counts[1]):
             bases = [start.value + row * step for start, step in zip(starts, down, strict=True)]
             _along_row(k, function, types, accesses, bases, across, counts[0])
+
+
+def _transpose(
+    k: Code, dtype: DType, corners: list[Value], strides: tuple[Value, Value], counts: list[Value]
+) -> None:
+    """In squares of a vector each way. The last may reach back over ones that are done."""
+    lanes, size = k.isa.lanes, dtype.itemsize
+    for down in k.range(0, counts[1], lanes):
+        for across in k.range(0, counts[0], lanes):
+            row, column = down.at_most(counts[1] - lanes), across.at_most(counts[0] - lanes)
+            source = corners[1] + column * strides[1] + row * size
+            square = [k.load(source, dtype, lanes, offset=i * strides[1]) for i in range(lanes)]
+            for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+                low = [lanes + i - bit if i & bit else i for i in range(lanes)]
+                for i in (i for i in range(lanes) if not i & bit):
+                    first, second = square[i], square[i + bit]
+                    square[i] = first.shuffle(low, second)
+                    square[i + bit] = first.shuffle([pick + bit for pick in low], second)
+            target = corners[0] + row * strides[0] + column * size
+            for i, vector in enumerate(square):
+                k.store(target, vector, offset=i * strides[0])
 
 
 def _along_row(

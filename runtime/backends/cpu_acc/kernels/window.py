@@ -90,8 +90,8 @@ def depthwise(
                             tap, miss = divmod(column - j * stride, dilation)
                             if 0 <= tap < taps and not miss:
                                 total.value = fma(value, factors[tap], total.value)
-                for i in range(stride):
-                    fresh = ahead + (count - 1 - i) * line_step + c * (outputs * stride)
+                for new_line in range(stride if stride <= 2 else 0):
+                    fresh = ahead + (count - 1 - new_line) * line_step + c * (outputs * stride)
                     for offset in range(0, 4 * lanes * outputs * stride, 64):
                         k.prefetch(fresh, offset)
                 for j, total in enumerate(sums):

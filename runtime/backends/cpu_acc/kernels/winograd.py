@@ -138,13 +138,13 @@ def winograd_output(
                     k.store(pixels[i * side + j], ending.clip(value + shift + addend), offset=c)
         with k.when(k.across(poison.value, Value.__add__).lane(0).differs(0)):
             inputs = _pixels(k, direct.after(8), grid, tile, size, zeros)
-            for i in k.range(0, side):
-                sums = _convolve_row(k, direct, inputs.after(i * size), side, channels, zeros)
-                for j in k.range(0, side):
+            for y in k.range(0, side):
+                sums = _convolve_row(k, direct, inputs.after(y * size), side, channels, zeros)
+                for x in k.range(0, side):
                     for n in k.range(0, channels):
-                        value = k.load(sums + (n * side + j) * 4) + k.load(bias + n * 4)
-                        value += k.load(addends[i * side + j] + n * 4)
-                        k.store(pixels[i * side + j] + n * 4, ending.clip(value))
+                        value = k.load(sums + (n * side + x) * 4) + k.load(bias + n * 4)
+                        value += k.load(addends[y * side + x] + n * 4)
+                        k.store(pixels[y * side + x] + n * 4, ending.clip(value))
         ending.finish(0, pixels, side * side, channels)
 
 

@@ -63,4 +63,6 @@ def _direct(
     )
 
 
-LOWERINGS = dict.fromkeys(("Conv", "FusedConv"), Lowering(_convolution, constants=(1, 2)))
+LOWERINGS = dict.fromkeys(
+    ("Conv", "FusedConv"), Lowering(_convolution, constants=(1, 2), tabulates=True)
+)

@@ -30,13 +30,34 @@ def lower(
     if channels > x.shape[-1]:  # each input channel is repeated for the outputs that read it
         repeated = x.strided((*x.shape, channels // x.shape[-1]), (*x.strides, 0))
         x = reshaped(program, dense(program, repeated), (*x.shape[:-1], channels))
-    x, target, window = as_2d(with_dense_rows(program, x)), as_2d(out), window_2d(window)
+    name, ending = layer.inputs[1], NO_ACTIVATION if residual else activation
+    weights = program.packed("by tap", [name], lambda: np.moveaxis(program.value(name), 0, -1))
+    convolve(
+        program, window, x, weights, packed_bias(program, layer.input(2), channels), out, ending
+    )
+    if residual:
+        apply(program, operator.add, out, out, residual)
+        if activation != NO_ACTIVATION:
+            activate(program, activation, out, out)
+
+
+def convolve(
+    program: Program,
+    window: Window,
+    x: View,
+    weights: View,
+    bias: View,
+    out: View,
+    activation: Activation = NO_ACTIVATION,
+) -> None:
+    """The weights are [taps..., channels]."""
+    x, out, window = as_2d(with_dense_rows(program, x)), as_2d(out), window_2d(window)
+    channels = out.shape[-1]
     (height, width), (lines, taps) = window.output, window.kernel
     across = {"taps": taps, "stride": window.strides[1], "dilation": window.dilations[1]}
     outputs = min((7, 8, 4), key=lambda n: -(-width // n) * (n + 2)) if width < 32 else 7
     columns = len(window_columns(outputs, **across))
     program.need_scratch(rounded_up(4 * channels) + 8 * lines * columns)
-    name = layer.inputs[1]
     program.call(
         depthwise,
         out.shape[0] * height,
@@ -47,20 +68,16 @@ def lower(
         left_pad=window.before[1],
         lines=program.table(taps_within(window, 0, 0, x.shape[1])),
         line_step=x.strides[1] * window.dilations[0],
-        out=target,
-        out_strides=list(target.strides),
+        out=out,
+        out_strides=list(out.strides),
         height=height,
         width=width,
         channels=channels,
-        weights=program.packed("by tap", [name], lambda: np.moveaxis(program.value(name), 0, -1)),
-        bias=packed_bias(program, layer.input(2), channels),
+        weights=weights,
+        bias=bias,
         zeros=program.zeros(channels),
-        epilogue=epilogue(program, NO_ACTIVATION if residual else activation),
+        epilogue=epilogue(program, activation),
         lanes=program.isa.lanes_within(channels),
         outputs=outputs,
         **across,
     )
-    if residual:
-        apply(program, operator.add, out, out, residual)
-        if activation != NO_ACTIVATION:
-            activate(program, activation, out, out)

@@ -45,8 +45,9 @@ def window_2d(window: Window) -> Window:
     """To go with `as_2d`."""
     if len(window.kernel) == 2:
         return window
-    sizes = [(1, *part) for part in (window.kernel, window.strides, window.dilations)]
-    return Window(*sizes, (0, *window.before), (0, *window.after), (1, *window.output))
+    ones = window.kernel, window.strides, window.dilations, window.output
+    kernel, strides, dilations, output = ((1, *part) for part in ones)
+    return Window(kernel, strides, dilations, (0, *window.before), (0, *window.after), output)
 
 
 def taps_within(window: Window, axis: int, low: int, high: int) -> NDArray[Any]:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ....graph import Layer, Shape, Tensors, operands
-from ..jit import where
+from ..jit import Value, where
 from ..program import Program
 from ..view import View, channels_last
 from .indexing import take
-from .rule import AFTER_THE_FIRST, COMPUTABLE, MOVABLE, Lowering
+from .rule import AFTER_THE_FIRST, COMPUTABLE, LONGEST_AXIS, MOVABLE, Lowering
 from .strided import apply, copy, pad_into, reshaped
 
 
@@ -81,15 +81,35 @@ def _pad(program: Program, layer: Layer) -> None:
     for axis, (before, after) in enumerate(widths):
         x = x.sliced(axis, range(max(0, -before), x.shape[axis] + min(0, after)))
     widths = [(max(0, before), max(0, after)) for before, after in widths]
+    starts = tuple(before for before, _ in widths)
     if mode == "constant":
         fill = program.view(layer.inputs[2]).strided((), ()) if layer.input(2) else None
-        out = program.output(layer.outputs[0], order)
-        pad_into(program, x, tuple(before for before, _ in widths), out, fill)
-        return
-    for axis in reversed(order):
-        if any(widths[axis]):
-            x = take(program, x, axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode))
-    program.bind(layer.outputs[0], x)
+        pad_into(program, x, starts, program.output(layer.outputs[0], order), fill)
+    elif mode == "edge" or all(max(pair) < n for pair, n in zip(widths, x.shape, strict=True)):
+        _pad_from_within(program, x, starts, program.output(layer.outputs[0], order), mode)
+    else:  # it goes round more than once
+        for axis in reversed(order):
+            if any(widths[axis]):
+                x = take(program, x, axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode))
+        program.bind(layer.outputs[0], x)
+
+
+def _pad_from_within(program: Program, x: View, starts: Shape, out: View, mode: str) -> None:
+    """Copy the middle, then grow it one axis at a time, from what is there already."""
+    middles = [range(start, start + size) for start, size in zip(starts, x.shape, strict=True)]
+    grown = [out]
+    for axis, middle in enumerate(middles):
+        grown.append(grown[-1].sliced(axis, middle))
+    copy(program, x, grown[-1])
+    for axis, middle in reversed(list(enumerate(middles))):
+        front, back = range(middle.start), range(middle.stop, out.shape[axis])
+        sources = {
+            "edge": (middle[:1], middle[-1:]),
+            "reflect": (middle[1 : len(front) + 1][::-1], middle[::-1][1 : len(back) + 1]),
+            "wrap": (middle[len(middle) - len(front) :], middle[: len(back)]),
+        }
+        for source, border in zip(sources[mode], (front, back), strict=True):
+            copy(program, grown[axis].sliced(axis, source), grown[axis].sliced(axis, border))
 
 
 def _check_pad(layer: Layer, tensors: Tensors) -> str | None:
@@ -124,12 +144,18 @@ def _between_depth_and_space(program: Program, layer: Layer) -> None:
     copy(program, *((deep, flat) if layer.op == "DepthToSpace" else (flat, deep)))
 
 
+def _kept_in_order(x: Value, first: Value, second: Value) -> Value:
+    return where(first <= second, x, 0)
+
+
 def _triangle(program: Program, layer: Layer) -> None:
     x, out = program.view(layer.inputs[0]), program.output(layer.outputs[0])
     diagonal = (_known(operands.integers(layer, 1, program.tensors)) or [0])[0]
-    above = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
-    kept = above >= diagonal if layer.attributes.get("upper", 1) else above <= diagonal
-    apply(program, where, out, program.table(kept), x, program.scalar(0, x.dtype))
+    diagonal = max(-LONGEST_AXIS, min(diagonal, LONGEST_AXIS))
+    rows = program.table(np.arange(x.shape[-2], dtype=np.int32)[:, None] + diagonal)
+    columns = program.table(np.arange(x.shape[-1], dtype=np.int32))
+    sides = (rows, columns) if layer.attributes.get("upper", 1) else (columns, rows)
+    apply(program, _kept_in_order, out, x, *sides)
 
 
 def _moving(lower: Any, **more: Any) -> Lowering:
@@ -141,10 +167,10 @@ LOWERINGS = {
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _moving(_between_depth_and_space)),
     "Concat": Lowering(_concat, MOVABLE, takes_empty=True),
     "Expand": _moving(_expand),
-    "Pad": Lowering(_pad, MOVABLE, (1, 3), _check_pad),
+    "Pad": Lowering(_pad, MOVABLE, (1, 3), _check_pad, tabulates=True),
     "Slice": _moving(_slice),
     "Split": _moving(_split, many_outputs=True),
     "Tile": _moving(_tile),
     "Transpose": _moving(_transpose),
-    "Trilu": Lowering(_triangle, COMPUTABLE, AFTER_THE_FIRST),
+    "Trilu": Lowering(_triangle, COMPUTABLE, AFTER_THE_FIRST, tabulates=True),
 }

@@ -92,7 +92,7 @@ def _find_extreme(program: Program, layer: Layer) -> None:
 
 
 def _summed_axis(layer: Layer, tensors: Tensors) -> int:
-    (axis,) = operands.integers(layer, 1, tensors) or ()
+    (axis,) = operands.integers(layer, 1, tensors) or []
     return operands.axis_of(axis, len(tensors[layer.inputs[0]].dims))
 
 

@@ -123,4 +123,4 @@ def _check(layer: Layer, tensors: Tensors) -> str | None:
     return "it has no kernel for antialiasing" if get("antialias") and min(scales) < 1 else None
 
 
-LOWERINGS = {"Resize": Lowering(_resize, MOVABLE, AFTER_THE_FIRST, _check)}
+LOWERINGS = {"Resize": Lowering(_resize, MOVABLE, AFTER_THE_FIRST, _check, tabulates=True)}

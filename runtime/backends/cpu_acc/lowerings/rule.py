@@ -15,6 +15,8 @@ NUMBERS = FLOATS | INTEGERS | {np.dtype("float64")}
 COMPUTABLE = NUMBERS | {BOOL}
 MOVABLE = COMPUTABLE | {np.dtype("float16")}
 
+LONGEST_AXIS = 1 << 24
+
 AFTER_THE_FIRST = range(1, 1 << 30)
 
 
@@ -32,6 +34,8 @@ class Lowering:
     many_outputs: bool = False
     takes_empty: bool = False
     """Whether it copes with an empty input when its output is not empty."""
+    tabulates: bool = False
+    """Whether planning makes a table as long as an axis."""
 
     def decline(self, layer: Layer, tensors: Tensors) -> str | None:
         if not self.many_outputs and layer.writes != layer.outputs[:1]:
@@ -52,6 +56,8 @@ class Lowering:
             return None
         if not self.takes_empty and not all(tensor.size for tensor in data):
             return "an input is empty"
+        if self.tabulates and max(tensors[layer.outputs[0]].dims, default=0) > LONGEST_AXIS:
+            return f"an axis is longer than {LONGEST_AXIS:,}"
         try:
             return self.check(layer, tensors) if self.check else None
         except ValueError as error:

@@ -42,6 +42,10 @@ def apply(
         slot = accesses.index("strided", 1)
         loops[1:] = sorted(loops[1:], key=lambda loop: abs(loop[1][slot]) or math.inf)
         columns, cycles = _TILE if loops[1][0] >= 16 else _BLOCK, cycles + 1
+        is_copy = function is unchanged and out.dtype == inputs[0].dtype and accesses[0] == "dense"
+        is_square = min(loops[0][0], loops[1][0]) >= program.isa.lanes
+        if is_copy and is_square and loops[1][1][1] == out.dtype.itemsize:
+            accesses, columns, cycles = ("dense", "crosswise"), _TILE, 0.5
     rows = max(1, _BLOCK // min(columns, loops[0][0]))
     sizes = [size for size, _ in loops]
     program.call(

@@ -1,21 +1,27 @@
 """ConvTranspose, as one ordinary convolution for each phase of its strides."""
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Layer, Tensors, Window
 from ..program import Program
+from ..view import View
 from ..weights import in_panels
+from . import depthwise
 from .convolution import in_groups
 from .images import image, output_image, padded
 from .product import multiply, packed_bias
 from .rule import Lowering
+from .strided import with_dense_rows
 
 _MOST_PHASES = 4096
+
+_Taps = tuple[tuple[int, ...], ...]
 
 
 class _Phase(NamedTuple):
@@ -24,7 +30,7 @@ class _Phase(NamedTuple):
     outputs: range
     taps: tuple[int, ...]
     inputs: list[int]
-    """The input that each tap reads for the first of the outputs."""
+    """The input that each tap reads for the first of the outputs. They rise evenly."""
 
 
 def _phases(window: Window, axis: int) -> list[_Phase]:
@@ -34,43 +40,80 @@ def _phases(window: Window, axis: int) -> list[_Phase]:
             first + window.before[axis] - tap * window.dilations[axis]
             for tap in range(window.kernel[axis])
         ]
-        taps = tuple(tap for tap, spot in enumerate(spots) if spot % stride == 0)
+        taps = tuple(tap for tap, spot in enumerate(spots) if spot % stride == 0)[::-1]
         phases.append(_Phase(range(first, size, stride), taps, [spots[t] // stride for t in taps]))
     return phases
 
 
-def _filters(
-    program: Program, name: str, groups: int, taps: tuple[tuple[int, ...], ...]
-) -> NDArray[np.float32]:
-    filters = program.value(name)
-    chosen = filters[(..., *np.ix_(*(np.array(along, int) for along in taps)))]
+def _chosen(filters: NDArray[Any], taps: _Taps) -> NDArray[Any]:
+    for axis, along in enumerate(taps, 2):
+        filters = filters.take(np.array(along, int), axis)
+    return filters
+
+
+def _by_tap(filters: NDArray[Any], taps: _Taps) -> NDArray[Any]:
+    return np.moveaxis(_chosen(filters, taps), 0, -1)
+
+
+def _panels(filters: NDArray[Any], taps: _Taps, groups: int, width: int) -> NDArray[Any]:
+    chosen = _chosen(filters, taps)
     by_tap = chosen.reshape(groups, len(filters) // groups, filters.shape[1], chosen[0, 0].size)
-    return in_panels(by_tap.transpose(0, 3, 1, 2), program.isa.panel, depth_axes=2)
+    return in_panels(by_tap.transpose(0, 3, 1, 2), width, depth_axes=2)
+
+
+def _outputs_of(phases: Sequence[_Phase], out: View) -> View:
+    for axis, phase in enumerate(phases, 1):
+        out = out.sliced(axis, phase.outputs)
+    return out
 
 
 def _transposed(program: Program, layer: Layer) -> None:
-    x, name, groups = (
-        image(program, layer.inputs[0]),
-        layer.inputs[1],
-        layer.attributes.get("group", 1),
-    )
-    window = Window.of_transposed(layer, x.shape[1:-1], program.value(name).shape[2:])
+    x, filters = image(program, layer.inputs[0]), program.value(layer.inputs[1])
+    window = Window.of_transposed(layer, x.shape[1:-1], filters.shape[2:])
     axes = [_phases(window, axis) for axis in range(x.rank - 2)]
+    out = output_image(program, layer.outputs[0])
+    is_depthwise = layer.attributes.get("group") == x.shape[-1] == out.shape[-1]
+    is_covered = all(phase.taps for axis in axes for phase in axis)
+    if is_depthwise and is_covered and depthwise.suits(layer, window, filters.shape):
+        _by_channel(program, layer, axes, with_dense_rows(program, x), out)
+    else:
+        _by_product(program, layer, axes, x, out)
+
+
+def _by_channel(
+    program: Program, layer: Layer, axes: list[list[_Phase]], x: View, out: View
+) -> None:
+    name, bias = layer.inputs[1], packed_bias(program, layer.input(2), out.shape[-1])
+    for phases in itertools.product(*axes):
+        part, taps = _outputs_of(phases, out), tuple(phase.taps for phase in phases)
+        window = Window(
+            kernel=tuple(map(len, taps)),
+            strides=(1,) * len(phases),
+            dilations=tuple(p.inputs[1] - p.inputs[0] if p.inputs[1:] else 1 for p in phases),
+            before=tuple(-phase.inputs[0] for phase in phases),
+            after=(0,) * len(phases),
+            output=part.shape[1:-1],
+        )
+        weights = program.packed(taps, [name], partial(_by_tap, program.value(name), taps))
+        depthwise.convolve(program, window, x, weights, bias, part)
+
+
+def _by_product(
+    program: Program, layer: Layer, axes: list[list[_Phase]], x: View, out: View
+) -> None:
+    name, groups = layer.inputs[1], layer.attributes.get("group", 1)
     before = tuple(max([0, *(-i for phase in axis for i in phase.inputs)]) for axis in axes)
     after = tuple(
         max([0, *(i + len(phase.outputs) - size for phase in axis for i in phase.inputs)])
         for axis, size in zip(axes, x.shape[1:], strict=False)
     )
     x = in_groups(padded(program, x, before, after), groups)
-    out = in_groups(output_image(program, layer.outputs[0]), groups)
-    bias = packed_bias(program, layer.input(2), out.shape[-1], groups)
+    bias = packed_bias(program, layer.input(2), out.shape[-1] // groups, groups)
     for phases in itertools.product(*axes):
-        part, taps = out, tuple(phase.taps for phase in phases)
-        for axis, phase in enumerate(phases, 2):
-            part = part.sliced(axis, phase.outputs)
+        part, taps = in_groups(_outputs_of(phases, out), groups), tuple(p.taps for p in phases)
         places = itertools.product(*(phase.inputs for phase in phases))
         offsets = [int(np.dot(np.add(place, before), x.strides[2:-1])) for place in places]
-        make = partial(_filters, program, name, groups, taps)
+        make = partial(_panels, program.value(name), taps, groups, program.isa.panel)
         weights = program.packed(("phase", groups, taps), [name], make)
         rows = x.strided((*part.shape[:-1], x.shape[-1]), x.strides)
         multiply(program, rows, weights, part, batch_rank=1, taps=offsets, bias=bias)
@@ -81,4 +124,4 @@ def _check(layer: Layer, tensors: Tensors) -> str | None:
     return f"its strides make over {_MOST_PHASES} phases" if phases > _MOST_PHASES else None
 
 
-LOWERINGS = {"ConvTranspose": Lowering(_transposed, constants=(1, 2), check=_check)}
+LOWERINGS = {"ConvTranspose": Lowering(_transposed, constants=(1, 2), check=_check, tabulates=True)}

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from layertap.errors import ConfigurationError, UnsupportedOperatorError
+from layertap.errors import ConfigurationError, LayertapError, UnsupportedOperatorError
 from layertap.runtime import Graph, InferenceSession
 from layertap.runtime.backends import Transfer
 from layertap.runtime.backends.cpu_acc import CpuAcc, backend
@@ -91,6 +91,14 @@ def test_a_refusal_gives_its_reason():
     x = graph.add_input("x", [1, 8, 5, 5])
     graph.add_output(graph.add_layer("Conv", x, graph.add_input("w", FILTERS.shape)))
     with pytest.raises(UnsupportedOperatorError, match="input 1 is not a constant"):
+        InferenceSession(graph, backends=["CpuAcc"])
+
+
+def test_a_small_model_cannot_make_planning_fill_the_memory():
+    graph = Graph()
+    x = graph.add_layer("Expand", graph.add_input("x", [1]), [1 << 15, 1 << 15, 1])
+    graph.add_output(graph.add_layer("MatMul", x, np.ones([1, 1], np.float32)))
+    with pytest.raises(LayertapError, match="rows; the limit is"):
         InferenceSession(graph, backends=["CpuAcc"])
 
 

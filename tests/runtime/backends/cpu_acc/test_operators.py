@@ -53,6 +53,21 @@ def test_exp_and_log_reach_the_ends_of_float32():
         np.testing.assert_allclose(run(case), [np.exp(x), np.log(x)], rtol=1e-6, atol=2e-45)
 
 
+def test_sine_and_cosine_keep_their_digits_far_from_zero():
+    case, x = Case(0), np.geomspace(1, 1e8, 5000, dtype="f4")
+    case.outputs = [case.node(op, case.given(x)) for op in ("Sin", "Cos")]
+    np.testing.assert_allclose(
+        run(case), [np.sin(x, dtype=float), np.cos(x, dtype=float)], atol=3e-7
+    )
+
+
+def test_padding_may_go_round_more_than_once():
+    case, x = Case(0), np.arange(6, dtype="f4").reshape(2, 3)
+    modes, pads = ("reflect", "wrap", "edge"), case.constant([3, 7, 0, 4])
+    case.outputs = [case.node("Pad", case.given(x), pads, mode=mode) for mode in modes]
+    np.testing.assert_array_equal(run(case), [np.pad(x, [(3, 0), (7, 4)], mode) for mode in modes])
+
+
 def test_no_integer_division_kills_the_process():
     case, least = Case(0), np.iinfo("int64").min
     x, y = case.given(np.array([7, least, -7] * 4)), case.given(np.array([0, -1, 2] * 4))
