@@ -33,7 +33,7 @@ _ERRORS = 5
 _MEMORY_BOUND = 4
 """FLOP a byte."""
 _SMALL_LOSS = 0.02
-_FICKLE_CAUTION = 3
+_FICKLE_CAUTION, _CROWDED_CAUTION = 3, 1.5
 _DISPATCH_NS, _COLD_DISPATCH_NS = 5_000, 30_000
 """The first row also holds the call from Python, which varies in its own way, by this much."""
 _STEADY_SAMPLES = 30
@@ -135,6 +135,8 @@ def judge(before: Stretch, after: Stretch, crowding_ns: float, caution: float = 
     fickle = _fickle(after.rows, panel) & (loss < _SMALL_LOSS)
     fickle |= delta_ns < crowding_ns / 2  # a neighbour spoils some rows' caches more than others'
     fickle[0] |= delta_ns[0] < _COLD_DISPATCH_NS
+    if after.samples.ratio("off_cpu_ns", "clocked_ns") > 2 * _OFF_CPU_SHARE:
+        caution = max(caution, _CROWDED_CAUTION)
     least = LEAST_RISE * np.maximum(caution, _FICKLE_CAUTION * fickle)
     blamed = excess > np.maximum(np.hypot(least, _UNEVENNESS * common), _SPREADS * spread)
     blamed &= (loss > LEAST_SHARE * np.where(fickle, _FICKLE_CAUTION, 1)) & (delta_ns > LEAST_NS)
