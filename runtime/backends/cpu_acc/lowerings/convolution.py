@@ -6,7 +6,7 @@ import operator
 from ....graph import Activation, Layer, Shape, Window
 from ..program import Program
 from ..view import View
-from . import depthwise, winograd
+from . import depthwise, shallow, winograd
 from .images import image, output_image, padded
 from .product import multiply, packed_bias, packed_filters
 from .rule import Lowering
@@ -50,13 +50,17 @@ def _direct(
         depth, counts = depth * counts[-1], counts[:-1]
     moves = map(operator.mul, pixel_strides, window.strides)
     rows = x.strided((*x.shape[:2], *window.output, depth), (*x.strides[:2], *moves, 4))
+    taps = tap_offsets(counts, steps)
+    if shallow.suits(program, layer, rows, taps, out):
+        shallow.lower(program, layer, rows, taps, out)
+        return
     multiply(
         program,
         rows,
         packed_filters(program, layer.inputs[1], groups),
         in_groups(out, groups),
         batch_rank=1,
-        taps=tap_offsets(counts, steps),
+        taps=taps,
         bias=packed_bias(program, layer.input(2), out.shape[-1] // groups, groups),
         residual=residual and in_groups(residual, groups),
         activation=Activation.after(layer),
