@@ -11,6 +11,7 @@ Every call starts with its input on the device, and ends when its output is fini
 import argparse
 import copy
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import numpy as np
 
 from layertap.pipe import ProfilingOptions
 from layertap.runtime import InferenceSession
+from layertap.runtime.backends.gpu_acc.stage import SAMPLE_EVERY
 
 from .models import FOLDER, model_path, sample_inputs
 from .peers import onnxruntime_session
@@ -140,21 +142,16 @@ def speed(folder, seconds):
 
 
 def profiling(folder, seconds):
-    """By the mean, since a median would never see the inferences that are sampled."""
+    """Over whole periods of the sampling: a median of single calls would never see a timed one."""
     ways = {"off": {"profiling": False}, "default": {}, "every": {"sample_every": 1}}
     ways["off again"] = ways["off"]
     for name, batch in CASES:
         with ExitStack() as stack:
             calls = {
-                way: _repeated(
-                    stack.enter_context(Ours(model_path(name, folder), batch, **options)),
-                    # One period of the sampling, where that is affordable.
-                    100 if batch == 1 or way == "default" else 10,
-                )
+                way: stack.enter_context(Ours(model_path(name, folder), batch, **options))
                 for way, options in ways.items()
             }
-            times = interleaved({way: call for way, (call, _) in calls.items()}, seconds)
-        each = {way: times[way] / count for way, (_, count) in calls.items()}
+            each = _means_in_turn(calls, seconds)
         costs = ", ".join(f"{way} {each[way] / each['off'] - 1:+.1%}" for way in list(ways)[1:])
         verdict = _verdict(each["default"] / each["off"] - 1, 0.03)
         print(f"{name} batch {batch}: off {each['off'] * 1e3:.3f} ms, {costs}{verdict}")
@@ -175,8 +172,17 @@ def layers(folder, seconds):
             print(f"{name} batch {batch}, µs: {shares}")
 
 
-def _repeated(call, count):
-    return lambda: [call() for _ in range(count)], count
+def _means_in_turn(calls, seconds, turn=32):
+    """Turns are short, so that a change of clock speed falls on all alike."""
+    totals, count = dict.fromkeys(calls, 0.0), -SAMPLE_EVERY  # the first period only warms up
+    while count % SAMPLE_EVERY or sum(totals.values()) < seconds:
+        for way, call in calls.items():
+            start = time.perf_counter()
+            for _ in range(turn):
+                call()
+            totals[way] += (time.perf_counter() - start) * (count >= 0)
+        count += turn
+    return {way: total / count for way, total in totals.items()}
 
 
 def _layers(ours):

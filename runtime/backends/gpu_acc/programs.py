@@ -104,6 +104,7 @@ class ProgramCache:
                 unbuilt = cl.Program(self._cl_context, program.source)
                 return unbuilt.build(self._options, cache_dir=str(folder))
         except cl.Error as error:
+            log = str(error).partition("\n\n")[2] or error  # after pyopencl's own preamble
             raise BackendError(
-                f"GpuAcc could not build {program.files[-1]}.cl; the compiler's log:\n{error}"
+                f"GpuAcc could not build {program.files[-1]}.cl; the compiler's log:\n{log}"
             ) from None

@@ -20,8 +20,8 @@ from .runner import ClRunner, Port, Schedule
 from .tiles import SMALLEST, Config
 from .views import Block, View
 
-SAMPLE_EVERY = 100
-"""On a GPU, events can double an inference's time. This keeps their cost near one percent."""
+SAMPLE_EVERY = 256
+"""On a GPU, events can more than double an inference's time. This keeps their cost below 1%."""
 
 
 class ClWorkloadFactory(WorkloadFactory):

@@ -81,7 +81,7 @@ def test_a_build_failure_shows_the_compilers_log():
             programs, "_read", lambda name: read(name) + "\nbogus_t x;\n" * (name == "gemm")
         ),
         gpu_runtime() as runtime,
-        pytest.raises(BackendError, match=r"(?s)could not build gemm\.cl.*gemm\.cl.*bogus_t"),
+        pytest.raises(BackendError, match=r"(?s)could not build gemm\.cl.*error.*bogus_t"),
     ):
         load(runtime, dense_net())
 

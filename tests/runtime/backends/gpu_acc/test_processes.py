@@ -42,6 +42,7 @@ def attempt():
 with mock.patch.dict(sys.modules, pyopencl=None):
     attempt()
 import pyopencl
+os.environ.pop("OCL_ICD_FILENAMES", None)
 os.environ["OCL_ICD_VENDORS"] = "/no/such/folder"
 os.environ["PYOPENCL_HOME"] = "/no/such/folder"
 attempt()
