@@ -10,6 +10,7 @@ Every call starts with its input on the device, and ends when its output is fini
 
 import argparse
 import copy
+import statistics
 import tempfile
 import time
 from contextlib import ExitStack
@@ -142,7 +143,7 @@ def speed(folder, seconds):
 
 
 def profiling(folder, seconds):
-    """Over whole periods of the sampling: a median of single calls would never see a timed one."""
+    """By the mean of whole periods of the sampling: a median would never see a timed inference."""
     ways = {"off": {"profiling": False}, "default": {}, "every": {"sample_every": 1}}
     ways["off again"] = ways["off"]
     for name, batch in CASES:
@@ -172,17 +173,25 @@ def layers(folder, seconds):
             print(f"{name} batch {batch}, µs: {shares}")
 
 
-def _means_in_turn(calls, seconds, turn=32):
-    """Turns are short, so that a change of clock speed falls on all alike."""
-    totals, count = dict.fromkeys(calls, 0.0), -SAMPLE_EVERY  # the first period only warms up
-    while count % SAMPLE_EVERY or sum(totals.values()) < seconds:
+def _means_in_turn(calls, seconds):
+    """A turn is long enough for the profiler's own thread to run in it, and is flushed before the
+    next, so that none pays for another's. Gives the median of each one's turns."""
+    means = {way: [] for way in calls}
+    for call in calls.values():
+        for _ in range(SAMPLE_EVERY // 2):  # past the denser sampling of the start
+            call()
+        call.session.runtime.profiling_service.flush()
+    deadline = time.perf_counter() + seconds
+    while len(means["default"]) < 3 or time.perf_counter() < deadline:
         for way, call in calls.items():
-            start = time.perf_counter()
-            for _ in range(turn):
+            start, count = time.perf_counter(), 0
+            period = SAMPLE_EVERY if way == "default" else 16
+            while count % period or time.perf_counter() - start < 0.6:
                 call()
-            totals[way] += (time.perf_counter() - start) * (count >= 0)
-        count += turn
-    return {way: total / count for way, total in totals.items()}
+                count += 1
+            means[way].append((time.perf_counter() - start) / count)
+            call.session.runtime.profiling_service.flush()
+    return {way: statistics.median(turns) for way, turns in means.items()}
 
 
 def _layers(ours):

@@ -172,9 +172,10 @@ class _NetworkTally:
             sums_ns = layer_ns.sum(axis=0)
             self._layers.add(tally.address, layer_ns)
         else:
+            layer_ns = layer_ns[layer_ns.max(axis=1) >= 0]  # under sampling, very few
             measured = layer_ns >= 0
             sums_ns = layer_ns.sum(axis=0, where=measured)
-            tally.unmeasured += len(layer_ns) - measured.sum(axis=0)
+            tally.unmeasured += len(duration_ns) - measured.sum(axis=0)
             address = np.broadcast_to(tally.address, layer_ns.shape)
             self._layers.add(address[measured], layer_ns[measured])
         tally.measured_ns += sums_ns

@@ -4,19 +4,23 @@ Nothing here takes a lock. Writers use only steps that the interpreter never spl
 `+=` on an attribute), so an inference cannot wait for the pump, and a fork can strand nothing.
 """
 
+import bisect
 import itertools
 import logging
+import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from ..model import NOT_MEASURED, Column, Inferences, Plan
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_sequence = struct.Struct("=q").unpack_from
+"""A record's first word, as a key to sort by."""
 
 SEQUENCE, THREAD, WAIT, CPU, OUTCOME, TRACE_FLAGS, TRACE_ID, SPAN_ID, STAMPS = (*range(7), 8, 9)
 """Where each field starts in a record. The stamps, one more than the plan has rows, come last."""
@@ -109,20 +113,18 @@ class Ring:
     def _columns(
         self, plan: Plan, records: list[bytes], unresolved: list[tuple[bytes, Resolver]]
     ) -> Inferences:
-        joined = b"".join(records + [record for record, _ in unresolved])
-        table = np.frombuffer(joined, np.int64).reshape(len(records) + len(unresolved), -1)
-        starts = table[:, STAMPS:-1]
-        durations = table[:, STAMPS + 1 :] - starts
+        if unresolved:  # sorted as records, since sorting the matrices would copy them
+            records = sorted(records + [record for record, _ in unresolved], key=_sequence)
+        table = np.frombuffer(b"".join(records), np.int64).reshape(len(records), -1)
         errors = {}
-        if table[:, OUTCOME].any():
-            starts = starts.copy()
-            unmeasured = _unmeasured_rows(table)
-            starts[unmeasured] = durations[unmeasured] = NOT_MEASURED
-            for index, (_, resolve) in enumerate(unresolved, len(records)):
+        if not table[:, OUTCOME].any():
+            starts = table[:, STAMPS:-1]
+            durations = table[:, STAMPS + 1 :] - starts
+        else:
+            starts, durations = _partly_measured(table)
+            for record, resolve in unresolved:
+                index = bisect.bisect_left(records, _sequence(record), key=_sequence)
                 _fill_in(resolve, starts[index], durations[index])
-            if records and unresolved:
-                order = np.argsort(table[:, SEQUENCE])
-                table, starts, durations = table[order], starts[order], durations[order]
             names = {outcome: name for name, outcome in self.outcomes.copy().items()}
             failed = np.flatnonzero(table[:, OUTCOME] >= FIRST_ERROR).tolist()
             errors = {index: names[table[index, OUTCOME]] for index in failed}
@@ -152,13 +154,19 @@ def _take(items: list[T]) -> list[T]:
     return taken
 
 
-def _unmeasured_rows(table: Column) -> NDArray[np.bool_]:
-    """Past a failure the stamps are an earlier run's, and the last is the failure's own time."""
-    outcomes, stamps = table[:, OUTCOME, None], table[:, STAMPS:]
-    unfinished = np.logical_or.accumulate(stamps[:, 1:] < stamps[:, :-1], axis=1)
-    unfinished[:, -1:] = True
-    unmeasured: NDArray[np.bool_] = (outcomes == UNTIMED) | ((outcomes >= FIRST_ERROR) & unfinished)
-    return unmeasured
+def _partly_measured(table: Column) -> tuple[Column, Column]:
+    """Starts and durations. Under sampling nearly every inference is untimed, and is not read."""
+    shape = 2, len(table), table.shape[1] - STAMPS - 1
+    starts, durations = np.full(shape, NOT_MEASURED, np.int64)
+    if len(stamped := np.flatnonzero(table[:, OUTCOME] != UNTIMED)):
+        stamps = table[stamped, STAMPS:]
+        # Past a failure the stamps are an earlier run's, and the last is the failure's own time.
+        unfinished = np.logical_or.accumulate(stamps[:, 1:] < stamps[:, :-1], axis=1)
+        unfinished[:, -1:] = True
+        unfinished &= table[stamped, OUTCOME, None] >= FIRST_ERROR
+        starts[stamped] = np.where(unfinished, NOT_MEASURED, stamps[:, :-1])
+        durations[stamped] = np.where(unfinished, NOT_MEASURED, np.diff(stamps))
+    return starts, durations
 
 
 def _fill_in(resolve: Resolver, starts: Column, durations: Column) -> None:

@@ -20,8 +20,8 @@ from .runner import ClRunner, Port, Schedule
 from .tiles import SMALLEST, Config
 from .views import Block, View
 
-SAMPLE_EVERY = 256
-"""On a GPU, events can more than double an inference's time. This keeps their cost below 1%."""
+SAMPLE_EVERY = 512
+"""On a GPU, events can more than double an inference's time. This keeps their cost near 0.3%."""
 
 
 class ClWorkloadFactory(WorkloadFactory):
