@@ -57,9 +57,20 @@ class Scene:
 
     def slowed(self, extra):
         """Run with `layer` taking `extra(inference)` times its own time longer."""
-        calls = iter(range(self.count))
-        with self.session(tampering(self.layer, lambda: extra(next(calls)))) as infer:
+        scale, calls = self.row_over_kernel(), iter(range(self.count))
+        backend = tampering(self.layer, lambda seconds: seconds * scale * extra(next(calls)))
+        with self.session(backend) as infer:
             self.repeat(infer, self.count)
+
+    def row_over_kernel(self):
+        """The tampered row holds its way through Python too, which must be slowed with it."""
+        kernel_s = []
+        backends = [tampering(self.layer, lambda s: kernel_s.append(s) or 0), "CpuAcc", "CpuRef"]
+        with InferenceSession(self.graph, backends=backends, threads=1) as session:
+            feeds = feeds_for(session.get_inputs(), [], [])
+            self.repeat(lambda: session.run(None, feeds), max(self.count // 10, 20))
+            (row,) = (x for x in session.profiler.statistics().layers if x.name == self.layer)
+        return row.p50_ns / 1e9 / np.median(kernel_s)
 
     def explain(self, *options):
         command = [sys.executable, "-m", "layertap", "explain", self.capture, "--json", *options]
@@ -70,7 +81,7 @@ class Scene:
 
 
 def tampering(name, extra):
-    """A backend that runs one layer on CpuAcc's kernel, then keeps the core busy for a while."""
+    """A backend that runs one layer on CpuAcc's kernel, then spins for `extra(its seconds)`."""
 
     class Factory(LayerwiseFactory):
         def __init__(self, inner):
@@ -85,7 +96,8 @@ def tampering(name, extra):
             def run(*inputs):
                 start = time.perf_counter()
                 outputs = runner.run([inputs[slot] for slot in slots], None, False)
-                until = start + (time.perf_counter() - start) * (1 + extra())
+                done = time.perf_counter()
+                until = done + extra(done - start)
                 while time.perf_counter() < until:
                     pass
                 return tuple(outputs)

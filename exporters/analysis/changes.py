@@ -23,7 +23,7 @@ _MIN_WINDOWS = 3
 _MIN_SAMPLES = 2
 """In a window."""
 MIN_SERIES = 2 * _MIN_WINDOWS * _MIN_SAMPLES
-_RAMP_GAIN = 0.6
+_RAMP_GAIN = 0.8
 """A ramp or a spell must leave no more than this share of the error that a plain step leaves."""
 _BRIEF = 0.2
 """A side with less than this share of the windows may be a mere spell of noise."""
@@ -159,7 +159,7 @@ def _best_shape(levels: Floats) -> tuple[int, int, int]:
     step = int(shapes[np.argmin(np.where(is_step, errors, np.inf)), 0])
     jump = smooth[step + 1] - smooth[step - 2]
     rise = np.median(smooth[full - 1 :]) - np.median(smooth[: start + 1])
-    if full - start > 2 * _MIN_WINDOWS and jump > 0.6 * rise:
+    if full > start and jump > 0.6 * rise:
         return step, step, end
     return start, full, end
 
