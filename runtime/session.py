@@ -1,13 +1,14 @@
 """The short way in: one model, with onnxruntime's call shape."""
 
 import itertools
+import logging
 import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from ..errors import ConfigurationError, NetworkError
+from ..errors import NetworkError
 from ..pipe import ProfilingOptions
 from .device_spec import BackendChoice
 from .graph import Graph, TensorInfo
@@ -20,6 +21,8 @@ from .working_memory import WorkingMemHandle
 
 _DROPPED_WAIT_S = 1.0
 """How long dropping a session may hold up a thread. The rest of its closing goes on behind."""
+
+log = logging.getLogger(__name__)
 
 _PROVIDERS = {
     **dict.fromkeys(("CPU", "Dnnl", "OpenVINO", "Xnnpack", "ACL", "ArmNN"), ("CpuAcc", "CpuRef")),
@@ -131,8 +134,8 @@ def _backends_for(providers: Sequence[str | tuple[str, Any]]) -> list[str]:
     backends: list[str] = []
     for provider in [providers] if isinstance(providers, str) else providers:
         name = provider if isinstance(provider, str) else provider[0]
-        found = _PROVIDERS.get(name.removesuffix("ExecutionProvider"))
-        if found is None:
-            raise ConfigurationError(f"no backend stands for the provider {name!r}; use backends=")
+        found = _PROVIDERS.get(name.removesuffix("ExecutionProvider"), ())
+        if not found:
+            log.warning("no backend stands for the provider %r, so it is passed over", name)
         backends += found
     return [*backends, *_PROVIDERS["CPU"]]

@@ -64,7 +64,7 @@ class Signature:
         """The inputs as backends want them, and their shapes."""
         values = []
         for position, info in enumerate(self.inputs):
-            if position not in given and info.type != "optional_type":
+            if position not in given and not info.type.startswith("optional"):
                 raise InputError(f"input {info.name!r} is missing")
             value: Any = given.get(position)
             if self.owner(value) is not None:

@@ -1,5 +1,6 @@
 """Stages for backends that run one layer at a time, as a Python call."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -117,7 +118,8 @@ def _run_step(step: _Step, values: dict[str, Any]) -> None:
 def _hand_over(name: str, value: Any, into: Any) -> Any:
     """A copy for the caller to own: a result may be a view of an input, a weight or another."""
     if into is None:
-        return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value
+        is_tensor = isinstance(value, np.ndarray | np.generic)
+        return np.array(value, order="C") if is_tensor else copy.deepcopy(value)
     if (into.shape, into.dtype) != (value.shape, value.dtype):
         raise InputError(
             f"output {name!r} is {value.dtype} {value.shape}, "

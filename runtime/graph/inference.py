@@ -89,7 +89,18 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
     for result in found.values():
         if any(size.dim_value < 0 for size in result.tensor_type.shape.dim):
             raise ValueError("an output would have a negative size")
-    return {n: onnx_form.tensor_of(found[n]) if n in found else UNKNOWN for n in layer.writes}
+    outputs = {n: onnx_form.tensor_of(found[n]) if n in found else UNKNOWN for n in layer.writes}
+    if layer.attributes.get("ceil_mode") or (
+        layer.op == "ConvTranspose" and "auto_pad" in layer.attributes
+    ):
+        return {name: _without_spatial_sizes(tensor) for name, tensor in outputs.items()}
+    return outputs
+
+
+def _without_spatial_sizes(tensor: Tensor) -> Tensor:
+    """Where `onnx` and `Window` can disagree, no size may be folded in before a plan settles it."""
+    shape = tensor.shape and (*tensor.shape[:2], *[None] * (len(tensor.shape) - 2))
+    return Tensor(shape, tensor.dtype)
 
 
 def _decided(layer: Layer, tensors: Tensors) -> Layer:
@@ -97,16 +108,23 @@ def _decided(layer: Layer, tensors: Tensors) -> Layer:
 
     PyTorch exports `squeeze` so when a size is symbolic.
     """
-    condition = tensors[layer.inputs[0]].value if layer.op == "If" and layer.input(0) else None
-    if condition is None or layer.domain:
+    if layer.op != "If" or layer.domain:
         return layer
-    branch = onnx.GraphProto()
-    branch.CopyFrom(layer.attributes["then_branch" if condition.item() else "else_branch"])
-    del branch.value_info[:]
-    for output in branch.output:
+    condition = tensors[layer.input(0)].value
+    names = ["then_branch", "else_branch"]
+    chosen = names if condition is None else [names[not condition.item()]] * 2
+    pairs = zip(names, chosen, strict=True)
+    return layer.clone(attributes={a: _without_claims(layer.attributes[b]) for a, b in pairs})
+
+
+def _without_claims(graph: onnx.GraphProto) -> onnx.GraphProto:
+    bare = onnx.GraphProto()
+    bare.CopyFrom(graph)
+    del bare.value_info[:]
+    for output in bare.output:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
-    return layer.clone(attributes={"then_branch": branch, "else_branch": branch})
+    return bare
 
 
 def _check_form(layer: Layer) -> None:

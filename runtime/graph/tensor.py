@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import TensorProto
 
 Dim = int | str | None
 """A size, the name of a size that the caller chooses, or an unknown one."""
@@ -40,9 +41,26 @@ class TensorInfo:
     def type(self) -> str:
         """The type as onnxruntime spells it, such as `tensor(float)`."""
         if self.dtype is None:
-            return str(self.onnx_type.WhichOneof("value")) if self.onnx_type else "unknown"
+            return _spelt(self.onnx_type) if self.onnx_type else "unknown"
         spellings = {"float32": "float", "float64": "double", "object": "string"}
         return f"tensor({spellings.get(self.dtype.name, self.dtype.name)})"
+
+
+def _spelt(described: Any) -> str:
+    def element(number: int) -> str:
+        return str(TensorProto.DataType.Name(number)).lower()
+
+    match described.WhichOneof("value"):
+        case "tensor_type":
+            return f"tensor({element(described.tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"seq({_spelt(described.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_spelt(described.optional_type.elem_type)})"
+        case "map_type":
+            entry = described.map_type
+            return f"map({element(entry.key_type)},{_spelt(entry.value_type)})"
+    return "unknown"
 
 
 @dataclass(frozen=True, slots=True, eq=False)

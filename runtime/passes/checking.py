@@ -6,11 +6,11 @@ from ...errors import ModelError
 from ..graph import Graph, Layer, Tensor
 from ..graph.graph import reserve
 from ..graph.inference import check_size, infer
+from ..graph.opsets import lift
 from ..limits import MAX_LAYERS
 from .editor import Editor, is_op
 from .folding import can_fold, fold
 from .functions import expand_function
-from .opsets import lift
 from .quantised import spell_out
 from .symbolic import SymbolicSizes
 

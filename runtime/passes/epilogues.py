@@ -26,7 +26,7 @@ def fuse_products(editor: Editor) -> None:
             continue
         (weights, bias), group = operands, [product]
         add = editor.sole_reader(product.outputs[0])
-        if not bias and add and is_op(add, "Add"):
+        if not bias and add and is_op(add, "Add") and _keeps_rank(add, product, editor):
             bias = _bias(other_operand(add, product.outputs[0]), weights, editor)
             group += [add] if bias else []
         group, residual, attributes = epilogue(group, editor)
@@ -45,6 +45,11 @@ def share_projections(editor: Editor) -> None:
             inputs = (x, *(name for product in group for name in product.inputs[1:3]))
             outputs = [product.outputs[0] for product in group]
             editor.fuse(group, "FusedProjections", inputs, outputs, main=group[0], early=True)
+
+
+def _keeps_rank(add: Layer, product: Layer, editor: Editor) -> bool:
+    term = editor.tensors[other_operand(add, product.outputs[0])]
+    return (term.rank or 0) <= (editor.tensors[product.outputs[0]].rank or 1)
 
 
 def _weights_and_bias(product: Layer, editor: Editor) -> tuple[str, str] | None:

@@ -5,7 +5,7 @@ A run is contiguous in an order in which the network can run, so merging it neve
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ...errors import BackendError, LayertapError, one_line
 from ..backends import Backend
@@ -41,12 +41,28 @@ def runs_of(placements: Sequence[Placement]) -> list[list[Placement]]:
     return runs
 
 
+def _accepted(run: list[Placement], tensors: Tensors) -> Iterator[list[Placement]]:
+    """Cut a compiling backend's run at any shape arithmetic that the backend declines."""
+    backend = run[0].backend
+    if backend is None or not backend.compiles_subgraphs:
+        yield run
+        return
+    part: list[Placement] = []
+    for placement in run:
+        if placement.backend or (part and backend.decline(placement.layer, tensors) is None):
+            part.append(placement)
+        else:
+            yield from filter(None, (part, [placement]))
+            part = []
+    yield from filter(None, [part])
+
+
 def partition(graph: Graph, placements: Sequence[Placement], tensors: Tensors) -> list[Placement]:
     """The placements in their new order, with each compiling backend's runs replaced."""
     reads = Counter(name for x in placements for name in x.layer.reads)
     reads.update(info.name for info in graph.outputs)
     result = []
-    for run in runs_of(placements):
+    for run in (part for whole in runs_of(placements) for part in _accepted(whole, tensors)):
         backend = run[0].backend
         if backend is None or not backend.compiles_subgraphs:
             result += run

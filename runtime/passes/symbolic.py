@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ..backends.cpu_ref import reference_workload
 from ..graph import Dim, Layer, Tensor
 
+_NESTING = ("If", "Loop", "Scan")
 _MOVERS = ("Cast", "Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
 
@@ -44,8 +45,10 @@ class SymbolicSizes:
             self._tensors[layer.outputs[0]] = Tensor(value.shape, np.dtype(np.int64))
         elif layer.op == "Reshape":
             self._reshape(layer)
+        # A symbol from a subgraph or a sequence's type is the model's own claim.
+        claimed = layer.op in _NESTING or any(self._tensors[n].dtype is None for n in layer.reads)
         for name in layer.writes:
-            self.name_unknown_sizes(name, forget=layer.op in ("If", "Loop", "Scan"))
+            self.name_unknown_sizes(name, forget=claimed)
         if value is None or any(isinstance(size, str) for size in value.flat):
             return None
         return value.astype(np.int64)

@@ -74,6 +74,13 @@ def test_layers_after_an_if_on_shapes_stay_on_the_fast_backend(width):
     )
 
 
+def test_a_size_that_onnx_infers_otherwise_is_not_folded_in():
+    text = """g (float[n,1,5,5] x) => (int64[] y) {
+        p = MaxPool <kernel_shape = [2,2], strides = [2,2], pads = [1,1,1,1], ceil_mode = 1> (x)
+        s = Shape (p)  y = Gather (s, last) }"""
+    assert rows_when_checked(parsed(text, last=[3]), {"x": floats(2, 1, 5, 5)}, BOTH)
+
+
 def test_an_empty_batch(runtime, load):
     assert runtime.enqueue_workload(load(), {"x": floats(0, 3, 8, 8)})["y"].shape == (0, 5)
 

@@ -27,7 +27,7 @@ def test_a_program_for_onnxruntime_runs_unchanged(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     ours, theirs = (
-        kind(path, options, providers=["CPUExecutionProvider"])
+        kind(path, options, providers=onnxruntime.get_available_providers())
         for kind in (InferenceSession, onnxruntime.InferenceSession)
     )
     for names in (None, [], ["b"], ["b", "a"]):
@@ -45,7 +45,6 @@ def test_a_program_for_onnxruntime_runs_unchanged(path):
     [
         ({"backends": ["CpuFast"]}, BackendError, "no backend 'CpuFast'; try CpuAcc"),
         ({"backends": []}, ConfigurationError, "empty"),
-        ({"providers": ["QNNExecutionProvider"]}, ConfigurationError, "QNN"),
         ({"threads": 0}, ConfigurationError, "threads"),
         ({"backend_options": {"cpuref": {"fast": 1}}}, ConfigurationError, "no option 'fast'"),
     ],

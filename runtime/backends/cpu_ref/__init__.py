@@ -1,4 +1,4 @@
-"""CpuRef: any ONNX operator, on numpy. It is the reference, and the last resort."""
+"""CpuRef: nearly any ONNX operator, on numpy. It is the reference, and the last resort."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +8,26 @@ import numpy as np
 from ...graph import FUSED_DOMAIN, Layer, Tensors
 from ..interface import Backend, WorkloadFactory
 from ..layerwise import LayerwiseFactory, Workload
-from . import arithmetic, long_tail, movement, quantised, windows
+from . import (
+    arithmetic,
+    containers,
+    control_flow,
+    long_tail,
+    movement,
+    quantised,
+    recurrent,
+    windows,
+)
 
 KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     **arithmetic.KERNELS,
+    **containers.KERNELS,
     **movement.KERNELS,
+    **recurrent.KERNELS,
     **quantised.KERNELS,
     **windows.KERNELS,
 }
-"""Operators that are common, or slow in `onnx.reference`. None leaves a case to that."""
+"""Operators that are common, or slow or wrong in `onnx.reference`. None leaves a case to that."""
 
 
 class CpuRef(Backend):
@@ -34,6 +45,9 @@ class CpuRef(Backend):
             return None
         if layer.parts:
             return next(filter(None, (self.decline(part, tensors) for part in layer.parts)), None)
+        for inner in (x for graph in control_flow.subgraphs(layer) for x in graph.layers):
+            if reason := self.decline(inner, tensors):
+                return f"{inner.op}, in its subgraph: {reason}"
         return long_tail.lacks(layer)
 
     def create_workload_factory(self, network_id: int) -> WorkloadFactory:
@@ -47,11 +61,15 @@ class _Factory(LayerwiseFactory):
 
 def reference_workload(layer: Layer, tensors: Tensors) -> Workload:
     """The layer on numpy. A fused layer runs as its parts."""
+    if graphs := control_flow.subgraphs(layer):
+        return control_flow.workload(layer, graphs, reference_workload)
     return _own_kernel(layer) or (_in_parts if layer.parts else long_tail.workload)(layer, tensors)
 
 
 def _own_kernel(layer: Layer) -> Workload | None:
-    prepare = KERNELS.get(layer.op) if layer.domain in ("", FUSED_DOMAIN) else None
+    prepare = KERNELS.get(
+        layer.op if layer.domain in ("", FUSED_DOMAIN) else f"{layer.domain}.{layer.op}"
+    )
     return prepare(layer) if prepare else None
 
 

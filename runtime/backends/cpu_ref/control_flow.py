@@ -1,84 +1,164 @@
-"""Loop and Scan for `onnx.reference`.
+"""If, Loop and Scan. A subgraph runs on the same kernels as the layers outside it."""
 
-Its own Loop runs no iteration when the condition is left out and stacks results along the wrong
-axis, and its Scan knows only the default axes and directions.
-"""
-
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx.reference.op_run import OpRun
+from onnx import helper
 
-from ...graph.onnx_form import tensor_of
+from ...graph import Graph, Layer, Tensor, Tensors, onnx_form
+from ...graph.opsets import lift
+from ...importers.onnx_model import import_onnx
+from ..layerwise import Workload
+
+Prepare = Callable[[Layer, Tensors], Workload]
 
 
-class _Iterating(OpRun):
-    body: Any
+def _subgraph(layer: Layer, attribute: str) -> Graph:
+    """One of the layer's subgraphs, as written."""
+    model = helper.make_model(
+        layer.attributes[attribute], opset_imports=onnx_form.opsets_of([layer])
+    )
+    return import_onnx(model, layer.name, None)
 
-    def need_context(self) -> bool:
-        return True
 
-    def _step(self, context: dict[str, Any] | None, *values: Any) -> list[Any]:
-        feeds = (context or {}) | dict(zip(self.body.input_names, values, strict=True))
-        return list(self.body.run(None, feeds))
+class _Body:
+    """Each layer is prepared when it is first reached, since only then are its types known."""
 
-    def _stacked(self, items: list[Any], position: int, axis: int = 0) -> Any:
+    def __init__(self, graph: Graph, prepare: Prepare) -> None:
+        self.graph, self._prepare = graph, prepare
+        self._lifted: dict[Layer, tuple[list[Layer], dict[str, Any]]] = {}
+        self._workloads: dict[Layer, Workload] = {}
+
+    def run(self, outer: Mapping[str, Any], *inputs: Any) -> list[Any]:
+        names = (info.name for info in self.graph.inputs)
+        values = {
+            "": None,
+            **outer,
+            **self.graph.constants,
+            **dict(zip(names, inputs, strict=True)),
+        }
+        for written in self.graph.layers:
+            layers, constants = self._lifted.get(written) or self._lift(written, values)
+            values |= constants
+            for layer in layers:
+                if layer not in self._workloads:
+                    self._workloads[layer] = self._prepare(layer, _described(layer, values))
+                result = self._workloads[layer](
+                    *[values[n] for n in (*layer.inputs, *layer.captures)]
+                )
+                results = result if isinstance(result, tuple) else (result,)
+                for name, value in zip(layer.outputs, results, strict=False):
+                    values[name or "unused"] = (
+                        np.asarray(value) if isinstance(value, np.generic) else value
+                    )
+        return [values[info.name] for info in self.graph.outputs]
+
+    def _lift(self, layer: Layer, values: Mapping[str, Any]) -> tuple[list[Layer], dict[str, Any]]:
+        tensors = _described(layer, values)
+        layers = lift(layer, self.graph, tensors)
+        made = {name: x.value for name, x in tensors.items() if name not in layer.reads}
+        return self._lifted.setdefault(layer, (layers, made))
+
+    def stacked(self, items: list[Any], position: int, axis: int = 0) -> Any:
         """With no iteration, the body's declaration is all that tells the type and the rank."""
         if items:
             return np.stack(items, axis)
-        declared = tensor_of(self.body.output_types[position])
+        declared = self.graph.outputs[position]
         sizes = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
         return np.moveaxis(np.empty((0, *sizes), declared.dtype or np.float32), 0, axis)
 
 
-class Loop(_Iterating):
-    def _run(self, limit: Any, condition: Any = None, *state: Any, **options: Any) -> Any:
-        carried, going = list(state), np.array(True) if condition is None else condition
-        first = 1 + len(carried)
-        scanned: list[list[Any]] = [[] for _ in self.body.output_names[first:]]
-        count = 0
-        while (condition is None or going) and (limit is None or count < limit):
-            results = self._step(options.get("context"), np.array(count, np.int64), going, *carried)
-            going, carried, count = results[0], results[1:first], count + 1
-            for items, item in zip(scanned, results[first:], strict=True):
-                items.append(item)
-        return (*carried, *(self._stacked(x, i) for i, x in enumerate(scanned, first)))
+def _described(layer: Layer, values: Mapping[str, Any]) -> dict[str, Tensor]:
+    read = {name: values[name] for name in layer.reads}
+    return {
+        n: Tensor(getattr(x, "shape", None), getattr(x, "dtype", None)) for n, x in read.items()
+    }
 
 
-class Scan(_Iterating):
-    def _run(self, *inputs: Any, **options: Any) -> Any:
-        if self.run_params["opsets"][""] > 8:
-            return self._scan(inputs, options)
-        # Opset 8 has a batch axis on everything, after a first input that gives sequence lengths.
-        if inputs[0] is not None:
-            raise NotImplementedError("Scan of opset 8 with sequence_lens is not supported")
-        options |= {"scan_input_directions": options.get("directions")}
-        each = [self._scan(item, options) for item in zip(*inputs[1:], strict=True)]
-        return tuple(np.stack(results) for results in zip(*each, strict=True))
+def _if(
+    layer: Layer, bodies: Sequence[_Body], outer: Mapping[str, Any], condition: Any
+) -> list[Any]:
+    return bodies[not condition.item()].run(outer)
 
-    def _scan(self, inputs: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
-        def setting(name: str, index: int) -> int:
-            return 0 if options.get(name) is None else int(options[name][index])
 
-        held = len(inputs) - options["num_scan_inputs"]
-        carried = [np.asarray(value) for value in inputs[:held]]
-        sequences = [
-            np.moveaxis(x, setting("scan_input_axes", i), 0)[
-                :: 1 - 2 * setting("scan_input_directions", i)
-            ]
-            for i, x in enumerate(inputs[held:])
-        ]
-        scanned: list[list[Any]] = [[] for _ in self.body.output_names[held:]]
-        for items in zip(*sequences, strict=True):
-            results = self._step(options.get("context"), *carried, *map(np.asarray, items))
-            carried = results[:held]
-            for collected, item in zip(scanned, results[held:], strict=True):
-                collected.append(item)
-        ordered = (
-            x[:: 1 - 2 * setting("scan_output_directions", i)] for i, x in enumerate(scanned)
-        )
-        stacked = (
-            self._stacked(x, held + i, setting("scan_output_axes", i))
-            for i, x in enumerate(ordered)
-        )
-        return (*carried, *stacked)
+def _loop(
+    layer: Layer, bodies: Sequence[_Body], outer: Mapping[str, Any], *inputs: Any
+) -> list[Any]:
+    """As in onnxruntime, the body can end the loop even if no condition was given to begin with."""
+    (body,), (limit, going, *carried) = bodies, inputs if len(inputs) > 1 else (*inputs, None)
+    going, first, count = np.array(True) if going is None else going, 1 + len(carried), 0
+    scanned: list[list[Any]] = [[] for _ in body.graph.outputs[first:]]
+    while going.item() and (limit is None or count < limit.item()):
+        results = body.run(outer, np.array(count, np.int64), going, *carried)
+        going, carried, count = results[0], results[1:first], count + 1
+        for items, item in zip(scanned, results[first:], strict=True):
+            items.append(item)
+    return [*carried, *(body.stacked(items, i) for i, items in enumerate(scanned, first))]
+
+
+def _scan(
+    layer: Layer, bodies: Sequence[_Body], outer: Mapping[str, Any], *inputs: Any
+) -> list[Any]:
+    if layer.version > 8:
+        return _scan_once(layer.attributes, bodies[0], outer, inputs)
+    # Opset 8 has a batch axis on everything, after a first input that gives sequence lengths.
+    if inputs[0] is not None:
+        raise ValueError("Scan of opset 8 with sequence_lens is not supported")
+    options = {**layer.attributes, "scan_input_directions": layer.attributes.get("directions")}
+    each = [_scan_once(options, bodies[0], outer, item) for item in zip(*inputs[1:], strict=True)]
+    return [np.stack(results) for results in zip(*each, strict=True)]
+
+
+def _scan_once(
+    options: Mapping[str, Any], body: _Body, outer: Mapping[str, Any], inputs: Sequence[Any]
+) -> list[Any]:
+    def axis(side: str, index: int) -> int:
+        return int(listed[index]) if (listed := options.get(f"scan_{side}_axes")) else 0
+
+    def ordered(items: Any, side: str, index: int) -> Any:
+        backwards = (listed := options.get(f"scan_{side}_directions")) and listed[index]
+        return items[::-1] if backwards else items
+
+    held = len(inputs) - options["num_scan_inputs"]
+    carried = [np.asarray(value) for value in inputs[:held]]
+    sequences = [
+        ordered(np.moveaxis(x, axis("input", i), 0), "input", i)
+        for i, x in enumerate(inputs[held:])
+    ]
+    scanned: list[list[Any]] = [[] for _ in body.graph.outputs[held:]]
+    for items in zip(*sequences, strict=True):
+        results = body.run(outer, *carried, *map(np.asarray, items))
+        carried = results[:held]
+        for collected, item in zip(scanned, results[held:], strict=True):
+            collected.append(item)
+    stacks = (
+        body.stacked(ordered(x, "output", i), held + i, axis("output", i))
+        for i, x in enumerate(scanned)
+    )
+    return [*carried, *stacks]
+
+
+_OPERATORS: dict[str, tuple[Callable[..., list[Any]], tuple[str, ...]]] = {
+    "If": (_if, ("then_branch", "else_branch")),
+    "Loop": (_loop, ("body",)),
+    "Scan": (_scan, ("body",)),
+}
+
+
+def subgraphs(layer: Layer) -> list[Graph]:
+    """Those of an If, Loop or Scan; none for any other layer."""
+    names = _OPERATORS[layer.op][1] if layer.op in _OPERATORS and not layer.domain else ()
+    return [_subgraph(layer, name) for name in names]
+
+
+def workload(layer: Layer, graphs: Sequence[Graph], prepare: Prepare) -> Workload:
+    """`prepare` makes the workloads of the layers inside."""
+    operator = partial(_OPERATORS[layer.op][0], layer, [_Body(x, prepare) for x in graphs])
+
+    def run(*values: Any) -> tuple[Any, ...]:
+        inputs, captured = values[: len(layer.inputs)], values[len(layer.inputs) :]
+        return tuple(operator(dict(zip(layer.captures, captured, strict=True)), *inputs))
+
+    return run

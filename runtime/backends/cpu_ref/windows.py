@@ -65,14 +65,28 @@ def _transposed(layer: Layer) -> Workload:
     return run
 
 
-def _max_pool(layer: Layer) -> Workload | None:
+def _max_pool(layer: Layer) -> Workload:
     def run(x: Array) -> Array:
         lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
         return reduce(
             np.maximum, (v for _, v in tap_views(x, Window.of(layer, x.shape[2:]), lowest))
         )
 
-    return run if len(layer.writes) == 1 else None
+    def with_indices(x: Array) -> tuple[Array, Array]:
+        window, largest, spatial = Window.of(layer, x.shape[2:]), run(x), x.shape[2:]
+        order: Any = "F" if layer.attributes.get("storage_order") else "C"
+        planes = np.arange(len(x) * x.shape[1]).reshape(*x.shape[:2], *[1] * len(spatial))
+        places = planes * math.prod(spatial) + np.arange(math.prod(spatial)).reshape(
+            spatial, order=order
+        )
+        found = np.full(largest.shape, -1)
+        for (_, view), (_, at) in zip(
+            tap_views(x, window, 0), tap_views(places, window, -1), strict=True
+        ):
+            found = np.where((found < 0) & (view == largest), at, found)
+        return largest, found
+
+    return run if len(layer.writes) == 1 else with_indices
 
 
 def _average_pool(layer: Layer) -> Workload:

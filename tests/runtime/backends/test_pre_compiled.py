@@ -68,6 +68,21 @@ def test_shape_arithmetic_does_not_cut_a_subgraph():
     assert [row.op for row in rows] == ["PreCompiled", "Neg", "PreCompiled"]
 
 
+def test_a_backend_is_never_given_shape_arithmetic_that_it_declines():
+    class Compiling(Spy):
+        compiles_subgraphs = True
+
+        def compile_subgraph(self, subgraph):
+            return [layer.op for layer in subgraph.layers]
+
+    graph = load_model(
+        model_of("a = Neg (x)  s = Shape (a)  k = ConstantOfShape (s)  y = Neg (k)  ")
+    )
+    graph.add_output("a")
+    compiled = [x.pre_compiled_object for x in optimize(graph, [Compiling]).assignment]
+    assert compiled == [["Neg"]]
+
+
 def test_old_control_flow_among_lifted_layers():
     body = """a = Softmax (x)  s = ReduceSum <keepdims = 0> (a)  c = Greater (s, zero)
         b = If (c) <then_branch = p () => (float[?,?] t) { t = ReduceSum <axes = [1]> (a) },

@@ -77,7 +77,7 @@ def test_layer_norm(body):
 def test_layer_norm_over_channels():
     body = layer_norm(1) + " w = Mul (n, scale)  y = Add (w, scale)"
     ops = [row.op for row in rows_when_checked(model_of(body, 11, scale=floats(5, 1)), X)]
-    assert ops == ["Transpose", "LayerNormalization", "Transpose"]
+    assert ops == ["LayerNormalization"]
 
 
 HEADS = """

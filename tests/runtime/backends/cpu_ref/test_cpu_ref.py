@@ -76,3 +76,71 @@ def test_a_bad_index_names_its_layer_and_the_next_run_works():
             session.run(None, {"i": np.array([0, 7])})
         np.testing.assert_array_equal(session.run(None, {"i": [0, -1]})[0], floats(3)[[0, 2]])
         assert session.profiler.statistics().failures == 1
+
+
+def one_input(body, x, opset=17, output="float[] y", domains="", **constants):
+    text = f"g (float{list(x.shape)} x) => ({output}) {{ {body} }}"
+    return parsed(text, opset, domains, **constants), {"x": x}
+
+
+@pytest.mark.parametrize(
+    ("op", "gates", "options"),
+    [
+        ("RNN", 1, 'activations = ["Relu", "Tanh"]'),
+        ("GRU", 3, "linear_before_reset = 1"),
+        ("GRU", 3, "clip = 0.3"),
+        ("LSTM", 4, "clip = 0.3"),
+        ("LSTM", 4, 'activations = ["HardSigmoid", "Relu", "Relu", "Sigmoid", "Tanh", "Tanh"]'),
+    ],
+)
+def test_recurrent_layers_keep_to_lengths_clips_and_activations(op, gates, options):
+    body = f'y, h = {op} <hidden_size = 2, direction = "bidirectional", {options}> (x, w, r, b, n)'
+    weights = {
+        "w": floats(2, 2 * gates, 3),
+        "r": floats(2, 2 * gates, 2),
+        "b": floats(2, 4 * gates),
+    }
+    case = one_input(
+        body, floats(4, 2, 3), 17, "float[] y, float[] h", n=np.int32([4, 2]), **weights
+    )
+    assert rows_when_checked(*case, ["CpuAcc", "CpuRef"])
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [
+        (11, "Softmax <axis = 1> (x)"),
+        (11, "Unsqueeze <axes = [2, 0]> (x)"),
+        (13, "BatchNormalization (x, k, k, k, k)"),
+        (17, "MaxPool <kernel_shape = [2, 2], pads = [0, 0, 1, 1]> (x)"),
+    ],
+)
+def test_a_subgraph_keeps_the_meaning_of_its_opset(opset, node):
+    body = f"""s = ReduceSum <keepdims = 0> (x)  c = Equal (s, s)
+        y = If (c) <then_branch = a () => (float[] p) {{ p = {node} }},
+                    else_branch = b () => (float[] q) {{ q = Neg (x) }}>"""
+    assert rows_when_checked(*one_input(body, floats(1, 4, 5, 5), opset, k=floats(4) ** 2))
+
+
+def test_a_loop_appends_to_a_sequence():
+    body = """empty = SequenceEmpty ()
+        all = Loop (n, "", empty) <body = b (int64 i, bool go, seq(float[]) s)
+            => (bool more, seq(float[]) t) {
+            more = Identity (go)  f = Cast <to = 1> (i)  a = Add (x, f)
+            t = SequenceInsert (s, a, i) }>
+        y = ConcatFromSequence <axis = 0> (all)"""
+    assert rows_when_checked(*one_input(body, floats(2), n=3))
+
+
+def test_max_pool_s_indices():
+    body = "z, y = MaxPool <kernel_shape = [2, 3], pads = [1, 0, 0, 1]> (x)"
+    assert rows_when_checked(*one_input(body, floats(2, 2, 4, 5), output="int64[] y"))
+
+
+def test_a_classifier_of_scikit_learn_s_gives_maps():
+    body = """p = Softmax (x)  y = ai.onnx.ml.ZipMap <classlabels_strings = ["cat", "dog"]> (p)"""
+    x, output = np.zeros((1, 2), np.float32), "seq(map(string, float[])) y"
+    model, feeds = one_input(body, x, 17, output, ', "ai.onnx.ml": 1')
+    with InferenceSession(model) as session:
+        assert session.run(None, feeds) == [[{"cat": 0.5, "dog": 0.5}]]
+        assert session.get_outputs()[0].type == "seq(map(string,tensor(float)))"

@@ -7,6 +7,8 @@ from tests.support.networks import floats, parsed, rows_when_checked
 
 CONSTANTS = {
     "scales": np.float32([1, 1, 2, 1.5]),
+    "smaller": np.float32([1, 1, 0.6, 0.6]),
+    "two": floats(2),
     "nothing": np.float32([]),
     "sizes": [2, 4, 5, 3],
     "four": floats(4) ** 2,
@@ -41,6 +43,14 @@ CONSTANTS = {
             "s = ReduceSum <axes=[1]> (x) t = Squeeze <axes=[1]> (s) y = Unsqueeze <axes=[-1]> (t)",
         ),
         (11, "a, y = Split <axis = 1, split = [1, 3]> (x)"),
+        (10, "y = Resize (x, smaller)"),
+        (
+            11,
+            'y = Resize <coordinate_transformation_mode = "tf_half_pixel_for_nn", '
+            'nearest_mode = "floor"> (x, nothing, scales)',
+        ),
+        (11, "y = CumSum (x, first)"),
+        (18, "y = GroupNormalization <num_groups = 2> (x, two, two)"),
         (13, "a, y = Split <axis = 3> (x)"),
         (13, "y = ReduceMax <axes = [-1, 1]> (x)"),
         (16, 'y = GridSample <mode = "bicubic"> (x, grid)'),

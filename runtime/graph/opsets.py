@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from ..graph import Graph, Layer, Tensor
-from ..graph.shapes import REDUCTIONS
+from .graph import Graph
+from .layer import Layer
+from .shapes import REDUCTIONS
+from .tensor import Tensor
 
 
 class _Lift:
@@ -87,8 +89,17 @@ def _resize(x: _Lift) -> None:
         x.to_input("scales", 1, np.float32)
         x.op, x.inputs = "Resize", [x.inputs[0], "", *x.inputs[1:]]
         x.attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        if (scales := x.tensors[x.inputs[-1]].value) is not None and scales.max(initial=0) <= 1:
+            x.attributes["nearest_mode"] = "ceil"  # as onnxruntime shrinks at this opset
         if x.attributes.get("mode") == "bilinear":
             x.attributes["mode"] = "linear"
+    how = [x.attributes.get(name) for name in ("coordinate_transformation_mode", "nearest_mode")]
+    if (
+        how == ["tf_half_pixel_for_nn", "floor"]
+        and x.attributes.get("mode", "nearest") == "nearest"
+    ):
+        x.attributes["coordinate_transformation_mode"] = "half_pixel"
+        x.attributes["nearest_mode"] = "round_prefer_ceil"
     x.inputs[1:] = ["" if n and x.tensors[n].shape == (0,) else n for n in x.inputs[1:]]
 
 
@@ -125,6 +136,22 @@ def _gemm(x: _Lift) -> None:
     x.before, x.after = steps[: steps.index(main)], steps[steps.index(main) + 1 :]
 
 
+def _group_norm(x: _Lift) -> None:
+    """Scale and bias used to be for each group, and are now for each channel."""
+    (_, channels, *_), groups = (*(x.first.shape or ()), None, None), x.attributes.get("num_groups")
+    for slot, name in enumerate(x.inputs[1:], 1):
+        value = x.tensors[name].value if name else None
+        if value is not None and isinstance(channels, int) and value.shape == (groups,) and groups:
+            x.inputs[slot] = x.constant(str(slot), value.repeat(min(channels // groups, 1 << 20)))
+
+
+def _cumulative_sum(x: _Lift) -> None:
+    """Exporters give the axis as a list of one, too."""
+    axis = x.tensors[x.layer.reads[-1]].value
+    if axis is not None and axis.shape == (1,):
+        x.inputs[-1] = x.constant("axis", axis.reshape(()))
+
+
 def _scatter(x: _Lift) -> None:
     x.op = "ScatterElements"
 
@@ -158,10 +185,12 @@ _CHANGES: dict[str, tuple[int, Callable[[_Lift], None]]] = {
     "BatchNormalization": (9, _batch_norm),
     "CastLike": (_ALWAYS, _cast_like),
     "Clip": (11, _clip),
+    "CumSum": (_ALWAYS, _cumulative_sum),
     "DFT": (20, _dft),
     "Dropout": (12, lambda x: x.to_input("ratio", 1, np.float32)),
     "Gemm": (_ALWAYS, _gemm),
     "GridSample": (20, _grid_sample),
+    "GroupNormalization": (21, _group_norm),
     "Pad": (11, _pad),
     "Resize": (_ALWAYS, _resize),
     "RoiAlign": (16, _roi_align),
@@ -172,8 +201,8 @@ _CHANGES: dict[str, tuple[int, Callable[[_Lift], None]]] = {
     "Upsample": (11, _resize),
 }
 
-_KEPT = {"GroupNormalization", "If", "Loop", "Scan", "SequenceMap"}
-"""These keep their opset: their subgraphs are written in it, or their operands' meaning changed."""
+_KEPT = {"If", "Loop", "Scan", "SequenceMap"}
+"""These keep their opset: their subgraphs are written in it."""
 
 
 def lift(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[Layer]:
