@@ -14,20 +14,22 @@ from .stage import CpuStage
 from .weights import Weights
 
 MAX_THREADS = 1024
+_SWITCHES = ("winograd", "slice_batches")
 
 
 class CpuAcc(Backend):
-    """Its options are `winograd` (True), and `instruction_set` to force a row of the tile table."""
+    """Options: the switches `winograd` and `slice_batches`, both on, and `instruction_set`."""
 
     name = "CpuAcc"
     takes_fused_layers = True
-    option_names = frozenset({"instruction_set", "winograd"})
+    option_names = frozenset({"instruction_set", *_SWITCHES})
 
     def __init__(self, settings: BackendSettings | None = None) -> None:
         super().__init__(settings)
         options, threads = self.settings.options, self.settings.threads
-        if not isinstance(options.get("winograd", True), bool):
-            raise ConfigurationError("CpuAcc's option 'winograd' must be True or False")
+        for switch in _SWITCHES:
+            if not isinstance(options.get(switch, True), bool):
+                raise ConfigurationError(f"CpuAcc's option {switch!r} must be True or False")
         if options.get("instruction_set", "portable") not in list(INSTRUCTION_SETS):
             known = ", ".join(INSTRUCTION_SETS)
             raise ConfigurationError(f"CpuAcc's option 'instruction_set' must be one of {known}")
@@ -39,7 +41,8 @@ class CpuAcc(Backend):
     def tuning(self) -> Tuning:
         options = self.settings.options
         isa = INSTRUCTION_SETS.get(options.get("instruction_set", "")) or host_instruction_set()
-        return Tuning(isa, self.settings.threads or usable_cores(), options.get("winograd", True))
+        switches = {switch: options.get(switch, True) for switch in _SWITCHES}
+        return Tuning(isa, self.settings.threads or usable_cores(), **switches)
 
     def describe(self) -> str:
         threads = self.tuning.threads

@@ -18,10 +18,10 @@ from .jit.compiler import show_progress
 F = TypeVar("F", bound=Callable[..., Any])
 
 # A plan is these words. A patch is (word's address, slot of the caller's array, offset in it).
-STEPS, STEP_COUNT, PATCHES, PATCH_COUNT, STAMPS = range(0, 40, 8)
-POOL, SCRATCH, SCRATCH_BYTES, COUNTS_CYCLES = range(40, 72, 8)
-# A step. One with no kernel only stamps.
-KERNEL, ARGUMENTS, TASKS, CHUNKS, ENDS_ROW, STEP_BYTES = range(0, 48, 8)
+STEPS, STEP_COUNT, PATCHES, PATCH_COUNT, STAMPS, ROW_COUNT = range(0, 48, 8)
+POOL, SCRATCH, SCRATCH_BYTES, COUNTS_CYCLES = range(48, 80, 8)
+# A step. One with no kernel only stamps. The time up to its end goes to its row, unless -1.
+KERNEL, ARGUMENTS, TASKS, CHUNKS, ROW, STEP_BYTES = range(0, 48, 8)
 # A pool. What different threads write lies on different cache lines.
 LINE = 128
 THREADS, STOPPING, SLEEPERS, BELL = range(0, 32, 8)
@@ -201,14 +201,12 @@ def _share(pool: int, plan: int, step: int) -> int:
 
 
 @_inner
-def _cycles_to_ns(stamps: int, count: int, start_ns: int, start_cycles: int) -> None:
-    """Place each stamp between two readings of the clock, so that nothing needs calibrating."""
-    cycles = _cycles() - start_cycles
-    ns = _now_ns() - start_ns
-    rate, elapsed = ns / max(cycles, 1), 0
+def _lay_end_to_end(stamps: int, count: int, start_ns: int, ns_a_tick: float) -> None:
+    """Turn each row's ticks into the time at which it ends."""
+    ticks = 0
     for stamp in range(stamps, stamps + 8 * count, 8):
-        elapsed = min(max(elapsed, int((_get(stamp) - start_cycles) * rate)), ns)
-        _set(stamp, start_ns + elapsed)
+        ticks += _get(stamp)
+        _set(stamp, start_ns + int(ticks * ns_a_tick))
 
 
 @_entry
@@ -223,9 +221,11 @@ def run(plan: int, arrays: int, timed: int) -> int:
         array = _get(arrays + _TUPLE_ITEMS + 8 * _get(patch + 8))
         _set(_get(patch), _get(array + _ARRAY_DATA) + _get(patch + 16))
     pool, stamps, scratch = _get(plan + POOL), _get(plan + STAMPS), _get(plan + SCRATCH)
-    counts_cycles = timed & _get(plan + COUNTS_CYCLES)
-    start_ns = _now_ns() if counts_cycles else 0
-    start_cycles, stamped, outcome = _cycles(), 0, -1
+    counts_cycles, start_ns = _get(plan + COUNTS_CYCLES), _now_ns() if timed else 0
+    start = last = _cycles() if counts_cycles else start_ns
+    for row in range(timed * _get(plan + ROW_COUNT)):
+        _set(stamps + 8 * row, 0)
+    finished, outcome = 0, -1
     for i in range(_get(plan + STEP_COUNT)):
         step = _get(plan + STEPS) + i * STEP_BYTES
         kernel, failed = _get(step + KERNEL), 0
@@ -238,11 +238,16 @@ def run(plan: int, arrays: int, timed: int) -> int:
         if failed:
             outcome = i
             break
-        if timed and _get(step + ENDS_ROW):
-            _set(stamps + 8 * stamped, _cycles() if counts_cycles else _now_ns())
-            stamped += 1
-    if counts_cycles:
-        _cycles_to_ns(stamps, stamped, start_ns, start_cycles)
+        row = _get(step + ROW)
+        if timed and row >= 0:
+            now = max(last, _cycles() if counts_cycles else _now_ns())
+            _set(stamps + 8 * row, _get(stamps + 8 * row) + now - last)
+            last, finished = now, row + 1
+    if timed:
+        # Cycles are scaled between two readings of the clock, so nothing needs calibrating.
+        cycles = max(_cycles() - start, last - start, 1)
+        ns_a_tick = (_now_ns() - start_ns) / cycles if counts_cycles else 1.0
+        _lay_end_to_end(stamps, finished, start_ns, ns_a_tick)
     return outcome
 
 

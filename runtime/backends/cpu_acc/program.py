@@ -2,14 +2,15 @@
 
 import math
 import struct
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...graph import Layer, Shape, operands
+from ...graph import Layer, Shape, Tensors, operands
 from ..interface import Segment
 from ..strides import merged_axes
 from .jit import FLOAT32, Float, InstructionSet, Kernel
@@ -30,6 +31,7 @@ class Tuning:
     isa: InstructionSet
     threads: int
     winograd: bool
+    slice_batches: bool
 
 
 class Step(NamedTuple):
@@ -41,6 +43,19 @@ class Step(NamedTuple):
     tasks: int
     chunks: int
     """Into how many pieces the tasks are cut for the pool."""
+
+
+class Scope(NamedTuple):
+    """What the names of tensors stand for."""
+
+    tensors: Tensors
+    views: dict[str, View]
+    concats: dict[str, Layer]
+
+
+def concats_of(layers: Sequence[Layer]) -> dict[str, Layer]:
+    """For each tensor that goes into a Concat, the first such."""
+    return {name: x for x in reversed(layers) if x.op == "Concat" for name in x.inputs}
 
 
 class Program:
@@ -59,12 +74,18 @@ class Program:
         self.scratch_bytes = 0
         self._shared, self._own = weights, Weights()
         self._views: dict[str, View] = {}
-        self._concats: dict[str, Layer] = {}
-        for layer in reversed(segment.layers):
-            if layer.op == "Concat":
-                self._concats |= dict.fromkeys(layer.inputs, layer)
+        self._concats = concats_of(segment.layers)
         for slot, name in enumerate(segment.inputs):
             self.output(name, dense=True).buffer.slot = slot
+
+    @contextmanager
+    def within(self, scope: Scope) -> Iterator[None]:
+        outer = self.tensors, self._views, self._concats
+        self.tensors, self._views, self._concats = scope
+        try:
+            yield
+        finally:
+            self.tensors, self._views, self._concats = outer
 
     def view(self, name: str) -> View:
         """Where a tensor is."""

@@ -1,16 +1,17 @@
 """A lowered segment as tables for the executor, and the runner that gives them addresses."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ....errors import BackendError, ExecutionError
+from ....errors import ExecutionError
 from ...graph import Layer
 from ..arena import plan_arena, rounded_up
 from ..interface import BackendSettings, Runner, Segment, Stage, Stamps, Transfer
-from .lowerings import lower
+from .batches import lower_layers
 from .lowerings.strided import copy
 from .pool import Pool, load_executor
 from .processors import has_steady_cycle_counter
@@ -28,11 +29,12 @@ class CpuStage(Stage):
     ) -> None:
         self.pool, self.settings = pool, settings
         self.rows, ends = _lower_all(segment, program)
-        self.steps = np.array([(*step, 0) for step in program.steps], np.int64).reshape(-1, 5)
-        self.steps[ends, -1] = 1
+        self.steps = np.array([(*step, -1) for step in program.steps], np.int64).reshape(-1, 5)
+        self.steps[list(ends), -1] = list(ends.values())
         self.is_parallel = any(step.chunks > 1 for step in program.steps)
+        last_steps = list(ends)
         self.faults = {
-            step: f"{self.rows[np.searchsorted(ends, step)]!r} failed: {reason}"
+            step: f"{self.rows[ends[last_steps[bisect_left(last_steps, step)]]]!r} failed: {reason}"
             for step, reason in program.faults.items()
         }
         tensors = [segment.tensors[name] for name in (*segment.inputs, *segment.outputs)]
@@ -64,22 +66,17 @@ class CpuStage(Stage):
         return _Runner(self, stamps)
 
 
-def _lower_all(segment: Segment, program: Program) -> tuple[list[Layer | Transfer], list[int]]:
-    """The rows, and the last step of each."""
-    rows: list[Layer | Transfer] = []
-    ends: list[int] = []
+def _lower_all(segment: Segment, program: Program) -> tuple[list[Layer | Transfer], dict[int, int]]:
+    """The rows, and for each step that ends a row or a slice of one, that row's index."""
+    rows: dict[Layer | Transfer, int] = {}
+    ends: dict[int, int] = {}
 
     def end_row(row: Layer | Transfer) -> None:
-        if len(program.steps) == (ends[-1] + 1 if ends else 0):
+        if not program.steps or len(program.steps) - 1 in ends:
             program.steps.append(_NO_STEP)
-        rows.append(row)
-        ends.append(len(program.steps) - 1)
+        ends[len(program.steps) - 1] = rows.setdefault(row, len(rows))
 
-    for layer in segment.layers:
-        try:
-            lower(program, layer)
-        except ValueError as error:
-            raise BackendError(f"CpuAcc cannot prepare {layer!r}: {error}") from error
+    for layer in lower_layers(program, segment):
         end_row(layer)
     for slot, name in enumerate(segment.outputs, len(segment.inputs)):
         view = program.view(name)
@@ -88,7 +85,7 @@ def _lower_all(segment: Segment, program: Program) -> tuple[list[Layer | Transfe
             copy(program, source, view)
             end_row(Transfer(name, inward=False))
         view.buffer.slot = slot
-    return rows, ends
+    return list(rows), ends
 
 
 def _can_be_the_callers(view: View) -> bool:
@@ -108,10 +105,13 @@ class _Runner(Runner):
         steps[:, 1] = start + 8 * steps[:, 1]
         patches[:, 0] = start + 8 * patches[:, 0]
         tables = steps.ctypes.data, len(steps), patches.ctypes.data, len(patches)
-        shared = stamps.ctypes.data, stage.pool.address, bases[stage.scratch], stage.scratch_bytes
-        plan = np.array([*tables, *shared, has_steady_cycle_counter()], np.int64)
+        shared = stage.pool.address, bases[stage.scratch], stage.scratch_bytes
+        plan = np.array(
+            [*tables, stamps.ctypes.data, len(stage.rows), *shared, has_steady_cycle_counter()],
+            np.int64,
+        )
         self._stage, self._plan, self._execute = stage, plan.ctypes.data, load_executor().run
-        self._kept = memory, words, steps, patches, stamps, plan
+        self._stamps, self._kept = stamps, (memory, words, steps, patches, plan)
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
         stage = self._stage

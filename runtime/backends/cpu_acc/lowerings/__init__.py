@@ -1,5 +1,6 @@
 """From a layer to steps. Each module gives a table of the operators that it lowers."""
 
+from .....errors import BackendError
 from ....graph import FUSED_DOMAIN, Layer, Tensors
 from .. import quantised
 from ..program import Program
@@ -54,7 +55,10 @@ def lower(program: Program, layer: Layer) -> None:
         for part in layer.parts:
             lower(program, part)
     elif any(program.tensors[name].size for name in layer.writes):
-        LOWERINGS[layer.op].lower(program, layer)
+        try:
+            LOWERINGS[layer.op].lower(program, layer)
+        except ValueError as error:
+            raise BackendError(f"CpuAcc cannot prepare {layer!r}: {error}") from error
     else:
         for name in layer.writes:
             program.output(name)
