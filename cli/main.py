@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from ..errors import LayertapError
+from ..errors import LayertapError, one_line
 from ..text import printable
 from . import collect, demo, devices, diff, explain, export, report, run, top, tune
 from .terminal import PrintableFormatter
@@ -61,3 +61,5 @@ def main() -> None:
         build_app()(prog_name="layertap")
     except LayertapError as error:
         sys.exit(f"layertap: error: {printable(str(error))}")
+    except MemoryError as error:
+        sys.exit(f"layertap: error: out of memory: {printable(one_line(error))}")

@@ -5,7 +5,13 @@ MAX_MODEL_BYTES = 2 << 30
 
 MAX_TENSOR_BYTES = 16 << 30
 MAX_WORKING_BYTES = 64 << 30
-"""The working memory of one plan."""
+"""The working memory of one plan, with its inputs and outputs."""
+
+SPARE_BYTES = 256 << 20
+"""What unpacking weights, or one round of folding, may make however small the model is."""
+
+MAX_WEIGHT_EXPANSION = 100
+"""Past SPARE_BYTES: sparse and external weights, against the bytes that are stored for them."""
 
 MAX_RANK = 32
 MAX_LAYERS = 1_000_000

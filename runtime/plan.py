@@ -83,9 +83,11 @@ def compile_plan(
 
     by_layer = {x.layer: x for x in placements}
     plan = ExecutionPlan(tuple(steps), tuple(slots[name] for name in wanted), by_layer, tensors)
-    if plan.working_bytes > MAX_WORKING_BYTES:
+    ends = (tensors[info.name] for info in (*graph.inputs, *graph.outputs))
+    needed = plan.working_bytes + sum(tensor.nbytes for tensor in ends if tensor.is_static)
+    if needed > MAX_WORKING_BYTES:
         raise ModelError(
-            f"it would need {plan.working_bytes >> 30} GiB of working memory; "
+            f"it would need {needed >> 30} GiB for its inputs, outputs and working memory; "
             f"the limit is {MAX_WORKING_BYTES >> 30} GiB"
         )
     return plan

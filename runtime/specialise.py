@@ -9,7 +9,7 @@ from .graph.inference import UNKNOWN, check_size, infer, infer_fused
 from .graph.onnx_form import plain_layers
 from .passes import OptimizedNetwork
 from .passes.assignment import Placement, Preference, require_backends
-from .passes.folding import can_fold, fold
+from .passes.folding import Allowance, can_fold, fold
 from .passes.partition import pre_compile
 
 InputShapes = tuple[Shape | None, ...]
@@ -36,6 +36,7 @@ class _Walk:
         self._network, self._preference, self._typed = network, preference, network.tensors
         self.tensors = dict(network.tensors)
         self.placements: list[Placement] = []
+        self._allowance = Allowance()
 
     def visit(self, layer: Layer) -> None:
         if isinstance(layer, PreCompiledLayer):
@@ -48,7 +49,9 @@ class _Walk:
     def _settle(self, layer: Layer) -> bool:
         """Work out a plain layer's outputs. True if their values, too, are now known."""
         self.tensors.update(infer(layer, self.tensors, self._typed))
-        folded = fold(layer, self.tensors, per_plan=True) if can_fold(layer, self.tensors) else None
+        if not can_fold(layer, self.tensors):
+            return False
+        folded = fold(layer, self.tensors, self._allowance, per_plan=True)
         self.tensors.update(folded or {})
         return folded is not None
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ModelError, UnsupportedOperatorError
+from ..forks import delaying_forks
 from ..graph import Graph
 from ..limits import MAX_MODEL_BYTES
 
@@ -20,6 +21,7 @@ _MISTAKES = {
 }
 
 
+@delaying_forks()
 def load_model(source: str | os.PathLike[str] | bytes | Any, name: str | None = None) -> Graph:
     """Import an ONNX or TFLite model from a path, from bytes or from an `onnx.ModelProto`.
 

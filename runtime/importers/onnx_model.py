@@ -13,7 +13,7 @@ from onnx import AttributeProto, GraphProto, NodeProto
 from ...errors import ModelError, one_line
 from ..graph import OPSET, Graph, Layer, TensorInfo
 from ..graph.onnx_form import tensor_of
-from ..limits import MAX_LAYERS, MAX_NESTING
+from .onnx_nesting import subgraphs, without_functions
 from .onnx_weights import WeightReader
 
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": np.object_}
@@ -31,7 +31,7 @@ def parse(data: bytes) -> onnx.ModelProto | None:
 def import_onnx(model: onnx.ModelProto, name: str, path: Path | None) -> Graph:
     """The model's graph, which keeps no part of `model` alive. External data lies near `path`."""
     try:
-        return _import(_without_functions(model), name, WeightReader(path))
+        return _import(without_functions(model), name, WeightReader(path))
     except (
         LookupError,
         RuntimeError,
@@ -83,7 +83,7 @@ def _layer(node: NodeProto, index: int, opsets: dict[str, int], weights: WeightR
     op, domain = _text(node.op_type), _domain(node.domain)
     name = _text(node.name) or f"{op}_{index}"
     attributes = {_text(entry.name): _attribute(entry, weights) for entry in node.attribute}
-    captures = (outer for graph in _subgraphs(node) for outer in _outer_reads(graph))
+    captures = (outer for graph in subgraphs(node) for outer in _outer_reads(graph))
     return Layer(
         name,
         op,
@@ -115,10 +115,6 @@ def _attribute(attribute: AttributeProto, weights: WeightReader) -> Any:
     return value
 
 
-def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    return (entry.g for entry in node.attribute if entry.type == AttributeProto.GRAPH)
-
-
 def _embed_weights(graph: GraphProto, weights: WeightReader) -> None:
     """Leave no reference to a file, which whoever runs the subgraph might follow unchecked."""
     stored = [entry.t for node in graph.node for entry in node.attribute]
@@ -126,7 +122,7 @@ def _embed_weights(graph: GraphProto, weights: WeightReader) -> None:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(onnx.numpy_helper.from_array(weights.dense(tensor), tensor.name))
     for node in graph.node:
-        for inner in _subgraphs(node):
+        for inner in subgraphs(node):
             _embed_weights(inner, weights)
 
 
@@ -135,34 +131,8 @@ def _outer_reads(graph: GraphProto) -> Iterator[str]:
     own.update(name for node in graph.node for name in node.output)
     reads = [end.name for end in graph.output]
     for node in graph.node:
-        reads += [*node.input, *(name for g in _subgraphs(node) for name in _outer_reads(g))]
+        reads += [*node.input, *(name for g in subgraphs(node) for name in _outer_reads(g))]
     return (name for name in reads if name not in own)
-
-
-def _without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Inline the model's functions, once it is clear that the result is within the limits."""
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    sizes: dict[tuple[str, str, str], int] = {}
-
-    def size(nodes: Any, depth: int) -> int:
-        if depth > MAX_NESTING:
-            raise ModelError(f"subgraphs and functions nest deeper than the limit, {MAX_NESTING}")
-        total = 0
-        for node in nodes:
-            key = node.domain, node.op_type, node.overload
-            if key in functions and key not in sizes:
-                sizes[key] = size(functions[key].node, depth + 1)
-            total += sizes.get(key, 1) + sum(size(g.node, depth + 1) for g in _subgraphs(node))
-            if total > MAX_LAYERS:
-                raise ModelError(f"it has more nodes than the limit, {MAX_LAYERS:,}")
-        return total
-
-    size(model.graph.node, 0)
-    if not sizes:
-        return model
-    from onnx.inliner import inline_local_functions
-
-    return inline_local_functions(model)
 
 
 def _in_running_order(layers: list[Layer]) -> list[Layer]:

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from ...errors import ModelError
 from ..graph import Tensor
 from ..graph.inference import check_size
+from ..limits import MAX_WEIGHT_EXPANSION, SPARE_BYTES
 
 
 class WeightReader:
@@ -19,6 +20,8 @@ class WeightReader:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
+        self._files: set[Path] = set()
+        self._room = SPARE_BYTES
 
     def dense(self, tensor: onnx.TensorProto) -> NDArray[Any]:
         dtype = _checked_type(tensor, tuple(tensor.dims))
@@ -36,10 +39,19 @@ class WeightReader:
 
     def sparse(self, tensor: onnx.SparseTensorProto) -> NDArray[Any]:
         shape = tuple(tensor.dims)
-        whole = np.zeros(shape, _checked_type(tensor.values, shape))
+        dtype = _checked_type(tensor.values, shape)
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        self._charge(math.prod(shape) * dtype.itemsize, stored=values.nbytes + indices.nbytes)
+        whole = np.zeros(shape, dtype)
         whole[tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, shape)] = values
         return whole
+
+    def _charge(self, made: int, stored: int) -> None:
+        self._room += MAX_WEIGHT_EXPANSION * stored - made
+        if self._room < 0:
+            raise ModelError(
+                f"its weights take {MAX_WEIGHT_EXPANSION} times more than its files hold"
+            )
 
     def _external(self, tensor: onnx.TensorProto, most: int) -> bytes:
         entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -54,11 +66,14 @@ class WeightReader:
             raise ModelError(f"{where}, which is outside the model's folder")
         if not file.is_file():
             raise ModelError(f"{where}, which is missing")
-        length = min(most, int(entries.get("length") or most))
+        length = max(0, min(most, int(entries.get("length") or most)))
         try:
+            size = file.stat().st_size
+            self._charge(min(length, size), stored=0 if file in self._files else size)
+            self._files.add(file)
             with file.open("rb") as stream:
                 stream.seek(int(entries.get("offset") or 0))
-                data = stream.read(max(0, length))
+                data = stream.read(min(length, size))
         except (OSError, OverflowError) as error:
             raise ModelError(f"{where}, which cannot be read: {error}") from error
         if entries.get("length") and len(data) < length:

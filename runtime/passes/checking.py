@@ -9,7 +9,7 @@ from ..graph.inference import check_size, infer
 from ..graph.opsets import lift
 from ..limits import MAX_LAYERS
 from .editor import Editor, is_op
-from .folding import can_fold, fold
+from .folding import Allowance, can_fold, fold
 from .functions import expand_function
 from .quantised import spell_out
 from .symbolic import SymbolicSizes
@@ -29,12 +29,12 @@ def open_for_editing(original: Graph) -> Editor:
         check_size(info.name, tensors[info.name])
         symbols.name_unknown_sizes(info.name, forget=True)
     names: dict[str, int] = {}
-    kept = []
+    kept, allowance = [], Allowance(graph.constants.values())
     for source in original.layers:
         _check_connections(source, tensors)
         for layer in _respelt(source, graph, tensors):
             tensors.update(infer(layer, tensors))
-            if not is_op(layer, "DequantizeLinear") and _fold_into(tensors, layer):
+            if not is_op(layer, "DequantizeLinear") and _fold_into(tensors, layer, allowance):
                 continue
             if (value := symbols.refine(layer)) is not None:
                 tensors[layer.outputs[0]] = Tensor.constant(value)
@@ -45,7 +45,7 @@ def open_for_editing(original: Graph) -> Editor:
         raise ModelError(f"nothing makes its output {missing[0]!r}")
     graph.unique_name("")  # reserves the names of the layers that were folded away, too
     graph.layers = kept
-    editor = Editor(graph, tensors)
+    editor = Editor(graph, tensors, allowance)
     editor.prune()
     return editor
 
@@ -61,13 +61,13 @@ def _respelt(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> Iterator
 def fold_remaining(editor: Editor) -> None:
     """Fold what earlier passes have left with only constants to read."""
     for layer in editor.layers():
-        if _fold_into(editor.tensors, layer):
+        if _fold_into(editor.tensors, layer, editor.allowance):
             editor.replace([layer], [])
     editor.prune()
 
 
-def _fold_into(tensors: dict[str, Tensor], layer: Layer) -> bool:
-    folded = fold(layer, tensors) if can_fold(layer, tensors) else None
+def _fold_into(tensors: dict[str, Tensor], layer: Layer, allowance: Allowance) -> bool:
+    folded = fold(layer, tensors, allowance) if can_fold(layer, tensors) else None
     tensors.update(folded or {})
     return folded is not None
 

@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from ..graph import FUSED_DOMAIN, Graph, Layer, Tensor
 from ..graph.inference import infer
+from .folding import Allowance
 
 
 class Editor:
     """Edits `graph`, which gets its layers and constants back from `finish`."""
 
-    def __init__(self, graph: Graph, tensors: dict[str, Tensor]) -> None:
-        self.graph, self.tensors = graph, tensors
+    def __init__(self, graph: Graph, tensors: dict[str, Tensor], allowance: Allowance) -> None:
+        self.graph, self.tensors, self.allowance = graph, tensors, allowance
         self.outputs = {info.name for info in graph.outputs}
         self._places: dict[Layer, tuple[int, ...]] = {}
         self._producers: dict[str, Layer] = {}
