@@ -195,6 +195,7 @@ def profilers(folder, scale):
 
 
 def client(session, runs, barrier):
+    os.nice(19)  # a hundred of them would leave the collector no share of a small machine
     assert session.runtime.profiling_service.wait_for_profiler(PATIENCE_S)
     for _ in range(ROUNDS):
         infer(session, runs)

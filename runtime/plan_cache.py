@@ -9,6 +9,7 @@ from ..pipe import ProfilingService, model
 from ..pipe.fork import restart_after_fork
 from ..pipe.model import now_ns
 from .backends import Backend, WorkloadFactory
+from .forks import delaying_forks
 from .passes import OptimizedNetwork
 from .passes.assignment import Preference
 from .passes.source_nodes import join_source_nodes
@@ -64,7 +65,7 @@ class PlanCache:
             raise InputError(f"the model cannot run on {given}: {error}") from error
 
     def prepare(self, shapes: InputShapes) -> Prepared:
-        with self._lock:
+        with delaying_forks(), self._lock:
             if shapes not in self._plans:
                 start_ns = now_ns()
                 placements, tensors = specialise(self._optimized, self._preference, shapes)
@@ -79,7 +80,7 @@ class PlanCache:
 
     def for_debugging(self, prepared: Prepared) -> ExecutionPlan:
         """The same plan with a stage for each layer."""
-        with self._lock:
+        with delaying_forks(), self._lock:
             if prepared.debug_plan is None:
                 placements, tensors = list(prepared.plan.placements.values()), prepared.plan.tensors
                 prepared.debug_plan = compile_plan(

@@ -133,6 +133,9 @@ class Profiler:
 class ProfilerFeed:
     """The sink that hands each network's inferences to its profiler."""
 
+    exports = False
+    """So a worker needs no flush at SIGTERM for its sake."""
+
     def __init__(self) -> None:
         self.profilers: dict[int, Profiler] = {}
         """By the network's GUID."""

@@ -16,6 +16,7 @@ from ..pipe.fork import restart_after_fork
 from ..pipe.model import now_ns
 from .backend_contexts import BackendContexts, Hooks
 from .device_spec import DeviceSpec
+from .forks import delaying_forks
 from .graph import TensorInfo
 from .loaded_network import Arrays, DebugCallback, LoadedNetwork
 from .options import CreationOptions, MemorySource, NetworkProperties
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 class Runtime:
     """Loads networks and runs them. Every method may be called from any thread."""
 
+    @delaying_forks()
     def __init__(self, options: CreationOptions | None = None) -> None:
         options = options or CreationOptions()
         self.device_spec = DeviceSpec(options)
@@ -69,6 +71,7 @@ class Runtime:
             for network in list(self._networks.values()):
                 network.plans.report(service)
 
+    @delaying_forks()
     def load_network(
         self, optimized: OptimizedNetwork, properties: NetworkProperties | None = None
     ) -> int:

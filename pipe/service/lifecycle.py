@@ -5,27 +5,34 @@ import functools
 import logging
 import os
 import sys
+import threading
 from typing import Protocol
 
 from .. import fork
 from .recorder import forget_thread_id
+from .termination import LastWords
 
 log = logging.getLogger(__name__)
 
 
 class Running(Protocol):
+    @property
+    def _exports(self) -> bool: ...
+
     def restart_after_fork(self) -> None: ...
 
     def close(self) -> None: ...
 
 
 _running: dict[Running, None] = {}
+_closing = threading.Lock()
 
 
 def watch(service: Running) -> None:
     _install_hooks()
     _close_with_worker(os.getpid())
     _running[service] = None
+    _close_with_termination()
 
 
 def forget(service: Running) -> None:
@@ -47,18 +54,33 @@ def _close_with_worker(pid: int) -> None:
 
         def register(_: object = None) -> None:
             util.Finalize(None, _close_all, exitpriority=0)
+            _close_with_termination()
 
         if sys.modules["multiprocessing"].parent_process() is not None:
             register()
         util.register_after_fork(_close_all, register)  # a new worker clears its finalisers
 
 
+def _close_with_termination() -> None:
+    """No other process's signals are touched, nor those of a worker with nothing to deliver."""
+    workers = sys.modules.get("multiprocessing.process")
+    if workers and workers.parent_process() and any(each._exports for each in list(_running)):
+        _last_words.install()
+
+
 def _close_all() -> None:
-    for service in list(_running):
-        service.close()
+    with _closing:
+        for service in list(_running):
+            service.close()
+
+
+_last_words = LastWords(_close_all, busy=lambda: _closing.locked())
 
 
 def _after_fork() -> None:
+    global _closing
+    _closing = threading.Lock()
+    _last_words.leave_to_parent()
     forget_thread_id()
     if _running:
         _close_with_worker(os.getpid())

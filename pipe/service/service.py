@@ -61,6 +61,12 @@ class ProfilingService:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _exports(self) -> bool:
+        """Whether anything that is recorded would outlive this process."""
+        sinks = (getattr(sink, "exports", True) for sink in self._destinations.sinks)
+        return bool(self._destinations.connections or self.options.outgoing_capture or any(sinks))
+
     def start(self) -> Self:
         """Have the counters registered, then start the background work. It waits for no peer."""
         if self._started or self._closed:
@@ -119,6 +125,7 @@ class ProfilingService:
         if self._pump is not None:
             self._ask_for_structure()
             self._pump.call(lambda: self._destinations.feed(sink), PUMP_TIMEOUT_S)
+            lifecycle.watch(self)
 
     def accounting(self) -> dict[str, Accounting]:
         """What became of every inference, for each address, file and sink."""

@@ -9,6 +9,7 @@ import numpy as np
 from ...errors import ModelError
 from ...pipe.model import Fallback
 from ..device_spec import BackendChoice, DeviceSpec
+from ..forks import delaying_forks
 from ..graph import Graph, Layer, TensorInfo, Tensors
 from .activations import recognise_activations
 from .assignment import Placement, Preference, require_backends
@@ -57,6 +58,7 @@ class OptimizedNetwork:
         return f"<OptimizedNetwork {self.graph.name!r} for {', '.join(self.backends)}>"
 
 
+@delaying_forks()
 def optimize(
     graph: Graph,
     backends: Sequence[BackendChoice] | None = None,

@@ -1,0 +1,82 @@
+"""Lets a worker of multiprocessing flush before SIGTERM ends it, which is how a Pool says goodbye.
+
+It still dies of the signal, and soon. A Python handler runs only when the main thread is between
+two bytecodes, so a thread that the wakeup descriptor rouses does the work.
+"""
+
+import ctypes
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+PATIENCE_S = 5.0
+
+
+class LastWords:
+    """Calls `flush` on SIGTERM. `busy` says whether the main thread may be doing that already."""
+
+    def __init__(self, flush: Callable[[], None], busy: Callable[[], bool]) -> None:
+        self._flush, self._busy = flush, busy
+        self._pipe: tuple[int, int] | None = None
+
+    def install(self) -> None:
+        """Only where the application has made no arrangement of its own."""
+        if self._pipe or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+            return
+        if threading.current_thread() is not threading.main_thread():
+            return
+        heard, told = self._pipe = os.pipe()
+        os.set_blocking(told, False)
+        if (theirs := signal.set_wakeup_fd(told)) != -1:
+            signal.set_wakeup_fd(theirs)
+            self._close_pipe()
+            return
+        threading.Thread(None, self._await, "layertap-sigterm", (heard,), daemon=True).start()
+        signal.signal(signal.SIGTERM, self._handle)
+
+    def leave_to_parent(self) -> None:
+        """In a forked child, whose signals would otherwise end the parent."""
+        if self._pipe:
+            if (theirs := signal.set_wakeup_fd(-1)) != self._pipe[1]:
+                signal.set_wakeup_fd(theirs)
+            if self._is_handler():
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            self._close_pipe()
+
+    def _is_handler(self) -> bool:
+        return signal.getsignal(signal.SIGTERM) == self._handle
+
+    def _handle(self, *_: object) -> None:
+        if self._pipe is None:  # an application's handler in a child has passed the signal on
+            _die()
+        else:
+            with suppress(OSError):  # the wakeup descriptor may be another's by now
+                os.write(self._pipe[1], b"\0")
+            if not self._busy():
+                time.sleep(2 * PATIENCE_S)  # the application must not go on working
+                _die()
+
+    def _await(self, heard: int) -> None:
+        while number := os.read(heard, 1)[0]:  # 0 comes from the handler
+            if number == signal.SIGTERM and self._is_handler():
+                break
+        try:
+            flusher = threading.Thread(target=self._flush, name="flushing at SIGTERM", daemon=True)
+            flusher.start()
+            flusher.join(PATIENCE_S)
+        finally:
+            _die()
+
+    def _close_pipe(self) -> None:
+        pipe, self._pipe = self._pipe, None
+        for end in pipe or ():
+            os.close(end)
+
+
+def _die() -> None:
+    """Through libc, since Python lets only the main thread restore a default action."""
+    ctypes.CDLL(None).signal(signal.SIGTERM, None)
+    os.kill(os.getpid(), signal.SIGTERM)
