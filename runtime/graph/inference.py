@@ -18,6 +18,7 @@ _LARGEST_OPERAND = 1024
 
 _MISFITS = (
     ArithmeticError,
+    AssertionError,  # onnx asserts that an attribute has its declared type
     LookupError,
     RuntimeError,
     TypeError,

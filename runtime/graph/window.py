@@ -1,10 +1,14 @@
 """The geometry that convolutions and pools share, with every default and automatic pad resolved."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
 from .layer import Layer
 from .tensor import Shape
+
+_MOST_PADDED = 1 << 20
+"""Positions to which padding may grow a plane, however small that is."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,9 @@ class Window:
             if count < 0 or (count == 0 and size):
                 raise ValueError(f"a window of {span} does not fit into a size of {size}")
             output.append(count)
+        padded = math.prod(map(sum, zip(spatial, before, after, strict=True)))
+        if padded > max(_MOST_PADDED, 64 * math.prod(spatial)):
+            raise ValueError(f"pads {before + after} are out of all proportion to {spatial}")
         return cls(kernel, strides, dilations, tuple(before), tuple(after), tuple(output))
 
     @classmethod

@@ -19,9 +19,15 @@ def _taps(window: Window, counts: Shape) -> Iterator[tuple[Shape, tuple[Any, ...
         yield tap, (..., *(slice(k * d, k * d + n * s, s) for k, d, s, n in geometry))
 
 
+def _overhang(window: Window, x: Array) -> Shape:
+    """How far `ceil_mode`'s last window reaches beyond the padding."""
+    spans = np.multiply(np.subtract(window.kernel, 1), window.dilations) + 1
+    reach = np.multiply(np.subtract(window.output, 1), window.strides) + spans
+    return tuple(np.maximum(0, reach - x.shape[2:] - window.before - window.after).tolist())
+
+
 def tap_views(x: Array, window: Window, fill: Any) -> Iterator[tuple[Shape, Array]]:
-    # One more stride at the end is room enough for ceil_mode's last window.
-    widths = zip(window.before, np.add(window.after, window.strides), strict=True)
+    widths = zip(window.before, np.add(window.after, _overhang(window, x)), strict=True)
     padded = np.pad(x, [(0, 0), (0, 0), *widths], constant_values=fill)
     return ((tap, padded[index]) for tap, index in _taps(window, window.output))
 
@@ -98,7 +104,7 @@ def _average_pool(layer: Layer) -> Workload:
         total = sum(view for _, view in tap_views(wide, window, 0))
         widths = list(zip(window.before, window.after, strict=True))
         counted = np.pad(np.ones(x.shape[2:], wide.dtype), widths, constant_values=pad_counts)
-        counted = np.pad(counted, [(0, stride) for stride in window.strides])
+        counted = np.pad(counted, [(0, more) for more in _overhang(window, x)])
         counts = sum(counted[index] for _, index in _taps(window, window.output))
         return np.asarray(total / counts, x.dtype)
 
