@@ -35,11 +35,13 @@ def keyboard() -> Iterator[Callable[[float], list[str]]]:
         return [_NAMES.get(key, key) for key in _KEY.findall(typed)]
 
     settings = termios.tcgetattr(descriptor)
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stops = signal.SIGINT, signal.SIGTERM
+    handlers = {stop: signal.signal(stop, signal.default_int_handler) for stop in stops}
     try:
         tty.setcbreak(descriptor)
         with contextlib.suppress(KeyboardInterrupt):
             yield read
     finally:
         termios.tcsetattr(descriptor, termios.TCSADRAIN, settings)
-        signal.signal(signal.SIGTERM, handler)
+        for stop, handler in handlers.items():
+            signal.signal(stop, handler)

@@ -173,7 +173,8 @@ def _clear_of(old: Floats, new: Floats, excess: Floats) -> NDArray[np.bool_]:
     # Noise only adds time, and comes and goes. A slower layer has lost even its best runs.
     floors = np.quantile(new, 0.1, axis=0) - np.quantile(old, 0.1, axis=0)
     clear: NDArray[np.bool_] = (gap > excess / 3) & (floors > excess / 2)
-    return clear & (excess > _ERRORS * np.hypot(errors[0], errors[1]))
+    clear &= excess > _ERRORS * np.hypot(errors[0], errors[1])
+    return clear
 
 
 def _enough(side: Stretch | Floats) -> int:

@@ -149,5 +149,6 @@ def test_the_demo_stages_a_regression_explains_it_and_leaves_a_report(tmp_path):
     assert "classifier: 40 inferences" in done.stdout
     assert "block2.conv1 moved from CpuAcc to CpuRef" in done.stdout
     assert "backend_fallback" in (tmp_path / "layertap-demo/report.html").read_text()
-    finding = answer("explain", tmp_path / "layertap-demo")["findings"][0]
+    findings = answer("explain", tmp_path / "layertap-demo")["findings"]
+    (finding,) = (f for f in findings if f["cause"] == "backend_fallback")
     assert (finding["layer"], finding["onset_inference"]) == ("block2.conv1", 40)
