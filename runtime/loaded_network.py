@@ -112,7 +112,7 @@ class LoadedNetwork:
                 callback(self.structure.layer(layer).guid, layer.outputs.index(name), value)
 
     def refuse_from_callback(self) -> None:
-        """An unload from inside a debug callback would wait for itself."""
+        """An unload from inside a hook or a debug callback would wait for itself."""
         for handle in list(self._handles):
             handle._refuse_from_callback()
 

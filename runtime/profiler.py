@@ -13,6 +13,7 @@ from ..pipe.model import Inferences
 from ..pipe.statistics import NetworkStatistics, Statistics
 
 MAX_CAPTURE_RUNS = 1_000_000
+_MOST_STRANGERS = 100_000
 
 
 class Capture:
@@ -55,7 +56,8 @@ class Capture:
         if not self.done:
             return True
         seen = np.concatenate([x.start_ns for x in self._candidates])
-        return bool(seen.max() < max(self._starts_ns)) or not np.isin(self._starts_ns, seen).all()
+        overdue = len(seen) > self.runs + _MOST_STRANGERS  # one of ours was lost on the way
+        return not (overdue or np.isin(self._starts_ns, seen).all())
 
 
 class Profiler:
@@ -66,6 +68,7 @@ class Profiler:
         self._statistics = Statistics()
         self._captures: list[Capture] = []
         self._collecting: list[Capture] = []
+        self._gone = False
         self._lock = threading.Lock()
         restart_after_fork(self._leave_to_parent)
 
@@ -98,6 +101,8 @@ class Profiler:
             raise ConfigurationError(f"a capture takes 1 to {MAX_CAPTURE_RUNS:,} runs, not {runs}")
         capture = Capture(runs, self._service)
         with self._lock:
+            if self._gone:
+                raise NetworkError("the network has been unloaded")
             self._collecting.append(capture)
             self._captures.append(capture)
         return capture
@@ -122,7 +127,9 @@ class Profiler:
                 self._collecting.remove(capture)
 
     def _unloaded(self) -> None:
-        for capture in self._collecting:
+        with self._lock:
+            self._gone = True
+        for capture in list(self._collecting):
             capture._done.set()
 
     def _leave_to_parent(self) -> None:

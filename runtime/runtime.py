@@ -4,7 +4,8 @@ import itertools
 import logging
 import platform
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -78,15 +79,17 @@ class Runtime:
         """Give the network's id, which is never used again. A failure leaves nothing behind."""
         if not isinstance(optimized, OptimizedNetwork):
             raise ModelError(f"load what `optimize` gives, not a {type(optimized).__name__}")
+        with self._changing():
+            return self._load(optimized, properties or NetworkProperties())
+
+    def _load(self, optimized: OptimizedNetwork, properties: NetworkProperties) -> int:
         start_ns = now_ns()
         with self._lock:
-            self._require_open()
             preference = Preference(self.device_spec.choose(optimized.backends))
             network_id, hooks = next(self._ids), self._contexts.of(preference.available)
         for backend, reason in preference.backends:
             if reason is not None:
                 log.warning("%s is passed over, as it is unavailable: %s", backend.name, reason)
-        properties = properties or NetworkProperties()
         network = LoadedNetwork(
             network_id, optimized, properties, preference, self.profiling_service
         )
@@ -112,16 +115,20 @@ class Runtime:
     def unload_network(self, network_id: int) -> None:
         """Wait for the network's running inferences, then free it. A backend may refuse."""
         self._network(network_id).refuse_from_callback()
-        with self._lock:
-            network = self._network(network_id)
-            self._hooks[network_id].ask("before_unload_network", network_id)
-            hooks = self._withdraw(network_id)
-        self._free(network, hooks)
+        with self._changing():
+            with self._lock:
+                network = self._network(network_id)
+                self._hooks[network_id].ask("before_unload_network", network_id)
+                hooks = self._withdraw(network_id)
+            self._free(network, hooks)
 
     def close(self) -> None:
         """Unload every network, refusal or not, and flush the telemetry. It may be called again."""
         with self._lock:
+            for network in self._networks.values():
+                network.refuse_from_callback()
             self._closed = True
+            self._lock.wait_for(lambda: set(self._changers) <= {threading.get_ident()})
             loaded = [(x, self._withdraw(x.id)) for x in list(self._networks.values())]
         try:
             for network, hooks in loaded:
@@ -237,6 +244,20 @@ class Runtime:
         if self._closed:
             raise NetworkError("the runtime is closed")
 
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Around a load or an unload, which `close` must not overtake."""
+        with self._lock:
+            self._require_open()
+            self._changers.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            with self._lock:
+                with suppress(ValueError):  # a hook forked, and this is the child
+                    self._changers.remove(threading.get_ident())
+                self._lock.notify_all()
+
     def _withdraw(self, network_id: int) -> Hooks:
         with self._reporting:  # or a report under way would bring the network back
             del self._networks[network_id]
@@ -250,7 +271,8 @@ class Runtime:
             hooks.tell("after_unload_network", network.id)
 
     def _unlock(self) -> None:
-        self._lock, self._reporting = threading.RLock(), threading.Lock()
+        self._lock, self._reporting = threading.Condition(), threading.Lock()
+        self._changers: list[int] = []
 
 
 def _or_empty(inputs: Arrays | None) -> Arrays:

@@ -68,7 +68,9 @@ class WorkingMemHandle:
 
     def _refuse_from_callback(self) -> None:
         if self._in_callback == threading.get_ident():
-            raise NetworkError("a debug callback cannot run or unload the network that called it")
+            raise NetworkError(
+                "a hook or debug callback cannot run or unload the network that called it"
+            )
 
     def _release(self) -> None:
         """Wait for the running inference, then let go of the network."""
@@ -107,7 +109,7 @@ class WorkingMemHandle:
             bound.recorder.count_only()
             results = walk(values, False)
         for hook in network.after_enqueue:
-            hook(network.id)
+            self._call_out(hook, network.id)
         return results
 
     def _bind(self, network: "LoadedNetwork", shapes: InputShapes) -> _Bound:
@@ -127,12 +129,15 @@ class WorkingMemHandle:
     ) -> Callable[[list[Any], bool], list[Any]]:
         if bound.debugger is None:
             bound.debugger = Executor.unrecorded(network.plans.for_debugging(bound.prepared))
-        return _careful_walk(network, bound.debugger, into, values, partial(self._show, network))
+        return _careful_walk(
+            network, bound.debugger, into, values, partial(self._call_out, network.show)
+        )
 
-    def _show(self, network: "LoadedNetwork", step: Step, results: Sequence[Any]) -> None:
+    def _call_out(self, callback: Callable[..., None], *arguments: Any) -> None:
+        """To other people's code, while this thread has the turn."""
         self._in_callback = threading.get_ident()
         try:
-            network.show(step, results)
+            callback(*arguments)
         finally:
             self._in_callback = None
 

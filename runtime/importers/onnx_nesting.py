@@ -24,7 +24,41 @@ def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
         raise ModelError(f"its functions would expand past the limit, {MAX_MODEL_BYTES >> 30} GiB")
     from onnx.inliner import inline_local_functions
 
-    return inline_local_functions(model)
+    _complete_calls(model)
+    _align_opsets(model)
+    return inline_local_functions(model, convert_version=True)
+
+
+def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from _all_nodes(graph.node)
+
+
+def _complete_calls(model: onnx.ModelProto) -> None:
+    """The inliner drops a function's default attributes, so each call is given them."""
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
+    for node in (x for body in (model.graph, *model.functions) for x in _all_nodes(body.node)):
+        given = {entry.name for entry in node.attribute}
+        offered = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(entry for entry in offered if entry.name not in given)
+
+
+def _align_opsets(model: onnx.ModelProto) -> None:
+    """A function of another opset is valid in the model's if its operators are the same in both."""
+    version = next((entry.version for entry in model.opset_import if not entry.domain), 0)
+    for function in model.functions:
+        used = {node.op_type for node in _all_nodes(function.node) if not node.domain}
+        for entry in function.opset_import:
+            if not entry.domain and all(
+                _since(x, version) == _since(x, entry.version) for x in used
+            ):
+                entry.version = version or entry.version
+
+
+def _since(op: str, version: int) -> int | None:
+    return onnx.defs.get_schema(op, version).since_version if onnx.defs.has(op, version) else None
 
 
 @dataclass(slots=True)

@@ -97,6 +97,29 @@ def test_an_unload_waits_for_the_running_inference(runtime, load, spy):
     assert calls.index("after_enqueue_workload") < calls.index("close")
 
 
+def test_close_waits_for_an_unload_that_is_under_way(runtime, load, spy):
+    network, spy.during = load(negation(), [Spy]), (gate := Gate())
+    with ThreadPoolExecutor(3) as pool:
+        pool.submit(runtime.enqueue_workload, network, X)
+        assert gate.reached.wait(60)
+        pool.submit(runtime.unload_network, network)
+        eventually(lambda: runtime.get_profiler(network) is None)
+        closing = pool.submit(lambda: (runtime.close(), spy.calls[-1])[1])
+        eventually(lambda: runtime._closed)
+        gate.opened.set()
+        assert closing.result() == ("after_unload_network", network)
+
+
+def test_a_hook_cannot_wait_for_its_own_inference(runtime, load, spy):
+    network = load(negation(), [Spy])
+    for misuse in (runtime.close, lambda: runtime.unload_network(network)):
+        spy.note = lambda *_, misuse=misuse: misuse()
+        with pytest.raises(NetworkError, match="a hook or debug callback"):
+            runtime.enqueue_workload(network, X)
+    del spy.note
+    assert runtime.enqueue_workload(network, X)["y"].shape == (4,)
+
+
 def test_an_unload_frees_the_weights_even_if_a_handle_is_kept(runtime, load):
     graph = small_network()
     weights, network = weakref.ref(graph.constants["conv.1"]), load(graph)

@@ -52,9 +52,13 @@ def test_a_capture_takes_exactly_the_next_runs(runtime, network, run, enabled):
 
 
 def test_an_unload_ends_a_capture(runtime, network, run):
-    capture = runtime.get_profiler(network).capture(10)
-    run(4), runtime.unload_network(network)
-    assert capture.statistics(60).inferences == 4
+    profiler = runtime.get_profiler(network)
+    early, _, late = profiler.capture(10), run(4), profiler.capture(10)
+    runtime.unload_network(network)
+    assert (early.statistics(60).inferences, late.statistics(60)) == (4, None)
+    assert profiler.statistics().inferences == 4
+    with pytest.raises(NetworkError, match="unloaded"):
+        profiler.capture(1)
 
 
 def test_a_network_can_start_with_its_profiler_off(runtime, load):

@@ -110,6 +110,14 @@ def test_functions_are_expanded_into_rows():
     assert [row.op for row in rows_when_checked(model, X)] == ["Abs", "Tanh"]
 
 
+@pytest.mark.parametrize("opset", [16, 17, 18])
+def test_a_function_with_a_default_attribute_and_an_opset_of_its_own(opset):
+    head = f'<domain: "my", opset_import: ["": {opset}]> f0 <slope: float = 0.5> (a) => (b)'
+    assert rows_when_checked(
+        with_functions(head + "{ b = LeakyRelu <alpha: float = @slope> (a) }"), X
+    )
+
+
 def test_functions_that_recur_or_multiply_are_refused_at_once():
     with pytest.raises(ModelError, match="nest deeper"):
         load_model(with_functions(function("f0", "b = my.f0 (a)")))
