@@ -7,7 +7,7 @@ The best shape is believed only if the windows after it lie clear of those befor
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -164,7 +164,7 @@ def _best_shape(levels: Floats) -> tuple[int, int, int]:
     return start, full, end
 
 
-@cache
+@lru_cache(maxsize=4)
 def _templates(count: int) -> tuple[Column, Floats]:
     """Every shape over `count` windows, and its curve with mean 0 and length 1."""
     last = count - _MIN_WINDOWS
