@@ -27,7 +27,8 @@ optimized, _ = ann.Optimize(network, backends, runtime.GetDeviceSpec(), ann.Opti
 network_id, _ = runtime.LoadNetwork(optimized)
 ins = [parser.GetNetworkInputBindingInfo(0, x) for x in parser.GetSubgraphInputTensorNames(0)]
 outs = [parser.GetNetworkOutputBindingInfo(0, y) for y in parser.GetSubgraphOutputTensorNames(0)]
-inputs = ann.make_input_tensors(ins, [numpy.ones(x.GetNumElements()) for _, x in ins])
+arrays = [numpy.ones(x.GetNumElements(), dtype) for (_, x), dtype in zip(ins, sys.argv[2:])]
+inputs = ann.make_input_tensors(ins, arrays)
 outputs, times = ann.make_output_tensors(outs), []
 for _ in range(5):
     start = time.perf_counter()
@@ -37,10 +38,11 @@ print(sorted(times)[2])
 """
 
 
-def arm_nn_time(path: Path, python: str) -> str:
+def arm_nn_time(path: Path, feed, python: str) -> str:
     """Debian's pyarmnn belongs to the system's Python, and has only the reference backend."""
+    command = [python, "-c", ON_ARM_NN, path, *(value.dtype.name for value in feed.values())]
     try:
-        done = subprocess.run([python, "-c", ON_ARM_NN, path], capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True)
     except OSError:
         return "not installed"
     if done.returncode:
@@ -86,7 +88,7 @@ def measure(path: Path, arguments: argparse.Namespace) -> bool:
         times = interleaved(rivals, arguments.seconds)
     ratio = times["ours"] / times["theirs"]
     cells = [path.stem, *(f"{seconds * 1e6:,.0f} µs" for seconds in times.values())]
-    cells += [f"{ratio:.2f}", TARGETS[kind], arm_nn_time(path, arguments.pyarmnn_python)]
+    cells += [f"{ratio:.2f}", TARGETS[kind], arm_nn_time(path, feed, arguments.pyarmnn_python)]
     print("|", " | ".join(map(str, [*cells, f"{ours:.2g}", f"{theirs:.2g}"])), "|", flush=True)
     return ratio <= TARGETS[kind]
 

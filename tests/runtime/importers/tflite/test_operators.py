@@ -1,5 +1,7 @@
 """Each operator and option alone, beside LiteRT."""
 
+import re
+
 import numpy as np
 import pytest
 from ai_edge_litert.schema_py_generated import BuiltinOperator
@@ -7,6 +9,7 @@ from ai_edge_litert.schema_py_generated import BuiltinOperator
 from layertap.runtime import InferenceSession
 from layertap.runtime.importers.tflite import RULES
 from tests.support.guard_pages import guard_pages
+from tests.support.outside import ROOT
 from tests.support.tflite_cases import CASES
 from tests.support.tflite_models import LiteRT
 
@@ -43,3 +46,8 @@ def test_every_rule_has_a_case():
     codes = {code.builtinCode for case in CASES.values() for code in case().file.operatorCodes}
     untried = {op for op in RULES if getattr(BuiltinOperator, op) not in codes}
     assert untried == {"DENSIFY"}  # which test_file has
+
+
+def test_the_manual_lists_every_operator():
+    table = (ROOT / "docs/tflite.md").read_text().split("## Operators")[1].split("Any other")[0]
+    assert set(re.findall(r"`(\w+)`", table)) == RULES.keys()
