@@ -74,6 +74,10 @@ def collect(
         raise typer.BadParameter("--tls-certificate, --tls-key and --tls-authority go together")
 
     with stop_signals() as stops, contextlib.ExitStack() as stack:
+        from . import heap
+
+        heap.share_between_threads()
+
         from .. import exporters
         from ..exporters.metrics import catalogue
         from ..exporters.otel import settings
@@ -120,16 +124,8 @@ def collect(
         stack.callback(collector.close)
         _log.info("listening on %s", ", ".join(collector.addresses))
         _log.info("serving the live report and /metrics at %s", metrics.url)
-        _idle_until(stops)
-
-
-def _idle_until(stops: queue.SimpleQueue[int]) -> None:
-    """Meanwhile, have glibc give back what is free. It would keep what each report once took."""
-    import ctypes
-
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
-    while True:
-        with contextlib.suppress(queue.Empty):
-            stops.get(timeout=1)
-            return
-        trim(ctypes.c_size_t(0))
+        while True:
+            with contextlib.suppress(queue.Empty):
+                stops.get(timeout=1)
+                return
+            heap.give_back()

@@ -18,7 +18,7 @@ MAX_NETWORKS = 128
 WARM_UP_INFERENCES = 3
 """Of each loaded network. The first run of each later plan counts as warm-up too."""
 
-_PENDING_CELLS = 1 << 18
+_PENDING_CELLS = 1 << 16
 _PENDING_RUNS = 1024
 _KNOWN_PLANS = 4096
 _RECENT_CELLS = 1 << 20
