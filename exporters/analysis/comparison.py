@@ -9,27 +9,10 @@ import numpy as np
 from ...text import counted, duration, listed
 from .blame import judge, new_crowding_ns
 from .findings import Cause, Finding
-from .matching import match
-from .samples import Floats, Row, Samples, Setup
+from .matching import Side, match
+from .moves import fallbacks
+from .samples import Row, Samples, Setup
 from .stretches import Stretch, levelled
-
-
-@dataclass(frozen=True, slots=True)
-class Side:
-    """The rows of one run that cover some nodes of the model."""
-
-    rows: tuple[Row, ...]
-    main: Row
-    """The costliest of them."""
-    times_ns: Floats
-
-    @property
-    def median_ns(self) -> float:
-        return float(np.median(self.times_ns))
-
-    @property
-    def flops(self) -> int | None:
-        return self.main.flops
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +36,11 @@ class Comparison:
         return _alike(self.before.samples.setup, self.after.samples.setup)
 
     @property
+    def resized_input(self) -> bool:
+        """Whether shapes can be a cause. Of models that share no node, they say nothing."""
+        return not self.same_shape and any(pair.before and pair.after for pair in self.pairs)
+
+    @property
     def rebuilt(self) -> bool:
         """Whether the model or the backends differ."""
         return self.before.samples.setup.build != self.after.samples.setup.build
@@ -64,11 +52,11 @@ class Comparison:
         growth = 1.0
         if stayed and not self.same_shape:
             growth = float(np.median([b.median_ns / a.median_ns for a, b in stayed]))
-        moves = [_fallback(a, b, growth) for a, b in both if a.main.backend != b.main.backend]
-        moves = sorted((f for f in moves if f.delta_ns > 0), key=lambda f: -f.delta_ns)
+        moved = [(a, b) for a, b in both if a.main.backend != b.main.backend]
+        moves = sorted(fallbacks(moved, growth), key=lambda f: -f.delta_ns)
         slower = list(self._slower(stayed)) if self.same_shape and stayed else []
         if moves:
-            beside = _neighbours(self.after.rows, {move.layer for move in moves})
+            beside = _neighbours(self.after.rows, {b.main.name for _, b in moved})
             moves[0] = self._with_tolls(moves[0], [f for f in slower if f.layer in beside])
             slower = [f for f in slower if f.layer not in beside]
         told = {finding.layer for finding in slower}
@@ -175,7 +163,7 @@ def _is_copy(row: Row) -> bool:
     return not row.sources and row.op is not None
 
 
-def _neighbours(rows: Sequence[Row], names: set[str | None]) -> set[str]:
+def _neighbours(rows: Sequence[Row], names: set[str]) -> set[str]:
     """The layers that run just before or after those named."""
     order = [row.name for row in rows if not _is_copy(row)]
     return {name for pair in pairwise(order) if names.intersection(pair) for name in pair}
@@ -187,26 +175,3 @@ def _alike(first: Setup, second: Setup) -> bool:
     if names := old.keys() & new.keys():
         return all(old[name] == new[name] for name in names)
     return all(a == b for a, b in zip(old.values(), new.values(), strict=False))
-
-
-def _fallback(before: Side, after: Side, growth: float) -> Finding:
-    old, new = before.main, after.main
-    reason = next((f.reason for f in new.fallbacks if f.backend == old.backend), None)
-    why = f"because {old.backend} declined it: {reason}" if reason else "with no reason on record"
-    old_ns = before.median_ns * growth
-    evidence = []
-    if growth != 1:
-        evidence.append(f"The new input shape would have made it {duration(old_ns)} in any case.")
-    if not reason:
-        evidence.append(f"{old.backend} may be unavailable, or missing from the list of backends.")
-    return Finding(
-        Cause.BACKEND_FALLBACK,
-        round(after.median_ns - old_ns),
-        f"{new.name} moved from {old.backend} to {new.backend} and went from "
-        f"{duration(before.median_ns)} to {duration(after.median_ns)}, {why.rstrip('.')}.",
-        tuple(evidence),
-        new.name,
-        new.backend,
-        previous_backend=old.backend,
-        reason=reason,
-    )

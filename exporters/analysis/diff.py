@@ -9,15 +9,11 @@ import numpy as np
 from ...errors import CaptureError
 from ...text import listed
 from . import circumstances
-from .changes import medians, window_edges
 from .comparison import Comparison, Pair, compare
+from .estimates import FLOOR, estimate
 from .findings import Cause, Finding, ranked
-from .samples import Floats, Samples
+from .samples import Samples
 
-_BLOCKS = 10
-_T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
-"""Student's t for 95%, from one degree of freedom up."""
-_FLOOR = 0.1
 _NOT_THE_MODELS = (Cause.CPU_CONTENTION, Cause.LOCK_WAIT)
 
 
@@ -33,7 +29,8 @@ def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[st
         )
     findings, networks = [], []
     for old_name, name in names:
-        old, new = before[old_name].steady(), after[name].steady()
+        sides = before[old_name].steady(), after[name].steady()
+        old, new = map(_latest_build, sides)
         comparison = compare(old, new)
         versions = tuple(circumstances.new_versions(old.source_at(-1), new.source_at(-1)))
         found = [
@@ -41,7 +38,8 @@ def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[st
             for finding in _findings(comparison, old, new)
         ]
         findings += found
-        networks.append({"name": name, **_network(comparison, found)})
+        replaced = [len(sides[0]) > len(old), len(sides[1]) > len(new)]
+        networks.append({"name": name, "replaced": replaced, **_network(comparison, found)})
     return {
         "findings": ranked(findings),
         "networks": networks,
@@ -50,22 +48,35 @@ def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[st
     }
 
 
+def _latest_build(samples: Samples) -> Samples:
+    """A history may hold restarts with other models or backends. The one loaded last counts."""
+    sources, firsts = np.unique(samples.column("source"), return_index=True)
+    newest = samples.having("source", sources[samples.column("time_ns")[firsts].argmax()])
+    builds = {samples.setups[i].build for i in newest.setup_ids()}
+    return samples.having("setup", [i for i, s in samples.setups.items() if s.build in builds])
+
+
 def _findings(comparison: Comparison, old: Samples, new: Samples) -> Iterator[Finding]:
     found = comparison.findings()
     layers = [finding for finding in found if finding.cause == Cause.LAYER_SLOWER]
     yield from (finding for finding in found if finding.cause != Cause.LAYER_SLOWER)
     explained_ns = sum(finding.delta_ns for finding in found)
-    if not comparison.same_shape:
-        grown = circumstances.input_shape(old, new)
-        yield replace(grown, delta_ns=grown.delta_ns - explained_ns)
-    elif len(old.setup_ids()) + len(new.setup_ids()) > 2 and _mix_grew(old, new):
-        yield circumstances.input_shape(old, new)
-
     contention = circumstances.preemption(old, new, explained_ns)
     if not contention and comparison.same_shape and not comparison.rebuilt:
         contention = circumstances.slowdown(comparison.before, comparison.after, explained_ns)
     crowding = list(filter(None, [contention, circumstances.lock_wait(old, new)]))
     yield from crowding
+
+    mixed = len(old.setup_ids()) + len(new.setup_ids()) > 2
+    if comparison.resized_input:
+        # The time off the CPU is in the medians as well, and is charged only once.
+        grown = circumstances.input_shape(old, new)
+        own_ns = grown.delta_ns - explained_ns
+        if contention and own_ns > 0:
+            own_ns = max(own_ns - contention.delta_ns, 0)
+        yield replace(grown, delta_ns=own_ns)
+    elif comparison.same_shape and mixed and _mix_grew(old, new):
+        yield circumstances.input_shape(old, new)
     if layers:
         yield from circumstances.without_side_effects(
             layers, crowding, comparison.after.rows[0].name
@@ -82,7 +93,7 @@ def _mix_grew(old: Samples, new: Samples) -> bool:
 
 def _network(comparison: Comparison, findings: list[Finding]) -> dict[str, Any]:
     old, new = comparison.before, comparison.after
-    whole = _estimate(old.duration_ns, new.duration_ns)
+    whole = estimate(old.duration_ns, new.duration_ns)
     layers = [_layer(pair) for pair in comparison.pairs]
     return {
         **whole,
@@ -97,17 +108,18 @@ def _network(comparison: Comparison, findings: list[Finding]) -> dict[str, Any]:
 
 def _sure_loss_ns(comparison: Comparison, findings: list[Finding], whole: dict[str, Any]) -> float:
     """What a gate may act on: the loss that has a cause, or that shows by every measure."""
+    if whole["interval_ns"] is None:
+        return 0
     sides = comparison.before.samples, comparison.after.samples
 
     def floor_rise_ns(column: str) -> float:
-        """Noise only adds time, so the fastest runs have the least of it."""
         old, new = (side.column(column)[side.column(column) >= 0] for side in sides)
         if not len(old) or not len(new):
             return np.inf
-        return float(np.quantile(new, _FLOOR) - np.quantile(old, _FLOOR))
+        return float(np.quantile(new, FLOOR) - np.quantile(old, FLOOR))
 
     floor_ns = floor_rise_ns("duration_ns")
-    overall_ns = min(floor_ns, floor_rise_ns("cpu_ns"), *(whole["interval_ns"] or ()))
+    overall_ns = min(floor_ns, floor_rise_ns("cpu_ns"), *whole["interval_ns"])
     caused_ns: float = sum(f.delta_ns for f in findings if f.cause not in _NOT_THE_MODELS)
     # Gains elsewhere may make up for a loss. A machine that merely ran faster does not.
     if comparison.rebuilt:
@@ -123,31 +135,8 @@ def _layer(pair: Pair) -> dict[str, Any]:
         "name": main.name,
         "op": main.op,
         "sources": list(dict.fromkeys(node for row in rows for node in row.sources)),
+        "rows": [len(side.rows) if side else 0 for side in (old, new)],
         "previous_backend": old.main.backend if old else None,
         "backend": new.main.backend if new else None,
-        **_estimate(old.times_ns if old else None, new.times_ns if new else None),
-    }
-
-
-def _estimate(before_ns: Floats | None, after_ns: Floats | None) -> dict[str, Any]:
-    """Medians, their difference, and its 95% interval.
-
-    Neighbouring inferences are alike, so the error is taken from the medians of long blocks.
-    """
-    old_ns, new_ns = (
-        None if t is None else round(float(np.median(t))) for t in (before_ns, after_ns)
-    )
-    delta_ns = (new_ns or 0) - (old_ns or 0)
-    blocks = [
-        medians(t, window_edges(len(t), _BLOCKS)) for t in (before_ns, after_ns) if t is not None
-    ]
-    interval_ns = None
-    if (fewest := min(map(len, blocks))) > 1:
-        error_ns = _T_95[fewest - 2] * np.sqrt(sum(b.var(ddof=1) / len(b) for b in blocks))
-        interval_ns = [round(delta_ns - error_ns), round(delta_ns + error_ns)]
-    return {
-        "before_ns": old_ns,
-        "after_ns": new_ns,
-        "delta_ns": delta_ns,
-        "interval_ns": interval_ns,
+        **estimate(old.times_ns if old else None, new.times_ns if new else None),
     }

@@ -78,7 +78,7 @@ def _new_build(lane: Samples, build: Samples) -> Iterator[Finding]:
     before, after = earlier.steady(), build[:_NEAR].steady()
     comparison = compare(before, after)
     found = comparison.findings()
-    if not comparison.same_shape:
+    if comparison.resized_input:
         grown = circumstances.input_shape(before, after)
         grown = replace(grown, delta_ns=grown.delta_ns - sum(f.delta_ns for f in found))
         found += _if_costly(grown, before)

@@ -3,7 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .samples import Row
+import numpy as np
+
+from .samples import Floats, Row
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    """The rows of one run that cover some nodes of the model."""
+
+    rows: tuple[Row, ...]
+    main: Row
+    """The costliest of them."""
+    times_ns: Floats
+
+    @property
+    def median_ns(self) -> float:
+        return float(np.median(self.times_ns))
+
+    @property
+    def flops(self) -> int | None:
+        return self.main.flops
 
 
 @dataclass(frozen=True, slots=True)

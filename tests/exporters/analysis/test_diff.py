@@ -99,3 +99,57 @@ def test_networks_pair_by_name_unless_each_side_has_one():
     assert (answer["removed_networks"], answer["added_networks"]) == (["a"], ["c"])
     with pytest.raises(CaptureError, match="no network is in both"):
         diff(named("a", "b"), named("c"))
+
+
+def on(backend):
+    return batches.plan(NAMES, rows={name: {"backend": backend} for name in NAMES})
+
+
+def test_another_list_of_backends_is_one_finding_in_which_gains_count():
+    before = side((PLAN, [USUAL_NS] * 50))
+    (finding,) = diff(before, side((on("CpuRef"), [USUAL_NS * 9] * 50)))["findings"]
+    assert (finding["cause"], finding["layer"]) == ("backend_fallback", NAMES[HEAVIEST])
+    assert finding["delta_ns"] == pytest.approx(8 * USUAL_NS.sum(), rel=0.01)
+    assert "and 15 other layers moved from CpuAcc to CpuRef" in finding["summary"]
+    mostly_faster_ns = np.maximum(USUAL_NS / 10, 8000)
+    assert diff(before, side((on("GpuAcc"), [mostly_faster_ns] * 50)))["findings"] == []
+
+
+def test_a_network_compiled_whole_is_not_taken_for_its_first_layer():
+    whole = Network(1, "net", (Layer(2, NAMES[0], "PreCompiled", tuple(NAMES)),), "hash")
+    plan = batches.plan(network=whole, rows={NAMES[0]: {"backend": "OnnxRuntime"}})
+    answer = diff(side((PLAN, [USUAL_NS] * 50)), side((plan, [[2 * USUAL_NS.sum()]] * 50)))
+    assert "and 15 other layers moved" in answer["findings"][0]["summary"]
+    assert answer["networks"][0]["layers"][0]["rows"] == [16, 1]
+
+
+def test_a_move_that_costs_no_more_than_noise_is_no_finding():
+    swings = np.repeat([1, 2, 1.4, 1, 1.8, 1.2, 2, 1, 1.6, 1.3], 6)[:, None]
+    before, after = side((PLAN, USUAL_NS * swings)), side((on("GpuAcc"), USUAL_NS * swings * 1.1))
+    answer = diff(before, after)
+    assert (answer["findings"], answer["networks"][0]["sure_slowdown"]) == ([], 0)
+
+
+def test_of_a_history_with_a_restart_the_last_build_is_compared():
+    fast, slow = (PLAN, noisy(0, 200)), (on("CpuRef"), noisy(1, 40) * 9)
+    answer = diff(side(fast), side(fast, slow))
+    assert [finding["cause"] for finding in answer["findings"]] == ["backend_fallback"]
+    assert answer["networks"][0]["replaced"] == [False, True]
+    assert diff(side(fast), side(slow, fast))["findings"] == []
+
+
+def test_a_larger_input_on_a_busier_machine_is_charged_once():
+    cpu_ns = 8 * USUAL_NS.sum()
+    long = batches.plan(NAMES, PLAN.network, shape=(1, 64))
+    after = side((long, [16 * USUAL_NS] * 50, {"cpu_ns": cpu_ns}))
+    costs = {
+        f["cause"]: f["delta_ns"] for f in diff(side((PLAN, [USUAL_NS] * 50)), after)["findings"]
+    }
+    expected = {"cpu_contention": cpu_ns, "input_shape": 7 * USUAL_NS.sum()}
+    assert costs == pytest.approx(expected, rel=0.01)
+
+
+def test_the_input_is_no_cause_between_unrelated_models():
+    other = batches.plan(["x", "y"], shape=(3, 224))
+    answer = diff(side((PLAN, noisy(0, 50))), side((other, noisy(1, 50, np.array([1e6, 2e6])))))
+    assert [finding["cause"] for finding in answer["findings"]] == ["model_changed"]

@@ -1,0 +1,44 @@
+"""The difference between two series of times, and how sure it is."""
+
+from typing import Any
+
+import numpy as np
+
+from .changes import medians, window_edges
+from .samples import Floats
+
+_BLOCKS = 10
+_T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
+"""Student's t for 95%, from one degree of freedom up."""
+FLOOR = 0.1
+"""Noise only adds time, so the fastest runs, up to this quantile, have the least of it."""
+
+
+def estimate(before_ns: Floats | None, after_ns: Floats | None) -> dict[str, Any]:
+    """Medians, their difference, and its 95% interval.
+
+    Neighbouring inferences are alike, so the error is taken from the medians of long blocks.
+    """
+    old_ns, new_ns = (
+        None if t is None else round(float(np.median(t))) for t in (before_ns, after_ns)
+    )
+    delta_ns = (new_ns or 0) - (old_ns or 0)
+    blocks = [
+        medians(t, window_edges(len(t), _BLOCKS)) for t in (before_ns, after_ns) if t is not None
+    ]
+    interval_ns = None
+    if (fewest := min(map(len, blocks))) > 1:
+        error_ns = _T_95[fewest - 2] * np.sqrt(sum(b.var(ddof=1) / len(b) for b in blocks))
+        interval_ns = [round(delta_ns - error_ns), round(delta_ns + error_ns)]
+    return {
+        "before_ns": old_ns,
+        "after_ns": new_ns,
+        "delta_ns": delta_ns,
+        "interval_ns": interval_ns,
+    }
+
+
+def beyond_noise(before_ns: Floats, after_ns: Floats) -> bool:
+    """Whether a rise is sure by its interval, or even the best runs are slower than was usual."""
+    low_ns, _ = estimate(before_ns, after_ns)["interval_ns"] or (0, 0)
+    return bool(low_ns > 0 or np.quantile(after_ns, FLOOR) > np.median(before_ns))
