@@ -52,8 +52,20 @@ def diff(
             if names:
                 output.print(printable(f"Only in {side}: {listed(names, 10)}"))
 
-    worst = max(answer["networks"], key=lambda network: network["sure_slowdown"])
-    if limit is not None and worst["sure_slowdown"] > limit:
+    if limit is not None:
+        _gate(answer["networks"], limit)
+
+
+def _gate(networks: list[dict[str, Any]], limit: float) -> None:
+    """It neither passes nor fails a network that ran too seldom to have an interval."""
+    unjudged = [network["name"] for network in networks if network["interval_ns"] is None]
+    if unjudged:
+        problem = f"--fail-above cannot judge {listed(unjudged)}: too few inferences after warm-up"
+        if len(unjudged) == len(networks):
+            raise CaptureError(problem)
+        typer.echo(printable(problem), err=True)
+    worst = max(networks, key=lambda network: network["sure_slowdown"])
+    if worst["sure_slowdown"] > limit:
         verdict = f"{worst['name']} is {worst['sure_slowdown']:.1%} slower"
         typer.echo(printable(f"{verdict}, and the limit is {100 * limit:g}%"), err=True)
         raise typer.Exit(GATE_FAILED)
@@ -106,6 +118,9 @@ def _print_network(network: dict[str, Any], rows: int, output: "Console") -> Non
     ratio = network["delta_ns"] / network["before_ns"]
     heading = f"{network['name']}: median {old} to {new} ({ratio:+.1%}, {delta}{spread})"
     output.print(printable(heading), style="bold")
+    for side, replaced in zip("AB", network["replaced"], strict=True):
+        if replaced:
+            output.print(f"{side} holds several models or backends: the last loaded is compared.")
 
     layers = network["layers"]
     largest = sorted(layers, key=lambda layer: -abs(layer["delta_ns"]))[: rows or None]
@@ -113,7 +128,8 @@ def _print_network(network: dict[str, Any], rows: int, output: "Console") -> Non
     for layer in sorted(largest, key=lambda layer: -layer["delta_ns"]):
         backends = layer["previous_backend"] or "new", layer["backend"] or "gone"
         low_ns, high_ns = layer["interval_ns"] or (0, 0)
-        row = [layer["name"], " > ".join(dict.fromkeys(backends)), *change(layer)]
+        fused = " ({} > {} layers)".format(*layer["rows"]) if max(layer["rows"]) > 1 else ""
+        row = [layer["name"] + fused, " > ".join(dict.fromkeys(backends)), *change(layer)]
         table.add_row(*cells(row), style="dim" if low_ns <= 0 <= high_ns else None)
     output.print(table)
     if len(layers) > len(largest):

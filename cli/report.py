@@ -1,13 +1,18 @@
 """`layertap report`: what each layer cost, as a table, JSON, CSV or a page."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ..errors import CaptureError, ConfigurationError
 from ..text import printable
 from . import sources
 from .files import replacing
+
+_STANDARD_OUTPUT = Path("-")
 
 
 def report(
@@ -21,8 +26,10 @@ def report(
     as_json: sources.AsJson = False,
 ) -> None:
     """Show what each layer cost."""
-    if html and csv and html.resolve() == csv.resolve():
+    if html and csv and os.path.realpath(html) == os.path.realpath(csv):
         raise typer.BadParameter("--html and --csv name the same file")
+    if as_json and _STANDARD_OUTPUT in (html, csv):
+        raise typer.BadParameter("--json already takes the standard output")
 
     from ..exporters.report.document import document
     from ..exporters.report.page import render_html
@@ -45,6 +52,20 @@ def report(
 
 
 def _write(path: Path, content: bytes, capture: str) -> None:
+    if path == _STANDARD_OUTPUT:
+        typer.echo(content, nl=False)
+        return
+    if _is_capture(path):
+        raise ConfigurationError(f"{path} is a capture, and was left as it is")
     with replacing(path, Path(capture)) as draft:
         draft.write_bytes(content)
     typer.echo(printable(f"Wrote {path}"), err=True)
+
+
+def _is_capture(path: Path) -> bool:
+    """Such as one of a folder that is being read, or a name that the shell's * put there."""
+    from ..pipe import read_capture
+
+    with suppress(CaptureError, OSError):
+        return path.is_file() and next(read_capture(path), None) is not None
+    return False

@@ -1,6 +1,7 @@
 """Where the investigating commands get their data: a capture, or a running collector."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,6 +30,11 @@ def read_history(capture: str, wanted: "Wanted | None" = None) -> "Snapshot":
     from ..exporters.analysis.history import History
     from ..pipe import read_capture
 
+    # An unset shell variable gives this, which would read whatever is in the current folder.
+    if not capture:
+        raise CaptureError("the capture's name is empty")
+    if re.fullmatch(r"[\w.-]+:\d+/?", capture) and not Path(capture).exists():
+        raise CaptureError(f"{capture}: no such file; for a collector, give http://{capture}")
     history = History(wanted)
     for batch in read_capture(Path(capture)):
         history.write(batch)

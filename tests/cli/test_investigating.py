@@ -125,12 +125,40 @@ def test_a_report_never_overwrites_its_capture(tmp_path):
     capture = recorded(tmp_path / "run.ltap", regression())
     content = capture.read_bytes()
     for target, cause in (
-        (capture, "the capture itself"),
+        (capture, "is a capture"),
         (tmp_path / "no/page.html", "cannot write"),
     ):
         with pytest.raises(LayertapError, match=cause):
             command("report", capture, "--html", target)
+    with pytest.raises(LayertapError, match="is a capture"):
+        command("report", tmp_path, "--csv", capture)
     assert capture.read_bytes() == content
+
+
+def test_a_report_replaces_an_older_one_or_goes_to_the_standard_output(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    capture, table = recorded(tmp_path / "run.ltap", regression()), tmp_path / "layers.csv"
+    table.write_text("older")
+    command("report", capture, "--csv", table)
+    assert command("report", capture, "--csv", "-") == table.read_text()
+    command("report", capture, "--csv", "-", "--json", status=2)
+
+
+def test_a_slip_in_a_captures_name_is_pointed_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    capture = recorded(tmp_path / "run.ltap", regression())
+    for name, cause in (("", "name is empty"), ("localhost:1", "give http://localhost:1")):
+        with pytest.raises(LayertapError, match=cause):
+            command("diff", name, capture, "--fail-above", "5%")
+
+
+def test_the_gate_gives_no_verdict_on_a_few_inferences(tmp_path):
+    few, slower = (
+        recorded(tmp_path / f"{n}.ltap", in_turn((PLAN, [USUAL_NS * n] * 3))) for n in (1, 2)
+    )
+    for pair in ((few, slower), (slower, few)):
+        with pytest.raises(LayertapError, match="cannot judge net"):
+            command("diff", *pair, "--fail-above", "5%")
 
 
 def test_what_is_no_collector_is_named_as_such():
