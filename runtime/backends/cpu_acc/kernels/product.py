@@ -12,7 +12,7 @@ from ..jit import FLOAT32, Code, Int, Value, Variable, Words, fma, kernel, routi
 from .epilogue import Epilogue
 
 _UNROLL = 4
-_SUMS_IN_FLIGHT = 7
+_FEW_SUMS = 4
 
 
 class _Operands(NamedTuple):
@@ -93,7 +93,7 @@ def _sums(
     bias = [k.load(x.bias, FLOAT32, lanes, offset=4 * lanes * j) for j in range(vectors)]
     sums = [[k.variable(start) for start in bias] for _ in indices]
     # A small tile would wait on its few sums, so every other step goes to a second set of them.
-    is_small = len(indices) * vectors < _SUMS_IN_FLIGHT
+    is_small = len(indices) * vectors <= _FEW_SUMS
     odd_sums = [[k.variable(b.like(0)) for b in bias] for _ in indices] if is_small else sums
     rows = [x.a + x.a_rows[index] for index in indices]
     weights = k.variable(x.panel)

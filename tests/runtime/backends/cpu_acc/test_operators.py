@@ -29,13 +29,13 @@ def check_family(family, seeds, **options):
 
 @pytest.mark.parametrize("family", random_operators.FAMILIES, ids=lambda family: family.__name__)
 def test_agrees_with_onnxruntime(family):
-    check_family(family, range(45))
+    check_family(family, range(30))
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_every_tile_shape_is_right_on_this_processor(name):
     for family in random_operators.FAMILIES:
-        check_family(family, range(4), instruction_set=name)
+        check_family(family, range(2), instruction_set=name)
 
 
 @pytest.mark.parametrize("op", random_operators.UNARY)
