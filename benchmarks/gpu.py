@@ -2,7 +2,7 @@
 
 agreement  the four models against onnxruntime; it needs no PyTorch, and runs on PoCL too
 speed      against PyTorch, and tuned against untuned
-profiling  what default profiling costs, and what timing every inference would
+profiling  what default profiling costs
 layers     where the time goes
 
 Every call starts with its input on the device, and ends when its output is finished there.
@@ -144,18 +144,19 @@ def speed(folder, seconds):
 
 def profiling(folder, seconds):
     """By the mean of whole periods of the sampling: a median would never see a timed inference."""
-    ways = {"off": {"profiling": False}, "default": {}, "every": {"sample_every": 1}}
-    ways["off again"] = ways["off"]
     for name, batch in CASES:
-        with ExitStack() as stack:
-            calls = {
-                way: stack.enter_context(Ours(model_path(name, folder), batch, **options))
-                for way, options in ways.items()
-            }
-            each = _means_in_turn(calls, seconds)
-        costs = ", ".join(f"{way} {each[way] / each['off'] - 1:+.1%}" for way in list(ways)[1:])
-        verdict = _verdict(each["default"] / each["off"] - 1, 0.03)
-        print(f"{name} batch {batch}: off {each['off'] * 1e3:.3f} ms, {costs}{verdict}")
+        path = model_path(name, folder)
+        with (
+            Ours(path, batch, False) as off,
+            Ours(path, batch) as default,
+            Ours(path, batch, False) as again,
+        ):
+            each = _means_in_turn({"off": off, "default": default, "off again": again}, seconds)
+        cost, noise = (each[way] / each["off"] - 1 for way in ("default", "off again"))
+        print(
+            f"{name} batch {batch}: off {each['off'] * 1e3:.3f} ms, default {cost:+.1%}, "
+            f"off again {noise:+.1%}{_verdict(cost, 0.03)}"
+        )
 
 
 def layers(folder, seconds):
@@ -185,8 +186,7 @@ def _means_in_turn(calls, seconds):
     while len(means["default"]) < 3 or time.perf_counter() < deadline:
         for way, call in calls.items():
             start, count = time.perf_counter(), 0
-            period = SAMPLE_EVERY if way == "default" else 16
-            while count % period or time.perf_counter() - start < 0.6:
+            while count % SAMPLE_EVERY or time.perf_counter() - start < 0.6:
                 call()
                 count += 1
             means[way].append((time.perf_counter() - start) / count)

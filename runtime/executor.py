@@ -81,7 +81,7 @@ class Executor:
             # Powers of two as well, at first, so that a short run has more than one sample.
             timed = not count % every or (count < every and count.bit_count() == 1)
             self._count = count + 1
-        recorder.begin(wait_ns)
+        recorder.begin(wait_ns, timed)
         try:
             results = walk(values, timed)
         except BaseException as error:

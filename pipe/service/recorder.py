@@ -57,8 +57,11 @@ class Recorder:
     def __del__(self) -> None:
         self._lane.running.discard(self._key)
 
-    def begin(self, wait_ns: int = 0) -> None:
-        """Start an inference, for which the caller has already waited `wait_ns`."""
+    def begin(self, wait_ns: int = 0, timed: bool = True) -> None:
+        """Start an inference, for which the caller has already waited `wait_ns`.
+
+        One that will not be `timed` row by row goes without its CPU time too.
+        """
         ring = self._ring
         ring.begun += 1
         self._lane.running.add(self._key)
@@ -68,7 +71,7 @@ class Recorder:
         if ring.watchers:
             self._tell_watchers(False)
         start_ns = now_ns()
-        if start_ns < self._cpu_due_ns:
+        if start_ns < self._cpu_due_ns or not timed:
             self._cpu_ns = NOT_MEASURED
         else:
             self._cpu_due_ns = start_ns + CPU_TIME_EVERY_NS
