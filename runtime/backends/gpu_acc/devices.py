@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import platformdirs
+
 from ....errors import BackendError
 
 GROUP = 128
@@ -71,9 +73,11 @@ def list_devices() -> list[Device]:
     global _opened_in
     if inherited():
         raise BackendError(FORKED)
+    if not _has_cache_folder():  # or pyopencl would fail, as in a container with a read-only home
+        os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
     try:
         import pyopencl as cl
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         raise BackendError(f"pyopencl cannot be imported: {error}") from error
     try:
         platforms = cl.get_platforms()
@@ -97,6 +101,13 @@ def list_devices() -> list[Device]:
     if not devices:
         raise BackendError(f"OpenCL has no usable device: {'; '.join(faults) or 'none is listed'}")
     return sorted(devices, key=lambda device: list(_KINDS).index(device.kind))
+
+
+def _has_cache_folder() -> bool:
+    try:
+        return os.access(platformdirs.user_cache_path(ensure_exists=True), os.W_OK)
+    except OSError:
+        return False
 
 
 def _fault(handle: Any) -> str | None:

@@ -12,7 +12,7 @@ import os, signal, sys, threading
 from layertap.errors import LayertapError
 from layertap.runtime import InferenceSession
 from tests.support.networks import assert_close
-from tests.support.opencl import dense_net, gpu_session
+from tests.support.opencl import Net, dense_net, gpu_session
 net = dense_net()
 expected = net.expected()
 """
@@ -99,11 +99,23 @@ for _ in range(20):
     assert len(lines) == 6 and all("'spawn'" in line for line in lines)
 
 
+def test_it_runs_where_the_cache_folder_cannot_be_made(tmp_path):
+    need_device()
+    (tmp_path / "file").touch()
+    script = """
+net = Net()
+net.giving(net.add_layer("Transpose", net.random(3, 5)))
+print(gpu_session(net, tuning_file=True).run(None, net.feed)[0].shape)
+"""
+    folders = {"XDG_CACHE_HOME": tmp_path / "file" / "cache", "POCL_CACHE_DIR": tmp_path}
+    assert python(script, **{name: str(path) for name, path in folders.items()}) == ["(5, 3)"]
+
+
 def test_compiled_programs_are_kept_on_disk(tmp_path):
     need_device()
 
     def load_and_list():
-        script = "from tests.support.opencl import Net\n" + (
+        script = (
             "net = Net(); net.giving(net.add_layer('Transpose', net.random(3, 5)))\n"
             "gpu_session(net).run(None, net.feed)"
         )
