@@ -6,9 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_SPARSITY = 4096
-"""How many times larger than its stored values a sparse constant may be."""
-
 SparseAxis = int | tuple[NDArray[np.int64], NDArray[np.int64]]
 """A dense axis's size, or a compressed one's segment bounds and indices."""
 
@@ -31,15 +28,14 @@ def densify(
     `axes` are in the `order` of traversal, where axis `len(shape) + i` runs inside the blocks
     into which axis `blocked[i]` is cut.
     """
-    if math.prod(shape) > MAX_SPARSITY * len(values):
-        raise ValueError(f"fewer than one in {MAX_SPARSITY} of its values are stored")
     if sorted(order) != list(range(len(shape) + len(blocked))):
         raise ValueError(f"the traversal order {order} does not suit shape {shape}")
+    most = max(len(values), min(math.prod(shape), 1 << 20))  # a row may well be empty
     places = np.zeros((0, 1), np.int64)  # a row for each axis so far, a column for each entry
     for axis in axes:
         entries = places.shape[1]
         counts = np.full(entries, axis) if isinstance(axis, int) else np.diff(axis[0])
-        if len(counts) != entries or counts.min() < 0 or counts.sum() > math.prod(shape):
+        if len(counts) != entries or counts.min() < 0 or counts.sum() > most:
             raise ValueError("its sparse index is inconsistent")
         along = np.tile(np.arange(axis), entries) if isinstance(axis, int) else axis[1]
         places = np.vstack([np.repeat(places, counts, axis=1), along])

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ....errors import ModelError
 from ...graph import Quantization
+from ...limits import MAX_WEIGHT_EXPANSION, SPARE_BYTES
 from .encodings import SparseAxis, densify, unpack_nibbles
 
 SCHEMA_VERSION = 3
@@ -75,6 +76,7 @@ class Reader:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._allowance = _DESCRIPTION_FACTOR * len(data)
+        self._room = SPARE_BYTES + MAX_WEIGHT_EXPANSION * len(data)
         self._tensors: dict[int, FileTensor] = {}
         self._ops: dict[int, str] = {}
         self._model = tflite.Model.GetRootAs(data)
@@ -112,6 +114,8 @@ class Reader:
     def _operator(self, node: Any) -> Operator:
         reads, writes = (self._vector(node, end).tolist() for end in ("Inputs", "Outputs"))
         inputs = tuple(None if index == -1 else self._tensor(index) for index in reads)
+        if self._op(node) == "DEQUANTIZE":  # each makes a copy in float32
+            self._make_room(sum(4 * x.value.size for x in inputs if x and x.value is not None))
         return Operator(
             self._op(node), inputs, tuple(map(self._tensor, writes)), self._options(node)
         )
@@ -158,6 +162,7 @@ class Reader:
             return np.zeros(shape, dtype) if 0 in shape else None
         if min(shape, default=1) < 0:
             raise ValueError(f"a constant cannot have shape {shape}")
+        self._make_room(max(len(stored), math.prod(shape) * dtype.itemsize))
         if kind == "INT4":
             stored = unpack_nibbles(stored)[: math.prod(shape)]
         values = stored[: len(stored) // dtype.itemsize * dtype.itemsize].view(dtype)
@@ -225,6 +230,14 @@ class Reader:
     def _text(self, text: bytes | None) -> str:
         self._spend(len(text or b""))
         return (text or b"").decode(errors="replace")
+
+    def _make_room(self, size: int) -> None:
+        """Tensors may be sparse and may share a buffer, so their sizes are added up."""
+        self._room -= size
+        if self._room < 0:
+            raise ValueError(
+                f"the weights take {MAX_WEIGHT_EXPANSION} times more than the file holds"
+            )
 
     def _spend(self, items: int) -> None:
         self._allowance -= items

@@ -116,6 +116,17 @@ def test_sparse_weights():
             load_model(bytes(wrong))
 
 
+def test_constants_that_expand_are_limited_together():
+    sparse, halves = sparse_model(), Model()
+    sparse.graph.tensors[0].shape = [2**15, 2**15]
+    shared = halves.constant(np.zeros(2**19, np.float16))
+    for _ in range(400):
+        halves.add("DEQUANTIZE", [shared], halves.output((2**19,)))
+    for model in (sparse, halves):
+        with pytest.raises(ModelError, match="100 times more than the file"):
+            load_model(bytes(model))
+
+
 def test_one_error_lists_every_unsupported_operator():
     model = Model()
     x = model.input((4,))
