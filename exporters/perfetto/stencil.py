@@ -18,7 +18,7 @@ _CONTINUES = np.array([0x80] * 8 + [0], np.uint8)
 
 def ordinary(runs: Inferences) -> NDArray[np.bool_]:
     """Which inferences are one slice with every layer's inside it in turn, and nothing more."""
-    chosen: NDArray[np.bool_] = (np.diff(_times(runs, slice(None))) >= 0).all(axis=1)
+    chosen: NDArray[np.bool_] = np.asarray((np.diff(_times(runs, slice(None))) >= 0).all(axis=1))
     chosen &= (runs.wait_ns <= 0) & (runs.sequence >= 0) & ~runs.trace_id.any(axis=1)
     chosen[list(runs.errors)] = False
     return chosen & all(row.device is None for row in runs.plan.workloads)
