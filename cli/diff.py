@@ -35,25 +35,31 @@ def diff(
     limit = None if fail_above is None else _share(fail_above)
 
     from ..exporters.analysis.diff import diff as compare
+
+    answer = compare(_samples(before), _samples(after))
+    try:
+        if as_json:
+            sources.print_json(answer)
+        else:
+            _print(answer, rows)
+    finally:  # the verdict stands even if a reader, such as head, has left
+        if limit is not None:
+            _gate(answer["networks"], limit)
+
+
+def _print(answer: dict[str, Any], rows: int) -> None:
     from .findings import print_findings
     from .table import console
 
-    answer = compare(_samples(before), _samples(after))
-    if as_json:
-        sources.print_json(answer)
-    else:
-        output = console()
-        print_findings(answer["findings"], output)
-        if not answer["findings"]:
-            output.print(f"{_no_findings(answer['networks'])}\n")
-        for network in answer["networks"]:
-            _print_network(network, rows, output)
-        for side, names in (("A", answer["removed_networks"]), ("B", answer["added_networks"])):
-            if names:
-                output.print(printable(f"Only in {side}: {listed(names, 10)}"))
-
-    if limit is not None:
-        _gate(answer["networks"], limit)
+    output = console()
+    print_findings(answer["findings"], output)
+    if not answer["findings"]:
+        output.print(f"{_no_findings(answer['networks'])}\n")
+    for network in answer["networks"]:
+        _print_network(network, rows, output)
+    for side, names in (("A", answer["removed_networks"]), ("B", answer["added_networks"])):
+        if names:
+            output.print(printable(f"Only in {side}: {listed(names, 10)}"))
 
 
 def _gate(networks: list[dict[str, Any]], limit: float) -> None:

@@ -1,5 +1,6 @@
 """The per-layer table that `run`, `report` and `demo` print."""
 
+import codecs
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 _BAR_CELLS = 8
 _BAR_FROM_WIDTH = 100
 _EIGHTHS = " ▏▎▍▌▋▊▉"
+_IN_ASCII = {"µ": "u", "±": "+-", "…": "~", "↑": "^", "↓": "v", "←": "<"}
+_IN_ASCII |= dict.fromkeys("▏▎▍▌▋▊▉█▅▆▇", "#") | dict.fromkeys("▁▂▃▄", "_")
 _PIPED_WIDTH = 10_000
 
 
@@ -26,8 +29,16 @@ def console() -> Console:
     if not output.is_terminal:
         output.width = _PIPED_WIDTH
     if not output.encoding.startswith("utf") and hasattr(output.file, "reconfigure"):
-        output.file.reconfigure(errors="replace")
+        codecs.register_error(__name__, _stand_in)
+        output.file.reconfigure(errors=__name__)
     return output
+
+
+def _stand_in(error: UnicodeError) -> tuple[str, int]:
+    """Keeps units and bars legible in an encoding that lacks their signs."""
+    assert isinstance(error, UnicodeEncodeError)
+    lacking = error.object[error.start : error.end]
+    return "".join(_IN_ASCII.get(sign, "?") for sign in lacking), error.end
 
 
 def plain_table(names: Sequence[str], figures: Sequence[str]) -> Table:

@@ -27,8 +27,8 @@ class _Column:
     """Only a figure has one."""
 
 
-def _percent(share: float) -> str:
-    return f"{share:.1%}"
+def _percent(share: float | None) -> str:
+    return UNMEASURED if share is None else f"{share:.1%}"
 
 
 def _rate(rate: float) -> str:

@@ -70,7 +70,7 @@ class _Network:
         }
 
     def _layers(self, table: Column, recent: Column) -> Iterator[dict[str, Any]]:
-        whole_ns = max(recent[_TOTAL_NS, _FIRST_LAYER:].sum(), 1)
+        whole_ns = recent[_TOTAL_NS, _FIRST_LAYER:].sum()
         for column, workload in self.rows.values():
             yield {
                 "name": workload.layer.name,
@@ -81,7 +81,7 @@ class _Network:
                 "flops": workload.flops,
                 "bytes": workload.bytes,
                 "fallbacks": [asdict(fallback) for fallback in workload.fallbacks],
-                "share": recent[_TOTAL_NS, column] / whole_ns,
+                "share": recent[_TOTAL_NS, column] / whole_ns if whole_ns else None,
                 **_times(table, recent, column),
             }
 

@@ -2,6 +2,9 @@
 
 import csv
 import json
+import os
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -159,6 +162,22 @@ def test_the_gate_gives_no_verdict_on_a_few_inferences(tmp_path):
     for pair in ((few, slower), (slower, few)):
         with pytest.raises(LayertapError, match="cannot judge net"):
             command("diff", *pair, "--fail-above", "5%")
+
+
+def test_the_gates_verdict_outlives_its_reader(tmp_path):
+    pair = [recorded(tmp_path / f"{n}", in_turn((PLAN, [USUAL_NS * n] * 50))) for n in (1, 2)]
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "wb") as gone:
+        gate = [sys.executable, "-m", "layertap", "diff", *pair, "--fail-above", "5%"]
+        done = subprocess.run(gate, stdout=gone, stderr=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, done.stderr) == (3, "net is 100.0% slower, and the limit is 5%\n")
+
+
+def test_units_stay_legible_in_ascii(tmp_path):
+    capture = str(recorded(tmp_path / "run.ltap", regression()))
+    text = CliRunner(charset="ascii").invoke(build_app(), ["diff", capture, capture]).stdout
+    assert " us" in text and "+-" in text and "?" not in text
 
 
 def test_what_is_no_collector_is_named_as_such():

@@ -80,6 +80,13 @@ def test_a_process_that_has_gone_is_marked_and_then_forgotten():
     assert [row[0] for row in session.rows()] == ["app1"]
 
 
+def test_the_layers_of_an_idle_network_have_no_share():
+    session = Session()
+    session.now += 10
+    assert {tuple(row[3:5]) for row in session.rows("open", "open")} == {("-", "-")}
+    assert "0.0%" not in "".join(session.lines("open"))
+
+
 def test_a_sparkline_starts_at_zero_and_shows_gaps():
     assert sparkline([7, None, 4, 0.01]) == "▇ ▄▁"
 
