@@ -130,7 +130,7 @@ def _without_claims(graph: onnx.GraphProto) -> onnx.GraphProto:
 
 def _check_form(layer: Layer) -> None:
     """The counts of inputs and outputs, and the attributes: all that needs no types."""
-    context = onnx.checker.C.CheckerContext()  # type: ignore[attr-defined]
+    context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx_form.IR_VERSION, onnx_form.versions_of([layer])
     onnx.checker.check_node(onnx_form.node_of(layer), context)
 

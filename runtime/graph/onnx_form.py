@@ -25,7 +25,7 @@ def node_of(layer: Layer) -> onnx.NodeProto:
     """The layer as a node. The schema settles whether 1 is an integer, and what [] is a list of."""
     node = helper.make_node(layer.op, layer.inputs, layer.outputs, layer.name, domain=layer.domain)
     schema = schema_of(layer) if layer.attributes else None
-    declared = schema.attributes if schema else {}
+    declared: Any = schema.attributes if schema else {}
     for name, value in layer.attributes.items():
         kind: Any = declared[name].type.value if name in declared else None
         if isinstance(value, np.ndarray):

@@ -39,7 +39,8 @@ def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 def _complete_calls(model: onnx.ModelProto) -> None:
     """The inliner drops a function's default attributes, so each call is given them."""
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
-    for node in (x for body in (model.graph, *model.functions) for x in _all_nodes(body.node)):
+    bodies = [model.graph.node, *(function.node for function in model.functions)]
+    for node in (node for body in bodies for node in _all_nodes(body)):
         given = {entry.name for entry in node.attribute}
         offered = defaults.get((node.domain, node.op_type, node.overload), ())
         node.attribute.extend(entry for entry in offered if entry.name not in given)

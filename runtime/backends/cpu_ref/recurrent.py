@@ -78,7 +78,8 @@ class _Cell:
 
 
 def _run(layer: Layer, *inputs: Any) -> tuple[Array, ...]:
-    x, w, r, bias, lengths, *states, peepholes = (*inputs, *[None] * 5)[:8]
+    x, w, r = inputs[:3]
+    bias, lengths, *states, peepholes = (*inputs[3:], *[None] * 5)[:5]
     batch_first, count, dtype = layer.attributes.get("layout"), len(_USUAL[layer.op]), x.dtype
     if batch_first:
         x, states = x.swapaxes(0, 1), [s if s is None else s.swapaxes(0, 1) for s in states]

@@ -32,6 +32,11 @@ def tap_views(x: Array, window: Window, fill: Any) -> Iterator[tuple[Shape, Arra
     return ((tap, padded[index]) for tap, index in _taps(window, window.output))
 
 
+def _tap(weights: Array, tap: Shape) -> Array:
+    index: Any = (..., *tap)
+    return np.ascontiguousarray(weights[index])
+
+
 def _finished(y: Array, bias: Array | None, dtype: np.dtype[Any]) -> Array:
     return np.asarray(y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2)), dtype)
 
@@ -44,7 +49,7 @@ def convolve(layer: Layer, x: Array, w: Array) -> Array:
     y = np.zeros((len(x), *grouped.shape[:2], positions), dtype)
     for tap, view in tap_views(x.astype(dtype, copy=False), window, 0):
         columns = view.reshape(len(x), group, w.shape[1], positions)
-        weights = np.ascontiguousarray(grouped[:, :, :, *tap])
+        weights = _tap(grouped, tap)
         y += weights * columns if w.shape[1] == 1 else weights @ columns
     return y.reshape(len(x), len(w), *window.output)
 
@@ -64,7 +69,7 @@ def _transposed(layer: Layer) -> Workload:
         columns = x.astype(dtype).reshape(len(x), group, len(w) // group, math.prod(spatial))
         grouped = w.astype(dtype).reshape(group, len(w) // group, *w.shape[1:]).swapaxes(1, 2)
         for tap, index in _taps(window, spatial):
-            weights = np.ascontiguousarray(grouped[:, :, :, *tap])
+            weights = _tap(grouped, tap)
             y[index] += (weights @ columns).reshape(len(x), channels, *spatial)
         return _finished(y[:, :, *map(slice, window.before, ends)], bias, x.dtype)
 
