@@ -16,7 +16,7 @@ UNKNOWN = Tensor(None, None)
 _LARGEST_OPERAND = 1024
 """Constants of more elements are weights, whose values have no bearing on a shape."""
 
-_MISFITS = (
+MISFITS = (
     ArithmeticError,
     AssertionError,  # onnx asserts that an attribute has its declared type
     LookupError,
@@ -40,7 +40,7 @@ def infer(layer: Layer, tensors: Tensors, typed: Tensors | None = None) -> dict[
         if shapes is None or known is None or any(t.dtype is None for t in known.values()):
             known = _by_onnx(layer, tensors, with_shapes=shapes is None)
         return _checked(known if shapes is None else _reshaped(layer, shapes, known))
-    except _MISFITS as error:
+    except MISFITS as error:
         raise ModelError(f"{layer!r}: {one_line(error)}") from error
 
 
@@ -51,7 +51,7 @@ def infer_fused(layer: Layer, tensors: Tensors, typed: Tensors) -> dict[str, Ten
     try:
         shapes = FUSED_RULES[layer.op](layer, tensors)
         outputs = None if shapes is None else _checked(_reshaped(layer, shapes, typed))
-    except _MISFITS:
+    except MISFITS:
         return None  # the part at fault will say so
     if outputs and all(typed[name].rank in (None, t.rank) for name, t in outputs.items()):
         return outputs

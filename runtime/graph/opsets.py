@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx.helper import np_dtype_to_tensor_dtype
 
+from ...errors import ModelError, one_line
 from .graph import Graph
+from .inference import MISFITS
 from .layer import Layer
 from .shapes import REDUCTIONS
 from .tensor import Tensor
@@ -213,7 +215,12 @@ def lift(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[Layer]:
     if change is None or layer.version >= until or not layer.input(0) or not layer.outputs:
         return [layer if layer.version == graph.opset else layer.clone(version=graph.opset)]
     x = _Lift(layer, graph, tensors)
-    change(x)
+    try:
+        change(x)
+    except MISFITS as error:
+        raise ModelError(
+            f"{layer!r} has a missing or wrong attribute: {one_line(error)}"
+        ) from error
     lifted = layer.clone(
         op=x.op,
         inputs=tuple(x.inputs),

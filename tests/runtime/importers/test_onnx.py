@@ -35,7 +35,7 @@ def test_the_stem_names_the_network_whatever_the_extension(tmp_path):
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
         (b"\xef\xbb\xbf\n<!DOCTYPE html><title>404</title>", "HTML"),
-        (gzip.compress(b"model"), "gzip"),
+        (gzip.compress(b"model", mtime=0), "gzip"),
         (b"PK\x03\x04....", "zip archive"),
         (bytes(8) + b"4TIE" + bytes(40), "layertap report"),
         (dense().SerializeToString()[:900], "cut short"),
