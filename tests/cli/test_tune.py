@@ -24,7 +24,7 @@ def model(tmp_path):
 
 
 def test_it_shows_progress_and_the_gain_and_later_sessions_find_the_results(model, monkeypatch):
-    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: model.parent / name)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: model.parent)
     first = tune(model, "--level", "rapid", "--heuristics", model.with_name("h.json"))
     assert "[24, 40] @ [40, 36]" in first.stderr
     assert "Tuned 1 product" in first.stdout and "times the speed" in first.stdout
