@@ -59,7 +59,7 @@ def demo(
     run(after, SPOILT_LAYER)
     report = document(history.snapshot())
     print_findings(report["findings"], output)
-    with replacing(page, before) as draft:
+    with replacing(page) as draft:
         draft.write_bytes(render_html(report, "Demo"))
 
     output.print("3. Look further.\n", style="bold")

@@ -45,9 +45,9 @@ def export(
     sinks: list[Sink] = [metrics]
     with stop_signals() as stops, contextlib.ExitStack() as stack:
         if prometheus is not None:
-            totals = stack.enter_context(replacing(prometheus, capture))
+            totals = stack.enter_context(replacing(prometheus))
         if perfetto is not None:
-            trace = exporters.PerfettoExporter(stack.enter_context(replacing(perfetto, capture)))
+            trace = exporters.PerfettoExporter(stack.enter_context(replacing(perfetto)))
             sinks.append(stack.enter_context(contextlib.closing(trace)))
         if otlp is not None:
             if sample_ratio is None and not os.environ.get("OTEL_TRACES_SAMPLER"):

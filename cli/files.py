@@ -9,11 +9,11 @@ from ..errors import CaptureError, ConfigurationError
 
 
 @contextlib.contextmanager
-def replacing(path: Path, capture: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """A file to write that becomes `path` only if all goes well."""
-    target = path.resolve()
-    if target == capture.resolve():
-        raise ConfigurationError(f"{path} is the capture itself")
+    target = Path(os.path.realpath(path))
+    if _is_capture(path):
+        raise ConfigurationError(f"{path} is a capture, and was left as it is")
     try:
         if path.is_char_device() or path.is_fifo():
             yield path
@@ -29,3 +29,12 @@ def replacing(path: Path, capture: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise CaptureError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _is_capture(path: Path) -> bool:
+    """Such as one of a folder that is being read, or a name that the shell's * put there."""
+    from ..pipe import read_capture
+
+    with contextlib.suppress(CaptureError, OSError):
+        return path.is_file() and next(read_capture(path), None) is not None
+    return False

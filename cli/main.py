@@ -1,7 +1,9 @@
 """The entry point: lists the commands, and turns our errors into one line and an exit status."""
 
 import logging
+import os
 import sys
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -58,8 +60,15 @@ def main() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        build_app()(prog_name="layertap")
+        try:
+            build_app()(prog_name="layertap")
+        finally:
+            with suppress(BrokenPipeError):
+                sys.stdout.flush()
     except LayertapError as error:
         sys.exit(f"layertap: error: {printable(str(error))}")
     except MemoryError as error:
         sys.exit(f"layertap: error: out of memory: {printable(one_line(error))}")
+    except OSError as error:  # such as standard output on a full disk
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try it again at exit
+        sys.exit(f"layertap: error: {printable(one_line(error))}")

@@ -1,13 +1,11 @@
 """`layertap report`: what each layer cost, as a table, JSON, CSV or a page."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ..errors import CaptureError, ConfigurationError
 from ..text import printable
 from . import sources
 from .files import replacing
@@ -42,30 +40,19 @@ def report(
     else:
         answer, title = document(sources.read_history(capture)), Path(capture).resolve().name
     if html:
-        _write(html, render_html(answer, title), capture)
+        _write(html, render_html(answer, title))
     if csv:
-        _write(csv, render_csv(answer), capture)
+        _write(csv, render_csv(answer))
     if as_json:
         sources.print_json(answer)
     elif not html and not csv:
         print_report(answer)
 
 
-def _write(path: Path, content: bytes, capture: str) -> None:
+def _write(path: Path, content: bytes) -> None:
     if path == _STANDARD_OUTPUT:
         typer.echo(content, nl=False)
         return
-    if _is_capture(path):
-        raise ConfigurationError(f"{path} is a capture, and was left as it is")
-    with replacing(path, Path(capture)) as draft:
+    with replacing(path) as draft:
         draft.write_bytes(content)
     typer.echo(printable(f"Wrote {path}"), err=True)
-
-
-def _is_capture(path: Path) -> bool:
-    """Such as one of a folder that is being read, or a name that the shell's * put there."""
-    from ..pipe import read_capture
-
-    with suppress(CaptureError, OSError):
-        return path.is_file() and next(read_capture(path), None) is not None
-    return False

@@ -113,7 +113,7 @@ class DeviceSpec:
             raise BackendError("; ".join(f"{x.name} is unavailable: {why}" for x, why in chosen))
         return chosen
 
-    def count_with(self, added: Callable[[int], None], removed: Callable[[int], None]) -> None:
+    def _count_with(self, added: Callable[[int], None], removed: Callable[[int], None]) -> None:
         """Report the backends there are, and from now on every change."""
         self._added, self._removed = added, removed
         added(len(self.backends))

@@ -72,7 +72,7 @@ def test_a_failure_harms_no_file(capture, tmp_path):
     for source, target, message in [
         (tmp_path / "absent", earlier, "absent"),
         (earlier, capture, "earlier.pftrace"),
-        (capture, capture, "is the capture itself"),
+        (capture, capture, "is a capture"),
         (capture, tmp_path / "no" / "folder", "folder: No such file"),
     ]:
         result = layertap("export", source, "--perfetto", target)

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,6 +92,14 @@ def test_exit_statuses(model):
     failed = layertap("run", "absent.onnx")
     assert (failed.returncode, failed.stderr.count("\n"), failed.stdout) == (1, 1, "")
     assert layertap("run", model, "--iterations", 0).returncode == 2
+
+
+def test_a_full_disk_behind_standard_output(model):
+    command = [sys.executable, "-m", "layertap", "run", model, *REFERENCE, "--json"]
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "No space left" in done.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
