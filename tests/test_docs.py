@@ -1,0 +1,82 @@
+"""The manual is true: its code runs, and its links, commands and flags exist."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.networks import floats, parsed
+from tests.support.outside import ROOT
+from tests.support.surface import surface
+from tests.support.tflite_cases import INT8, network
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+MODEL = """g (float[batch,3,32,32] input) => (float[batch,8] output) {
+    conv = Conv (input, w)  relu = Relu (conv)  pool = GlobalAveragePool (relu)
+    output = Flatten (pool) }"""
+
+
+def name_of(path):
+    return str(path.relative_to(ROOT))
+
+
+def run_script(script, folder):
+    (folder / "model.onnx").write_bytes(parsed(MODEL, w=floats(8, 3, 3, 3)).SerializeToString())
+    (folder / "model.tflite").write_bytes(bytes(network(INT8)))
+    done = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if CODE.search(x.read_text())], ids=name_of)
+def test_a_page_s_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))  # a `default` address of its own
+    (tmp_path / "page.py").write_text("\n".join(CODE.findall(page.read_text())))
+    run_script("page.py", tmp_path)
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=name_of)
+def test_an_example_runs(example, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+    run_script(shutil.copy(example, tmp_path), tmp_path)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_commands_and_flags_exist(page):
+    text, offered = page.read_text(), surface()
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", CODE.sub("", text)):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        assert not anchor or anchor in anchors(linked)
+    for command, rest in re.findall(
+        r"(?:`|^ *(?:\.venv/bin/)?)layertap (\w+)( -[^`\n]*| \S+ -[^`\n]*|(?=`))",
+        text,
+        re.MULTILINE,
+    ):
+        assert f"layertap {command}" in offered
+        for flag in re.findall(r" (--[a-z-]+)", rest):
+            assert flag == "--help" or f"layertap {command} {flag}" in offered
+    for module in re.findall(r"python -m (benchmarks\.\w+)", text):
+        assert (ROOT / f"{module.replace('.', '/')}.py").exists()
+
+
+def test_the_readme_leads_to_every_page():
+    reached = "".join(page.read_text() for page in (PAGES[0], ROOT / "docs/benchmarks.md"))
+    assert [name_of(page) for page in PAGES[1:] if f"{page.name})" not in reached] == []
+
+
+def test_the_architecture_page_has_every_folder():
+    listed = set(re.findall(r"`([a-z_/]+)/`", (ROOT / "docs/architecture.md").read_text()))
+    packages = {
+        name_of(x.parent) for depth in ("*", "*/*") for x in ROOT.glob(f"{depth}/__init__.py")
+    }
+    assert packages - listed == set()
+    assert [name for name in listed if not (ROOT / name).is_dir()] == []
