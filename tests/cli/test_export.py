@@ -71,7 +71,7 @@ def test_a_failure_harms_no_file(capture, tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for source, target, message in [
         (tmp_path / "absent", earlier, "absent"),
-        (earlier, capture, "earlier.pftrace"),
+        (earlier, tmp_path / "new", "earlier.pftrace"),
         (capture, capture, "is a capture"),
         (capture, tmp_path / "no" / "folder", "folder: No such file"),
     ]:
