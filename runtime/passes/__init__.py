@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...errors import ModelError
+from ...errors import ModelError, one_line
 from ...pipe.model import Fallback
 from ..device_spec import BackendChoice, DeviceSpec
 from ..forks import delaying_forks
 from ..graph import Graph, Layer, TensorInfo, Tensors
+from ..graph.inference import MISFITS
 from .activations import recognise_activations
 from .assignment import Placement, Preference, require_backends
 from .attention import recognise_attention
@@ -71,8 +72,7 @@ def optimize(
     preference = Preference((device_spec or DeviceSpec()).choose(backends))
     try:
         editor = open_for_editing(graph)
-        for rewrite in PASSES:
-            rewrite(editor)
+        _rewrite(editor)
         result, tensors = editor.finish(), editor.tensors
         placements = partition(result, _assign(result, tensors, preference), tensors)
     except ModelError as error:
@@ -87,6 +87,15 @@ def optimize(
         tensors,
         _weights_hash(graph),
     )
+
+
+def _rewrite(editor: Editor) -> None:
+    """After an operator of unknown types, a pass may be the first to see a layer's operands."""
+    try:
+        for rewrite in PASSES:
+            rewrite(editor)
+    except MISFITS as error:
+        raise ModelError(f"a layer has operands that make no sense: {one_line(error)}") from error
 
 
 def _assign(graph: Graph, tensors: Tensors, preference: Preference) -> list[Placement]:
