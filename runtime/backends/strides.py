@@ -6,6 +6,21 @@ from collections.abc import Sequence
 from ..graph import Shape
 
 
+class Shaped:
+    """What any backend's view can tell from its shape."""
+
+    __slots__ = ()
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
 def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
     """The fewest loops that walk several views together: a size, and a stride for each view."""
     loops: list[tuple[int, Shape]] = []

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...graph import Shape
-from ..strides import reshape_strides
+from ..strides import Shaped, reshape_strides
 
 Order = Sequence[int]
 """Axes from the outermost in memory to the innermost."""
@@ -27,7 +27,8 @@ class Buffer:
     last_step: int = -1
 
 
-class View(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class View(Shaped):
     """As a numpy array sees memory. The offset and the strides count bytes."""
 
     buffer: Buffer
@@ -51,14 +52,6 @@ class View(NamedTuple):
         view = cls.dense(array.shape, array.dtype)
         view.buffer.array = np.asarray(array, order="C")
         return view
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def order(self) -> list[int]:

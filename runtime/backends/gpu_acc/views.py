@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ...graph import Shape
-from ..strides import merged_axes, reshape_strides
+from ..strides import Shaped, merged_axes, reshape_strides
 
 if TYPE_CHECKING:
     from .memory import Allocation
@@ -34,7 +34,7 @@ class Block:
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class View(Shaped):
     """Strides and offset count elements."""
 
     block: Block
@@ -56,14 +56,6 @@ class View:
         """A view of a new block, in which the axes lie in `order`, outermost first."""
         stored = cls.dense([shape[axis] for axis in order], dtype)
         return stored.transposed(order.index(axis) for axis in range(len(shape)))
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -162,8 +162,7 @@ def product(
     interleaved: Int,
     row_count: Int,
     block_rows: Int,
-    a: Int,
-    a_rows: Words,
+    a: Words,
     taps: Words,
     tap_count: Int,
     depth: Int,
@@ -171,14 +170,13 @@ def product(
     panel_bytes: Int,
     columns: Int,
     bias: Int,
-    out: Int,
-    out_rows: Words,
-    residual: Int,
-    residual_rows: Words,
+    out: Words,
+    residual: Words,
     epilogue: Words,
 ) -> None:
     """A batch of products. A task is (item, block of rows, panel).
 
+    `a`, `out` and `residual` are [address, table of the rows' offsets].
     Each item has five offsets: into a, the weights, the bias, the output and the residual.
     Items that share cache lines give their count as `interleaved`, and take turns within a block.
     """
@@ -194,11 +192,11 @@ def product(
             left, right = panel * (4 * width), weights + item[1] + panel * panel_bytes
             k.call(
                 multiply,
-                *(count, a + item[0], a_rows.after(row), taps, tap_count, depth),
+                *(count, a[0] + item[0], a[1] + row * 8, taps, tap_count, depth),
                 *(right, right + panel_bytes, (columns - panel * width).at_most(width)),
-                *(bias + item[2] + left, out + item[3] + left, out_rows.after(row)),
-                where(residual.equals(0), 0, residual + item[4] + left),
-                *(residual_rows.after(row), epilogue),
+                *(bias + item[2] + left, out[0] + item[3] + left, out[1] + row * 8),
+                where(residual[0].equals(0), 0, residual[0] + item[4] + left),
+                *(residual[1] + row * 8, epilogue),
             )
 
 

@@ -96,7 +96,7 @@ def multiply(
             program, part, its_taps, weights, panel_bytes, bias, residual, out, batch_rank, ending
         )
         used = 4 * program.isa.panel * part.shape[-1] * len(its_taps)
-        weights, bias, residual = weights._replace(offset=weights.offset + used), None, out
+        weights, bias, residual = weights.strided(weights.shape, weights.strides, used), None, out
 
 
 def _fresh(a: View, taps: Sequence[int]) -> int:
@@ -123,10 +123,10 @@ def _step(
     panels, terms = -(-columns // isa.panel), depth * len(taps)
     bias = bias or program.zeros(panels * isa.panel).broadcast((*batch, panels * isa.panel))
     operands = a, weights, bias, out, residual or out
-    a_rows, out_rows, residual_rows = (
-        program.offsets(view.shape[batch_rank:-1], view.strides[batch_rank:-1])
-        for view in (a, out, residual or out)
-    )
+
+    def by_row(view: View) -> list[View]:
+        return [view, program.offsets(view.shape[batch_rank:-1], view.strides[batch_rank:-1])]
+
     together = items if batch and 0 < a.strides[batch_rank - 1] <= _SHARED_LINES_BYTES else 1
     budget = LEVEL_1_BYTES if terms * columns * together <= _FEW_WEIGHTS else LEVEL_2_BYTES
     fitting = budget // (4 * max(1, _fresh(a, taps)) * together)
@@ -140,8 +140,7 @@ def _step(
         interleaved=together if together > 1 else 0,
         row_count=rows,
         block_rows=block_rows,
-        a=a,
-        a_rows=a_rows,
+        a=by_row(a),
         taps=list(taps),
         tap_count=len(taps),
         depth=depth,
@@ -149,10 +148,8 @@ def _step(
         panel_bytes=panel_bytes,
         columns=columns,
         bias=bias,
-        out=out,
-        out_rows=out_rows,
-        residual=residual,
-        residual_rows=residual_rows,
+        out=by_row(out),
+        residual=by_row(residual) if residual else [None, None],
         epilogue=ending,
     )
 

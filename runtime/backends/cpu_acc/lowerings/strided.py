@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -78,7 +79,7 @@ def bits_of(dtype: DType) -> DType:
 
 def copy(program: Program, source: View, target: View) -> None:
     bits = bits_of(source.dtype)
-    apply(program, unchanged, target._replace(dtype=bits), source._replace(dtype=bits))
+    apply(program, unchanged, replace(target, dtype=bits), replace(source, dtype=bits))
 
 
 def dense(program: Program, view: View, order: Order | None = None) -> View:
