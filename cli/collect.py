@@ -79,14 +79,16 @@ def collect(
         heap.share_between_threads()
 
         from .. import exporters
-        from ..exporters.metrics import catalogue
+        from ..exporters.metrics import catalogue, totals_of
         from ..exporters.otel import settings
+        from ..exporters.prometheus.exposition import Exposition
         from ..exporters.report.live import LiveViews
+        from ..exporters.server import Server
         from ..pipe import Collector, Tls
 
-        views = LiveViews()
-        metrics = exporters.PrometheusExporter(http, max_series=max_series, routes=views.routes())
-        stack.callback(metrics.close)
+        metrics, views = exporters.Metrics(max_series=max_series), LiveViews()
+        server = Server(http, Exposition(totals_of(metrics)).scrape, views.routes())
+        stack.callback(server.close)
         sinks: list[Sink] = [metrics, views]
         signals = [s for s in settings.SIGNALS if otlp is not None or settings.endpoint_is_set(s)]
         if signals:
@@ -119,11 +121,11 @@ def collect(
             health = collector.health()
             return {(event,): getattr(health, event) for event in _EVENTS}
 
-        metrics.watch(catalogue.COLLECTOR_EVENTS, events)
+        totals_of(metrics).watch(catalogue.COLLECTOR_EVENTS, events)
         collector.start()
         stack.callback(collector.close)
         _log.info("listening on %s", ", ".join(collector.addresses))
-        _log.info("serving the live report and /metrics at %s", metrics.url)
+        _log.info("serving the live report and /metrics at %s", server.url)
         while True:
             with contextlib.suppress(queue.Empty):
                 stops.get(timeout=1)

@@ -39,6 +39,7 @@ def export(
         raise typer.BadParameter("--perfetto and --prometheus name the same file")
 
     from .. import exporters
+    from ..exporters.metrics import totals_of
     from ..exporters.prometheus.exposition import Exposition
 
     metrics, sender, inferences = exporters.Metrics(), None, 0
@@ -69,7 +70,7 @@ def export(
                 sink.write(batch)
         metrics.close()
         if prometheus is not None:
-            totals.write_bytes(Exposition().render(metrics.read()))
+            totals.write_bytes(Exposition(totals_of(metrics)).render())
         while sender is not None and not sender.loss and not sender.drain(1):
             pass
     if sender is not None and sender.loss:

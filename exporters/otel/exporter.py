@@ -9,7 +9,7 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
 from ...errors import ConfigurationError
 from ...pipe.model import Batch, Inferences, Plan, Process
-from ..metrics import Metrics
+from ..metrics import Metrics, Totals, totals_of
 from . import settings
 from .encode import Encoder
 from .push import start_pushing
@@ -52,22 +52,23 @@ class OtlpExporter:
             for signal in SIGNALS
             if signal in signals and settings.enabled(signal)
         ]
-        self._metrics = metrics or Metrics()
         self._feeds_metrics = metrics is None
+        metrics = metrics or Metrics()
+        self._totals = totals_of(metrics)
         self._senders = {
-            to.signal: Sender(to, _limits(to, wait), self._metrics) for to in destinations
+            to.signal: Sender(to, _limits(to, wait), self._totals) for to in destinations
         }
         self._spans = self._provider = None
         if sender := self._senders.get("traces"):
-            self._spans = _Spans(policy, sender, self._metrics, wait)
+            self._spans = _Spans(policy, sender, self._totals, wait)
         if sender := self._senders.get("metrics"):
             ours = {"service.name": "layertap", "host.name": socket.gethostname()}
             resource = Resource.create(ours).merge(OTELResourceDetector().detect())
-            self._provider = start_pushing(self._metrics, sender, resource)
+            self._provider = start_pushing(metrics, sender, resource)
 
     def write(self, batch: Batch) -> None:
         if self._feeds_metrics:
-            self._metrics.write(batch)
+            self._totals.write(batch)
         if self._spans is not None:
             self._spans.write(batch)
 
@@ -83,7 +84,7 @@ class OtlpExporter:
         provider, self._provider = self._provider, None
         if provider is not None:
             if not self._feeds_metrics:  # its last batch may be on another thread still
-                self._metrics.finished.wait(0.5)
+                self._totals.finished.wait(0.5)
             provider.shutdown()
         for signal, sender in self._senders.items():
             self._flush(signal, deadline)
@@ -115,9 +116,9 @@ def _limits(to: settings.Destination, wait: bool) -> Limits:
 
 
 class _Spans(SpanSink[Encoder]):
-    def __init__(self, policy: Policy, sender: Sender, metrics: Metrics, wait: bool) -> None:
+    def __init__(self, policy: Policy, sender: Sender, totals: Totals, wait: bool) -> None:
         super().__init__(policy)
-        self._sender, self._metrics, self._wait = sender, metrics, wait
+        self._sender, self._totals, self._wait = sender, totals, wait
         self._configured = OTELResourceDetector().detect().attributes
 
     def _prepare(self, process: Process, plan: Plan) -> Encoder:
@@ -145,7 +146,7 @@ class _Spans(SpanSink[Encoder]):
                 ids = prepared.ids(runs, chosen)
                 limit = sender.limits.request_items
                 sender.put(prepared.encode(runs, chosen, ids, offset_ns, limit))
-                self._metrics.exemplify(runs, chosen.indices, ids.trace, ids.span, offset_ns)
+                self._totals.exemplify(runs, chosen.indices, ids.trace, ids.span, offset_ns)
             elif self._wait and not sender.dropped:
                 sender.flush(1)
             else:

@@ -21,7 +21,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from ... import __version__
 from ...pipe.fork import restart_after_fork
-from ..metrics import Metrics
+from ..metrics import Metrics, totals_of
 from ..metrics.catalogue import BOUNDS_SECONDS, Family, Kind
 from ..metrics.table import Reading
 from . import settings
@@ -35,7 +35,7 @@ class OtelMetricProducer(MetricProducer):
     """
 
     def __init__(self, metrics: Metrics, *, delta: bool = False) -> None:
-        self._metrics, self._delta = metrics, delta
+        self._totals, self._delta = totals_of(metrics), delta
         filters = ("trace_based", "always_on", "always_off")
         chosen = settings.choice("OTEL_METRICS_EXEMPLAR_FILTER", filters, "trace_based")
         self._exemplars = chosen != "always_off"
@@ -44,13 +44,13 @@ class OtelMetricProducer(MetricProducer):
 
     def _start(self) -> None:
         self._lock = threading.Lock()
-        self._start_ns = self._metrics.started_unix_ns
+        self._start_ns = self._totals.started_unix_ns
         self._last_read: dict[Family, Reading] = {}
 
     def produce(self, timeout_millis: float = 10_000) -> Iterable[ScopeMetrics]:
         with self._lock:
             now_ns = max(time.time_ns(), self._start_ns)  # the wall clock may have been set back
-            readings = self._metrics.read()
+            readings = self._totals.read()
             metrics = [self._metric(reading, now_ns) for reading in readings]
             self._last_read = {reading.family: reading for reading in readings}
             if self._delta:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...pipe.fork import restart_after_fork
-from ..metrics import Metrics, catalogue
+from ..metrics import Totals, catalogue
 from .settings import Destination
 from .transport import Answer, Transport, transport_for
 
@@ -49,13 +49,13 @@ class Limits:
 class Sender:
     """Every item put here ends up counted as exported or as dropped, once."""
 
-    def __init__(self, destination: Destination, limits: Limits, metrics: Metrics) -> None:
-        self.destination, self.limits, self._metrics = destination, limits, metrics
+    def __init__(self, destination: Destination, limits: Limits, totals: Totals) -> None:
+        self.destination, self.limits, self._totals = destination, limits, totals
         self._connect = transport_for(destination)
         self._closed = False
         self._start()
         restart_after_fork(self._start)
-        metrics.watch(catalogue.EXPORT_QUEUE, lambda: {(destination.signal,): self._bytes})
+        totals.watch(catalogue.EXPORT_QUEUE, lambda: {(destination.signal,): self._bytes})
 
     def _start(self) -> None:
         self._changed = threading.Condition()
@@ -63,7 +63,7 @@ class Sender:
         self._items = self._bytes = 0  # of the queue and the request under way
         self._hurried = 0
         self._quiet_until = self._logged_at = -math.inf
-        self.exported = self.dropped = 0
+        self.dropped = 0
         self.problem = ""
         self._count(catalogue.EXPORTED, 0)
         self._count(catalogue.EXPORT_RETRIES, 0)
@@ -182,7 +182,6 @@ class Sender:
         with self._changed:
             if self._closed:
                 return
-            self.exported += items - lost
             self._count(catalogue.EXPORTED, items - lost)
             if lost:
                 self.drop(lost, reason, answer.message or reason)
@@ -193,7 +192,7 @@ class Sender:
             self._changed.notify_all()
 
     def _count(self, family: catalogue.Family, amount: int, *labels: str) -> None:
-        self._metrics.count(family, (self.destination.signal, *labels), amount)
+        self._totals.count(family, (self.destination.signal, *labels), amount)
 
     def _report(self, why: str, outcome: str) -> None:
         self.problem = why[:300]

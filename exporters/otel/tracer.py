@@ -9,7 +9,7 @@ from opentelemetry.context import Context
 from ... import __version__
 from ...errors import ConfigurationError
 from ...pipe.model import Inferences, Plan, Process
-from ..metrics import Metrics, catalogue
+from ..metrics import Metrics, catalogue, totals_of
 from ..text import exportable
 from . import attributes
 from .attributes import Attributes
@@ -40,7 +40,7 @@ class TracerExporter(SpanSink[_Layers]):
             raise ConfigurationError(f"max_spans_per_second is {max_spans_per_second}, not above 0")
         super().__init__(Policy.chosen(sample_ratio, slow_seconds))
         self._tracer = provider.get_tracer("layertap", __version__)
-        self._metrics = metrics or Metrics()
+        self._totals = totals_of(metrics or Metrics())
         self._allowance = self._rate = max_spans_per_second
         self._topped_up = time.monotonic()
         self._count(0, 0)
@@ -67,7 +67,7 @@ class TracerExporter(SpanSink[_Layers]):
                 made += int(counts[i])
                 trace_id = np.frombuffer(span.trace_id.to_bytes(16), np.uint8)[None]
                 span_id = np.frombuffer(span.span_id.to_bytes(8), np.uint8)[None]
-                self._metrics.exemplify(runs, np.array([index]), trace_id, span_id, offset_ns)
+                self._totals.exemplify(runs, np.array([index]), trace_id, span_id, offset_ns)
         self._allowance -= max(made, taken)
         self._count(made, int(counts[taken:].sum()))
 
@@ -96,8 +96,8 @@ class TracerExporter(SpanSink[_Layers]):
         return span.get_span_context()
 
     def _count(self, made: int, lost: int) -> None:
-        self._metrics.count(catalogue.EXPORTED, ("traces",), made)
-        self._metrics.count(catalogue.EXPORT_DROPPED, ("traces", "rate_limit"), lost)
+        self._totals.count(catalogue.EXPORTED, ("traces",), made)
+        self._totals.count(catalogue.EXPORT_DROPPED, ("traces", "rate_limit"), lost)
 
 
 def _caller(runs: Inferences, index: int) -> Context:

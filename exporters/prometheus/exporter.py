@@ -1,15 +1,16 @@
 """Offers the metrics on a port of our own, or through an application's registry."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from ...errors import ConfigurationError
 from ..metrics.catalogue import Kind
-from ..metrics.sink import MAX_SERIES, Metrics
+from ..metrics.sink import Metrics
 from ..metrics.table import Reading
-from ..server import Route, Server
-from .exposition import UPPER_BOUNDS, Exposition, family_name, label_names, negotiate
+from ..metrics.totals import MAX_SERIES
+from ..server import Server
+from .exposition import UPPER_BOUNDS, Exposition, family_name, label_names
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Metric
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 class PrometheusExporter(Metrics):
     """A sink that serves `/metrics` at `address` (HOST:PORT), joins `registry`, or both.
 
-    With neither, it listens on 127.0.0.1:9464. `routes` are further pages for the same port.
+    With neither, it listens on 127.0.0.1:9464.
     """
 
     def __init__(
@@ -27,14 +28,12 @@ class PrometheusExporter(Metrics):
         *,
         registry: "CollectorRegistry | None" = None,
         max_series: int = MAX_SERIES,
-        routes: Mapping[str, Route] | None = None,
     ) -> None:
         super().__init__(max_series=max_series)
-        self._exposition = Exposition()
         self._server = None
         if address is not None or registry is None:
             address = "127.0.0.1:9464" if address is None else address
-            self._server = Server(address, self._scrape, routes or {})
+            self._server = Server(address, Exposition(self._totals).scrape, {})
         self._registry = registry
         if registry is not None:
             try:
@@ -51,7 +50,7 @@ class PrometheusExporter(Metrics):
 
     def collect(self) -> "Iterator[Metric]":
         """The collector protocol of prometheus_client."""
-        return map(_client_metric, self.read())
+        return map(_client_metric, self._totals.read())
 
     def close(self) -> None:
         super().close()
@@ -60,10 +59,6 @@ class PrometheusExporter(Metrics):
         if self._registry is not None:
             self._registry.unregister(self)
             self._registry = None
-
-    def _scrape(self, accept: str) -> tuple[str, bytes]:
-        content_type = negotiate(accept)
-        return content_type, self._exposition.render(self.read(), content_type)
 
 
 def _client_metric(reading: Reading) -> "Metric":

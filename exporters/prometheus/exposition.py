@@ -1,4 +1,4 @@
-"""Writes readings in Prometheus's text format 0.0.4, or as OpenMetrics 1.0 with exemplars.
+"""Writes readings in Prometheus's text format, or as OpenMetrics with exemplars.
 
 prometheus_client's writer escapes and sorts every label of every sample at each scrape, holding
 the GIL. This one keeps each series' text and formats only the numbers.
@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from ..metrics.catalogue import BOUNDS_SECONDS, Family, Kind
 from ..metrics.table import Exemplar, Labels, Reading
-
-TEXT = "text/plain; version=0.0.4; charset=utf-8"
-OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
+from ..metrics.totals import Totals
+from .negotiation import OPENMETRICS, negotiate
 
 UPPER_BOUNDS = (*map(repr, BOUNDS_SECONDS), "+Inf")
 _UNITS = {"s": "seconds", "By": "bytes"}
@@ -30,34 +29,21 @@ def label_names(family: Family) -> list[str]:
     return [label.replace(".", "_") for label in family.labels]
 
 
-def negotiate(accept: str) -> str:
-    """The content type that an Accept header ranks highest; the text format in a tie."""
-    best = {TEXT: 0.0, OPENMETRICS: 0.0}
-    for offer in accept.lower().replace(" ", "").split(","):
-        media, *rest = offer.split(";")
-        parameters = dict(parameter.partition("=")[::2] for parameter in rest)
-        version = parameters.get("version", "1.0.0")
-        try:
-            quality = float(parameters.get("q", 1))
-        except ValueError:
-            continue
-        if media == "text/plain":
-            best[TEXT] = max(best[TEXT], quality)
-        elif media == "application/openmetrics-text" and version in ("1.0.0", "0.0.1"):
-            best[OPENMETRICS] = max(best[OPENMETRICS], quality)
-    return max(best, key=best.__getitem__)
-
-
 class Exposition:
     """Safe to use from several threads: a cache entry is replaced whole, never changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, totals: Totals) -> None:
+        self._totals = totals
         self._templates: dict[Family, tuple[Iterable[Labels], bytes]] = {}
 
-    def render(self, readings: Iterable[Reading], content_type: str = TEXT) -> bytes:
-        openmetrics = content_type == OPENMETRICS
+    def scrape(self, accept: str) -> tuple[str, bytes]:
+        """The content type and the body that answer an Accept header."""
+        content_type = negotiate(accept)
+        return content_type, self.render(openmetrics=content_type.startswith(OPENMETRICS))
+
+    def render(self, openmetrics: bool = False) -> bytes:
         parts = []
-        for reading in readings:
+        for reading in self._totals.read():
             parts.append(_header(reading.family, openmetrics))
             parts.append(self._template(reading) % tuple(_numbers(reading, openmetrics)))
         if openmetrics:
@@ -78,10 +64,10 @@ def _header(family: Family, openmetrics: bool) -> bytes:
     name = family_name(family)
     if family.kind is Kind.COUNTER and not openmetrics:
         name += "_total"
-    header = f"# HELP {name} {family.description}\n# TYPE {name} {family.kind.value}\n"
+    header = f"# TYPE {name} {family.kind.value}\n"
     if openmetrics and family.unit in _UNITS:
         header += f"# UNIT {name} {_UNITS[family.unit]}\n"
-    return header.encode()
+    return f"{header}# HELP {name} {family.description}\n".encode()
 
 
 def _series(reading: Reading) -> Iterator[str]:

@@ -34,7 +34,7 @@ service.flush()  # and these spans are queued
 go, release = os.pipe()
 children = []
 for _ in range(4):
-    with metrics._lock:  # as if a scrape were under way
+    with metrics._totals._lock:  # as if a scrape were under way
         child = os.fork()
     if child == 0:
         os.close(release)

@@ -9,6 +9,9 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from layertap.exporters.metrics import totals_of
+from layertap.exporters.prometheus.exposition import Exposition
+
 from .outside import eventually, free_port, program
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -26,6 +29,10 @@ class Samples(list):
     def parse(cls, body):
         families = text_string_to_metric_families(body.decode())
         return cls(sample for family in families for sample in family.samples)
+
+    @classmethod
+    def of(cls, metrics):
+        return cls.parse(Exposition(totals_of(metrics)).render())
 
     def named(self, name, **labels):
         return [

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layertap.exporters import Metrics
-from layertap.exporters.prometheus.exposition import Exposition
 from layertap.pipe.model import NOT_MEASURED, Counter, CounterSample, Fallback, Memory
 from tests.support.batches import batch, inferences, plan, process
 from tests.support.prometheus import Samples
@@ -16,7 +15,7 @@ def after(*batches, metrics=None):
     metrics = metrics or Metrics()
     for each in batches:
         metrics.write(each)
-    return Samples.parse(Exposition().render(metrics.read()))
+    return Samples.of(metrics)
 
 
 def test_every_inference_and_layer_is_counted():

@@ -22,7 +22,6 @@ from layertap.exporters.otel import exporter as exporter_module
 from layertap.exporters.otel import sender
 from layertap.exporters.otel.settings import GRPC, HTTP
 from layertap.exporters.otel.transport import _retry_after
-from layertap.exporters.prometheus.exposition import Exposition
 from layertap.pipe import ProfilingOptions, ProfilingService, Stages
 from tests.support.batches import batch, inferences, plan
 from tests.support.otlp import Receiver, Reply
@@ -40,7 +39,7 @@ def traces(url, metrics, **options):
 
 
 def counted(metrics, name, **labels):
-    return Samples.parse(Exposition().render(metrics.read())).total(f"otel_{name}", **labels)
+    return Samples.of(metrics).total(f"otel_{name}", **labels)
 
 
 def send_eight_spans(receiver, protocol=HTTP):
@@ -176,7 +175,7 @@ def test_a_sick_receiver_costs_no_inference_and_no_metric(sick_receiver):
         for _ in range(5000):
             with stages.run() as lap:
                 lap()
-    found = Samples.parse(Exposition().render(metrics.read()))
+    found = Samples.of(metrics)
     assert found.total("inference_duration_seconds_count") == 5000
     assert found.total("dropped_inferences_total") == 0
     assert found.total("otel_dropped_total") == 10_000

@@ -7,6 +7,7 @@ from opentelemetry import metrics as otel_metrics
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
+from layertap.errors import ConfigurationError
 from layertap.exporters import Metrics, OtelMetricProducer, OtlpExporter
 from layertap.exporters.metrics.catalogue import BOUNDS_SECONDS
 from tests.support.batches import AWKWARD_NAMES, batch, inferences, plan
@@ -61,3 +62,8 @@ def test_the_interval_and_temporality_variables(monkeypatch):
         exporter.write(batch(inferences(plan(), 1000, 5)))
         eventually(lambda: len(receiver.points("layertap.inference.duration")) > 2)
     assert sum(point.count for point in receiver.points("layertap.inference.duration")) == 5
+
+
+def test_metrics_of_another_kind_are_refused():
+    with pytest.raises(ConfigurationError, match="not MeterProvider"):
+        OtelMetricProducer(MeterProvider())

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from layertap.errors import ConfigurationError
 from layertap.exporters import Metrics, OtlpExporter, TracerExporter
-from layertap.exporters.metrics import catalogue
+from layertap.exporters.metrics import catalogue, totals_of
 from layertap.exporters.trace_ids import trace_ids
 from layertap.pipe.model import ClockAnchor, Fallback
 from tests.support.batches import ANCHOR, AWKWARD_NAMES, batch, inferences, plan, process
@@ -132,7 +132,7 @@ def test_wall_times_follow_the_latest_anchor_over_days_of_drift(export):
 def test_exemplars_name_spans_that_were_exported(export):
     metrics = Metrics()
     got = export([batch(inferences(plan(), 1000, 20))], sample_ratio=0, metrics=metrics)
-    (reading,) = [each for each in metrics.read() if each.family is catalogue.DURATION]
+    (reading,) = [each for each in totals_of(metrics).read() if each.family is catalogue.DURATION]
     (exemplar,), (span,) = reading.exemplars.values(), got.inferences()
     assert (exemplar.trace_id, exemplar.span_id) == (span.trace_id, span.span_id)
     assert (exemplar.seconds, exemplar.unix_ns) == (3e-6, span.end_time_unix_nano)
@@ -213,5 +213,7 @@ def test_the_provider_gets_a_bounded_rate_with_failures_first():
     runs = inferences(plan(), 10, 100, errors={99: "Oops"})
     got = through_provider([batch(runs)], sample_ratio=1, max_spans_per_second=9, metrics=metrics)
     assert reasons(got) == {0: "first", 1: "ratio", 99: "error"}
-    (lost,) = [each for each in metrics.read() if each.family is catalogue.EXPORT_DROPPED]
+    (lost,) = [
+        each for each in totals_of(metrics).read() if each.family is catalogue.EXPORT_DROPPED
+    ]
     assert (lost.labels, lost.values.sum()) == ([("traces", "rate_limit")], 97 * 4)

@@ -8,7 +8,7 @@ from prometheus_client.openmetrics import exposition, parser
 
 from layertap.errors import ConfigurationError
 from layertap.exporters import PrometheusExporter
-from layertap.exporters.prometheus.exposition import OPENMETRICS, TEXT, negotiate
+from layertap.exporters.prometheus.negotiation import negotiate
 from layertap.pipe.model import Counter, CounterSample
 from tests.support.batches import AWKWARD_NAMES, batch, inferences, plan
 from tests.support.prometheus import Samples, check_metrics, get, scrape
@@ -69,6 +69,10 @@ def test_a_registry_alone_opens_no_port_and_is_left_at_close(registry):
     assert registry.get_sample_value("layertap_processes") is None
 
 
+TEXT = "text/plain; version=0.0.4; charset=utf-8"
+OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
+
+
 @pytest.mark.parametrize(
     ("accept", "expected"),
     [
@@ -79,7 +83,19 @@ def test_a_registry_alone_opens_no_port_and_is_left_at_close(registry):
         ("application/openmetrics-text;version=2.0.0,text/plain;q=0.1", TEXT),
         ("application/openmetrics-text;q=0", TEXT),
         ("application/openmetrics-text;q=high", TEXT),
+        ("application/openmetrics-text;q=0.1,*/*", TEXT),
+        ('application/openmetrics-text;version="1.0.0"', OPENMETRICS),
+        ("application/openmetrics-text;version=0.0.1", OPENMETRICS.replace("1.0.0", "0.0.1")),
+        ("text/plain;version=9,application/openmetrics-text;q=0.1", OPENMETRICS),
+        ("text/plain;version=1.0.0", f"{TEXT.replace('0.0.4', '1.0.0')}; escaping=underscores"),
+        ("application/openmetrics-text;escaping=allow-utf8", f"{OPENMETRICS}; escaping=allow-utf8"),
+        ("application/openmetrics-text;escaping=dots", f"{OPENMETRICS}; escaping=underscores"),
     ],
 )
 def test_the_format_follows_the_accept_header(accept, expected):
     assert negotiate(accept) == expected
+
+
+def test_metadata_is_in_the_order_that_openmetrics_asks_for(exporter):
+    lines = get(f"{exporter.url}/metrics", Accept=OPENMETRICS).splitlines()
+    assert [line.split()[1] for line in lines[:3]] == [b"TYPE", b"UNIT", b"HELP"]
