@@ -1,6 +1,7 @@
-"""Makes a name from a model file or a peer fit for any telemetry format."""
+"""Makes names and shapes, from a model file or a peer, fit for any telemetry format."""
 
 import hashlib
+from collections.abc import Sequence
 
 MAX_CHARACTERS = 500
 
@@ -13,3 +14,7 @@ def exportable(name: str) -> str:
         return text
     suffix = "…" + hashlib.blake2s(encoded, digest_size=4).hexdigest()
     return text[: MAX_CHARACTERS - len(suffix)] + suffix
+
+
+def size_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

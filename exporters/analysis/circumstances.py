@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ...text import duration
+from ..text import size_text
 from .findings import Cause, Finding
-from .samples import Floats, Samples, Setup, Source, size_text
+from .samples import Floats, Samples, Setup, Source
 from .stretches import Stretch
 
 LEAST_GROWTH = 0.1

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...pipe.model import Fallback, Plan, Process, Shape
+from ..text import size_text
 
 Floats = NDArray[np.floating[Any]]
 Records = NDArray[np.void]
@@ -81,10 +82,6 @@ class Setup:
     def shape_text(self) -> str:
         """`ids 1x128, mask 1x128`; empty where the source does not say."""
         return ", ".join(f"{name} {size_text(shape)}" for name, shape in self.input_shapes)
-
-
-def size_text(shape: Shape) -> str:
-    return "x".join(map(str, shape)) or "scalar"
 
 
 @dataclass(frozen=True, slots=True)

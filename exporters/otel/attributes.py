@@ -1,9 +1,7 @@
 """The names and attributes of spans."""
 
-from collections.abc import Iterable
-
-from ...pipe.model import Inferences, Plan, Shape, Workload
-from ..text import exportable
+from ...pipe.model import Inferences, Plan, Workload
+from ..text import exportable, size_text
 
 Attributes = dict[str, str | int | tuple[str, ...]]
 
@@ -16,7 +14,7 @@ def inference_name(plan: Plan) -> str:
 
 def of_plan(plan: Plan) -> Attributes:
     """What all the inference spans of a plan share."""
-    inputs = ", ".join(f"{name}={_shapes([shape])}" for name, shape in plan.input_shapes)
+    inputs = ", ".join(f"{name}={size_text(shape)}" for name, shape in plan.input_shapes)
     return _known({"layertap.network": plan.network.name, "layertap.input_shapes": inputs})
 
 
@@ -42,7 +40,7 @@ def of_layer(plan: Plan, row: Workload) -> Attributes:
             "layertap.op": layer.op,
             "layertap.backend": row.backend,
             "layertap.device": row.device,
-            "layertap.output_shapes": _shapes(row.output_shapes),
+            "layertap.output_shapes": ", ".join(map(size_text, row.output_shapes)),
             "layertap.flops": row.flops,
             "layertap.bytes": row.bytes,
             "layertap.fallback": "; ".join(f"{no.backend}: {no.reason}" for no in row.fallbacks),
@@ -51,10 +49,6 @@ def of_layer(plan: Plan, row: Workload) -> Attributes:
     if layer.sources not in ((), (layer.name,)):
         attributes["layertap.sources"] = tuple(map(exportable, layer.sources[:MAX_SOURCES]))
     return attributes
-
-
-def _shapes(shapes: Iterable[Shape]) -> str:
-    return ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)
 
 
 def _known(facts: dict[str, str | int | None]) -> Attributes:

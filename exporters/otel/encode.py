@@ -1,8 +1,8 @@
 """Encodes inferences as OTLP requests in bulk.
 
-Two spans of one layer differ only in their ids and times, and protobuf gives all of those a fixed
-width. So a plan's layer spans are serialised once, and each inference is a copy of those bytes
-with the ids and times written over by numpy. Nothing is done in Python for each layer.
+Two spans of one layer differ only in their ids, times and flags, and protobuf gives all of those a
+fixed width. So a plan's layer spans are serialised once, and each inference is a copy of those
+bytes with these fields written over by numpy. Nothing is done in Python for each layer.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,13 @@ from opentelemetry.proto.common.v1.common_pb2 import (
     KeyValue,
 )
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
-from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span, Status
+from opentelemetry.proto.trace.v1.trace_pb2 import (
+    ResourceSpans,
+    ScopeSpans,
+    Span,
+    SpanFlags,
+    Status,
+)
 
 from ... import __version__
 from ...pipe.model import Inferences, Plan, Process
@@ -28,16 +34,18 @@ from . import attributes
 from .sampling import REASONS, Picks
 from .sender import MAX_REQUEST_BYTES, Parcel
 
-_FLAGS = 0x101  # sampled, and known to have no remote parent
+_SAMPLED = 1
+_NOT_REMOTE = SpanFlags.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
+"""Known of a root and of a layer. Whether a caller's span was remote is not recorded."""
 _SPANS = ScopeSpans.SPANS_FIELD_NUMBER
 _SCOPE = ScopeSpans(scope=InstrumentationScope(name="layertap", version=__version__))
 
 # The fields that vary, as protobuf lays them out: each after its tag, and an id after its length.
 _HEAD = np.dtype(
     {
-        "names": ["trace_id", "span_id", "parent_id", "start", "end"],
-        "formats": ["16u1", "8u1", "8u1", "<u8", "<u8"],
-        "offsets": [2, 20, 30, 39, 48],
+        "names": ["trace_id", "span_id", "parent_id", "start", "end", "flags"],
+        "formats": ["16u1", "8u1", "8u1", "<u8", "<u8", "<u4"],
+        "offsets": [2, 20, 30, 39, 48, 58],
     }
 )
 _BLANK_HEAD = Span(
@@ -46,6 +54,7 @@ _BLANK_HEAD = Span(
     parent_span_id=bytes(8),
     start_time_unix_nano=1,
     end_time_unix_nano=1,
+    flags=1,
 ).SerializeToString()
 
 
@@ -127,6 +136,7 @@ class Encoder:
         heads["span_id"] = ids.layers
         heads["start"] = start_ns = runs.layer_start_ns[picks.indices] + offset_ns
         heads["end"] = start_ns + runs.layer_ns[picks.indices]
+        heads["flags"] = runs.trace_flags[picks.indices, None] | np.uint32(_SAMPLED | _NOT_REMOTE)
         spans = np.tile(template, (count, 1))
         spans[:, places] = raw
         return spans
@@ -143,6 +153,7 @@ class Encoder:
             parent_span_id=parent if any(parent) else b"",
             start_time_unix_nano=start_ns,
             end_time_unix_nano=max(int(runs.end_ns[index]) + offset_ns, start_ns),
+            flags=int(runs.trace_flags[index]) | _SAMPLED | (0 if any(parent) else _NOT_REMOTE),
             attributes=_key_values(attributes.of_inference(runs, index, REASONS[picks.reasons[i]])),
         )
         if index in runs.errors:
@@ -156,9 +167,7 @@ class Encoder:
 
 
 def _constant_part(name: str, facts: Mapping[str, object]) -> bytes:
-    span = Span(
-        name=name, kind=Span.SPAN_KIND_INTERNAL, flags=_FLAGS, attributes=_key_values(facts)
-    )
+    span = Span(name=name, kind=Span.SPAN_KIND_INTERNAL, attributes=_key_values(facts))
     return span.SerializeToString()
 
 

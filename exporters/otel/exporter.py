@@ -1,11 +1,10 @@
 """The sink that sends spans and metrics to an OTLP receiver."""
 
-import socket
 import time
 from collections.abc import Collection
 
 import numpy as np
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.resources import OTELResourceDetector
 
 from ...errors import ConfigurationError
 from ...pipe.model import Batch, Inferences, Plan, Process
@@ -19,6 +18,7 @@ from .settings import SIGNALS, Signal
 from .spans import SpanSink, fitting, span_counts
 
 CLOSE_SECONDS = 5.0
+RETRY_SECONDS = 60.0
 RESERVE = 0.25
 """How far past the queue's length failed and slow inferences may go."""
 
@@ -62,9 +62,7 @@ class OtlpExporter:
         if sender := self._senders.get("traces"):
             self._spans = _Spans(policy, sender, self._totals, wait)
         if sender := self._senders.get("metrics"):
-            ours = {"service.name": "layertap", "host.name": socket.gethostname()}
-            resource = Resource.create(ours).merge(OTELResourceDetector().detect())
-            self._provider = start_pushing(metrics, sender, resource)
+            self._provider = start_pushing(metrics, sender)
 
     def write(self, batch: Batch) -> None:
         if self._feeds_metrics:
@@ -106,7 +104,7 @@ class OtlpExporter:
 
 
 def _limits(to: settings.Destination, wait: bool) -> Limits:
-    retry_s = to.timeout_s if wait else 60
+    retry_s = min(to.timeout_s, RETRY_SECONDS) if wait else RETRY_SECONDS
     if to.signal == "metrics":
         return Limits(queue_items=100_000, request_items=8192, delay_s=0.1, retry_s=retry_s)
     queue = int(settings.number("OTEL_BSP_MAX_QUEUE_SIZE", 65_536, least=1))

@@ -3,6 +3,8 @@
 The SDK's exporter reports a partial success as a success, and counts no losses.
 """
 
+import socket
+import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,9 +16,11 @@ from opentelemetry.sdk.metrics.export import (
     MetricExportResult,
     MetricsData,
     PeriodicExportingMetricReader,
+    ResourceMetrics,
 )
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
+from ...pipe.fork import restart_after_fork
 from ..metrics import Metrics
 from . import settings
 from .producer import OtelMetricProducer
@@ -26,7 +30,7 @@ POINTS_PER_PARCEL = 250
 """Few enough to fit a request, even with the longest labels."""
 
 
-def start_pushing(metrics: Metrics, sender: Sender, resource: Resource) -> MeterProvider:
+def start_pushing(metrics: Metrics, sender: Sender) -> MeterProvider:
     """A private provider. Its `shutdown` queues the totals once more."""
     preference = settings.choice(
         "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE",
@@ -39,20 +43,29 @@ def start_pushing(metrics: Metrics, sender: Sender, resource: Resource) -> Meter
         export_timeout_millis=30_000,
         metric_producers=[OtelMetricProducer(metrics, delta=preference != "cumulative")],
     )
-    return MeterProvider([reader], resource, shutdown_on_exit=False)
+    return MeterProvider([reader], Resource.get_empty(), shutdown_on_exit=False)
 
 
 class _Queueing(MetricExporter):
     def __init__(self, sender: Sender) -> None:
         super().__init__()
         self._sender, self._shut = sender, False
+        ours = {"service.name": "layertap", "host.name": socket.gethostname()}
+        self._resource = Resource.create(ours)
+        self._new_instance()
+        self._resource = self._resource.merge(OTELResourceDetector().detect())
+        restart_after_fork(self._new_instance)
+
+    def _new_instance(self) -> None:
+        """A series may have one writer, and the SDK's id is the same for a whole process."""
+        self._resource = self._resource.merge(Resource({"service.instance.id": str(uuid.uuid4())}))
 
     def export(
         self, metrics_data: MetricsData, timeout_millis: float = 10_000, **kwargs: Any
     ) -> MetricExportResult:
         if self._shut:  # the SDK runs even a finished reader once more in a forked child
             return MetricExportResult.FAILURE
-        for part, points in _split(metrics_data):
+        for part, points in _split(metrics_data, self._resource):
             if min(self._sender.room()) > 0:
                 self._sender.put([Parcel(encode_metrics(part).SerializeToString(), points)])
             else:
@@ -66,7 +79,7 @@ class _Queueing(MetricExporter):
         self._shut = True
 
 
-def _split(data: MetricsData) -> Iterator[tuple[MetricsData, int]]:
+def _split(data: MetricsData, ours: Resource) -> Iterator[tuple[MetricsData, int]]:
     for resource in data.resource_metrics:
         for scope in resource.scope_metrics:
             for metric in scope.metrics:
@@ -74,4 +87,4 @@ def _split(data: MetricsData) -> Iterator[tuple[MetricsData, int]]:
                     points: Any = metric.data.data_points[first : first + POINTS_PER_PARCEL]
                     part = replace(metric, data=replace(metric.data, data_points=points))
                     scopes = [replace(scope, metrics=[part])]
-                    yield MetricsData([replace(resource, scope_metrics=scopes)]), len(points)
+                    yield MetricsData([ResourceMetrics(ours, scopes, "")]), len(points)

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ConfigurationError
-from ...pipe.model import Column, Inferences
+from ...pipe.model import Column, Inferences, Process
+from ..trace_ids import trace_ids
 from . import settings
 
 DEFAULT_RATIO = 0.01
@@ -23,6 +24,11 @@ _SAMPLERS = {
     for prefix in ("parentbased_", "")
     for name, ratio in (("traceidratio", None), ("always_on", 1.0), ("always_off", 0.0))
 }
+
+
+def named_sampler() -> str:
+    """Empty unless OTEL_TRACES_SAMPLER is one that we have."""
+    return settings.choice("OTEL_TRACES_SAMPLER", _SAMPLERS, "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +50,10 @@ class Policy:
             if not 0 <= ratio <= 1:
                 raise ConfigurationError(f"the sample ratio must be from 0 to 1, not {ratio}")
             return cls(ratio, slow_ns)
-        name = settings.choice("OTEL_TRACES_SAMPLER", _SAMPLERS, "parentbased_traceidratio")
+        if not (name := named_sampler()):
+            return cls(DEFAULT_RATIO, slow_ns)
         if (ratio := _SAMPLERS[name]) is None:
-            default = 1 if settings.text("OTEL_TRACES_SAMPLER") else DEFAULT_RATIO
-            ratio = settings.number("OTEL_TRACES_SAMPLER_ARG", default, most=1)
+            ratio = settings.number("OTEL_TRACES_SAMPLER_ARG", 1, most=1)
         return cls(ratio, slow_ns, not name.endswith("always_off"), name != "always_off")
 
 
@@ -77,7 +83,7 @@ class Sampler:
         self._policy = policy
         self._recent_ns: Column = np.zeros(0, np.int64)
 
-    def pick(self, runs: Inferences, random: np.random.Generator, want_first: bool) -> Picks:
+    def pick(self, process: Process, runs: Inferences, want_first: bool) -> Picks:
         policy = self._policy
         has_parent = runs.trace_id.any(axis=1)
         asked = has_parent & (runs.trace_flags & 1).astype(bool) & policy.children
@@ -89,7 +95,8 @@ class Sampler:
         slow[:] = self._slow(runs)
         first[allowed.argmax()] = want_first
         parent[:] = asked
-        ratio[:] = random.random(len(runs)) < policy.ratio
+        # By the trace id, so that every exporter of an inference makes the same choice.
+        ratio[:] = trace_ids(process, runs).view(">u8")[:, 1] >> 11 < policy.ratio * 2**53
 
         indices = np.flatnonzero(wanted.any(axis=0) & allowed)
         reasons = wanted[:, indices].argmax(axis=0)

@@ -168,8 +168,9 @@ class Sender:
             if answer.verdict != "retry":
                 break
             self._report(answer.message, "trying again")
-            pause_s = max(backoff_s * _jitter.uniform(0.5, 1), min(answer.delay_s, MAX_THROTTLE_S))
-            self._quiet_until = time.monotonic() + pause_s
+            # Jitter comes on top of the receiver's pause, or all its clients would return at once.
+            asked_s = min(answer.delay_s, MAX_THROTTLE_S)
+            self._quiet_until = time.monotonic() + asked_s + backoff_s * _jitter.uniform(0.5, 1)
             backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
         return answer
 

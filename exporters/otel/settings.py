@@ -4,14 +4,16 @@ As the specification asks, an empty variable is an unset one, and a value that m
 logged and ignored. An endpoint or certificate that cannot be used is an error.
 """
 
+import contextlib
 import logging
 import math
 import os
+import re
 import ssl
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from opentelemetry.util.re import parse_env_headers
 
@@ -22,6 +24,12 @@ SIGNALS: tuple[Signal, ...] = ("traces", "metrics")
 
 HTTP, GRPC = "http/protobuf", "grpc"
 
+_BOOLEANS = ("true", "false")
+_OURS = {"otlp", "otlp_proto_grpc", "otlp_proto_http"}
+"""The last two are what Python's SDK calls it."""
+_OTHERS = {"none", "console", "logging", "prometheus", "zipkin", "otlp/stdout"}
+_GRPC_TARGET = re.compile(r"(dns|ipv4|ipv6|unix|unix-abstract):(?![0-9]+$).+")
+
 _log = logging.getLogger(__name__)
 
 
@@ -30,9 +38,11 @@ def text(name: str) -> str | None:
 
 
 def choice(name: str, choices: Collection[str], default: str) -> str:
-    value = (text(name) or default).lower()
-    if value in choices:
-        return value
+    value = text(name)
+    if value is None:
+        return default
+    if value.lower() in choices:
+        return value.lower()
     _log.warning("ignoring %s=%s, which is not one of %s", name, value, ", ".join(choices))
     return default
 
@@ -49,10 +59,14 @@ def number(name: str, default: float, least: float = 0, most: float = 2**31) -> 
 
 
 def enabled(signal: Signal) -> bool:
-    if choice("OTEL_SDK_DISABLED", ("true", "false"), "false") == "true":
+    if choice("OTEL_SDK_DISABLED", _BOOLEANS, "false") == "true":
         return False
-    exporters = (text(f"OTEL_{signal.upper()}_EXPORTER") or "otlp").lower().split(",")
-    return "otlp" in map(str.strip, exporters)
+    name = f"OTEL_{signal.upper()}_EXPORTER"
+    exporters = {each.strip() for each in (text(name) or "otlp").lower().split(",")}
+    if exporters & (_OURS | _OTHERS):
+        return bool(exporters & _OURS)
+    _log.warning("ignoring %s=%s, which names no exporter that is known here", name, text(name))
+    return True
 
 
 def endpoint_is_set(signal: Signal) -> bool:
@@ -66,6 +80,8 @@ class Destination:
     signal: Signal
     protocol: str
     url: str
+    """For gRPC, it may instead be a target in gRPC's own syntax, such as `unix:PATH`."""
+    secure: bool
     headers: Mapping[str, str]
     timeout_s: float
     gzip: bool
@@ -76,8 +92,19 @@ class Destination:
     @property
     def shown(self) -> str:
         """The URL without a password or query, for messages."""
+        if _GRPC_TARGET.fullmatch(self.url):
+            return self.url
         parts = urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+    @property
+    def target(self) -> str:
+        """What gRPC is to connect to. Left to itself, it takes port 443 even without TLS."""
+        if _GRPC_TARGET.fullmatch(self.url):
+            return self.url
+        parts = urlsplit(self.url)
+        address = parts.netloc.rpartition("@")[2].removesuffix(":")
+        return address if parts.port else f"{address}:{443 if self.secure else 80}"
 
 
 def destination(signal: Signal, endpoint: str | None, protocol: str | None) -> Destination:
@@ -86,33 +113,36 @@ def destination(signal: Signal, endpoint: str | None, protocol: str | None) -> D
     def variable(option: str) -> str:
         return _variable(signal, option)
 
-    protocol = (protocol or choice(variable("PROTOCOL"), (HTTP, GRPC), HTTP)).lower()
+    def chosen(option: str, choices: Collection[str], default: str) -> str:
+        own, general = _variables(signal, option)
+        return choice(own, choices, choice(general, choices, default))
+
+    protocol = (protocol or chosen("PROTOCOL", (HTTP, GRPC), HTTP)).lower()
     protocol = HTTP if protocol == "http" else protocol
     if protocol not in (HTTP, GRPC):
         raise ConfigurationError(f"the OTLP protocol must be {HTTP} or {GRPC}, not {protocol!r}")
 
-    whole = not endpoint and text(f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT")
-    default = f"http://localhost:{4317 if protocol == GRPC else 4318}"
-    url = (endpoint or text(variable("ENDPOINT")) or default).strip()
-    if protocol == GRPC and "://" not in url:
-        insecure = choice(variable("INSECURE"), ("true", "false"), "false") == "true"
-        url = f"{'http' if insecure else 'https'}://{url}"
-    _check_url(url)
-    if protocol == HTTP and not whole:
-        parts = urlsplit(url)
-        # People paste the traces URL where the base is wanted.
-        base = parts.path.rstrip("/").removesuffix("/v1/traces")
-        url = parts._replace(path=f"{base}/v1/{signal}").geturl()
+    if protocol == HTTP:
+        url = _http_url(signal, endpoint)
+        secure = urlsplit(url).scheme == "https"
+    else:
+        url = (endpoint or text(variable("ENDPOINT")) or "http://localhost:4317").strip()
+        secure = chosen("INSECURE", _BOOLEANS, "false") == "false"
+        if not _GRPC_TARGET.fullmatch(url):
+            url = url if "://" in url else f"{'https' if secure else 'http'}://{url}"
+            secure = _parsed(url).scheme == "https"
 
     # The specification says milliseconds, and Python's SDK reads the same variable as seconds.
-    timeout = number(variable("TIMEOUT"), 10_000) or 2**31
+    own, general = _variables(signal, "TIMEOUT")
+    timeout = number(own, number(general, 10_000)) or 2**31
     found = Destination(
         signal,
         protocol,
         url,
+        secure,
         parse_env_headers(text(variable("HEADERS")) or "", liberal=True),
         timeout if timeout < 100 else timeout / 1000,
-        choice(variable("COMPRESSION"), ("gzip", "none"), "none") == "gzip",
+        chosen("COMPRESSION", ("gzip", "none"), "none") == "gzip",
         text(variable("CERTIFICATE")),
         text(variable("CLIENT_CERTIFICATE")),
         text(variable("CLIENT_KEY")),
@@ -120,24 +150,41 @@ def destination(signal: Signal, endpoint: str | None, protocol: str | None) -> D
     for name, value in found.headers.items():
         if not (name + value).isascii() or not (name + value).isprintable():
             raise ConfigurationError(f"{variable('HEADERS')}: {name!r} is not printable ASCII")
+    if found.client_key and not found.client_certificate:  # gRPC would abort the process
+        raise ConfigurationError(f"{variable('CLIENT_KEY')} is set, but no client certificate is")
     _check_certificates(found)
     return found
 
 
+def _variables(signal: Signal, option: str) -> tuple[str, str]:
+    """The signal's own, and the general one."""
+    return f"OTEL_EXPORTER_OTLP_{signal.upper()}_{option}", f"OTEL_EXPORTER_OTLP_{option}"
+
+
 def _variable(signal: Signal, option: str) -> str:
-    own = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{option}"
-    return own if text(own) else f"OTEL_EXPORTER_OTLP_{option}"
+    own, general = _variables(signal, option)
+    return own if text(own) else general
 
 
-def _check_url(url: str) -> None:
-    try:
+def _http_url(signal: Signal, endpoint: str | None) -> str:
+    own, general = map(text, _variables(signal, "ENDPOINT"))
+    if own and not endpoint:
+        _parsed(own)
+        return own
+    parts = _parsed((endpoint or general or "http://localhost:4318").strip())
+    base = parts.path.rstrip("/")
+    if endpoint:  # people paste the traces URL where the base is wanted
+        base = base.removesuffix("/v1/traces")
+    return parts._replace(path=f"{base}/v1/{signal}").geturl()
+
+
+def _parsed(url: str) -> SplitResult:
+    with contextlib.suppress(ValueError):
         parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
-        shown = url.rpartition("@")[2]
-        raise ConfigurationError(f"{shown!r} is not an OTLP URL, such as http://127.0.0.1:4318")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    shown = url.rpartition("@")[2]
+    raise ConfigurationError(f"{shown!r} is not an OTLP URL, such as http://127.0.0.1:4318")
 
 
 def _check_certificates(found: Destination) -> None:

@@ -1,6 +1,5 @@
 """What both ways of exporting spans share: each process's clock, samplers and first inferences."""
 
-import os
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -40,7 +39,6 @@ class SpanSink(ABC, Generic[Prepared]):
 
     def _forget(self) -> None:
         self._processes: dict[str, _Process[Prepared]] = {}
-        self._random = np.random.default_rng(list(os.urandom(16)))
 
     @abstractmethod
     def _prepare(self, process: Process, plan: Plan) -> Prepared:
@@ -63,7 +61,7 @@ class SpanSink(ABC, Generic[Prepared]):
                 traced = _Traced(plan, Sampler(self._policy), self._prepare(batch.process, plan))
                 process.plans[plan.guid] = traced
             want_first = plan.network.guid not in process.shown_networks
-            if picks := traced.sampler.pick(runs, self._random, want_first):
+            if picks := traced.sampler.pick(batch.process, runs, want_first):
                 process.shown_networks.add(plan.network.guid)
                 self._export(traced.prepared, runs, picks, process.offset_ns)
         for plan in batch.retired:

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import importlib
+import platform
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from pathlib import Path
 from typing import Literal, Protocol
-from urllib.parse import urlsplit
 
 from google.protobuf.message import DecodeError
 from google.rpc.error_details_pb2 import RetryInfo
@@ -22,7 +22,7 @@ from .settings import GRPC, Destination
 
 MAX_RESPONSE_BYTES = 4 << 20
 
-_USER_AGENT = f"layertap/{__version__}"
+_USER_AGENT = f"layertap/{__version__} Python/{platform.python_version()}"
 _PROTOBUF = "application/x-protobuf"
 _HTTP_RETRIED = {429, 502, 503, 504}
 _GRPC_RETRIED = {
@@ -70,6 +70,8 @@ class _Http:
         self._session = session = requests.Session()
         session.headers.update({"User-Agent": _USER_AGENT, **destination.headers})
         session.headers["Content-Type"] = _PROTOBUF
+        if "authorization" in destination.headers:
+            session.auth = lambda request: request  # or an entry in ~/.netrc would replace it
         if destination.gzip:
             session.headers["Content-Encoding"] = "gzip"
         if certificate := destination.client_certificate:
@@ -79,6 +81,7 @@ class _Http:
         import requests
 
         to = self._destination
+        deadline = time.monotonic() + to.timeout_s  # that of requests starts anew at every read
         try:
             with self._session.post(
                 to.url,
@@ -92,13 +95,18 @@ class _Http:
                 for chunk in response.iter_content(1 << 16):
                     if len(body := body + chunk) > MAX_RESPONSE_BYTES:
                         return Answer("refused", "the response is too large")
+                    if time.monotonic() > deadline:
+                        return Answer("retry", "timed out")
         except requests.RequestException as error:
             return Answer("retry", _root_cause(error))
 
+        media = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
         if 200 <= response.status_code < 300:
+            if media == "text/html" and body:
+                return Answer("refused", "it answers with a web page, and is no OTLP receiver")
             return _accepted(body)
         message = f"HTTP {response.status_code}"
-        if response.headers.get("Content-Type") == _PROTOBUF:
+        if media == _PROTOBUF:
             message = f"{message} {_status(body).message}".strip()
         if response.status_code in _HTTP_RETRIED:
             delay_s = _retry_after(response.headers.get("Retry-After", ""))
@@ -114,8 +122,6 @@ class _Grpc:
         import grpc
 
         self._destination = to = destination
-        url = urlsplit(to.url)
-        target = url.netloc.rpartition("@")[2]
         options = [
             ("grpc.primary_user_agent", _USER_AGENT),
             ("grpc.max_receive_message_length", MAX_RESPONSE_BYTES),
@@ -123,13 +129,13 @@ class _Grpc:
             ("grpc.max_reconnect_backoff_ms", 5000),
         ]
         compression = grpc.Compression.Gzip if to.gzip else None
-        if url.scheme == "http":
-            self._channel = grpc.insecure_channel(target, options, compression)
+        if not to.secure:
+            self._channel = grpc.insecure_channel(to.target, options, compression)
         else:
             files = to.certificate, to.client_key or to.client_certificate, to.client_certificate
             pems = [Path(file).read_bytes() if file else None for file in files]
             credentials = grpc.ssl_channel_credentials(*pems)
-            self._channel = grpc.secure_channel(target, credentials, options, compression)
+            self._channel = grpc.secure_channel(to.target, credentials, options, compression)
         self._export = self._channel.unary_unary(_GRPC_METHODS[to.signal])
 
     def send(self, request: bytes) -> Answer:

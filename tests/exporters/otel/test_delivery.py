@@ -1,11 +1,13 @@
 """Retries, throttling and loss, over both transports, as the OTLP specification lays them down."""
 
 import email.utils
+import re
+import socket
 import ssl
 import threading
 import time
 import tracemalloc
-from contextlib import closing
+from contextlib import closing, suppress
 
 import grpc
 import pytest
@@ -74,6 +76,7 @@ def test_passing_failures_are_retried(protocol, statuses):
     [
         *((HTTP, Reply(status)) for status in (400, 401, 413, 500)),
         (HTTP, Reply(307, headers={"Location": "/elsewhere"})),
+        (HTTP, Reply(body=b"<p>Sign in", headers={"Content-Type": "text/html; charset=utf-8"})),
         (HTTP, Reply(body=bytes(5 << 20))),
         *((GRPC, Reply(code)) for code in ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED")),
     ],
@@ -99,6 +102,33 @@ def test_the_receivers_pause_is_honoured(protocol, reply):
     first, second = receiver.requests
     assert second.time - first.time >= 1
     assert first.body == second.body
+
+
+def test_backoff_comes_on_top_of_the_receivers_pause(monkeypatch):
+    monkeypatch.setattr(sender, "FIRST_BACKOFF_S", 0.2)
+    with Receiver(Reply(503, headers={"Retry-After": "0.2"})) as receiver:
+        send_eight_spans(receiver)
+    first, second = receiver.requests
+    assert second.time - first.time >= 0.3
+
+
+def test_an_answer_that_never_ends_is_timed_out(monkeypatch):
+    def drip():
+        with server.accept()[0] as peer, suppress(OSError):
+            peer.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+            while True:
+                peer.sendall(b"1\r\n \r\n")
+                time.sleep(0.01)
+
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "200")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=drip, daemon=True).start()
+        with closing(
+            traces(f"http://127.0.0.1:{server.getsockname()[1]}", None, wait=True)
+        ) as sink:
+            sink.write(batch(inferences(plan(), 10)))
+            assert sink.drain(60)
+    assert "timed out" in sink.loss
 
 
 def test_retry_after_may_be_a_date_or_nonsense():
@@ -222,6 +252,8 @@ def test_mutual_tls_headers_and_gzip(protocol, monkeypatch, tmp_path):
         monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{option}", str(tmp_path / option))
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Bearer%20x, tenant=a")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")
+    (tmp_path / "netrc").write_text("default login other password other")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     if protocol == GRPC:
         pair = server.private_key_pem.bytes(), server.cert_chain_pems[0].bytes()
         tls = grpc.ssl_server_credentials([pair], authority.cert_pem.bytes(), True)
@@ -234,6 +266,6 @@ def test_mutual_tls_headers_and_gzip(protocol, monkeypatch, tmp_path):
         send_eight_spans(receiver, protocol)
     headers = receiver.requests[0].headers
     assert (headers["authorization"], headers["tenant"]) == ("Bearer x", "a")
-    assert headers["user-agent"].startswith("layertap/")
+    assert re.match(r"layertap/\S+ Python/3", headers["user-agent"])
     assert protocol == GRPC or headers["content-encoding"] == "gzip"
     assert len(receiver.spans()) == 8

@@ -67,3 +67,14 @@ def test_the_interval_and_temporality_variables(monkeypatch):
 def test_metrics_of_another_kind_are_refused():
     with pytest.raises(ConfigurationError, match="not MeterProvider"):
         OtelMetricProducer(MeterProvider())
+
+
+@pytest.mark.parametrize(("variable", "writers"), [("", 2), ("service.instance.id=mine", 1)])
+def test_two_exporters_of_one_process_write_series_of_their_own(monkeypatch, variable, writers):
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", variable)
+    with Receiver() as receiver:
+        for _ in range(2):
+            OtlpExporter(receiver.url).close()
+    resources = [attributes(each.resource) for each in receiver.resource_metrics()]
+    assert len({resource["service.instance.id"] for resource in resources}) == writers
+    assert {resource["service.name"] for resource in resources} == {"layertap"}

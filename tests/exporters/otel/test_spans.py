@@ -141,7 +141,8 @@ def test_exemplars_name_spans_that_were_exported(export):
 @pytest.mark.parametrize(
     ("sampler", "argument", "least", "most"),
     [
-        ("", "", 10, 80),
+        ("", "0.5", 10, 80),
+        ("jaeger_remote", "", 10, 80),
         ("parentbased_traceidratio", "0.25", 800, 1200),
         ("TraceIdRatio", "many", 4000, 4000),
         ("always_on", "", 4000, 4000),
@@ -171,6 +172,20 @@ def test_trace_ids_can_be_found_again_and_differ_between_workers_with_one_seed()
         found += [span.trace_id for span in got.inferences()]
     assert found == [row.tobytes() for worker in workers for row in trace_ids(worker, runs)]
     assert len(set(found)) == 6
+
+
+def test_two_exporters_sample_the_same_inferences():
+    news = [batch(inferences(plan(), 10, 100))]
+    direct = reasons(through_otlp(news, sample_ratio=0.5))
+    assert direct == reasons(through_provider(news, sample_ratio=0.5))
+    assert 20 < len(direct) < 80
+
+
+def test_flags_are_the_callers_and_do_not_say_where_its_span_was():
+    got = through_otlp([batch(inferences(plan(), 10, 2, parents={1: (1, 2, 3)}))])
+    assert [span.flags for span in got.inferences()] == [0x101, 0x003]
+    layers = [{span.flags for span in got.children(whole)} for whole in got.inferences()]
+    assert layers == [{0x101}, {0x103}]
 
 
 def test_the_resource_is_the_process_that_ran(monkeypatch):
