@@ -102,6 +102,8 @@ def collect(
             )
             stack.callback(sender.close)
             sinks.append(sender)
+        else:
+            otlp_options.warn_if_given(otlp_protocol, sample_ratio, slow_seconds)
 
         tls = None
         if tls_certificate and tls_key and tls_authority:

@@ -1,7 +1,6 @@
 """`layertap export`: turns a capture into a Perfetto trace, OTLP or Prometheus text."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,18 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..errors import LayertapError
+from ..errors import CaptureError, ConfigurationError, LayertapError
 from ..text import counted, printable
-from . import otlp_options
-from .files import replacing
+from . import otlp_options, sources
+from .files import writing
 from .signals import stop_signals
 
 if TYPE_CHECKING:
+    from ..exporters import Metrics, OtlpExporter
     from ..pipe import Batch, Sink
 
 
 def export(
-    capture: Annotated[Path, typer.Argument(help="A capture file, or a recorded folder.")],
+    capture: Annotated[str, typer.Argument(help="A capture file, or a recorded folder.")],
     perfetto: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")
     ] = None,
@@ -37,6 +37,9 @@ def export(
         raise typer.BadParameter("give --perfetto FILE, --otlp URL or --prometheus FILE")
     if perfetto and prometheus and perfetto.resolve() == prometheus.resolve():
         raise typer.BadParameter("--perfetto and --prometheus name the same file")
+    if sources.is_url(capture):
+        raise CaptureError(f"{capture}: a collector is exported by the folder of its --record")
+    path = sources.capture_path(capture)
 
     from .. import exporters
     from ..exporters.metrics import totals_of
@@ -46,23 +49,16 @@ def export(
     sinks: list[Sink] = [metrics]
     with stop_signals() as stops, contextlib.ExitStack() as stack:
         if prometheus is not None:
-            totals = stack.enter_context(replacing(prometheus))
+            totals = stack.enter_context(writing(prometheus))
         if perfetto is not None:
-            trace = exporters.PerfettoExporter(stack.enter_context(replacing(perfetto)))
+            trace = exporters.PerfettoExporter(stack.enter_context(writing(perfetto)))
             sinks.append(stack.enter_context(contextlib.closing(trace)))
-        if otlp is not None:
-            if sample_ratio is None and not os.environ.get("OTEL_TRACES_SAMPLER"):
-                sample_ratio = 1
-            sender = exporters.OtlpExporter(
-                otlp,
-                protocol=otlp_protocol,
-                sample_ratio=sample_ratio,
-                slow_seconds=slow_seconds,
-                metrics=metrics,
-                wait=True,
-            )
+        if otlp is None:
+            otlp_options.warn_if_given(otlp_protocol, sample_ratio, slow_seconds)
+        else:
+            sender = _sender(otlp, otlp_protocol, sample_ratio, slow_seconds, metrics)
             sinks.append(stack.enter_context(contextlib.closing(sender)))
-        for batch in _dated(capture):
+        for batch in _dated(path):
             if not stops.empty():
                 raise typer.Exit(128 + stops.get())
             inferences += batch.inference_count
@@ -72,10 +68,26 @@ def export(
         if prometheus is not None:
             totals.write_bytes(Exposition(totals_of(metrics)).render())
         while sender is not None and not sender.loss and not sender.drain(1):
-            pass
+            if not stops.empty():
+                raise typer.Exit(128 + stops.get())
     if sender is not None and sender.loss:
         raise LayertapError(sender.loss)
     typer.echo(printable(f"Exported {counted(inferences, 'inference')} from {capture}"), err=True)
+
+
+def _sender(
+    url: str, protocol: str | None, ratio: float | None, slow: float | None, metrics: "Metrics"
+) -> "OtlpExporter":
+    from ..exporters import OtlpExporter
+    from ..exporters.otel import sampling, settings
+
+    if not any(map(settings.enabled, settings.SIGNALS)):
+        raise ConfigurationError("OTEL_SDK_DISABLED or OTEL_*_EXPORTER turns --otlp off; unset it")
+    if ratio is None and not sampling.named_sampler():
+        ratio = 1
+    return OtlpExporter(
+        url, protocol=protocol, sample_ratio=ratio, slow_seconds=slow, metrics=metrics, wait=True
+    )
 
 
 def _dated(capture: Path) -> "Iterator[Batch]":

@@ -1,7 +1,6 @@
 """Makes a model's inputs from the command line: from files, or drawn at random."""
 
 import re
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,9 @@ def feeds_for(
     chosen = {name: array.shape for name, array in feeds.items()}
     for option in shapes:
         name, text = _split(option, infos, "--shape")
-        chosen.setdefault(name or _only(infos, "--shape NAME=1x128"), _shape(text))
+        name, shape = name or _only(infos, "--shape NAME=1x128"), _shape(text)
+        if chosen.setdefault(name, shape) != shape:
+            raise InputError(f"--shape {option}: {name!r} is given as {list(chosen[name])} too")
     symbols = {
         symbol: size
         for name, shape in chosen.items()
@@ -72,7 +73,9 @@ def _arrays(name: str | None, file: str, infos: dict[str, TensorInfo]) -> dict[s
             stream.seek(0)
             loaded = np.load(stream)
             stored = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (EOFError, MemoryError, OSError, ValueError, zipfile.BadZipFile) as error:
+        if not all(isinstance(array, np.ndarray) for array in stored.values()):
+            raise ValueError("it is an archive of other things than .npy files")
+    except Exception as error:  # numpy, zipfile and each decompressor have errors of their own
         cause = getattr(error, "strerror", None) or one_line(error)
         raise InputError(f"{file}: cannot be read: {cause}") from error
     if name is not None and name in stored:

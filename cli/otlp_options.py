@@ -1,10 +1,13 @@
 """The OTLP options that `collect` and `export` share."""
 
+import logging
 from typing import Annotated
 
 import typer
 
 _PANEL = "OpenTelemetry"
+
+_log = logging.getLogger(__name__)
 
 Endpoint = Annotated[
     str | None,
@@ -45,3 +48,9 @@ SlowSeconds = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
+
+
+def warn_if_given(protocol: str | None, ratio: float | None, slow_seconds: float | None) -> None:
+    """For a command that has no receiver."""
+    if (protocol, ratio, slow_seconds) != (None, None, None):
+        _log.warning("--otlp-protocol, --sample-ratio and --slow-seconds do nothing without --otlp")

@@ -8,9 +8,7 @@ import typer
 
 from ..text import printable
 from . import sources
-from .files import replacing
-
-_STANDARD_OUTPUT = Path("-")
+from .files import STANDARD_OUTPUT, writing
 
 
 def report(
@@ -26,7 +24,7 @@ def report(
     """Show what each layer cost."""
     if html and csv and os.path.realpath(html) == os.path.realpath(csv):
         raise typer.BadParameter("--html and --csv name the same file")
-    if as_json and _STANDARD_OUTPUT in (html, csv):
+    if as_json and STANDARD_OUTPUT in (html, csv):
         raise typer.BadParameter("--json already takes the standard output")
 
     from ..exporters.report.document import document
@@ -50,9 +48,7 @@ def report(
 
 
 def _write(path: Path, content: bytes) -> None:
-    if path == _STANDARD_OUTPUT:
-        typer.echo(content, nl=False)
-        return
-    with replacing(path) as draft:
+    with writing(path) as draft:
         draft.write_bytes(content)
-    typer.echo(printable(f"Wrote {path}"), err=True)
+    if path != STANDARD_OUTPUT:
+        typer.echo(printable(f"Wrote {path}"), err=True)

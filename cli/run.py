@@ -2,6 +2,8 @@
 
 import json
 import logging
+import math
+import os
 import sys
 import time
 import zipfile
@@ -13,6 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import ConfigurationError
+from .files import replacing, spare_capture
 from .signals import stop_signals
 
 log = logging.getLogger(__name__)
@@ -69,13 +72,16 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Run a model, and show what each layer cost."""
+    if seconds is not None and math.isnan(seconds):
+        raise typer.BadParameter("nan is not a time", param_hint="--seconds")
+
     from ..pipe import ProfilingOptions
     from ..pipe.statistics import Statistics
     from ..runtime import InferenceSession
     from .feeds import feeds_for
-    from .table import print_statistics
+    from .table import print_report
 
-    _check_targets(model, output, record)
+    _check_targets(model, inputs or [], output, record)
     statistics = Statistics()
     with InferenceSession(
         model,
@@ -91,23 +97,45 @@ def run(
         count = iterations or (DEFAULT_ITERATIONS if seconds is None else None)
         results, stopped_by = _repeat(lambda: session.run(None, feeds), count, seconds)
         names = [info.name for info in session.get_outputs()]
-    if output and results is not None:
-        _save(output, dict(zip(names, results, strict=True)))
-    if as_json:
-        print(json.dumps(statistics.to_json(), indent=2))
-    else:
-        print_statistics(statistics)
+    try:
+        if output and results is not None:
+            _save(output, dict(zip(names, results, strict=True)))
+    finally:  # the timings stand even if the outputs cannot be kept
+        if as_json:
+            print(json.dumps(statistics.to_json(), indent=2))
+        else:
+            print_report(statistics.to_json())
     if stopped_by:
         raise typer.Exit(128 + stopped_by)
 
 
-def _check_targets(model: Path, output: Path | None, record: Path | None) -> None:
-    """Before the run, so that no time is spent on results that cannot be kept."""
+def _check_targets(
+    model: Path, inputs: list[str], output: Path | None, record: Path | None
+) -> None:
+    """Before the run, so that no file is lost, nor time spent on results that cannot be kept."""
+    taken = {model: "the model"}
+    for option in inputs:  # the file is what follows one of its = signs, or all of it
+        for start in range(option.count("=") + 1):
+            file = option.split("=", start)[-1]
+            taken[Path(os.path.expanduser(file))] = "an input"  # noqa: PTH111 - Path's may raise
     for flag, path in (("--output", output), ("--record", record)):
-        if path is not None and (path.is_dir() or not path.parent.is_dir()):
+        if path is None:
+            continue
+        if path.is_dir() or not path.parent.is_dir():
             raise ConfigurationError(f"{flag} {path}: not a file in an existing folder")
-        if path is not None and path.exists() and model.exists() and path.samefile(model):
-            raise ConfigurationError(f"{flag} {path}: that would overwrite the model")
+        for other, what in taken.items():
+            if _same_file(path, other):
+                raise ConfigurationError(f"{flag} {path}: that would overwrite {what}")
+        taken[path] = flag
+    if output is not None:
+        spare_capture(output)
+
+
+def _same_file(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second) and first.is_file()
+    except OSError:
+        return os.path.realpath(first) == os.path.realpath(second)
 
 
 def _backend_options(options: list[str]) -> dict[str, dict[str, Any]]:
@@ -166,11 +194,10 @@ def _save(path: Path, outputs: Mapping[str, Any]) -> None:
     import numpy as np
 
     try:
-        with zipfile.ZipFile(path, "w") as archive:
+        with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
             for name, value in outputs.items():
                 array = np.asarray(value)
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array.astype(str) if array.dtype.hasobject else array)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise ConfigurationError(f"--output {path}: cannot be written: {cause}") from error
+    except ValueError as error:
+        raise ConfigurationError(f"--output {path}: cannot be written: {error}") from error

@@ -26,17 +26,22 @@ def is_url(source: str) -> bool:
     return source.lower().startswith(("http://", "https://"))
 
 
+def capture_path(capture: str) -> Path:
+    # An unset shell variable gives this, which would read whatever is in the current folder.
+    if not capture:
+        raise CaptureError("the capture's name is empty")
+    return Path(capture)
+
+
 def read_history(capture: str, wanted: "Wanted | None" = None) -> "Snapshot":
     from ..exporters.analysis.history import History
     from ..pipe import read_capture
 
-    # An unset shell variable gives this, which would read whatever is in the current folder.
-    if not capture:
-        raise CaptureError("the capture's name is empty")
-    if re.fullmatch(r"[\w.-]+:\d+/?", capture) and not Path(capture).exists():
+    path = capture_path(capture)
+    if re.fullmatch(r"[\w.-]+:\d+/?", capture) and not path.exists():
         raise CaptureError(f"{capture}: no such file; for a collector, give http://{capture}")
     history = History(wanted)
-    for batch in read_capture(Path(capture)):
+    for batch in read_capture(path):
         history.write(batch)
     return history.snapshot()
 

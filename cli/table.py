@@ -3,7 +3,7 @@
 import codecs
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -11,9 +11,6 @@ from rich.table import Table
 from rich.text import Text
 
 from ..text import UNMEASURED, counted, duration, listed, printable
-
-if TYPE_CHECKING:
-    from ..pipe.statistics import Statistics
 
 _BAR_CELLS = 8
 _BAR_FROM_WIDTH = 100
@@ -63,13 +60,8 @@ def bar(fraction: float) -> str:
     return ("█" * whole + _EIGHTHS[eighths].strip()).ljust(_BAR_CELLS)
 
 
-def print_statistics(statistics: "Statistics", output: Console | None = None) -> None:
-    """A table for each network, its layers in the order in which they run."""
-    print_report(statistics.to_json(), output)
-
-
 def print_report(report: dict[str, Any], output: Console | None = None) -> None:
-    """The same, from the JSON of `run` or `report`."""
+    """From the JSON of `run` or `report`: a table for each network, its layers in running order."""
     output = output or console()
     networks = report["networks"]
     if not networks:

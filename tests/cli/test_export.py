@@ -72,6 +72,8 @@ def test_a_failure_harms_no_file(capture, tmp_path):
     for source, target, message in [
         (tmp_path / "absent", earlier, "absent"),
         (earlier, tmp_path / "new", "earlier.pftrace"),
+        ("", earlier, "name is empty"),
+        ("http://127.0.0.1:1", earlier, "--record"),
         (capture, capture, "is a capture"),
         (capture, tmp_path / "no" / "folder", "folder: No such file"),
     ]:
@@ -79,6 +81,22 @@ def test_a_failure_harms_no_file(capture, tmp_path):
         assert (result.returncode, result.stderr.count("\n")) == (1, 1)
         assert message in result.stderr
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_dash_is_the_standard_output_and_a_private_file_stays_private(capture, tmp_path):
+    (trace := tmp_path / "trace").touch(0o600)
+    result = layertap("export", capture, "--prometheus=-", "--perfetto", trace, "--sample-ratio=1")
+    assert Samples.parse(result.stdout.encode()).total("inference_duration_seconds_count") == 50
+    assert (trace.stat().st_size > 0, trace.stat().st_mode & 0o777) == (True, 0o600)
+    assert "do nothing without --otlp" in result.stderr
+
+
+def test_an_export_that_is_turned_off_is_no_success(capture, monkeypatch):
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+    with Receiver() as receiver:
+        result = layertap("export", capture, "--otlp", receiver.url)
+    assert (result.returncode, receiver.requests) == (1, [])
+    assert "OTEL_SDK_DISABLED" in result.stderr
 
 
 def test_an_output_is_required(capture):

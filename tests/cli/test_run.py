@@ -4,11 +4,13 @@ import json
 import signal
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from layertap.pipe import ProfilingOptions, ProfilingService
 from tests.support.networks import floats, parsed
 from tests.support.outside import eventually, layertap
 
@@ -67,6 +69,14 @@ def test_random_inputs_are_seeded_and_share_named_sizes(model, tmp_path):
         (["--input", "x=absent.npy"], "absent.npy: cannot be read: No such file"),
         (["--input", "x=mon modèle.onnx"], "neither a .npy nor a .npz"),
         (["--input", "x=ints.npy"], "input 'x' is int64; the model wants float32"),
+        (["--input", "x=notes.zip"], "notes.zip: cannot be read: it is an archive of other"),
+        (["--input", "x=damaged.npz"], "damaged.npz: cannot be read"),
+        (["--input", "x=~no one/x.npy"], "x.npy: cannot be read"),
+        (["--input", "x=ints.npy", "--shape", "x=2x2"], "'x' is given as [1, 1] too"),
+        (["--input", "x=ints.npy", "--record", "./ints.npy"], "would overwrite an input"),
+        (["--output", "both", "--record", "both"], "would overwrite --output"),
+        (["--output", "capture"], "capture is a capture"),
+        (["--output", "/dev/full"], "No space left"),
         (["--shape", "x=2x3x4"], "input 'x' has shape [2, 3, 4]"),
         (["--shape", "x=big"], "not a shape"),
         (["--shape", "x=999999x999999"], "the limit is 16 GiB"),
@@ -79,6 +89,11 @@ def test_a_mistake_gets_one_line(model, tmp_path, arguments, message, monkeypatc
     from layertap.cli.main import main
 
     np.save(tmp_path / "ints.npy", np.ones((1, 1), np.int64))
+    with zipfile.ZipFile(tmp_path / "notes.zip", "w") as archive:
+        archive.writestr("x", "text")
+    np.savez_compressed(damaged := tmp_path / "damaged.npz", x=floats(50, 4))
+    damaged.write_bytes(damaged.read_bytes()[:55] + b"\xff" * 30 + damaged.read_bytes()[85:])
+    ProfilingService(ProfilingOptions(record=tmp_path / "capture")).start().close()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["layertap", "run", str(model), *REFERENCE, *arguments])
     monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
@@ -92,6 +107,7 @@ def test_exit_statuses(model):
     failed = layertap("run", "absent.onnx")
     assert (failed.returncode, failed.stderr.count("\n"), failed.stdout) == (1, 1, "")
     assert layertap("run", model, "--iterations", 0).returncode == 2
+    assert layertap("run", model, "--seconds", "nan").returncode == 2
 
 
 def test_a_full_disk_behind_standard_output(model):
