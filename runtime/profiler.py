@@ -141,7 +141,7 @@ class ProfilerFeed:
     """The sink that hands each network's inferences to its profiler."""
 
     exports = False
-    """So a worker needs no flush at SIGTERM for its sake."""
+    """So the pump need not hurry, and a worker needs no flush at SIGTERM, for its sake."""
 
     def __init__(self) -> None:
         self.profilers: dict[int, Profiler] = {}

@@ -2,14 +2,11 @@
 
 import itertools
 import logging
-import platform
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
-
-import numpy as np
 
 from ..errors import BackendError, ModelError, NetworkError
 from ..pipe import ProfilingService, model
@@ -48,7 +45,6 @@ class Runtime:
             replace(options.profiling, sinks=(*options.profiling.sinks, self._feed)),
             initialiser=self,
             reporter=self,
-            versions={"numpy": np.__version__, "python": platform.python_version()},
         )
         self._contexts = BackendContexts(self.profiling_service)
         self.profiling_service.start()

@@ -34,6 +34,11 @@ class Destinations:
         self._copies = Copies()
         self._origin: Origin | None = None
 
+    @property
+    def exports(self) -> bool:
+        """Whether anything that is recorded would outlive this process."""
+        return bool(self.connections or self._copy_paths[0] or any(map(_exports, self.sinks)))
+
     def open_files(self) -> None:
         """Before anything runs, so that a bad path is an error to the caller."""
         self._copies = Copies(*self._copy_paths)
@@ -48,7 +53,7 @@ class Destinations:
             self.feed(FileOnly(self._copies, origin.counters), "outgoing_capture")
         for index, address in enumerate(self._addresses):
             outbox, copies = self._outbox(past=True), Copies() if index else self._copies
-            origin.pump.outboxes.append(outbox)
+            origin.pump.add(outbox)
             self.connections.append(Connection(origin, outbox, address, self._trust, copies))
         origin.pump.start()
         for connection in self.connections:
@@ -64,7 +69,7 @@ class Destinations:
         feed = SinkFeed(name or f"sink {len(self._feeds)} ({type(sink).__name__})", sink, outbox)
         feed.start()
         self._feeds.append(feed)
-        self._origin.pump.outboxes.append(outbox)
+        self._origin.pump.add(outbox, prompt=_exports(sink))
 
     def wake(self) -> None:
         for connection in self.connections:
@@ -103,3 +108,8 @@ class Destinations:
     def _outbox(self, past: bool) -> Outbox:
         assert self._origin is not None
         return Outbox(self._origin.process, self._options.ring_bytes, self._origin.inherited, past)
+
+
+def _exports(sink: Sink) -> bool:
+    """A runtime's own statistics say no: they stay in the process, and flush before a reading."""
+    return getattr(sink, "exports", True)

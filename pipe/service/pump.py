@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 INTERVAL_S = 0.2
 """A turn can delay an inference or two by holding the GIL. Five a second stay out of the p99."""
 
+UNHURRIED_INTERVAL_S = 2.0
+"""While no destination is read without a flush. A ring that fills still wakes the pump at once."""
+
 
 class Pump:
     """Changes of subscription run here too, between two turns, so each has an exact place."""
@@ -26,8 +29,14 @@ class Pump:
         self._ring, self._catalogue, self._counters = ring, catalogue, counters
         self._requests: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._position = 0
+        self._prompt = False
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="layertap-pump", daemon=True)
+
+    def add(self, outbox: Outbox, *, prompt: bool = True) -> None:
+        """Call this before the pump starts, or on its thread."""
+        self.outboxes.append(outbox)
+        self._prompt |= prompt
 
     def start(self) -> None:
         self._ring.wake = self.wake
@@ -38,17 +47,20 @@ class Pump:
 
     def call(self, action: Callable[[], object] | None, timeout_s: float) -> bool:
         """Have everything recorded so far offered, then `action` run and its effect offered."""
-        if self._stopped:
-            return action is None
         done = threading.Event()
 
         def request() -> None:
-            if action is not None:
-                action()
-                self._turn()
-            done.set()
+            try:
+                if action is not None:
+                    action()
+                    self._turn()
+            finally:
+                done.set()
 
-        self._requests.put(request)
+        if not self._stopped:
+            self._requests.put(request)
+        if self._stopped:  # perhaps just now, and then the thread may never see the request
+            return action is None
         return done.wait(max(timeout_s, 0))
 
     def stop(self, timeout_s: float) -> None:
@@ -65,16 +77,16 @@ class Pump:
     def _run(self) -> None:
         while not self._stopped or not self._requests.empty():
             try:
-                request = self._requests.get(timeout=INTERVAL_S)
+                interval_s = INTERVAL_S if self._prompt else UNHURRIED_INTERVAL_S
+                request = self._requests.get(timeout=interval_s)
             except queue.Empty:
                 request = None
-            try:
-                if not self._stopped:
-                    self._turn()
-                if request is not None:
-                    request()
-            except Exception:
-                log.exception("the profiling pump failed a turn")
+            # A turn that fails must not take a flush or the stop with it.
+            for task in filter(None, (None if self._stopped else self._turn, request)):
+                try:
+                    task()
+                except Exception:
+                    log.exception("the profiling pump failed a turn")
 
     def _turn(self, last: bool = False) -> None:
         # Endings are read before the ring, so a plan's inferences never arrive after its end.

@@ -63,9 +63,7 @@ class ProfilingService:
 
     @property
     def _exports(self) -> bool:
-        """Whether anything that is recorded would outlive this process."""
-        sinks = (getattr(sink, "exports", True) for sink in self._destinations.sinks)
-        return bool(self._destinations.connections or self.options.outgoing_capture or any(sinks))
+        return self._destinations.exports
 
     def start(self) -> Self:
         """Have the counters registered, then start the background work. It waits for no peer."""
