@@ -10,7 +10,6 @@ Every call starts with its input on the device, and ends when its output is fini
 
 import argparse
 import copy
-import statistics
 import tempfile
 import time
 from contextlib import ExitStack
@@ -36,6 +35,8 @@ TARGETS = {
 """The most that GpuAcc may take, as a share of PyTorch's eager float32."""
 MODES = {"float32": False, "fast math": True}
 TOLERANCES = {"float32": 1e-4, "fast math": 1e-2}
+TURN, ROUND = 32, 2 * SAMPLE_EVERY
+"""In inferences. Left alone, the pump would work less often than once a round."""
 
 
 class Ours:
@@ -143,19 +144,22 @@ def speed(folder, seconds):
 
 
 def profiling(folder, seconds):
-    """By the mean of whole periods of the sampling: a median would never see a timed inference."""
+    """By the mean of whole periods of the sampling: a median would never see a timed inference.
+
+    Two like sessions can differ by 1% for as long as they live, so each trial has new ones.
+    """
     for name, batch in CASES:
-        path = model_path(name, folder)
-        with (
-            Ours(path, batch, False) as off,
-            Ours(path, batch) as default,
-            Ours(path, batch, False) as again,
-        ):
-            each = _means_in_turn({"off": off, "default": default, "off again": again}, seconds)
-        cost, noise = (each[way] / each["off"] - 1 for way in ("default", "off again"))
+        path, trials, deadline = model_path(name, folder), [], time.perf_counter() + seconds
+        while len(trials) < 3 or time.perf_counter() < deadline:
+            with ExitStack() as stack:
+                calls = [stack.enter_context(Ours(path, batch, on)) for on in (False, True, False)]
+                trials.append(_means_in_turn(calls))
+        before, during, after = np.transpose(trials)
+        costs, noise = during / np.sqrt(before * after) - 1, after / before - 1
         print(
-            f"{name} batch {batch}: off {each['off'] * 1e3:.3f} ms, default {cost:+.1%}, "
-            f"off again {noise:+.1%}{_verdict(cost, 0.03)}"
+            f"{name} batch {batch}, {len(trials)} trials: off {np.median(before) * 1e3:.3f} ms, "
+            f"default {_spread(costs)}, off again {_spread(noise)}"
+            f"{_verdict(np.median(costs), 0.03)}"
         )
 
 
@@ -174,24 +178,33 @@ def layers(folder, seconds):
             print(f"{name} batch {batch}, µs: {shares}")
 
 
-def _means_in_turn(calls, seconds):
-    """A turn is long enough for the profiler's own thread to run in it, and is flushed before the
-    next, so that none pays for another's. Gives the median of each one's turns."""
-    means = {way: [] for way in calls}
-    for call in calls.values():
+def _means_in_turn(calls):
+    """The mean seconds of each call, over whole rounds.
+
+    The host's speed drifts by more than profiling costs, so turns are short. A profiler's threads
+    are set to work in its own first turn of a round, or they would slow whichever turn they met.
+    """
+    for call in calls:
         for _ in range(SAMPLE_EVERY // 2):  # past the denser sampling of the start
             call()
         call.session.runtime.profiling_service.flush()
-    deadline = time.perf_counter() + seconds
-    while len(means["default"]) < 3 or time.perf_counter() < deadline:
-        for way, call in calls.items():
-            start, count = time.perf_counter(), 0
-            while count % SAMPLE_EVERY or time.perf_counter() - start < 0.6:
-                call()
-                count += 1
-            means[way].append((time.perf_counter() - start) / count)
-            call.session.runtime.profiling_service.flush()
-    return {way: statistics.median(turns) for way, turns in means.items()}
+    turns, deadline = [], time.perf_counter() + 2
+    while time.perf_counter() < deadline:
+        turns += [[_turn(call, not turn) for call in calls] for turn in range(ROUND // TURN)]
+    return np.mean(turns, axis=0)
+
+
+def _spread(shares):
+    return "{:+.1%} (quartiles {:+.1%} to {:+.1%})".format(*np.percentile(shares, [50, 25, 75]))
+
+
+def _turn(call, wake):
+    start = time.perf_counter()
+    if wake:
+        call.session.runtime.profiling_service.flush(timeout_s=0)
+    for _ in range(TURN):
+        call()
+    return (time.perf_counter() - start) / TURN
 
 
 def _layers(ours):

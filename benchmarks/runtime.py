@@ -5,6 +5,7 @@ import gc
 import statistics
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -67,26 +68,26 @@ def _chain(layers):
 
 def growth(folder):
     """Time and memory for each layer, at the usual size and at ten times that."""
-    InferenceSession(_chain(2)).close()
-    for layers in (2_000, 20_000):
-        graph, feed, started = (
-            _chain(layers),
-            {"x": np.ones((1, 16), np.float32)},
-            time.process_time(),
-        )
-        with InferenceSession(graph, threads=1) as session:
+    feed = {"x": np.ones((1, 16), np.float32)}
+    for backend in ("CpuAcc", "GpuAcc"):
+        open_session = partial(InferenceSession, backends=[backend], threads=1)
+        with open_session(_chain(2)) as session:
             session.run(None, feed)
-            load_s = time.process_time() - started
-            run_s = statistics.median(_seconds(session.run, None, feed) for _ in range(50))
-        tracemalloc.start()
-        with InferenceSession(graph, threads=1) as session:
-            session.run(None, feed)
-            peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        print(
-            f"{layers:6,} layers, each: load {load_s / layers * 1e6:.0f} µs, "
-            f"run {run_s / layers * 1e9:.0f} ns, peak memory {peak / layers / 1e3:.1f} kB"
-        )
+        for layers in (2_000, 20_000):
+            graph, started = _chain(layers), time.process_time()
+            with open_session(graph) as session:
+                session.run(None, feed)
+                load_s = time.process_time() - started
+                run_s = statistics.median(_seconds(session.run, None, feed) for _ in range(15))
+            tracemalloc.start()
+            with open_session(graph) as session:
+                session.run(None, feed)
+                peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            print(
+                f"{backend}, {layers:6,} layers, each: load {load_s / layers * 1e6:.0f} µs, "
+                f"run {run_s / layers * 1e9:.0f} ns, peak memory {peak / layers / 1e3:.1f} kB"
+            )
 
 
 def _seconds(function, *arguments):
