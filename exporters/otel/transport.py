@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from functools import partial
+from http.client import BadStatusLine
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -194,4 +195,6 @@ def _root_cause(error: BaseException) -> str:
     """The innermost message: the outer ones repeat the URL, which may hold a secret."""
     while cause := error.__cause__ or error.__context__:
         error = cause
+    if type(error) is BadStatusLine:  # its message is the bytes that came
+        return "the answer is not HTTP/1; is that a port for gRPC?"
     return str(getattr(error, "strerror", None) or error)

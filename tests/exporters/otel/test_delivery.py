@@ -112,23 +112,30 @@ def test_backoff_comes_on_top_of_the_receivers_pause(monkeypatch):
     assert second.time - first.time >= 0.3
 
 
-def test_an_answer_that_never_ends_is_timed_out(monkeypatch):
+@pytest.mark.parametrize(
+    ("opening", "message"),
+    [
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n", "timed out"),
+        (b"\0\0\0\4\0\0\0\0\0", "a port for gRPC"),
+    ],
+)
+def test_an_answer_that_never_ends_is_given_up(monkeypatch, opening, message):
     def drip():
         with server.accept()[0] as peer, suppress(OSError):
-            peer.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+            peer.sendall(opening)
             while True:
                 peer.sendall(b"1\r\n \r\n")
                 time.sleep(0.01)
 
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "200")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "1000")
+    monkeypatch.setattr(sender, "FIRST_BACKOFF_S", 10)  # so that there is one attempt
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=drip, daemon=True).start()
-        with closing(
-            traces(f"http://127.0.0.1:{server.getsockname()[1]}", None, wait=True)
-        ) as sink:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        with closing(traces(url, None, wait=True)) as sink:
             sink.write(batch(inferences(plan(), 10)))
             assert sink.drain(60)
-    assert "timed out" in sink.loss
+    assert message in sink.loss
 
 
 def test_retry_after_may_be_a_date_or_nonsense():
