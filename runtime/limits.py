@@ -10,6 +10,9 @@ MAX_WORKING_BYTES = 64 << 30
 SPARE_BYTES = 256 << 20
 """What unpacking weights, or one round of folding, may make however small the model is."""
 
+MAX_FILL_BYTES = 1 << 30
+"""Past SPARE_BYTES: the weights of one repeated value that `optimize` may fold."""
+
 MAX_WEIGHT_EXPANSION = 100
 """Past SPARE_BYTES: sparse and external weights, against the bytes that are stored for them."""
 

@@ -1,5 +1,8 @@
 """Works out a layer's output types and shapes. Nothing that a model file claims is trusted."""
 
+import math
+
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
@@ -8,6 +11,7 @@ from ..limits import MAX_RANK, MAX_TENSOR_BYTES
 from . import onnx_form
 from .fused import FUSED_RULES
 from .layer import FUSED_DOMAIN, Layer
+from .parameters import check_parameters
 from .shapes import SHAPE_RULES
 from .tensor import Shape, Tensor, Tensors
 
@@ -39,6 +43,7 @@ def infer(layer: Layer, tensors: Tensors, typed: Tensors | None = None) -> dict[
         shapes = _by_rule(layer, tensors)
         if shapes is None or known is None or any(t.dtype is None for t in known.values()):
             known = _by_onnx(layer, tensors, with_shapes=shapes is None)
+        check_parameters(layer, tensors)
         return _checked(known if shapes is None else _reshaped(layer, shapes, known))
     except MISFITS as error:
         raise ModelError(f"{layer!r}: {one_line(error)}") from error
@@ -147,11 +152,16 @@ def _checked(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
     return outputs
 
 
+def span_bytes(tensor: Tensor) -> int:
+    """A static tensor's bytes, with an empty axis taken as 1: scratch may follow the others."""
+    return tensor.nbytes or math.prod(filter(None, tensor.dims)) * np.dtype(tensor.dtype).itemsize
+
+
 def check_size(name: str, tensor: Tensor) -> None:
     """Refuse a tensor that is past the limits."""
     if (tensor.rank or 0) > MAX_RANK:
         raise ModelError(f"tensor {name!r} has {tensor.rank} axes; the limit is {MAX_RANK}")
-    if tensor.is_static and max((tensor.nbytes, *tensor.dims)) > MAX_TENSOR_BYTES:
+    if tensor.is_static and span_bytes(tensor) > MAX_TENSOR_BYTES:
         raise ModelError(
             f"tensor {name!r} would have shape {tensor.shape}; "
             f"the limit is {MAX_TENSOR_BYTES >> 30} GiB a tensor"

@@ -142,9 +142,11 @@ def _group_norm(x: _Lift) -> None:
     """Scale and bias used to be for each group, and are now for each channel."""
     (_, channels, *_), groups = (*(x.first.shape or ()), None, None), x.attributes.get("num_groups")
     for slot, name in enumerate(x.inputs[1:], 1):
-        value = x.tensors[name].value if name else None
-        if value is not None and isinstance(channels, int) and value.shape == (groups,) and groups:
-            x.inputs[slot] = x.constant(str(slot), value.repeat(min(channels // groups, 1 << 20)))
+        if name and groups and isinstance(channels, int) and x.tensors[name].shape == (groups,):
+            operands = {"Unsqueeze": [1], "Expand": [groups, channels // groups], "Reshape": [-1]}
+            for op, operand in operands.items():
+                x.before.append(x.aid(op, (x.inputs[slot], x.constant(op, np.array(operand)))))
+                x.inputs[slot] = x.before[-1].outputs[0]
 
 
 def _cumulative_sum(x: _Lift) -> None:
@@ -177,6 +179,13 @@ def _dft(x: _Lift) -> None:
     x.to_input("axis", 2)
 
 
+def _stft(x: _Lift) -> None:
+    """PyTorch leaves out a real signal's last axis, and onnxruntime takes that."""
+    if x.first.rank in (2, None):
+        x.before = [x.aid("Reshape", (x.inputs[0], x.constant("shape", np.array([0, 0, -1]))))]
+        x.inputs[0] = x.before[0].outputs[0]
+
+
 _ALWAYS = 10_000
 
 _CHANGES: dict[str, tuple[int, Callable[[_Lift], None]]] = {
@@ -199,6 +208,7 @@ _CHANGES: dict[str, tuple[int, Callable[[_Lift], None]]] = {
     "Scatter": (_ALWAYS, _scatter),
     "Slice": (10, _integers("starts", "ends", "axes")),
     "Split": (18, _split),
+    "STFT": (_ALWAYS, _stft),
     "TopK": (10, _top_k),
     "Upsample": (11, _resize),
 }

@@ -208,6 +208,8 @@ _RULES: dict[str, ShapeRule] = {
     "LayerNormalization": _layer_norm,
     "BatchNormalization InstanceNormalization": _per_channel,
     "Conv": _convolution,
+    "ConvInteger": lambda layer, shapes, _: [convolution_shape(layer, *shapes[:2])],
+    "QLinearConv": lambda layer, shapes, _: [convolution_shape(layer, shapes[0], shapes[3])],
     "ConvTranspose": _transposed,
     "AveragePool LpPool MaxPool": _pool,
     "GlobalAveragePool GlobalMaxPool": _global_pool,

@@ -25,6 +25,8 @@ def fold_batch_norms(editor: Editor) -> None:
         weights, bias = editor.constant(layer.inputs[1]), editor.constant(layer.input(2))
         if weights is None or weights.dtype != np.float32 or (layer.input(2) and bias is None):
             continue
+        if not weights.size or not editor.has_room(weights.nbytes):
+            continue
         is_product, axis = layer.op in ("Gemm", "MatMul"), _output_axis(layer)
         rank = editor.tensors[layer.outputs[0]].rank if is_product else weights.ndim
         if axis is None or not rank or (weights.ndim != 2 if is_product else weights.ndim < 3):

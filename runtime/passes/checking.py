@@ -29,7 +29,7 @@ def open_for_editing(original: Graph) -> Editor:
         check_size(info.name, tensors[info.name])
         symbols.name_unknown_sizes(info.name, forget=True)
     names: dict[str, int] = {}
-    kept, allowance = [], Allowance(graph.constants.values())
+    kept, allowance = [], Allowance.for_weights(graph.constants.values())
     for source in original.layers:
         _check_connections(source, tensors)
         for layer in _respelt(source, graph, tensors):

@@ -6,8 +6,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ...errors import ModelError
 from ..graph import FUSED_DOMAIN, Graph, Layer, Tensor
 from ..graph.inference import infer
+from ..limits import SPARE_BYTES
 from .folding import Allowance
 
 
@@ -17,6 +19,9 @@ class Editor:
     def __init__(self, graph: Graph, tensors: dict[str, Tensor], allowance: Allowance) -> None:
         self.graph, self.tensors, self.allowance = graph, tensors, allowance
         self.outputs = {info.name for info in graph.outputs}
+        held = sum(x.nbytes for x in tensors.values() if x.value is not None)
+        self._room = SPARE_BYTES + 4 * held
+        self._transposes: dict[str, str] = {}
         self._places: dict[Layer, tuple[int, ...]] = {}
         self._producers: dict[str, Layer] = {}
         self._readers: dict[str, dict[Layer, None]] = defaultdict(dict)
@@ -49,10 +54,22 @@ class Editor:
             return None
         return float(value.item())
 
+    def has_room(self, nbytes: int) -> bool:
+        """Whether a rewrite may make such a constant, and leave enough for those that must."""
+        return self._room - nbytes > SPARE_BYTES // 2
+
     def add_constant(self, value: NDArray[Any], name: str) -> str:
-        name = self.graph.unique_name(name)
-        self.tensors[name] = Tensor.constant(value)
-        return name
+        """The bytes are counted, since any number of layers may each want a copy of one weight."""
+        self._room -= value.nbytes
+        if self._room < 0:
+            raise ModelError("its layers need many times more constants than it has")
+        return self._store(value, name)
+
+    def transposed(self, weights: str, value: NDArray[Any]) -> str:
+        """One view for all the products that share a matrix, so that it is packed only once."""
+        if self._transposes.get(weights) not in self.tensors:
+            self._transposes[weights] = self._store(value.T, f"{weights}.T")
+        return self._transposes[weights]
 
     def is_closed(self, layers: Iterable[Layer], *results: str) -> bool:
         """Whether nothing but `layers` needs what they make, apart from `results`."""
@@ -126,6 +143,11 @@ class Editor:
         self.prune()
         self.graph.layers = list(self.layers())
         return self.graph
+
+    def _store(self, value: NDArray[Any], name: str) -> str:
+        name = self.graph.unique_name(name)
+        self.tensors[name] = Tensor.constant(value)
+        return name
 
     def _is_pinned(self, tensor: str) -> bool:
         """Users and subgraphs know a tensor by its name."""

@@ -60,7 +60,7 @@ def _weights_and_bias(product: Layer, editor: Editor) -> tuple[str, str] | None:
     if get("transA") or get("alpha", 1) != 1 or get("beta", 1) != 1:
         return None
     if get("transB"):
-        weights = editor.add_constant(value.T, f"{weights}.T")
+        weights = editor.transposed(weights, value)
     bias = _bias(product.input(2), weights, editor)
     return (weights, bias) if bias or not product.input(2) else None
 

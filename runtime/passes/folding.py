@@ -1,7 +1,9 @@
 """Computes ahead of time what does not depend on the inputs' values."""
 
+import math
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,21 +11,31 @@ from numpy.typing import NDArray
 from ...errors import ModelError, one_line
 from ..backends.cpu_ref import CpuRef, reference_workload
 from ..graph import Layer, Tensor, Tensors
-from ..limits import SPARE_BYTES
+from ..graph.inference import span_bytes
+from ..limits import MAX_FILL_BYTES, SPARE_BYTES
 
 _NEVER = {"Bernoulli", "Dropout", "Loop", "Multinomial", "If", "Scan", "SequenceMap"}
 """These and the Random operators give another result each time, or may take any time at all."""
+
+_SELECTIONS = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+"""The size of their results depends on the values, but the operands' sizes bound it."""
 
 _FREE_BYTES = 1024
 """Results so small are shape arithmetic, which is always folded."""
 
 
+@dataclass(slots=True)
 class Allowance:
     """How much `optimize`, or one plan, may still fold. What does not fit is made at each run."""
 
-    def __init__(self, weights: Iterable[NDArray[Any]] = ()) -> None:
+    bytes: int = SPARE_BYTES
+    fill_bytes: int = 0
+    """For larger results of ConstantOfShape: one stored value, until a backend packs it."""
+
+    @classmethod
+    def for_weights(cls, weights: Iterable[NDArray[Any]]) -> Self:
         # A weight may be widened four times over, and then be scaled, reshaped and transposed.
-        self.bytes = SPARE_BYTES + 16 * sum(weight.nbytes for weight in weights)
+        return cls(SPARE_BYTES + 16 * sum(weight.nbytes for weight in weights), MAX_FILL_BYTES)
 
 
 def is_foldable(layer: Layer) -> bool:
@@ -52,15 +64,11 @@ def fold(
     outputs = [tensors[name] for name in layer.writes]
     if any(tensor.dtype is None for tensor in outputs) or _REFERENCE.decline(layer, tensors):
         return None
-    read = [tensors[name] for name in layer.reads]
-    made = sum(x.nbytes if x.is_static else _most_bytes(layer, tensors) for x in outputs)
-    if made > _FREE_BYTES:
-        if made > min(allowance.bytes, SPARE_BYTES + 4 * sum(x.nbytes for x in read)):
-            return None
-        allowance.bytes -= made
     operands = [tensors[name].value if name else None for name in layer.inputs]
     if reads_only_shape(layer):
         operands = [np.broadcast_to(np.False_, tensors[layer.inputs[0]].dims)]
+    elif not _charge(layer, [x for x in operands if x is not None], outputs, allowance):
+        return None
     try:
         with np.errstate(all="ignore"):
             result = reference_workload(layer, tensors)(*operands)
@@ -74,10 +82,33 @@ def fold(
     }
 
 
-def _most_bytes(layer: Layer, tensors: Tensors) -> int:
-    """Of a result whose size only the operands' values tell."""
-    values = [x for name in layer.inputs if name and (x := tensors[name].value) is not None]
-    return sum(8 * x.size * (x.ndim or 1) for x in values)  # an index on each axis, as in NonZero
+def _charge(
+    layer: Layer, operands: list[NDArray[Any]], outputs: list[Tensor], allowance: Allowance
+) -> bool:
+    """Take the results' bytes from the allowance. False if they do not fit."""
+    if all(tensor.is_static for tensor in outputs):
+        made = sum(map(span_bytes, outputs))
+    elif layer.op in _SELECTIONS:  # an index on each axis, as in NonZero
+        made = len(outputs) * sum(8 * x.size * (x.ndim or 1) for x in operands)
+    else:
+        return False
+    if any(map(_is_hollow, operands)):
+        return False
+    if made <= _FREE_BYTES:
+        return True
+    if made <= min(allowance.bytes, SPARE_BYTES + 4 * sum(x.nbytes for x in operands)):
+        allowance.bytes -= made
+        return True
+    if layer.op == "ConstantOfShape" and made <= allowance.fill_bytes:
+        allowance.fill_bytes -= made
+        return True
+    return False
+
+
+def _is_hollow(x: NDArray[Any]) -> bool:
+    """Whether an empty or repeated operand spans far more than it stores, as scratch then may."""
+    stored = math.prod(size for size, stride in zip(x.shape, x.strides, strict=True) if stride)
+    return span_bytes(Tensor.constant(x)) - min(x.size, stored) * x.itemsize > SPARE_BYTES
 
 
 _REFERENCE = CpuRef()

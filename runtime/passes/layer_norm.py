@@ -59,7 +59,7 @@ def _replace(match: Match, axis: int, epsilon: float, editor: Editor) -> None:
             size = size if isinstance(size, int) else value.size
             if size == value.size:
                 parameters[op], group = value.ravel(), [*group, reader]
-    if not isinstance(size, int):
+    if not isinstance(size, int) or not editor.has_room(4 * size):
         return
     scale = editor.add_constant(parameters.get("Mul", np.ones(size, np.float32)), "scale")
     bias = [editor.add_constant(parameters["Add"], "bias")] if "Add" in parameters else []

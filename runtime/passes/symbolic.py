@@ -16,6 +16,8 @@ from ..graph import Dim, Layer, Tensor
 
 _NESTING = ("If", "Loop", "Scan")
 _MOVERS = ("Cast", "Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
+_MOST_VALUES = 64
+"""A longer tensor is data, not a shape."""
 
 
 class SymbolicSizes:
@@ -69,9 +71,11 @@ class SymbolicSizes:
             return np.array(shape[get("start") : get("end")], object)
         if layer.op not in _MOVERS or not any(name in self._values for name in layer.inputs):
             return None
+        result = self._tensors[layer.outputs[0]]
+        if result.dtype != np.int64 or result.size > _MOST_VALUES:
+            return None
         if layer.op == "Cast":
-            keeps_type = self._tensors[layer.outputs[0]].dtype == np.int64
-            return self._values[layer.inputs[0]] if keeps_type else None
+            return self._values[layer.inputs[0]]
         moved = layer.inputs if layer.op == "Concat" else layer.inputs[:1]
         data = [self._value(name) for name in moved]
         controls = [self._tensors[name].value for name in layer.inputs[len(moved) :] if name]
@@ -86,7 +90,7 @@ class SymbolicSizes:
         tensor = self._tensors[name]
         if name in self._values or tensor.dtype != np.int64:
             return self._values.get(name)
-        if not tensor.is_static or tensor.size > 64:
+        if not tensor.is_static or tensor.size > _MOST_VALUES:
             return None
         if tensor.value is not None:
             return tensor.value.astype(object)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -18,7 +19,7 @@ from layertap.pipe import ProfilingOptions, read_capture
 from layertap.pipe.statistics import Statistics
 from layertap.pipe.wire.commands import CommandReader
 from layertap.pipe.wire.decoder import Decoder
-from layertap.runtime import InferenceSession, load_model, optimize
+from layertap.runtime import InferenceSession, load_model, optimize, plan
 from layertap.runtime.backends.gpu_acc.tuning.heuristics import Heuristics
 from layertap.runtime.backends.gpu_acc.tuning.tuning_file import Identity, TuningFile
 from tests.support.guard_pages import guard_pages
@@ -30,6 +31,8 @@ from tests.support.tflite_cases import CASES
 
 LARGEST_TENSOR = 200_000
 """A model with a larger one is imported and optimised, but not run: that would only be slow."""
+WORKING_BYTES = 512 << 20
+"""In place of the stated limit, which lies past the fuzzer's own."""
 AWKWARD = (
     0,
     1,
@@ -135,7 +138,11 @@ def model(data):
     tensors = optimize(graph).tensors.values()
     if all(t.is_static and np.prod(np.maximum(t.dims, 1.0)) <= LARGEST_TENSOR for t in tensors):
         options = {"threads": 1, "profiling": ProfilingOptions(enabled=False)}
-        with guard_pages(at_end=len(data) % 2), InferenceSession(graph, **options) as session:
+        with (
+            patch.object(plan, "MAX_WORKING_BYTES", WORKING_BYTES),
+            guard_pages(at_end=len(data) % 2),
+            InferenceSession(graph, **options) as session,
+        ):
             session.run(None, feeds_for(graph.inputs, [], []))
 
 

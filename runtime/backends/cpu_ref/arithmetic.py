@@ -32,7 +32,7 @@ def _divide(a: Array, b: Array) -> Any:
 
 
 def _erf(x: Array) -> Array:
-    values = map(math.erf, x.astype(np.float64).ravel().tolist())
+    values = map(math.erf, x.astype(np.float64).flat)
     return np.fromiter(values, np.float64, x.size).reshape(x.shape).astype(x.dtype)
 
 
@@ -121,9 +121,11 @@ def _lrn(layer: Layer) -> Workload:
     get, size = layer.attributes.get, layer.attributes["size"]
 
     def run(x: Array) -> Array:
-        widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
-        squares = np.pad(np.square(_widened(x)), widths)
-        total = sum(squares[:, i : i + x.shape[1]] for i in range(size))
+        squares, channels = np.square(_widened(x)), x.shape[1]
+        total = np.zeros_like(squares)
+        for shift in range(-min((size - 1) // 2, channels), min(size // 2, channels) + 1):
+            first, end = max(0, shift), channels + min(0, shift)
+            total[:, first - shift : end - shift] += squares[:, first:end]
         divisor = (get("bias", 1.0) + get("alpha", 1e-4) / size * total) ** get("beta", 0.75)
         return np.asarray(x / divisor, x.dtype)
 

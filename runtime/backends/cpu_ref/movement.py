@@ -10,6 +10,9 @@ from ...graph.shapes import reshaped
 from ..layerwise import Workload
 from .arithmetic import Array, always
 
+_LARGEST_FILLED = 1 << 20
+"""A larger ConstantOfShape is a view of its one value."""
+
 
 def _listed(operand: Array | None) -> list[int]:
     return [] if operand is None else list(operand.ravel().tolist())
@@ -37,13 +40,21 @@ def _pad(layer: Layer) -> Workload:
     def run(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None) -> Array:
         widths = operands.widths_of(x.ndim, _listed(pads), _listed(axes))
         grown = [(max(0, before), max(0, after)) for before, after in widths]
-        kept = tuple(slice(max(0, -before), min(0, after) or None) for before, after in widths)
-        if not x.ndim:
-            return x
-        if mode != "constant":
-            return np.asarray(np.pad(x[kept], grown, mode))
-        fill = 0 if value is None or not value.size else value.reshape(())
-        return np.pad(x, grown, constant_values=fill)[kept]
+        kept = x[
+            (..., *(slice(max(0, -before), min(0, after) or None) for before, after in widths))
+        ]
+        shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
+        if mode == "constant" or not x.ndim or 0 in shape:
+            blank = "" if x.dtype.kind in "OU" else 0
+            y = np.full(shape, blank if value is None or not value.size else value.item(), x.dtype)
+            if kept.size:
+                y[
+                    tuple(slice(at, at + n) for (at, _), n in zip(grown, kept.shape, strict=True))
+                ] = kept
+            return y
+        if not kept.size:
+            raise ValueError(f"nothing is left of {x.shape} to pad with")
+        return np.asarray(np.pad(kept, grown, mode))
 
     return run
 
@@ -55,7 +66,12 @@ def _shape(layer: Layer) -> Workload:
 
 def _constant_of_shape(layer: Layer) -> Workload:
     value = layer.attributes.get("value", np.zeros(1, np.float32)).reshape(())
-    return lambda shape: np.full(_listed(shape), value)
+
+    def run(shape: Array) -> Array:
+        y = np.broadcast_to(value, _listed(shape))
+        return y if y.nbytes > _LARGEST_FILLED else y.copy()
+
+    return run
 
 
 def _expand(x: Array, shape: Array) -> Array:

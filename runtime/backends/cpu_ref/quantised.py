@@ -1,7 +1,7 @@
 """Conversions between real and quantised tensors, and the exact arithmetic of the 8-bit layers."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,15 @@ def _matmul_integer(x: Array, w: Array, x_zero: Any = None, w_zero: Any = None) 
     return _sums(np.matmul, x, w, x_zero[:, None] if per_row else x_zero, w_zero)
 
 
+def _conv_integer(layer: Layer) -> Workload:
+    convolve = windows.KERNELS["Conv"](layer)
+
+    def run(x: Array, w: Array, x_zero: Any = None, w_zero: Any = None) -> Array:
+        return _sums(convolve, x, w, x_zero, None if w_zero is None else _along(w_zero, 0, w.ndim))
+
+    return run
+
+
 def _product(op: str, layer: Layer) -> Workload | None:
     """A float32 result has no rounding to speak of, and is left to the parts."""
     result: Grid | None = layer.attributes.get("result")
@@ -123,15 +132,11 @@ def _pool(layer: Layer) -> Workload:
 
     def run(x: Array) -> Array:
         window = Window.of(layer, x.shape[2:])
-
-        def over(values: Array, combine: Any, fill: int) -> Any:
-            return reduce(combine, (view for _, view in windows.tap_views(values, window, fill)))
-
         if layer.attributes["function"] == "MaxPool":
-            y = over(x, np.maximum, np.iinfo(x.dtype).min)
+            y = windows.pooled(x, window, np.maximum, np.iinfo(x.dtype).min)
         else:
-            counts = np.maximum(over(np.ones((1, 1, *x.shape[2:]), np.int64), np.add, 0), 1)
-            sums = over(x.astype(np.int64), np.add, 0)
+            counts = np.maximum(windows.tap_counts(window, x.shape[2:]), 1)
+            sums = windows.pooled(x.astype(np.int64), window, np.add, 0)
             y = np.sign(sums) * ((abs(sums) + counts // 2) // counts)
         return np.asarray(np.clip(y, result.low, result.high), x.dtype)
 
@@ -167,6 +172,7 @@ def _resize(layer: Layer) -> Workload:
 
 KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     **{f"Quantised{op}": partial(_product, op) for op in ("Conv", "ConvTranspose", "MatMul")},
+    "ConvInteger": _conv_integer,
     "DequantizeLinear": _dequantise,
     "MatMulInteger": always(_matmul_integer),
     "QuantizeLinear": _quantise,

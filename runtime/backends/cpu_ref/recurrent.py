@@ -41,13 +41,8 @@ class _Cell:
     """One direction. A step takes x @ W + Wb, and the state (h, c)."""
 
     def __init__(self, layer: Layer, functions: list[Function], r: Array, rb: Any, p: Any) -> None:
-        self._get, self._functions, self._r, self._rb, self._p = (
-            layer.attributes.get,
-            functions,
-            r.T,
-            rb,
-            p,
-        )
+        self._get, self._functions = layer.attributes.get, functions
+        self._r, self._rb, self._p = r.T, rb, p
         self.step = getattr(self, f"_{layer.op.lower()}")
 
     def _apply(self, index: int, x: Any) -> Any:
@@ -67,10 +62,8 @@ class _Cell:
         return (1 - update) * self._apply(1, xn + hn) + update * h, c
 
     def _lstm(self, x: Array, h: Array, c: Array) -> tuple[Any, Any]:
-        (i, o, f, g), (pi, po, pf) = (
-            np.split(x + h @ self._r + self._rb, 4, 1),
-            np.split(self._p, 3),
-        )
+        i, o, f, g = np.split(x + h @ self._r + self._rb, 4, 1)
+        pi, po, pf = np.split(self._p, 3)
         admit = self._apply(0, i + pi * c)
         keep = 1 - admit if self._get("input_forget") else self._apply(0, f + pf * c)
         c = keep * c + admit * self._apply(1, g)
@@ -89,15 +82,16 @@ def _run(layer: Layer, *inputs: Any) -> tuple[Array, ...]:
     bias = np.zeros((directions, 2 * gates), x.dtype) if bias is None else bias
     peepholes = np.zeros((directions, 3 * size), x.dtype) if peepholes is None else peepholes
     h, c = (np.zeros((directions, batch, size), x.dtype) + (0 if s is None else s) for s in states)
-    y, functions = np.zeros((steps, *h.shape), x.dtype), list(_activations(layer))
+    kept = steps if layer.outputs[0] else 0  # a sequence that is not wanted was never measured
+    y, functions = np.zeros((kept, *h.shape), x.dtype), list(_activations(layer))
     for d in range(directions):
         cell = _Cell(layer, functions[d * count :], r[d], bias[d, gates:], peepholes[d])
-        projected = x @ w[d].T + bias[d, :gates]
         backwards = d or layer.attributes.get("direction") == "reverse"
         for t in range(steps)[:: -1 if backwards else 1]:
             live = t < lengths
-            h[d, live], c[d, live] = cell.step(projected[t, live], h[d, live], c[d, live])
-            y[t, d, live] = h[d, live]
+            projected = x[t, live] @ w[d].T + bias[d, :gates]
+            h[d, live], c[d, live] = cell.step(projected, h[d, live], c[d, live])
+            y[t : t + 1, d, live] = h[d, live]
     if batch_first:
         y, h, c = y.transpose(2, 0, 1, 3), h.swapaxes(0, 1), c.swapaxes(0, 1)
     return tuple(result.astype(dtype) for result in (y, h, c))

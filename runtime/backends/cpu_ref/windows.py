@@ -1,8 +1,8 @@
-"""Convolutions and pools of any rank, as a sum over the kernel's taps."""
+"""Convolutions and pools of any rank, as a sum over the kernel's taps. Padding is never made."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,67 +11,79 @@ from ...graph import Layer, Shape, Window
 from ..layerwise import Workload
 from .arithmetic import Array, always
 
-
-def _taps(window: Window, counts: Shape) -> Iterator[tuple[Shape, tuple[Any, ...]]]:
-    """Each tap of the kernel, with the index of the padded positions that it meets."""
-    for tap in np.ndindex(window.kernel):
-        geometry = zip(tap, window.dilations, window.strides, counts, strict=True)
-        yield tap, (..., *(slice(k * d, k * d + n * s, s) for k, d, s, n in geometry))
+_Index = tuple[Any, ...]
 
 
-def _overhang(window: Window, x: Array) -> Shape:
-    """How far `ceil_mode`'s last window reaches beyond the padding."""
-    spans = np.multiply(np.subtract(window.kernel, 1), window.dilations) + 1
-    reach = np.multiply(np.subtract(window.output, 1), window.strides) + spans
-    return tuple(np.maximum(0, reach - x.shape[2:] - window.before - window.after).tolist())
+def _taps(window: Window, counts: Shape, sizes: Shape) -> Iterator[tuple[_Index, _Index, _Index]]:
+    """Each tap that meets the image: its index, that of the windows in which it does, and where.
+
+    There are `counts` windows over an image of `sizes`.
+    """
+
+    def along(axis: int) -> Iterator[tuple[int, slice, slice]]:
+        stride, count, size = window.strides[axis], counts[axis], sizes[axis]
+        for tap in range(window.kernel[axis]):
+            at = tap * window.dilations[axis] - window.before[axis]
+            first, end = max(0, -(at // stride)), min(count, -((at - size) // stride))
+            if first < end:
+                yield tap, slice(first, end), slice(at + first * stride, at + end * stride, stride)
+
+    if 0 not in (*counts, *sizes):
+        for meeting in itertools.product(*map(along, range(len(sizes)))):
+            tap, windows, places = ((..., *index) for index in zip(*meeting, strict=True))
+            yield tap, windows, places
 
 
-def tap_views(x: Array, window: Window, fill: Any) -> Iterator[tuple[Shape, Array]]:
-    widths = zip(window.before, np.add(window.after, _overhang(window, x)), strict=True)
-    padded = np.pad(x, [(0, 0), (0, 0), *widths], constant_values=fill)
-    return ((tap, padded[index]) for tap, index in _taps(window, window.output))
+def pooled(x: Array, window: Window, combine: np.ufunc, initial: Any) -> Array:
+    """What `combine` makes of `initial` and the values in each window, without the padding."""
+    y = np.full((*x.shape[:2], *window.output), initial, x.dtype)
+    for _, windows, places in _taps(window, window.output, x.shape[2:]):
+        combine(y[windows], x[places], out=y[windows])
+    return y
 
 
-def _tap(weights: Array, tap: Shape) -> Array:
-    index: Any = (..., *tap)
-    return np.ascontiguousarray(weights[index])
+def tap_counts(window: Window, sizes: Shape, with_padding: bool = False) -> Array:
+    """How many values each window covers. What `ceil_mode` adds is never counted."""
+    counts = np.ones((), np.int64)
+    for axis, size in enumerate(sizes):
+        before, dilation = window.before[axis], window.dilations[axis]
+        low, high = (-before, size + window.after[axis]) if with_padding else (0, size)
+        starts = np.arange(window.output[axis]) * window.strides[axis] - before
+        first, end = (
+            np.clip(-((starts - x) // dilation), 0, window.kernel[axis]) for x in (low, high)
+        )
+        counts = np.multiply.outer(counts, end - first)
+    return counts
 
 
-def _finished(y: Array, bias: Array | None, dtype: np.dtype[Any]) -> Array:
-    return np.asarray(y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2)), dtype)
-
-
-def convolve(layer: Layer, x: Array, w: Array) -> Array:
-    """A convolution without bias, summed in float32 or wider."""
-    window, group = Window.of(layer, x.shape[2:], w.shape[2:]), layer.attributes.get("group", 1)
-    dtype, positions = np.promote_types(x.dtype, np.float32), math.prod(window.output)
-    grouped = w.astype(dtype, copy=False).reshape(group, len(w) // group, *w.shape[1:])
-    y = np.zeros((len(x), *grouped.shape[:2], positions), dtype)
-    for tap, view in tap_views(x.astype(dtype, copy=False), window, 0):
-        columns = view.reshape(len(x), group, w.shape[1], positions)
-        weights = _tap(grouped, tap)
-        y += weights * columns if w.shape[1] == 1 else weights @ columns
-    return y.reshape(len(x), len(w), *window.output)
+def _mixed(weights: Array, x: Array) -> Array:
+    """One tap's weights [groups, outputs, inputs] applied to the channels of `x`."""
+    (groups, outputs, inputs), positions = weights.shape, math.prod(x.shape[2:])
+    columns = x.reshape(len(x), groups, inputs, positions)
+    y = weights * columns if inputs == 1 else np.ascontiguousarray(weights) @ columns
+    return y.reshape(len(x), groups * outputs, *x.shape[2:])
 
 
 def _convolution(layer: Layer) -> Workload:
-    return lambda x, w, bias=None: _finished(convolve(layer, x, w), bias, x.dtype)
-
-
-def _transposed(layer: Layer) -> Workload:
-    group = layer.attributes.get("group", 1)
+    """Sums are taken in float32 or wider."""
+    group, is_transposed = layer.attributes.get("group", 1), layer.op.endswith("Transpose")
 
     def run(x: Array, w: Array, bias: Array | None = None) -> Array:
-        window, spatial = Window.of_transposed(layer, x.shape[2:], w.shape[2:]), x.shape[2:]
-        ends = np.add(window.before, window.output)
-        dtype, channels = np.promote_types(x.dtype, np.float32), w.shape[1] * group
-        y = np.zeros((len(x), channels, *(ends + np.maximum(window.after, 0))), dtype)
-        columns = x.astype(dtype).reshape(len(x), group, len(w) // group, math.prod(spatial))
-        grouped = w.astype(dtype).reshape(group, len(w) // group, *w.shape[1:]).swapaxes(1, 2)
-        for tap, index in _taps(window, spatial):
-            weights = _tap(grouped, tap)
-            y[index] += (weights @ columns).reshape(len(x), channels, *spatial)
-        return _finished(y[:, :, *map(slice, window.before, ends)], bias, x.dtype)
+        spatial, dtype = x.shape[2:], np.promote_types(x.dtype, np.float32)
+        grouped = w.astype(dtype, copy=False).reshape(group, len(w) // group, *w.shape[1:])
+        if is_transposed:
+            window, grouped = (
+                Window.of_transposed(layer, spatial, w.shape[2:]),
+                grouped.swapaxes(1, 2),
+            )
+            taps = ((tap, to, at) for tap, at, to in _taps(window, spatial, window.output))
+        else:
+            window = Window.of(layer, spatial, w.shape[2:])
+            taps = _taps(window, window.output, spatial)
+        y = np.zeros((len(x), group * grouped.shape[1], *window.output), dtype)
+        for tap, to, at in taps if w.size else ():
+            y[to] += _mixed(grouped[tap], x[at].astype(dtype, copy=False))
+        return np.asarray(y if bias is None else y + bias.reshape(-1, *[1] * len(spatial)), x.dtype)
 
     return run
 
@@ -79,39 +91,32 @@ def _transposed(layer: Layer) -> Workload:
 def _max_pool(layer: Layer) -> Workload:
     def run(x: Array) -> Array:
         lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
-        return reduce(
-            np.maximum, (v for _, v in tap_views(x, Window.of(layer, x.shape[2:]), lowest))
-        )
+        return pooled(x, Window.of(layer, x.shape[2:]), np.maximum, lowest)
 
     def with_indices(x: Array) -> tuple[Array, Array]:
         window, largest, spatial = Window.of(layer, x.shape[2:]), run(x), x.shape[2:]
-        order: Any = "F" if layer.attributes.get("storage_order") else "C"
-        planes = np.arange(len(x) * x.shape[1]).reshape(*x.shape[:2], *[1] * len(spatial))
-        places = planes * math.prod(spatial) + np.arange(math.prod(spatial)).reshape(
-            spatial, order=order
-        )
-        found = np.full(largest.shape, -1)
-        for (_, view), (_, at) in zip(
-            tap_views(x, window, 0), tap_views(places, window, -1), strict=True
-        ):
-            found = np.where((found < 0) & (view == largest), at, found)
+        indices, found = np.arange(x.size).reshape(x.shape), np.full(largest.shape, -1)
+        if layer.attributes.get("storage_order"):
+            indices = indices.reshape(*x.shape[:2], *spatial[::-1])
+            indices = indices.transpose(0, 1, *range(x.ndim - 1, 1, -1))
+        for _, windows, places in _taps(window, window.output, spatial):
+            is_first = (found[windows] < 0) & (x[places] == largest[windows])
+            np.copyto(found[windows], indices[places], where=is_first)
         return largest, found
 
     return run if len(layer.writes) == 1 else with_indices
 
 
 def _average_pool(layer: Layer) -> Workload:
-    pad_counts = layer.attributes.get("count_include_pad", 0)
+    with_padding = bool(layer.attributes.get("count_include_pad"))
 
     def run(x: Array) -> Array:
         window = Window.of(layer, x.shape[2:])
-        wide = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
-        total = sum(view for _, view in tap_views(wide, window, 0))
-        widths = list(zip(window.before, window.after, strict=True))
-        counted = np.pad(np.ones(x.shape[2:], wide.dtype), widths, constant_values=pad_counts)
-        counted = np.pad(counted, [(0, more) for more in _overhang(window, x)])
-        counts = sum(counted[index] for _, index in _taps(window, window.output))
-        return np.asarray(total / counts, x.dtype)
+        total = pooled(
+            x.astype(np.promote_types(x.dtype, np.float32), copy=False), window, np.add, 0
+        )
+        total /= tap_counts(window, x.shape[2:], with_padding).astype(total.dtype)
+        return np.asarray(total, x.dtype)
 
     return run
 
@@ -124,7 +129,7 @@ def _global_average(x: Array) -> Array:
 KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     "AveragePool": _average_pool,
     "Conv": _convolution,
-    "ConvTranspose": _transposed,
+    "ConvTranspose": _convolution,
     "GlobalAveragePool": always(_global_average),
     "GlobalMaxPool": always(lambda x: x.max(tuple(range(2, x.ndim)), keepdims=True)),
     "MaxPool": _max_pool,

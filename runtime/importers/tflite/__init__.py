@@ -23,7 +23,7 @@ def import_tflite(data: bytes, name: str) -> Graph:
         subgraph = reader.subgraph()
     except READ_ERRORS as error:
         raise ModelError(f"the TFLite file is damaged or cut short: {one_line(error)}") from error
-    translation = Translation(name, subgraph)
+    translation = Translation(name, subgraph, reader.make_room)
     for operator in subgraph.operators:
         node = Node(translation, operator)
         try:

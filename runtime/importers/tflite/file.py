@@ -115,7 +115,7 @@ class Reader:
         reads, writes = (self._vector(node, end).tolist() for end in ("Inputs", "Outputs"))
         inputs = tuple(None if index == -1 else self._tensor(index) for index in reads)
         if self._op(node) == "DEQUANTIZE":  # each makes a copy in float32
-            self._make_room(sum(4 * x.value.size for x in inputs if x and x.value is not None))
+            self.make_room(sum(4 * x.value.size for x in inputs if x and x.value is not None))
         return Operator(
             self._op(node), inputs, tuple(map(self._tensor, writes)), self._options(node)
         )
@@ -162,7 +162,7 @@ class Reader:
             return np.zeros(shape, dtype) if 0 in shape else None
         if min(shape, default=1) < 0:
             raise ValueError(f"a constant cannot have shape {shape}")
-        self._make_room(max(len(stored), math.prod(shape) * dtype.itemsize))
+        self.make_room(max(len(stored), math.prod(shape) * dtype.itemsize))
         if kind == "INT4":
             stored = unpack_nibbles(stored)[: math.prod(shape)]
         values = stored[: len(stored) // dtype.itemsize * dtype.itemsize].view(dtype)
@@ -231,7 +231,7 @@ class Reader:
         self._spend(len(text or b""))
         return (text or b"").decode(errors="replace")
 
-    def _make_room(self, size: int) -> None:
+    def make_room(self, size: int) -> None:
         """Tensors may be sparse and may share a buffer, so their sizes are added up."""
         self._room -= size
         if self._room < 0:
@@ -258,10 +258,8 @@ def _entry(table: Any, field: str, index: int) -> Any:
 
 def _wide_code(entry: Any) -> int:
     """The newer of the two opcode fields, which the package's accessor ignores below 127."""
-    offset = entry._tab.Offset(10)
-    return int(struct.unpack_from("<i", entry._tab.Bytes, entry._tab.Pos + offset)[0]) * bool(
-        offset
-    )
+    table, offset = entry._tab, entry._tab.Offset(10)
+    return int(struct.unpack_from("<i", table.Bytes, table.Pos + offset)[0]) if offset else 0
 
 
 @cache

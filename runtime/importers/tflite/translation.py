@@ -35,8 +35,8 @@ _NO_ACTIVATION, _TANH = 0, 4
 class Translation:
     """Knows where each of the file's tensors is in the graph."""
 
-    def __init__(self, name: str, subgraph: Subgraph) -> None:
-        self.graph = Graph(name)
+    def __init__(self, name: str, subgraph: Subgraph, make_room: Callable[[int], None]) -> None:
+        self.graph, self.make_room = Graph(name), make_room
         self.tensors: dict[str, Tensor] = {}
         self.forms: dict[FileTensor, dict[Order, str]] = {}
         """The orders in which a tensor exists so far, its producer's first."""
@@ -205,6 +205,7 @@ class Node:
     ) -> tuple[str, ...]:
         """Append a layer with `count` outputs. An input that is no name is a constant."""
         translation = self._translation
+        translation.make_room(sum(x.nbytes for x in inputs if isinstance(x, np.ndarray)))
         reads = tuple(x if isinstance(x, str) else self.constant(x) for x in inputs)
         writes = tuple(translation.graph.unique_name(f"{self.name}:{op}") for _ in range(count))
         layer = self.layer(op, reads, writes, attributes, main)

@@ -64,8 +64,9 @@ def spell_out(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[La
         append("DequantizeLinear", [layer.input(i + j) for j in range(3)], axis=axis) for i in slots
     ]
     if op in _BIAS_SLOT and (bias := layer.input(_BIAS_SLOT[op])):
-        steps = fixed[0].reshape(()) * fixed[1] * np.float32(attributes.get("alpha", 1))
-        real.append(append("DequantizeLinear", [bias, constant(steps)], axis=-1))
+        factor = fixed[0].reshape(()) * np.float32(attributes.get("alpha", 1))
+        steps = append("Mul", [layer.inputs[slots[1] + 1], constant(factor)])
+        real.append(append("DequantizeLinear", [bias, steps], axis=-1))
     y = append(op, real, 11 if older_softmax else 21, **attributes)
     if layer.input(result):
         dtype = tensors[layer.inputs[slots[0]]].dtype

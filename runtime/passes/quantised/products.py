@@ -65,7 +65,7 @@ def _product(editor: Editor, layer: Layer) -> Product | None:
     if not _has_usable_scale(editor, x, op) or (op == "ConvTranspose" and get("group", 1) != 1):
         return None
     if value is not None and get("transB"):
-        weights = editor.add_constant(value.T, f"{weights}.T")
+        weights = editor.transposed(weights, value)
     layers = [x, w, layer]
     return Product(layer, op, layers, x.inputs[0], weights, x.inputs[1], x.input(2), scale, zero)
 

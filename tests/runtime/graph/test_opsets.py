@@ -59,3 +59,8 @@ CONSTANTS = {
 def test_old_spelling(opset, body):
     model = parsed(f"g (float[n,4,4,6] x) => (float[?,?,?,?] y) {{ {body} }}", opset, **CONSTANTS)
     assert rows_when_checked(model, {"x": floats(2, 4, 4, 6)})
+
+
+def test_an_stft_of_a_real_signal_with_no_last_axis():
+    text = "g (float[n,40] x) => (float[?,?,?,?] y) { y = STFT (x, step, window) }"
+    assert rows_when_checked(parsed(text, step=4, window=floats(8)), {"x": floats(2, 40)})
