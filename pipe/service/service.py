@@ -4,6 +4,7 @@ import itertools
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Self
 
@@ -99,6 +100,7 @@ class ProfilingService:
         if self._closed:
             return
         self._closed = True
+        self._initialiser = self._reporter = None  # they usually hold this service: see `_launch`
         lifecycle.forget(self)
         if _in_background():
             threading.Thread(target=self._destinations.close, daemon=False).start()
@@ -178,7 +180,8 @@ class ProfilingService:
 
     def register_armnn_counters(self) -> ArmNNCounters:
         """Add Arm NN's five counters, as uids 0 to 4."""
-        handles = self._counters.register_armnn(lambda: self._ring.begun)
+        ring = self._ring
+        handles = self._counters.register_armnn(lambda: ring.begun)
         self._destinations.wake()
         return handles
 
@@ -197,12 +200,20 @@ class ProfilingService:
 
     def _ask_for_structure(self) -> None:
         try:
-            if self._reporter is not None:
-                self._reporter.report_structure(self)
+            if (reporter := self._reporter) is not None:
+                reporter.report_structure(self)
         except Exception:
             log.exception("the loaded networks could not be reported")
 
     def _launch(self) -> None:
+        """Nothing that the service holds may hold it in turn. A closed one in a cycle would wait
+        for a full garbage collection, which a process with a large heap almost never makes."""
+        this = weakref.ref(self)
+
+        def ask_for_structure() -> None:
+            if (service := this()) is not None:
+                service._ask_for_structure()
+
         self._pump = Pump(self._ring, self._catalogue, self._counters)
         origin = Origin(
             self.process,
@@ -212,6 +223,6 @@ class ProfilingService:
             self._counters,
             self._inherited,
             self.options.timeline,
-            self._ask_for_structure,
+            ask_for_structure,
         )
         self._destinations.start(origin)

@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+from functools import partial
 
 from ..interfaces import Sink, close_sink
 from .outbox import Outbox
@@ -18,7 +19,7 @@ class SinkFeed:
         self._ready: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._failing = False
         self._thread = threading.Thread(target=self._run, name="layertap-sink", daemon=True)
-        outbox.notify = lambda: self._ready.put(None)
+        outbox.notify = partial(self._ready.put, None)
 
     def start(self) -> None:
         self._thread.start()

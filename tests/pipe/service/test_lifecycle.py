@@ -1,12 +1,16 @@
-"""Forks and exits, each in a program of its own."""
+"""Forks and exits, each in a program of its own, and what closing leaves behind."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from collections import Counter
 
 import pytest
 
-from layertap.pipe import read_capture
+from layertap.pipe import ProfilingOptions, read_capture
+from layertap.runtime import InferenceSession
+from tests.support.networks import small_network
 from tests.support.outside import eventually
 from tests.support.pipe import Kept
 
@@ -92,3 +96,15 @@ if __name__ == "__main__":
     worker.start(); worker.join()
 """)
     assert kept.count == 10
+
+
+def test_a_closed_session_is_freed_without_the_garbage_collector(collector, stack):
+    stack.callback(gc.enable)
+    gc.disable()
+    options = ProfilingOptions(address=collector.addresses, sinks=[Kept()])
+    with InferenceSession(small_network(), backends=["CpuRef"], profiling=options) as session:
+        service = session.runtime.profiling_service
+        assert service.wait_for_profiler(60)
+    remains = [weakref.ref(each) for each in (session.runtime, service, *options.sinks)]
+    del session, service, options
+    assert [each() for each in remains] == [None] * 3
