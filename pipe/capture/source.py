@@ -19,7 +19,9 @@ class Source:
         self.offset = 0
         self.broke_off = False
         self._file = file
-        self._stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        gzipped = file.peek(2)[:2] == b"\x1f\x8b"
+        self._stream = gzip.GzipFile(fileobj=file) if gzipped else file
+        self._measurable = gzipped and file.seekable()
         self._ahead = b""
 
     def peek(self, size: int) -> bytes:
@@ -40,7 +42,7 @@ class Source:
         except (gzip.BadGzipFile, zlib.error) as error:
             raise CaptureError(f"its gzip data is damaged ({error})") from None
         self.offset += size - missing
-        measurable = self.offset > EXPANSION_GRACE_BYTES and self._file.seekable()
+        measurable = self._measurable and self.offset > EXPANSION_GRACE_BYTES
         if measurable and self.offset > MAX_EXPANSION * self._file.tell():
             raise CaptureError(f"it expands over {MAX_EXPANSION} times: unzip it if you trust it")
         return b"".join(pieces)

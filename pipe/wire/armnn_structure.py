@@ -1,9 +1,10 @@
 """Works out networks and plans from Arm NN's timeline, which names neither and repeats itself."""
 
 import itertools
+from array import array
 from dataclasses import dataclass, field
 
-from ..model import Column, Layer, Network, Plan, Workload
+from ..model import Layer, Network, Plan, Workload
 from .structure_reader import News, check_limits
 
 MAX_NETWORKS = 256
@@ -90,12 +91,12 @@ class ArmNNStructure:
             for child in network.children:
                 self._release(child, guid)
 
-    def plan_run(self, network: int, workloads: Column) -> tuple[Plan, list[int] | None] | None:
+    def plan_run(self, network: int, workloads: bytes) -> tuple[Plan, list[int] | None] | None:
         if (state := self._networks.pop(network, None)) is None:
             self.lacks_structure = True
             return None
         self._networks[network] = state  # now the most recently used
-        guids = workloads.tolist()
+        guids = array("q", workloads).tolist()
         owners = self._owners(guids)
         rows = [row for row, owner in enumerate(owners) if owner in state.children]
         order = tuple(owner for owner in owners if owner is not None and owner in state.children)

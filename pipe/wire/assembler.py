@@ -1,5 +1,6 @@
-"""Gathers executions into whole inferences, and inferences into columns."""
+"""Gathers executions into whole inferences."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -7,7 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from ...errors import ProtocolError
-from ..model import NOT_MEASURED, Column, Inferences, Plan
+from ..model import Column, Inferences, Plan
+from .columns import ENDED, EXECUTION, INFERENCE, STARTED, WORKLOAD, Group
 from .messages import END, START
 from .strings import unescape
 from .structure_reader import OwnStructure, Structure
@@ -19,8 +21,6 @@ MAX_UNFINISHED = 4096
 MAX_WAITING_ROWS = 1 << 20
 MAX_UNTIMED_ROWS = 1 << 24
 """They take no room on the wire, but do in a batch."""
-INFERENCE, EXECUTION, WORKLOAD, STARTED, ENDED = range(5)
-"""The columns of a row, which is one execution."""
 UNKNOWN = -1
 _NO_ROWS = np.empty((0, 5), np.int64)
 
@@ -33,7 +33,7 @@ def remember(table: dict[int, Value], guid: int, value: Value) -> None:
             del table[old]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Run:
     network: int = UNKNOWN
     thread: int = UNKNOWN
@@ -49,6 +49,7 @@ class Assembler:
     def __init__(self, structure: Structure) -> None:
         self._structure = structure
         self._runs: dict[int, _Run] = {}
+        self._plain_runs: list[Column] = []
         self._executions: dict[int, list[int]] = {}
         self._loose_rows: list[list[int]] = []
         self._tables: list[Column] = []
@@ -57,7 +58,12 @@ class Assembler:
         self._any_ended = False
 
     def add_scanned(self, runs: Column, rows: Column) -> None:
-        for guid, *facts in runs.tolist():
+        """Inferences of which all is known stay in a table: an object for each would cost more
+        than scanning ten layers does."""
+        start_ns, end_ns, plain = runs[:, 3:].T
+        plain = (plain != 0) & (start_ns >= 0) & (start_ns <= end_ns)
+        self._plain_runs.append(runs.compress(plain, axis=0)[:, :5])
+        for guid, *facts, _ in runs.compress(~plain, axis=0).tolist():
             self._runs[guid] = _Run(*facts)
         self._any_ended |= bool(len(runs))
         self._tables.append(rows)
@@ -126,35 +132,57 @@ class Assembler:
             raise ProtocolError(f"over {MAX_WAITING_ROWS} executions await their inferences' ends")
         return ()
 
+    def _take_ended(self) -> Column:
+        """(GUID, network, thread, start, end) of each inference that has ended, by GUID."""
+        others = [
+            (guid, run.network, run.thread, run.start_ns, run.end_ns)
+            for guid, run in self._runs.items()
+            if run.end_ns != UNKNOWN
+        ]
+        ended = np.concatenate([*self._plain_runs, np.array(others, np.int64).reshape(-1, 5)])
+        self._plain_runs = []
+        _, order = np.unique(ended[:, 0], return_index=True)
+        return ended.take(order, axis=0)
+
     def _finish_runs(self, rows: Column, owners: Column) -> tuple[Inferences, ...]:
-        ended = sorted(guid for guid, run in self._runs.items() if run.end_ns != UNKNOWN)
-        workloads = rows[:, WORKLOAD].copy()
-        groups: dict[int, _Group] = {}
-        self._latest.clear()
-        for guid, (first, stop) in zip(ended, _extents(owners, ended), strict=True):
-            run = self._runs[guid]
-            self._latest[run.thread] = guid
-            if (found := self._plan_of(run, workloads[first:stop])) is None:
+        """Plain inferences that ran the same workloads, one after another, go as one stretch."""
+        ended = self._take_ended()
+        guids, networks, threads = ended[:, :3].T.tolist()
+        self._latest = dict(zip(threads, guids, strict=True))
+        workloads = rows[:, WORKLOAD].copy().tobytes()  # `tobytes` is slow over strides
+        ran = [workloads[8 * first : 8 * stop] for first, stop in _extents(owners, ended[:, 0])]
+        kinds = list(zip(networks, ran, map(self._runs.get, guids), strict=True))
+        groups: dict[int, Group] = {}
+        stretches = itertools.groupby(range(len(kinds)), kinds.__getitem__)
+        for (network, executed, run), places in stretches:
+            stretch = list(places)
+            if (found := self._plan_of(network, executed, run)) is None:
+                for guid, *facts in ended[stretch].tolist():
+                    self._runs.setdefault(guid, _Run(*facts))
                 continue
-            del self._runs[guid]
+            self._runs.pop(guids[stretch[0]], None)
             plan, picked = found
             if (group := groups.get(id(plan))) is None:
-                group = groups[id(plan)] = _Group(plan)
+                group = groups[id(plan)] = Group(plan)
             sequence = self._sequences.get(plan.network.guid, 0)
-            remember(self._sequences, plan.network.guid, sequence + 1)
-            group.add(run, sequence, first, picked)
+            remember(self._sequences, plan.network.guid, sequence + len(stretch))
+            error, timed = (run.error, run.plan is None) if run else (None, True)
+            group.add(stretch, sequence, picked, error, timed)
         if sum(group.cells for group in groups.values()) > len(rows) + MAX_UNTIMED_ROWS:
             raise ProtocolError(f"untimed inferences of over {MAX_UNTIMED_ROWS} rows came at once")
-        return tuple(group.columns(rows) for group in groups.values())
+        return tuple(group.columns(ended, rows, owners) for group in groups.values())
 
-    def _plan_of(self, run: _Run, workloads: Column) -> tuple[Plan, list[int] | None] | None:
-        if not 0 <= run.start_ns <= run.end_ns:
-            return None
-        if run.plan is not None and isinstance(self._structure, OwnStructure):
-            plan = self._structure.plans.get(run.plan)
-            return None if plan is None else (plan, None)
-        run.plan = None
-        return self._structure.plan_run(run.network, workloads)
+    def _plan_of(
+        self, network: int, workloads: bytes, run: _Run | None
+    ) -> tuple[Plan, list[int] | None] | None:
+        if run is not None:
+            if not 0 <= run.start_ns <= run.end_ns:
+                return None
+            if run.plan is not None and isinstance(self._structure, OwnStructure):
+                plan = self._structure.plans.get(run.plan)
+                return None if plan is None else (plan, None)
+            run.plan = None
+        return self._structure.plan_run(network, workloads)
 
     def _give_up(self, last: bool) -> int:
         excess = len(self._runs) - MAX_UNFINISHED // 2
@@ -177,9 +205,9 @@ class Assembler:
         return guid < self._latest.get(run.thread, guid)
 
 
-def _extents(owners: Column, guids: list[int]) -> Iterator[tuple[int, int]]:
+def _extents(owners: Column, guids: Column | list[int]) -> Iterator[tuple[int, int]]:
     """Where each of these inferences' rows start and stop."""
-    wanted = np.array(guids, np.int64)
+    wanted = np.asarray(guids, np.int64)
     firsts, stops = owners.searchsorted(wanted), owners.searchsorted(wanted, "right")
     return zip(firsts.tolist(), stops.tolist(), strict=True)
 
@@ -191,45 +219,3 @@ def _in_order(rows: Column) -> Column:
         return rows
     order = np.argsort(rows[:, EXECUTION], kind="stable")
     return rows.take(order[np.argsort(rows[order, INFERENCE], kind="stable")], axis=0)
-
-
-class _Group:
-    """The finished inferences of one plan."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._facts: list[tuple[int, ...]] = []
-        self._picked: dict[int, list[int]] = {}
-        self._errors: dict[int, str] = {}
-
-    @property
-    def cells(self) -> int:
-        return len(self._facts) * len(self._plan.workloads)
-
-    def add(self, run: _Run, sequence: int, first: int, picked: list[int] | None) -> None:
-        if picked is not None:
-            self._picked[len(self._facts)] = picked
-        if run.error is not None:
-            self._errors[len(self._facts)] = run.error
-        first = first if run.plan is None else UNKNOWN
-        self._facts.append((sequence, run.thread, run.start_ns, run.end_ns, first))
-
-    def columns(self, rows: Column) -> Inferences:
-        sequence, thread, start_ns, end_ns, firsts = np.array(self._facts, np.int64).T
-        count, width, timed = len(sequence), len(self._plan.workloads), firsts != UNKNOWN
-        places = firsts[:, None] + np.arange(width)
-        for index, picked in self._picked.items():
-            places[index] = firsts[index] + picked
-        if timed.all():
-            starts, ends = rows[:, STARTED][places], rows[:, ENDED][places]
-            durations, end_ns = ends - starts, np.maximum(end_ns, ends[:, -1])
-        else:
-            starts, durations = np.full((2, count, width), NOT_MEASURED, np.int64)
-            starts[timed] = rows[places[timed], STARTED]
-            durations[timed] = rows[places[timed], ENDED] - starts[timed]
-        unmeasured = np.full(count, NOT_MEASURED, np.int64)
-        no_trace = np.zeros((count, 16), np.uint8)
-        return Inferences(
-            self._plan, sequence, thread, start_ns, end_ns, unmeasured, unmeasured, starts,
-            durations, no_trace, no_trace[:, :8], no_trace[:, 0], self._errors,
-        )  # fmt: skip

@@ -100,7 +100,7 @@ class CompactReader:
             checksum, length = struct.unpack_from("<II", body)
             if not cut_short and zlib.crc32(memoryview(body)[4:]) != checksum:
                 raise ProtocolError("a compact packet fails its checksum")
-            header = json.loads(body[8 : 8 + length])
+            header = json.loads(body[8 : 8 + length].decode())
             for counter in map(_counter, header["define"]):
                 self._counters[counter.uid] = counter
             position, anchor, in_flight = header["position"], header["anchor"], header["in_flight"]

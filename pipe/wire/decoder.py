@@ -128,7 +128,8 @@ class Decoder:
         if stream.compact or (guids := stream.timeline.pattern_guids()) is None:
             return at
         after, runs, rows, spans = scanner(data, at, guids)
-        stream.assembler.add_scanned(runs, rows)
+        if after > at:
+            stream.assembler.add_scanned(runs, rows)
         for packet, start, end in spans.tolist():
             with Reading("packet", self.offset + packet - at):
                 stream.timeline.read(data, start, end)

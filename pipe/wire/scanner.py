@@ -28,7 +28,8 @@ def scan(data: bytes, at: int, guids: Guids) -> tuple[int, Column, Column, Colum
     """Read the whole timeline packets that start at `at`.
 
     Returns the offset after them, their inferences, their executions, and the spans left over as
-    (packet, start, end).
+    (packet, start, end). An inference is (GUID, network, thread, start, end, plain), where plain
+    says that no span lies between its opening and the next.
     """
     words = np.frombuffer(data, np.uint32, (len(data) - at) // 4, at)
     used, runs, rows, spans = _scan(words, guids)
@@ -130,7 +131,7 @@ def _extent(words: Words) -> int:
 @_compiled
 def _scan(words: Words, guids: Guids) -> tuple[int, Column, Column, Column]:
     extent = _extent(words)
-    runs = np.empty((extent // OPENING_WORDS + 1, 5), np.int64)
+    runs = np.empty((extent // OPENING_WORDS + 1, 6), np.int64)
     rows = np.empty((extent // EXECUTION_WORDS + 1, 5), np.int64)
     spans = np.empty((extent // 3 + 1, 3), np.int64)
     at = run = row = span = 0
@@ -145,7 +146,7 @@ def _scan(words: Words, guids: Guids) -> tuple[int, Column, Column, Column]:
             elif at + OPENING_WORDS <= end and _is_opening(words, at, guids):
                 runs[run, 0], runs[run, 1] = _wide(words, at + 1), _wide(words, at + 17)
                 runs[run, 2], runs[run, 3] = words[at + 26], _wide(words, at + 24)
-                runs[run, 4] = -1
+                runs[run, 4], runs[run, 5] = -1, True
                 run, at = run + 1, at + OPENING_WORDS
             elif (
                 run and at + EVENT_WORDS <= end and _is_event(words, at, runs[run - 1, 0], guids[6])
@@ -156,5 +157,7 @@ def _scan(words: Words, guids: Guids) -> tuple[int, Column, Column, Column]:
                 if not span or spans[span - 1, 2] != at:
                     spans[span, 0], spans[span, 1] = packet, at
                     span += 1
+                if run:
+                    runs[run - 1, 5] = False
                 at = spans[span - 1, 2] = _after_message(words, at, end)
     return extent, runs[:run], rows[:row], spans[:span]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ...errors import ProtocolError
-from ..model import Column, Fallback, Layer, Memory, Network, Plan, Shape, Workload
+from ..model import Fallback, Layer, Memory, Network, Plan, Shape, Workload
 from .packets import MAX_ENTITIES, MAX_TEXT_BYTES
 from .strings import unescape
 from .structure_writer import NETWORK_DONE, PLAN_DONE
@@ -33,10 +33,10 @@ class Structure(Protocol):
 
     def end(self, guid: int) -> None: ...
 
-    def plan_run(self, network: int, workloads: Column) -> tuple[Plan, list[int] | None] | None:
+    def plan_run(self, network: int, workloads: bytes) -> tuple[Plan, list[int] | None] | None:
         """The plan that ran these workloads and, unless all are, which of them are its rows.
 
-        None if they do not make a whole inference.
+        They are given as int64 GUIDs. None if they do not make a whole inference.
         """
 
     def take_news(self, last: bool) -> News: ...
@@ -123,8 +123,8 @@ class OwnStructure:
         elif guid in self.networks:
             self._news.unloaded.append(self.networks[guid])
 
-    def plan_run(self, network: int, workloads: Column) -> tuple[Plan, None] | None:
-        plan = self._by_rows.get(workloads.tobytes())
+    def plan_run(self, network: int, workloads: bytes) -> tuple[Plan, None] | None:
+        plan = self._by_rows.get(workloads)
         return None if plan is None else (plan, None)
 
     def take_news(self, last: bool) -> News:

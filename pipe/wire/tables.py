@@ -74,27 +74,28 @@ def unpack_table(
     plan: Plan, table: NDArray[np.void], bases: Mapping[str, int], errors: Mapping[int, str]
 ) -> Inferences:
     """A slow model's tables hold one or two inferences, so it is calls of numpy that count."""
-    count, stored = len(table), table.dtype.names or ()
-    scalars = np.array([bases[name] for name in _SCALARS], np.int64)[:, None].repeat(count, 1)
-    for column, name in zip(scalars, _SCALARS, strict=True):
+    count, stored = len(table), table.dtype.fields or {}
+    scalars = np.zeros((len(_SCALARS), count), np.int64)
+    for index, name in enumerate(_SCALARS):
         if name in stored:
-            column += table[name].astype(np.int64)
+            scalars[index] = table[name]
+    scalars += np.array([bases[name] for name in _SCALARS], np.int64)[:, None]
     sequence, thread_id, start_ns, duration_ns, wait_ns, cpu_ns, unmeasured = scalars
     layer_ns = table["layer_ns"].astype(np.int64)
     layer_ns += bases["layer_ns"]
-    starts = np.empty_like(layer_ns)
+    starts = np.empty(layer_ns.shape, np.int64)
     starts[:, :1], starts[:, 1:] = start_ns[:, None], layer_ns[:, :-1]
     if "gap_ns" in stored:
         starts += table["gap_ns"].astype(np.int64)
     if bases["gap_ns"]:
         starts += bases["gap_ns"]
-    starts.cumsum(axis=1, out=starts)
+    np.add.accumulate(starts, axis=1, out=starts)
     if "unmeasured" in stored or bases["unmeasured"]:
         starts[unmeasured != 0] = NOT_MEASURED
-    trace_id, span_id, flags = (
+    trace_id, span_id, flags = [
         table[name].astype(np.uint8) if name in stored else np.zeros((count, *width), np.uint8)
         for name, width in _TRACE_WIDTHS.items()
-    )
+    ]
     return Inferences(
         plan, sequence, thread_id, start_ns, start_ns + duration_ns, wait_ns, cpu_ns, starts,
         layer_ns, trace_id, span_id, flags, errors,

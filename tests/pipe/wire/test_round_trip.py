@@ -167,6 +167,24 @@ def test_a_batch_of_many_packets_comes_whole(compact, scanner):
         assert (got.dropped, second.position) == ({"ring": 2}, 6 + first.inference_count)
 
 
+@pytest.mark.parametrize("scanner", [None, scan])
+def test_standard_packets_number_each_networks_inferences_across_its_plans(scanner):
+    first, other = make.plan(), make.plan(network="other")
+    second = make.plan(network=first.network, shape=(2, 8))
+    turns = [first, first, second, other, first, other, second]
+    sent = [
+        make.inferences(plan, turn + 1, 4, start_ns=1000 * turn, gap_ns=1, errors={turn % 4: "E"})
+        for turn, plan in enumerate(turns)
+    ]
+    got = decode(encode(make.batch(*sent), compact=False), scanner=scanner)
+    heard = sorted(rows(got.all("inferences"), ("start_ns", "layer_ns")), key=lambda row: row[2])
+    assert heard == rows(sent, ("start_ns", "layer_ns"))
+    for network, count in ((first.network, 20), (other.network, 8)):
+        own = [block for block in got.all("inferences") if block.plan.network == network]
+        by_start = sorted(row[2:] for row in rows(own, ("start_ns", "sequence")))
+        assert [sequence for _, sequence in by_start] == list(range(count))
+
+
 def test_structure_grows_linearly_with_the_layers():
     def size(layers):
         plan = make.plan([f"layer{index:05}" for index in range(layers)])
