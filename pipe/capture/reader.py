@@ -128,10 +128,10 @@ def _read_frames(source: Source) -> Generator[Batch, None, bool]:
         if len(header) < FRAME.size or not any(header):  # a power cut can leave zeros
             return True
         number, size = FRAME.unpack(header)
-        if (decoder := decoders.get(number)) is None:
-            if len(decoders) == MAX_STREAMS:
-                del decoders[next(iter(decoders))]
-            decoder = decoders[number] = Decoder()
+        decoder = decoders.pop(number) if number in decoders else Decoder()
+        decoders[number] = decoder  # now the most recent
+        if len(decoders) > MAX_STREAMS:
+            del decoders[next(iter(decoders))]
         decoder.offset = source.offset
         while size and (data := source.read(min(size, CHUNK_BYTES))):
             size -= len(data)

@@ -74,7 +74,7 @@ def unpack_table(
     plan: Plan, table: NDArray[np.void], bases: Mapping[str, int], errors: Mapping[int, str]
 ) -> Inferences:
     """A slow model's tables hold one or two inferences, so it is calls of numpy that count."""
-    count, stored = len(table), table.dtype.fields or {}
+    count, stored = len(table), table.dtype.names or ()
     scalars = np.zeros((len(_SCALARS), count), np.int64)
     for index, name in enumerate(_SCALARS):
         if name in stored:

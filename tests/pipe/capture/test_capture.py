@@ -10,7 +10,7 @@ import pytest
 
 from layertap.errors import CaptureError
 from layertap.pipe import read_capture
-from layertap.pipe.capture import CaptureFile, CaptureFolder
+from layertap.pipe.capture import CaptureFile, CaptureFolder, reader
 from layertap.pipe.service import Accounting
 from layertap.pipe.wire.packets import Kind, packet
 from tests.support import batches as make
@@ -114,6 +114,15 @@ def test_a_gzip_bomb_is_refused(tmp_path):
     (tmp_path / "bomb").write_bytes(gzip.compress(recording("simple") + padding))
     with pytest.raises(CaptureError, match="expands over"):
         read(tmp_path / "bomb")
+
+
+def test_processes_that_never_ended_do_not_crowd_out_one_that_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_STREAMS", 2)
+    file, runs = CaptureFile(path := tmp_path / "run.ltap"), make.inferences(make.plan(), 5)
+    for pid in (1, 2, 1, 3, 1, 4, 1):
+        file.write(make.batch(runs, process=make.process(pid)))
+    file.close()
+    assert read(path).count == 7
 
 
 def test_a_folder_stays_under_its_cap_and_each_file_opens_alone(tmp_path):
