@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 from ...errors import ConfigurationError
 from ..model import Counter, CounterSample
@@ -11,6 +11,8 @@ from ..model import Counter, CounterSample
 log = logging.getLogger(__name__)
 
 MAX_COUNTERS = 1 << 16
+MAX_COUNTER_TEXT = 1024
+"""Characters in all of a counter's texts. However they are escaped, a reader then takes them."""
 ARMNN_CATEGORY = "ArmNN_Runtime"
 ARMNN_COUNTERS = (
     ("Network loads", "The number of networks loaded at runtime", "networks"),
@@ -73,6 +75,10 @@ class CounterRegistry:
         """Registering a counter again gives the first handle, which takes the new `read`."""
         if not (counter.category and counter.name):
             raise ConfigurationError("a counter needs a category and a name")
+        if sum(len(text) for text in astuple(counter) if isinstance(text, str)) > MAX_COUNTER_TEXT:
+            raise ConfigurationError(
+                f"the texts of counter {counter.name!r:.50} are over {MAX_COUNTER_TEXT} characters"
+            )
         if not (counter.multiplier and math.isfinite(counter.multiplier)):
             raise ConfigurationError(
                 f"counter {counter.name!r} needs a finite, non-zero multiplier"
@@ -85,9 +91,11 @@ class CounterRegistry:
         if key in self._handles:
             uid = self._handles[key].uid
         elif (uid := counter.uid) < 0:
-            uid, self._next_uid = self._next_uid, self._next_uid + count
+            uid = self._next_uid
         if uid + count > MAX_COUNTERS:
             raise ConfigurationError(f"there is room for only {MAX_COUNTERS} counters")
+        if uid == self._next_uid:  # with no call since it was read, so no other thread has run
+            self._next_uid += count
         entries = tuple(
             replace(counter, uid=uid + core, core=core if count > 1 else None)
             for core in range(count)

@@ -1,16 +1,16 @@
 """Profiles plain Python code as if it were a network, with a layer for each stage."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ...errors import ConfigurationError
 from ..model import Layer, Network, Plan, Workload, now_ns
+from .recorder import Recorder
 from .service import ProfilingService
 
 
 class Stages:
-    """A chain of named stages. Any number of threads may run it at once.
+    """A chain of named stages. Any number of threads or asyncio tasks may run it at once.
 
     with stages.run() as lap:
         decode()
@@ -31,7 +31,8 @@ class Stages:
         self.network = Network(service.new_guid(), name, tuple(layers))
         workloads = tuple(Workload(service.new_guid(), layer, backend) for layer in layers)
         self.plan = Plan(service.new_guid(), self.network, workloads)
-        self._service, self._local = service, threading.local()
+        self._service = service
+        self._idle: list[Recorder] = []
         self.report_structure(service)
 
     def report_structure(self, service: ProfilingService) -> None:
@@ -44,9 +45,10 @@ class Stages:
 
         A run with too few or too many calls is timed only as a whole.
         """
-        if not hasattr(self._local, "recorder"):
-            self._local.recorder = self._service.recorder(self.plan)
-        recorder = self._local.recorder
+        try:
+            recorder = self._idle.pop()
+        except IndexError:
+            recorder = self._service.recorder(self.plan)
         ends: list[int] = []
         recorder.begin()
         try:
@@ -54,8 +56,11 @@ class Stages:
         except BaseException as error:
             recorder.fail(type(error).__name__)
             raise
-        if len(ends) == len(self.plan.workloads):
-            recorder.stamps[1:] = ends
-            recorder.commit()
         else:
-            recorder.commit_untimed()
+            if len(ends) == len(self.plan.workloads):
+                recorder.stamps[1:] = ends
+                recorder.commit()
+            else:
+                recorder.commit_untimed()
+        finally:
+            self._idle.append(recorder)

@@ -1,5 +1,6 @@
 """From the hot path to a sink in the same process."""
 
+import asyncio
 import subprocess
 import sys
 import threading
@@ -9,7 +10,7 @@ import pytest
 from opentelemetry import trace
 
 from layertap.errors import ConfigurationError
-from layertap.pipe import Stages, model
+from layertap.pipe import Stages, model, read_capture
 from layertap.pipe.model import NOT_MEASURED, now_ns
 from layertap.pipe.service import Accounting
 from tests.support import batches as make
@@ -65,6 +66,24 @@ def test_cpu_time_leaves_out_sleep(start, kept):
         lap()
     service.flush()
     assert 0 <= kept.column("cpu_ns")[0] < kept.column("duration_ns")[0] - 40e6
+
+
+def test_runs_of_stages_may_overlap_on_one_thread(start, kept):
+    service = start(sinks=[kept])
+    stages = Stages(service, "request", ["wait"])
+
+    async def serve(seconds):
+        with stages.run() as lap:
+            await asyncio.sleep(seconds)
+            lap()
+
+    async def main():
+        await asyncio.gather(serve(0.05), serve(0), serve(0))
+
+    asyncio.run(main())
+    service.flush()
+    assert kept.count == 3
+    assert kept.column("layer_ns")[-1][0] >= 49e6
 
 
 def test_the_callers_span_is_noted_only_while_it_is_current(start, kept):
@@ -219,6 +238,17 @@ def test_counters_are_increases_or_levels(start, kept):
     assert service.register_counter("Test", "Events", "") is events
     with pytest.raises(ConfigurationError, match="another definition"):
         service.register_counter("Test", "Events", "", units="bytes")
+
+
+def test_a_counter_past_a_limit_is_refused_and_harms_no_other(start, tmp_path):
+    service = start(record=tmp_path / "run.ltap")
+    with pytest.raises(ConfigurationError, match="room for only"):
+        service.register_counter("Test", "Wide", "", cores=1 << 16)
+    with pytest.raises(ConfigurationError, match=r"'Wordy' are over 1024 characters"):
+        service.register_counter("Test", "Wordy", "x" * 20_000)
+    service.register_counter("Test", "Escaped", "\U000e0001" * 1013).add(3)
+    service.close()
+    assert Kept(read_capture(tmp_path / "run.ltap")).total("Escaped") == 3
 
 
 def test_the_example_needs_neither_the_runtime_nor_numba():
