@@ -57,7 +57,7 @@ class Runtime:
 
     def initialise_profiling_service(self, service: ProfilingService) -> None:
         """Register Arm NN's five counters."""
-        self._counters = service.register_armnn_counters()
+        self._counters = service._register_armnn_counters()
         self.device_spec._count_with(
             self._counters.backends_registered.add, self._counters.backends_unregistered.add
         )

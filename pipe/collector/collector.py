@@ -145,6 +145,8 @@ class Collector:
                         self._read(key.data)
                     elif isinstance(key.data, Listener):
                         self._accept(key.data)
+                    else:  # a forked child's `close` rings the bell too
+                        self._bell.answer()
                 for peer in [peer for peer in self._peers if peer.is_overdue]:
                     self._read(peer)  # it may be we who were slow
                     if peer in self._peers and peer.is_overdue:
@@ -174,7 +176,9 @@ class Collector:
             if listener.address.tcp is not None:
                 tune_tcp(connection)
                 if (context := self._trust.context) is not None:
-                    connection = context.wrap_socket(connection, True, False)
+                    connection = context.wrap_socket(
+                        connection, server_side=True, do_handshake_on_connect=False
+                    )
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:  # out of descriptors, which may pass

@@ -9,7 +9,7 @@ from ..interfaces import Sink, close_sink
 from ..transport import Trust
 from .connection import PATIENCE_S, Connection
 from .copies import Copies, FileOnly
-from .options import ProfilingOptions
+from .options import ProfilingOptions, addresses_of
 from .outbox import Accounting, Outbox
 from .session import Origin
 from .sink_feed import SinkFeed
@@ -24,7 +24,7 @@ class Destinations:
         self.sinks = list(options.sinks)
         self.connections: list[Connection] = []
         self._feeds: list[SinkFeed] = []
-        self._options, self._addresses = options, options.addresses()
+        self._options, self._addresses = options, addresses_of(options)
         trusted = options.allow_users, options.tls, options.insecure
         self._trust = Trust(self._addresses, *trusted, server=False)
         self._record, *self._copy_paths = (

@@ -19,7 +19,7 @@ class Running(Protocol):
     @property
     def _exports(self) -> bool: ...
 
-    def restart_after_fork(self) -> None: ...
+    def _restart_after_fork(self) -> None: ...
 
     def close(self) -> None: ...
 
@@ -86,6 +86,6 @@ def _after_fork() -> None:
         _close_with_worker(os.getpid())
     for service in list(_running):
         try:
-            service.restart_after_fork()
+            service._restart_after_fork()
         except Exception:
             log.exception("profiling could not restart in the forked process")

@@ -44,13 +44,14 @@ class ProfilingOptions:
         if self.file_only and self.outgoing_capture is None and self.record is None:
             raise ConfigurationError("file_only needs a file: give outgoing_capture or record")
 
-    def addresses(self) -> list[Address]:
-        if self.file_only or not self.enabled:
-            return []
-        if self.address is not None:
-            return parse_addresses(self.address)
-        listed = os.environ.get("LAYERTAP_ADDRESS", "").split(",")
-        try:
-            return parse_addresses([text.strip() for text in listed if text.strip()])
-        except ConfigurationError as error:
-            raise ConfigurationError(f"LAYERTAP_ADDRESS: {error}") from None
+
+def addresses_of(options: ProfilingOptions) -> list[Address]:
+    if options.file_only or not options.enabled:
+        return []
+    if options.address is not None:
+        return parse_addresses(options.address)
+    listed = os.environ.get("LAYERTAP_ADDRESS", "").split(",")
+    try:
+        return parse_addresses([text.strip() for text in listed if text.strip()])
+    except ConfigurationError as error:
+        raise ConfigurationError(f"LAYERTAP_ADDRESS: {error}") from None

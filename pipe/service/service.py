@@ -178,14 +178,14 @@ class ProfilingService:
         self._destinations.wake()
         return handle
 
-    def register_armnn_counters(self) -> ArmNNCounters:
-        """Add Arm NN's five counters, as uids 0 to 4."""
+    def _register_armnn_counters(self) -> ArmNNCounters:
+        """For the runtime: add Arm NN's five counters, as uids 0 to 4."""
         ring = self._ring
         handles = self._counters.register_armnn(lambda: ring.begun)
         self._destinations.wake()
         return handles
 
-    def restart_after_fork(self) -> None:
+    def _restart_after_fork(self) -> None:
         """Become a new service with the same networks. The child's fork hook calls this."""
         self.process = this_process(self._versions)
         self._ring.reset()

@@ -3,16 +3,13 @@
 import os
 import pwd
 import socket
+import ssl
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ...errors import ConfigurationError
 from .address import Address, PathName
-
-if TYPE_CHECKING:
-    import ssl
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,21 +19,6 @@ class Tls:
     certificate: PathName
     key: PathName
     authority: PathName
-
-    def context(self, server: bool) -> "ssl.SSLContext":
-        import ssl
-
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        context.verify_mode = ssl.CERT_REQUIRED
-        files = f"{self.certificate} with the key {self.key}"
-        try:
-            context.load_cert_chain(self.certificate, self.key, password="")  # never a prompt
-            files = os.fspath(self.authority)
-            context.load_verify_locations(self.authority)
-        except OSError as error:
-            raise ConfigurationError(f"TLS cannot use {files}: {error.strerror or error}") from None
-        return context
 
 
 class Trust:
@@ -51,8 +33,8 @@ class Trust:
         *,
         server: bool,
     ) -> None:
-        self.others = {_uid(user) for user in ([users] if isinstance(users, str) else users)}
-        self.context = tls.context(server) if tls else None
+        self.others = set(map(_uid, [users] if isinstance(users, str | int) else users))
+        self.context = _context(tls, server) if tls else None
         for address in addresses:
             if not (address.is_local or tls or insecure):
                 raise ConfigurationError(
@@ -66,6 +48,21 @@ class Trust:
             _, uid, _ = struct.unpack("iII", credentials)
             if uid not in (0, os.geteuid(), *self.others):
                 raise PermissionError(f"the other end belongs to user {uid}, who is not allowed")
+
+
+def _context(tls: Tls, server: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.verify_mode = ssl.CERT_REQUIRED
+    certificate, key, authority = map(os.path.expanduser, (tls.certificate, tls.key, tls.authority))
+    files = f"{certificate} with the key {key}"
+    try:
+        context.load_cert_chain(certificate, key, password="")  # never a prompt
+        files = authority
+        context.load_verify_locations(authority)
+    except OSError as error:
+        raise ConfigurationError(f"TLS cannot use {files}: {error.strerror or error}") from None
+    return context
 
 
 def _uid(user: str | int) -> int:

@@ -30,7 +30,7 @@ def start(stack):
 
     def start(reporter=None, **options):
         service = ProfilingService(ProfilingOptions(**options), reporter=reporter)
-        service.register_armnn_counters()
+        service._register_armnn_counters()
         return stack.enter_context(service)
 
     return start

@@ -21,7 +21,7 @@ from layertap.pipe import ProfilingOptions, ProfilingService, Stages
 def load():
     global service, stages
     service = ProfilingService(ProfilingOptions(address=sys.argv[1], record=sys.argv[2])).start()
-    service.register_armnn_counters()
+    service._register_armnn_counters()
     stages = Stages(service, "net", ["only"])
 
 def infer(count, during=lambda: None):
@@ -108,3 +108,17 @@ def test_a_closed_session_is_freed_without_the_garbage_collector(collector, stac
     remains = [weakref.ref(each) for each in (session.runtime, service, *options.sinks)]
     del session, service, options
     assert [each() for each in remains] == [None] * 3
+
+
+def test_a_child_that_closes_its_copy_of_a_collector_leaves_the_parents_idle(program):
+    program("""
+import time
+from layertap.pipe import Collector
+with Collector(sys.argv[1] + "2"):
+    if not (child := os.fork()):
+        sys.exit()
+    os.waitpid(child, 0)
+    before = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - before < 0.03
+""")

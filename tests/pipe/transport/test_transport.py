@@ -91,14 +91,14 @@ def abstract():
     return address
 
 
-@pytest.mark.parametrize("allowed", [[], [NOBODY]])
+@pytest.mark.parametrize("allowed", [[], [NOBODY], NOBODY])
 def test_the_collector_hears_another_user_only_if_told_to(stack, abstract, allowed):
     collector = stack.enter_context(Collector(abstract.text, allow_users=allowed))
     client = stack.enter_context(socket.socket(socket.AF_UNIX))
     as_nobody(client, f"connect({abstract.abstract})")
     client.sendall(b"x")
     eventually(lambda: collector.health().refused or collector.health().bytes_received)
-    assert (collector.health().accepted, collector.health().refused) == (len(allowed), not allowed)
+    assert (collector.health().accepted, collector.health().refused) == (bool(allowed), not allowed)
 
 
 @pytest.mark.parametrize("allowed", [[], ["nobody"]])
@@ -147,6 +147,7 @@ def test_tls_lets_no_stranger_in(stack, start, kept, credentials, fault):
     assert kept.batches == []
 
 
-def test_a_missing_certificate_is_named(tmp_path):
-    with pytest.raises(ConfigurationError, match="absent"):
-        Collector("tcp://127.0.0.1:0", tls=Tls(*[tmp_path / "absent"] * 3))
+def test_a_missing_certificate_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(ConfigurationError, match=f"{tmp_path}/absent"):
+        Collector("tcp://127.0.0.1:0", tls=Tls(*["~/absent"] * 3))
