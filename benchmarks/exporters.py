@@ -26,6 +26,8 @@ from tests.support.batches import batch, inferences, plan
 from tests.support.otlp import Receiver, Reply
 from tests.support.outside import free_port
 
+from .timing import machine
+
 ROUNDS = 5
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -190,7 +192,7 @@ def outage(rounds=8, count=2000):
                 times[case] += [milliseconds(run) for _ in range(count)]
                 session.runtime.profiling_service.flush()
         with ThreadPoolExecutor() as closers:  # each waits seconds for its receiver
-            closers.map(InferenceSession.close, sessions.values())
+            list(closers.map(InferenceSession.close, sessions.values()))
     usual = np.quantile(times.pop("none"), [0.5, 0.99])
     for case, found in times.items():
         median, p99 = np.quantile(found, [0.5, 0.99]) / usual
@@ -203,5 +205,7 @@ PARTS = {"spans": spans, "scrape": scrape, "toll": lambda: toll(100) & toll(2000
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append")
-    missed = [name for name in parser.parse_args().only or PARTS if not PARTS[name]()]
+    only = parser.parse_args().only
+    print(machine())
+    missed = [name for name in only or PARTS if not PARTS[name]()]
     raise SystemExit(f"missed the target: {', '.join(missed)}" if missed else 0)

@@ -236,6 +236,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--keep", type=Path, help="leave the captures in this folder")
     options = parser.parse_args()
+    if unknown := sorted(set(options.incidents) - set(INCIDENTS)):
+        parser.error(f"there is no incident {unknown[0]!r}; there are: {', '.join(INCIDENTS)}")
     graph = load_model(options.model) if options.model else classifier()[0]
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.incidents or INCIDENTS:

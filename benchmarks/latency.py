@@ -10,7 +10,7 @@ import numpy as np
 from layertap.pipe import ProfilingOptions
 from layertap.runtime import InferenceSession
 
-from .models import WORDS, model_path, sample_inputs
+from .models import model_path, sample_inputs
 from .peak import peak_flops
 from .peers import onnxruntime_session, openvino_call
 from .timing import interleaved, table_head, table_row
@@ -35,7 +35,7 @@ def against_peers(options: Namespace) -> Iterator[str]:
 
 def _compare(path: Path, tokens: int, threads: int, peak: float, options: Namespace) -> list[str]:
     peer = onnxruntime_session(path, threads)
-    feed = sample_inputs(peer.get_inputs(), tokens=tokens, words=WORDS.get(path.stem, range(100)))
+    feed = sample_inputs(peer.get_inputs(), tokens=tokens, model=path.stem)
     wanted = peer.run(None, feed)
     with InferenceSession(path, threads=threads) as session:
         pairs = zip(session.run(None, feed), wanted, strict=True)

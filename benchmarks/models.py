@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 
 FOLDER = Path(__file__).parent / ".models"
 
-WORDS = dict.fromkeys(("minilm", "minilm_int8"), range(2000, 20_000))
+_WORDS = dict.fromkeys(("minilm", "minilm_int8"), range(2000, 20_000))
 """The token ids of real words. On BERT's unused ones, any runtime's int8 result is noise."""
 
 
@@ -34,10 +34,10 @@ def model_path(name: str, folder: Path = FOLDER) -> Path:
 
 
 def sample_inputs(
-    inputs, batch: int = 1, tokens: int = 128, words: range = range(100)
+    inputs, batch: int = 1, tokens: int = 128, model: str = ""
 ) -> dict[str, np.ndarray]:
     """Seeded values for a session's `get_inputs()`. A free first axis is the batch."""
-    rng, feed = np.random.default_rng(0), {}
+    rng, feed, words = np.random.default_rng(0), {}, _WORDS.get(model, range(100))
     for info in inputs:
         free = [batch, *[tokens] * len(info.shape)]
         shape = [n if isinstance(n, int) else free[axis] for axis, n in enumerate(info.shape)]

@@ -27,7 +27,7 @@ def agreement(folder):
         with InferenceSession(path) as ours:
             theirs = onnxruntime_session(path, 1)
             for batch, tokens in sizes if "minilm" in name else [(1, 0), (3, 0)]:
-                feed = sample_inputs(ours.get_inputs(), batch, tokens)
+                feed = sample_inputs(ours.get_inputs(), batch, tokens, name)
                 wanted = theirs.run(None, feed)[0]
                 errors.append(np.abs(ours.run(None, feed)[0] - wanted).max() / np.abs(wanted).max())
             summary = ours.profiler.statistics()
@@ -101,8 +101,10 @@ PARTS = {part.__name__: part for part in (agreement, cycles, growth)}
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--models", type=Path, default=FOLDER)
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="where models are kept")
     arguments = parser.parse_args()
+    if unknown := sorted(set(arguments.parts) - set(PARTS)):
+        parser.error(f"there is no part {unknown[0]!r}; there are: {', '.join(PARTS)}")
     print(machine())
     for part in arguments.parts or PARTS:
-        PARTS[part](arguments.models)
+        PARTS[part](arguments.folder)

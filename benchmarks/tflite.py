@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.timing import interleaved, machine
 from layertap.runtime import InferenceSession
 from tests.support.tflite_models import LiteRT
+
+from .timing import interleaved, machine, table_head, table_row
 
 TARGETS = {"float32": 1.0, "8-bit": 1.5}
 """Our time over LiteRT's."""
@@ -89,7 +90,7 @@ def measure(path: Path, arguments: argparse.Namespace) -> bool:
     ratio = times["ours"] / times["theirs"]
     cells = [path.stem, *(f"{seconds * 1e6:,.0f} µs" for seconds in times.values())]
     cells += [f"{ratio:.2f}", TARGETS[kind], arm_nn_time(path, feed, arguments.pyarmnn_python)]
-    print("|", " | ".join(map(str, [*cells, f"{ours:.2g}", f"{theirs:.2g}"])), "|", flush=True)
+    print(table_row(*cells, f"{ours:.2g}", f"{theirs:.2g}"), flush=True)
     return ratio <= TARGETS[kind]
 
 
@@ -101,10 +102,8 @@ def main() -> None:
     parser.add_argument("--pyarmnn-python", default="/usr/bin/python3")
     arguments = parser.parse_args()
     print(machine())
-    print(
-        "| Model | layertap | LiteRT | Ratio | Target | Arm NN | Our distance | Its reference's |"
-    )
-    print("|---" * 8 + "|")
+    speeds = "layertap", "LiteRT", "Ratio", "Target", "Arm NN"
+    print(table_head("Model", *speeds, "Our distance", "Its reference's"))
     met = [measure(path, arguments) for path in arguments.models]
     sys.exit(not all(met))
 
