@@ -8,7 +8,7 @@ from ...graph import Layer, Tensor, Tensors
 from ..interface import Segment
 from .lowerings import lower
 from .lowerings.strided import copy
-from .program import Program, Scope, concats_of
+from .program import Program, Scope, places_in_concats
 
 CACHED_BYTES = 6 << 20
 """A layer that reads and writes more than this is likely to wait for main memory."""
@@ -84,7 +84,8 @@ def _in_slices(
     for images in slices:
         small = {x: Tensor((len(images), *tensors[x].dims[1:]), tensors[x].dtype) for x in names}
         views = {name: program.view(name).sliced(0, images) for name in inputs}
-        scope = Scope(ChainMap(small, tensors), views, concats_of(run))  # type: ignore[arg-type]
+        sliced = ChainMap(small, tensors)  # type: ignore[arg-type]
+        scope = Scope(sliced, views, places_in_concats(run, sliced))
         for layer in run:
             name = layer.outputs[0]
             with program.within(scope):

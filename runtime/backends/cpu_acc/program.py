@@ -22,6 +22,8 @@ CYCLES_A_CHUNK = 6_000
 CHUNKS_A_THREAD = 4
 MOST_ROWS = 1 << 26
 """Of one product. Each takes 8 bytes in a table."""
+_DEEPEST_CONCAT = 8
+"""One within so many others gets memory of its own, which bounds the recursion."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,17 +47,32 @@ class Step(NamedTuple):
     """Into how many pieces the tasks are cut for the pool."""
 
 
+class Place(NamedTuple):
+    """Where a tensor lies in the result of a Concat."""
+
+    whole: str
+    axis: int
+    span: range
+
+
 class Scope(NamedTuple):
     """What the names of tensors stand for."""
 
     tensors: Tensors
     views: dict[str, View]
-    concats: dict[str, Layer]
+    places: dict[str, Place]
 
 
-def concats_of(layers: Sequence[Layer]) -> dict[str, Layer]:
-    """For each tensor that goes into a Concat, the first such."""
-    return {name: x for x in reversed(layers) if x.op == "Concat" for name in x.inputs}
+def places_in_concats(layers: Sequence[Layer], tensors: Tensors) -> dict[str, Place]:
+    """For each tensor that goes into a Concat, its first such place."""
+    places: dict[str, Place] = {}
+    for concat in (layer for layer in layers if layer.op == "Concat"):
+        whole, end = concat.outputs[0], 0
+        axis = operands.axis_of(concat.attributes["axis"], len(tensors[whole].dims))
+        for name in concat.inputs:
+            start, end = end, end + tensors[name].dims[axis]
+            places.setdefault(name, Place(whole, axis, range(start, end)))
+    return places
 
 
 class Program:
@@ -74,18 +91,18 @@ class Program:
         self.scratch_bytes = 0
         self._shared, self._own = weights, Weights()
         self._views: dict[str, View] = {}
-        self._concats = concats_of(segment.layers)
+        self._places = places_in_concats(segment.layers, segment.tensors)
         for slot, name in enumerate(segment.inputs):
             self.output(name, dense=True).buffer.slot = slot
 
     @contextmanager
     def within(self, scope: Scope) -> Iterator[None]:
-        outer = self.tensors, self._views, self._concats
-        self.tensors, self._views, self._concats = scope
+        outer = self.tensors, self._views, self._places
+        self.tensors, self._views, self._places = scope
         try:
             yield
         finally:
-            self.tensors, self._views, self._concats = outer
+            self.tensors, self._views, self._places = outer
 
     def view(self, name: str) -> View:
         """Where a tensor is."""
@@ -121,23 +138,19 @@ class Program:
         return self._views[name]
 
     def _part_of_concat(self, name: str, order: Order | None) -> View | None:
-        concat = self._concats.get(name)
-        if concat is None or not self.tensors[name].size:
+        place = self._places.get(name)
+        if place is None or not self.tensors[name].size:
             return None
-        if concat.outputs[0] not in self._views and self._depth(concat) > 8:
-            self.output(concat.outputs[0], order, dense=True)
-        whole = self.output(concat.outputs[0], order)
-        axis = operands.axis_of(concat.attributes["axis"], whole.rank)
-        sizes = [self.tensors[x].dims[axis] for x in concat.inputs[: concat.inputs.index(name) + 1]]
-        part = whole.sliced(axis, range(sum(sizes[:-1]), sum(sizes)))
+        whole = self.output(place.whole, order, dense=self._lies_deep(place.whole))
+        part = whole.sliced(place.axis, place.span)
         return part if part.is_dense([order[-1] if order else whole.rank - 1]) else None
 
-    def _depth(self, concat: Layer | None) -> int:
-        """How many Concats hold one another from here, counted no further than matters."""
-        depth = 0
-        while concat is not None and depth < 10:
-            concat, depth = self._concats.get(concat.outputs[0]), depth + 1
-        return depth
+    def _lies_deep(self, name: str) -> bool:
+        for _ in range(_DEEPEST_CONCAT):
+            if name not in self._places:
+                return False
+            name = self._places[name].whole
+        return True
 
     def packed(self, how: Hashable, names: Iterable[str], make: Callable[[], NDArray[Any]]) -> View:
         """An array that depends only on `how` and on the named constants, made once."""

@@ -65,10 +65,8 @@ def recur(
                 with k.when(lengths.differs(0)):
                     length.value = k.load(lengths + 4 * i, INT32).to(steps.dtype)
                     k.fail_if((length.value < 0) | (length.value > steps))
-                is_live, target = (
-                    time < length.value,
-                    out + time * out_strides[0] + i * out_strides[1],
-                )
+                is_live = time < length.value
+                target = out + time * out_strides[0] + i * out_strides[1]
                 rows = given + i * count * gate_bytes, k.scratch + gate_rows[i]
                 for span in k.spans(size):
                     mine, theirs = (

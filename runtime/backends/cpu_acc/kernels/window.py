@@ -76,10 +76,8 @@ def depthwise(
             for c in k.overlapping(channels, lanes):
                 sums = [k.variable(k.load(bias, FLOAT32, lanes, offset=c)) for _ in range(outputs)]
                 for i in k.range(0, count):
-                    pixels, first = (
-                        sources.after(i * len(columns)),
-                        filters + i * taps * pixel_bytes,
-                    )
+                    pixels = sources.after(i * len(columns))
+                    first = filters + i * taps * pixel_bytes
                     factors = [
                         k.load(first + c, FLOAT32, lanes, offset=tap * pixel_bytes)
                         for tap in range(taps)

@@ -61,10 +61,14 @@ def _pixels(k: Code, image: Words, grid: Words, tile: Value, size: int, outside:
     return table
 
 
-def _planes(k: Code, shared: Value, offset: Value, tile: Value, tile_bytes: Value) -> Value:
-    """A tile's planes: in memory that threads share, or else at `offset` in this one's scratch."""
-    own = k.scratch + offset - k.first * tile_bytes
-    return where(shared.equals(0), own, shared) + tile * tile_bytes
+def _planes(k: Code, planes: Words, tile: Value, size: int) -> tuple[Value, Value]:
+    """The address of a tile's first plane, and the bytes of a plane.
+
+    `planes` is [memory that threads share, or else 0; offset in the scratch; bytes of a plane].
+    """
+    shared, tile_bytes = planes[0], planes[2] * size**2
+    own = k.scratch + planes[1] - k.first * tile_bytes
+    return where(shared.equals(0), own, shared) + tile * tile_bytes, planes[2]
 
 
 @kernel
@@ -74,9 +78,7 @@ def winograd_input(
     grid: Words,
     channels: Int,
     zeros: Int,
-    planes: Int,
-    scratch_offset: Int,
-    plane_bytes: Int,
+    planes: Words,
     *,
     size: int,
 ) -> None:
@@ -84,7 +86,7 @@ def winograd_input(
     lanes = k.isa.lanes
     for tile in k.tasks():
         pixels = _pixels(k, image, grid, tile, size, zeros)
-        target = _planes(k, planes, scratch_offset, tile, plane_bytes * size**2)
+        target, plane_bytes = _planes(k, planes, tile, size)
         for c in k.overlapping(channels, lanes):
 
             def read(i: int, j: int, pixels: Words = pixels, c: Value = c) -> Value:
@@ -104,9 +106,7 @@ def winograd_output(
     grid: Words,
     channels: Int,
     zeros: Int,
-    planes: Int,
-    scratch_offset: Int,
-    plane_bytes: Int,
+    planes: Words,
     bias: Int,
     epilogue: Words,
     direct: Words,
@@ -121,12 +121,12 @@ def winograd_output(
     for tile in k.tasks():
         pixels = _pixels(k, image, grid, tile, side, k.scratch)
         addends = _pixels(k, residual, grid, tile, side, zeros)
-        source = _planes(k, planes, scratch_offset, tile, plane_bytes * size**2)
+        source, plane_bytes = _planes(k, planes, tile, size)
         poison = k.variable(k.constant(0, FLOAT32, lanes))
         for c in k.overlapping(channels, lanes):
 
-            def read(i: int, j: int, at: Value = source + c) -> Value:
-                return k.load(at, FLOAT32, lanes, offset=(i * size + j) * plane_bytes)
+            def read(i: int, j: int, at: Value = source + c, step: Value = plane_bytes) -> Value:
+                return k.load(at, FLOAT32, lanes, offset=(i * size + j) * step)
 
             column = _both_ways(k, _backward, size, read)
             shift = k.load(bias, FLOAT32, lanes, offset=c)

@@ -24,10 +24,8 @@ class _Product(NamedTuple):
 def _parse(layer: Layer, tensors: Tensors) -> _Product:
     """Raises ValueError for any other kind of equation."""
     left, arrow, right = layer.attributes["equation"].replace(" ", "").partition("->")
-    terms, shapes = (
-        left.split(","),
-        [tensors[name].dims for name in (*layer.inputs, *layer.outputs)],
-    )
+    terms = left.split(",")
+    shapes = [tensors[name].dims for name in (*layer.inputs, *layer.outputs)]
     if len(terms) != 2:
         raise ValueError("it takes an Einsum of two tensors only")
     if not arrow:

@@ -1,5 +1,6 @@
 """MatMul, Gemm, and their fused forms with constant weights."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 
@@ -41,7 +42,7 @@ def _projections(program: Program, layer: Layer) -> None:
     """One product, of which each output is a view."""
     x = with_dense_rows(program, program.view(layer.inputs[0]))
     biases, widths = layer.inputs[2::2], [program.tensors[n].dims[-1] for n in layer.outputs]
-    edges = [sum(widths[:i]) for i in range(len(widths) + 1)]
+    edges = list(itertools.accumulate(widths, initial=0))
 
     def joined_bias() -> NDArray[np.float32]:
         bias = aligned_zeros((edges[-1] + program.isa.panel,))

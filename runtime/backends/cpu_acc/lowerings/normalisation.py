@@ -100,6 +100,10 @@ def _lp_norm(program: Program, layer: Layer) -> None:
     apply(program, _over_norm, output_like(program, layer.outputs[0], [x]), x, norms)
 
 
+def _check_lp_norm(layer: Layer, tensors: Tensors) -> str | None:
+    return None if layer.attributes.get("p", 2) in (1, 2) else "it takes a p of 1 or 2"
+
+
 def _over_neighbours(x: Value, alpha: Value, beta: Value, bias: Value, *window: Value) -> Value:
     squares = functools.reduce(lambda total, y: fma(y, y, total), window, x.like(0))
     return x * maths.exp(maths.log(fma(squares, alpha, bias)) * -beta)
@@ -129,5 +133,5 @@ LOWERINGS = {
     **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _LAYER_NORM),
     **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), _GROUP_NORM),
     "LRN": Lowering(_local_response, check=_check_local_response),
-    "LpNormalization": Lowering(_lp_norm),
+    "LpNormalization": Lowering(_lp_norm, check=_check_lp_norm),
 }

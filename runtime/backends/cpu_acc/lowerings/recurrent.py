@@ -54,6 +54,7 @@ def _recurrence(program: Program, layer: Layer) -> None:
         copy(program, program.view(name) if name else program.scalar(0), view)
     state_bias = bias.sliced(1, range(1, 2))
     by_way = inputs, r, state_bias, state, memory, out.transposed((1, 0, 2, 3))
+    directions = _BACKWARDS[layer.attributes.get("direction", "forward")]
     resets_first = layer.op == "GRU" and not layer.attributes.get("linear_before_reset")
     row_bytes = 4 * width * (gates + 1)
     program.need_scratch(batch * row_bytes)
@@ -64,9 +65,7 @@ def _recurrence(program: Program, layer: Layer) -> None:
         multiply=program.address(product.multiply),
         ways=[
             word
-            for way, backwards in enumerate(
-                _BACKWARDS[layer.attributes.get("direction", "forward")]
-            )
+            for way, backwards in enumerate(directions)
             for word in (backwards, *(view.sliced(0, range(way, way + 1)) for view in by_way))
         ],
         steps=steps,

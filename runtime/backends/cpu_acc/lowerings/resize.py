@@ -51,10 +51,8 @@ def _taps(layer: Layer, places: Array, size: int) -> tuple[Array, Array]:
         picks = np.floor(places)[:, None] + [0, 1]
         shares = 1 - abs(picks - places[:, None])
     else:
-        a, picks = (
-            layer.attributes.get("cubic_coeff_a", -0.75),
-            np.floor(places)[:, None] + [-1, 0, 1, 2],
-        )
+        a = layer.attributes.get("cubic_coeff_a", -0.75)
+        picks = np.floor(places)[:, None] + [-1, 0, 1, 2]
         d = abs(picks - places[:, None])
         shares = np.where(
             d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
@@ -96,7 +94,7 @@ def _resize(program: Program, layer: Layer) -> None:
         places = locate(np.arange(new, dtype=np.float32), np.float32(scales[axis]), old, new)
         if get("mode", "nearest") == "nearest":
             nearest = _ROUNDINGS[get("nearest_mode", "round_prefer_floor")](places)
-            x = take(program, x, axis, nearest.clip(0, old - 1))
+            x = take(program, x, axis, nearest.astype(float).clip(0, old - 1))
         else:
             x = _blend(program, x, axis, *_taps(layer, places, old))
     program.bind(layer.outputs[0], x)
@@ -104,13 +102,9 @@ def _resize(program: Program, layer: Layer) -> None:
 
 def _check(layer: Layer, tensors: Tensors) -> str | None:
     get, scales = layer.attributes.get, _scales(layer, tensors)
-    modes = (
-        ("nearest", "linear", "cubic")
-        if tensors[layer.inputs[0]].dtype == np.float32
-        else ("nearest",)
-    )
+    is_float = tensors[layer.inputs[0]].dtype == np.float32
     choices: dict[str, Any] = {
-        "mode": modes,
+        "mode": ("nearest", "linear", "cubic") if is_float else ("nearest",),
         "coordinate_transformation_mode": _COORDINATES,
         "nearest_mode": _ROUNDINGS,
         "keep_aspect_ratio_policy": ("stretch",),

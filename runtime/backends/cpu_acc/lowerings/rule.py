@@ -16,6 +16,8 @@ COMPUTABLE = NUMBERS | {BOOL}
 MOVABLE = COMPUTABLE | {np.dtype("float16")}
 
 LONGEST_AXIS = 1 << 24
+_DISTANCES = ("strides", "dilations", "pads", "output_padding")
+"""Of a window. Within LONGEST_AXIS, no position that a kernel works out can overflow."""
 
 AFTER_THE_FIRST = range(1, 1 << 30)
 
@@ -58,6 +60,9 @@ class Lowering:
             return "an input is empty"
         if self.tabulates and max(tensors[layer.outputs[0]].dims, default=0) > LONGEST_AXIS:
             return f"an axis is longer than {LONGEST_AXIS:,}"
+        for name in _DISTANCES:
+            if max(map(abs, layer.attributes.get(name, ())), default=0) > LONGEST_AXIS:
+                return f"its {name} reach beyond {LONGEST_AXIS:,}"
         try:
             return self.check(layer, tensors) if self.check else None
         except ValueError as error:

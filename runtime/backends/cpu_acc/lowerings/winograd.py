@@ -106,13 +106,11 @@ def lower(
     zeros, source = program.zeros(max(depth, columns, isa.panel)), _image(x, window.before)
     in_at, out_at = out_bytes, out_bytes + is_fused * block * positions * in_bytes
     shared = {"grid": grid, "zeros": zeros, "size": side + 2}
-    forward = {"image": source, "channels": depth, "plane_bytes": in_bytes, "scratch_offset": in_at}
+    forward = {"image": source, "channels": depth}
     backward = {
         "image": _image(out),
         "residual": _image(residual),
         "channels": columns,
-        "plane_bytes": out_bytes,
-        "scratch_offset": out_at,
         "bias": packed_bias(program, layer.input(2), columns),
         "epilogue": epilogue(program, Activation.after(layer)),
         "direct": [
@@ -122,12 +120,13 @@ def lower(
     }
     vectors = tiles * positions / isa.lanes
     if is_fused:
+        forward["planes"], backward["planes"] = [None, in_at, in_bytes], [None, out_at, out_bytes]
         program.call(
             winograd_blocks,
             blocks,
             vectors * depth * columns / 2,
-            forward=program.bound(winograd_input, planes=None, **shared, **forward),
-            backward=program.bound(winograd_output, planes=None, **shared, **backward),
+            forward=program.bound(winograd_input, **shared, **forward),
+            backward=program.bound(winograd_output, **shared, **backward),
             multiply=program.address(product.multiply),
             tiles=tiles,
             blocks=blocks,
@@ -145,6 +144,7 @@ def lower(
         View.dense((positions, tiles, size // 4), FLOAT32, (1, 0, 2)).sliced(2, range(channels))
         for size, channels in ((in_bytes, depth), (out_bytes, columns))
     )
-    program.call(winograd_input, tiles, 4 * vectors * depth, planes=a, **shared, **forward)
+    forward["planes"], backward["planes"] = [a, 0, in_bytes], [sums, 0, out_bytes]
+    program.call(winograd_input, tiles, 4 * vectors * depth, **shared, **forward)
     multiply(program, a, weights, sums, batch_rank=1)
-    program.call(winograd_output, tiles, 4 * vectors * columns, planes=sums, **shared, **backward)
+    program.call(winograd_output, tiles, 4 * vectors * columns, **shared, **backward)

@@ -111,16 +111,12 @@ def _mean(p: Program, layer: Layer) -> None:
     factor, axes = formulas.mean_multiplier(layer, x.shape), get("axes")
     # A last axis of size 1 gives the kernel its channels where all the others are summed over.
     x, kept = x.strided((*x.shape, 1), (*x.strides, 1)), [i for i in x.order if i not in axes]
-    channel, shown = (
-        kept[-1:] or [x.rank - 1],
-        [i for i in range(x.rank - 1) if get("keepdims") or i not in axes],
-    )
+    channel = kept[-1:] or [x.rank - 1]
+    shown = [i for i in range(x.rank - 1) if get("keepdims") or i not in axes]
     summed = [axis for axis in x.order if axis in axes]
     zero_point = p.scalar(get("operand").zero_point, x.dtype)
-    steps, outer = (
-        widened(p, x.transposed([*kept[:-1], *summed, *channel]), zero_point),
-        len(kept[:-1]),
-    )
+    steps = widened(p, x.transposed([*kept[:-1], *summed, *channel]), zero_point)
+    outer = len(kept[:-1])
     order = sorted(
         range(len(shown)), key=lambda i: kept.index(shown[i]) if shown[i] in kept else -1
     )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from layertap.errors import LayertapError
+from layertap.errors import LayertapError, UnsupportedOperatorError
 from layertap.runtime import InferenceSession
 from tests.support.guard_pages import guard_pages
 from tests.support.random_layers import Case
@@ -68,6 +68,29 @@ def survives(family, seed):
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 def test_a_damaged_model_is_refused_or_stays_in_bounds(family):
     assert {survives(family, seed) for seed in range(30)} == {True, False}
+
+
+def far_reaching(distance):
+    """Its last tap is over the input, and the others lie far to the right."""
+    case = Case(0)
+    window = {"dilations": [distance // 2], "pads": [distance - 1, 0], "group": 8}
+    x, weights = case.given(case.values([1, 8, 200])), case.weights(8, 1, 3)
+    case.outputs = [case.node("ConvTranspose", x, weights, **window)]
+    return case, x, numpy_helper.to_array(case.constants[0])
+
+
+def test_a_window_whose_positions_would_overflow_is_declined():
+    with pytest.raises(UnsupportedOperatorError, match="dilations reach beyond 16,777,216"):
+        InferenceSession(far_reaching(2**63)[0].model(), backends=["CpuAcc"])
+
+
+def test_the_farthest_window_that_is_taken_stays_in_bounds():
+    case, x, weights = far_reaching(2**24)
+    with guard_pages(at_end=True), InferenceSession(case.model(), backends=["CpuAcc"]) as session:
+        (y,) = session.run(None, case.feed)
+    np.testing.assert_array_equal(
+        y, np.pad(case.feed[x] * weights[..., 2], [(0, 0)] * 2 + [(1, 0)])
+    )
 
 
 def test_the_guard_pages_catch_a_kernel_that_strays():

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from layertap.errors import ExecutionError
+from layertap.errors import ExecutionError, UnsupportedOperatorError
 from layertap.runtime import InferenceSession
 from layertap.runtime.backends.cpu_acc.jit import INSTRUCTION_SETS
 from tests.support import random_operators
@@ -66,6 +66,20 @@ def test_padding_may_go_round_more_than_once():
     modes, pads = ("reflect", "wrap", "edge"), case.constant([3, 7, 0, 4])
     case.outputs = [case.node("Pad", case.given(x), pads, mode=mode) for mode in modes]
     np.testing.assert_array_equal(run(case), [np.pad(x, [(3, 0), (7, 4)], mode) for mode in modes])
+
+
+def test_resize_finds_the_end_of_an_axis_that_float32_cannot_count():
+    case, x = Case(0), np.zeros(2**24 + 4, "u1")
+    x[-1], mode = 7, {"coordinate_transformation_mode": "align_corners"}
+    case.outputs = [case.node("Resize", case.given(x), "", "", case.constant([2]), **mode)]
+    assert run(case)[0].tolist() == [0, 7]
+
+
+def test_a_norm_that_has_no_kernel_is_not_taken_for_another():
+    case = Case(0)
+    case.outputs = [case.node("LpNormalization", case.given(case.values([2, 3])), p=3)]
+    with pytest.raises(UnsupportedOperatorError, match="a p of 1 or 2"):
+        run(case)
 
 
 def test_no_integer_division_kills_the_process():
