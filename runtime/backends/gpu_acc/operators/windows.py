@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import astuple
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -18,6 +18,15 @@ _PATCHED = {(3, 1), (3, 2), (5, 1), (5, 2)}
 """The sides and strides of depthwise kernels that have a program of their own."""
 _MANY_QUADS = 1 << 17
 """With this many outputs a GPU is still full when each work-item takes four."""
+
+
+class _Operands(NamedTuple):
+    """Of a convolution, channels-last."""
+
+    x: View
+    window: Window
+    bias: View | None
+    residual: View | None
 
 
 def _planar(window: Window) -> Window:
@@ -57,22 +66,13 @@ def _convolution(builder: Builder, layer: Layer) -> View:
     def pack_bias(value: NDArray[Any]) -> NDArray[Any]:
         return padded(value.reshape(1 if per_group else groups, -1), -1).ravel()
 
-    out = lower(
-        *(builder, layer, _channels_last(x), window),
-        builder.packed(bias, ("bias", groups, per_group), pack_bias) if bias else None,
-        residual and _channels_last(residual),
-    )
-    return _channels_first(out, shape)
+    packed = builder.packed(bias, ("bias", groups, per_group), pack_bias) if bias else None
+    operands = _Operands(_channels_last(x), window, packed, residual and _channels_last(residual))
+    return _channels_first(lower(builder, layer, operands), shape)
 
 
-def _implicit_gemm(
-    builder: Builder,
-    layer: Layer,
-    x: View,
-    window: Window,
-    bias: View | None,
-    residual: View | None,
-) -> View:
+def _implicit_gemm(builder: Builder, layer: Layer, operands: _Operands) -> View:
+    x, window, bias, residual = operands
     groups, filters = layer.attributes.get("group", 1), builder.output_shape(layer)[1]
     images, height, width, channels = x.shape
     m, n = images * math.prod(window.output), filters // groups
@@ -97,14 +97,8 @@ def _implicit_gemm(
     return builder.reshaped(pixels, (images, *window.output, filters))
 
 
-def _depthwise(
-    builder: Builder,
-    layer: Layer,
-    x: View,
-    window: Window,
-    bias: View | None,
-    residual: View | None,
-) -> View:
+def _depthwise(builder: Builder, layer: Layer, operands: _Operands) -> View:
+    x, window, bias, residual = operands
     x, activation = builder.in_quads(x), Activation.after(layer)
     taps = builder.packed(layer.inputs[1], "taps", lambda w: padded(w.reshape(len(w), -1).T, -1))
     out = View.dense((x.shape[0], *window.output, x.shape[3]))
