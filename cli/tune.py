@@ -63,7 +63,7 @@ def tune(
     graph = load_model(model)
     feeds = feeds_for(graph.inputs, [], shapes or [])
     with start(tuning_file=False) as plain, start(tuning_level=level, tuning_file=file) as tuned:
-        tuned.device_spec.choose(["GpuAcc"])
+        tuned.device_spec._choose(["GpuAcc"])
         backend = cast("GpuAcc", tuned.device_spec.backend("GpuAcc"))
         tuner = backend.context.tuner
         assert tuner.file is not None

@@ -98,7 +98,7 @@ class DeviceSpec:
                 raise
             return one_line(error)
 
-    def choose(
+    def _choose(
         self, choices: Sequence[BackendChoice] | None
     ) -> tuple[tuple[Backend, str | None], ...]:
         """An order of preference as backends, each with the reason if it is unavailable."""

@@ -85,11 +85,12 @@ class LoadedNetwork:
         imported_outputs: Iterable[int] = (),
     ) -> list[Any]:
         """The outputs, in the network's order."""
-        signature, plain = self.signature, not (outputs or imported_inputs or imported_outputs)
+        signature = self.signature
+        plain = outputs is None and not (imported_inputs or imported_outputs)
         if plain and (ready := signature.take_ready(inputs)) and not self._imports_inputs:
             return handle._run(*ready, None)
         given = signature.by_position(inputs, output=False)
-        into = signature.by_position(outputs or {}, output=True)
+        into = signature.by_position({} if outputs is None else outputs, output=True)
         if self._imports_inputs:
             given = self.imported_inputs.wrap(given, self.properties.input_source)
         if self.properties.output_source is not MemorySource.UNDEFINED:

@@ -1,10 +1,14 @@
 """What an application decides when it makes a runtime, and when it loads a network."""
 
+import math
 import os
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
+
+import numpy as np
 
 from ..errors import ConfigurationError
 from ..pipe import ProfilingOptions
@@ -39,8 +43,13 @@ class CreationOptions:
     """A folder of Python files with backends, which win over installed ones of the same name."""
 
     def __post_init__(self) -> None:
-        if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
-            raise ConfigurationError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads}")
+        require_kind("profiling", self.profiling, ProfilingOptions)
+        require_kind("backend_options", self.backend_options, Mapping)
+        require_kind("custom_allocators", self.custom_allocators, Mapping)
+        for name, options in self.backend_options.items():
+            require_kind(f"backend_options[{name!r}]", options, Mapping)
+        if self.threads is not None:
+            require_count("threads", self.threads, MAX_THREADS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,5 +69,19 @@ class NetworkProperties:
     """How many sets of input shapes stay prepared. The least recently used one makes way."""
 
     def __post_init__(self) -> None:
-        if self.max_plans < 1:
-            raise ConfigurationError(f"max_plans must be at least 1, not {self.max_plans}")
+        require_kind("name", self.name or "", str)
+        require_kind("input_source", self.input_source, MemorySource)
+        require_kind("output_source", self.output_source, MemorySource)
+        require_count("max_plans", self.max_plans)
+
+
+def require_kind(name: str, value: object, kind: type) -> None:
+    """Many a wrong value would otherwise pass for a default, or fail later on another thread."""
+    if not isinstance(value, kind):
+        raise ConfigurationError(f"{name} must be a {kind.__name__}, not {reprlib.repr(value)}")
+
+
+def require_count(name: str, value: object, most: float = math.inf) -> None:
+    if not (isinstance(value, int | np.integer) and 1 <= value <= most):
+        span = "of at least 1" if most == math.inf else f"from 1 to {most:,}"
+        raise ConfigurationError(f"{name} must be a whole number {span}, not {value!r}")

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
 
-from ..errors import BackendError, ModelError, NetworkError
+from ..errors import BackendError, ConfigurationError, ModelError, NetworkError
 from ..pipe import ProfilingService, model
 from ..pipe.fork import restart_after_fork
 from ..pipe.model import now_ns
@@ -17,7 +17,7 @@ from .device_spec import DeviceSpec
 from .forks import delaying_forks
 from .graph import TensorInfo
 from .loaded_network import Arrays, DebugCallback, LoadedNetwork
-from .options import CreationOptions, MemorySource, NetworkProperties
+from .options import CreationOptions, MemorySource, NetworkProperties, require_kind
 from .passes import OptimizedNetwork
 from .passes.assignment import Preference
 from .profiler import Profiler, ProfilerFeed
@@ -32,7 +32,8 @@ class Runtime:
 
     @delaying_forks()
     def __init__(self, options: CreationOptions | None = None) -> None:
-        options = options or CreationOptions()
+        options = CreationOptions() if options is None else options
+        require_kind("a runtime's options", options, CreationOptions)
         self.device_spec = DeviceSpec(options)
         self._networks: dict[int, LoadedNetwork] = {}
         self._hooks: dict[int, Hooks] = {}
@@ -75,13 +76,15 @@ class Runtime:
         """Give the network's id, which is never used again. A failure leaves nothing behind."""
         if not isinstance(optimized, OptimizedNetwork):
             raise ModelError(f"load what `optimize` gives, not a {type(optimized).__name__}")
+        properties = NetworkProperties() if properties is None else properties
+        require_kind("a network's properties", properties, NetworkProperties)
         with self._changing():
-            return self._load(optimized, properties or NetworkProperties())
+            return self._load(optimized, properties)
 
     def _load(self, optimized: OptimizedNetwork, properties: NetworkProperties) -> int:
         start_ns = now_ns()
         with self._lock:
-            preference = Preference(self.device_spec.choose(optimized.backends))
+            preference = Preference(self.device_spec._choose(optimized.backends))
             network_id, hooks = next(self._ids), self._contexts.of(preference.available)
         for backend, reason in preference.backends:
             if reason is not None:
@@ -187,6 +190,7 @@ class Runtime:
         imported_outputs: Iterable[int] = (),
     ) -> dict[str, Any]:
         """`enqueue_workload` in the handle's working memory."""
+        require_kind("handle", handle, WorkingMemHandle)
         network = self._network(handle.network_id)
         if handle._network is not network:
             raise NetworkError("the handle belongs to a network of another runtime")
@@ -227,6 +231,8 @@ class Runtime:
 
         Meanwhile the network runs a layer at a time, and its inferences have no layer times.
         """
+        if not (callback is None or callable(callback)):
+            raise ConfigurationError(f"a debug callback must be callable, not {callback!r}")
         self._network(network_id).debug_callback = callback
 
     def _network(self, network_id: int) -> LoadedNetwork:

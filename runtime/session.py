@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from ..errors import NetworkError
+from ..errors import ConfigurationError, NetworkError
 from ..pipe import ProfilingOptions
 from .device_spec import BackendChoice
 from .graph import Graph, TensorInfo
@@ -49,12 +49,18 @@ class InferenceSession:
         backend_options: Mapping[str, Mapping[str, Any]] | None = None,
         name: str | None = None,
     ) -> None:
+        if isinstance(sess_options, str | list | tuple):
+            raise ConfigurationError(
+                "the second argument is onnxruntime's SessionOptions: "
+                "give a list by keyword, as backends= or providers="
+            )
+        properties = NetworkProperties(name=name)
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", None) or None
         if backends is None and providers:
             backends = _backends_for(providers)
         options = CreationOptions(
-            profiling=profiling or ProfilingOptions(),
+            profiling=ProfilingOptions() if profiling is None else profiling,
             threads=threads,
             backend_options=backend_options or {},
         )
@@ -66,7 +72,7 @@ class InferenceSession:
         try:
             optimized = optimize(graph, backends, self.runtime.device_spec)
             del graph  # weights that folding replaced can go before the packed ones come
-            self.network_id = self.runtime.load_network(optimized, NetworkProperties(name=name))
+            self.network_id = self.runtime.load_network(optimized, properties)
         except BaseException:
             self.close()
             raise

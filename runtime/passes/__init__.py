@@ -69,7 +69,7 @@ def optimize(
 
     `graph` is left as it is. Raises ModelError for one that cannot run.
     """
-    preference = Preference((device_spec or DeviceSpec()).choose(backends))
+    preference = Preference((device_spec or DeviceSpec())._choose(backends))
     try:
         editor = open_for_editing(graph)
         _rewrite(editor)

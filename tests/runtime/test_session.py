@@ -9,7 +9,8 @@ import onnxruntime
 import pytest
 
 from layertap.errors import BackendError, ConfigurationError, InputError, NetworkError
-from layertap.runtime import InferenceSession
+from layertap.pipe import ProfilingOptions
+from layertap.runtime import InferenceSession, NetworkProperties, Runtime
 from tests.support.networks import floats, parsed
 from tests.support.outside import eventually
 
@@ -46,6 +47,12 @@ def test_a_program_for_onnxruntime_runs_unchanged(path):
         ({"backends": ["CpuFast"]}, BackendError, "no backend 'CpuFast'; try CpuAcc"),
         ({"backends": []}, ConfigurationError, "empty"),
         ({"threads": 0}, ConfigurationError, "threads"),
+        ({"threads": "2"}, ConfigurationError, "threads must be a whole number"),
+        ({"threads": 1.5}, ConfigurationError, "threads must be a whole number"),
+        ({"profiling": False}, ConfigurationError, "must be a ProfilingOptions, not False"),
+        ({"sess_options": ["CpuRef"]}, ConfigurationError, "as backends="),
+        ({"name": 3}, ConfigurationError, "name must be a str"),
+        ({"backend_options": {"CpuRef": "fast"}}, ConfigurationError, "must be a Mapping"),
         ({"backend_options": {"cpuref": {"fast": 1}}}, ConfigurationError, "no option 'fast'"),
     ],
 )
@@ -54,6 +61,25 @@ def test_wrong_options_are_named_and_leave_no_thread(path, options, error, messa
     with pytest.raises(error, match=message):
         InferenceSession(path, **options)
     assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda s: s.profiler.capture(2.5), "whole number"),
+        (lambda s: s.runtime.import_inputs(s.network_id, FEEDS, "dma_buf"), "MemorySource"),
+        (lambda s: s.runtime.execute(s.network_id, FEEDS), "must be a WorkingMemHandle"),
+        (lambda s: s.runtime.register_debug_callback(s.network_id, True), "callable"),
+        (lambda s: s.runtime.enqueue_workload(s.network_id, FEEDS, FEEDS["x"]), "in a dict"),
+        (lambda s: NetworkProperties(input_source="undefined"), "MemorySource"),
+        (lambda s: Runtime(ProfilingOptions()), "must be a CreationOptions"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_refused_and_spoils_nothing(path, mistake, message):
+    with InferenceSession(path, backends=["CpuRef"]) as session:
+        with pytest.raises((ConfigurationError, InputError), match=message):
+            mistake(session)
+        assert session.run(["b"], FEEDS)[0].tolist() == [0, -1]
 
 
 def test_names_in_any_case_and_use_after_close(path):
@@ -75,7 +101,8 @@ def test_a_dropped_session_closes_itself(path):
 def test_onnxruntime_is_not_imported(path):
     program = f"""
 import sys
-from layertap.runtime import InferenceSession
+from layertap.pipe import ProfilingOptions
+from layertap.runtime import InferenceSession, NetworkProperties, Runtime
 InferenceSession({path!r}).run(None, {{"x": [[1.0] * 4], "i": [1]}})
 sys.exit("onnxruntime" in sys.modules)"""
     subprocess.run([sys.executable, "-c", program], check=True)
