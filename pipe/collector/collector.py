@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from ...errors import ConfigurationError, ProtocolError
+from ..arguments import check_paths, check_sinks, check_sizes
 from ..capture import CaptureFolder
 from ..interfaces import Sink
 from ..transport import Tls, Trust, parse_addresses
@@ -75,10 +76,14 @@ class Collector:
         max_clients: int = 512,
     ) -> None:
         self._wanted = parse_addresses(addresses)
-        if not self._wanted or max_clients < 1:
-            raise ConfigurationError("a collector needs an address, and room for a client")
+        if not self._wanted:
+            raise ConfigurationError("a collector needs an address")
+        check_sinks(sinks)
+        check_paths(record=record)
+        check_sizes(record_bytes=record_bytes, max_clients=max_clients)
         self._trust = Trust(self._wanted, allow_users, tls, insecure, server=True)
-        self._record, self._record_bytes, self._max_clients = record, record_bytes, max_clients
+        self._record, self._record_bytes = record, int(record_bytes)
+        self._max_clients = max_clients
         self._delivery = Delivery(sinks)
         self._listeners: list[Listener] = []
         self._peers: dict[Peer, None] = {}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...errors import ConfigurationError
+from ..arguments import check_flags, check_paths, check_sinks, check_sizes
 from ..interfaces import Sink
 from ..transport import Address, Tls, parse_addresses
 from ..transport.address import PathName
@@ -39,8 +40,14 @@ class ProfilingOptions:
     insecure: bool = False
 
     def __post_init__(self) -> None:
-        if self.ring_bytes <= 0:
-            raise ConfigurationError(f"ring_bytes must be positive, not {self.ring_bytes}")
+        check_flags(enabled=self.enabled, timeline=self.timeline, file_only=self.file_only)
+        check_sizes(ring_bytes=self.ring_bytes)
+        check_sinks(self.sinks)
+        check_paths(
+            record=self.record,
+            outgoing_capture=self.outgoing_capture,
+            incoming_capture=self.incoming_capture,
+        )
         if self.file_only and self.outgoing_capture is None and self.record is None:
             raise ConfigurationError("file_only needs a file: give outgoing_capture or record")
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Self
 
 from ...errors import ConfigurationError
+from ..arguments import check_sinks
 from ..interfaces import IInitialiseProfilingService, IReportStructure, Sink
 from ..model import Counter, Network, Plan, Process
 from . import lifecycle
@@ -121,6 +122,7 @@ class ProfilingService:
         """The sink gets the loaded networks, and every inference from now on."""
         if self._closed:
             raise ConfigurationError("the profiling service is closed")
+        check_sinks([sink])
         self._destinations.sinks.append(sink)
         if self._pump is not None:
             self._ask_for_structure()

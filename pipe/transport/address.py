@@ -3,12 +3,13 @@
 import ipaddress
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from ...errors import ConfigurationError
+from ..arguments import require
 
 PathName = str | os.PathLike[str]
 SUN_PATH_BYTES = 108
@@ -45,7 +46,9 @@ class Address:
 
 def parse_addresses(given: PathName | Sequence[PathName]) -> list[Address]:
     """An address that is given twice counts once."""
-    texts = [given] if isinstance(given, str | os.PathLike) else given
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    usable = all(isinstance(text, str | os.PathLike) for text in texts)
+    require(usable, "an address", _FORMS, given)
     addresses = (_parse(os.fspath(text)) for text in texts)
     return list({(each.path, each.abstract, each.tcp): each for each in addresses}.values())
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...errors import ConfigurationError
+from ..arguments import check_flags, require
 from .address import Address, PathName
 
 
@@ -33,6 +34,8 @@ class Trust:
         *,
         server: bool,
     ) -> None:
+        check_flags(insecure=insecure)
+        require(isinstance(tls, Tls | None), "tls", "a Tls(certificate, key, authority)", tls)
         self.others = set(map(_uid, [users] if isinstance(users, str | int) else users))
         self.context = _context(tls, server) if tls else None
         for address in addresses:

@@ -1,0 +1,36 @@
+"""Refuses an argument of a plausible but wrong type, which would fail later, or silently."""
+
+import os
+from collections.abc import Collection
+from numbers import Real
+
+from ..errors import ConfigurationError
+from .interfaces import Sink
+
+
+def require(good: bool, name: str, wanted: str, value: object) -> None:
+    if not good:
+        raise ConfigurationError(f"{name} must be {wanted}, not {value!r:.60}")
+
+
+def check_flags(**flags: object) -> None:
+    """The text "false", as from an environment variable, is true."""
+    for name, flag in flags.items():
+        require(flag in (True, False), name, "True or False", flag)
+
+
+def check_sizes(**sizes: object) -> None:
+    for name, size in sizes.items():
+        require(isinstance(size, Real) and float(size) >= 1, name, "a positive number", size)
+
+
+def check_paths(**paths: object) -> None:
+    for name, path in paths.items():
+        require(isinstance(path, str | os.PathLike | None), name, "a path or None", path)
+
+
+def check_sinks(sinks: Collection[object]) -> None:
+    require(isinstance(sinks, Collection), "sinks", "a list", sinks)
+    for sink in sinks:
+        usable = isinstance(sink, Sink) and not isinstance(sink, type)
+        require(usable, "a sink", "an object with write(batch) and close()", sink)
