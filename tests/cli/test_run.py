@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from layertap.pipe import ProfilingOptions, ProfilingService
+from layertap.pipe import ProfilingOptions, ProfilingService, read_capture
 from tests.support.networks import floats, parsed
 from tests.support.outside import eventually, layertap
 
@@ -101,6 +101,18 @@ def test_a_mistake_gets_one_line(model, tmp_path, arguments, message, monkeypatc
         main()
     assert message in stopped.value.code
     assert stopped.value.code.isprintable()
+
+
+def test_a_capture_is_replaced_only_by_a_run_that_succeeds(model, tmp_path):
+    (capture := tmp_path / "capture").write_bytes(b"yesterday's")
+    capture.chmod(0o600)
+    run = "run", model, *REFERENCE, "--iterations", 2, "--record", capture
+    assert layertap(*run, "--shape", "x=2x3", "--shape", "mask=5x7").returncode == 1
+    assert capture.read_bytes() == b"yesterday's"
+    assert layertap(*run).returncode == 0
+    assert sum(batch.inference_count for batch in read_capture(capture)) == 2
+    assert capture.stat().st_mode & 0o777 == 0o600
+    assert set(tmp_path.iterdir()) == {model, capture}
 
 
 def test_exit_statuses(model):
