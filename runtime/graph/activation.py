@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from .layer import Layer
+from .layer import FUSED_DOMAIN, Layer
 from .tensor import Tensors
 
 Kind = Literal[
@@ -39,17 +39,15 @@ class Activation:
         """The function that a whole layer computes from its first input, if it is one of these."""
         get = layer.attributes.get
         match layer.op:
-            case "FusedActivation":
+            case "FusedActivation" if layer.domain == FUSED_DOMAIN:
                 return Activation.after(layer)
             case _ if layer.domain:
                 return None
             case "Relu":
                 return Activation("clip", 0.0)
             case "Clip":
-                low, high = (
-                    _bound(layer, 1, tensors, -math.inf),
-                    _bound(layer, 2, tensors, math.inf),
-                )
+                low = _bound(layer, 1, tensors, -math.inf)
+                high = _bound(layer, 2, tensors, math.inf)
                 return None if low is None or high is None else Activation("clip", low, high)
             case "LeakyRelu":
                 return Activation("leaky_relu", get("alpha", 0.01))

@@ -77,6 +77,7 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
         if schema is not None and not layer.captures:
             _check_form(layer)
         return dict.fromkeys(layer.writes, UNKNOWN)
+    _check_variadic(layer, schema)
     if not with_shapes:
         inputs = {name: Tensor(None, tensor.dtype) for name, tensor in inputs.items()}
     values = {
@@ -131,6 +132,17 @@ def _without_claims(graph: onnx.GraphProto) -> onnx.GraphProto:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
     return bare
+
+
+def _check_variadic(layer: Layer, schema: onnx.defs.OpSchema) -> None:
+    """Only an optional input may be left out. `onnx` does not hold a variadic one to that."""
+    *fixed, last = schema.inputs or [None]
+    if (
+        last
+        and last.option == schema.FormalParameterOption.Variadic
+        and "" in layer.inputs[len(fixed) :]
+    ):
+        raise ValueError("an input that is not optional is left out")
 
 
 def _check_form(layer: Layer) -> None:

@@ -39,6 +39,8 @@ class Layer:
     """Outer tensors that the layer's subgraphs read."""
     parts: tuple["Layer", ...] = ()
     """What a fused layer means: the plainer layers that give the same result, in order."""
+    opsets: Mapping[str, int] = field(default_factory=dict, kw_only=True)
+    """The version of each domain in which the layer's subgraphs are written."""
 
     @cached_property
     def reads(self) -> tuple[str, ...]:

@@ -75,7 +75,10 @@ def plain_layers(layers: Iterable[Layer]) -> list[Layer]:
 
 def versions_of(layers: Iterable[Layer]) -> dict[str, int]:
     """The operator set of each domain that the layers, or their subgraphs, may use."""
-    return {"": OPSET, "ai.onnx.ml": 3} | {layer.domain: layer.version for layer in layers}
+    versions = {"": OPSET, "ai.onnx.ml": 3}
+    for layer in layers:
+        versions |= {**layer.opsets, layer.domain: layer.version}
+    return versions
 
 
 def opsets_of(layers: Iterable[Layer]) -> list[onnx.OperatorSetIdProto]:

@@ -43,7 +43,7 @@ def _import(source: Any, path: Path | None, name: str) -> Graph:
     elif isinstance(source, bytes | bytearray | memoryview):
         data = bytes(source)
     elif hasattr(source, "SerializeToString"):
-        data = source.SerializeToString()
+        data = onnx_model.serialised(source)
     else:
         raise ModelError(f"a path, bytes or a ModelProto is needed, not {type(source).__name__}")
     if data[4:8] == b"TFL3":

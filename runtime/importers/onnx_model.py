@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 from onnx import AttributeProto, GraphProto, NodeProto
+from onnx.numpy_helper import from_array
 
-from ...errors import ModelError, one_line
-from ..graph import OPSET, Graph, Layer, TensorInfo
+from ...errors import ModelError, UnsupportedOperatorError, one_line
+from ..graph import FUSED_DOMAIN, OPSET, Graph, Layer, TensorInfo
+from ..graph.fused import FUSED_RULES
 from ..graph.onnx_form import tensor_of
-from .onnx_nesting import subgraphs, without_functions
+from .onnx_nesting import all_nodes, subgraphs, without_functions
 from .onnx_weights import WeightReader
 
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": np.object_}
@@ -26,6 +28,15 @@ def parse(data: bytes) -> onnx.ModelProto | None:
     except DecodeError:
         return None
     return model if model.graph.output and model.ir_version else None
+
+
+def serialised(model: onnx.ModelProto) -> bytes:
+    try:
+        return model.SerializeToString()
+    except (EncodeError, ValueError) as error:
+        raise ModelError(
+            "a ModelProto past 2 GiB must be saved with external data, and loaded from its path"
+        ) from error
 
 
 def import_onnx(model: onnx.ModelProto, name: str, path: Path | None) -> Graph:
@@ -43,15 +54,13 @@ def import_onnx(model: onnx.ModelProto, name: str, path: Path | None) -> Graph:
 
 
 def _import(model: onnx.ModelProto, name: str, weights: WeightReader) -> Graph:
-    opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
-    if not opsets:
-        raise ModelError("it names no operator set; the file is damaged or cut short")
-    if (opset := opsets.get("", OPSET)) > onnx.defs.onnx_opset_version():
-        raise ModelError(f"opset {opset} is newer than the installed onnx package; upgrade that")
-    graph = Graph(name, opset=max(OPSET, opset))
+    opsets = _opsets(model)
+    graph = Graph(name, opset=max(OPSET, opsets[""]))
     graph.constants = {_text(t.name): weights.dense(t) for t in model.graph.initializer}
-    graph.constants |= {t.values.name: weights.sparse(t) for t in model.graph.sparse_initializer}
-    graph.inputs = [_info(end) for end in model.graph.input if end.name not in graph.constants]
+    graph.constants |= {
+        _text(t.values.name): weights.sparse(t) for t in model.graph.sparse_initializer
+    }
+    graph.inputs = [x for x in map(_info, model.graph.input) if x.name not in graph.constants]
     graph.outputs = [_info(end) for end in model.graph.output]
     for index, node in enumerate(model.graph.node):
         layer = _layer(node, index, opsets, weights)
@@ -63,6 +72,22 @@ def _import(model: onnx.ModelProto, name: str, weights: WeightReader) -> Graph:
             graph.layers.append(layer)
     graph.layers = _in_running_order(graph.layers)
     return graph
+
+
+def _opsets(model: onnx.ModelProto) -> dict[str, int]:
+    """The version of each domain. Of one that is imported twice, the higher counts."""
+    if not model.opset_import:
+        raise ModelError("it names no operator set; the file is damaged or cut short")
+    opsets = dict(sorted((_domain(entry.domain), entry.version) for entry in model.opset_import))
+    used = {"", *(_domain(node.domain) for node in all_nodes(model.graph.node))}
+    for domain, (_, newest) in onnx.defs.C.schema_version_map().items():
+        version = opsets.get(domain, 1) if domain in used else 1
+        what = f"{domain} opset {version}".strip()
+        if version < 1:
+            raise ModelError(f"there is no {what}; the file is damaged")
+        if version > newest:
+            raise ModelError(f"{what} is newer than the installed onnx package; upgrade that")
+    return {"": OPSET} | opsets
 
 
 def _domain(name: str) -> str:
@@ -82,8 +107,13 @@ def _info(end: onnx.ValueInfoProto) -> TensorInfo:
 def _layer(node: NodeProto, index: int, opsets: dict[str, int], weights: WeightReader) -> Layer:
     op, domain = _text(node.op_type), _domain(node.domain)
     name = _text(node.name) or f"{op}_{index}"
+    if domain == FUSED_DOMAIN or (not domain and op in FUSED_RULES):
+        raise UnsupportedOperatorError(f"{op} at {name!r} is no ONNX operator")
     attributes = {_text(entry.name): _attribute(entry, weights) for entry in node.attribute}
-    captures = (outer for graph in subgraphs(node) for outer in _outer_reads(graph))
+    if len(attributes) < len(node.attribute):
+        raise ModelError(f"node {name!r} has two attributes of one name")
+    graphs = [value for value in attributes.values() if isinstance(value, GraphProto)]
+    captures = (outer for graph in graphs for outer in _outer_reads(graph))
     return Layer(
         name,
         op,
@@ -94,6 +124,7 @@ def _layer(node: NodeProto, index: int, opsets: dict[str, int], weights: WeightR
         opsets.get(domain, 1),
         sources=(name,),
         captures=tuple(dict.fromkeys(captures)),
+        opsets=opsets if graphs else {},
     )
 
 
@@ -116,11 +147,22 @@ def _attribute(attribute: AttributeProto, weights: WeightReader) -> Any:
 
 
 def _embed_weights(graph: GraphProto, weights: WeightReader) -> None:
-    """Leave no reference to a file, which whoever runs the subgraph might follow unchecked."""
-    stored = [entry.t for node in graph.node for entry in node.attribute]
-    for tensor in (*graph.initializer, *stored):
+    """Leave no reference to a file, which whoever runs the subgraph might follow unchecked.
+
+    Sparse tensors are made dense for the same reason, and so that they count against the limit.
+    """
+    attributes = [entry for node in graph.node for entry in node.attribute]
+    for tensor in (*graph.initializer, *(entry.t for entry in attributes)):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(weights.dense(tensor), tensor.name))
+            tensor.CopyFrom(from_array(weights.dense(tensor), tensor.name))
+    graph.initializer.extend(
+        from_array(weights.sparse(t), t.values.name) for t in graph.sparse_initializer
+    )
+    del graph.sparse_initializer[:]
+    for entry in attributes:
+        if entry.type == AttributeProto.SPARSE_TENSOR:
+            value = from_array(weights.sparse(entry.sparse_tensor))
+            entry.CopyFrom(onnx.helper.make_attribute(entry.name.removeprefix("sparse_"), value))
     for node in graph.node:
         for inner in subgraphs(node):
             _embed_weights(inner, weights)

@@ -1,5 +1,6 @@
 """Subgraphs and functions: what they would expand to is measured before they are expanded."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -8,6 +9,9 @@ from onnx import AttributeProto, GraphProto, NodeProto
 
 from ...errors import ModelError
 from ..limits import MAX_LAYERS, MAX_MODEL_BYTES, MAX_NESTING
+
+_Key = tuple[str, str, str]
+"""A function's domain, name and overload."""
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -29,37 +33,64 @@ def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     return inline_local_functions(model, convert_version=True)
 
 
-def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """With those of their subgraphs."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
-            yield from _all_nodes(graph.node)
+            yield from all_nodes(graph.node)
 
 
 def _complete_calls(model: onnx.ModelProto) -> None:
-    """The inliner drops a function's default attributes, so each call is given them."""
-    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
-    bodies = [model.graph.node, *(function.node for function in model.functions)]
-    for node in (node for body in bodies for node in _all_nodes(body)):
-        given = {entry.name for entry in node.attribute}
-        offered = defaults.get((node.domain, node.op_type, node.overload), ())
-        node.attribute.extend(entry for entry in offered if entry.name not in given)
+    """The inliner drops a function's default attributes, so each call is given them.
+
+    A call that leaves an attribute out also leaves it out of the calls that hand it on, whose own
+    defaults then count. So a function gets one overload for each set of attributes left out.
+    """
+    written = {_key(function): copy.deepcopy(function) for function in model.functions}
+    overloads: dict[tuple[_Key, frozenset[str]], str] = {}
+    del model.functions[:]
+
+    def complete(nodes: Iterable[NodeProto], absent: frozenset[str]) -> None:
+        for node in all_nodes(nodes):
+            for entry in [x for x in node.attribute if x.ref_attr_name in absent]:
+                node.attribute.remove(entry)
+            if function := written.get(key := (node.domain, node.op_type, node.overload)):
+                given = {entry.name for entry in node.attribute}
+                node.attribute.extend(x for x in function.attribute_proto if x.name not in given)
+                left_out = frozenset(function.attribute) - given - {""}
+                if (key, left_out) not in overloads:
+                    model.functions.append(function)
+                    overloads[key, left_out] = model.functions[-1].overload = str(len(overloads))
+                    complete(model.functions[-1].node, left_out)
+                node.overload = overloads[key, left_out]
+
+    complete(model.graph.node, frozenset())
 
 
 def _align_opsets(model: onnx.ModelProto) -> None:
-    """A function of another opset is valid in the model's if its operators are the same in both."""
-    version = next((entry.version for entry in model.opset_import if not entry.domain), 0)
+    """The model takes on the domains that only its functions import.
+
+    A function of another opset is valid in the model's if its operators are the same in both.
+    """
+    versions = dict(sorted((entry.domain, entry.version) for entry in model.opset_import))
     for function in model.functions:
-        used = {node.op_type for node in _all_nodes(function.node) if not node.domain}
         for entry in function.opset_import:
-            if not entry.domain and all(
-                _since(x, version) == _since(x, entry.version) for x in used
-            ):
-                entry.version = version or entry.version
+            if (domain := entry.domain) not in versions:
+                model.opset_import.append(entry)
+            ours = versions.setdefault(domain, entry.version)
+            used = {node.op_type for node in all_nodes(function.node) if node.domain == domain}
+            if all(_since(op, ours, domain) == _since(op, entry.version, domain) for op in used):
+                entry.version = ours
 
 
-def _since(op: str, version: int) -> int | None:
-    return onnx.defs.get_schema(op, version).since_version if onnx.defs.has(op, version) else None
+def _since(op: str, version: int, domain: str) -> int | None:
+    known = onnx.defs.has(op, version, domain)
+    return onnx.defs.get_schema(op, version, domain).since_version if known else None
+
+
+def _key(function: onnx.FunctionProto) -> _Key:
+    return function.domain, function.name, function.overload
 
 
 @dataclass(slots=True)
@@ -79,8 +110,8 @@ class _Extent:
 
 class _Survey:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.called: dict[tuple[str, str, str], _Extent] = {}
+        self._functions = {_key(function): function for function in model.functions}
+        self.called: dict[_Key, _Extent] = {}
         self.largest_argument = 0
 
     def measure(self, nodes: Iterable[NodeProto], depth: int, copied: bool) -> _Extent:
@@ -94,18 +125,29 @@ class _Survey:
                     self.called[key] = self.measure(function.node, depth + 1, copied=True)
                 total.include(self.called[key])
                 for argument in (*node.attribute, *function.attribute_proto):
-                    self.largest_argument = max(self.largest_argument, argument.ByteSize())
+                    self._note_argument(argument)
             else:
                 total.nodes += 1
-                if copied:
-                    total.copied_bytes += node.ByteSize()
-                    total.references += sum(bool(entry.ref_attr_name) for entry in node.attribute)
+            if copied:
+                total.copied_bytes += node.ByteSize()
+                total.references += sum(bool(entry.ref_attr_name) for entry in node.attribute)
             for graph in subgraphs(node):
                 total.include(self.measure(graph.node, depth + 1, copied))
             if total.nodes > MAX_LAYERS:
                 raise ModelError(f"it has more nodes than the limit, {MAX_LAYERS:,}")
         _check_depth(depth + total.height)
         return total
+
+    def _note_argument(self, argument: AttributeProto) -> None:
+        """It is taken at its present size, so it must not be one that grows."""
+        self.largest_argument = max(self.largest_argument, argument.ByteSize())
+        for node in all_nodes(argument.g.node):
+            calls = (node.domain, node.op_type, node.overload) in self._functions
+            if calls or any(entry.ref_attr_name for entry in node.attribute):
+                raise ModelError(
+                    f"the subgraph {argument.name!r}, given to a function, may not call one "
+                    "or refer to an attribute"
+                )
 
 
 def _check_depth(depth: int) -> None:

@@ -40,10 +40,19 @@ class WeightReader:
     def sparse(self, tensor: onnx.SparseTensorProto) -> NDArray[Any]:
         shape = tuple(tensor.dims)
         dtype = _checked_type(tensor.values, shape)
-        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        values = self.dense(tensor.values)
+        indices = self.dense(tensor.indices) if values.size else np.zeros(0, np.int64)
         self._charge(math.prod(shape) * dtype.itemsize, stored=values.nbytes + indices.nbytes)
-        whole = np.zeros(shape, dtype)
-        whole[tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, shape)] = values
+        whole = np.full(shape, "", dtype) if dtype.kind == "O" else np.zeros(shape, dtype)
+        try:
+            flat = np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices
+            if flat.shape != values.shape or flat.min(initial=0) < 0:
+                raise IndexError
+            whole.reshape(-1)[flat] = values
+        except (IndexError, ValueError) as error:
+            raise ModelError(
+                f"the indices of sparse tensor {tensor.values.name!r} do not fit its shape"
+            ) from error
         return whole
 
     def _charge(self, made: int, stored: int) -> None:
@@ -66,7 +75,9 @@ class WeightReader:
             raise ModelError(f"{where}, which is outside the model's folder")
         if not file.is_file():
             raise ModelError(f"{where}, which is missing")
-        length = max(0, min(most, int(entries.get("length") or most)))
+        length = int(entries.get("length") or most)
+        if not 0 <= length <= most:
+            raise ModelError(f"{where} with a length of {length}, which does not fit its shape")
         try:
             size = file.stat().st_size
             self._charge(min(length, size), stored=0 if file in self._files else size)

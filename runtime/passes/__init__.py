@@ -69,6 +69,8 @@ def optimize(
 
     `graph` is left as it is. Raises ModelError for one that cannot run.
     """
+    if not isinstance(graph, Graph):
+        raise ModelError(f"a Graph is needed, not {type(graph).__name__}; `load_model` makes one")
     preference = Preference((device_spec or DeviceSpec())._choose(backends))
     try:
         editor = open_for_editing(graph)

@@ -82,6 +82,9 @@ def require_backends(placements: Sequence[Placement]) -> None:
             unplaced.setdefault(op, []).append(placement)
     if unplaced:
         listed = "; ".join(_described(op, found) for op, found in unplaced.items())
+        asked = {x.backend for found in unplaced.values() for x in found[0].fallbacks}
+        if "OnnxRuntime" not in asked and any(op.startswith("com.microsoft.") for op in unplaced):
+            listed += "; add the backend OnnxRuntime for the com.microsoft operators"
         raise UnsupportedOperatorError(f"no chosen backend can run {listed}")
 
 

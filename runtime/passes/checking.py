@@ -25,6 +25,8 @@ def open_for_editing(original: Graph) -> Editor:
     tensors = {name: Tensor.constant(value) for name, value in graph.constants.items()}
     symbols = SymbolicSizes(tensors)
     for info in graph.inputs:
+        if info.name in tensors:
+            raise ModelError(f"its input {info.name!r} already has a value")
         tensors[info.name] = Tensor(info.shape, info.dtype, onnx_type=info.onnx_type)
         check_size(info.name, tensors[info.name])
         symbols.name_unknown_sizes(info.name, forget=True)

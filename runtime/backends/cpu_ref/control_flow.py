@@ -1,4 +1,4 @@
-"""If, Loop and Scan. A subgraph runs on the same kernels as the layers outside it."""
+"""If, Loop, Scan and SequenceMap. A subgraph runs on the same kernels as other layers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -20,7 +20,10 @@ def _subgraph(layer: Layer, attribute: str) -> Graph:
     model = helper.make_model(
         layer.attributes[attribute], opset_imports=onnx_form.opsets_of([layer])
     )
-    return import_onnx(model, layer.name, None)
+    graph = import_onnx(model, layer.name, None)
+    for name in layer.captures:  # so that no name made for the subgraph hides one of these
+        graph.unique_name(name)
+    return graph
 
 
 class _Body:
@@ -33,12 +36,8 @@ class _Body:
 
     def run(self, outer: Mapping[str, Any], *inputs: Any) -> list[Any]:
         names = (info.name for info in self.graph.inputs)
-        values = {
-            "": None,
-            **outer,
-            **self.graph.constants,
-            **dict(zip(names, inputs, strict=True)),
-        }
+        given = dict(zip(names, inputs, strict=True))
+        values = {"": None, **outer, **self.graph.constants, **given}
         for written in self.graph.layers:
             layers, constants = self._lifted.get(written) or self._lift(written, values)
             values |= constants
@@ -50,9 +49,8 @@ class _Body:
                 )
                 results = result if isinstance(result, tuple) else (result,)
                 for name, value in zip(layer.outputs, results, strict=False):
-                    values[name or "unused"] = (
-                        np.asarray(value) if isinstance(value, np.generic) else value
-                    )
+                    if name:
+                        values[name] = np.asarray(value) if isinstance(value, np.generic) else value
         return [values[info.name] for info in self.graph.outputs]
 
     def _lift(self, layer: Layer, values: Mapping[str, Any]) -> tuple[list[Layer], dict[str, Any]]:
@@ -140,15 +138,25 @@ def _scan_once(
     return [*carried, *stacks]
 
 
+def _sequence_map(
+    layer: Layer, bodies: Sequence[_Body], outer: Mapping[str, Any], *inputs: Any
+) -> list[Any]:
+    """A tensor among the inputs goes whole to each iteration."""
+    columns = (x if isinstance(x, list) else [x] * len(inputs[0]) for x in inputs)
+    results = [bodies[0].run(outer, *items) for items in zip(*columns, strict=True)]
+    return [[each[slot] for each in results] for slot in range(len(layer.outputs))]
+
+
 _OPERATORS: dict[str, tuple[Callable[..., list[Any]], tuple[str, ...]]] = {
     "If": (_if, ("then_branch", "else_branch")),
     "Loop": (_loop, ("body",)),
     "Scan": (_scan, ("body",)),
+    "SequenceMap": (_sequence_map, ("body",)),
 }
 
 
 def subgraphs(layer: Layer) -> list[Graph]:
-    """Those of an If, Loop or Scan; none for any other layer."""
+    """Those of one of these operators; none for any other layer."""
     names = _OPERATORS[layer.op][1] if layer.op in _OPERATORS and not layer.domain else ()
     return [_subgraph(layer, name) for name in names]
 

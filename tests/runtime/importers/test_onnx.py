@@ -1,10 +1,12 @@
 """ONNX files as people have them, and files that are no models at all."""
 
 import gzip
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
 import pytest
+from google.protobuf.message import EncodeError
 
 from layertap.errors import ModelError, UnsupportedOperatorError
 from layertap.runtime import InferenceSession, load_model
@@ -157,3 +159,15 @@ def test_one_error_lists_every_unsupported_operator():
     text = "g (float[2] x) => (float[2] y) { a = my.One (x)  b = my.One (a)  y = Other (b) }"
     with pytest.raises(UnsupportedOperatorError, match=r"my\.One at 'a' and 1 more .*Other at 'y'"):
         run(parsed(text, domains=', "my": 1'))
+
+
+def test_the_error_names_the_backend_for_onnxruntime_s_operators():
+    text = "g (float[2] x) => (float[2] y) { y = com.microsoft.Gelu (x) }"
+    with pytest.raises(UnsupportedOperatorError, match="add the backend OnnxRuntime"):
+        run(parsed(text, domains=', "com.microsoft": 1'))
+
+
+def test_a_message_too_large_for_protobuf():
+    model = Mock(SerializeToString=Mock(side_effect=EncodeError))
+    with pytest.raises(ModelError, match="saved with external data"):
+        load_model(model)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from layertap.errors import ModelError
 from layertap.runtime import load_model, optimize
 from tests.support.networks import floats, optimized_layers, parsed, rows_when_checked
 
@@ -101,3 +102,8 @@ def test_optimize_leaves_its_argument_alone():
     optimize(graph, ["CpuRef"])
     assert graph.layers == before[0]
     np.testing.assert_equal(graph.constants, before[1])
+
+
+def test_optimize_says_how_to_get_a_graph_from_a_path():
+    with pytest.raises(ModelError, match="not str; `load_model`"):
+        optimize("model.onnx")
