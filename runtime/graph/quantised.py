@@ -145,7 +145,7 @@ def resize_taps(mode: str, size: int, wanted: int) -> NDArray[np.int64]:
     places: NDArray[Any] = np.arange(wanted, dtype=np.float32) * step
     if mode == "half_pixel":
         places += half * step - half
-    places = np.clip(places, 0, size - 1)
+    places = np.clip(places.astype(float), 0, size - 1)  # float32 could round the bound up
     lower = np.floor(places)
     weights = np.rint((places - lower) * (1 << RESIZE_BITS))
     return np.array([lower, np.minimum(lower + 1, size - 1), weights], np.int64)

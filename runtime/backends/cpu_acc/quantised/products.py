@@ -126,7 +126,9 @@ def _matmul(p: Program, layer: Layer) -> None:
 _TYPES = BYTES | {FLOAT32}
 
 LOWERINGS = {
-    "QuantisedConv": Lowering(_convolution, _TYPES, (1, BIAS)),
-    "QuantisedConvTranspose": Lowering(_transposed, _TYPES, (1, BIAS), _check_transposed),
+    "QuantisedConv": Lowering(_convolution, _TYPES, (1, BIAS), tabulates=True),
+    "QuantisedConvTranspose": Lowering(
+        _transposed, _TYPES, (1, BIAS), _check_transposed, tabulates=True
+    ),
     "QuantisedMatMul": Lowering(_matmul, _TYPES, (BIAS,)),
 }

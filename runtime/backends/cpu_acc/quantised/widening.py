@@ -63,13 +63,10 @@ def widened(p: Program, x: View, zero_points: View, pads: Sequence[tuple[int, in
         and math.prod(x.shape[outer:]) < _LONG_RUN
     ):
         outer -= 1
+    sources = p.offsets(x.shape[:outer], x.strides[:outer])
     if any(map(any, pads[:outer])):
-        offsets = np.zeros((), np.int64)
-        for size, stride in zip(x.shape[:outer], x.strides, strict=False):
-            offsets = np.add.outer(offsets, np.arange(size) * stride)
+        offsets = np.asarray(sources.buffer.array).reshape(x.shape[:outer])
         sources = p.table(np.pad(offsets, pads[:outer], constant_values=_BLANK))
-    else:
-        sources = p.offsets(x.shape[:outer], x.strides[:outer])
     count, rows = math.prod(x.shape[outer:]), math.prod(y.shape[:outer])
     p.call(
         widen,

@@ -185,6 +185,6 @@ def _resize(p: Program, layer: Layer) -> None:
 
 LOWERINGS = {
     "QuantisedMean": Lowering(_mean, BYTES),
-    "QuantisedPool": Lowering(_pool, BYTES),
-    "QuantisedResize": Lowering(_resize, BYTES),
+    "QuantisedPool": Lowering(_pool, BYTES, tabulates=True),
+    "QuantisedResize": Lowering(_resize, BYTES, tabulates=True),
 }

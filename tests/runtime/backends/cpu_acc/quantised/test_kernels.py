@@ -76,6 +76,17 @@ def test_a_damaged_model_is_refused_or_stays_in_bounds(family):
     assert {survives(seed) for seed in range(20)} == {True, False}
 
 
+def test_resize_stops_at_the_end_of_an_axis_that_float32_cannot_count():
+    case, x = Case(0), np.full((1, 1, 1, 2**24 + 4), 7, np.uint8)
+    grid = case.constant(1, "float32"), case.constant(0, "uint8")
+    mode = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    y = case.node("DequantizeLinear", case.given(x), *grid)
+    y = case.node("Resize", y, "", "", case.constant([1, 1, 1, 2]), **mode)
+    case.outputs = [case.node("QuantizeLinear", y, *grid)]
+    with guard_pages(at_end=True):
+        assert run(case.model(), case.feed).ravel().tolist() == [7, 7]
+
+
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 @pytest.mark.parametrize("weight", [np.int8(127), np.int8(-128), np.uint8(255)])
 def test_the_largest_operands_do_not_saturate(name, weight):
