@@ -63,7 +63,8 @@ def _attention(layer: Layer, tensors: Tensors) -> list[Shape] | None:
 
     q is [..., M, D], k [..., D, N] (already transposed) and v [..., N, E], with the same one or two
     leading sizes. The mask broadcasts to [..., M, N] and may hold minus infinity. With the
-    attribute `zero_masked_rows`, a softmax that would be NaN (a wholly masked row) is 0.
+    attribute `zero_masked_rows`, a softmax that would be NaN (a wholly masked row) is 0. Where
+    the mask is under the attribute `hides_below`, it takes the score's place, even a NaN's.
     The Reshape and Transpose layers around it stay in the graph, for a backend to treat as views.
     """
     q, k, v = (tensors[name].dims for name in layer.inputs[:3])

@@ -38,7 +38,7 @@ class Graph:
         quantization: Quantization | None = None,
     ) -> str:
         """Declare an input. A size given as text is chosen at each run."""
-        if self.unique_name(name) != name:
+        if self._unique_name(name) != name:
             raise ModelError(f"{self.name}: there is already a tensor named {name!r}")
         sizes = tuple(s if s is None or isinstance(s, str) else int(s) for s in shape)
         self.inputs.append(TensorInfo(name, sizes, np.dtype(dtype), quantization))
@@ -49,7 +49,7 @@ class Graph:
         array = np.asarray(value)
         if array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
             array = array.astype(np.float32)
-        name = self.unique_name(name)
+        name = self._unique_name(name)
         self.constants[name] = array
         return name
 
@@ -74,7 +74,7 @@ class Graph:
             x if isinstance(x, str) else self.add_constant(x, f"{name}.{slot}")
             for slot, x in enumerate(inputs)
         )
-        writes = tuple(self.unique_name(f"{name}:{slot}") for slot in range(count))
+        writes = tuple(self._unique_name(f"{name}:{slot}") for slot in range(count))
         version = 1 if domain else self.opset
         self.layers.append(Layer(name, op, reads, writes, attributes, domain, version, (name,)))
         return writes
@@ -84,12 +84,12 @@ class Graph:
     ) -> None:
         """Make a tensor an output, under `name` if one is given."""
         if name is not None and name != tensor:
-            if self.unique_name(name) != name:
+            if self._unique_name(name) != name:
                 raise ModelError(f"{self.name}: there is already a tensor named {name!r}")
             self.layers.append(Layer(name, "Identity", (tensor,), (name,), version=self.opset))
         self.outputs.append(TensorInfo(name or tensor, None, None, quantization))
 
-    def unique_name(self, wanted: str) -> str:
+    def _unique_name(self, wanted: str) -> str:
         """Reserve a tensor name: `wanted`, with a suffix if that is taken."""
         taken = self._taken
         if not taken:

@@ -136,12 +136,9 @@ def _without_claims(graph: onnx.GraphProto) -> onnx.GraphProto:
 
 def _check_variadic(layer: Layer, schema: onnx.defs.OpSchema) -> None:
     """Only an optional input may be left out. `onnx` does not hold a variadic one to that."""
-    *fixed, last = schema.inputs or [None]
-    if (
-        last
-        and last.option == schema.FormalParameterOption.Variadic
-        and "" in layer.inputs[len(fixed) :]
-    ):
+    options = [formal.option for formal in schema.inputs]
+    is_variadic = schema.FormalParameterOption.Variadic in options
+    if is_variadic and "" in layer.inputs[len(options) - 1 :]:
         raise ValueError("an input that is not optional is left out")
 
 

@@ -26,7 +26,7 @@ class _Lift:
         self.after: list[Layer] = []
 
     def constant(self, role: str, value: NDArray[Any]) -> str:
-        name = self.graph.unique_name(f"{self.layer.name}.{role}")
+        name = self.graph._unique_name(f"{self.layer.name}.{role}")
         self.tensors[name] = Tensor.constant(value)
         return name
 
@@ -38,7 +38,7 @@ class _Lift:
 
     def aid(self, op: str, inputs: tuple[str, ...], output: str = "", **attributes: Any) -> Layer:
         name = f"{self.layer.name}/{op}"
-        outputs, version = (output or self.graph.unique_name(name),), self.graph.opset
+        outputs, version = (output or self.graph._unique_name(name),), self.graph.opset
         return Layer(name, op, inputs, outputs, attributes, "", version, self.layer.sources)
 
     @property
@@ -81,7 +81,7 @@ def _softmax(x: _Lift) -> None:
     x.attributes["axis"] = -1
     if axis != -1 and axis + 1 != x.first.rank:
         x.before = [x.aid("Shape", (x.inputs[0],)), x.aid("Flatten", (x.inputs[0],), axis=axis)]
-        flat = x.graph.unique_name(f"{x.layer.name}/flat")
+        flat = x.graph._unique_name(f"{x.layer.name}/flat")
         x.after = [x.aid("Reshape", (flat, *x.before[0].outputs), x.outputs[0], allowzero=1)]
         x.inputs, x.outputs = list(x.before[1].outputs), (flat,)
 

@@ -113,11 +113,8 @@ def _mean(layer: Layer, tensors: Tensors) -> list[Shape] | None:
 
     It is round(sum of steps * mean_multiplier + the result's zero point), in float32.
     """
-    x, axes, keep = (
-        tensors[layer.inputs[0]].dims,
-        layer.attributes["axes"],
-        layer.attributes["keepdims"],
-    )
+    x = tensors[layer.inputs[0]].dims
+    axes, keep = layer.attributes["axes"], layer.attributes["keepdims"]
     if not 0 < math.prod(x[axis] for axis in axes) < 1 << 23:
         return None
     return [tuple(1 if i in axes else size for i, size in enumerate(x) if keep or i not in axes)]

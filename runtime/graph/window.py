@@ -33,7 +33,7 @@ class Window:
         Raises ValueError for attributes that make no sense.
         """
         kernel, strides, dilations, before, after = _attributes(layer, len(spatial), kernel)
-        mode, output = layer.attributes.get("auto_pad", "NOTSET"), []
+        mode, output = _mode(layer), []
         for axis, (size, stride) in enumerate(zip(spatial, strides, strict=True)):
             span = (kernel[axis] - 1) * dilations[axis] + 1
             if mode.startswith("SAME"):
@@ -56,7 +56,7 @@ class Window:
         """The window of a ConvTranspose. A negative pad stands for output that only gets bias."""
         kernel, strides, dilations, before, after = _attributes(layer, len(spatial), kernel)
         get, output = layer.attributes.get, []
-        mode, wanted = get("auto_pad", "NOTSET"), get("output_shape")
+        mode, wanted = _mode(layer), get("output_shape")
         extra = get("output_padding", [0] * len(spatial))
         for axis, (size, stride, more) in enumerate(zip(spatial, strides, extra, strict=True)):
             full = stride * (size - 1) + more + (kernel[axis] - 1) * dilations[axis] + 1
@@ -67,6 +67,13 @@ class Window:
         if min(output) < 1:
             raise ValueError(f"the output would have sizes {output}")
         return cls(kernel, strides, dilations, tuple(before), tuple(after), tuple(output))
+
+
+def _mode(layer: Layer) -> str:
+    mode: str = layer.attributes.get("auto_pad") or "NOTSET"
+    if mode not in ("NOTSET", "SAME_LOWER", "SAME_UPPER", "VALID"):
+        raise ValueError(f"there is no auto_pad {mode!r}")
+    return mode
 
 
 def _halves(total: int, mode: str) -> tuple[int, int]:
@@ -83,8 +90,7 @@ def _attributes(
         raise ValueError(f"kernel_shape is {stated}, but the weights have {kernel}")
     kernel = kernel or stated
     strides, dilations = (tuple(get(name) or [1] * rank) for name in ("strides", "dilations"))
-    explicit = get("auto_pad", "NOTSET") in ("NOTSET", "")
-    pads = list((explicit and get("pads")) or [0] * 2 * rank)
+    pads = list((_mode(layer) == "NOTSET" and get("pads")) or [0] * 2 * rank)
     if not rank or not len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank:
         raise ValueError(f"the kernel, strides, dilations and pads do not suit {rank} spatial axes")
     if min(*kernel, *strides, *dilations) < 1 or min(pads) < 0:

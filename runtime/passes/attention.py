@@ -15,7 +15,7 @@ _BLIND: Pattern = [("IsNaN", _WEIGHTS), ("Equal", ("ReduceMax", "mask", -1.0), -
 _ATTENTION: Pattern = ("MatMul", [("Where", _BLIND, 0.0, _WEIGHTS), _WEIGHTS], "v")
 
 _SWAMPS = -1e30
-"""Adding a score to a float32 below this leaves it as it is: such a fill is an additive mask."""
+"""Adding a mask to a float32 below this leaves it as it is, so the order does not matter."""
 
 
 @dataclass
@@ -46,18 +46,17 @@ def recognise_attention(editor: Editor) -> None:
         q, k = (_unscaled(name, product, scores, editor) for name in product.inputs)
         if not editor.is_closed([*match.layers, *scores.layers], result):
             continue
+        attributes = {"scale": scores.scale, "zero_masked_rows": bool(match.layers_of("Where"))}
+        if _replaces_scores(scores):
+            attributes["hides_below"] = _SWAMPS
         mask, masking = _one_mask(scores, editor)
-        group = [
-            *match.layers,
-            *masking,
-            *(x for x in scores.layers if x not in dict(scores.masks)),
-        ]
+        unmasked = (x for x in scores.layers if x not in dict(scores.masks))
         editor.fuse(
-            group,
+            [*match.layers, *masking, *unmasked],
             "FusedAttention",
             [q, k, match.tensors["v"], mask],
             [result],
-            {"scale": scores.scale, "zero_masked_rows": bool(match.layers_of("Where"))},
+            attributes,
             main=product,
             shown_op=product.source_op or "Attention",
         )
@@ -113,8 +112,12 @@ def _unscaled(tensor: str, product: Layer, scores: _Scores, editor: Editor) -> s
     return scaling[0]
 
 
+def _replaces_scores(scores: _Scores) -> bool:
+    return any(layer.op == "Where" for layer, _ in scores.masks)
+
+
 def _one_mask(scores: _Scores, editor: Editor) -> tuple[str, list[Layer]]:
-    """Leave at most one Add on the scores; the masks are combined apart, at their own size."""
+    """Leave at most one mask on the scores; several are combined apart, at their own size."""
     if not scores.masks:
         return "", []
     (first, first_slot), last = scores.masks[0], scores.masks[-1][0]
@@ -123,8 +126,20 @@ def _one_mask(scores: _Scores, editor: Editor) -> tuple[str, list[Layer]]:
     mask, steps = editor.add_constant(np.zeros((), np.float32), "no mask"), []
     for layer, slot in scores.masks:
         inputs = (*layer.inputs[:slot], mask, *layer.inputs[slot + 1 :])
-        mask = editor.graph.unique_name(f"{layer.name}/mask")
+        mask = editor.graph._unique_name(f"{layer.name}/mask")
         steps.append(layer.clone(inputs=inputs, outputs=(mask,)))
     add = last.clone(name=f"{last.name}/Add", op="Add", inputs=(first.inputs[first_slot], mask))
-    editor.replace(dict(scores.masks), [*steps, add])
-    return mask, [add]
+    masking = _hiding(add, editor) if _replaces_scores(scores) else [add]
+    editor.replace(dict(scores.masks), [*steps, *masking])
+    return mask, masking
+
+
+def _hiding(add: Layer, editor: Editor) -> list[Layer]:
+    """The sum, but the mask alone where it holds a fill: no sum hides a NaN or an infinity."""
+    mask, limit = add.inputs[1], editor.add_constant(np.array(_SWAMPS, np.float32), "fills below")
+    total, hidden = (editor.graph._unique_name(f"{add.name}/{x}") for x in ("sum", "hidden"))
+    return [
+        add.clone(outputs=(total,)),
+        add.clone(name=hidden, op="Less", inputs=(mask, limit), outputs=(hidden,)),
+        add.clone(name=f"{add.name}/Where", op="Where", inputs=(hidden, mask, total)),
+    ]

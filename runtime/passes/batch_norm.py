@@ -34,10 +34,8 @@ def fold_batch_norms(editor: Editor) -> None:
         channels = _Channels(weights.shape[axis], rank - 1 if is_product else 1, rank)
         if bias is not None and bias.shape != (channels.size,):
             continue
-        scale, shift = (
-            np.ones(channels.size),
-            np.zeros(channels.size) + (0 if bias is None else bias),
-        )
+        scale = np.ones(channels.size)
+        shift = np.zeros(channels.size) + (0 if bias is None else bias)
         group = [layer]
         while reader := editor.sole_reader(result := group[-1].outputs[0]):
             if (step := _affine(reader, result, channels, editor)) is None:

@@ -45,7 +45,7 @@ def open_for_editing(original: Graph) -> Editor:
             kept.append(layer if name == layer.name else _renamed(layer, name))
     if missing := [info.name for info in graph.outputs if info.name not in tensors]:
         raise ModelError(f"nothing makes its output {missing[0]!r}")
-    graph.unique_name("")  # reserves the names of the layers that were folded away, too
+    graph._unique_name("")  # reserves the names of the layers that were folded away, too
     graph.layers = kept
     editor = Editor(graph, tensors, allowance)
     editor.prune()

@@ -145,7 +145,7 @@ class Editor:
         return self.graph
 
     def _store(self, value: NDArray[Any], name: str) -> str:
-        name = self.graph.unique_name(name)
+        name = self.graph._unique_name(name)
         self.tensors[name] = Tensor.constant(value)
         return name
 

@@ -20,7 +20,7 @@ def expand_function(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> l
     names = {name: name for name in ("", *layer.inputs, *layer.outputs)}
     for name in (*body.constants, *(name for part in body.layers for name in part.writes)):
         if name not in names:
-            names[name] = graph.unique_name(f"{layer.name}/{name}")
+            names[name] = graph._unique_name(f"{layer.name}/{name}")
     tensors.update((names[name], Tensor.constant(x)) for name, x in body.constants.items())
     # The first product keeps the layer's name, and hands it on to the fused attention.
     main = next((part for part in body.layers if part.op == "MatMul"), body.layers[-1])

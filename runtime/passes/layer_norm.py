@@ -26,7 +26,8 @@ def recognise_layer_norms(editor: Editor) -> None:
             continue
         x, epsilon = editor.tensors[match.tensors["x"]], editor.scalar(match.tensors["epsilon"])
         axis = _axis(match, x.rank, editor)
-        if x.dtype == np.float32 and axis is not None and epsilon is not None:
+        keeps_rank = editor.tensors[last.outputs[0]].rank == x.rank
+        if x.dtype == np.float32 and keeps_rank and axis is not None and epsilon is not None:
             _replace(match, axis, epsilon, editor)
 
 
@@ -76,7 +77,7 @@ def _replace(match: Match, axis: int, epsilon: float, editor: Editor) -> None:
 def _transposed(norm: Layer, axis: int, editor: Editor) -> list[Layer]:
     there = list(range(editor.tensors[norm.inputs[0]].rank or 0))
     there.append(there.pop(axis))
-    before, after = (editor.graph.unique_name(f"{norm.name}/{end}") for end in ("in", "out"))
+    before, after = (editor.graph._unique_name(f"{norm.name}/{end}") for end in ("in", "out"))
     move = norm.clone(op="Transpose")
     return [
         move.clone(

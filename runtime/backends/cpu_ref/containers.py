@@ -32,10 +32,8 @@ def _zip_map(layer: Layer) -> Workload:
 
 
 def _category_mapper(layer: Layer) -> Workload:
-    get, texts, numbers = (
-        layer.attributes.get,
-        *(layer.attributes[f"cats_{x}s"] for x in ("string", "int64")),
-    )
+    get = layer.attributes.get
+    texts, numbers = layer.attributes["cats_strings"], layer.attributes["cats_int64s"]
 
     def run(x: Array) -> Array:
         if x.dtype.kind == "i":

@@ -22,7 +22,7 @@ def _subgraph(layer: Layer, attribute: str) -> Graph:
     )
     graph = import_onnx(model, layer.name, None)
     for name in layer.captures:  # so that no name made for the subgraph hides one of these
-        graph.unique_name(name)
+        graph._unique_name(name)
     return graph
 
 

@@ -52,6 +52,8 @@ def _pad(layer: Layer) -> Workload:
                     tuple(slice(at, at + n) for (at, _), n in zip(grown, kept.shape, strict=True))
                 ] = kept
             return y
+        if mode not in ("edge", "reflect", "wrap"):  # numpy's `empty` would show stale memory
+            raise ValueError(f"there is no mode {mode!r}")
         if not kept.size:
             raise ValueError(f"nothing is left of {x.shape} to pad with")
         return np.asarray(np.pad(kept, grown, mode))

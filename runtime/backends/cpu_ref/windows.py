@@ -22,7 +22,7 @@ def _taps(window: Window, counts: Shape, sizes: Shape) -> Iterator[tuple[_Index,
 
     def along(axis: int) -> Iterator[tuple[int, slice, slice]]:
         stride, count, size = window.strides[axis], counts[axis], sizes[axis]
-        for tap in range(window.kernel[axis]):
+        for tap in range(min(window.kernel[axis], window.before[axis] + size)):
             at = tap * window.dilations[axis] - window.before[axis]
             first, end = max(0, -(at // stride)), min(count, -((at - size) // stride))
             if first < end:
@@ -71,12 +71,11 @@ def _convolution(layer: Layer) -> Workload:
     def run(x: Array, w: Array, bias: Array | None = None) -> Array:
         spatial, dtype = x.shape[2:], np.promote_types(x.dtype, np.float32)
         grouped = w.astype(dtype, copy=False).reshape(group, len(w) // group, *w.shape[1:])
+        taps: Iterator[tuple[_Index, _Index, _Index]]
         if is_transposed:
-            window, grouped = (
-                Window.of_transposed(layer, spatial, w.shape[2:]),
-                grouped.swapaxes(1, 2),
-            )
+            window = Window.of_transposed(layer, spatial, w.shape[2:])
             taps = ((tap, to, at) for tap, at, to in _taps(window, spatial, window.output))
+            grouped = grouped.swapaxes(1, 2)
         else:
             window = Window.of(layer, spatial, w.shape[2:])
             taps = _taps(window, window.output, spatial)

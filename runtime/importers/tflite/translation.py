@@ -49,10 +49,10 @@ class Translation:
         for tensor in dict.fromkeys(subgraph.inputs):
             self._add_input(tensor)
         for tensor in self.outputs:
-            self._names[tensor] = self._names.get(tensor) or self.graph.unique_name(tensor.name)
+            self._names[tensor] = self._names.get(tensor) or self.graph._unique_name(tensor.name)
 
     def _add_input(self, tensor: FileTensor) -> None:
-        name = self._names[tensor] = self.graph.unique_name(tensor.name)
+        name = self._names[tensor] = self.graph._unique_name(tensor.name)
         shape = tuple(f"{name}:{i}" if n is None else n for i, n in enumerate(tensor.shape))
         self.graph.inputs.append(TensorInfo(name, shape, tensor.dtype, tensor.quantization))
         self.tensors[name] = Tensor(shape, tensor.dtype)
@@ -207,7 +207,7 @@ class Node:
         translation = self._translation
         translation.make_room(sum(x.nbytes for x in inputs if isinstance(x, np.ndarray)))
         reads = tuple(x if isinstance(x, str) else self.constant(x) for x in inputs)
-        writes = tuple(translation.graph.unique_name(f"{self.name}:{op}") for _ in range(count))
+        writes = tuple(translation.graph._unique_name(f"{self.name}:{op}") for _ in range(count))
         layer = self.layer(op, reads, writes, attributes, main)
         translation.tensors |= infer(layer, translation.tensors)
         translation.graph.layers.append(layer)

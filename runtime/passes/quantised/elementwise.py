@@ -76,7 +76,7 @@ def _other_inputs(editor: Editor, layer: Layer, count: int, end: Result) -> list
 def _requantised(editor: Editor, source: Operand, end: Result, added: list[Layer]) -> str:
     if same_scale(source.grid, end.grid):
         return source.stored
-    quantiser, name = end.layers[0], editor.graph.unique_name(source.stored)
+    quantiser, name = end.layers[0], editor.graph._unique_name(source.stored)
     inputs = (source.layer.outputs[0], *quantiser.inputs[1:])
     added.append(
         quantiser.clone(name=f"{quantiser.name}/{len(added)}", inputs=inputs, outputs=(name,))

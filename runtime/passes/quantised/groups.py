@@ -87,7 +87,7 @@ def fuse(
         copy = layer.clone(inputs=tuple(renamed.get(name, name) for name in layer.inputs))
         made = layer.outputs[0]
         if made not in outputs and (made in editor.outputs or {*editor.readers(made)} - members):
-            renamed[made] = editor.graph.unique_name(made)
+            renamed[made] = editor.graph._unique_name(made)
             copy = copy.clone(name=f"{layer.name}/{main.name}", outputs=(renamed[made],))
             editor.replace([layer], [layer, copy])
         else:

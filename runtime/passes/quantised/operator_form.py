@@ -44,13 +44,13 @@ def spell_out(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[La
     group: list[Layer] = []
 
     def constant(value: Any) -> str:
-        name = graph.unique_name(f"{layer.name}.constant")
+        name = graph._unique_name(f"{layer.name}.constant")
         tensors[name] = Tensor.constant(np.asarray(value))
         return name
 
     def append(step: str, inputs: list[str], version: int = 21, **attributes: Any) -> str:
         name = layer.name if step == op else f"{layer.name}/{step}"
-        made = (graph.unique_name(f"{layer.name}:{step}"),)
+        made = (graph._unique_name(f"{layer.name}:{step}"),)
         changes = {"op": step, "attributes": attributes, "domain": "", "version": version}
         group.append(
             layer.clone(

@@ -5,7 +5,16 @@ import math
 import numpy as np
 import pytest
 
-from tests.support.networks import floats, optimized_layers, parsed, rows_when_checked
+from layertap.runtime import InferenceSession
+from tests.support.networks import (
+    assert_close,
+    by_onnxruntime,
+    floats,
+    optimized_layers,
+    parsed,
+    rows_when_checked,
+)
+from tests.support.opencl import settings
 
 NUMBERS = {
     "half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0, "zero": 0.0, "tiny": 1e-5,
@@ -80,6 +89,13 @@ def test_layer_norm_over_channels():
     assert ops == ["LayerNormalization"]
 
 
+def test_an_epsilon_that_adds_an_axis_is_not_a_layer_norm_s():
+    model = model_of(
+        layer_norm(-1, divide="y = Div (d, r)").replace("tiny", "k"), 11, k=floats(1, 1, 1, 1) ** 2
+    )
+    assert len(rows_when_checked(model, X)) > 1
+
+
 HEADS = """
     shape = Shape (x)  front = Slice (shape, i0, i2)  split = Concat <axis = 0> (front, heads)
     q0 = MatMul (x, wq)  q1 = Add (q0, bias)  k1 = MatMul (x, wk)  v1 = MatMul (x, wv)
@@ -128,3 +144,17 @@ def test_the_attention_operator_becomes_the_same_fused_layer(options):
     rows = rows_when_checked(model_of(body, 23), X, ["CpuAcc", "CpuRef"])
     assert {row.backend for row in rows} == {"CpuAcc"}
     assert [row.name for row in rows if row.op == "Attention"] == ["y"]
+
+
+@pytest.mark.parametrize("backend", ["CpuRef", "CpuAcc", "GpuAcc"])
+@pytest.mark.parametrize("depth", [4, 200])
+def test_a_where_hides_a_score_that_is_not_finite(backend, depth):
+    text = f"""g (float[1,3,{depth}] q, float[1,{depth},4] k, float[1,4,2] v) => (float[] y) {{
+        s = MatMul (q, k)  w = Where (seen, s, lowest)  p = Softmax (w)  y = MatMul (p, v) }}"""
+    model = parsed(text, seen=[True, False, True, False], **NUMBERS)
+    feeds = {"q": floats(1, 3, depth), "k": floats(1, depth, 4), "v": floats(1, 4, 2)}
+    feeds["k"][0, 0, 1::2] = np.nan, np.inf
+    options = settings() if backend == "GpuAcc" else None
+    with InferenceSession(model, backends=[backend], backend_options=options) as session:
+        assert_close(session.run(None, feeds), by_onnxruntime(model, feeds))
+        assert [x.op for x in session.profiler.statistics().layers if x.sources] == ["Attention"]

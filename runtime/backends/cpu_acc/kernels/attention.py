@@ -19,6 +19,7 @@ def attention(
     mask: Int,
     mask_stride: Int,
     scale: Float,
+    hides_below: Float,
     zero_masked_rows: Int,
     score_rows: Words,
     out: Int,
@@ -60,7 +61,8 @@ def attention(
             row, addends = k.scratch + score_rows[i], mask + head[3] + (first + i) * mask_stride
 
             def read(span: Span, row: Value = row, addends: Value = addends) -> Value:
-                return fma(span.load(row), scale, span.load(addends))
+                addend = span.load(addends)
+                return where(addend < hides_below, addend, fma(span.load(row), scale, addend))
 
             _, total = exponentials(k, read, row, length)
             factor, is_void = 1 / total, total.differs(total) & zero_masked_rows.differs(0)

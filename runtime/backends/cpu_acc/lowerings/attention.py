@@ -44,6 +44,7 @@ def _attention(program: Program, layer: Layer) -> None:
         mask=mask,
         mask_stride=mask.strides[-2],
         scale=layer.attributes.get("scale", 1.0),
+        hides_below=layer.attributes.get("hides_below", -math.inf),
         zero_masked_rows=int(layer.attributes.get("zero_masked_rows", False)),
         score_rows=program.offsets((block_rows,), (row_bytes,)),
         out=out,

@@ -17,7 +17,7 @@ KERNEL(GROUP) attention(OUTPUT(float, out), INPUT(float, q), INPUT(float, k), IN
                         INPUT(float, mask), const int4 out_steps, const int4 q_steps,
                         const int4 k_steps, const int4 v_steps, const int4 mask_steps,
                         const int heads, const int m, const int n, const float scale,
-                        const int zero_masked_rows) {
+                        const float hides_below, const int zero_masked_rows) {
     __local float largests[TEAMS][QUERIES], totals[TEAMS][QUERIES];
     __local float4 handed[VALUE_QUADS][QUERIES];
     const int lane = get_local_id(0) % QUERIES, team = get_local_id(0) / QUERIES;
@@ -40,7 +40,10 @@ KERNEL(GROUP) attention(OUTPUT(float, out), INPUT(float, q), INPUT(float, k), IN
             float4 dots = 0.0f;
             UNROLLED(d, HEAD_QUADS) dots += query[d] * ((__global const float4 *)from)[d];
             float score = scale * (dots.x + dots.y + dots.z + dots.w);
-            if (mask) score += mask[mask_row + key * mask_steps.s3];
+            if (mask) {
+                const float shift = mask[mask_row + key * mask_steps.s3];
+                score = shift < hides_below ? shift : score + shift;
+            }
             scores[i] = first + i < n ? score : -INFINITY;
             largest = fmax(largest, scores[i]);
         }

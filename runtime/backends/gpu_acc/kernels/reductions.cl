@@ -63,7 +63,7 @@ KERNEL(GROUP) reduce(OUTPUT(float, out), INPUT(float, x), const Walk rows, const
 // softmax(scale * x + mask). `steps` are the strides of out, x and mask along the row.
 KERNEL(GROUP) softmax(OUTPUT(float, out), INPUT(float, x), INPUT(float, mask), const Walk rows,
                       const Team team, const int length, const int4 steps, const float scale,
-                      const int logarithm, const int zero_masked_rows) {
+                      const float hides_below, const int logarithm, const int zero_masked_rows) {
     __local float values[GROUP];
     const int4 at = locate(rows, min(ROW, rows.size - 1));
     out += out_at + at.s0;
@@ -72,7 +72,8 @@ KERNEL(GROUP) softmax(OUTPUT(float, out), INPUT(float, x), INPUT(float, mask), c
     float largest = -INFINITY, ones = 0.0f, rest = 0.0f;
     EACH(i, length) {
         const float shift = mask ? mask[mask_at + at.s2 + i * steps.s2] : 0.0f;
-        const float score = scale * x[x_at + at.s1 + i * steps.s1] + shift;
+        const float sum = scale * x[x_at + at.s1 + i * steps.s1] + shift;
+        const float score = shift < hides_below ? shift : sum;
         out[i * steps.s0] = score;
         largest = fmax(largest, score);
     }

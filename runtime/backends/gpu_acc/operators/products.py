@@ -113,10 +113,17 @@ def _attention(builder: Builder, layer: Layer) -> View:
     q, k, v = map(builder.view, layer.inputs[:3])
     mask, scale = builder.optional(layer, 3), float(layer.attributes.get("scale", 1.0))
     zero_masked_rows = bool(layer.attributes.get("zero_masked_rows"))
+    hides_below = float(layer.attributes.get("hides_below", -math.inf))
     if max(q.shape[-1], v.shape[-1]) > _LONGEST_HEAD:
         scores = _batched(builder, q, k)
         weights = softmax(
-            builder, scores, q.rank - 1, scale=scale, mask=mask, zero_masked_rows=zero_masked_rows
+            builder,
+            scores,
+            q.rank - 1,
+            scale=scale,
+            mask=mask,
+            hides_below=hides_below,
+            zero_masked_rows=zero_masked_rows,
         )
         return _batched(builder, weights, v, _HEADS_INSIDE)
     shape = builder.output_shape(layer)
@@ -131,7 +138,7 @@ def _attention(builder: Builder, layer: Layer) -> View:
         outer * heads * -(-m // _QUERIES) * GROUP,
         *views,
         *(view.strides if view else (0,) * 4 for view in views),
-        *(heads, m, n, scale, int(zero_masked_rows)),
+        *(heads, m, n, scale, hides_below, int(zero_masked_rows)),
     )
     return out.sliced(3, range(shape[-1])).viewed(*shape)
 

@@ -86,12 +86,13 @@ def softmax(
     *,
     scale: float = 1.0,
     mask: View | None = None,
+    hides_below: float = -math.inf,
     logarithm: bool = False,
     zero_masked_rows: bool = False,
 ) -> View:
     out = View.ordered(x.shape, x.order)
     views = out, x, mask and mask.broadcast(x.shape)
-    function = float(scale), int(logarithm), int(zero_masked_rows)
+    function = float(scale), hides_below, int(logarithm), int(zero_masked_rows)
     _launch(builder, "softmax", views, [axis], *_along(axis, *views), *function)
     return out
 

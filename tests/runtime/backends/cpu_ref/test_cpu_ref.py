@@ -5,7 +5,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from layertap.errors import ExecutionError
+from layertap.errors import ExecutionError, LayertapError
 from layertap.runtime import InferenceSession
 from tests.support.networks import floats, parsed, rows_when_checked
 
@@ -132,8 +132,24 @@ def test_a_loop_appends_to_a_sequence():
     assert rows_when_checked(*one_input(body, floats(2), n=3))
 
 
-def test_max_pool_s_indices():
-    body = "z, y = MaxPool <kernel_shape = [2, 3], pads = [1, 0, 0, 1]> (x)"
+@pytest.mark.parametrize(
+    "node",
+    ['Pad <mode = "empty"> (x, k)', 'MaxPool <kernel_shape = [1], auto_pad = "empty"> (x)'],
+)
+def test_a_mode_that_onnx_does_not_have(node):
+    model, feeds = one_input(f"y = {node}", floats(1, 1, 2), k=[1] * 6)
+    with (
+        pytest.raises(LayertapError, match=r"there is no .* 'empty'"),
+        InferenceSession(model) as session,
+    ):
+        session.run(None, feeds)
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_max_pool_s_indices(order):
+    body = (
+        f"z, y = MaxPool <kernel_shape = [2, 3], pads = [1, 0, 0, 1], storage_order = {order}> (x)"
+    )
     assert rows_when_checked(*one_input(body, floats(2, 2, 4, 5), output="int64[] y"))
 
 
