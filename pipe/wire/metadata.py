@@ -1,5 +1,6 @@
 """The stream metadata packet, with which a runtime introduces itself."""
 
+import functools
 import json
 import struct
 from dataclasses import asdict, dataclass
@@ -56,6 +57,12 @@ def decode_metadata(body: bytes, order: str, origin: str) -> Metadata:
             str(facts["name"]),
             str(facts["host"]),
             str(facts["software"]),
-            tuple((str(key), str(value)) for key, value in facts.get("versions", ())),
+            _shared(tuple((str(key), str(value)) for key, value in facts.get("versions", ()))),
         )
         return Metadata(process, order, ours=True)
+
+
+@functools.lru_cache(maxsize=16)
+def _shared(versions: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+    """Sinks remember thousands of processes that have gone, nearly all with the same versions."""
+    return versions
