@@ -8,6 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from layertap.errors import LayertapError, ModelError, UnsupportedOperatorError
 from layertap.runtime import InferenceSession, Quantization, load_model
+from layertap.runtime.importers.tflite import file
 from tests.support.guard_pages import guard_pages
 from tests.support.tflite_cases import CASES, FLOAT, INT8, network
 from tests.support.tflite_models import LiteRT, Model, random_values
@@ -116,13 +117,18 @@ def test_sparse_weights():
             load_model(bytes(wrong))
 
 
-def test_constants_that_expand_are_limited_together():
+def test_constants_that_expand_are_limited_together(monkeypatch):
+    monkeypatch.setattr(file, "SPARE_BYTES", 16 << 20)
     sparse, halves = sparse_model(), Model()
     sparse.graph.tensors[0].shape = [2**15, 2**15]
     shared = halves.constant(np.zeros(2**19, np.float16))
     for _ in range(400):
         halves.add("DEQUANTIZE", [shared], halves.output((2**19,)))
-    for model in (sparse, halves):
+    resized = Model()
+    image = resized.input((1, 3, 1, 1))
+    for _ in range(5):  # each needs a table of 8 MiB
+        resized.add("RESIZE_NEAREST_NEIGHBOR", [image, [2**20, 1]], resized.output(()))
+    for model in (sparse, halves, resized):
         with pytest.raises(ModelError, match="100 times more than the file"):
             load_model(bytes(model))
 
