@@ -14,6 +14,8 @@ SECONDS = 60
 RECENT_SECONDS = 5
 """Figures are means over this long."""
 _MAX_NETWORKS = 2048
+_MAX_ENDED = 64
+"""Short-lived processes would otherwise fill the screen, and memory, with a minute's worth."""
 _KNOWN_PLANS = 1024
 
 _COUNT, _TOTAL_NS = 0, 1
@@ -141,13 +143,14 @@ class Activity:
 
     def _sweep(self, now: int) -> None:
         if now != self._swept:
-            live = [
-                (key, network)
-                for key, network in self._networks.items()
-                if network.ended is None or network.ended > now - SECONDS
+            items = self._networks.items()
+            running = [item for item in items if item[1].ended is None]
+            ended = [
+                (key, it) for key, it in items if it.ended is not None and it.ended > now - SECONDS
             ]
-            live.sort(key=lambda item: item[1].ended is None)
-            self._networks, self._swept = dict(live[-_MAX_NETWORKS:]), now
+            ended.sort(key=lambda item: item[1].ended or 0)
+            kept = [*ended[-_MAX_ENDED:], *running]
+            self._networks, self._swept = dict(kept[-_MAX_NETWORKS:]), now
 
 
 def _times(table: Column, recent: Column, column: int) -> dict[str, Any]:

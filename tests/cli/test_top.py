@@ -80,6 +80,15 @@ def test_a_process_that_has_gone_is_marked_and_then_forgotten():
     assert [row[0] for row in session.rows()] == ["app1"]
 
 
+def test_only_the_latest_of_many_ended_processes_stay():
+    session, runs = Session(), batches.inferences(PLAN, 1)
+    for pid in range(100, 200):
+        session.activity.write(batches.batch(runs, process=batches.process(pid), last=True))
+    session.now += 1
+    shown = {process["pid"] for process in session.activity.read()["processes"]}
+    assert shown == {1, 2, *range(136, 200)}
+
+
 def test_the_layers_of_an_idle_network_have_no_share():
     session = Session()
     session.now += 10
