@@ -44,20 +44,31 @@ def attention(
                 *(zeros, to + column * 4, rows, 0, 0, epilogue),
             )
 
+    def fetch_token(head: Words, token: Value) -> None:
+        """A head's rows are short and far apart, so the processor does not foresee them."""
+        rows = (
+            *(q + head[0] + q_rows[token], keys[0] + head[1] + token * keys[4]),
+            *(values[0] + head[2] + token * values[3], out + head[4] + out_rows[token]),
+        )
+        for offset in k.range(0, keys[1] * 4, 64):
+            for row in rows:
+                k.prefetch(row, offset)
+
     for task in k.tasks():
         head, first = heads.after(task // blocks * 5), task % blocks * block_rows
         with k.when(first.equals(0) | task.equals(k.first)):
             for right, offset in ((keys, head[1]), (values, head[2])):
                 for column in k.range(0, right[2], width):
                     panel = k.scratch + right[5] + column * right[1] * 4
-                    source, shape = (
-                        right[0] + offset + column * right[4],
-                        (right[1], right[2] - column),
+                    source = right[0] + offset + column * right[4]
+                    pack_panel(
+                        k, panel, source, (right[1], right[2] - column), (right[3], right[4])
                     )
-                    pack_panel(k, panel, source, shape, (right[3], right[4]))
         count = (queries - first).at_most(block_rows)
         times(keys, count, q + head[0], q_rows.after(first), k.scratch, score_rows)
+        following = heads.after((task + blocks).at_most(k.end - 1) // blocks * 5)
         for i in k.range(0, count):
+            fetch_token(following, first + i)
             row, addends = k.scratch + score_rows[i], mask + head[3] + (first + i) * mask_stride
 
             def read(span: Span, row: Value = row, addends: Value = addends) -> Value:
