@@ -27,7 +27,7 @@ def read_document(path: Path, kind: str) -> dict[str, Any]:
     if path.exists() and not path.is_file():
         raise OSError("it is not an ordinary file")
     with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
+        content = file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1)
     for what, pattern in _ARM_FILES.items():
         if pattern.match(content[:4096].removeprefix(b"\xef\xbb\xbf")):
             raise ArmFileError(
