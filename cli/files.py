@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import CaptureError, ConfigurationError
@@ -36,46 +36,17 @@ def replacing(path: Path) -> Iterator[Path]:
             return
         if path.is_dir():
             raise ConfigurationError(f"{path} is a folder")
-        draft = _hidden_beside(target)
-        _create_like(draft, target)
+        draft = target.with_name(f".layertap-{os.getpid()}-{hash(target):x}")
+        draft.touch(exist_ok=False)
         try:
+            with contextlib.suppress(OSError):  # a private file stays private
+                draft.chmod(target.stat().st_mode & 0o777 | 0o200)
             yield draft
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise CaptureError(f"cannot write {path}: {error.strerror}") from error
-
-
-@contextlib.contextmanager
-def keeping_old(path: Path | None) -> Iterator[Callable[[], None]]:
-    """For a file that is written in place: what it held comes back, unless that is given up."""
-    aside: list[Path] = []
-    if path is not None and path.is_file() and os.access(path, os.W_OK):
-        path = Path(os.path.realpath(path))
-        with contextlib.suppress(OSError):  # a read-only folder: there is nowhere to keep it
-            aside.append(path.rename(_hidden_beside(path)))
-            _create_like(path, aside[0])
-
-    def give_up() -> None:
-        while aside:
-            aside.pop().unlink(missing_ok=True)
-
-    try:
-        yield give_up
-    finally:
-        if path is not None and aside:
-            aside.pop().replace(path)
-
-
-def _hidden_beside(path: Path) -> Path:
-    return path.with_name(f".layertap-{os.getpid()}-{hash(path):x}")
-
-
-def _create_like(new: Path, old: Path) -> None:
-    new.touch(exist_ok=False)
-    with contextlib.suppress(OSError):  # a private file stays private
-        new.chmod(old.stat().st_mode & 0o777 | 0o200)
 
 
 def spare_capture(path: Path) -> None:

@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import ConfigurationError
-from .files import keeping_old, replacing, spare_capture
+from .files import replacing, spare_capture
 from .signals import stop_signals
 
 log = logging.getLogger(__name__)
@@ -75,36 +75,32 @@ def run(
     if seconds is not None and math.isnan(seconds):
         raise typer.BadParameter("nan is not a time", param_hint="--seconds")
 
-    from ..pipe import ProfilingOptions
+    from ..pipe import ProfilingOptions, Sink
     from ..pipe.statistics import Statistics
     from ..runtime import InferenceSession
     from .feeds import feeds_for
+    from .rerecording import Rerecording
     from .table import print_report
 
     _check_targets(model, inputs or [], output, record)
     statistics = Statistics()
-    with (
-        keeping_old(record) as give_up_old_capture,
-        InferenceSession(
-            model,
-            backends=backends.replace(",", " ").split(),
-            threads=threads,
-            profiling=ProfilingOptions(address=connect, record=record, sinks=[statistics]),
-            backend_options=_backend_options(options or []),
-            name=name,
-        ) as session,
-    ):
+    sinks: list[Sink] = [statistics]
+    if record is not None and record.is_file() and os.access(record, os.W_OK):
+        sinks.append(Rerecording(record))
+        record = None
+    with InferenceSession(
+        model,
+        backends=backends.replace(",", " ").split(),
+        threads=threads,
+        profiling=ProfilingOptions(address=connect, record=record, sinks=sinks),
+        backend_options=_backend_options(options or []),
+        name=name,
+    ) as session:
         feeds = feeds_for(session.get_inputs(), inputs or [], shapes or [])
         if connect and not session.runtime.profiling_service.wait_for_profiler(PROFILER_WAIT_S):
             log.warning("no profiler answers at %s; running, and still trying", ", ".join(connect))
-
-        def infer() -> list[Any]:
-            results = session.run(None, feeds)
-            give_up_old_capture()
-            return results
-
         count = iterations or (DEFAULT_ITERATIONS if seconds is None else None)
-        results, stopped_by = _repeat(infer, count, seconds)
+        results, stopped_by = _repeat(lambda: session.run(None, feeds), count, seconds)
         names = [info.name for info in session.get_outputs()]
     try:
         if output and results is not None:

@@ -1,0 +1,33 @@
+"""Records over an earlier file, which stays untouched until there is something to replace it."""
+
+from pathlib import Path
+
+from ..pipe import Batch
+from ..pipe.capture import CaptureFile
+
+
+class Rerecording:
+    """A sink that opens its file at the first inference that succeeds.
+
+    So a run that ends sooner, even by a kill, has nothing to undo.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: CaptureFile | None = None
+        self._held: list[Batch] = []
+
+    def write(self, batch: Batch) -> None:
+        if self._file is None:
+            if all(len(runs.errors) == len(runs) for runs in batch.inferences):
+                self._held.append(batch)
+                return
+            self._file = CaptureFile(self._path)
+        while self._held:
+            self._file.write(self._held[0])
+            del self._held[0]
+        self._file.write(batch)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
