@@ -80,3 +80,10 @@ def test_the_architecture_page_has_every_folder():
     }
     assert packages - listed == set()
     assert [name for name in listed if not (ROOT / name).is_dir()] == []
+
+
+def test_the_readme_says_whose_it_is_not_and_what_was_not_tried():
+    text = " ".join(PAGES[0].read_text().split())
+    assert "not affiliated with or endorsed by Arm" in text
+    untried = text.partition("Not tried: ")[2].partition(". ")[0]
+    assert all(name in untried for name in ("Arm hardware", "Streamline", "Grafana"))

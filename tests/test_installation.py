@@ -50,7 +50,6 @@ def from_a_wheel(uv, source):
     run(uv, "build", "--wheel", "--python", sys.executable, "--out-dir", source.parent, source)
     (wheel,) = source.parent.glob("*.whl")
     inside = {Path(name) for name in zipfile.ZipFile(wheel).namelist()}
-    assert {"layertap" / path for path in shipped_files()} - inside == set()
     assert not [path for path in inside if "tests" in path.parts or "benchmarks" in path.parts]
     return wheel
 
@@ -69,6 +68,8 @@ def test_the_demo_runs_from_an_installation(uv, source, tmp_path, built):
     pins = ("--constraints", ROOT / "constraints.txt")
     run(uv, "pip", "install", "--python", venv, *pins, built(uv, source))
     shutil.rmtree(source)
+    (installed,) = venv.glob("lib/python*/site-packages/layertap")
+    assert [path for path in shipped_files() if not (installed / path).is_file()] == []
 
     environment = {name: x for name, x in os.environ.items() if name != "PYTHONPATH"}
     options = {"cwd": home, "env": environment | {"OCL_ICD_VENDORS": str(home)}}
