@@ -1,5 +1,6 @@
 """Refuses an argument of a plausible but wrong type, which would fail later, or silently."""
 
+import math
 import os
 from collections.abc import Collection
 from numbers import Real
@@ -21,7 +22,8 @@ def check_flags(**flags: object) -> None:
 
 def check_sizes(**sizes: object) -> None:
     for name, size in sizes.items():
-        require(isinstance(size, Real) and float(size) >= 1, name, "a positive number", size)
+        usable = isinstance(size, Real) and not size < 1 and size < math.inf
+        require(usable, name, "a positive, finite number", size)
 
 
 def check_paths(**paths: object) -> None:

@@ -36,7 +36,12 @@ class Trust:
     ) -> None:
         check_flags(insecure=insecure)
         require(isinstance(tls, Tls | None), "tls", "a Tls(certificate, key, authority)", tls)
-        self.others = set(map(_uid, [users] if isinstance(users, str | int) else users))
+        listed = (
+            list(users) if isinstance(users, Iterable) and not isinstance(users, str) else [users]
+        )
+        usable = all(isinstance(user, str | int) and not isinstance(user, bool) for user in listed)
+        require(usable, "allow_users", "a list of names or uids", users)
+        self.others = set(map(_uid, listed))
         self.context = _context(tls, server) if tls else None
         for address in addresses:
             if not (address.is_local or tls or insecure):

@@ -12,6 +12,8 @@ BOTH = [
     ("sinks", [print], "a sink must be"),
     ("record", True, "record must be a path"),
     ("insecure", "false", "insecure must be True or False, not 'false'"),
+    ("allow_users", None, "allow_users must be a list"),
+    ("allow_users", True, "allow_users must be a list"),
     ("tls", True, "tls must be a Tls"),
 ]
 
@@ -21,8 +23,9 @@ BOTH = [
     [
         *BOTH,
         ("enabled", "false", "enabled must be True or False"),
-        ("ring_bytes", "16M", "ring_bytes must be a positive number, not '16M'"),
-        ("ring_bytes", 0, "ring_bytes must be a positive number"),
+        ("ring_bytes", "16M", "ring_bytes must be a positive, finite number, not '16M'"),
+        ("ring_bytes", 0, "ring_bytes must be a positive"),
+        ("ring_bytes", float("inf"), "ring_bytes must be a positive"),
         ("address", 9000, "an address must be .* not 9000"),
         ("address", ("localhost", 9000), "an address must be .*tcp://host:port"),
     ],
