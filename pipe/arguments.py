@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Collection
-from numbers import Real
+from numbers import Integral, Real
 
 from ..errors import ConfigurationError
 from .interfaces import Sink
@@ -12,6 +12,16 @@ from .interfaces import Sink
 def require(good: bool, name: str, wanted: str, value: object) -> None:
     if not good:
         raise ConfigurationError(f"{name} must be {wanted}, not {value!r:.60}")
+
+
+def check_kind(name: str, value: object, kind: type) -> None:
+    require(isinstance(value, kind), name, f"a {kind.__name__}", value)
+
+
+def check_count(name: str, value: object, most: float = math.inf) -> None:
+    span = "of at least 1" if most == math.inf else f"from 1 to {most:,}"
+    usable = isinstance(value, Integral) and 1 <= int(value) <= most
+    require(usable, name, f"a whole number {span}", value)
 
 
 def check_flags(**flags: object) -> None:

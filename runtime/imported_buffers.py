@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import BufferImportError, InputError, one_line
+from ..pipe.arguments import check_kind
 from .graph import TensorInfo
-from .options import MemorySource, require_kind
+from .options import MemorySource
 from .signature import fits, spelt
 
 _ids = itertools.count()
@@ -31,7 +32,7 @@ class ImportedBuffers:
 
     def add(self, buffers: dict[int, Any], source: MemorySource) -> list[int]:
         """Import all of them or none. An id is never used again, by any network."""
-        require_kind("source", source, MemorySource)
+        check_kind("source", source, MemorySource)
         added = {next(_ids): entry for entry in self.wrap(buffers, source).items()}
         self._arrays.update(added)
         return list(added)

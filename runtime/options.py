@@ -1,17 +1,13 @@
 """What an application decides when it makes a runtime, and when it loads a network."""
 
-import math
 import os
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-import numpy as np
-
-from ..errors import ConfigurationError
 from ..pipe import ProfilingOptions
+from ..pipe.arguments import check_count, check_kind
 from .backends import Allocator, Backend
 
 MAX_THREADS = 1024
@@ -43,13 +39,13 @@ class CreationOptions:
     """A folder of Python files with backends, which win over installed ones of the same name."""
 
     def __post_init__(self) -> None:
-        require_kind("profiling", self.profiling, ProfilingOptions)
-        require_kind("backend_options", self.backend_options, Mapping)
-        require_kind("custom_allocators", self.custom_allocators, Mapping)
+        check_kind("profiling", self.profiling, ProfilingOptions)
+        check_kind("backend_options", self.backend_options, Mapping)
+        check_kind("custom_allocators", self.custom_allocators, Mapping)
         for name, options in self.backend_options.items():
-            require_kind(f"backend_options[{name!r}]", options, Mapping)
+            check_kind(f"backend_options[{name!r}]", options, Mapping)
         if self.threads is not None:
-            require_count("threads", self.threads, MAX_THREADS)
+            check_count("threads", self.threads, MAX_THREADS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,19 +65,7 @@ class NetworkProperties:
     """How many sets of input shapes stay prepared. The least recently used one makes way."""
 
     def __post_init__(self) -> None:
-        require_kind("name", self.name or "", str)
-        require_kind("input_source", self.input_source, MemorySource)
-        require_kind("output_source", self.output_source, MemorySource)
-        require_count("max_plans", self.max_plans)
-
-
-def require_kind(name: str, value: object, kind: type) -> None:
-    """Many a wrong value would otherwise pass for a default, or fail later on another thread."""
-    if not isinstance(value, kind):
-        raise ConfigurationError(f"{name} must be a {kind.__name__}, not {reprlib.repr(value)}")
-
-
-def require_count(name: str, value: object, most: float = math.inf) -> None:
-    if not (isinstance(value, int | np.integer) and 1 <= value <= most):
-        span = "of at least 1" if most == math.inf else f"from 1 to {most:,}"
-        raise ConfigurationError(f"{name} must be a whole number {span}, not {value!r}")
+        check_kind("name", self.name or "", str)
+        check_kind("input_source", self.input_source, MemorySource)
+        check_kind("output_source", self.output_source, MemorySource)
+        check_count("max_plans", self.max_plans)

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..errors import ConfigurationError, NetworkError
 from ..pipe import Batch, ProfilingService
+from ..pipe.arguments import check_count
 from ..pipe.fork import restart_after_fork
 from ..pipe.model import Inferences
 from ..pipe.statistics import NetworkStatistics, Statistics
-from .options import require_count
 
 MAX_CAPTURE_RUNS = 1_000_000
 _MOST_STRANGERS = 100_000
@@ -98,7 +98,7 @@ class Profiler:
     def capture(self, runs: int) -> Capture:
         """Record exactly the next `runs` inferences, even if the profiler is off."""
         self._require_service()
-        require_count("a capture's runs", runs, MAX_CAPTURE_RUNS)
+        check_count("a capture's runs", runs, MAX_CAPTURE_RUNS)
         capture = Capture(runs, self._service)
         with self._lock:
             if self._gone:

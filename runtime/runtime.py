@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
 
-from ..errors import BackendError, ConfigurationError, ModelError, NetworkError
+from ..errors import BackendError, ModelError, NetworkError
 from ..pipe import ProfilingService, model
+from ..pipe.arguments import check_kind, require
 from ..pipe.fork import restart_after_fork
 from ..pipe.model import now_ns
 from .backend_contexts import BackendContexts, Hooks
@@ -17,7 +18,7 @@ from .device_spec import DeviceSpec
 from .forks import delaying_forks
 from .graph import TensorInfo
 from .loaded_network import Arrays, DebugCallback, LoadedNetwork
-from .options import CreationOptions, MemorySource, NetworkProperties, require_kind
+from .options import CreationOptions, MemorySource, NetworkProperties
 from .passes import OptimizedNetwork
 from .passes.assignment import Preference
 from .profiler import Profiler, ProfilerFeed
@@ -33,7 +34,7 @@ class Runtime:
     @delaying_forks()
     def __init__(self, options: CreationOptions | None = None) -> None:
         options = CreationOptions() if options is None else options
-        require_kind("a runtime's options", options, CreationOptions)
+        check_kind("a runtime's options", options, CreationOptions)
         self.device_spec = DeviceSpec(options)
         self._networks: dict[int, LoadedNetwork] = {}
         self._hooks: dict[int, Hooks] = {}
@@ -77,7 +78,7 @@ class Runtime:
         if not isinstance(optimized, OptimizedNetwork):
             raise ModelError(f"load what `optimize` gives, not a {type(optimized).__name__}")
         properties = NetworkProperties() if properties is None else properties
-        require_kind("a network's properties", properties, NetworkProperties)
+        check_kind("a network's properties", properties, NetworkProperties)
         with self._changing():
             return self._load(optimized, properties)
 
@@ -190,7 +191,8 @@ class Runtime:
         imported_outputs: Iterable[int] = (),
     ) -> dict[str, Any]:
         """`enqueue_workload` in the handle's working memory."""
-        require_kind("handle", handle, WorkingMemHandle)
+        if not isinstance(handle, WorkingMemHandle):
+            raise NetworkError(f"handle must be a WorkingMemHandle, not {handle!r:.60}")
         network = self._network(handle.network_id)
         if handle._network is not network:
             raise NetworkError("the handle belongs to a network of another runtime")
@@ -231,8 +233,7 @@ class Runtime:
 
         Meanwhile the network runs a layer at a time, and its inferences have no layer times.
         """
-        if not (callback is None or callable(callback)):
-            raise ConfigurationError(f"a debug callback must be callable, not {callback!r}")
+        require(callback is None or callable(callback), "a debug callback", "callable", callback)
         self._network(network_id).debug_callback = callback
 
     def _network(self, network_id: int) -> LoadedNetwork:

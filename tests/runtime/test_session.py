@@ -77,7 +77,7 @@ def test_wrong_options_are_named_and_leave_no_thread(path, options, error, messa
 )
 def test_an_argument_of_the_wrong_kind_is_refused_and_spoils_nothing(path, mistake, message):
     with InferenceSession(path, backends=["CpuRef"]) as session:
-        with pytest.raises((ConfigurationError, InputError), match=message):
+        with pytest.raises((ConfigurationError, InputError, NetworkError), match=message):
             mistake(session)
         assert session.run(["b"], FEEDS)[0].tolist() == [0, -1]
 
