@@ -219,14 +219,14 @@ def main():
     parts = {part.__name__: part for part in (agreement, speed, profiling, layers)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--models", type=Path, default=FOLDER, help="where the models are kept")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="where the models are kept")
     parser.add_argument("--seconds", type=float, default=5.0, help="for each comparison")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()!r}")
     for name in arguments.parts or parts:
         print(f"\n== {name}")
-        parts[name](arguments.models, arguments.seconds)
+        parts[name](arguments.folder, arguments.seconds)
 
 
 if __name__ == "__main__":

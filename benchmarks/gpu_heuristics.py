@@ -110,11 +110,11 @@ def main():
     parser.add_argument("tuning", type=Path)
     parser.add_argument("heuristics", type=Path)
     parser.add_argument("--shapes", type=int, default=400, help="how many to learn from")
-    parser.add_argument("--models", type=Path, default=FOLDER, help="where the models are kept")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="where the models are kept")
     arguments = parser.parse_args()
     held_out = {
         "random shapes": list(itertools.islice(random_products(1), HELD_OUT)),
-        "models' shapes": model_products(arguments.models),
+        "models' shapes": model_products(arguments.folder),
     }
     unseen = {product.problem(False) for products in held_out.values() for product in products}
     fresh = (product for product in random_products(0) if product.problem(False) not in unseen)

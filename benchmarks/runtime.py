@@ -3,9 +3,9 @@
 import argparse
 import gc
 import statistics
+import sys
 import time
 import tracemalloc
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,8 @@ from .peers import onnxruntime_session
 from .timing import machine, resident_bytes
 
 MB = 1e6
+LINEAR = 2.0
+"""What a layer may cost in a graph ten times as large. Quadratic growth would make it 10."""
 
 
 def agreement(folder):
@@ -68,26 +70,32 @@ def _chain(layers):
 
 def growth(folder):
     """Time and memory for each layer, at the usual size and at ten times that."""
-    feed = {"x": np.ones((1, 16), np.float32)}
     for backend in ("CpuAcc", "GpuAcc"):
-        open_session = partial(InferenceSession, backends=[backend], threads=1)
-        with open_session(_chain(2)) as session:
-            session.run(None, feed)
-        for layers in (2_000, 20_000):
-            graph, started = _chain(layers), time.process_time()
-            with open_session(graph) as session:
-                session.run(None, feed)
-                load_s = time.process_time() - started
-                run_s = statistics.median(_seconds(session.run, None, feed) for _ in range(15))
-            tracemalloc.start()
-            with open_session(graph) as session:
-                session.run(None, feed)
-                peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
+        _each_layer(backend, 2)  # compiles the kernels
+        costs = {layers: _each_layer(backend, layers) for layers in (2_000, 20_000)}
+        for layers, (load_s, run_s, peak) in costs.items():
             print(
-                f"{backend}, {layers:6,} layers, each: load {load_s / layers * 1e6:.0f} µs, "
-                f"run {run_s / layers * 1e9:.0f} ns, peak memory {peak / layers / 1e3:.1f} kB"
+                f"{backend}, {layers:6,} layers, each: load {load_s * 1e6:.0f} µs, "
+                f"run {run_s * 1e9:.0f} ns, peak memory {peak / 1e3:.1f} kB"
             )
+        if (worst := max(costs[20_000] / costs[2_000])) > LINEAR:
+            sys.exit(f"MISSED: a layer of the larger graph costs {worst:.1f} times as much")
+
+
+def _each_layer(backend, layers):
+    """Processor seconds to load, seconds to run, and bytes at the peak."""
+    graph, feed = _chain(layers), {"x": np.ones((1, 16), np.float32)}
+    started = time.process_time()
+    with InferenceSession(graph, backends=[backend], threads=1) as session:
+        session.run(None, feed)
+        load_s = time.process_time() - started
+        run_s = statistics.median(_seconds(session.run, None, feed) for _ in range(15))
+    tracemalloc.start()
+    with InferenceSession(graph, backends=[backend], threads=1) as session:
+        session.run(None, feed)
+        peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return np.array([load_s, run_s, peak]) / layers
 
 
 def _seconds(function, *arguments):
