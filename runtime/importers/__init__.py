@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ModelError, UnsupportedOperatorError
+from ...pipe.capture.format import SIGNATURE
 from ..forks import delaying_forks
 from ..graph import Graph
 from ..limits import MAX_MODEL_BYTES
@@ -72,7 +73,7 @@ def _read(path: Path) -> bytes:
 def _what_it_is(head: bytes) -> str:
     if not head:
         return "it is empty"
-    if head[8:12] in (b"4TIE", b"EIT4") or head.startswith(b"ARMNN_V1"):
+    if head[8:12] in (b"4TIE", b"EIT4") or head.startswith((b"ARMNN_V1", SIGNATURE)):
         return "it is a profiling capture; open it with `layertap report`"
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     found = (what for magic, what in _MISTAKES.items() if start.startswith(magic))

@@ -94,8 +94,9 @@ def optimize(
 def _rewrite(editor: Editor) -> None:
     """After an operator of unknown types, a pass may be the first to see a layer's operands."""
     try:
-        for rewrite in PASSES:
-            rewrite(editor)
+        with np.errstate(all="ignore"):  # a weight may overflow here, as it would in a run
+            for rewrite in PASSES:
+                rewrite(editor)
     except MISFITS as error:
         raise ModelError(f"a layer has operands that make no sense: {one_line(error)}") from error
 

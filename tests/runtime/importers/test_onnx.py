@@ -11,6 +11,7 @@ from google.protobuf.message import EncodeError
 from layertap.errors import ModelError, UnsupportedOperatorError
 from layertap.runtime import InferenceSession, load_model
 from tests.support.networks import floats, optimized_layers, parsed, rows_when_checked
+from tests.support.pipe import RECORDINGS
 
 X = {"x": floats(2, 300)}
 
@@ -40,6 +41,7 @@ def test_the_stem_names_the_network_whatever_the_extension(tmp_path):
         (gzip.compress(b"model", mtime=0), "gzip"),
         (b"PK\x03\x04....", "zip archive"),
         (bytes(8) + b"4TIE" + bytes(40), "layertap report"),
+        ((RECORDINGS / "version-1.ltap").read_bytes()[:64], "layertap report"),
         (dense().SerializeToString()[:900], "cut short"),
     ],
 )

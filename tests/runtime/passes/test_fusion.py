@@ -40,6 +40,12 @@ def test_scales_and_shifts_per_channel_fold_into_the_weights(op):
     assert [row.op for row in rows_when_checked(model, IMAGE)] == [op]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_weight_that_overflows_as_it_is_scaled_gives_no_warning():
+    model = image_model("c = Conv (x, w)  y = Mul (c, k)", k=3e38)
+    assert [layer.op for layer in optimized_layers(model)] == ["Conv"]
+
+
 def test_a_constant_along_the_width_is_not_mistaken_for_a_bias():
     model = image_model("c = Conv (x, w)  y = Mul (c, gain)")
     assert [row.op for row in rows_when_checked(model, IMAGE)] == ["Conv", "Mul"]
