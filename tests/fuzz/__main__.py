@@ -14,6 +14,8 @@ from pathlib import Path
 import atheris
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+if sys.argv[1] == "scanner":  # a cache would give the code that was compiled without the checks
+    os.environ |= {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": f"{sys.argv[2]}-numba"}
 # Kernels and their emitters stay as they are: numba and the kernel cache read their code.
 with atheris.instrument_imports(
     include=["layertap"],

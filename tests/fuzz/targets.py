@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,9 +20,12 @@ from layertap.pipe import ProfilingOptions, read_capture
 from layertap.pipe.statistics import Statistics
 from layertap.pipe.wire.commands import CommandReader
 from layertap.pipe.wire.decoder import Decoder
+from layertap.pipe.wire.encoder import Encoder
+from layertap.pipe.wire.scanner import scan
 from layertap.runtime import InferenceSession, load_model, optimize, plan
 from layertap.runtime.backends.gpu_acc.tuning.heuristics import Heuristics
 from layertap.runtime.backends.gpu_acc.tuning.tuning_file import Identity, TuningFile
+from tests.support import batches as make
 from tests.support.guard_pages import guard_pages
 from tests.support.outside import ROOT
 from tests.support.pipe import RECORDINGS
@@ -33,25 +37,7 @@ LARGEST_TENSOR = 200_000
 """A model with a larger one is imported and optimised, but not run: that would only be slow."""
 WORKING_BYTES = 512 << 20
 """In place of the stated limit, which lies past the fuzzer's own."""
-AWKWARD = (
-    0,
-    1,
-    2,
-    3,
-    5,
-    7,
-    8,
-    17,
-    255,
-    -1,
-    -2,
-    -9,
-    2**31 - 1,
-    -(2**31),
-    2**32,
-    2**63 - 1,
-    -(2**63),
-)
+AWKWARD = 0, 1, 2, 3, 5, 7, 8, 17, 255, -1, -2, -9, 2**31 - 1, -(2**31), 2**32, 2**63 - 1, -(2**63)
 
 
 def flip_bytes(data, random):
@@ -96,8 +82,9 @@ def change_numbers(data, random):
 OPERATORS = sorted({x.name for x in onnx.defs.get_all_schemas() if not x.domain} - {"Loop"})
 
 
-def wire(data):
+def wire(data, scanner=None):
     decoder, statistics = Decoder(), Statistics()
+    decoder.scanner = scanner
     half = len(data) // 2
     with suppress(LayertapError):
         for batch in itertools.chain(decoder.feed(data[:half]), decoder.feed(data[half:])):
@@ -155,8 +142,18 @@ def _captures():
     return [*files, gzip.compress(files[0], mtime=0)]
 
 
+def _standard_streams():
+    """Arm NN's, and what we send to a profiler that is not layertap."""
+    first, other = make.plan(), make.plan("xy", network="other")
+    runs = make.inferences(first, 3, 9), make.inferences(other, 3, 9, errors={1: "KeyError"})
+    encoder = Encoder((batch := make.batch(*runs)).process)
+    pieces = (piece.data for piece in encoder.encode(batch))
+    ours = b"".join([encoder.metadata(), encoder.start_timeline(), *pieces])
+    return [ours, *_files("*.runtime.bin", "from-client.bin")]
+
+
 def _streams():
-    """Arm NN's, and our compact one, which a capture holds in frames."""
+    """The standard ones, and our compact one, which a capture holds in frames."""
     from layertap.pipe.capture.format import FRAME, OPENING
 
     (recorded, *_), at, ours = _files("*.ltap"), OPENING.size, b""
@@ -164,7 +161,7 @@ def _streams():
         size = FRAME.unpack_from(recorded, at)[1]
         at += FRAME.size + size
         ours += recorded[at - size : at]
-    return [ours, *_files("*.runtime.bin", "from-client.bin")]
+    return [ours, *_standard_streams()]
 
 
 def _onnx_models():
@@ -185,9 +182,10 @@ class Target:
 
 TARGETS = {
     "wire": Target(wire, _streams),
+    "scanner": Target(partial(wire, scanner=scan), _standard_streams),
     "commands": Target(commands, lambda: _files("*.profiler.bin", "to-client*.bin")),
     "capture": Target(_in_a_file(capture), _captures),
     "tuning": Target(_in_a_file(tuning), lambda: _files("*.json", under=ROOT / "tests/runtime")),
     "onnx": Target(model, _onnx_models, change_numbers),
-    "tflite": Target(model, lambda: [bytes(make()) for make in list(CASES.values())[::5]]),
+    "tflite": Target(model, lambda: [bytes(case()) for case in list(CASES.values())[::5]]),
 }
