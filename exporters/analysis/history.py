@@ -22,6 +22,8 @@ _PENDING_CELLS = 1 << 16
 _PENDING_RUNS = 1024
 _KNOWN_PLANS = 4096
 _RECENT_CELLS = 1 << 20
+_RECENT_INFERENCES = 1 << 14
+"""A tiny network would turn all those cells over in a second, and leave the heap in pieces."""
 _COLUMNS = [f.name for f in fields(Inferences) if f.name not in ("plan", "errors")]
 
 
@@ -120,9 +122,9 @@ class History:
         if self._wanted and len(network.found) < MAX_KEPT:
             network.found += self._wanted.among(placed)
         self._recent.append(placed)
-        self._recent_cells += _cells(placed.runs)
+        self._recent_cells += _recent_cells(placed.runs)
         while self._recent_cells > _RECENT_CELLS or len(self._recent) > _PENDING_RUNS:
-            self._recent_cells -= _cells(self._recent.popleft().runs)
+            self._recent_cells -= _recent_cells(self._recent.popleft().runs)
 
 
 @dataclass(slots=True)
@@ -218,6 +220,10 @@ class _Network:
 def _cells(runs: Inferences) -> int:
     """A measure of memory: an inference's other columns weigh as much as twelve layers."""
     return runs.layer_ns.size + 12 * len(runs)
+
+
+def _recent_cells(runs: Inferences) -> int:
+    return max(_cells(runs), len(runs) * _RECENT_CELLS // _RECENT_INFERENCES)
 
 
 def _times(runs: Inferences) -> Column:
