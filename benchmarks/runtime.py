@@ -6,6 +6,8 @@ import statistics
 import sys
 import time
 import tracemalloc
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,38 +71,49 @@ def _chain(layers):
 
 
 def growth(folder):
-    """Time and memory for each layer, at the usual size and at ten times that."""
+    """Time and memory for each layer, at the usual size and at ten times that.
+
+    The verdict compares the large graph with ten small ones. One alone fits the processor's cache.
+    """
     for backend in ("CpuAcc", "GpuAcc"):
-        _each_layer(backend, 2)  # compiles the kernels
-        costs = {layers: _each_layer(backend, layers) for layers in (2_000, 20_000)}
-        for layers, (load_s, run_s, peak) in costs.items():
+        _each_layer(backend, 1, 2)  # compiles the kernels
+        sizes = (1, 2_000), (10, 2_000), (1, 20_000)
+        costs = [_each_layer(backend, *size) for size in sizes]
+        for (graphs, layers), (load_s, run_s, peak) in zip(sizes, costs, strict=True):
             print(
-                f"{backend}, {layers:6,} layers, each: load {load_s * 1e6:.0f} µs, "
+                f"{backend}, {graphs:2} of {layers:6,} layers, each: load {load_s * 1e6:.0f} µs, "
                 f"run {run_s * 1e9:.0f} ns, peak memory {peak / 1e3:.1f} kB"
             )
-        if (worst := max(costs[20_000] / costs[2_000])) > LINEAR:
+        if (worst := max(costs[2] / costs[1])) > LINEAR:
             sys.exit(f"MISSED: a layer of the larger graph costs {worst:.1f} times as much")
 
 
-def _each_layer(backend, layers):
-    """Processor seconds to load, seconds to run, and bytes at the peak."""
+def _each_layer(backend, graphs, layers):
+    """Processor seconds to load, seconds to run, and bytes at the peak of one graph."""
     graph, feed = _chain(layers), {"x": np.ones((1, 16), np.float32)}
-    started = time.process_time()
-    with InferenceSession(graph, backends=[backend], threads=1) as session:
-        session.run(None, feed)
+    start = partial(InferenceSession, graph, backends=[backend], threads=1)
+    with ExitStack() as stack:
+        started = time.process_time()
+        sessions = [stack.enter_context(start()) for _ in range(graphs)]
+
+        def run():
+            for session in sessions:
+                session.run(None, feed)
+
+        run()
         load_s = time.process_time() - started
-        run_s = statistics.median(_seconds(session.run, None, feed) for _ in range(15))
+        run_s = statistics.median(_seconds(run) for _ in range(15))
     tracemalloc.start()
-    with InferenceSession(graph, backends=[backend], threads=1) as session:
+    with start() as session:
         session.run(None, feed)
         peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return np.array([load_s, run_s, peak]) / layers
+    return np.array([load_s / graphs, run_s / graphs, peak]) / layers
 
 
-def _seconds(function, *arguments):
+def _seconds(function):
     started = time.perf_counter()
-    function(*arguments)
+    function()
     return time.perf_counter() - started
 
 
