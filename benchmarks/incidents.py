@@ -17,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
+from layertap.analysis.statistics.change_points import WINDOWS
 from layertap.cli.demo import SPOILT_LAYER
 from layertap.cli.demo_network import classifier
 from layertap.cli.feeds import feeds_for
-from layertap.exporters.analysis.changes import WINDOWS
 from layertap.pipe import ProfilingOptions
 from layertap.runtime import Graph, InferenceSession, load_model
 from layertap.runtime.backends import Backend, LayerwiseFactory, Segment

@@ -24,7 +24,7 @@ def demo(
     ] = 500,
 ) -> None:
     """See it all work, with no model and no server."""
-    from ..exporters.analysis.history import History
+    from ..analysis.history.sink import History
     from ..exporters.report.document import document
     from ..exporters.report.page import render_html
     from ..pipe import Collector

@@ -12,7 +12,7 @@ from . import sources
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from ..exporters.analysis.samples import Samples
+    from ..analysis.history.samples import Samples
 
 GATE_FAILED = 3
 _NOTABLE = 0.02
@@ -34,7 +34,7 @@ def diff(
     """Compare two runs, layer by layer."""
     limit = None if fail_above is None else _share(fail_above)
 
-    from ..exporters.analysis.diff import diff as compare
+    from ..analysis.diff import diff as compare
 
     answer = compare(_samples(before), _samples(after))
     try:
@@ -89,7 +89,7 @@ def _share(text: str) -> float:
 
 
 def _samples(source: str) -> "dict[str, Samples]":
-    from ..exporters.analysis.exchange import from_json
+    from ..analysis.history.samples_json import from_json
 
     if sources.is_url(source):
         sent = sources.ask(source, "profile.json", "samples")["samples"]

@@ -22,8 +22,8 @@ def explain(
     as_json: sources.AsJson = False,
 ) -> None:
     """Find what got slower, since when, and why."""
-    from ..exporters.analysis.explanation import explanation, found_inferences
-    from ..exporters.analysis.timelines import Wanted
+    from ..analysis.explain_json import explanation, found_inferences
+    from ..analysis.history.timelines import Wanted
     from .findings import print_explanation, print_inference
     from .table import console
 

@@ -12,8 +12,8 @@ import typer
 from ..errors import CaptureError
 
 if TYPE_CHECKING:
-    from ..exporters.analysis.history import Snapshot
-    from ..exporters.analysis.timelines import Wanted
+    from ..analysis.history.sink import Snapshot
+    from ..analysis.history.timelines import Wanted
 
 HELP = "A capture file, a recorded folder, or a collector's URL."
 Capture = Annotated[str, typer.Argument(metavar="CAPTURE", help=HELP)]
@@ -34,7 +34,7 @@ def capture_path(capture: str) -> Path:
 
 
 def read_history(capture: str, wanted: "Wanted | None" = None) -> "Snapshot":
-    from ..exporters.analysis.history import History
+    from ..analysis.history.sink import History
     from ..pipe import read_capture
 
     path = capture_path(capture)

@@ -65,7 +65,7 @@ def _asking(url: str) -> Iterator[tuple[str, _Read]]:
 
 @contextlib.contextmanager
 def _listening(addresses: list[str]) -> Iterator[tuple[str, _Read]]:
-    from ..exporters.analysis.activity import Activity
+    from ..analysis.top import Activity
     from ..pipe import Collector
 
     activity = Activity()

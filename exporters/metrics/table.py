@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...pipe.model import Column
-from ..text import exportable
+from ..names import exportable
 from .catalogue import BOUNDS_NS, Family
 
 Labels = tuple[str, ...]

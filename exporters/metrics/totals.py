@@ -14,7 +14,7 @@ from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Column, CounterSample, Inferences, Network, Plan
 from . import catalogue
 from .catalogue import Family
-from .ledger import Ledger
+from .plan_series import Ledger
 from .table import Exemplar, Labels, Reading, Tables, buckets_of
 
 MAX_SERIES = 10_000

@@ -1,7 +1,7 @@
 """The names and attributes of spans."""
 
 from ...pipe.model import Inferences, Plan, Workload
-from ..text import exportable, size_text
+from ..names import exportable, size_text
 
 Attributes = dict[str, str | int | tuple[str, ...]]
 

@@ -28,8 +28,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import (
 
 from ... import __version__
 from ...pipe.model import Inferences, Plan, Process
-from ..text import exportable
-from ..trace_ids import Bytes, span_ids, trace_ids
+from ...pipe.trace_ids import Bytes, span_ids, trace_ids
+from ..names import exportable
 from . import attributes
 from .sampling import REASONS, Picks
 from .sender import MAX_REQUEST_BYTES, Parcel

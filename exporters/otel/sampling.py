@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ...errors import ConfigurationError
 from ...pipe.model import Column, Inferences, Process
-from ..trace_ids import trace_ids
+from ...pipe.trace_ids import trace_ids
 from . import settings
 
 DEFAULT_RATIO = 0.01

@@ -10,7 +10,7 @@ from ... import __version__
 from ...errors import ConfigurationError
 from ...pipe.model import Inferences, Plan, Process
 from ..metrics import Metrics, catalogue, totals_of
-from ..text import exportable
+from ..names import exportable
 from . import attributes
 from .attributes import Attributes
 from .sampling import REASONS, Picks, Policy

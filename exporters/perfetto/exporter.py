@@ -17,8 +17,8 @@ from perfetto.trace_builder.proto_builder import TraceProtoBuilder
 from ...errors import CaptureError
 from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Inferences, Plan, Workload
-from ..text import exportable
-from .stencil import ordinary, stamped
+from ..names import exportable
+from .packet_template import ordinary, stamped
 from .tracks import ProcessTracks, Tracks
 
 PACKETS_PER_WRITE = 16_384

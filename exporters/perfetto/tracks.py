@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...pipe.model import Counter, Process
-from ..text import exportable
+from ..names import exportable
 
 PID_LIMIT = 1 << 22
 """Linux's process and thread ids are below this."""

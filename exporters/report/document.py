@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ...analysis.explain_json import describe, explanation
+from ...analysis.history.samples import Samples
+from ...analysis.history.sink import NetworkHistory, Snapshot
+from ...analysis.history.timelines import Timeline
+from ...analysis.statistics.change_points import ratios, window_edges
 from ...pipe.model import Column, now_ns
-from ..analysis.changes import ratios, window_edges
-from ..analysis.explanation import describe, explanation
-from ..analysis.history import NetworkHistory, Snapshot
-from ..analysis.samples import Samples
-from ..analysis.timelines import Timeline
 
 MAX_SHAPES = 8
 MAX_TRENDS = 500

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ...analysis.explain_json import explanation, found_inferences
+from ...analysis.history import samples_json as exchange
+from ...analysis.history.sink import History, Snapshot
+from ...analysis.history.timelines import Wanted
+from ...analysis.top import Activity
 from ...pipe.model import Batch
-from ..analysis import exchange
-from ..analysis.activity import Activity
-from ..analysis.explanation import explanation, found_inferences
-from ..analysis.history import History, Snapshot
-from ..analysis.timelines import Wanted
 from .document import document
 from .page import render_html
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from layertap.exporters.analysis.explain import explain
-from layertap.exporters.analysis.history import History
+from layertap.analysis.explain import explain
+from layertap.analysis.history.sink import History
 from layertap.pipe.capture.writer import CaptureFile
 from tests.support import batches
 

@@ -16,8 +16,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from layertap.errors import ConfigurationError
 from layertap.exporters import Metrics, OtlpExporter, TracerExporter
 from layertap.exporters.metrics import catalogue, totals_of
-from layertap.exporters.trace_ids import trace_ids
 from layertap.pipe.model import ClockAnchor, Fallback
+from layertap.pipe.trace_ids import trace_ids
 from tests.support.batches import ANCHOR, AWKWARD_NAMES, batch, inferences, plan, process
 from tests.support.otlp import Receiver, Request, attributes
 

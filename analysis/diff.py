@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import CaptureError
-from ...text import listed
-from . import circumstances
-from .comparison import Comparison, Pair, compare
-from .estimates import FLOOR, estimate
+from ..errors import CaptureError
+from ..text import listed
+from .causes import circumstances
+from .causes.comparison import Comparison, Pair, compare
 from .findings import Cause, Finding, ranked
-from .samples import Samples
+from .history.samples import Samples
+from .statistics.intervals import FLOOR, estimate
 
 _NOT_THE_MODELS = (Cause.CPU_CONTENTION, Cause.LOCK_WAIT)
 

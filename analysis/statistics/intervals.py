@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .changes import medians, window_edges
-from .samples import Floats
+from ..history.samples import Floats
+from .change_points import medians, window_edges
 
 _BLOCKS = 10
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from layertap.analysis.diff import diff
 from layertap.errors import CaptureError
-from layertap.exporters.analysis.diff import diff
 from layertap.pipe.model import Layer, Network
 from tests.support import batches
 from tests.support.incidents import HEAVIEST, NAMES, USUAL_NS, history_of, in_turn, noisy

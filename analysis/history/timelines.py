@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...errors import ConfigurationError
 from ...pipe.model import Column, Inferences
-from ..trace_ids import trace_ids
+from ...pipe.trace_ids import trace_ids
 from .samples import Records, Setup, Source
 
 MAX_KEPT = 64

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...text import counted, duration
-from .changes import lows, window_edges
-from .findings import Cause, Finding
-from .samples import Floats, Row, Samples
-from .stretches import Stretch
+from ..findings import Cause, Finding
+from ..history.comparable_ranges import Stretch
+from ..history.samples import Floats, Row, Samples
+from ..statistics.change_points import lows, window_edges
 
 LEAST_RISE = 0.15
 """In natural logarithms, so 16%: below this, layers drift by themselves as memory moves."""

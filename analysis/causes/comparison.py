@@ -7,12 +7,12 @@ from itertools import pairwise
 import numpy as np
 
 from ...text import counted, duration, listed
-from .blame import judge, new_crowding_ns
-from .findings import Cause, Finding
-from .matching import Side, match
-from .moves import fallbacks
-from .samples import Row, Samples, Setup
-from .stretches import Stretch, levelled
+from ..findings import Cause, Finding
+from ..history.comparable_ranges import Stretch, levelled
+from ..history.samples import Row, Samples, Setup
+from .backend_changes import fallbacks
+from .layer_slower import judge, new_crowding_ns
+from .row_matching import Side, match
 
 
 @dataclass(frozen=True, slots=True)

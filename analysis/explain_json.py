@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .changes import MIN_SERIES
+from .causes.constant_costs import standing_costs
 from .explain import explain
 from .findings import Finding, ranked
-from .history import NetworkHistory, Snapshot
-from .samples import Samples
-from .standing import standing_costs
-from .timelines import Timeline
+from .history.samples import Samples
+from .history.sink import NetworkHistory, Snapshot
+from .history.timelines import Timeline
+from .statistics.change_points import MIN_SERIES
 
 _OUTLIER = 1.5
 """An inference that took this many times what is usual for its shape."""

@@ -7,13 +7,22 @@ from itertools import pairwise
 
 import numpy as np
 
-from . import blame, circumstances
-from .changes import Change, find_rise, log_means, lows, ratios, sharpen, window_edges
-from .comparison import compare
+from .causes import circumstances
+from .causes import layer_slower as blame
+from .causes.comparison import compare
 from .findings import Cause, Finding
-from .history import NetworkHistory
-from .samples import Floats, Samples
-from .stretches import Stretch, early_medians, epochs, lanes, levelled
+from .history.comparable_ranges import Stretch, early_medians, epochs, lanes, levelled
+from .history.samples import Floats, Samples
+from .history.sink import NetworkHistory
+from .statistics.change_points import (
+    Change,
+    find_rise,
+    log_means,
+    lows,
+    ratios,
+    sharpen,
+    window_edges,
+)
 
 _MAX_BUILDS = 32
 _MAX_SUSPECTS = 32

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...text import counted, duration, listed
-from .estimates import beyond_noise
-from .findings import Cause, Finding
-from .matching import Side
+from ..findings import Cause, Finding
+from ..statistics.intervals import beyond_noise
+from .row_matching import Side
 
 Move = tuple[Side, Side]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...pipe.model import Batch, Column, Inferences, Plan, Process, Workload
+from ..pipe.model import Batch, Column, Inferences, Plan, Process, Workload
 
 SECONDS = 60
 RECENT_SECONDS = 5

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from layertap.exporters.analysis.explain import explain
+from layertap.analysis.explain import explain
 from layertap.pipe import read_capture
 from tests.support.incidents import blamed, history_of
 

@@ -4,13 +4,14 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from layertap.analysis.explain import explain
+from layertap.analysis.explain_json import explanation, found_inferences
+from layertap.analysis.history import samples_json as exchange
+from layertap.analysis.history import sink as history
+from layertap.analysis.history.timelines import Wanted
 from layertap.errors import ConfigurationError
-from layertap.exporters.analysis import exchange, history
-from layertap.exporters.analysis.explain import explain
-from layertap.exporters.analysis.explanation import explanation, found_inferences
-from layertap.exporters.analysis.timelines import Wanted
 from layertap.exporters.report.document import document
-from layertap.exporters.trace_ids import trace_ids
+from layertap.pipe.trace_ids import trace_ids
 from tests.support import batches
 from tests.support.incidents import MIDDLING, NAMES, USUAL_NS, history_of, in_turn, noisy
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from layertap.exporters.analysis.explain import explain
-from layertap.exporters.analysis.explanation import explanation
+from layertap.analysis.explain import explain
+from layertap.analysis.explain_json import explanation
 from layertap.pipe.model import NOT_MEASURED, Fallback
 from tests.support import batches
 from tests.support.incidents import (

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from ...pipe.statistics import NetworkStatistics
 from ...text import duration, listed
-from .findings import Cause, Finding
-from .history import NetworkHistory
+from ..findings import Cause, Finding
+from ..history.sink import NetworkHistory
 
 _LEAST_SHARE = 0.2
 

@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 
 from ...pipe.model import Column
-from .samples import Floats
+from ..history.samples import Floats
 
 WINDOWS = 48
 _COARSE_WINDOWS = (16, 8)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..pipe.model import Column, Inferences, Process
+from .model import Column, Inferences, Process
 
 Bytes = NDArray[np.uint8]
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ...exporters.names import size_text
 from ...text import duration
-from ..text import size_text
-from .findings import Cause, Finding
-from .samples import Floats, Samples, Setup, Source
-from .stretches import Stretch
+from ..findings import Cause, Finding
+from ..history.comparable_ranges import Stretch
+from ..history.samples import Floats, Samples, Setup, Source
 
 LEAST_GROWTH = 0.1
 LEAST_WAIT = 0.1

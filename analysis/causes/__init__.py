@@ -1,0 +1,1 @@
+"""Detects why a network became slower. Each file detects one kind of cause."""

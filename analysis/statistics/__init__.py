@@ -1,0 +1,1 @@
+"""Change points and confidence intervals of series of times."""
