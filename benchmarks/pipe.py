@@ -17,7 +17,7 @@ import numpy as np
 from layertap.pipe import Collector, ProfilingOptions, ProfilingService, Stages, read_capture
 from layertap.pipe.capture import CaptureFile
 from layertap.pipe.collector.peer import READ_BYTES
-from layertap.pipe.wire import scanner
+from layertap.pipe.wire.armnn.timeline import scanner
 from layertap.pipe.wire.decoder import Decoder
 from layertap.pipe.wire.encoder import Encoder
 from layertap.runtime import Graph, InferenceSession

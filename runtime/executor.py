@@ -13,7 +13,7 @@ from .backends.interface import DeviceTimes, Stamps
 from .plan import ExecutionPlan, Step
 
 if TYPE_CHECKING:
-    from ..pipe.service.recorder import Recorder
+    from ..pipe.service.recording.recorder import Recorder
 
 Observer = Callable[[Step, Sequence[Any]], None]
 

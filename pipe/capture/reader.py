@@ -109,7 +109,7 @@ def _read_packets(source: Source) -> Generator[Batch, None, bool]:
     while data := source.read():
         yield from decoder.feed(data)
         if source.offset > SCANNER_PAYS_AFTER_BYTES and not decoder.is_compact:
-            from ..wire.scanner import scan
+            from ..wire.armnn.timeline.scanner import scan
 
             decoder.scanner = scan
     if decoder.metadata is None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...errors import CaptureError, ConfigurationError
 from ..model import Batch
-from ..wire.compact import split
+from ..wire.compact.batches import split
 from ..wire.encoder import Encoder
 from .format import FRAME, OPENING, SIGNATURE, SUFFIX, VERSION
 

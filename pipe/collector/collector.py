@@ -19,7 +19,7 @@ from ..transport import Tls, Trust, parse_addresses
 from ..transport.address import PathName
 from ..transport.sockets import Doorbell, Listener, tune_tcp
 from ..wire.decoder import SCANNER_PAYS_AFTER_BYTES, Scanner
-from .delivery import Delivery
+from .fan_out import Delivery
 from .peer import Peer, outlast
 
 log = logging.getLogger(__name__)
@@ -243,7 +243,7 @@ class Collector:
         """Loading numba takes seconds, for which Arm NN would not wait: another thread does it."""
 
         def load() -> None:
-            from ..wire import scanner
+            from ..wire.armnn.timeline import scanner
 
             scanner.prepare()
             self._scanner = scanner.scan

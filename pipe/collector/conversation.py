@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..model import Batch, ClockAnchor, Process
-from ..wire import compact
-from ..wire.commands import Command
-from ..wire.counters import MAX_CAPTURED
+from ..wire.armnn.commands import Command
+from ..wire.armnn.counters import MAX_CAPTURED
+from ..wire.armnn.metadata import Metadata
+from ..wire.compact import batches as compact
 from ..wire.decoder import Decoder
-from ..wire.metadata import Metadata
 from ..wire.packets import Kind
 
 COUNTER_PERIOD_US = 100_000

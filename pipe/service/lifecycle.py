@@ -9,8 +9,8 @@ import threading
 from typing import Protocol
 
 from .. import fork
-from .recorder import forget_thread_id
-from .termination import LastWords
+from .recording.recorder import forget_thread_id
+from .sigterm import LastWords
 
 log = logging.getLogger(__name__)
 

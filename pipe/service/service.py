@@ -13,16 +13,16 @@ from ..arguments import check_sinks
 from ..interfaces import IInitialiseProfilingService, IReportStructure, Sink
 from ..model import Counter, Network, Plan, Process
 from . import lifecycle
-from .catalogue import Catalogue
 from .counters import ArmNNCounters, CounterHandle, CounterRegistry
-from .destinations import Destinations
+from .delivery.destination_queue import Accounting
+from .delivery.destinations import Destinations
+from .delivery.protocol_state import PUMP_TIMEOUT_S, Origin
 from .identity import this_process
 from .options import ProfilingOptions
-from .outbox import Accounting
-from .pump import Pump
-from .recorder import Recorder
-from .ring import Ring
-from .session import PUMP_TIMEOUT_S, Origin
+from .recording.catalogue import Catalogue
+from .recording.pump import Pump
+from .recording.recorder import Recorder
+from .recording.ring import Ring
 
 log = logging.getLogger(__name__)
 

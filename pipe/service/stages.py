@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ...errors import ConfigurationError
 from ..model import Layer, Network, Plan, Workload, now_ns
-from .recorder import Recorder
+from .recording.recorder import Recorder
 from .service import ProfilingService
 
 

@@ -6,15 +6,15 @@ from contextlib import suppress
 
 from ...errors import ProtocolError
 from ..model import Batch, Column, Counter, CounterSample
-from . import compact
-from .armnn_structure import ArmNNStructure
-from .assembler import Assembler
-from .commands import decode_command
-from .counters import decode_capture, decode_directory
-from .metadata import Metadata, decode_metadata
+from .armnn.commands import decode_command
+from .armnn.counters import decode_capture, decode_directory
+from .armnn.metadata import Metadata, decode_metadata
+from .armnn.timeline.armnn_structure_reader import ArmNNStructure
+from .armnn.timeline.assembler import Assembler
+from .armnn.timeline.reader import TimelineReader
+from .armnn.timeline.structure_reader import OwnStructure
+from .compact import batches as compact
 from .packets import HEADER_BYTES, MAX_COMPACT_BODY, MAX_STANDARD_BODY, Kind, Reading, byte_order
-from .structure_reader import OwnStructure
-from .timeline_reader import TimelineReader
 
 Scanner = Callable[[bytes, int, tuple[int, ...]], tuple[int, Column, Column, Column]]
 

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator
 
 from ..model import Batch, Process
-from . import compact
-from .commands import Command
-from .messages import MessageWriter, timeline_directory
-from .metadata import encode_metadata
+from .armnn.commands import Command
+from .armnn.metadata import encode_metadata
+from .armnn.timeline.inference_writer import Piece, TimingWriter
+from .armnn.timeline.messages import MessageWriter, timeline_directory
+from .armnn.timeline.structure_writer import StructureWriter
+from .compact import batches as compact
 from .packets import Kind
-from .structure_writer import StructureWriter
-from .timing_writer import Piece, TimingWriter
 
 FIRST_LINK_GUID = 1 << 61
 """Above all that a service or a decoder gives out, and below the timing writer's."""

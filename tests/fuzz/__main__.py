@@ -19,7 +19,7 @@ if sys.argv[1] == "scanner":  # a cache would give the code that was compiled wi
 # Kernels and their emitters stay as they are: numba and the kernel cache read their code.
 with atheris.instrument_imports(
     include=["layertap"],
-    exclude=["layertap.runtime.backends.cpu_acc", "layertap.pipe.wire.scanner"],
+    exclude=["layertap.runtime.backends.cpu_acc", "layertap.pipe.wire.armnn.timeline.scanner"],
 ):
     import layertap.runtime.importers.onnx_model
     import layertap.runtime.importers.tflite  # noqa: F401

@@ -18,10 +18,10 @@ from layertap.cli.feeds import feeds_for
 from layertap.errors import LayertapError
 from layertap.pipe import ProfilingOptions, read_capture
 from layertap.pipe.statistics import Statistics
-from layertap.pipe.wire.commands import CommandReader
+from layertap.pipe.wire.armnn.commands import CommandReader
+from layertap.pipe.wire.armnn.timeline.scanner import scan
 from layertap.pipe.wire.decoder import Decoder
 from layertap.pipe.wire.encoder import Encoder
-from layertap.pipe.wire.scanner import scan
 from layertap.runtime import InferenceSession, load_model, optimize, plan
 from layertap.runtime.backends.gpu_acc.tuning.heuristics import Heuristics
 from layertap.runtime.backends.gpu_acc.tuning.tuning_file import Identity, TuningFile

@@ -13,10 +13,10 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from layertap.pipe.wire.armnn.strings import pack_string, static_guid
+from layertap.pipe.wire.armnn.timeline.messages import LABEL, RELATIONSHIP, Link
 from layertap.pipe.wire.encoder import Encoder
-from layertap.pipe.wire.messages import LABEL, RELATIONSHIP, Link
 from layertap.pipe.wire.packets import Kind, packet
-from layertap.pipe.wire.strings import pack_string, static_guid
 from tests.support import batches
 from tests.support.collect import collecting
 from tests.support.networks import parsed

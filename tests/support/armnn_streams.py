@@ -3,7 +3,7 @@
 import itertools
 import struct
 
-from layertap.pipe.wire.messages import END, START, MessageWriter
+from layertap.pipe.wire.armnn.timeline.messages import END, START, MessageWriter
 from layertap.pipe.wire.packets import Kind
 from tests.support.pipe import RECORDINGS, joined, packets
 

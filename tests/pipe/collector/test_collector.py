@@ -11,9 +11,9 @@ import pytest
 from layertap.errors import ConfigurationError
 from layertap.pipe import Collector, read_capture
 from layertap.pipe.collector import peer
-from layertap.pipe.collector.ledger import Ledger
+from layertap.pipe.collector.deduplication import Ledger
 from layertap.pipe.service import Accounting
-from layertap.pipe.wire.commands import Command
+from layertap.pipe.wire.armnn.commands import Command
 from layertap.pipe.wire.packets import Kind
 from tests.support import batches as make
 from tests.support.armnn_streams import Timeline, recording, transcribe

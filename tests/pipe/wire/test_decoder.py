@@ -8,12 +8,12 @@ from contextlib import suppress
 import pytest
 
 from layertap.errors import ProtocolError
-from layertap.pipe.wire import assembler, structure_reader
-from layertap.pipe.wire.commands import CommandReader
+from layertap.pipe.wire.armnn.commands import CommandReader
+from layertap.pipe.wire.armnn.timeline import assembler, structure_reader
+from layertap.pipe.wire.armnn.timeline.scanner import scan
 from layertap.pipe.wire.decoder import Decoder
 from layertap.pipe.wire.encoder import Encoder
 from layertap.pipe.wire.packets import Kind, packet
-from layertap.pipe.wire.scanner import scan
 from tests.support import batches as make
 from tests.support.armnn_streams import recording
 from tests.support.pipe import RECORDINGS, decode, joined, packets

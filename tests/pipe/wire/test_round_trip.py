@@ -21,10 +21,10 @@ from layertap.pipe.model import (
     Process,
     Workload,
 )
-from layertap.pipe.wire import timing_writer
+from layertap.pipe.wire.armnn.strings import static_guid
+from layertap.pipe.wire.armnn.timeline import inference_writer as timing_writer
+from layertap.pipe.wire.armnn.timeline.scanner import scan
 from layertap.pipe.wire.encoder import Encoder
-from layertap.pipe.wire.scanner import scan
-from layertap.pipe.wire.strings import static_guid
 from tests.support import batches as make
 from tests.support.armnn_streams import recording
 from tests.support.pipe import decode, packets, probe, rows

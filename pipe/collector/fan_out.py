@@ -1,0 +1,51 @@
+"""Hands batches to the sinks, once each, whatever the peers and the sinks do."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..interfaces import Sink, close_sink
+from ..model import Batch
+from .deduplication import Ledger
+
+log = logging.getLogger(__name__)
+
+
+class Delivery:
+    """A sink that fails is logged and passed over."""
+
+    def __init__(self, sinks: Sequence[Sink]) -> None:
+        self.sinks, self.ledger = list(sinks), Ledger()
+        self.inferences = self.sink_errors = 0
+        self._missed: dict[tuple[int, str], int] = {}
+        self._failing: set[int] = set()
+
+    def deliver(self, connection: object, batch: Batch) -> None:
+        batch = self.ledger.admit(connection, batch)
+        self.inferences += batch.inference_count
+        for index in range(len(self.sinks)):
+            self._write(index, batch)
+
+    def close(self) -> None:
+        self.sink_errors += sum(not close_sink(sink) for sink in self.sinks)
+
+    def _write(self, index: int, batch: Batch) -> None:
+        """What a sink fails to take is counted in the next batch that it does take."""
+        sink, key = self.sinks[index], (index, batch.process.runtime_id)
+        if missed := self._missed.pop(key, 0):
+            dropped = {**batch.dropped, "write": batch.dropped.get("write", 0) + missed}
+            position = batch.position and max(batch.position - missed, 0)
+            batch = replace(batch, dropped=dropped, position=position)
+        try:
+            sink.write(batch)
+        except Exception as error:
+            self.sink_errors += 1
+            if not batch.last:
+                self._missed[key] = batch.inference_count + sum(batch.dropped.values())
+            if index not in self._failing:
+                log.warning("%s is losing inferences: %s", type(sink).__name__, error)
+                log.debug("it raised", exc_info=True)
+            self._failing.add(index)
+        else:
+            if batch.inferences:
+                self._failing.discard(index)

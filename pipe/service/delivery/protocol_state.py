@@ -1,0 +1,144 @@
+"""The runtime's half of one connection: commands in, packets out. It holds no socket."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ...model import Counter, Process
+from ...wire.armnn.commands import Command, CommandReader
+from ...wire.armnn.timeline.inference_writer import Piece
+from ...wire.armnn.timeline.messages import timeline_directory
+from ...wire.compact import batches as compact
+from ...wire.encoder import Encoder
+from ...wire.packets import Kind
+from ..counters import CounterReader, CounterRegistry
+from ..recording.catalogue import Catalogue
+from ..recording.pump import Pump
+from ..recording.ring import Ring
+from .counter_sampling import CounterCapture
+from .destination_queue import Outbox
+
+log = logging.getLogger(__name__)
+
+METADATA_EVERY_NS = 1_000_000_000
+MAX_REPLIES = 256
+"""With so many packets unsent, no more commands are read and no more counters captured."""
+PUMP_TIMEOUT_S = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What every session of one service draws on."""
+
+    process: Process
+    ring: Ring
+    catalogue: Catalogue
+    pump: Pump
+    counters: CounterRegistry
+    inherited: Mapping[Counter, int]
+    timeline: bool
+    ask_for_structure: Callable[[], None]
+
+
+class Session:
+    """Take a piece with `next_piece`, and say with `sent` how much of it went."""
+
+    def __init__(self, origin: Origin, outbox: Outbox, reader: CounterReader) -> None:
+        self.acknowledged = self.timeline_on = False
+        self._origin, self._outbox = origin, outbox
+        self._commands, self._encoder = CommandReader(), Encoder(origin.process)
+        self._replies: deque[bytes] = deque()
+        self._capture = CounterCapture(origin.counters, origin.ring, origin.catalogue, reader)
+        self._compact = self._restart_timeline = False
+        self._metadata_due_ns = 0
+        self._pieces: Iterator[Piece] | None = None
+        self._written = 0
+
+    @property
+    def wants_commands(self) -> bool:
+        return len(self._replies) < MAX_REPLIES
+
+    def receive(self, data: bytes) -> None:
+        for command in self._commands.feed(data):
+            if self.acknowledged:
+                self._obey(command)
+            elif command.kind == Kind.COMPACT_VERSION and command.argument >= compact.VERSION:
+                self._compact = True
+            elif command.kind == Kind.ACKNOWLEDGE:
+                self._acknowledge()
+            else:
+                log.debug("%s came before the acknowledgement", command.kind.name)
+
+    def tick(self, now_ns: int) -> int | None:
+        """Do what is due. Returns when to call again, if ever."""
+        if not self.acknowledged:
+            if now_ns >= self._metadata_due_ns:
+                self._metadata_due_ns = now_ns + METADATA_EVERY_NS
+                if not self._replies:
+                    self._replies.append(self._encoder.metadata())
+            return self._metadata_due_ns
+        if self.wants_commands:
+            self._replies += self._capture.packets(now_ns)
+        return self._capture.due_ns(now_ns) if self.wants_commands else None
+
+    def say_goodbye(self, now_ns: int) -> None:
+        """One more capture, so that the profiler's totals are the true ones."""
+        if self.acknowledged:
+            self._replies += self._capture.packets(now_ns, final=True)
+
+    def next_piece(self) -> Piece | None:
+        if self._replies:
+            replies = b"".join(self._replies)
+            self._replies.clear()
+            return Piece(replies)
+        while True:
+            if self._pieces is None:
+                if self._restart_timeline:  # between batches, as the encoder forgets all
+                    self._restart_timeline = False
+                    return Piece(self._encoder.start_timeline())
+                if (batch := self._outbox.peek()) is None:
+                    return None
+                self._pieces, self._written = self._encoder.encode(batch), 0
+            if (piece := next(self._pieces, None)) is not None:
+                return piece
+            self._pieces = None
+            self._outbox.settle(self._written)
+
+    def sent(self, piece: Piece, size: int) -> None:
+        self._written += piece.inferences_within(size)
+
+    def end(self) -> None:
+        """The connection is gone. All that was not sent is counted as dropped."""
+        self.timeline_on = False
+        self._capture.stop()
+        if self._pieces is not None:
+            self._outbox.settle(self._written)
+        self._outbox.abandon()
+
+    def _acknowledge(self) -> None:
+        self.acknowledged = True
+        self._replies.append(self._capture.directory())
+        if self._compact:
+            self._replies.append(self._encoder.use_compact())
+        if self._origin.timeline:
+            self._activate()
+
+    def _obey(self, command: Command) -> None:
+        if command.kind == Kind.ACTIVATE and not self.timeline_on:
+            self._activate()
+        elif command.kind == Kind.DEACTIVATE and self.timeline_on:
+            self._origin.pump.call(self._outbox.unsubscribe, PUMP_TIMEOUT_S)
+            self.timeline_on = False
+        elif command.kind == Kind.REQUEST_DIRECTORY:
+            self._replies += self._capture.directory(), timeline_directory()
+        elif command.kind in (Kind.PERIODIC_SELECTION, Kind.JOB_SELECTION):
+            self._replies += self._capture.select(command)
+
+    def _activate(self) -> None:
+        self._origin.ask_for_structure()
+        self._restart_timeline = self.timeline_on = True
+        self._origin.pump.call(
+            lambda: self._outbox.subscribe(with_past=self._compact, with_counters=self._compact),
+            PUMP_TIMEOUT_S,
+        )

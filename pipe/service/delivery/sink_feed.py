@@ -1,0 +1,52 @@
+"""Feeds one sink from a thread of its own, so that a slow sink holds up nothing else."""
+
+import logging
+import queue
+import threading
+from functools import partial
+
+from ...interfaces import Sink, close_sink
+from .destination_queue import Outbox
+
+log = logging.getLogger(__name__)
+
+
+class SinkFeed:
+    """The sink is closed after the batch marked `last`."""
+
+    def __init__(self, name: str, sink: Sink, outbox: Outbox) -> None:
+        self.name, self.sink, self.outbox = name, sink, outbox
+        self._ready: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._failing = False
+        self._thread = threading.Thread(target=self._run, name="layertap-sink", daemon=True)
+        outbox.notify = partial(self._ready.put, None)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def join(self, timeout_s: float) -> None:
+        self._thread.join(max(timeout_s, 0))
+        if self._thread.is_alive():
+            log.warning("%s did not finish in time, and is left behind", self.name)
+
+    def _run(self) -> None:
+        while not self._write_next():
+            pass
+        close_sink(self.sink)
+
+    def _write_next(self) -> bool:
+        self._ready.get()
+        batch = self.outbox.peek()
+        assert batch is not None
+        try:
+            self.sink.write(batch)
+        except Exception as error:
+            if not self._failing:
+                log.warning("%s is losing inferences: %s", self.name, error)
+                log.debug("it raised", exc_info=True)
+            self._failing = True
+            self.outbox.settle(0)
+        else:
+            self._failing = False
+            self.outbox.settle()
+        return batch.last

@@ -1,0 +1,1 @@
+"""From an inference to a batch: the recorder writes the ring, and the pump empties it."""

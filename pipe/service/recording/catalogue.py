@@ -1,0 +1,102 @@
+"""Which networks and plans are loaded. Any thread reports a change; the pump applies it."""
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from ...model import Network, Plan
+from .ring import Lane
+
+REMEMBERED_ENDINGS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Structure:
+    """Networks and plans, by GUID."""
+
+    networks: Mapping[int, Network] = field(default_factory=dict)
+    plans: Mapping[int, Plan] = field(default_factory=dict)
+
+
+class Catalogue:
+    """Reports are idempotent, and one that crosses an unload does not undo it."""
+
+    def __init__(self) -> None:
+        self.live = Structure()
+        self._changes: deque[tuple[Network | Plan, bool]] = deque()
+        self._ended: dict[int, None] = {}
+        self._lanes: weakref.WeakValueDictionary[int, Lane] = weakref.WeakValueDictionary()
+        self._sequences: dict[int, Iterator[int]] = {}
+
+    def add(self, item: Network | Plan) -> None:
+        self._changes.append((item, True))
+
+    def remove(self, item: Network | Plan) -> None:
+        self._changes.append((item, False))
+
+    def lane(self, plan: Plan) -> Lane:
+        sequence = self._sequences.setdefault(plan.network.guid, itertools.count())
+        return self._lanes.setdefault(plan.guid, Lane(plan, sequence))
+
+    def _all_lanes(self) -> list[Lane]:
+        lanes = (reference() for reference in self._lanes.valuerefs())
+        return [lane for lane in lanes if lane is not None]
+
+    def in_flight(self) -> dict[int, int]:
+        counts = dict.fromkeys(self.live.networks, 0)
+        for lane in self._all_lanes():
+            if lane.plan.network.guid in counts:
+                counts[lane.plan.network.guid] += len(lane.running)
+        return counts
+
+    def update(self) -> Structure:
+        """Bring `live` up to date. Returns what was added, even if it has gone again."""
+        if not self._changes:
+            return Structure()
+        networks, plans = dict(self.live.networks), dict(self.live.plans)
+        new_networks, new_plans = {}, {}
+        for _ in range(len(self._changes)):
+            item, present = self._changes.popleft()
+            network = item.network if isinstance(item, Plan) else item
+            if not present:
+                self._end(item, networks, plans)
+            elif item.guid not in self._ended and network.guid not in self._ended:
+                new_networks[network.guid] = networks.setdefault(network.guid, network)
+                if isinstance(item, Plan):
+                    new_plans[item.guid] = plans.setdefault(item.guid, item)
+        self.live = Structure(networks, plans)
+        return Structure(new_networks, new_plans)
+
+    def live_with(self, running: Iterable[Plan]) -> Structure:
+        """`live`, and any of these plans that runs without having been reported."""
+        for plan in running:
+            ended = plan.guid in self._ended or plan.network.guid in self._ended
+            if plan.guid not in self.live.plans and not ended:
+                networks = {plan.network.guid: plan.network, **self.live.networks}
+                self.live = Structure(networks, {**self.live.plans, plan.guid: plan})
+        return self.live
+
+    def _end(
+        self, item: Network | Plan, networks: dict[int, Network], plans: dict[int, Plan]
+    ) -> None:
+        if isinstance(item, Plan):
+            plans.pop(item.guid, None)
+        else:
+            networks.pop(item.guid, None)
+            self._sequences.pop(item.guid, None)
+            for plan in [plan for plan in plans.values() if plan.network.guid == item.guid]:
+                del plans[plan.guid]
+        self._ended[item.guid] = None
+        if len(self._ended) > REMEMBERED_ENDINGS:
+            del self._ended[next(iter(self._ended))]
+
+    def forget_inferences(self) -> None:
+        """Keep what is loaded, but nothing that ran, as a forked child must."""
+        self._sequences = {}
+        for lane in self._all_lanes():
+            lane.sequence = self._sequences.setdefault(lane.plan.network.guid, itertools.count())
+            lane.records.clear()
+            lane.unresolved.clear()
+            lane.running.clear()

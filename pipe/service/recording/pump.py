@@ -1,0 +1,106 @@
+"""The one thread that empties the ring and offers what it found to every destination."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from ...model import ClockAnchor
+from ..counters import CounterRegistry
+from ..delivery.destination_queue import Outbox, Round
+from .catalogue import Catalogue
+from .ring import Ring
+
+log = logging.getLogger(__name__)
+
+INTERVAL_S = 0.2
+"""A turn can delay an inference or two by holding the GIL. Five a second stay out of the p99."""
+
+UNHURRIED_INTERVAL_S = 2.0
+"""While no destination is read without a flush. A ring that fills still wakes the pump at once."""
+
+
+class Pump:
+    """Changes of subscription run here too, between two turns, so each has an exact place."""
+
+    def __init__(self, ring: Ring, catalogue: Catalogue, counters: CounterRegistry) -> None:
+        self.outboxes: list[Outbox] = []
+        self._ring, self._catalogue, self._counters = ring, catalogue, counters
+        self._requests: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._position = 0
+        self._prompt = False
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="layertap-pump", daemon=True)
+
+    def add(self, outbox: Outbox, *, prompt: bool = True) -> None:
+        """Call this before the pump starts, or on its thread."""
+        self.outboxes.append(outbox)
+        self._prompt |= prompt
+
+    def start(self) -> None:
+        self._ring.wake = self.wake
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._requests.put(None)
+
+    def call(self, action: Callable[[], object] | None, timeout_s: float) -> bool:
+        """Have everything recorded so far offered, then `action` run and its effect offered."""
+        done = threading.Event()
+
+        def request() -> None:
+            try:
+                if action is not None:
+                    action()
+                    self._turn()
+            finally:
+                done.set()
+
+        if not self._stopped:
+            self._requests.put(request)
+        if self._stopped:  # perhaps just now, and then the thread may never see the request
+            return action is None
+        return done.wait(max(timeout_s, 0))
+
+    def stop(self, timeout_s: float) -> None:
+        """Offer the last round."""
+
+        def request() -> None:
+            self._stopped = True
+            self._ring.wake = lambda: None
+            self._turn(last=True)
+
+        self._requests.put(request)
+        self._thread.join(max(timeout_s, 0))
+
+    def _run(self) -> None:
+        while not self._stopped or not self._requests.empty():
+            try:
+                interval_s = INTERVAL_S if self._prompt else UNHURRIED_INTERVAL_S
+                request = self._requests.get(timeout=interval_s)
+            except queue.Empty:
+                request = None
+            # A turn that fails must not take a flush or the stop with it.
+            for task in filter(None, (None if self._stopped else self._turn, request)):
+                try:
+                    task()
+                except Exception:
+                    log.exception("the profiling pump failed a turn")
+
+    def _turn(self, last: bool = False) -> None:
+        # Endings are read before the ring, so a plan's inferences never arrive after its end.
+        added = self._catalogue.update()
+        blocks, count = self._ring.drain(wanted=bool(self.outboxes))
+        live = self._catalogue.live_with(block.plan for block in blocks)
+        lost = self._ring.lost
+        self._ring.lost -= lost
+        position, self._position = self._position, self._position + count + lost
+        if self.outboxes:
+            in_flight, totals = self._catalogue.in_flight(), self._counters.totals()
+            found = Round(
+                ClockAnchor.now(), position, live, added, tuple(blocks), lost, in_flight, totals,
+                time.thread_time_ns(),
+            )  # fmt: skip
+            for outbox in self.outboxes:
+                outbox.offer(found, last)

@@ -1,0 +1,1 @@
+"""Arm NN's standard packets, written and read. Any profiler understands them."""

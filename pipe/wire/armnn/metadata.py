@@ -1,0 +1,68 @@
+"""The stream metadata packet, with which a runtime introduces itself."""
+
+import functools
+import json
+import struct
+from dataclasses import asdict, dataclass
+
+from ....errors import ProtocolError
+from ...model import Process
+from ..packets import HEADER_BYTES, MAGIC, MAX_BODY, STANDARD_KINDS, Kind, Reading, packet
+
+OUR_INFO = "layertap"
+_VERSION_1 = 1 << 22
+_FIXED_BYTES = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Metadata:
+    process: Process
+    order: str
+    ours: bool
+    """layertap wrote the stream, so it may be asked for the compact encoding."""
+
+
+def encode_metadata(process: Process) -> bytes:
+    """The whole `Process` follows the version table as JSON, where other readers do not look."""
+    offsets, pool = [], b""
+    for text in (OUR_INFO, "", process.software, process.name):
+        offsets.append(_FIXED_BYTES + len(pool))
+        pool += text.encode("ascii", "backslashreplace")[:255].replace(b"\0", b"") + b"\0"
+    table = struct.pack("<I", len(STANDARD_KINDS) << 16)
+    table += b"".join(struct.pack("<II", kind, _VERSION_1) for kind in STANDARD_KINDS)
+    opening = MAGIC, _VERSION_1, MAX_BODY + HEADER_BYTES, process.pid
+    body = struct.pack("<10I", *opening, *offsets, _FIXED_BYTES + len(pool), 0) + pool + table
+    facts = asdict(process)
+    if len(body) + len(json.dumps(facts)) > MAX_BODY:
+        facts = {key: value[:48] for key, value in facts.items() if isinstance(value, str)}
+    return packet(Kind.METADATA, body + json.dumps(facts).encode())
+
+
+def decode_metadata(body: bytes, order: str, origin: str) -> Metadata:
+    """`origin` tells this stream from others, for a runtime that sends no id of its own."""
+    with Reading("stream metadata"):
+        _, version, _, pid, *offsets, table, _ = struct.unpack_from(order + "10I", body)
+        if version >> 22 != 1:
+            raise ProtocolError(f"it speaks version {version >> 22} of the protocol, not 1")
+        info, _, software, name = (
+            body[at : body.index(b"\0", at)][:255].decode("utf-8", "replace") for at in offsets
+        )
+        if info != OUR_INFO:
+            return Metadata(Process(f"{pid}-{origin}", pid, name, "", software), order, ours=False)
+        (count,) = struct.unpack_from(order + "I", body, table)
+        facts = json.loads(body[table + 4 + 8 * (count >> 16) :])
+        process = Process(
+            str(facts["runtime_id"]),
+            pid,
+            str(facts["name"]),
+            str(facts["host"]),
+            str(facts["software"]),
+            _shared(tuple((str(key), str(value)) for key, value in facts.get("versions", ()))),
+        )
+        return Metadata(process, order, ours=True)
+
+
+@functools.lru_cache(maxsize=16)
+def _shared(versions: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+    """Sinks remember thousands of processes that have gone, nearly all with the same versions."""
+    return versions

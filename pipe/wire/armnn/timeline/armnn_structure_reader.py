@@ -1,0 +1,210 @@
+"""Works out networks and plans from Arm NN's timeline, which names neither and repeats itself."""
+
+import itertools
+from array import array
+from dataclasses import dataclass, field
+
+from ....model import Layer, Network, Plan, Workload
+from .structure_reader import News, check_limits
+
+MAX_NETWORKS = 256
+"""Arm NN never tells of an unload, so past this many the longest idle counts as unloaded."""
+MAX_PLANS = 16
+KEPT_BOUNDARY_WORKLOADS = 256
+"""An input or output layer gains a workload on every inference. Only the latest are kept."""
+FIRST_MADE_UP_GUID = 1 << 60
+
+
+@dataclass(slots=True)
+class _Layer:
+    name: str = "<Unnamed>"
+    fed_by: dict[int, None] = field(default_factory=dict)
+    feeds: bool = False
+    networks: set[int] = field(default_factory=set)
+    workloads: list[int] = field(default_factory=list)
+    """Those that were linked to this layer before any other."""
+    overlinked: bool = False
+    """A re-report gave it a workload that another layer has too."""
+
+    @property
+    def boundary(self) -> bool:
+        return not (self.fed_by and self.feeds)
+
+
+@dataclass(slots=True)
+class _Network:
+    name: str
+    children: dict[int, None] = field(default_factory=dict)
+    layers: dict[int, Layer] = field(default_factory=dict)
+    names: dict[str, int] = field(default_factory=dict)
+    built: Network | None = None
+    plans: dict[tuple[int, ...], Plan] = field(default_factory=dict)
+
+
+class ArmNNStructure:
+    """A plan is the order in which layers were seen to run, inputs and outputs included."""
+
+    def __init__(self, process_name: str) -> None:
+        self.lacks_structure = False
+        """A network ran that was never declared, as happens after a late acknowledgement."""
+        self._process_name = process_name
+        self._load_order, self._guids = itertools.count(), itertools.count(FIRST_MADE_UP_GUID)
+        self._networks: dict[int, _Network] = {}
+        self._layers: dict[int, _Layer] = {}
+        self._backends: dict[int, str] = {}
+        self._first_owners: dict[int, int] = {}
+        self._crowded: set[int] = set()
+        self._news = News()
+        self._links = self._text_bytes = 0
+
+    def tag(self, guid: int, attribute: str, value: str) -> None:
+        if attribute == "backendId":
+            self._backends[guid] = value[:64]
+        elif attribute == "name":
+            layer = self._layers.setdefault(guid, _Layer(""))
+            self._text_bytes += len(value) - len(layer.name)
+            layer.name = value
+        elif (attribute, value) == ("type", "network") and guid not in self._networks:
+            self._networks[guid] = _Network(f"{self._process_name}-{next(self._load_order)}")
+        self._check_limits()
+
+    def link(self, head: int, attribute: str, tail: int) -> None:
+        layer = self._layers.get(tail)
+        if attribute == "connection" and layer and head in self._layers:
+            self._links += head not in layer.fed_by
+            layer.fed_by[head] = None
+            self._layers[head].feeds = True
+        elif attribute == "child" and layer and head in self._networks:
+            self._links += head not in layer.networks
+            self._networks[head].children[tail] = None
+            layer.networks.add(head)
+        elif attribute == "child" and tail in self._backends:
+            self._own(head, tail)
+        self._check_limits()
+
+    def end(self, guid: int) -> None:
+        if guid in self._networks:
+            network = self._networks[guid]
+            self._news.unloaded.append(self._build(guid))
+            self._news.retired += network.plans.values()
+            del self._networks[guid]
+            for child in network.children:
+                self._release(child, guid)
+
+    def plan_run(self, network: int, workloads: bytes) -> tuple[Plan, list[int] | None] | None:
+        if (state := self._networks.pop(network, None)) is None:
+            self.lacks_structure = True
+            return None
+        self._networks[network] = state  # now the most recently used
+        guids = array("q", workloads).tolist()
+        owners = self._owners(guids)
+        rows = [row for row, owner in enumerate(owners) if owner in state.children]
+        order = tuple(owner for owner in owners if owner is not None and owner in state.children)
+        plan = state.plans.get(order)
+        if plan is None and len(state.plans) < MAX_PLANS and self._is_whole(state, order):
+            built = self._build(network)
+            steps = (
+                Workload(next(self._guids), state.layers[layer], self._backends[guids[row]])
+                for row, layer in zip(rows, order, strict=True)
+            )
+            plan = state.plans[order] = Plan(next(self._guids), built, tuple(steps))
+            self._news.plans.append(plan)
+        return None if plan is None else (plan, rows if len(rows) < len(guids) else None)
+
+    def take_news(self, last: bool) -> News:
+        """A network is announced when it first runs: nothing else shows that it is complete."""
+        for guid in self._networks if last else ():
+            self._build(guid)
+        while len(self._networks) > MAX_NETWORKS:
+            self.end(next(iter(self._networks)))
+        for guid in self._crowded & self._layers.keys():
+            layer = self._layers[guid]
+            if layer.boundary and not layer.overlinked:
+                self._drop_workloads(layer.workloads[:-KEPT_BOUNDARY_WORKLOADS])
+                del layer.workloads[:-KEPT_BOUNDARY_WORKLOADS]
+        self._crowded.clear()
+        news, self._news = self._news, News()
+        return news
+
+    def _check_limits(self) -> None:
+        entities = len(self._networks) + len(self._layers) + len(self._backends) + self._links // 4
+        check_limits(entities, self._text_bytes)
+
+    def _own(self, guid: int, workload: int) -> None:
+        layer, first = self._layers.get(guid), self._first_owners.get(workload)
+        if layer is None:
+            if first is None:  # an input of a network that was never declared
+                del self._backends[workload]
+        elif first is None:
+            self._first_owners[workload] = guid
+            layer.workloads.append(workload)
+            if len(layer.workloads) > 2 * KEPT_BOUNDARY_WORKLOADS:
+                self._crowded.add(guid)
+        elif first != guid:
+            layer.overlinked = self._layers[first].overlinked = True
+
+    def _owners(self, workloads: list[int]) -> list[int | None]:
+        """The layer of each workload. The first link wins, unless it too came from a re-report."""
+        owners = list(map(self._first_owners.get, workloads))
+        if len(set(owners)) == len(owners):
+            return owners
+        paired: dict[int, int | None] = {}
+        for guid in set(owners):
+            if guid is not None and self._layers[guid].overlinked:
+                paired |= self._pair(guid)
+        return [paired.get(each, owner) for each, owner in zip(workloads, owners, strict=True)]
+
+    def _pair(self, guid: int) -> dict[int, int | None]:
+        """A re-report gives the first layer every workload. By GUID they follow the layers."""
+        layer = self._layers[guid]
+        each = len(layer.workloads) // max(len(layer.networks), 1)
+        if each < 2 or not layer.networks:
+            return {}
+        children = self._networks[min(layer.networks)].children
+        layers = [child for child in children if self._layers[child].overlinked]
+        places = (index % each for index in itertools.count())
+        return {
+            workload: layers[place] if place < len(layers) else None  # it was cut short
+            for workload, place in zip(sorted(layer.workloads), places, strict=False)
+        }
+
+    def _is_whole(self, state: _Network, order: tuple[int, ...]) -> bool:
+        ran = set(order)
+        layers = ((guid, self._layers[guid]) for guid in state.children if guid not in ran)
+        missed = (not it.boundary and (it.workloads or it.overlinked) for _, it in layers)
+        return 0 < len(ran) == len(order) and not any(missed)
+
+    def _build(self, guid: int) -> Network:
+        state = self._networks[guid]
+        for child in state.children:
+            if child not in state.layers:
+                layer = self._layers[child]
+                name = _unique(layer.name, state.names)
+                state.layers[child] = Layer(child, name, fed_by=tuple(layer.fed_by))
+        if state.built is None:
+            state.built = Network(guid, state.name, tuple(state.layers.values()))
+            self._news.networks.append(state.built)
+        return state.built
+
+    def _release(self, guid: int, network: int) -> None:
+        layer = self._layers[guid]
+        layer.networks.discard(network)
+        self._links -= 1
+        if not layer.networks:
+            del self._layers[guid]
+            self._links -= len(layer.fed_by)
+            self._text_bytes -= len(layer.name)
+            self._drop_workloads(layer.workloads)
+
+    def _drop_workloads(self, workloads: list[int]) -> None:
+        for workload in workloads:
+            del self._first_owners[workload], self._backends[workload]
+
+
+def _unique(name: str, taken: dict[str, int]) -> str:
+    candidate = name
+    while candidate in taken:
+        taken[name] += 1
+        candidate = f"{name}_{taken[name]}"
+    taken[candidate] = 1
+    return candidate
