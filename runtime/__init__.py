@@ -1,6 +1,7 @@
 """Load a network, run it, and know what each layer cost."""
 
 from .device_spec import DeviceSpec
+from .execution.working_memory import WorkingMemHandle
 from .graph import Graph, Quantization, TensorInfo
 from .importers import load_model
 from .options import CreationOptions, MemorySource, NetworkProperties
@@ -8,7 +9,6 @@ from .passes import OptimizedNetwork, optimize
 from .profiler import Capture, Profiler
 from .runtime import Runtime
 from .session import InferenceSession
-from .working_memory import WorkingMemHandle
 
 __all__ = [
     "Capture",

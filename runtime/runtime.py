@@ -13,17 +13,17 @@ from ..pipe import ProfilingService, model
 from ..pipe.arguments import check_kind, require
 from ..pipe.fork import restart_after_fork
 from ..pipe.model import now_ns
-from .backend_contexts import BackendContexts, Hooks
+from .backends.contexts import BackendContexts, Hooks
 from .device_spec import DeviceSpec
-from .forks import delaying_forks
+from .execution.loaded_network import Arrays, DebugCallback, LoadedNetwork
+from .execution.signature import Binding
+from .execution.working_memory import WorkingMemHandle
+from .fork_barrier import delaying_forks
 from .graph import TensorInfo
-from .loaded_network import Arrays, DebugCallback, LoadedNetwork
 from .options import CreationOptions, MemorySource, NetworkProperties
 from .passes import OptimizedNetwork
 from .passes.assignment import Preference
 from .profiler import Profiler, ProfilerFeed
-from .signature import Binding
-from .working_memory import WorkingMemHandle
 
 log = logging.getLogger(__name__)
 

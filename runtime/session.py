@@ -11,13 +11,13 @@ from typing import Any, Self
 from ..errors import ConfigurationError, NetworkError
 from ..pipe import ProfilingOptions
 from .device_spec import BackendChoice
+from .execution.working_memory import WorkingMemHandle
 from .graph import Graph, TensorInfo
 from .importers import load_model
 from .options import CreationOptions, NetworkProperties
 from .passes import optimize
 from .profiler import Profiler
 from .runtime import Runtime
-from .working_memory import WorkingMemHandle
 
 _DROPPED_WAIT_S = 1.0
 """How long dropping a session may hold up a thread. The rest of its closing goes on behind."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import ModelError, UnsupportedOperatorError
 from ...pipe.capture.format import SIGNATURE
-from ..forks import delaying_forks
+from ..fork_barrier import delaying_forks
 from ..graph import Graph
 from ..limits import MAX_MODEL_BYTES
 

@@ -9,7 +9,7 @@ import numpy as np
 from ...errors import ModelError, one_line
 from ...pipe.model import Fallback
 from ..device_spec import BackendChoice, DeviceSpec
-from ..forks import delaying_forks
+from ..fork_barrier import delaying_forks
 from ..graph import Graph, Layer, TensorInfo, Tensors
 from ..graph.inference import MISFITS
 from .activations import recognise_activations

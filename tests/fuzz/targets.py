@@ -22,9 +22,10 @@ from layertap.pipe.wire.armnn.commands import CommandReader
 from layertap.pipe.wire.armnn.timeline.scanner import scan
 from layertap.pipe.wire.decoder import Decoder
 from layertap.pipe.wire.encoder import Encoder
-from layertap.runtime import InferenceSession, load_model, optimize, plan
+from layertap.runtime import InferenceSession, load_model, optimize
 from layertap.runtime.backends.gpu_acc.tuning.heuristics import Heuristics
 from layertap.runtime.backends.gpu_acc.tuning.tuning_file import Identity, TuningFile
+from layertap.runtime.planning import plan
 from tests.support import batches as make
 from tests.support.guard_pages import guard_pages
 from tests.support.outside import ROOT

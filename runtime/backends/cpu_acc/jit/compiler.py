@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import binding
 
-from ....forks import delaying_forks
+from ....fork_barrier import delaying_forks
 from . import store
 from .isa import InstructionSet, host_processor
 from .kernel import Kernel

@@ -2,7 +2,6 @@
 
 from .....errors import BackendError
 from ....graph import FUSED_DOMAIN, Layer, Tensors
-from .. import quantised
 from ..program import Program
 from . import (
     attention,
@@ -14,6 +13,7 @@ from . import (
     movement,
     normalisation,
     pooling,
+    quantised,
     recurrent,
     reduction,
     resize,

@@ -6,7 +6,8 @@ import operator
 from ....graph import Activation, Layer, Shape, Window
 from ..program import Program
 from ..view import View
-from . import depthwise, shallow, winograd
+from . import depthwise, winograd
+from . import small_conv as shallow
 from .images import image, output_image, padded
 from .product import multiply, packed_bias, packed_filters
 from .rule import Lowering

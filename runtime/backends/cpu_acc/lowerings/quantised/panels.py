@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....graph import Layer
-from ....graph.quantised import CHANNEL_AXIS
-from ..lowerings.strided import copy
-from ..program import Program
-from ..view import View
-from .lanes import INT8, INT16, depth_of
-from .product_kernel import UNROLL, depthwise_order
+from .....graph import Layer
+from .....graph.quantised import CHANNEL_AXIS
+from ...kernels.quantised.lanes import INT8, INT16, depth_of
+from ...kernels.quantised.product import UNROLL, depthwise_order
+from ...program import Program
+from ...view import View
+from ..strided import copy
 from .widening import widened
 
 SMALL_WEIGHTS = 32 << 10

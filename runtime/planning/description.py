@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from ..pipe import model
-from .backends import Backend, Transfer, WorkloadFactory
-from .graph import Layer, PreCompiledLayer, Shape, Tensor, cost
-from .graph.graph import reserve
-from .passes import OptimizedNetwork
+from ...pipe import model
+from ..backends import Backend, Transfer, WorkloadFactory
+from ..graph import Layer, PreCompiledLayer, Shape, Tensor, cost
+from ..graph.graph import reserve
+from ..passes import OptimizedNetwork
 from .plan import ExecutionPlan, Step
 from .specialise import InputShapes
 

@@ -10,9 +10,9 @@ from llvmlite import binding
 from layertap.errors import LayertapError
 from layertap.runtime import Graph, InferenceSession, load_model, optimize
 from layertap.runtime.backends.cpu_acc.jit import INSTRUCTION_SETS, compiler
+from layertap.runtime.backends.cpu_acc.kernels.quantised import lanes
+from layertap.runtime.backends.cpu_acc.kernels.quantised.product import UNROLL, integer_product
 from layertap.runtime.backends.cpu_acc.lowerings import LOWERINGS
-from layertap.runtime.backends.cpu_acc.quantised import lanes
-from layertap.runtime.backends.cpu_acc.quantised.product_kernel import UNROLL, integer_product
 from tests.runtime.backends.cpu_acc.test_memory_safety import damage
 from tests.support.guard_pages import guard_pages
 from tests.support.random_layers import Case

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..jit import INT32, Code, InstructionSet, Value, where
-from ..jit.isa import host_processor
-from ..jit.value import call_named, llvm_type
+from ...jit import INT32, Code, InstructionSet, Value, where
+from ...jit.isa import host_processor
+from ...jit.value import call_named, llvm_type
 
 INT8, INT16, UINT8 = map(np.dtype, ("int8", "int16", "uint8"))
 BYTES = frozenset({INT8, UINT8})

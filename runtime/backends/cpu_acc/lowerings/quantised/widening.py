@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....graph import Window
-from ..jit import Code, DType, Int, Words, kernel, where
-from ..lowerings.strided import with_dense_rows
-from ..program import Program
-from ..view import View, channels_last
-from .lanes import INT16, covering, width_for
+from .....graph import Window
+from ...jit import Code, DType, Int, Words, kernel, where
+from ...kernels.quantised.lanes import INT16, covering, width_for
+from ...program import Program
+from ...view import View, channels_last
+from ..strided import with_dense_rows
 
 _LONG_RUN = 1024
 _BLANK = -(1 << 62)

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ....graph import Layer
-from ....graph import quantised as formulas
-from ....graph.rounding import fixed_shifts
-from ..jit import FLOAT32, INT32, INT64, Code, Int, Value, kernel, where
-from ..lowerings.elementwise import output_like
-from ..lowerings.rule import Lowering
-from ..lowerings.strided import apply, dense
-from ..program import Program
-from .lanes import BYTES, UINT8, covering, rounded, width_for
+from .....graph import Layer
+from .....graph import quantised as formulas
+from .....graph.rounding import fixed_shifts
+from ...jit import FLOAT32, INT32, INT64, Code, Int, Value, kernel, where
+from ...kernels.quantised.lanes import BYTES, UINT8, covering, rounded, width_for
+from ...program import Program
+from ..elementwise import output_like
+from ..rule import Lowering
+from ..strided import apply, dense
 
 _PIECE = 4096
 """How many values a task looks up."""

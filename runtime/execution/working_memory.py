@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from ..errors import NetworkError
-from ..pipe.model import now_ns
+from ...errors import NetworkError
+from ...pipe.model import now_ns
+from ..planning.cache import Prepared
+from ..planning.plan import Step
+from ..planning.specialise import InputShapes
 from .executor import Executor
-from .plan import Step
-from .plan_cache import Prepared
 from .signature import READY
-from .specialise import InputShapes
 
 if TYPE_CHECKING:
     from .loaded_network import LoadedNetwork

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..errors import BackendError, ModelError
-from .graph import FUSED_DOMAIN, Layer, PreCompiledLayer, Shape, Tensor
-from .graph.inference import UNKNOWN, check_size, infer, infer_fused
-from .graph.onnx_form import plain_layers
-from .passes import OptimizedNetwork
-from .passes.assignment import Placement, Preference, require_backends
-from .passes.folding import Allowance, can_fold, fold
-from .passes.partition import pre_compile
+from ...errors import BackendError, ModelError
+from ..graph import FUSED_DOMAIN, Layer, PreCompiledLayer, Shape, Tensor
+from ..graph.inference import UNKNOWN, check_size, infer, infer_fused
+from ..graph.onnx_form import plain_layers
+from ..passes import OptimizedNetwork
+from ..passes.assignment import Placement, Preference, require_backends
+from ..passes.folding import Allowance, can_fold, fold
+from ..passes.partition import pre_compile
 
 InputShapes = tuple[Shape | None, ...]
 """One for each input, in the graph's order; None for an input that is no tensor."""

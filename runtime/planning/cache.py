@@ -4,18 +4,18 @@ import threading
 import weakref
 from dataclasses import dataclass, replace
 
-from ..errors import BackendError, InputError, ModelError, UnsupportedOperatorError, one_line
-from ..pipe import ProfilingService, model
-from ..pipe.fork import restart_after_fork
-from ..pipe.model import now_ns
-from .backends import Backend, WorkloadFactory
-from .forks import delaying_forks
-from .passes import OptimizedNetwork
-from .passes.assignment import Preference
-from .passes.source_nodes import join_source_nodes
+from ...errors import BackendError, InputError, ModelError, UnsupportedOperatorError, one_line
+from ...pipe import ProfilingService, model
+from ...pipe.fork import restart_after_fork
+from ...pipe.model import now_ns
+from ..backends import Backend, WorkloadFactory
+from ..fork_barrier import delaying_forks
+from ..passes import OptimizedNetwork
+from ..passes.assignment import Preference
+from ..passes.source_nodes import join_source_nodes
+from .description import Structure
 from .plan import ExecutionPlan, compile_plan
 from .specialise import InputShapes, specialise
-from .structure import Structure
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ import pytest
 
 from layertap.runtime import InferenceSession
 from layertap.runtime.backends.cpu_acc.jit import INSTRUCTION_SETS
-from layertap.runtime.backends.cpu_acc.lowerings import shallow
+from layertap.runtime.backends.cpu_acc.lowerings import small_conv as shallow
 from tests.support.guard_pages import guard_pages
 from tests.support.random_layers import Case
 

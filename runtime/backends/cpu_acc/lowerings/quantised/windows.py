@@ -6,15 +6,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ....graph import Layer, Window
-from ....graph import quantised as formulas
-from ..jit import FLOAT32, INT32, Code, DType, Float, Int, Words, kernel, where
-from ..lowerings.images import image, output_image, taps_within
-from ..lowerings.rule import Lowering
-from ..lowerings.strided import with_dense_rows
-from ..program import Program
-from ..view import View
-from .lanes import BYTES, INT16, UINT8, covering, rounded, width_for
+from .....graph import Layer, Window
+from .....graph import quantised as formulas
+from ...jit import FLOAT32, INT32, Code, DType, Float, Int, Words, kernel, where
+from ...kernels.quantised.lanes import BYTES, INT16, UINT8, covering, rounded, width_for
+from ...program import Program
+from ...view import View
+from ..images import image, output_image, taps_within
+from ..rule import Lowering
+from ..strided import with_dense_rows
 from .widening import widened, windowed
 
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ....graph import Layer, Tensors
-from ..jit import FLOAT32, INT32, Code, Int, Value, kernel, where
-from ..lowerings.elementwise import output_like
-from ..lowerings.rule import FLOATS, Lowering
-from ..lowerings.strided import apply, dense
-from ..program import Program
-from ..view import View
-from .lanes import BYTES, INT16, UINT8, covering, rounded, width_for
+from .....graph import Layer, Tensors
+from ...jit import FLOAT32, INT32, Code, Int, Value, kernel, where
+from ...kernels.quantised.lanes import BYTES, INT16, UINT8, covering, rounded, width_for
+from ...program import Program
+from ...view import View
+from ..elementwise import output_like
+from ..rule import FLOATS, Lowering
+from ..strided import apply, dense
 
 _STORED = BYTES | {INT16, np.dtype("uint16")}
 _PIECE = 8192

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ....graph import Activation, Layer
-from ..kernels.shallow import shallow_convolution
+from ..kernels.small_conv import shallow_convolution
 from ..program import Program
 from ..view import View
 from .product import epilogue, packed_bias, packed_filters

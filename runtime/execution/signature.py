@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError, one_line
-from ..text import listed
-from .backends import Backend
-from .graph import Graph, Shape, TensorInfo
-from .specialise import InputShapes
+from ...errors import InputError, one_line
+from ...text import listed
+from ..backends import Backend
+from ..graph import Graph, Shape, TensorInfo
+from ..planning.specialise import InputShapes
 
 Binding = str | int
 """An input's or output's name, or its position among the network's inputs or outputs."""

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import BackendError, ExecutionError, InputError, LayertapError, one_line
-from ..pipe.model import Column
-from .backends import Backend, Runner
-from .backends.interface import DeviceTimes, Stamps
-from .plan import ExecutionPlan, Step
+from ...errors import BackendError, ExecutionError, InputError, LayertapError, one_line
+from ...pipe.model import Column
+from ..backends import Backend, Runner
+from ..backends.interface import DeviceTimes, Stamps
+from ..planning.plan import ExecutionPlan, Step
 
 if TYPE_CHECKING:
-    from ..pipe.service.recording.recorder import Recorder
+    from ...pipe.service.recording.recorder import Recorder
 
 Observer = Callable[[Step, Sequence[Any]], None]
 

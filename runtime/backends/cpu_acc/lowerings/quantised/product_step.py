@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....graph import Activation, Layer
-from ....graph.quantised import BIAS, SCALE, product_multipliers
-from ..lowerings.product import LEVEL_1_BYTES, LEVEL_2_BYTES
-from ..program import Program
-from ..view import View
+from .....graph import Activation, Layer
+from .....graph.quantised import BIAS, SCALE, product_multipliers
+from ...kernels.quantised.product import integer_product
+from ...program import Program
+from ...view import View
+from ..product import LEVEL_1_BYTES, LEVEL_2_BYTES
 from .panels import SMALL_WEIGHTS, filled, packed
-from .product_kernel import integer_product
 
 
 class Destination(NamedTuple):

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from ..errors import BackendError, LayertapError, ModelError, one_line
-from .backends import Backend, Segment, Stage, Transfer, WorkloadFactory
-from .backends.layerwise import LayerwiseStage
-from .graph import Graph, Layer, Tensors
-from .limits import MAX_WORKING_BYTES
-from .passes.assignment import Placement
+from ...errors import BackendError, LayertapError, ModelError, one_line
+from ..backends import Backend, Segment, Stage, Transfer, WorkloadFactory
+from ..backends.layerwise import LayerwiseStage
+from ..graph import Graph, Layer, Tensors
+from ..limits import MAX_WORKING_BYTES
+from ..passes.assignment import Placement
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import BufferImportError, InputError, one_line
-from ..pipe.arguments import check_kind
-from .graph import TensorInfo
-from .options import MemorySource
+from ...errors import BufferImportError, InputError, one_line
+from ...pipe.arguments import check_kind
+from ..graph import TensorInfo
+from ..options import MemorySource
 from .signature import fits, spelt
 
 _ids = itertools.count()

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from ..errors import BackendError, one_line
-from ..pipe import ProfilingService
-from .backends import Backend, BackendContext
+from ...errors import BackendError, one_line
+from ...pipe import ProfilingService
+from . import Backend, BackendContext
 
 log = logging.getLogger(__name__)
 

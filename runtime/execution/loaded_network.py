@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ModelError, NetworkError
-from ..pipe import ProfilingService
-from ..pipe.fork import restart_after_fork
+from ...errors import ModelError, NetworkError
+from ...pipe import ProfilingService
+from ...pipe.fork import restart_after_fork
+from ..options import MemorySource, NetworkProperties
+from ..passes import OptimizedNetwork
+from ..passes.assignment import Preference
+from ..planning.cache import PlanCache
+from ..planning.description import Structure
+from ..planning.plan import Step
+from ..profiler import Profiler
 from .executor import Executor
 from .imported_buffers import ImportedBuffers
-from .options import MemorySource, NetworkProperties
-from .passes import OptimizedNetwork
-from .passes.assignment import Preference
-from .plan import Step
-from .plan_cache import PlanCache
-from .profiler import Profiler
 from .signature import Signature
-from .structure import Structure
 from .working_memory import WorkingMemHandle
 
 DebugCallback = Callable[[int, int, Any], None]

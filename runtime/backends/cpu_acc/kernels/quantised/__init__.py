@@ -1,0 +1,1 @@
+"""The kernels that work on 8-bit tensors."""

@@ -1,0 +1,1 @@
+"""Turns an optimised graph into plans, caches them, and describes them to `pipe`."""
