@@ -19,8 +19,8 @@ import numpy as np
 
 from layertap.analysis.statistics.change_points import WINDOWS
 from layertap.cli.demo import SPOILT_LAYER
-from layertap.cli.demo_network import classifier
-from layertap.cli.feeds import feeds_for
+from layertap.cli.inputs.demo_network import classifier
+from layertap.cli.inputs.model_inputs import feeds_for
 from layertap.pipe import ProfilingOptions
 from layertap.runtime import Graph, InferenceSession, load_model
 from layertap.runtime.backends import Backend, LayerwiseFactory, Segment

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from . import otlp_options
-from .signals import stop_signals
+from .inputs import otlp_options
+from .process.signals import stop_signals
 
 if TYPE_CHECKING:
     from ..pipe import Sink
@@ -74,7 +74,7 @@ def collect(
         raise typer.BadParameter("--tls-certificate, --tls-key and --tls-authority go together")
 
     with stop_signals() as stops, contextlib.ExitStack() as stack:
-        from . import heap
+        from .process import heap
 
         heap.share_between_threads()
 

@@ -9,7 +9,7 @@ import typer
 
 from ..errors import CaptureError, LayertapError
 from ..text import counted, printable
-from .files import replacing
+from .output.atomic_files import replacing
 
 SPOILT_LAYER = "block2.conv1"
 _CONNECT_SECONDS = 30
@@ -28,8 +28,8 @@ def demo(
     from ..exporters.report.document import document
     from ..exporters.report.page import render_html
     from ..pipe import Collector
-    from .findings import print_findings
-    from .table import console, print_report
+    from .output.findings import print_findings
+    from .output.table import console, print_report
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,7 @@ def demo(
 def _run(address: str, capture: Path, unfrozen: str | None, iterations: int) -> None:
     from ..pipe import ProfilingOptions
     from ..runtime import InferenceSession
-    from .demo_network import classifier
+    from .inputs.demo_network import classifier
 
     graph, feeds = classifier(unfrozen)
     profiling = ProfilingOptions(address=address, record=capture)

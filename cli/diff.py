@@ -7,7 +7,7 @@ import typer
 
 from ..errors import CaptureError
 from ..text import UNMEASURED, duration, listed, printable
-from . import sources
+from .inputs import history_source as sources
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -48,8 +48,8 @@ def diff(
 
 
 def _print(answer: dict[str, Any], rows: int) -> None:
-    from .findings import print_findings
-    from .table import console
+    from .output.findings import print_findings
+    from .output.table import console
 
     output = console()
     print_findings(answer["findings"], output)
@@ -110,8 +110,8 @@ def _no_findings(networks: list[dict[str, Any]]) -> str:
 
 
 def _print_network(network: dict[str, Any], rows: int, output: "Console") -> None:
-    from .findings import signed
-    from .table import cells, plain_table
+    from .output.findings import signed
+    from .output.table import cells, plain_table
 
     def change(entry: dict[str, Any]) -> list[str]:
         margin_ns = entry["interval_ns"] and entry["interval_ns"][1] - entry["delta_ns"]

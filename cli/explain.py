@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ..errors import CaptureError
-from . import sources
+from .inputs import history_source as sources
 
 
 def explain(
@@ -24,8 +24,8 @@ def explain(
     """Find what got slower, since when, and why."""
     from ..analysis.explain_json import explanation, found_inferences
     from ..analysis.history.timelines import Wanted
-    from .findings import print_explanation, print_inference
-    from .table import console
+    from .output.findings import print_explanation, print_inference
+    from .output.table import console
 
     wanted = None if trace is None else Wanted.parse(trace)
     if live := sources.is_url(capture):

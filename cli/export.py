@@ -10,9 +10,10 @@ import typer
 
 from ..errors import CaptureError, ConfigurationError, LayertapError
 from ..text import counted, printable
-from . import otlp_options, sources
-from .files import writing
-from .signals import stop_signals
+from .inputs import history_source as sources
+from .inputs import otlp_options
+from .output.atomic_files import writing
+from .process.signals import stop_signals
 
 if TYPE_CHECKING:
     from ..exporters import Metrics, OtlpExporter

@@ -12,7 +12,7 @@ from .. import __version__
 from ..errors import LayertapError, one_line
 from ..text import printable
 from . import collect, demo, devices, diff, explain, export, report, run, top, tune
-from .terminal import PrintableFormatter
+from .output.log_format import PrintableFormatter
 
 # A command's module imports what is heavy inside its function, so that --help answers at once.
 COMMANDS = (

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from ..text import printable
-from . import sources
-from .files import STANDARD_OUTPUT, writing
+from .inputs import history_source as sources
+from .output.atomic_files import STANDARD_OUTPUT, writing
 
 
 def report(
@@ -30,7 +30,7 @@ def report(
     from ..exporters.report.document import document
     from ..exporters.report.page import render_html
     from ..exporters.report.spreadsheet import render_csv
-    from .table import print_report
+    from .output.table import print_report
 
     answer: dict[str, Any]
     if sources.is_url(capture):

@@ -15,8 +15,8 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import ConfigurationError
-from .files import replacing, spare_capture
-from .signals import stop_signals
+from .output.atomic_files import replacing, spare_capture
+from .process.signals import stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -78,9 +78,9 @@ def run(
     from ..pipe import ProfilingOptions, Sink
     from ..pipe.statistics import Statistics
     from ..runtime import InferenceSession
-    from .feeds import feeds_for
-    from .rerecording import Rerecording
-    from .table import print_report
+    from .inputs.model_inputs import feeds_for
+    from .output.capture_overwrite import Rerecording
+    from .output.table import print_report
 
     _check_targets(model, inputs or [], output, record)
     statistics = Statistics()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..errors import CaptureError
-from . import sources
+from .inputs import history_source as sources
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -38,7 +38,7 @@ def top(
     if url and listen:
         raise typer.BadParameter("give a collector's URL or --listen, not both")
 
-    from .table import console
+    from .output.table import console
 
     output = console()
     with _listening(listen) if listen else _asking(url or DEFAULT_URL) as (source, read):
@@ -77,8 +77,8 @@ def _listening(addresses: list[str]) -> Iterator[tuple[str, _Read]]:
 def _watch(source: str, read: _Read, output: "Console") -> None:
     from rich.live import Live
 
-    from .keyboard import keyboard
-    from .top_screen import Screen
+    from .inputs.keyboard import keyboard
+    from .output.top_screen import Screen
 
     screen, activity = Screen(source), read(None)
     with keyboard() as keys, Live(console=output, screen=True, auto_refresh=False) as live:
@@ -95,7 +95,7 @@ def _watch(source: str, read: _Read, output: "Console") -> None:
 
 
 def _print_all(source: str, read: _Read, output: "Console") -> None:
-    from .top_screen import Screen
+    from .output.top_screen import Screen
 
     activity, width = read(None), min(output.width, 120)
     output.print(Screen(source).render(activity, width, None))

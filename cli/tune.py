@@ -53,7 +53,7 @@ def tune(
     """Find GpuAcc's fastest kernels for a model on this device, and show the gain."""
     from ..runtime import CreationOptions, Runtime, load_model
     from ..runtime.backends.gpu_acc.tuning.learning import learn
-    from .feeds import feeds_for
+    from .inputs.model_inputs import feeds_for
 
     def start(**more: Any) -> Runtime:
         options = {"device": device, "fast_math": fast_math, **more}

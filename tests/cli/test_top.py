@@ -12,7 +12,7 @@ import pytest
 from rich.console import Console
 
 from layertap.analysis.top import SECONDS, Activity
-from layertap.cli.top_screen import Screen, sparkline
+from layertap.cli.output.top_screen import Screen, sparkline
 from layertap.exporters.report.live import LiveViews
 from layertap.exporters.server import Server
 from layertap.pipe import ProfilingOptions, ProfilingService, Stages

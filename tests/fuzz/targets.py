@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from layertap.cli.feeds import feeds_for
+from layertap.cli.inputs.model_inputs import feeds_for
 from layertap.errors import LayertapError
 from layertap.pipe import ProfilingOptions, read_capture
 from layertap.pipe.statistics import Statistics

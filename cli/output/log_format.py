@@ -2,7 +2,7 @@
 
 import logging
 
-from ..text import printable
+from ...text import printable
 
 
 class PrintableFormatter(logging.Formatter):

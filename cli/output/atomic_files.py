@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import CaptureError, ConfigurationError
+from ...errors import CaptureError, ConfigurationError
 
 STANDARD_OUTPUT = Path("-")
 
@@ -51,7 +51,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def spare_capture(path: Path) -> None:
     """Refuse one, such as of a folder that is being read, or a name that the shell's * gave."""
-    from ..pipe import read_capture
+    from ...pipe import read_capture
 
     with contextlib.suppress(CaptureError, OSError):
         if path.is_file() and next(read_capture(path), None) is not None:

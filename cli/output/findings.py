@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from ..text import UNMEASURED, counted, duration, printable
+from ...text import UNMEASURED, counted, duration, printable
 from .table import bar, cells, plain_table
 
 MAX_FINDINGS = 10

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError, one_line
-from ..runtime import TensorInfo
-from ..runtime.graph import Shape, Tensor
-from ..runtime.graph.inference import check_size
-from ..text import listed
+from ...errors import InputError, one_line
+from ...runtime import TensorInfo
+from ...runtime.graph import Shape, Tensor
+from ...runtime.graph.inference import check_size
+from ...text import listed
 
 SEED = 0
 

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..text import UNMEASURED, duration, printable
+from ...text import UNMEASURED, duration, printable
 
 Entry = dict[str, Any]
 

@@ -9,11 +9,11 @@ from urllib.parse import urlencode, urlsplit
 
 import typer
 
-from ..errors import CaptureError
+from ...errors import CaptureError
 
 if TYPE_CHECKING:
-    from ..analysis.history.sink import Snapshot
-    from ..analysis.history.timelines import Wanted
+    from ...analysis.history.sink import Snapshot
+    from ...analysis.history.timelines import Wanted
 
 HELP = "A capture file, a recorded folder, or a collector's URL."
 Capture = Annotated[str, typer.Argument(metavar="CAPTURE", help=HELP)]
@@ -34,8 +34,8 @@ def capture_path(capture: str) -> Path:
 
 
 def read_history(capture: str, wanted: "Wanted | None" = None) -> "Snapshot":
-    from ..analysis.history.sink import History
-    from ..pipe import read_capture
+    from ...analysis.history.sink import History
+    from ...pipe import read_capture
 
     path = capture_path(capture)
     if re.fullmatch(r"[\w.-]+:\d+/?", capture) and not path.exists():

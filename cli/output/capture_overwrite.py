@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ..pipe import Batch
-from ..pipe.capture import CaptureFile
+from ...pipe import Batch
+from ...pipe.capture import CaptureFile
 
 
 class Rerecording:

@@ -2,7 +2,7 @@ import io
 
 from rich.console import Console
 
-from layertap.cli.table import print_report
+from layertap.cli.output.table import print_report
 from layertap.pipe.model import Fallback
 from layertap.pipe.statistics import Statistics
 from tests.support import batches

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..runtime import Graph
+from ...runtime import Graph
 
 Feeds = dict[str, NDArray[Any]]
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..text import UNMEASURED, counted, duration, listed, printable
+from ...text import UNMEASURED, counted, duration, listed, printable
 
 _BAR_CELLS = 8
 _BAR_FROM_WIDTH = 100

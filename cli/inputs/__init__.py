@@ -1,0 +1,1 @@
+"""What commands read: a model's inputs, a capture or a collector, options, and keys."""

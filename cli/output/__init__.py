@@ -1,0 +1,1 @@
+"""What commands print and write: tables, findings, the screen of `top`, and files."""
