@@ -30,3 +30,8 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     """The first few names, and how many more there are."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def size_text(shape: Sequence[int]) -> str:
+    """A shape such as `1x3x224x224`."""
+    return "x".join(map(str, shape)) or "scalar"

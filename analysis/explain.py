@@ -7,8 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from .causes import circumstances
-from .causes import layer_slower as blame
+from .causes import circumstances, layer_slower
 from .causes.comparison import compare
 from .findings import Cause, Finding
 from .history.comparable_ranges import Stretch, early_medians, epochs, lanes, levelled
@@ -126,22 +125,22 @@ def _slower_layers(stretch: Stretch) -> Iterator[Finding]:
         return
     usual_ns = early_medians(stretch.layer_ns)
     shifts = np.log(stretch.layer_ns / usual_ns)
-    pace = blame.paces(shifts, blame.witnesses(usual_ns))
+    pace = layer_slower.paces(shifts, layer_slower.witnesses(usual_ns))
     relative = np.subtract(shifts, pace[:, None], out=shifts)
 
     levels = lows(relative, window_edges(len(stretch)))
     rises = np.sort(levels - np.minimum.accumulate(levels), axis=0)[-min(3, len(levels))]
-    worth_ns = usual_ns * np.expm1(rises) * (rises > blame.LEAST_RISE)
+    worth_ns = usual_ns * np.expm1(rises) * (rises > layer_slower.LEAST_RISE)
     suspects = np.argsort(-worth_ns)[:_MAX_SUSPECTS]
-    for column in suspects[worth_ns[suspects] > blame.LEAST_NS].tolist():
-        series = relative[:, column] - pace * blame.sensitivity(relative[:, column], pace)
-        if change := find_rise(len(series), partial(lows, series), blame.LEAST_RISE):
+    for column in suspects[worth_ns[suspects] > layer_slower.LEAST_NS].tolist():
+        series = relative[:, column] - pace * layer_slower.sensitivity(relative[:, column], pace)
+        if change := find_rise(len(series), partial(lows, series), layer_slower.LEAST_RISE):
             onset, near = change.onset, len(stretch) // 8
-            crowding_ns = blame.new_crowding_ns(
+            crowding_ns = layer_slower.new_crowding_ns(
                 stretch.samples[max(onset - near, 0) : onset], stretch.samples[onset : onset + near]
             )
             before, after = stretch[change.before], stretch[change.after]
-            verdict = blame.judge(
+            verdict = layer_slower.judge(
                 before, after, 0 if change.gradual else crowding_ns, change.caution
             )
             if verdict.blamed[column]:

@@ -7,7 +7,7 @@ import typer
 
 from ..errors import CaptureError
 from ..text import UNMEASURED, duration, listed, printable
-from .inputs import history_source as sources
+from .inputs import history_source
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -19,7 +19,9 @@ _NOTABLE = 0.02
 
 
 def diff(
-    before: Annotated[str, typer.Argument(metavar="A", help=f"The baseline. {sources.HELP}")],
+    before: Annotated[
+        str, typer.Argument(metavar="A", help=f"The baseline. {history_source.HELP}")
+    ],
     after: Annotated[str, typer.Argument(metavar="B", help="What to compare with it.")],
     fail_above: Annotated[
         str | None,
@@ -29,7 +31,7 @@ def diff(
         int,
         typer.Option(metavar="N", min=0, help="Show the N layers that changed most; 0 for all."),
     ] = 15,
-    as_json: sources.AsJson = False,
+    as_json: history_source.AsJson = False,
 ) -> None:
     """Compare two runs, layer by layer."""
     limit = None if fail_above is None else _share(fail_above)
@@ -39,7 +41,7 @@ def diff(
     answer = compare(_samples(before), _samples(after))
     try:
         if as_json:
-            sources.print_json(answer)
+            history_source.print_json(answer)
         else:
             _print(answer, rows)
     finally:  # the verdict stands even if a reader, such as head, has left
@@ -91,11 +93,14 @@ def _share(text: str) -> float:
 def _samples(source: str) -> "dict[str, Samples]":
     from ..analysis.history.samples_json import from_json
 
-    if sources.is_url(source):
-        sent = sources.ask(source, "profile.json", "samples")["samples"]
+    if history_source.is_url(source):
+        sent = history_source.ask(source, "profile.json", "samples")["samples"]
         found = {name: from_json(samples) for name, samples in sent.items()}
     else:
-        found = {network.name: network.samples for network in sources.read_history(source).networks}
+        found = {
+            network.name: network.samples
+            for network in history_source.read_history(source).networks
+        }
     if not any(map(len, found.values())):
         raise CaptureError(f"{source} has no timed inference to compare")
     return {name: samples for name, samples in found.items() if len(samples)}

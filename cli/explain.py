@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 
 from ..errors import CaptureError
-from .inputs import history_source as sources
+from .inputs import history_source
 
 
 def explain(
-    capture: sources.Capture,
+    capture: history_source.Capture,
     trace: Annotated[
         str | None,
         typer.Option(
@@ -19,7 +19,7 @@ def explain(
             help="Show one inference, by its trace id or its number.",
         ),
     ] = None,
-    as_json: sources.AsJson = False,
+    as_json: history_source.AsJson = False,
 ) -> None:
     """Find what got slower, since when, and why."""
     from ..analysis.explain_json import explanation, found_inferences
@@ -28,10 +28,12 @@ def explain(
     from .output.table import console
 
     wanted = None if trace is None else Wanted.parse(trace)
-    if live := sources.is_url(capture):
-        answer = sources.ask(capture, "explain.json", "findings", {"trace": trace} if trace else {})
+    if live := history_source.is_url(capture):
+        answer = history_source.ask(
+            capture, "explain.json", "findings", {"trace": trace} if trace else {}
+        )
     else:
-        snapshot = sources.read_history(capture, wanted)
+        snapshot = history_source.read_history(capture, wanted)
         answer = explanation(snapshot)
         answer |= {"inferences": found_inferences(snapshot)} if wanted else {}
     if wanted and not answer["inferences"]:
@@ -39,7 +41,7 @@ def explain(
         raise CaptureError(f"{capture} has no inference {trace}{hint}")
 
     if as_json:
-        sources.print_json(answer)
+        history_source.print_json(answer)
     elif wanted:
         for inference in answer["inferences"]:
             print_inference(inference, console())

@@ -10,8 +10,7 @@ import typer
 
 from ..errors import CaptureError, ConfigurationError, LayertapError
 from ..text import counted, printable
-from .inputs import history_source as sources
-from .inputs import otlp_options
+from .inputs import history_source, otlp_options
 from .output.atomic_files import writing
 from .process.signals import stop_signals
 
@@ -38,9 +37,9 @@ def export(
         raise typer.BadParameter("give --perfetto FILE, --otlp URL or --prometheus FILE")
     if perfetto and prometheus and perfetto.resolve() == prometheus.resolve():
         raise typer.BadParameter("--perfetto and --prometheus name the same file")
-    if sources.is_url(capture):
+    if history_source.is_url(capture):
         raise CaptureError(f"{capture}: a collector is exported by the folder of its --record")
-    path = sources.capture_path(capture)
+    path = history_source.capture_path(capture)
 
     from .. import exporters
     from ..exporters.metrics import totals_of

@@ -7,19 +7,19 @@ from typing import Annotated, Any
 import typer
 
 from ..text import printable
-from .inputs import history_source as sources
+from .inputs import history_source
 from .output.atomic_files import STANDARD_OUTPUT, writing
 
 
 def report(
-    capture: sources.Capture,
+    capture: history_source.Capture,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a page that needs no network.")
     ] = None,
     csv: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the layers for a spreadsheet.")
     ] = None,
-    as_json: sources.AsJson = False,
+    as_json: history_source.AsJson = False,
 ) -> None:
     """Show what each layer cost."""
     if html and csv and os.path.realpath(html) == os.path.realpath(csv):
@@ -33,16 +33,16 @@ def report(
     from .output.table import print_report
 
     answer: dict[str, Any]
-    if sources.is_url(capture):
-        answer, title = sources.ask(capture, "report.json", "profiler"), capture
+    if history_source.is_url(capture):
+        answer, title = history_source.ask(capture, "report.json", "profiler"), capture
     else:
-        answer, title = document(sources.read_history(capture)), Path(capture).resolve().name
+        answer, title = document(history_source.read_history(capture)), Path(capture).resolve().name
     if html:
         _write(html, render_html(answer, title))
     if csv:
         _write(csv, render_csv(answer))
     if as_json:
-        sources.print_json(answer)
+        history_source.print_json(answer)
     elif not html and not csv:
         print_report(answer)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..errors import CaptureError
-from .inputs import history_source as sources
+from .inputs import history_source
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -51,10 +51,10 @@ def top(
 
 @contextlib.contextmanager
 def _asking(url: str) -> Iterator[tuple[str, _Read]]:
-    url = url if sources.is_url(url) else f"http://{url}"
+    url = url if history_source.is_url(url) else f"http://{url}"
 
     def read(opened: str | None) -> dict[str, Any]:
-        return sources.ask(url, "top.json", "processes", {"open": opened or ""}, seconds=3)
+        return history_source.ask(url, "top.json", "processes", {"open": opened or ""}, seconds=3)
 
     try:
         read(None)

@@ -1,7 +1,6 @@
 """Makes names and shapes, from a model file or a peer, fit for any telemetry format."""
 
 import hashlib
-from collections.abc import Sequence
 
 MAX_CHARACTERS = 500
 
@@ -14,7 +13,3 @@ def exportable(name: str) -> str:
         return text
     suffix = "…" + hashlib.blake2s(encoded, digest_size=4).hexdigest()
     return text[: MAX_CHARACTERS - len(suffix)] + suffix
-
-
-def size_text(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"

@@ -2,11 +2,9 @@
 
 import math
 import os
-from collections.abc import Collection
 from numbers import Integral, Real
 
 from ..errors import ConfigurationError
-from .interfaces import Sink
 
 
 def require(good: bool, name: str, wanted: str, value: object) -> None:
@@ -39,10 +37,3 @@ def check_sizes(**sizes: object) -> None:
 def check_paths(**paths: object) -> None:
     for name, path in paths.items():
         require(isinstance(path, str | os.PathLike | None), name, "a path or None", path)
-
-
-def check_sinks(sinks: Collection[object]) -> None:
-    require(isinstance(sinks, Collection), "sinks", "a list", sinks)
-    for sink in sinks:
-        usable = isinstance(sink, Sink) and not isinstance(sink, type)
-        require(usable, "a sink", "an object with write(batch) and close()", sink)

@@ -15,7 +15,8 @@ from ..pipe.fork import restart_after_fork
 from ..pipe.model import now_ns
 from .backends.contexts import BackendContexts, Hooks
 from .device_spec import DeviceSpec
-from .execution.loaded_network import Arrays, DebugCallback, LoadedNetwork
+from .execution.loaded_network import Arrays, LoadedNetwork
+from .execution.shared_state import DebugCallback
 from .execution.signature import Binding
 from .execution.working_memory import WorkingMemHandle
 from .fork_barrier import delaying_forks
@@ -93,7 +94,7 @@ class Runtime:
         network = LoadedNetwork(
             network_id, optimized, properties, preference, self.profiling_service
         )
-        network.after_enqueue = hooks.after_enqueue
+        network.shared.after_enqueue = hooks.after_enqueue
         try:
             hooks.ask("before_load_network", network_id)
             network.prepare_likely_plan()
@@ -101,7 +102,7 @@ class Runtime:
             with self._lock:
                 self._require_open()
                 if self.profiling_service.options.enabled:
-                    self._feed.profilers[network.structure.network.guid] = network.profiler
+                    self._feed.profilers[network.describer.network.guid] = network.profiler
                 network.plans.announce(now_ns() - start_ns)
                 self._networks[network_id], self._hooks[network_id] = network, hooks
                 self._counters.network_loads.add()
@@ -153,7 +154,7 @@ class Runtime:
 
     def get_structure(self, network_id: int) -> model.Network:
         """The network's layers with their GUIDs, as profilers see them."""
-        return self._network(network_id).structure.network
+        return self._network(network_id).describer.network
 
     def enqueue_workload(
         self,
@@ -194,7 +195,7 @@ class Runtime:
         if not isinstance(handle, WorkingMemHandle):
             raise NetworkError(f"handle must be a WorkingMemHandle, not {handle!r:.60}")
         network = self._network(handle.network_id)
-        if handle._network is not network:
+        if handle._network is not network.shared:
             raise NetworkError("the handle belongs to a network of another runtime")
         results = network.run(handle, _or_empty(inputs), outputs, imported_inputs, imported_outputs)
         return dict(zip(network.signature.output_names, results, strict=True))
@@ -234,7 +235,7 @@ class Runtime:
         Meanwhile the network runs a layer at a time, and its inferences have no layer times.
         """
         require(callback is None or callable(callback), "a debug callback", "callable", callback)
-        self._network(network_id).debug_callback = callback
+        self._network(network_id).shared.debug_callback = callback
 
     def _network(self, network_id: int) -> LoadedNetwork:
         try:

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.outside import ROOT, missing, program
 
-PACKAGES = ("cli", "dashboards", "exporters", "pipe", "runtime")
+PACKAGES = ("analysis", "cli", "dashboards", "exporters", "pipe", "runtime")
 
 
 def run(*command, **options):

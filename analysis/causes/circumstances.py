@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ...exporters.names import size_text
-from ...text import duration
+from ...text import duration, size_text
 from ..findings import Cause, Finding
 from ..history.comparable_ranges import Stretch
 from ..history.samples import Floats, Samples, Setup, Source

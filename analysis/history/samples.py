@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...exporters.names import size_text
 from ...pipe.model import Fallback, Plan, Process, Shape
+from ...text import size_text
 
 Floats = NDArray[np.floating[Any]]
 Records = NDArray[np.void]

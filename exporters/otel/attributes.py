@@ -1,7 +1,8 @@
 """The names and attributes of spans."""
 
 from ...pipe.model import Inferences, Plan, Workload
-from ..names import exportable, size_text
+from ...text import size_text
+from ..names import exportable
 
 Attributes = dict[str, str | int | tuple[str, ...]]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ...analysis.explain_json import explanation, found_inferences
-from ...analysis.history import samples_json as exchange
+from ...analysis.history import samples_json
 from ...analysis.history.sink import History, Snapshot
 from ...analysis.history.timelines import Wanted
 from ...analysis.top import Activity
@@ -77,7 +77,7 @@ class _Rested:
 
 
 def _samples(snapshot: Snapshot) -> dict[str, Any]:
-    return {"samples": {n.name: exchange.to_json(n.samples) for n in snapshot.networks}}
+    return {"samples": {n.name: samples_json.to_json(n.samples) for n in snapshot.networks}}
 
 
 def _json(value: dict[str, Any]) -> tuple[str, bytes]:

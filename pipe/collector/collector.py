@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Self
 
 from ...errors import ConfigurationError, ProtocolError
-from ..arguments import check_paths, check_sinks, check_sizes
+from ..arguments import check_paths, check_sizes
 from ..capture import CaptureFolder
-from ..interfaces import Sink
+from ..sink import Sink, check_sinks
 from ..transport import Tls, Trust, parse_addresses
 from ..transport.address import PathName
 from ..transport.sockets import Doorbell, Listener, tune_tcp
 from ..wire.decoder import SCANNER_PAYS_AFTER_BYTES, Scanner
-from .fan_out import Delivery
+from .fan_out import FanOut
 from .peer import Peer, outlast
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Collector:
         self._trust = Trust(self._wanted, allow_users, tls, insecure, server=True)
         self._record, self._record_bytes = record, int(record_bytes)
         self._max_clients = max_clients
-        self._delivery = Delivery(sinks)
+        self._fan_out = FanOut(sinks)
         self._listeners: list[Listener] = []
         self._peers: dict[Peer, None] = {}
         self._accepted = self._refused = self._cut_off = self._bytes = 0
@@ -107,8 +107,10 @@ class Collector:
 
     def health(self) -> Health:
         counts = len(self._peers), self._accepted, self._refused, self._cut_off, self._bytes
-        delivery = self._delivery
-        return Health(*counts, delivery.inferences, delivery.ledger.replayed, delivery.sink_errors)
+        fan_out = self._fan_out
+        return Health(
+            *counts, fan_out.inferences, fan_out.deduplicator.replayed, fan_out.sink_errors
+        )
 
     def start(self) -> Self:
         """Bind every address, or none."""
@@ -121,7 +123,7 @@ class Collector:
                 on_failure.callback(listeners[-1].close)
             if self._record is not None:
                 folder = Path(self._record).expanduser().absolute()
-                self._delivery.sinks.insert(0, CaptureFolder(folder, self._record_bytes))
+                self._fan_out.sinks.insert(0, CaptureFolder(folder, self._record_bytes))
             on_failure.pop_all()
         self._listeners, self._bell = listeners, Doorbell()
         self._selector = selectors.DefaultSelector()
@@ -139,7 +141,7 @@ class Collector:
             self._bell.ring()
             self._thread.join()
         elif not (closed or self._listeners):
-            self._delivery.close()
+            self._fan_out.close()
 
     def _run(self) -> None:
         try:
@@ -210,7 +212,7 @@ class Collector:
         before = peer.bytes_received
         try:
             for batch in peer.read():
-                self._delivery.deliver(peer, batch)
+                self._fan_out.deliver(peer, batch)
         except (ProtocolError, OSError) as error:
             self._expel(peer, error)
         except Exception as error:
@@ -232,7 +234,7 @@ class Collector:
     def _release(self, peer: Peer) -> socket.socket:
         try:
             for batch in peer.conversation.finish(peer.hung_up):
-                self._delivery.deliver(peer, batch)
+                self._fan_out.deliver(peer, batch)
         except Exception:
             log.exception("the end of the stream of %s could not be decoded", peer)
         self._selector.unregister(peer.socket)
@@ -277,4 +279,4 @@ class Collector:
             outlast(fragile)
         self._selector.close()
         self._bell.close()
-        self._delivery.close()
+        self._fan_out.close()

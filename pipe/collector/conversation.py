@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..model import Batch, ClockAnchor, Process
+from ..wire import compact
 from ..wire.armnn.commands import Command
 from ..wire.armnn.counters import MAX_CAPTURED
 from ..wire.armnn.metadata import Metadata
-from ..wire.compact import batches as compact
 from ..wire.decoder import Decoder
 from ..wire.packets import Kind
 

@@ -16,7 +16,7 @@ class _Heard:
     """Those that are open, and whether each has carried counters."""
 
 
-class Ledger:
+class Deduplicator:
     """A process may be connected twice: on two addresses, or before one is seen to be dead."""
 
     def __init__(self) -> None:

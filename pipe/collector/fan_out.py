@@ -4,24 +4,24 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..interfaces import Sink, close_sink
 from ..model import Batch
-from .deduplication import Ledger
+from ..sink import Sink, close_sink
+from .deduplication import Deduplicator
 
 log = logging.getLogger(__name__)
 
 
-class Delivery:
+class FanOut:
     """A sink that fails is logged and passed over."""
 
     def __init__(self, sinks: Sequence[Sink]) -> None:
-        self.sinks, self.ledger = list(sinks), Ledger()
+        self.sinks, self.deduplicator = list(sinks), Deduplicator()
         self.inferences = self.sink_errors = 0
         self._missed: dict[tuple[int, str], int] = {}
         self._failing: set[int] = set()
 
     def deliver(self, connection: object, batch: Batch) -> None:
-        batch = self.ledger.admit(connection, batch)
+        batch = self.deduplicator.admit(connection, batch)
         self.inferences += batch.inference_count
         for index in range(len(self.sinks)):
             self._write(index, batch)

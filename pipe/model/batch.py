@@ -103,7 +103,7 @@ class Inferences:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Batch:
-    """News from one process. Every count in it is an increase, never a running total."""
+    """What is new from one process. Every count in it is an increase, never a running total."""
 
     process: Process
     anchor: ClockAnchor | None = None

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from .. import fork
 from .recording.recorder import forget_thread_id
-from .sigterm import LastWords
+from .sigterm import SigtermFlusher
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def _close_with_termination() -> None:
     """No other process's signals are touched, nor those of a worker with nothing to deliver."""
     workers = sys.modules.get("multiprocessing.process")
     if workers and workers.parent_process() and any(each._exports for each in list(_running)):
-        _last_words.install()
+        _sigterm_flusher.install()
 
 
 def _close_all() -> None:
@@ -74,13 +74,13 @@ def _close_all() -> None:
             service.close()
 
 
-_last_words = LastWords(_close_all, busy=lambda: _closing.locked())
+_sigterm_flusher = SigtermFlusher(_close_all, busy=lambda: _closing.locked())
 
 
 def _after_fork() -> None:
     global _closing
     _closing = threading.Lock()
-    _last_words.leave_to_parent()
+    _sigterm_flusher.leave_to_parent()
     forget_thread_id()
     if _running:
         _close_with_worker(os.getpid())

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...errors import ConfigurationError
-from ..arguments import check_flags, check_paths, check_sinks, check_sizes
-from ..interfaces import Sink
+from ..arguments import check_flags, check_paths, check_sizes
+from ..sink import Sink, check_sinks
 from ..transport import Address, Tls, parse_addresses
 from ..transport.address import PathName
 

@@ -6,17 +6,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import Protocol, Self, runtime_checkable
 
 from ...errors import ConfigurationError
-from ..arguments import check_sinks
-from ..interfaces import IInitialiseProfilingService, IReportStructure, Sink
 from ..model import Counter, Network, Plan, Process
+from ..sink import Sink, check_sinks
 from . import lifecycle
 from .counters import ArmNNCounters, CounterHandle, CounterRegistry
 from .delivery.destination_queue import Accounting
 from .delivery.destinations import Destinations
-from .delivery.protocol_state import PUMP_TIMEOUT_S, Origin
+from .delivery.protocol_state import PUMP_TIMEOUT_S, ServiceParts
 from .identity import this_process
 from .options import ProfilingOptions
 from .recording.catalogue import Catalogue
@@ -25,6 +24,22 @@ from .recording.recorder import Recorder
 from .recording.ring import Ring
 
 log = logging.getLogger(__name__)
+
+
+@runtime_checkable
+class IInitialiseProfilingService(Protocol):
+    """Something with counters to offer."""
+
+    def initialise_profiling_service(self, service: "ProfilingService") -> None:
+        """Register counters. Called once, before any profiler is sent the directory."""
+
+
+@runtime_checkable
+class IReportStructure(Protocol):
+    """Something that holds networks."""
+
+    def report_structure(self, service: "ProfilingService") -> None:
+        """Report every loaded network and plan again, for a profiler that has just asked."""
 
 
 def _in_background() -> bool:
@@ -90,10 +105,7 @@ class ProfilingService:
         return (
             not _in_background()
             and self._pump.call(None, timeout_s)
-            and all(
-                outbox.wait_until_sent(deadline - time.monotonic())
-                for outbox in self._pump.outboxes
-            )
+            and self._destinations.wait_until_sent(deadline)
         )
 
     def close(self) -> None:
@@ -217,7 +229,7 @@ class ProfilingService:
                 service._ask_for_structure()
 
         self._pump = Pump(self._ring, self._catalogue, self._counters)
-        origin = Origin(
+        parts = ServiceParts(
             self.process,
             self._ring,
             self._catalogue,
@@ -227,4 +239,4 @@ class ProfilingService:
             self.options.timeline,
             ask_for_structure,
         )
-        self._destinations.start(origin)
+        self._destinations.start(parts)

@@ -15,7 +15,7 @@ from contextlib import suppress
 PATIENCE_S = 5.0
 
 
-class LastWords:
+class SigtermFlusher:
     """Calls `flush` on SIGTERM. `busy` says whether the main thread may be doing that already."""
 
     def __init__(self, flush: Callable[[], None], busy: Callable[[], bool]) -> None:

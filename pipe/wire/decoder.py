@@ -6,14 +6,14 @@ from contextlib import suppress
 
 from ...errors import ProtocolError
 from ..model import Batch, Column, Counter, CounterSample
+from . import compact
 from .armnn.commands import decode_command
 from .armnn.counters import decode_capture, decode_directory
 from .armnn.metadata import Metadata, decode_metadata
-from .armnn.timeline.armnn_structure_reader import ArmNNStructure
+from .armnn.timeline.armnn_structure_reader import ArmNNStructureReader
 from .armnn.timeline.assembler import Assembler
 from .armnn.timeline.reader import TimelineReader
-from .armnn.timeline.structure_reader import OwnStructure
-from .compact import batches as compact
+from .armnn.timeline.structure_reader import LayertapStructureReader
 from .packets import HEADER_BYTES, MAX_COMPACT_BODY, MAX_STANDARD_BODY, Kind, Reading, byte_order
 
 Scanner = Callable[[bytes, int, tuple[int, ...]], tuple[int, Column, Column, Column]]
@@ -56,7 +56,7 @@ class Decoder:
     @property
     def lacks_structure(self) -> bool:
         structure = self._stream and self._stream.structure
-        return isinstance(structure, ArmNNStructure) and structure.lacks_structure
+        return isinstance(structure, ArmNNStructureReader) and structure.lacks_structure
 
     @property
     def has_ended(self) -> bool:
@@ -141,7 +141,11 @@ class _Stream:
 
     def __init__(self, metadata: Metadata) -> None:
         self.metadata = metadata
-        self.structure = OwnStructure() if metadata.ours else ArmNNStructure(metadata.process.name)
+        self.structure = (
+            LayertapStructureReader()
+            if metadata.ours
+            else ArmNNStructureReader(metadata.process.name)
+        )
         self.assembler = Assembler(self.structure)
         self.timeline = TimelineReader(metadata.order, self.structure, self.assembler)
         self.counters: dict[int, Counter] = {}
@@ -185,7 +189,7 @@ class _Stream:
             return None
         self._standard_news = False
         blocks, lost = self.assembler.take(last)
-        news, samples, self._samples = self.structure.take_news(last), self._samples, []
+        news, samples, self._samples = self.structure.take_changes(last), self._samples, []
         changes = news.networks, news.plans, news.retired, news.unloaded
         if self.compact or not (blocks or lost or samples or last or any(changes)):
             return None
@@ -202,12 +206,12 @@ class _Stream:
         )
 
     def _turn_compact(self, version: int) -> None:
-        if version != compact.VERSION or not isinstance(self.structure, OwnStructure):
+        if version != compact.VERSION or not isinstance(self.structure, LayertapStructureReader):
             raise ProtocolError(f"version {version} of the compact encoding was never offered")
         self.compact = compact.CompactReader(self.metadata.process, self.structure)
 
     def _compact_batch(self, body: bytes, cut_short: bool) -> Batch:
-        if self.compact is None or not isinstance(self.structure, OwnStructure):
+        if self.compact is None or not isinstance(self.structure, LayertapStructureReader):
             raise ProtocolError("a compact packet came unasked")
         if self.said_last:
             raise ProtocolError("a batch follows the last")

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator
 
 from ..model import Batch, Process
+from . import compact
 from .armnn.commands import Command
 from .armnn.metadata import encode_metadata
-from .armnn.timeline.inference_writer import Piece, TimingWriter
+from .armnn.timeline.inference_writer import InferenceWriter
 from .armnn.timeline.messages import MessageWriter, timeline_directory
 from .armnn.timeline.structure_writer import StructureWriter
-from .compact import batches as compact
-from .packets import Kind
+from .packets import Kind, Piece
 
 FIRST_LINK_GUID = 1 << 61
 """Above all that a service or a decoder gives out, and below the timing writer's."""
@@ -23,7 +23,7 @@ class Encoder:
         self._process = process
         self._guids = itertools.count(FIRST_LINK_GUID)
         self._structure = StructureWriter(MessageWriter(self._guids), process.pid)
-        self._timings = TimingWriter()
+        self._timings = InferenceWriter()
         self._compact: compact.CompactWriter | None = None
 
     def metadata(self) -> bytes:

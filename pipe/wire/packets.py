@@ -1,6 +1,7 @@
 """Packet types, framing, and the limits on what a peer may send."""
 
 import struct
+from dataclasses import dataclass
 from enum import IntEnum
 
 from ...errors import ProtocolError
@@ -44,6 +45,20 @@ class Kind(IntEnum):
 
 
 STANDARD_KINDS = tuple(kind for kind in Kind if kind >> 26 <= 3)
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Bytes to send, and how many inferences they complete."""
+
+    data: bytes | memoryview
+    inferences: int = 0
+    divisible: bool = False
+    """Its inferences are of one size, and each can be read without those after it."""
+
+    def inferences_within(self, sent: int) -> int:
+        whole = sent == len(self.data)
+        return self.inferences * sent // len(self.data) if self.divisible or whole else 0
 
 
 def packet(kind: Kind, body: bytes = b"", order: str = "<") -> bytes:

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...errors import BackendError, ExecutionError, InputError, LayertapError, one_line
 from ...pipe.model import Column
+from ...pipe.service import Recorder
 from ..backends import Backend, Runner
 from ..backends.interface import DeviceTimes, Stamps
-from ..planning.plan import ExecutionPlan, Step
+from ..planning.plan import ExecutionPlan, PlannedStage
 
-if TYPE_CHECKING:
-    from ...pipe.service.recording.recorder import Recorder
-
-Observer = Callable[[Step, Sequence[Any]], None]
+Observer = Callable[[PlannedStage, Sequence[Any]], None]
 
 
 class Executor:
@@ -23,9 +21,13 @@ class Executor:
 
     def __init__(self, plan: ExecutionPlan, stamps: Stamps) -> None:
         self.plan = plan
-        self._steps = [(step, _runner(step, stamps[1:][step.rows])) for step in plan.steps]
-        self._on_devices = [(step.rows, x) for step, x in self._steps if step.stage.device]
-        self._sample_every = max(step.stage.sample_every for step in plan.steps)
+        self._runners = [
+            (planned, _runner(planned, stamps[1:][planned.rows])) for planned in plan.stages
+        ]
+        self._on_devices = [
+            (planned.rows, x) for planned, x in self._runners if planned.stage.device
+        ]
+        self._sample_every = max(planned.stage.sample_every for planned in plan.stages)
         self._count = 0
 
     @classmethod
@@ -35,13 +37,13 @@ class Executor:
 
     def walk(self, values: list[Any], timed: bool) -> list[Any]:
         """From inputs that are all on the host, to new outputs."""
-        for step, runner in self._steps:
-            values += runner.run([values[slot] for slot in step.takes], None, timed)
-            for slot in step.frees:
+        for planned, runner in self._runners:
+            values += runner.run([values[slot] for slot in planned.takes], None, timed)
+            for slot in planned.frees:
                 values[slot] = None
         return [values[slot] for slot in self.plan.outputs]
 
-    def walk_with_care(
+    def walk_general(
         self,
         into: Mapping[int, Any],
         owner: Callable[[Any], Backend | None],
@@ -51,19 +53,19 @@ class Executor:
     ) -> list[Any]:
         """`walk`, with the caller's arrays for outputs, arrays on devices, and an observer."""
         by_slot = {self.plan.outputs[position]: array for position, array in into.items()}
-        for step, runner in self._steps:
-            inputs = [values[slot] for slot in step.takes]
+        for planned, runner in self._runners:
+            inputs = [values[slot] for slot in planned.takes]
             for i, value in enumerate(inputs):
-                if (device := owner(value)) and device is not step.backend:
+                if (device := owner(value)) and device is not planned.backend:
                     inputs[i] = device.to_host(value)
-            destinations = [by_slot.get(slot) for slot in step.gives]
-            for name, array in zip(step.segment.outputs, destinations, strict=True):
-                if array is not None and owner(array) not in (None, step.backend):
+            destinations = [by_slot.get(slot) for slot in planned.gives]
+            for name, array in zip(planned.segment.outputs, destinations, strict=True):
+                if array is not None and owner(array) not in (None, planned.backend):
                     raise InputError(f"output {name!r} is not made on the device of its array")
             values += runner.run(inputs, destinations, timed)
             if observe:
-                observe(step, values[step.gives.start :])
-            for slot in step.frees:
+                observe(planned, values[planned.gives.start :])
+            for slot in planned.frees:
                 values[slot] = None
         return [values[slot] for slot in self.plan.outputs]
 
@@ -71,7 +73,7 @@ class Executor:
         self,
         walk: Callable[[list[Any], bool], list[Any]],
         values: list[Any],
-        recorder: "Recorder",
+        recorder: Recorder,
         wait_ns: int,
         timed: bool | None,
     ) -> list[Any]:
@@ -97,16 +99,16 @@ class Executor:
         return results
 
 
-def _runner(step: Step, stamps: Stamps) -> Runner:
+def _runner(planned: PlannedStage, stamps: Stamps) -> Runner:
     try:
-        return step.stage.create_runner(stamps)
+        return planned.stage.create_runner(stamps)
     except LayertapError:
         raise
     except MemoryError as error:
-        size = step.stage.working_bytes
+        size = planned.stage.working_bytes
         raise ExecutionError(f"there is no room for {size:,} bytes of working memory") from error
     except Exception as error:
-        name = step.backend.name if step.backend else "the runtime"
+        name = planned.backend.name if planned.backend else "the runtime"
         raise BackendError(f"{name} could not set up its memory: {one_line(error)}") from error
 
 

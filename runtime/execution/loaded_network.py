@@ -1,11 +1,9 @@
 """One loaded network: its plans, its imported buffers and its working memories."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
-
-import numpy as np
 
 from ...errors import ModelError, NetworkError
 from ...pipe import ProfilingService
@@ -14,16 +12,13 @@ from ..options import MemorySource, NetworkProperties
 from ..passes import OptimizedNetwork
 from ..passes.assignment import Preference
 from ..planning.cache import PlanCache
-from ..planning.description import Structure
-from ..planning.plan import Step
+from ..planning.description import NetworkDescriber
 from ..profiler import Profiler
 from .executor import Executor
 from .imported_buffers import ImportedBuffers
+from .shared_state import SharedState
 from .signature import Signature
 from .working_memory import WorkingMemHandle
-
-DebugCallback = Callable[[int, int, Any], None]
-"""Takes a layer's GUID, an output slot, and that output as a read-only array."""
 
 Arrays = Mapping[Any, Any]
 """By name or by binding id."""
@@ -40,19 +35,20 @@ class LoadedNetwork:
         preference: Preference,
         service: ProfilingService,
     ) -> None:
-        self.id, self.properties, self.service = network_id, properties, service
+        self.id, self.properties = network_id, properties
         self.signature = Signature(optimized.graph, preference.available)
-        self.structure = Structure(
+        self.describer = NetworkDescriber(
             optimized, properties.name or optimized.graph.name, service.new_guid
         )
         self.plans = PlanCache(
-            network_id, optimized, preference, self.structure, service, properties.max_plans
+            network_id, optimized, preference, self.describer, service, properties.max_plans
         )
         self.profiler = Profiler(service, properties.profiling_enabled)
         self.imported_inputs = ImportedBuffers(self.signature.inputs, output=False)
         self.imported_outputs = ImportedBuffers(self.signature.outputs, output=True)
-        self.debug_callback: DebugCallback | None = None
-        self.after_enqueue: Sequence[Callable[[int], None]] = ()
+        self.shared = SharedState(
+            network_id, service, self.signature, self.describer, self.plans, self.profiler
+        )
         self._imports_inputs = properties.input_source is not MemorySource.UNDEFINED
         self._handles: weakref.WeakSet[WorkingMemHandle] = weakref.WeakSet()
         self._closed = False
@@ -70,7 +66,7 @@ class LoadedNetwork:
             Executor.unrecorded(plan)  # working memory that cannot be had fails the load
 
     def create_handle(self) -> WorkingMemHandle:
-        handle = WorkingMemHandle(self)
+        handle = WorkingMemHandle(self.shared)
         self._handles.add(handle)
         if self._closed:  # an unload may have missed the handle
             raise NetworkError(f"network {self.id} has been unloaded")
@@ -98,19 +94,6 @@ class LoadedNetwork:
         self.imported_inputs.merge(imported_inputs, given)
         self.imported_outputs.merge(imported_outputs, into)
         return handle._run(*signature.take(given), into)
-
-    def show(self, step: Step, results: Sequence[Any]) -> None:
-        """Give the debug callback what a stage of one layer has made."""
-        if (callback := self.debug_callback) is None:
-            return
-        for layer in step.segment.layers:
-            for name, value in zip(step.segment.outputs, results, strict=True):
-                if device := self.signature.owner(value):
-                    value = device.to_host(value)
-                if isinstance(value, np.ndarray):
-                    value = value.view()
-                    value.flags.writeable = False
-                callback(self.structure.layer(layer).guid, layer.outputs.index(name), value)
 
     def refuse_from_callback(self) -> None:
         """An unload from inside a hook or a debug callback would wait for itself."""

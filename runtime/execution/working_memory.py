@@ -3,20 +3,18 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ...errors import NetworkError
 from ...pipe.model import now_ns
-from ..planning.cache import Prepared
-from ..planning.plan import Step
+from ..planning.cache import CachedPlan
+from ..planning.plan import PlannedStage
 from ..planning.specialise import InputShapes
 from .executor import Executor
+from .shared_state import SharedState
 from .signature import READY
-
-if TYPE_CHECKING:
-    from .loaded_network import LoadedNetwork
 
 T = TypeVar("T")
 
@@ -24,10 +22,10 @@ _KEPT_BYTES = 256 << 20
 """A handle keeps the working memory of earlier input shapes, up to so much in all."""
 
 
-class _Bound:
+class _PlanMemory:
     """A plan's share of one handle."""
 
-    def __init__(self, network: "LoadedNetwork", prepared: Prepared) -> None:
+    def __init__(self, network: SharedState, prepared: CachedPlan) -> None:
         self.prepared = prepared
         self.recorder = network.service.recorder(prepared.described)
         self.executor = Executor(prepared.plan, self.recorder.stamps)
@@ -37,10 +35,10 @@ class _Bound:
 class WorkingMemHandle:
     """Handles of one network share its weights, and run in parallel. Callers of one take turns."""
 
-    def __init__(self, network: "LoadedNetwork") -> None:
-        self.network_id = network.id
-        self._network: LoadedNetwork | None = network
-        self._bound: dict[InputShapes, _Bound] = {}
+    def __init__(self, network: SharedState) -> None:
+        self.network_id = network.network_id
+        self._network: SharedState | None = network
+        self._bound: dict[InputShapes, _PlanMemory] = {}
         self._reset_locks()
 
     def _reset_locks(self) -> None:
@@ -109,10 +107,10 @@ class WorkingMemHandle:
             bound.recorder.count_only()
             results = walk(values, False)
         for hook in network.after_enqueue:
-            self._call_out(hook, network.id)
+            self._call_out(hook, network.network_id)
         return results
 
-    def _bind(self, network: "LoadedNetwork", shapes: InputShapes) -> _Bound:
+    def _bind(self, network: SharedState, shapes: InputShapes) -> _PlanMemory:
         network.signature.check_shapes(shapes)
         prepared, kept = network.plans.get(shapes), {}
         room = _KEPT_BYTES - prepared.plan.working_bytes
@@ -121,11 +119,11 @@ class WorkingMemHandle:
             if room >= 0 and not other.prepared.evicted:
                 kept[other.prepared.shapes] = other
         self._bound = kept
-        kept[shapes] = _Bound(network, prepared)
+        kept[shapes] = _PlanMemory(network, prepared)
         return kept[shapes]
 
     def _debug_walk(
-        self, network: "LoadedNetwork", bound: _Bound, into: Mapping[int, Any], values: list[Any]
+        self, network: SharedState, bound: _PlanMemory, into: Mapping[int, Any], values: list[Any]
     ) -> Callable[[list[Any], bool], list[Any]]:
         if bound.debugger is None:
             bound.debugger = Executor.unrecorded(network.plans.for_debugging(bound.prepared))
@@ -143,11 +141,11 @@ class WorkingMemHandle:
 
 
 def _careful_walk(
-    network: "LoadedNetwork",
+    network: SharedState,
     executor: Executor,
     into: Mapping[int, Any],
     inputs: list[Any],
-    observe: Callable[[Step, Sequence[Any]], None] | None,
+    observe: Callable[[PlannedStage, Sequence[Any]], None] | None,
 ) -> Callable[[list[Any], bool], list[Any]]:
     """A walk into the caller's arrays. One that a kernel cannot write to is filled afterwards."""
     signature = network.signature
@@ -164,7 +162,7 @@ def _careful_walk(
         (later if awkward else direct)[position] = array
 
     def walk(values: list[Any], timed: bool) -> list[Any]:
-        results = executor.walk_with_care(direct, signature.owner, observe, values, timed)
+        results = executor.walk_general(direct, signature.owner, observe, values, timed)
         for position, array in later.items():
             signature.check_destination(position, array, results[position].shape)
             np.copyto(array, results[position])

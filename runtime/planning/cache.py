@@ -13,13 +13,13 @@ from ..fork_barrier import delaying_forks
 from ..passes import OptimizedNetwork
 from ..passes.assignment import Preference
 from ..passes.source_nodes import join_source_nodes
-from .description import Structure
+from .description import NetworkDescriber
 from .plan import ExecutionPlan, compile_plan
 from .specialise import InputShapes, specialise
 
 
 @dataclass(eq=False)
-class Prepared:
+class CachedPlan:
     """A plan with its description."""
 
     shapes: InputShapes
@@ -38,20 +38,20 @@ class PlanCache:
         network_id: int,
         optimized: OptimizedNetwork,
         preference: Preference,
-        structure: Structure,
+        describer: NetworkDescriber,
         service: ProfilingService,
         capacity: int,
     ) -> None:
         self._id, self._optimized, self._preference = network_id, optimized, preference
-        self._structure, self._service, self._capacity = structure, service, capacity
+        self._describer, self._service, self._capacity = describer, service, capacity
         self._factories: dict[Backend, WorkloadFactory] = {}
-        self._plans: dict[InputShapes, Prepared] = {}
-        self._evicted: list[tuple[weakref.ref[Prepared], model.Plan]] = []
+        self._plans: dict[InputShapes, CachedPlan] = {}
+        self._evicted: list[tuple[weakref.ref[CachedPlan], model.Plan]] = []
         self._lock = threading.Lock()
         self._announced = False
         restart_after_fork(self._unlock)
 
-    def get(self, shapes: InputShapes) -> Prepared:
+    def get(self, shapes: InputShapes) -> CachedPlan:
         """Raises InputError if the network cannot work with these shapes."""
         if prepared := self._plans.get(shapes):  # no wait while another shape is being prepared
             return prepared
@@ -64,21 +64,21 @@ class PlanCache:
             given = ", ".join(f"{x.name} {list(shape)}" for x, shape in inputs if shape is not None)
             raise InputError(f"the model cannot run on {given}: {error}") from error
 
-    def prepare(self, shapes: InputShapes) -> Prepared:
+    def prepare(self, shapes: InputShapes) -> CachedPlan:
         with delaying_forks(), self._lock:
             if shapes not in self._plans:
                 start_ns = now_ns()
                 placements, tensors = specialise(self._optimized, self._preference, shapes)
                 placements = join_source_nodes(self._optimized.graph, placements, tensors)
                 plan = compile_plan(self._optimized.graph, placements, tensors, self._factory)
-                described = self._structure.plan(plan, shapes, now_ns() - start_ns, self._factories)
+                described = self._describer.plan(plan, shapes, now_ns() - start_ns, self._factories)
                 self._make_room()
-                self._plans[shapes] = Prepared(shapes, plan, described, last_used=start_ns)
+                self._plans[shapes] = CachedPlan(shapes, plan, described, last_used=start_ns)
                 if self._announced:
                     self._service.report_plan(described)
             return self._plans[shapes]
 
-    def for_debugging(self, prepared: Prepared) -> ExecutionPlan:
+    def for_debugging(self, prepared: CachedPlan) -> ExecutionPlan:
         """The same plan with a stage for each layer."""
         with delaying_forks(), self._lock:
             if prepared.debug_plan is None:
@@ -90,14 +90,14 @@ class PlanCache:
 
     def announce(self, load_ns: int) -> None:
         """The load has succeeded: tell the service, which has heard nothing of the network yet."""
-        self._structure.loaded(load_ns)
+        self._describer.loaded(load_ns)
         for prepared in self._plans.values():
-            prepared.described = replace(prepared.described, network=self._structure.network)
+            prepared.described = replace(prepared.described, network=self._describer.network)
         self._announced = True
         self.report(self._service)
 
     def report(self, service: ProfilingService) -> None:
-        service.report_network(self._structure.network)
+        service.report_network(self._describer.network)
         for prepared in list(self._plans.values()):
             service.report_plan(prepared.described)
 
@@ -107,7 +107,7 @@ class PlanCache:
             self._plans.clear()
             factories, self._factories = self._factories, {}
         if self._announced:
-            self._service.report_unload(self._structure.network)
+            self._service.report_unload(self._describer.network)
         failures = []
         for backend, factory in factories.items():
             try:

@@ -9,11 +9,11 @@ from ..backends import Backend, Transfer, WorkloadFactory
 from ..graph import Layer, PreCompiledLayer, Shape, Tensor, cost
 from ..graph.graph import reserve
 from ..passes import OptimizedNetwork
-from .plan import ExecutionPlan, Step
+from .plan import ExecutionPlan, PlannedStage
 from .specialise import InputShapes
 
 
-class Structure:
+class NetworkDescriber:
     """Gives each layer one name and one GUID, which all of the network's plans share."""
 
     def __init__(self, optimized: OptimizedNetwork, name: str, new_guid: Callable[[], int]) -> None:
@@ -58,53 +58,55 @@ class Structure:
     ) -> model.Plan:
         """Each row of the plan as a workload."""
         working: Counter[Backend] = Counter()
-        for step in plan.steps:
-            if step.backend:
-                working[step.backend] += step.stage.working_bytes
+        for planned in plan.stages:
+            if planned.backend:
+                working[planned.backend] += planned.stage.working_bytes
         inputs = zip(self._graph.inputs, shapes, strict=True)
         return model.Plan(
             self._new_guid(),
             self.network,
             tuple(
-                self._copy(row, step) if isinstance(row, Transfer) else self._work(row, step, plan)
-                for step in plan.steps
-                for row in step.stage.rows
+                self._copy(row, planned)
+                if isinstance(row, Transfer)
+                else self._work(row, planned, plan)
+                for planned in plan.stages
+                for row in planned.stage.rows
             ),
             tuple((info.name, shape) for info, shape in inputs if shape is not None),
             prepare_ns,
             tuple(model.Memory(x.name, factories[x].weight_bytes, n) for x, n in working.items()),
         )
 
-    def _work(self, layer: Layer, step: Step, plan: ExecutionPlan) -> model.Workload:
+    def _work(self, layer: Layer, planned: PlannedStage, plan: ExecutionPlan) -> model.Workload:
         tensors, opaque = plan.tensors, isinstance(layer, PreCompiledLayer)
         return model.Workload(
             self._new_guid(),
             self.layer(layer),
-            _backend_name(step),
+            _backend_name(planned),
             tuple(_shape(tensors[name]) for name in layer.reads),
             tuple(_shape(tensors[name]) for name in layer.writes),
             cost.flops(layer, tensors),
             None if opaque else cost.traffic(layer, tensors),
             plan.placements[layer].fallbacks,
-            step.stage.device,
+            planned.stage.device,
         )
 
-    def _copy(self, row: Transfer, step: Step) -> model.Workload:
-        backend, producer = _backend_name(step), self._producers.get(row.tensor)
+    def _copy(self, row: Transfer, planned: PlannedStage) -> model.Workload:
+        backend, producer = _backend_name(planned), self._producers.get(row.tensor)
         if row.tensor in self._ends[not row.inward]:
             op, name = "Input" if row.inward else "Output", row.tensor
         else:
             op, name = "MemCopy", producer.name if producer else row.tensor
             name += f" {'to' if row.inward else 'from'} {backend}"
         # A tensor that goes to one backend twice needs a row, and so a name, each time.
-        first = step.segment.layers[0].name if step.segment.layers else ""
+        first = planned.segment.layers[0].name if planned.segment.layers else ""
         key = f"{row.inward} {row.tensor}", first
         if key not in self._copies:
             fed_by = (producer.guid,) if producer else ()
             self._copies[key] = model.Layer(
                 self._new_guid(), reserve(self._names, name), op, (), fed_by
             )
-        tensor = step.segment.tensors[row.tensor]
+        tensor = planned.segment.tensors[row.tensor]
         shapes, size = (_shape(tensor),), 2 * tensor.nbytes if tensor.is_static else None
         return model.Workload(
             self._new_guid(),
@@ -115,12 +117,12 @@ class Structure:
             0,
             size,
             (),
-            step.stage.device,
+            planned.stage.device,
         )
 
 
-def _backend_name(step: Step) -> str:
-    return step.backend.name if step.backend else "Runtime"
+def _backend_name(planned: PlannedStage) -> str:
+    return planned.backend.name if planned.backend else "Runtime"
 
 
 def _shape(tensor: Tensor) -> Shape:

@@ -13,7 +13,7 @@ from ..passes.assignment import Placement
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class PlannedStage:
     """One stage. Values are numbered: the network's inputs, then each stage's outputs in turn."""
 
     backend: Backend | None
@@ -30,18 +30,18 @@ class Step:
 class ExecutionPlan:
     """It never changes, so any number of working memories may run it at once."""
 
-    steps: tuple[Step, ...]
+    stages: tuple[PlannedStage, ...]
     outputs: tuple[int, ...]
     placements: Mapping[Layer, Placement]
     tensors: Tensors
 
     @property
     def row_count(self) -> int:
-        return self.steps[-1].rows.stop or 0
+        return self.stages[-1].rows.stop or 0
 
     @property
     def working_bytes(self) -> int:
-        return sum(step.stage.working_bytes for step in self.steps)
+        return sum(planned.stage.working_bytes for planned in self.stages)
 
 
 def compile_plan(
@@ -62,7 +62,7 @@ def compile_plan(
     last_read |= dict.fromkeys(wanted, len(runs))
 
     slots = {info.name: slot for slot, info in enumerate(graph.inputs)}
-    steps, values, rows = [], len(graph.inputs), 0
+    stages, values, rows = [], len(graph.inputs), 0
     for index, (backend, layers) in enumerate(runs):
         reads = [name for layer in layers for name in layer.reads] if layers else unmade
         writes = [name for layer in layers for name in layer.writes if name in made]
@@ -75,14 +75,16 @@ def compile_plan(
             range(values, values + len(segment.outputs)),
         )
         frees = tuple(slots[name] for name in inputs if last_read[name] == index)
-        steps.append(
-            Step(backend, segment, stage, takes, gives, frees, slice(rows, rows + len(stage.rows)))
+        stages.append(
+            PlannedStage(
+                backend, segment, stage, takes, gives, frees, slice(rows, rows + len(stage.rows))
+            )
         )
         slots.update(zip(segment.outputs, gives, strict=True))
         values, rows = gives.stop, rows + len(stage.rows)
 
     by_layer = {x.layer: x for x in placements}
-    plan = ExecutionPlan(tuple(steps), tuple(slots[name] for name in wanted), by_layer, tensors)
+    plan = ExecutionPlan(tuple(stages), tuple(slots[name] for name in wanted), by_layer, tensors)
     ends = (tensors[info.name] for info in (*graph.inputs, *graph.outputs))
     needed = plan.working_bytes + sum(tensor.nbytes for tensor in ends if tensor.is_static)
     if needed > MAX_WORKING_BYTES:

@@ -7,12 +7,16 @@ import inspect
 
 import typer
 
-MODULES = ("errors", "exporters", "pipe", "runtime", "runtime.backends")
+MODULES = ("errors", "exporters", "pipe", "pipe.model", "runtime", "runtime.backends")
 
 
 def _parameters(name, function):
     """A line for each, so that adding an optional one at the end changes no line."""
-    parameters = [x for x in inspect.signature(function).parameters.values() if x.name != "self"]
+    parameters = [
+        x
+        for x in inspect.signature(function).parameters.values()
+        if x.name != "self" and x.name[0] != "_"
+    ]
     required = [x.name for x in parameters if x.default is x.empty and "VAR" not in x.kind.name]
     yield f"{name}({', '.join(required)})"
     for position, x in enumerate(parameters):
@@ -40,10 +44,24 @@ def _members(name, kind):
             yield f"{name}.{attribute}"
 
 
-MADE_FOR_THE_USER = {"Capture", "OptimizedNetwork", "Profiler", "WorkingMemHandle"}
+MADE_FOR_THE_USER = {
+    "Capture",
+    "CounterHandle",
+    "OptimizedNetwork",
+    "Profiler",
+    "Recorder",
+    "WorkingMemHandle",
+}
+
+
+OFFERED_BY_THE_SERVICE = ("Accounting", "CounterHandle", "Recorder")
+"""What `ProfilingService`'s methods return, and the manual describes."""
 
 
 def _python():
+    service = importlib.import_module("layertap.pipe.service")
+    for attribute in OFFERED_BY_THE_SERVICE:
+        yield from _members(f"{service.__name__}.{attribute}", getattr(service, attribute))
     for module in (importlib.import_module(f"layertap.{name}") for name in MODULES):
         for attribute in module.__all__:
             name, value = f"{module.__name__}.{attribute}", getattr(module, attribute)

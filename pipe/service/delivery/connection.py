@@ -10,11 +10,11 @@ import time
 from ....errors import ProtocolError
 from ...model import now_ns
 from ...transport import Address, Trust, sockets
-from ...wire.armnn.timeline.inference_writer import Piece
+from ...wire.packets import Piece
 from ..counters import CounterReader
-from .destination_queue import Outbox
-from .protocol_state import Origin, Session
-from .raw_capture import Copies
+from .destination_queue import DestinationQueue
+from .protocol_state import ProtocolState, ServiceParts
+from .raw_capture import RawCapture
 
 log = logging.getLogger(__name__)
 
@@ -28,24 +28,29 @@ class Connection:
 
     def __init__(
         self,
-        origin: Origin,
-        outbox: Outbox,
+        parts: ServiceParts,
+        queue: DestinationQueue,
         address: Address,
         trust: Trust,
-        copies: Copies,
+        raw_capture: RawCapture,
     ) -> None:
-        self.name, self.outbox = address.text, outbox
+        self.name, self.queue = address.text, queue
         self.ready = False
         """A profiler takes timings."""
-        self._origin, self._address, self._trust, self._copies = origin, address, trust, copies
-        self._reader = CounterReader(origin.inherited)
+        self._parts, self._address, self._trust, self._raw_capture = (
+            parts,
+            address,
+            trust,
+            raw_capture,
+        )
+        self._reader = CounterReader(parts.inherited)
         self._bell = sockets.Doorbell()
         self._socket: socket.socket | None = None
         self._leaving = self._stopping = False
         self._settled = threading.Event()
         self._complaint = ""
         self._thread = threading.Thread(target=self._run, name="layertap-connection", daemon=True)
-        outbox.notify = self.wake = self._bell.ring
+        queue.notify = self.wake = self._bell.ring
 
     def start(self) -> None:
         self._thread.start()
@@ -70,7 +75,7 @@ class Connection:
         if self._socket is not None:
             self._socket.close()
         self._bell.close()
-        self._copies.close()
+        self._raw_capture.close()
 
     def _run(self) -> None:
         try:
@@ -114,44 +119,46 @@ class Connection:
         return bool(ready)
 
     def _serve(self, connection: socket.socket) -> None:
-        self._copies.begin()
-        session = Session(self._origin, self.outbox, self._reader)
-        sender = _Sender(connection, session, self._copies)
+        self._raw_capture.begin()
+        state = ProtocolState(self._parts, self.queue, self._reader)
+        sender = _Sender(connection, state, self._raw_capture)
         try:
             while not self._stopping:
-                due_ns = session.tick(now_ns())
-                events = select.POLLIN if session.wants_commands else 0
+                due_ns = state.tick(now_ns())
+                events = select.POLLIN if state.wants_commands else 0
                 events |= 0 if sender.send() else select.POLLOUT
                 timeout_s = None if due_ns is None else (due_ns - now_ns()) / 1e9
                 if self._wait(timeout_s, events or select.POLLOUT) and events & select.POLLIN:
                     if (data := sockets.receive(connection, 4096)) == b"":
                         return
-                    self._hear(session, data or b"")
-            session.say_goodbye(now_ns())
+                    self._hear(state, data or b"")
+            state.say_goodbye(now_ns())
             while not sender.send() and time.monotonic() < sender.progress_at + PATIENCE_S:
                 self._wait(PATIENCE_S / 8, select.POLLOUT)
         finally:
             self.ready = False
             self._settled.clear()
             stalled = sender.give_up()
-            session.end()
+            state.end()
             sockets.part(connection, PATIENCE_S if self._stopping and not stalled else 0)
 
-    def _hear(self, session: Session, data: bytes) -> None:
-        self._copies.add(data, incoming=True)
-        session.receive(data)
-        self.ready = session.timeline_on
-        if session.acknowledged:
+    def _hear(self, state: ProtocolState, data: bytes) -> None:
+        self._raw_capture.add(data, incoming=True)
+        state.receive(data)
+        self.ready = state.timeline_on
+        if state.acknowledged:
             self._complaint = ""
             self._settled.set()
 
 
 class _Sender:
-    """Moves a session's pieces into a socket that may take any part of one."""
+    """Moves the protocol's pieces into a socket that may take any part of one."""
 
-    def __init__(self, connection: socket.socket, session: Session, copies: Copies) -> None:
+    def __init__(
+        self, connection: socket.socket, state: ProtocolState, raw_capture: RawCapture
+    ) -> None:
         self.progress_at = time.monotonic()
-        self._connection, self._session, self._copies = connection, session, copies
+        self._connection, self._state, self._raw_capture = connection, state, raw_capture
         self._piece: Piece | None = None
         self._sent = 0
 
@@ -159,22 +166,22 @@ class _Sender:
         """Returns whether all is sent. It stops after a few pieces, so that commands are heard."""
         for _ in range(8):
             if self._piece is None:
-                self._piece, self._sent = self._session.next_piece(), 0
+                self._piece, self._sent = self._state.next_piece(), 0
                 if self._piece is None:
                     return True
                 self.progress_at = time.monotonic()
             rest = memoryview(self._piece.data)[self._sent :]
             if not (size := sockets.send(self._connection, rest)):
                 break
-            self._copies.add(rest[:size])
+            self._raw_capture.add(rest[:size])
             self._sent, self.progress_at = self._sent + size, time.monotonic()
             if size == len(rest):
-                self._session.sent(self._piece, self._sent)
+                self._state.sent(self._piece, self._sent)
                 self._piece = None
         return False
 
     def give_up(self) -> bool:
         """Returns whether a piece was left unfinished."""
         if self._piece is not None:
-            self._session.sent(self._piece, self._sent)
+            self._state.sent(self._piece, self._sent)
         return self._piece is not None

@@ -26,7 +26,7 @@ MAX_JOB_READINGS = 4096
 JOB_POLL_NS = 50_000_000
 
 
-class CounterCapture:
+class CounterSampler:
     """A job is an inference: of the network that the object id names, or else of any."""
 
     def __init__(

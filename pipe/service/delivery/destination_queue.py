@@ -4,11 +4,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from ...model import Batch, ClockAnchor, Counter, Inferences, Process
+from ...model import Batch, Counter, Inferences, Process
 from ..counters import CounterReader
-from ..recording.catalogue import Structure
+from ..recording.catalogue import Loaded
+from ..recording.pump import Drained
 
 QUEUE_RINGS = 4
 """A queue may hold this many times `ring_bytes`: as columns, a ring's records double in size."""
@@ -27,33 +28,14 @@ class Accounting:
     """Queued. A flush brings it to 0."""
 
 
-@dataclass(frozen=True, slots=True)
-class Round:
-    """What one turn of the pump found."""
-
-    anchor: ClockAnchor
-    position: int
-    live: Structure
-    added: Structure = field(default_factory=Structure)
-    inferences: tuple[Inferences, ...] = ()
-    lost: int = 0
-    in_flight: Mapping[int, int] | None = None
-    totals: Mapping[Counter, int] = field(default_factory=dict)
-    pump_cpu_ns: int = 0
-
-    @property
-    def run(self) -> int:
-        return sum(map(len, self.inferences)) + self.lost
-
-
 def _cost(inferences: tuple[Inferences, ...]) -> int:
     return 2048 + sum(2048 + len(block) * 80 + 2 * block.layer_ns.nbytes for block in inferences)
 
 
-class Outbox:
+class DestinationQueue:
     """The pump offers rounds; the destination's thread takes batches and says how each fared.
 
-    Structure and counters are worked out as differences from what this destination has been told.
+    Loaded and counters are worked out as differences from what this destination has been told.
     So a round that finds the queue full costs only its inferences, and a late subscriber is no
     special case.
     """
@@ -67,11 +49,11 @@ class Outbox:
         self._changed = threading.Condition()
         self._counters = CounterReader(inherited)
         self._subscribed = self._with_counters = False
-        self._told = Structure()
+        self._told = Loaded()
         self._told_in_flight: Mapping[int, int] | None = None
         self._untold_losses: dict[str, int] = {}
         self._queue: deque[Batch] = deque()
-        self._past: deque[Round] = deque()
+        self._past: deque[Drained] = deque()
         self._queue_bytes = self._past_bytes = self._queued = self._settled = 0
         self._run = self._written = self._dropped = self._pending = 0
         self._own_cpu_ns = self._told_cpu_ns = 0
@@ -86,7 +68,7 @@ class Outbox:
         """Start from nothing told. The past is only what was never queued, so none goes twice."""
         with self._changed:
             self._subscribed, self._with_counters = True, with_counters
-            self._told, self._told_in_flight = Structure(), None
+            self._told, self._told_in_flight = Loaded(), None
             self._counters.introduce_again()
             for earlier in self._past if with_past else ():
                 self._enqueue(replace(earlier, live=self._told), keep=True)
@@ -98,7 +80,7 @@ class Outbox:
             self._subscribed = False
             self._untold_losses = {}
 
-    def offer(self, found: Round, last: bool = False) -> None:
+    def offer(self, found: Drained, last: bool = False) -> None:
         with self._changed:
             self._run = found.position + found.run
             if self._subscribed:
@@ -106,16 +88,16 @@ class Outbox:
             elif self._keeps_past and found.run:
                 self._remember(found)
 
-    def _remember(self, found: Round) -> None:
-        kept = Round(
-            found.anchor, found.position, Structure(), Structure(), found.inferences, found.lost
+    def _remember(self, found: Drained) -> None:
+        kept = Drained(
+            found.anchor, found.position, Loaded(), Loaded(), found.inferences, found.lost
         )
         self._past.append(kept)
         self._past_bytes += _cost(kept.inferences)
         while self._past_bytes > self._ring_bytes and len(self._past) > 1:
             self._past_bytes -= _cost(self._past.popleft().inferences)
 
-    def _enqueue(self, found: Round, *, keep: bool = False, last: bool = False) -> None:
+    def _enqueue(self, found: Drained, *, keep: bool = False, last: bool = False) -> None:
         count = found.run - found.lost
         self._lose("ring", found.lost)
         if self._queue_bytes > QUEUE_RINGS * self._ring_bytes and not last:
@@ -135,7 +117,7 @@ class Outbox:
             self._dropped += count
             self._untold_losses[stage] = self._untold_losses.get(stage, 0) + count
 
-    def _news(self, found: Round, keep: bool, last: bool) -> Batch | None:
+    def _news(self, found: Drained, keep: bool, last: bool) -> Batch | None:
         """With `keep`, nothing is said to have ended: the round does not know what is live."""
         ran = {block.plan.guid: block.plan for block in found.inferences}
         told, live = self._told, found.live
@@ -143,7 +125,7 @@ class Outbox:
         networks = {**told.networks, **live.networks, **found.added.networks}
         for plan in ran.values():
             networks.setdefault(plan.network.guid, plan.network)
-        self._told = live = Structure(networks, plans) if keep else live
+        self._told = live = Loaded(networks, plans) if keep else live
         losses, self._untold_losses = self._untold_losses, {}
         totals = found.totals if self._with_counters else {}
         batch = Batch(

@@ -5,13 +5,13 @@ import time
 from pathlib import Path
 
 from ...capture.writer import CaptureFile, sibling
-from ...interfaces import Sink, close_sink
+from ...sink import Sink, close_sink
 from ...transport import Trust
 from ..options import ProfilingOptions, addresses_of
 from .connection import PATIENCE_S, Connection
-from .destination_queue import Accounting, Outbox
-from .protocol_state import Origin
-from .raw_capture import Copies, FileOnly
+from .destination_queue import Accounting, DestinationQueue
+from .protocol_state import ServiceParts
+from .raw_capture import FileOnly, RawCapture
 from .sink_feed import SinkFeed
 
 CLOSE_TIMEOUT_S = 30.0
@@ -31,8 +31,8 @@ class Destinations:
             None if path is None else Path(path).expanduser().absolute()
             for path in (options.record, options.outgoing_capture, options.incoming_capture)
         )
-        self._copies = Copies()
-        self._origin: Origin | None = None
+        self._raw_capture = RawCapture()
+        self._parts: ServiceParts | None = None
 
     @property
     def exports(self) -> bool:
@@ -41,53 +41,61 @@ class Destinations:
 
     def open_files(self) -> None:
         """Before anything runs, so that a bad path is an error to the caller."""
-        self._copies = Copies(*self._copy_paths)
+        self._raw_capture = RawCapture(*self._copy_paths)
         if self._record is not None:
             self.sinks.append(CaptureFile(self._record))
 
-    def start(self, origin: Origin) -> None:
-        self._origin, self._feeds, self.connections = origin, [], []
+    def start(self, parts: ServiceParts) -> None:
+        self._parts, self._feeds, self.connections = parts, [], []
         for sink in self.sinks:
             self.feed(sink)
         if self._copy_paths[0] is not None and not self._addresses:
-            self.feed(FileOnly(self._copies, origin.counters), "outgoing_capture")
+            self.feed(FileOnly(self._raw_capture, parts.counters), "outgoing_capture")
         for index, address in enumerate(self._addresses):
-            outbox, copies = self._outbox(past=True), Copies() if index else self._copies
-            origin.pump.add(outbox)
-            self.connections.append(Connection(origin, outbox, address, self._trust, copies))
-        origin.pump.start()
+            queue, raw_capture = (
+                self._new_queue(past=True),
+                RawCapture() if index else self._raw_capture,
+            )
+            parts.pump.add(queue)
+            self.connections.append(Connection(parts, queue, address, self._trust, raw_capture))
+        parts.pump.start()
         for connection in self.connections:
             connection.start()
 
     def feed(self, sink: Sink, name: str = "") -> None:
         """Call this before the pump starts, or on its thread."""
-        assert self._origin is not None
+        assert self._parts is not None
         if isinstance(sink, CaptureFile) and sink.path == self._record:
             name = "record"
-        outbox = self._outbox(past=False)
-        outbox.subscribe()
-        feed = SinkFeed(name or f"sink {len(self._feeds)} ({type(sink).__name__})", sink, outbox)
+        queue = self._new_queue(past=False)
+        queue.subscribe()
+        feed = SinkFeed(name or f"sink {len(self._feeds)} ({type(sink).__name__})", sink, queue)
         feed.start()
         self._feeds.append(feed)
-        self._origin.pump.add(outbox, prompt=_exports(sink))
+        self._parts.pump.add(queue, prompt=_exports(sink))
 
     def wake(self) -> None:
         for connection in self.connections:
             connection.wake()
 
     def accounting(self, unrecorded: int) -> dict[str, Accounting]:
-        everyone: list[Connection | SinkFeed] = [*self.connections, *self._feeds]
-        return {each.name: each.outbox.accounting(unrecorded) for each in everyone}
+        return {each.name: each.queue.accounting(unrecorded) for each in self._all()}
+
+    def wait_until_sent(self, deadline: float) -> bool:
+        """Wait for every batch that is queued now. False if the deadline passes first."""
+        return all(each.queue.wait_until_sent(deadline - time.monotonic()) for each in self._all())
 
     def leave_to_parent(self) -> None:
         """In a forked child: let go of the parent's sockets and files."""
         for connection in self.connections:
             connection.release()
-        self._copies.close()
-        self._copies = Copies(*(path and sibling(path, os.getpid()) for path in self._copy_paths))
+        self._raw_capture.close()
+        self._raw_capture = RawCapture(
+            *(path and sibling(path, os.getpid()) for path in self._copy_paths)
+        )
 
     def close(self) -> None:
-        if self._origin is None:
+        if self._parts is None:
             for sink in self.sinks:
                 close_sink(sink)
             return
@@ -96,18 +104,23 @@ class Destinations:
             connection.last_call()
         for connection in self.connections:
             connection.await_answer(start + PATIENCE_S)
-        self._origin.pump.stop(CLOSE_TIMEOUT_S)
+        self._parts.pump.stop(CLOSE_TIMEOUT_S)
         for connection in self.connections:
             connection.stop()
         for feed in self._feeds:
             feed.join(start + CLOSE_TIMEOUT_S - time.monotonic())
         for connection in self.connections:
             connection.join(start + CLOSE_TIMEOUT_S - time.monotonic())
-        self._copies.close()
+        self._raw_capture.close()
 
-    def _outbox(self, past: bool) -> Outbox:
-        assert self._origin is not None
-        return Outbox(self._origin.process, self._options.ring_bytes, self._origin.inherited, past)
+    def _all(self) -> list[Connection | SinkFeed]:
+        return [*self.connections, *self._feeds]
+
+    def _new_queue(self, past: bool) -> DestinationQueue:
+        assert self._parts is not None
+        return DestinationQueue(
+            self._parts.process, self._options.ring_bytes, self._parts.inherited, past
+        )
 
 
 def _exports(sink: Sink) -> bool:

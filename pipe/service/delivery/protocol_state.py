@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ...model import Counter, Process
+from ...wire import compact
 from ...wire.armnn.commands import Command, CommandReader
-from ...wire.armnn.timeline.inference_writer import Piece
 from ...wire.armnn.timeline.messages import timeline_directory
-from ...wire.compact import batches as compact
 from ...wire.encoder import Encoder
-from ...wire.packets import Kind
+from ...wire.packets import Kind, Piece
 from ..counters import CounterReader, CounterRegistry
 from ..recording.catalogue import Catalogue
 from ..recording.pump import Pump
 from ..recording.ring import Ring
-from .counter_sampling import CounterCapture
-from .destination_queue import Outbox
+from .counter_sampling import CounterSampler
+from .destination_queue import DestinationQueue
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +27,8 @@ PUMP_TIMEOUT_S = 30.0
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
-    """What every session of one service draws on."""
+class ServiceParts:
+    """What every state of one service draws on."""
 
     process: Process
     ring: Ring
@@ -41,15 +40,15 @@ class Origin:
     ask_for_structure: Callable[[], None]
 
 
-class Session:
+class ProtocolState:
     """Take a piece with `next_piece`, and say with `sent` how much of it went."""
 
-    def __init__(self, origin: Origin, outbox: Outbox, reader: CounterReader) -> None:
+    def __init__(self, parts: ServiceParts, queue: DestinationQueue, reader: CounterReader) -> None:
         self.acknowledged = self.timeline_on = False
-        self._origin, self._outbox = origin, outbox
-        self._commands, self._encoder = CommandReader(), Encoder(origin.process)
+        self._parts, self._queue = parts, queue
+        self._commands, self._encoder = CommandReader(), Encoder(parts.process)
         self._replies: deque[bytes] = deque()
-        self._capture = CounterCapture(origin.counters, origin.ring, origin.catalogue, reader)
+        self._capture = CounterSampler(parts.counters, parts.ring, parts.catalogue, reader)
         self._compact = self._restart_timeline = False
         self._metadata_due_ns = 0
         self._pieces: Iterator[Piece] | None = None
@@ -97,13 +96,13 @@ class Session:
                 if self._restart_timeline:  # between batches, as the encoder forgets all
                     self._restart_timeline = False
                     return Piece(self._encoder.start_timeline())
-                if (batch := self._outbox.peek()) is None:
+                if (batch := self._queue.peek()) is None:
                     return None
                 self._pieces, self._written = self._encoder.encode(batch), 0
             if (piece := next(self._pieces, None)) is not None:
                 return piece
             self._pieces = None
-            self._outbox.settle(self._written)
+            self._queue.settle(self._written)
 
     def sent(self, piece: Piece, size: int) -> None:
         self._written += piece.inferences_within(size)
@@ -113,22 +112,22 @@ class Session:
         self.timeline_on = False
         self._capture.stop()
         if self._pieces is not None:
-            self._outbox.settle(self._written)
-        self._outbox.abandon()
+            self._queue.settle(self._written)
+        self._queue.abandon()
 
     def _acknowledge(self) -> None:
         self.acknowledged = True
         self._replies.append(self._capture.directory())
         if self._compact:
             self._replies.append(self._encoder.use_compact())
-        if self._origin.timeline:
+        if self._parts.timeline:
             self._activate()
 
     def _obey(self, command: Command) -> None:
         if command.kind == Kind.ACTIVATE and not self.timeline_on:
             self._activate()
         elif command.kind == Kind.DEACTIVATE and self.timeline_on:
-            self._origin.pump.call(self._outbox.unsubscribe, PUMP_TIMEOUT_S)
+            self._parts.pump.call(self._queue.unsubscribe, PUMP_TIMEOUT_S)
             self.timeline_on = False
         elif command.kind == Kind.REQUEST_DIRECTORY:
             self._replies += self._capture.directory(), timeline_directory()
@@ -136,9 +135,9 @@ class Session:
             self._replies += self._capture.select(command)
 
     def _activate(self) -> None:
-        self._origin.ask_for_structure()
+        self._parts.ask_for_structure()
         self._restart_timeline = self.timeline_on = True
-        self._origin.pump.call(
-            lambda: self._outbox.subscribe(with_past=self._compact, with_counters=self._compact),
+        self._parts.pump.call(
+            lambda: self._queue.subscribe(with_past=self._compact, with_counters=self._compact),
             PUMP_TIMEOUT_S,
         )

@@ -1,4 +1,4 @@
-"""Copies of a connection's traffic, as Arm NN makes them, and its file-only mode."""
+"""RawCapture of a connection's traffic, as Arm NN makes them, and its file-only mode."""
 
 import itertools
 import logging
@@ -16,7 +16,7 @@ from ..counters import CounterRegistry
 log = logging.getLogger(__name__)
 
 
-class Copies:
+class RawCapture:
     """Arm NN's capture files: the bare bytes of each direction. Each connection gets new ones."""
 
     def __init__(self, outgoing: Path | None = None, incoming: Path | None = None) -> None:
@@ -65,22 +65,22 @@ class Copies:
 class FileOnly:
     """A sink that writes what a profiler would have got, had it only acknowledged."""
 
-    def __init__(self, copies: Copies, counters: CounterRegistry) -> None:
-        self._copies, self._counters = copies, counters
+    def __init__(self, raw_capture: RawCapture, counters: CounterRegistry) -> None:
+        self._raw_capture, self._counters = raw_capture, counters
         self._encoder: Encoder | None = None
 
     def write(self, batch: Batch) -> None:
         if self._encoder is None:
             self._encoder = encoder = Encoder(batch.process)
             groups = fit_directory(handle.counters for handle in self._counters.handles())
-            self._copies.add(Command(Kind.ACKNOWLEDGE).encode(), incoming=True)
-            self._copies.add(
+            self._raw_capture.add(Command(Kind.ACKNOWLEDGE).encode(), incoming=True)
+            self._raw_capture.add(
                 encoder.metadata() + encode_directory(groups) + encoder.start_timeline()
             )
-        start = self._copies.outgoing_size
+        start = self._raw_capture.outgoing_size
         for piece in self._encoder.encode(batch):
-            if not self._copies.add(piece.data, keep=start):
+            if not self._raw_capture.add(piece.data, keep=start):
                 raise CaptureError("the outgoing capture has ended")
 
     def close(self) -> None:
-        self._copies.close()
+        self._raw_capture.close()

@@ -1,12 +1,12 @@
 """Feeds one sink from a thread of its own, so that a slow sink holds up nothing else."""
 
 import logging
-import queue
 import threading
 from functools import partial
+from queue import SimpleQueue
 
-from ...interfaces import Sink, close_sink
-from .destination_queue import Outbox
+from ...sink import Sink, close_sink
+from .destination_queue import DestinationQueue
 
 log = logging.getLogger(__name__)
 
@@ -14,12 +14,12 @@ log = logging.getLogger(__name__)
 class SinkFeed:
     """The sink is closed after the batch marked `last`."""
 
-    def __init__(self, name: str, sink: Sink, outbox: Outbox) -> None:
-        self.name, self.sink, self.outbox = name, sink, outbox
-        self._ready: queue.SimpleQueue[None] = queue.SimpleQueue()
+    def __init__(self, name: str, sink: Sink, queue: DestinationQueue) -> None:
+        self.name, self.sink, self.queue = name, sink, queue
+        self._ready: SimpleQueue[None] = SimpleQueue()
         self._failing = False
         self._thread = threading.Thread(target=self._run, name="layertap-sink", daemon=True)
-        outbox.notify = partial(self._ready.put, None)
+        queue.notify = partial(self._ready.put, None)
 
     def start(self) -> None:
         self._thread.start()
@@ -36,7 +36,7 @@ class SinkFeed:
 
     def _write_next(self) -> bool:
         self._ready.get()
-        batch = self.outbox.peek()
+        batch = self.queue.peek()
         assert batch is not None
         try:
             self.sink.write(batch)
@@ -45,8 +45,8 @@ class SinkFeed:
                 log.warning("%s is losing inferences: %s", self.name, error)
                 log.debug("it raised", exc_info=True)
             self._failing = True
-            self.outbox.settle(0)
+            self.queue.settle(0)
         else:
             self._failing = False
-            self.outbox.settle()
+            self.queue.settle()
         return batch.last

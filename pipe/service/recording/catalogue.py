@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ...model import Network, Plan
-from .ring import Lane
+from .ring import PlanRecords
 
 REMEMBERED_ENDINGS = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Structure:
+class Loaded:
     """Networks and plans, by GUID."""
 
     networks: Mapping[int, Network] = field(default_factory=dict)
@@ -24,10 +24,10 @@ class Catalogue:
     """Reports are idempotent, and one that crosses an unload does not undo it."""
 
     def __init__(self) -> None:
-        self.live = Structure()
+        self.live = Loaded()
         self._changes: deque[tuple[Network | Plan, bool]] = deque()
         self._ended: dict[int, None] = {}
-        self._lanes: weakref.WeakValueDictionary[int, Lane] = weakref.WeakValueDictionary()
+        self._lanes: weakref.WeakValueDictionary[int, PlanRecords] = weakref.WeakValueDictionary()
         self._sequences: dict[int, Iterator[int]] = {}
 
     def add(self, item: Network | Plan) -> None:
@@ -36,11 +36,11 @@ class Catalogue:
     def remove(self, item: Network | Plan) -> None:
         self._changes.append((item, False))
 
-    def lane(self, plan: Plan) -> Lane:
+    def lane(self, plan: Plan) -> PlanRecords:
         sequence = self._sequences.setdefault(plan.network.guid, itertools.count())
-        return self._lanes.setdefault(plan.guid, Lane(plan, sequence))
+        return self._lanes.setdefault(plan.guid, PlanRecords(plan, sequence))
 
-    def _all_lanes(self) -> list[Lane]:
+    def _all_lanes(self) -> list[PlanRecords]:
         lanes = (reference() for reference in self._lanes.valuerefs())
         return [lane for lane in lanes if lane is not None]
 
@@ -51,10 +51,10 @@ class Catalogue:
                 counts[lane.plan.network.guid] += len(lane.running)
         return counts
 
-    def update(self) -> Structure:
+    def update(self) -> Loaded:
         """Bring `live` up to date. Returns what was added, even if it has gone again."""
         if not self._changes:
-            return Structure()
+            return Loaded()
         networks, plans = dict(self.live.networks), dict(self.live.plans)
         new_networks, new_plans = {}, {}
         for _ in range(len(self._changes)):
@@ -66,16 +66,16 @@ class Catalogue:
                 new_networks[network.guid] = networks.setdefault(network.guid, network)
                 if isinstance(item, Plan):
                     new_plans[item.guid] = plans.setdefault(item.guid, item)
-        self.live = Structure(networks, plans)
-        return Structure(new_networks, new_plans)
+        self.live = Loaded(networks, plans)
+        return Loaded(new_networks, new_plans)
 
-    def live_with(self, running: Iterable[Plan]) -> Structure:
+    def live_with(self, running: Iterable[Plan]) -> Loaded:
         """`live`, and any of these plans that runs without having been reported."""
         for plan in running:
             ended = plan.guid in self._ended or plan.network.guid in self._ended
             if plan.guid not in self.live.plans and not ended:
                 networks = {plan.network.guid: plan.network, **self.live.networks}
-                self.live = Structure(networks, {**self.live.plans, plan.guid: plan})
+                self.live = Loaded(networks, {**self.live.plans, plan.guid: plan})
         return self.live
 
     def _end(

@@ -4,12 +4,13 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
 
-from ...model import ClockAnchor
+from ...model import ClockAnchor, Counter, Inferences
 from ..counters import CounterRegistry
-from ..delivery.destination_queue import Outbox, Round
-from .catalogue import Catalogue
+from .catalogue import Catalogue, Loaded
 from .ring import Ring
 
 log = logging.getLogger(__name__)
@@ -21,11 +22,36 @@ UNHURRIED_INTERVAL_S = 2.0
 """While no destination is read without a flush. A ring that fills still wakes the pump at once."""
 
 
+@dataclass(frozen=True, slots=True)
+class Drained:
+    """What one turn of the pump found."""
+
+    anchor: ClockAnchor
+    position: int
+    live: Loaded
+    added: Loaded = field(default_factory=Loaded)
+    inferences: tuple[Inferences, ...] = ()
+    lost: int = 0
+    in_flight: Mapping[int, int] | None = None
+    totals: Mapping[Counter, int] = field(default_factory=dict)
+    pump_cpu_ns: int = 0
+
+    @property
+    def run(self) -> int:
+        return sum(map(len, self.inferences)) + self.lost
+
+
+class Subscriber(Protocol):
+    """Takes what each turn of the pump finds, without waiting."""
+
+    def offer(self, found: Drained, last: bool = False) -> None: ...
+
+
 class Pump:
     """Changes of subscription run here too, between two turns, so each has an exact place."""
 
     def __init__(self, ring: Ring, catalogue: Catalogue, counters: CounterRegistry) -> None:
-        self.outboxes: list[Outbox] = []
+        self._subscribers: list[Subscriber] = []
         self._ring, self._catalogue, self._counters = ring, catalogue, counters
         self._requests: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._position = 0
@@ -33,9 +59,9 @@ class Pump:
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="layertap-pump", daemon=True)
 
-    def add(self, outbox: Outbox, *, prompt: bool = True) -> None:
+    def add(self, subscriber: Subscriber, *, prompt: bool = True) -> None:
         """Call this before the pump starts, or on its thread."""
-        self.outboxes.append(outbox)
+        self._subscribers.append(subscriber)
         self._prompt |= prompt
 
     def start(self) -> None:
@@ -91,16 +117,16 @@ class Pump:
     def _turn(self, last: bool = False) -> None:
         # Endings are read before the ring, so a plan's inferences never arrive after its end.
         added = self._catalogue.update()
-        blocks, count = self._ring.drain(wanted=bool(self.outboxes))
+        blocks, count = self._ring.drain(wanted=bool(self._subscribers))
         live = self._catalogue.live_with(block.plan for block in blocks)
         lost = self._ring.lost
         self._ring.lost -= lost
         position, self._position = self._position, self._position + count + lost
-        if self.outboxes:
+        if self._subscribers:
             in_flight, totals = self._catalogue.in_flight(), self._counters.totals()
-            found = Round(
+            found = Drained(
                 ClockAnchor.now(), position, live, added, tuple(blocks), lost, in_flight, totals,
                 time.thread_time_ns(),
             )  # fmt: skip
-            for outbox in self.outboxes:
-                outbox.offer(found, last)
+            for subscriber in self._subscribers:
+                subscriber.offer(found, last)

@@ -8,7 +8,7 @@ from time import thread_time_ns
 import numpy as np
 
 from ...model import NOT_MEASURED, now_ns
-from .ring import STAMPS, TIMED, TRACE_FLAGS, UNTIMED, Lane, Resolver, Ring
+from .ring import STAMPS, TIMED, TRACE_FLAGS, UNTIMED, PlanRecords, Resolver, Ring
 
 CPU_TIME_EVERY_NS = 200_000
 """Thread time costs a system call, up to 1 µs. This spacing holds two of them to 1%."""
@@ -45,7 +45,7 @@ class Recorder:
         "_wait_ns", "_words", "stamps",
     )  # fmt: skip
 
-    def __init__(self, ring: Ring, lane: Lane) -> None:
+    def __init__(self, ring: Ring, lane: PlanRecords) -> None:
         self._ring, self._lane, self._cost, self._key = ring, lane, lane.record_cost, id(self)
         self._record = bytearray(8 * (STAMPS + len(lane.plan.workloads) + 1))
         self._words = memoryview(self._record).cast("q")

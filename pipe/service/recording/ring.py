@@ -38,7 +38,7 @@ JobWatcher = Callable[[int, bool], None]
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class Lane:
+class PlanRecords:
     """The records of one plan. All have one length, so they stack into a matrix."""
 
     plan: Plan
@@ -75,7 +75,7 @@ class Ring:
         self.used = self.begun = self.lost = self.unrecorded = 0
         self.wake_at = min(WAKE_BYTES, self.capacity // 4)
         self.wake: Callable[[], object] = lambda: None
-        self.filled: dict[Lane, None] = {}
+        self.filled: dict[PlanRecords, None] = {}
         self.watchers: tuple[JobWatcher, ...] = ()
 
     def admit(self, cost: int) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 
 from ....errors import ProtocolError
 from ...model import Batch, ClockAnchor, Counter, CounterSample, Inferences, Process
-from ..armnn.timeline.structure_reader import OwnStructure
+from ..armnn.timeline.structure_reader import LayertapStructureReader
 from ..packets import Kind, Reading, packet
 from .tables import pack_table, record_type, unpack_table
 
@@ -89,7 +89,7 @@ class CompactWriter:
 
 
 class CompactReader:
-    def __init__(self, process: Process, structure: OwnStructure) -> None:
+    def __init__(self, process: Process, structure: LayertapStructureReader) -> None:
         self._process, self._structure = process, structure
         self._counters: dict[int, Counter] = {}
 

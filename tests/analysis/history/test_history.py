@@ -6,7 +6,7 @@ import pytest
 
 from layertap.analysis.explain import explain
 from layertap.analysis.explain_json import explanation, found_inferences
-from layertap.analysis.history import samples_json as exchange
+from layertap.analysis.history import samples_json
 from layertap.analysis.history import sink as history
 from layertap.analysis.history.timelines import Wanted
 from layertap.errors import ConfigurationError
@@ -98,7 +98,7 @@ def test_an_inference_is_found_by_its_callers_trace_or_its_own_or_its_number():
 
 def test_samples_survive_the_trip_from_a_collector():
     samples = history_of(in_turn((PLAN, noisy(0, 50)))).snapshot().networks[0].samples
-    again = exchange.from_json(json.loads(json.dumps(exchange.to_json(samples))))
+    again = samples_json.from_json(json.loads(json.dumps(samples_json.to_json(samples))))
     assert (again.setups, again.records.tolist()) == (samples.setups, samples.records.tolist())
     assert (again.layer_ns() == samples.layer_ns()).all()
 

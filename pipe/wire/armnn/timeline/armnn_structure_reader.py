@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from ....model import Layer, Network, Plan, Workload
-from .structure_reader import News, check_limits
+from .structure_reader import StructureChanges, check_limits
 
 MAX_NETWORKS = 256
 """Arm NN never tells of an unload, so past this many the longest idle counts as unloaded."""
@@ -41,7 +41,7 @@ class _Network:
     plans: dict[tuple[int, ...], Plan] = field(default_factory=dict)
 
 
-class ArmNNStructure:
+class ArmNNStructureReader:
     """A plan is the order in which layers were seen to run, inputs and outputs included."""
 
     def __init__(self, process_name: str) -> None:
@@ -54,7 +54,7 @@ class ArmNNStructure:
         self._backends: dict[int, str] = {}
         self._first_owners: dict[int, int] = {}
         self._crowded: set[int] = set()
-        self._news = News()
+        self._news = StructureChanges()
         self._links = self._text_bytes = 0
 
     def tag(self, guid: int, attribute: str, value: str) -> None:
@@ -111,7 +111,7 @@ class ArmNNStructure:
             self._news.plans.append(plan)
         return None if plan is None else (plan, rows if len(rows) < len(guids) else None)
 
-    def take_news(self, last: bool) -> News:
+    def take_changes(self, last: bool) -> StructureChanges:
         """A network is announced when it first runs: nothing else shows that it is complete."""
         for guid in self._networks if last else ():
             self._build(guid)
@@ -123,7 +123,7 @@ class ArmNNStructure:
                 self._drop_workloads(layer.workloads[:-KEPT_BOUNDARY_WORKLOADS])
                 del layer.workloads[:-KEPT_BOUNDARY_WORKLOADS]
         self._crowded.clear()
-        news, self._news = self._news, News()
+        news, self._news = self._news, StructureChanges()
         return news
 
     def _check_limits(self) -> None:

@@ -12,7 +12,7 @@ from ....model import Column, Inferences, Plan
 from ..strings import unescape
 from .columns import ENDED, EXECUTION, INFERENCE, STARTED, WORKLOAD, Group
 from .messages import END, START
-from .structure_reader import OwnStructure, Structure
+from .structure_reader import LayertapStructureReader, StructureReader
 
 Value = TypeVar("Value")
 
@@ -46,7 +46,7 @@ class _Run:
 class Assembler:
     """`tag`, `link` and `event` return whether the entity was an inference or an execution."""
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, structure: StructureReader) -> None:
         self._structure = structure
         self._runs: dict[int, _Run] = {}
         self._plain_runs: list[Column] = []
@@ -178,7 +178,7 @@ class Assembler:
         if run is not None:
             if not 0 <= run.start_ns <= run.end_ns:
                 return None
-            if run.plan is not None and isinstance(self._structure, OwnStructure):
+            if run.plan is not None and isinstance(self._structure, LayertapStructureReader):
                 plan = self._structure.plans.get(run.plan)
                 return None if plan is None else (plan, None)
             run.plan = None
@@ -200,7 +200,7 @@ class Assembler:
 
         Until then an END proves nothing: Arm NN's asynchronous call sends it before the work.
         """
-        if isinstance(self._structure, OwnStructure):
+        if isinstance(self._structure, LayertapStructureReader):
             return run.end_ns != UNKNOWN
         return guid < self._latest.get(run.thread, guid)
 

@@ -12,26 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....model import NOT_MEASURED, Column, Inferences, Plan
+from ...packets import Piece
 from .messages import END, START, MessageWriter
 
 PIECE_BYTES = 512 << 10
 INFERENCE_BYTES, EXECUTION_BYTES, EVENT_BYTES = 156, 260, 64
 FIRST_SERIAL, END_SERIAL = 1 << 30, 1 << 31
 """The high half. When it runs out, the top byte of the low half moves on."""
-
-
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """Bytes to send, and how many inferences they complete."""
-
-    data: bytes | memoryview
-    inferences: int = 0
-    divisible: bool = False
-    """Its inferences are of one size, and each can be read without those after it."""
-
-    def inferences_within(self, sent: int) -> int:
-        whole = sent == len(self.data)
-        return self.inferences * sent // len(self.data) if self.divisible or whole else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +29,7 @@ class _Template:
     """The first word of each event's time, in the order that the events happen."""
 
 
-class TimingWriter:
+class InferenceWriter:
     def __init__(self) -> None:
         self._templates: dict[int, _Template] = {}
         self._serial, self._era = FIRST_SERIAL, 0

@@ -19,7 +19,7 @@ from .messages import (
     Link,
     decode_timeline_directory,
 )
-from .structure_reader import Structure
+from .structure_reader import StructureReader
 
 _PINNED = frozenset((*WELL_KNOWN, START, END))
 _RETENTION, _EXECUTION, _LABEL = Link.RETENTION.value, Link.EXECUTION.value, Link.LABEL.value
@@ -54,7 +54,7 @@ class Labels:
 class TimelineReader:
     """A reference to something unknown is passed over: Arm NN loses packets without a trace."""
 
-    def __init__(self, order: str, structure: Structure, assembler: Assembler) -> None:
+    def __init__(self, order: str, structure: StructureReader, assembler: Assembler) -> None:
         self._order, self._structure, self._assembler = order, structure, assembler
         self._labels = Labels()
         self._classes: dict[int, str] = {}

@@ -15,7 +15,7 @@ from .structure_writer import NETWORK_DONE, PLAN_DONE
 
 
 @dataclass(slots=True)
-class News:
+class StructureChanges:
     """What has come and gone since the last batch."""
 
     networks: list[Network] = field(default_factory=list)
@@ -24,7 +24,7 @@ class News:
     unloaded: list[Network] = field(default_factory=list)
 
 
-class Structure(Protocol):
+class StructureReader(Protocol):
     """Hears what a timeline says of everything but inferences."""
 
     def tag(self, guid: int, attribute: str, value: str) -> None: ...
@@ -39,7 +39,7 @@ class Structure(Protocol):
         They are given as int64 GUIDs. None if they do not make a whole inference.
         """
 
-    def take_news(self, last: bool) -> News: ...
+    def take_changes(self, last: bool) -> StructureChanges: ...
 
 
 def check_limits(entities: int, text_bytes: int) -> None:
@@ -85,7 +85,7 @@ def _shape(sizes: list[int]) -> Shape:
     return tuple(map(_int64, sizes))
 
 
-class OwnStructure:
+class LayertapStructureReader:
     """A network or plan is written in one piece, so only one is ever half read."""
 
     def __init__(self) -> None:
@@ -94,7 +94,7 @@ class OwnStructure:
         self._layers: dict[int, dict[int, Layer]] = {}
         self._by_rows: dict[bytes, Plan] = {}
         self._nodes: dict[int, _Node] = {}
-        self._news = News()
+        self._news = StructureChanges()
         self._sizes: dict[int, tuple[int, int]] = {}
         self._entities = self._text_bytes = self._pending_bytes = 0
 
@@ -127,9 +127,9 @@ class OwnStructure:
         plan = self._by_rows.get(workloads)
         return None if plan is None else (plan, None)
 
-    def take_news(self, last: bool) -> News:
+    def take_changes(self, last: bool) -> StructureChanges:
         """What has ended is forgotten only now, when its last inferences have been read."""
-        news, self._news = self._news, News()
+        news, self._news = self._news, StructureChanges()
         self.forget(news.retired, news.unloaded)
         return news
 

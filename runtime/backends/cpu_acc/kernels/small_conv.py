@@ -5,7 +5,7 @@ from .epilogue import Epilogue
 
 
 @kernel
-def shallow_convolution(
+def small_convolution(
     k: Code,
     x: Int,
     lines: Words,

@@ -6,8 +6,7 @@ import operator
 from ....graph import Activation, Layer, Shape, Window
 from ..program import Program
 from ..view import View
-from . import depthwise, winograd
-from . import small_conv as shallow
+from . import depthwise, small_conv, winograd
 from .images import image, output_image, padded
 from .product import multiply, packed_bias, packed_filters
 from .rule import Lowering
@@ -52,8 +51,8 @@ def _direct(
     moves = map(operator.mul, pixel_strides, window.strides)
     rows = x.strided((*x.shape[:2], *window.output, depth), (*x.strides[:2], *moves, 4))
     taps = tap_offsets(counts, steps)
-    if shallow.suits(program, layer, rows, taps, out):
-        shallow.lower(program, layer, rows, taps, out)
+    if small_conv.suits(program, layer, rows, taps, out):
+        small_conv.lower(program, layer, rows, taps, out)
         return
     multiply(
         program,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ....graph import Activation, Layer
-from ..kernels.small_conv import shallow_convolution
+from ..kernels.small_conv import small_convolution
 from ..program import Program
 from ..view import View
 from .product import epilogue, packed_bias, packed_filters
@@ -34,7 +34,7 @@ def lower(program: Program, layer: Layer, rows: View, taps: Sequence[int], out: 
     *lines, width, columns = out.shape
     vectors = columns // program.isa.lanes
     program.call(
-        shallow_convolution,
+        small_convolution,
         math.prod(lines),
         out.size * rows.shape[-1] * len(taps) / program.isa.lanes / 2,
         x=rows,

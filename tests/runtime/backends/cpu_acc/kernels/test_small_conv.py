@@ -6,7 +6,7 @@ import pytest
 
 from layertap.runtime import InferenceSession
 from layertap.runtime.backends.cpu_acc.jit import INSTRUCTION_SETS
-from layertap.runtime.backends.cpu_acc.lowerings import small_conv as shallow
+from layertap.runtime.backends.cpu_acc.lowerings import small_conv
 from tests.support.guard_pages import guard_pages
 from tests.support.random_layers import Case
 
@@ -26,7 +26,7 @@ def test_agrees_with_onnxruntime(name, x, kernel, vectors, window):
     y = case.node("Relu", case.node("Conv", *operands, case.weights(columns), **window))
     case.outputs, options = [case.node("Concat", y, y, axis=1)], {"instruction_set": name}
     with (
-        patch.object(shallow, "lower", wraps=shallow.lower) as lower,
+        patch.object(small_conv, "lower", wraps=small_conv.lower) as lower,
         guard_pages(at_end=True),
         InferenceSession(case.model(), backend_options={"CpuAcc": options}) as session,
     ):

@@ -1,0 +1,34 @@
+"""`Sink`: the interface of everything that consumes batches."""
+
+import logging
+from collections.abc import Collection
+from typing import Protocol, runtime_checkable
+
+from .arguments import require
+from .model import Batch
+
+
+@runtime_checkable
+class Sink(Protocol):
+    """A consumer of telemetry. Calls come from one thread at a time, never an inference's."""
+
+    def write(self, batch: Batch) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def close_sink(sink: Sink) -> bool:
+    """Close a sink and return whether that worked. A failure is logged, never raised."""
+    try:
+        sink.close()
+    except Exception as error:
+        logging.getLogger(__name__).warning("%s failed to close: %s", type(sink).__name__, error)
+        return False
+    return True
+
+
+def check_sinks(sinks: Collection[object]) -> None:
+    require(isinstance(sinks, Collection), "sinks", "a list", sinks)
+    for sink in sinks:
+        usable = isinstance(sink, Sink) and not isinstance(sink, type)
+        require(usable, "a sink", "an object with write(batch) and close()", sink)
