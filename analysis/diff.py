@@ -8,10 +8,10 @@ import numpy as np
 
 from ..errors import CaptureError
 from ..text import listed
-from .causes import circumstances
-from .causes.comparison import Comparison, Pair, compare
+from .causes import cpu_contention
 from .findings import Cause, Finding, ranked
 from .history.samples import Samples
+from .run_comparison import Comparison, Pair, compare
 from .statistics.intervals import FLOOR, estimate
 
 _NOT_THE_MODELS = (Cause.CPU_CONTENTION, Cause.LOCK_WAIT)
@@ -32,7 +32,7 @@ def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[st
         sides = before[old_name].steady(), after[name].steady()
         old, new = map(_latest_build, sides)
         comparison = compare(old, new)
-        versions = tuple(circumstances.new_versions(old.source_at(-1), new.source_at(-1)))
+        versions = tuple(cpu_contention.new_versions(old.source_at(-1), new.source_at(-1)))
         found = [
             replace(finding, network=name, evidence=finding.evidence + versions)
             for finding in _findings(comparison, old, new)
@@ -61,34 +61,34 @@ def _findings(comparison: Comparison, old: Samples, new: Samples) -> Iterator[Fi
     layers = [finding for finding in found if finding.cause == Cause.LAYER_SLOWER]
     yield from (finding for finding in found if finding.cause != Cause.LAYER_SLOWER)
     explained_ns = sum(finding.delta_ns for finding in found)
-    contention = circumstances.preemption(old, new, explained_ns)
+    contention = cpu_contention.preemption(old, new, explained_ns)
     if not contention and comparison.same_shape and not comparison.rebuilt:
-        contention = circumstances.slowdown(comparison.before, comparison.after, explained_ns)
-    crowding = list(filter(None, [contention, circumstances.lock_wait(old, new)]))
+        contention = cpu_contention.slowdown(comparison.before, comparison.after, explained_ns)
+    crowding = list(filter(None, [contention, cpu_contention.lock_wait(old, new)]))
     yield from crowding
 
     mixed = len(old.setup_ids()) + len(new.setup_ids()) > 2
     if comparison.resized_input:
         # The time off the CPU is in the medians as well, and is charged only once.
-        grown = circumstances.input_shape(old, new)
+        grown = cpu_contention.input_shape(old, new)
         own_ns = grown.delta_ns - explained_ns
         if contention and own_ns > 0:
             own_ns = max(own_ns - contention.delta_ns, 0)
         yield replace(grown, delta_ns=own_ns)
     elif comparison.same_shape and mixed and _mix_grew(old, new):
-        yield circumstances.input_shape(old, new)
+        yield cpu_contention.input_shape(old, new)
     if layers:
-        yield from circumstances.without_side_effects(
+        yield from cpu_contention.without_side_effects(
             layers, crowding, comparison.after.rows[0].name
         )
 
 
 def _mix_grew(old: Samples, new: Samples) -> bool:
     """By more than chance would have it, and with the model's own growth left out."""
-    sizes = [circumstances.per_sample(side, circumstances.input_elements) for side in (old, new)]
+    sizes = [cpu_contention.per_sample(side, cpu_contention.input_elements) for side in (old, new)]
     chance = 3 * np.sqrt(sum(size.var() / len(size) for size in sizes))
     growth = sizes[1].mean() - sizes[0].mean()
-    return bool(growth > max(chance, circumstances.LEAST_GROWTH * sizes[0].mean()))
+    return bool(growth > max(chance, cpu_contention.LEAST_GROWTH * sizes[0].mean()))
 
 
 def _network(comparison: Comparison, findings: list[Finding]) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from .causes import circumstances, layer_slower
-from .causes.comparison import compare
+from .causes import cpu_contention, layer_slower
 from .findings import Cause, Finding
 from .history.comparable_ranges import Stretch, early_medians, epochs, lanes, levelled
 from .history.samples import Floats, Samples
 from .history.sink import NetworkHistory
+from .run_comparison import compare
 from .statistics.change_points import (
     Change,
     find_rise,
@@ -74,7 +74,9 @@ def _in_lane(lane: Samples) -> Iterator[Finding]:
         early = min((f.onset_inference or 0 for f in crowding), default=0) * _WELL_BEFORE
         yield from (f for f in layers if (f.onset_inference or 0) < early)
         if later := [f for f in layers if (f.onset_inference or 0) >= early]:
-            yield from circumstances.without_side_effects(later, crowding, build.setup.rows[0].name)
+            yield from cpu_contention.without_side_effects(
+                later, crowding, build.setup.rows[0].name
+            )
 
 
 def _new_build(lane: Samples, build: Samples) -> Iterator[Finding]:
@@ -87,7 +89,7 @@ def _new_build(lane: Samples, build: Samples) -> Iterator[Finding]:
     comparison = compare(before, after)
     found = comparison.findings()
     if comparison.resized_input:
-        grown = circumstances.input_shape(before, after)
+        grown = cpu_contention.input_shape(before, after)
         grown = replace(grown, delta_ns=grown.delta_ns - sum(f.delta_ns for f in found))
         found += _if_costly(grown, before)
     for finding in found:
@@ -96,28 +98,30 @@ def _new_build(lane: Samples, build: Samples) -> Iterator[Finding]:
 
 def _new_shapes(parts: list[Samples]) -> Iterator[Finding]:
     """Where one set of shapes gave way to another. A run of rises is told as one."""
-    sizes = [circumstances.work(part).mean() for part in parts]
+    sizes = [cpu_contention.work(part).mean() for part in parts]
     first = 0
     for index, (size, next_size) in enumerate(pairwise([*sizes, 0.0])):
         if next_size > size:
             continue
         if index > first:
-            grown = circumstances.input_shape(parts[first].steady(), parts[index].steady())
+            grown = cpu_contention.input_shape(parts[first].steady(), parts[index].steady())
             yield from (_dated(f, parts[first + 1], 0) for f in _if_costly(grown, parts[first]))
         first = index + 1
 
 
 def _heavier_mix(samples: Samples) -> Iterator[Finding]:
-    work = circumstances.work(samples)
-    least = circumstances.LEAST_GROWTH
+    work = cpu_contention.work(samples)
+    least = cpu_contention.LEAST_GROWTH
     if change := find_rise(len(work), partial(log_means, work), least):
         before = samples[change.before]
-        for finding in _if_costly(circumstances.input_shape(before, samples[change.after]), before):
+        for finding in _if_costly(
+            cpu_contention.input_shape(before, samples[change.after]), before
+        ):
             yield _placed(finding, samples, change, work)
 
 
 def _if_costly(grown: Finding, before: Samples) -> list[Finding]:
-    return [grown] if grown.delta_ns > circumstances.LEAST_GROWTH * before.median_ns() else []
+    return [grown] if grown.delta_ns > cpu_contention.LEAST_GROWTH * before.median_ns() else []
 
 
 def _slower_layers(stretch: Stretch) -> Iterator[Finding]:
@@ -151,8 +155,10 @@ def _slower_layers(stretch: Stretch) -> Iterator[Finding]:
 def _lock_wait(samples: Samples) -> Iterator[Finding]:
     waited_ns, busy_ns = samples.column("waited_ns"), samples.column("busy_ns")
     levels = partial(log_means, 1 + waited_ns / busy_ns.clip(1))
-    change = find_rise(len(samples), levels, circumstances.LEAST_WAIT)
-    if change and (found := circumstances.lock_wait(samples[change.before], samples[change.after])):
+    change = find_rise(len(samples), levels, cpu_contention.LEAST_WAIT)
+    if change and (
+        found := cpu_contention.lock_wait(samples[change.before], samples[change.after])
+    ):
         yield _placed(found, samples, change, waited_ns / busy_ns.clip(1))
 
 
@@ -163,11 +169,11 @@ def _contention(
     explained_ns = sum(finding.delta_ns for finding in layers)
     off_ns, clocked_ns = samples.column("off_cpu_ns"), samples.column("clocked_ns")
     off_cpu = partial(ratios, off_ns, clocked_ns)
-    if change := find_rise(len(samples), off_cpu, circumstances.LEAST_OFF_CPU, overlap=0.25):
+    if change := find_rise(len(samples), off_cpu, cpu_contention.LEAST_OFF_CPU, overlap=0.25):
         before, after = samples[change.before], samples[change.after]
-        if found := circumstances.preemption(before, after, explained_ns):
+        if found := cpu_contention.preemption(before, after, explained_ns):
             if not layers and before.setup == after.setup:
-                found = circumstances.stalling_layer(levelled(before), levelled(after)) or found
+                found = cpu_contention.stalling_layer(levelled(before), levelled(after)) or found
             yield _placed(found, samples, change, off_ns / clocked_ns.clip(1))
             return
     for stretch in stretches:
@@ -175,13 +181,13 @@ def _contention(
 
 
 def _slowdown(stretch: Stretch, explained_ns: float) -> Iterator[Finding]:
-    means_ns = circumstances.mean_durations(stretch)
+    means_ns = cpu_contention.mean_durations(stretch)
     levels = partial(log_means, means_ns)
-    if change := find_rise(len(stretch), levels, circumstances.LEAST_SLOWDOWN):
+    if change := find_rise(len(stretch), levels, cpu_contention.LEAST_SLOWDOWN):
         before, after = stretch[change.before], stretch[change.after]
-        if found := circumstances.slowdown(before, after, explained_ns):
+        if found := cpu_contention.slowdown(before, after, explained_ns):
             if not explained_ns:
-                found = circumstances.stalling_layer(before, after) or found
+                found = cpu_contention.stalling_layer(before, after) or found
             yield _placed(found, stretch.samples, change, means_ns)
 
 
@@ -198,7 +204,7 @@ def _dated(finding: Finding, samples: Samples, onset: int) -> Finding:
         evidence += ("It began when the network was loaded anew.",)
     return replace(
         finding,
-        evidence=(*evidence, *circumstances.new_versions(old, new)),
+        evidence=(*evidence, *cpu_contention.new_versions(old, new)),
         onset_inference=int(samples.column("position")[onset]),
         onset_unix_ns=int(samples.column("time_ns")[onset]) if new.wall_clock else None,
     )

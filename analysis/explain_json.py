@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .causes.constant_costs import standing_costs
+from .constant_costs import standing_costs
 from .explain import explain
 from .findings import Finding, ranked
 from .history.samples import Samples

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...pipe.statistics import NetworkStatistics
-from ...text import duration, listed
-from ..findings import Cause, Finding
-from ..history.sink import NetworkHistory
+from ..pipe.statistics import NetworkStatistics
+from ..text import duration, listed
+from .findings import Cause, Finding
+from .history.sink import NetworkHistory
 
 _LEAST_SHARE = 0.2
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..history.samples import Floats, Row
+from .history.samples import Floats, Row
 
 
 @dataclass(frozen=True, slots=True)

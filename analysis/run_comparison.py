@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...text import counted, duration, listed
-from ..findings import Cause, Finding
-from ..history.comparable_ranges import Stretch, levelled
-from ..history.samples import Row, Samples, Setup
-from .backend_changes import fallbacks
-from .layer_slower import judge, new_crowding_ns
+from ..text import counted, duration, listed
+from .causes.backend_fallback import fallbacks
+from .causes.layer_slower import judge, new_crowding_ns
+from .findings import Cause, Finding
+from .history.comparable_ranges import Stretch, levelled
+from .history.samples import Row, Samples, Setup
 from .row_matching import Side, match
 
 

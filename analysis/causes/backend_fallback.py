@@ -7,8 +7,8 @@ import numpy as np
 
 from ...text import counted, duration, listed
 from ..findings import Cause, Finding
+from ..row_matching import Side
 from ..statistics.intervals import beyond_noise
-from .row_matching import Side
 
 Move = tuple[Side, Side]
 
