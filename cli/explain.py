@@ -23,11 +23,11 @@ def explain(
 ) -> None:
     """Find what got slower, since when, and why."""
     from ..analysis.explain_json import explanation, found_inferences
-    from ..analysis.history.timelines import Wanted
+    from ..analysis.history.timelines import InferenceQuery
     from .output.findings import print_explanation, print_inference
     from .output.table import console
 
-    wanted = None if trace is None else Wanted.parse(trace)
+    wanted = None if trace is None else InferenceQuery.parse(trace)
     if live := history_source.is_url(capture):
         answer = history_source.ask(
             capture, "explain.json", "findings", {"trace": trace} if trace else {}

@@ -11,7 +11,7 @@ from ...pipe.model import NOT_MEASURED, Batch, Column, Inferences
 from ...pipe.statistics import NetworkStatistics, Statistics
 from .reservoir import MAX_SAMPLES, Reservoir
 from .samples import RECORD, TOTALS, Records, Samples, Setup, Source
-from .timelines import MAX_KEPT, Placed, Timeline, Timelines, Wanted, slowest_first
+from .timelines import MAX_KEPT, InferenceQuery, Placed, Timeline, Timelines, slowest_first
 
 MAX_NETWORKS = 128
 """Past this, the network that has been silent the longest is forgotten."""
@@ -60,7 +60,7 @@ class History:
     Inferences that are `wanted` from the start are kept, however long ago they ran.
     """
 
-    def __init__(self, wanted: Wanted | None = None) -> None:
+    def __init__(self, wanted: InferenceQuery | None = None) -> None:
         self._wanted = wanted
         self._recent: deque[Placed] = deque()
         self._profiler_cpu_ns: int | None = None
@@ -85,7 +85,7 @@ class History:
     def close(self) -> None:
         """The history stays readable."""
 
-    def snapshot(self, wanted: Wanted | None = None) -> Snapshot:
+    def snapshot(self, wanted: InferenceQuery | None = None) -> Snapshot:
         """Inferences that are `wanted` only now are found if they are recent or were slow."""
         with self._lock:
             self._digest()
@@ -177,7 +177,7 @@ class _Network:
         parts = np.split(records, np.cumsum([len(runs) for runs in plans[:-1]], dtype=int))
         return [self._keep(progress, runs, part) for runs, part in zip(plans, parts, strict=True)]
 
-    def snapshot(self, wanted: Wanted | None, recent: list[Timeline]) -> NetworkHistory:
+    def snapshot(self, wanted: InferenceQuery | None, recent: list[Timeline]) -> NetworkHistory:
         sources = {p.source_id: p.source for p in self._progress.values()}
         samples = self._reservoir.samples(sources)
         (statistics,) = self._statistics.networks()

@@ -70,14 +70,14 @@ class Placed:
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class InferenceQuery:
     """Inferences asked for by their trace or by their number."""
 
     trace_id: str | None = None
     position: int | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "Wanted":
+    def parse(cls, text: str) -> "InferenceQuery":
         """A trace id in hex, bare or in a `traceparent` header, or an inference's number."""
         text = text.strip().lower()
         if found := re.fullmatch(r"(?:00-)?([0-9a-f]{32})(?:-[0-9a-f]{16}-[0-9a-f]{2})?", text):

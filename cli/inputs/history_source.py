@@ -13,7 +13,7 @@ from ...errors import CaptureError
 
 if TYPE_CHECKING:
     from ...analysis.history.sink import Snapshot
-    from ...analysis.history.timelines import Wanted
+    from ...analysis.history.timelines import InferenceQuery
 
 HELP = "A capture file, a recorded folder, or a collector's URL."
 Capture = Annotated[str, typer.Argument(metavar="CAPTURE", help=HELP)]
@@ -33,7 +33,7 @@ def capture_path(capture: str) -> Path:
     return Path(capture)
 
 
-def read_history(capture: str, wanted: "Wanted | None" = None) -> "Snapshot":
+def read_history(capture: str, wanted: "InferenceQuery | None" = None) -> "Snapshot":
     from ...analysis.history.sink import History
     from ...pipe import read_capture
 

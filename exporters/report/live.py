@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ...analysis.explain_json import explanation, found_inferences
 from ...analysis.history import samples_json
 from ...analysis.history.sink import History, Snapshot
-from ...analysis.history.timelines import Wanted
+from ...analysis.history.timelines import InferenceQuery
 from ...analysis.top import Activity
 from ...pipe.model import Batch
 from .document import document
@@ -55,7 +55,7 @@ class LiveViews:
     def _explain(self, query: _Query) -> tuple[str, bytes]:
         answer = self._explanation.get()
         if "trace" in query:
-            snapshot = self._history.snapshot(Wanted.parse(query["trace"]))
+            snapshot = self._history.snapshot(InferenceQuery.parse(query["trace"]))
             answer = answer | {"inferences": found_inferences(snapshot)}
         return _json(answer)
 

@@ -8,7 +8,7 @@ from layertap.analysis.explain import explain
 from layertap.analysis.explain_json import explanation, found_inferences
 from layertap.analysis.history import samples_json
 from layertap.analysis.history import sink as history
-from layertap.analysis.history.timelines import Wanted
+from layertap.analysis.history.timelines import InferenceQuery
 from layertap.errors import ConfigurationError
 from layertap.exporters.report.document import document
 from layertap.pipe.trace_ids import trace_ids
@@ -87,13 +87,13 @@ def test_an_inference_is_found_by_its_callers_trace_or_its_own_or_its_number():
     own = trace_ids(batches.process(), runs)[41].tobytes().hex()
     asked = {f"00-{0xABC:032X}-{1:016x}-01": [40], own: [41], "#42": [42], "f" * 32: []}
     for text, expected in asked.items():
-        wanted = Wanted.parse(text)
+        wanted = InferenceQuery.parse(text)
         foreseen = history_of([batches.batch(runs)], wanted).snapshot()
         afterwards = history_of([batches.batch(runs)]).snapshot(wanted)
         for snapshot in (foreseen, afterwards):
             assert [found["inference"] for found in found_inferences(snapshot)] == expected
     with pytest.raises(ConfigurationError, match="neither a trace id"):
-        Wanted.parse("conv1")
+        InferenceQuery.parse("conv1")
 
 
 def test_samples_survive_the_trip_from_a_collector():
