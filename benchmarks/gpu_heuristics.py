@@ -19,8 +19,8 @@ from layertap.runtime.backends import BackendSettings
 from layertap.runtime.backends.gpu_acc import GpuAcc
 from layertap.runtime.backends.gpu_acc.product import POINT, Product
 from layertap.runtime.backends.gpu_acc.tuning.candidates import by_rule
+from layertap.runtime.backends.gpu_acc.tuning.evaluator import Trial
 from layertap.runtime.backends.gpu_acc.tuning.learning import learn
-from layertap.runtime.backends.gpu_acc.tuning.trial import Trial
 from layertap.runtime.backends.gpu_acc.tuning.tuner import Tuner
 from layertap.runtime.backends.gpu_acc.views import View, quads
 from layertap.runtime.graph import Window

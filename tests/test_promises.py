@@ -3,7 +3,7 @@
 import json
 
 from layertap.pipe.capture import format as capture
-from layertap.runtime.backends.gpu_acc.tuning import documents
+from layertap.runtime.backends.gpu_acc.tuning import file_format
 from tests.support.outside import ROOT
 from tests.support.surface import surface
 
@@ -26,4 +26,4 @@ def test_each_version_of_a_stored_format_has_its_sample():
     for kind in ("tuning", "heuristics"):
         files = ROOT.glob(f"tests/runtime/backends/gpu_acc/tuning/{kind}-v*.json")
         versions = {json.loads(path.read_text())["version"] for path in files}
-        assert versions == set(range(1, documents.VERSION + 1))
+        assert versions == set(range(1, file_format.VERSION + 1))

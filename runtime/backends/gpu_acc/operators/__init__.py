@@ -3,10 +3,10 @@
 from ....graph import FUSED_DOMAIN, Layer, Tensor, Tensors
 from ..builder import Builder
 from ..views import MAX_ELEMENTS, MAX_RANK, View
-from . import elementwise, movement, products, reductions, windows
+from . import conv_and_pool, elementwise, matmul, movement, reductions
 from .rule import ANYTHING
 
-RULES = elementwise.RULES | movement.RULES | products.RULES | reductions.RULES | windows.RULES
+RULES = elementwise.RULES | movement.RULES | matmul.RULES | reductions.RULES | conv_and_pool.RULES
 _STEPS = FUSED_DOMAIN, "FusedSteps"
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from .....errors import ConfigurationError
 from ..devices import Device
 from ..tiles import Config, Problem
-from .documents import ArmFileError, member, read_document, reason, write_document
+from .file_format import ArmFileError, member, read_document, reason, write_document
 
 MAX_DEPTH = 32
 

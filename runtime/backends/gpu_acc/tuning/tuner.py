@@ -11,9 +11,9 @@ from ..options import TuningLevel
 from ..product import Product
 from ..tiles import Config, Problem
 from .candidates import by_rule, candidates
-from .documents import reason
+from .evaluator import Trial
+from .file_format import reason
 from .heuristics import Heuristics
-from .trial import Trial
 from .tuning_file import Identity, Result, Results, TuningFile
 
 if TYPE_CHECKING:

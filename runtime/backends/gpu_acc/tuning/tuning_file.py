@@ -18,7 +18,7 @@ from ..devices import Device
 from ..options import TuningLevel
 from ..programs import source_hash
 from ..tiles import Config, Problem
-from .documents import ArmFileError, member, read_document, reason, write_document
+from .file_format import ArmFileError, member, read_document, reason, write_document
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from layertap.runtime.backends.gpu_acc.options import TuningLevel
 from layertap.runtime.backends.gpu_acc.product import Product
 from layertap.runtime.backends.gpu_acc.tiles import Config, Problem, Tile
 from layertap.runtime.backends.gpu_acc.tuning.candidates import candidates
+from layertap.runtime.backends.gpu_acc.tuning.evaluator import Trial
 from layertap.runtime.backends.gpu_acc.tuning.heuristics import Heuristics
-from layertap.runtime.backends.gpu_acc.tuning.trial import Trial
 from layertap.runtime.backends.gpu_acc.tuning.tuning_file import (
     Identity,
     Result,
