@@ -39,8 +39,8 @@ TURN, ROUND = 32, 2 * SAMPLE_EVERY
 """In inferences. Left alone, the pump would work less often than once a round."""
 
 
-class Ours:
-    """A call of one model at one batch size, with device arrays at both ends."""
+class GpuAccCall:
+    """A callable that runs one GpuAcc inference, with its inputs and outputs on the device."""
 
     def __init__(self, path, batch, profiling=True, **options):
         self.session = InferenceSession(
@@ -66,7 +66,10 @@ class Ours:
 
 
 def pytorch_calls(name, batch):
-    """torchvision's network of the same architecture, with cuDNN choosing by measurement."""
+    """Return callables that run torchvision's equivalent network, eagerly and as CUDA graphs.
+
+    cuDNN chooses its algorithms by measurement.
+    """
     import torch
     import torchvision
     from torch.fx.experimental.optimization import fuse
@@ -102,11 +105,12 @@ def pytorch_calls(name, batch):
 
 
 def agreement(folder, seconds):
+    """Print each model's largest relative error against onnxruntime."""
     for name in ("resnet18", "resnet50", "mobilenetv2", "minilm"):
         path = model_path(name, folder)
         peer = onnxruntime_session(path, 0)
         for batch, (mode, fast) in ((b, m) for b in (1, 8) for m in MODES.items()):
-            with Ours(path, batch, fast_math=fast) as ours:
+            with GpuAccCall(path, batch, fast_math=fast) as ours:
                 ours()
                 (got,) = map(ours.backend.to_host, ours.outputs.values())
                 (wanted,) = peer.run(None, ours.feed)
@@ -115,6 +119,7 @@ def agreement(folder, seconds):
 
 
 def speed(folder, seconds):
+    """Print GpuAcc's time, untuned and tuned, as ratios to PyTorch's."""
     choices = {
         "by rule": {"heuristics_file": False},
         "default": {},
@@ -124,7 +129,7 @@ def speed(folder, seconds):
         with ExitStack() as stack:
             ours = {
                 (mode, choice): stack.enter_context(
-                    Ours(model_path(name, folder), batch, fast_math=fast, **options)
+                    GpuAccCall(model_path(name, folder), batch, fast_math=fast, **options)
                 )
                 for mode, fast in MODES.items()
                 for choice, options in choices.items()
@@ -144,15 +149,18 @@ def speed(folder, seconds):
 
 
 def profiling(folder, seconds):
-    """By the mean of whole periods of the sampling: a median would never see a timed inference.
+    """Print the overhead of default profiling.
 
-    Two like sessions can differ by 1% for as long as they live, so each trial has new ones.
+    It compares means over whole sampling periods, since a median would never see a timed inference.
+    Two identical sessions can differ by 1% for as long as they live, so each trial has new ones.
     """
     for name, batch in CASES:
         path, trials, deadline = model_path(name, folder), [], time.perf_counter() + seconds
         while len(trials) < 3 or time.perf_counter() < deadline:
             with ExitStack() as stack:
-                calls = [stack.enter_context(Ours(path, batch, on)) for on in (False, True, False)]
+                calls = [
+                    stack.enter_context(GpuAccCall(path, batch, on)) for on in (False, True, False)
+                ]
                 trials.append(_means_in_turn(calls))
         before, during, after = np.transpose(trials)
         costs, noise = during / np.sqrt(before * after) - 1, after / before - 1
@@ -164,10 +172,11 @@ def profiling(folder, seconds):
 
 
 def layers(folder, seconds):
+    """Print each model's device time by operator."""
     with tempfile.TemporaryDirectory() as scratch:
         options = {"tuning_level": "normal", "tuning_file": Path(scratch, "t"), "sample_every": 1}
         for name, batch in (*CASES, ("minilm", 1), ("minilm", 32)):
-            with Ours(model_path(name, folder), batch, **options) as ours:
+            with GpuAccCall(model_path(name, folder), batch, **options) as ours:
                 interleaved({name: ours}, seconds / 10)
                 by_op = {}
                 for layer in _layers(ours):
@@ -199,6 +208,7 @@ def _spread(shares):
 
 
 def _turn(call, wake):
+    """Return the mean seconds of TURN calls. With `wake`, the profiler's threads work meanwhile."""
     start = time.perf_counter()
     if wake:
         call.session.runtime.profiling_service.flush(timeout_s=0)

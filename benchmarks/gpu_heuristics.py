@@ -17,15 +17,14 @@ from unittest.mock import patch
 
 from layertap.runtime.backends import BackendSettings
 from layertap.runtime.backends.gpu_acc import GpuAcc
-from layertap.runtime.backends.gpu_acc.product import POINT, Product
+from layertap.runtime.backends.gpu_acc.product import POINTWISE_WINDOW, Product
 from layertap.runtime.backends.gpu_acc.tuning.candidates import by_rule
-from layertap.runtime.backends.gpu_acc.tuning.evaluator import Trial
 from layertap.runtime.backends.gpu_acc.tuning.learning import learn
 from layertap.runtime.backends.gpu_acc.tuning.tuner import Tuner
-from layertap.runtime.backends.gpu_acc.views import View, quads
+from layertap.runtime.backends.gpu_acc.views import View, round_up_to_quad
 from layertap.runtime.graph import Window
 
-from .gpu import MODES, Ours
+from .gpu import MODES, GpuAccCall
 from .models import FOLDER, model_path, sample_inputs
 
 HELD_OUT = 60
@@ -34,18 +33,19 @@ WIDTHS = [16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 768
 
 
 def convolution(images, size, channels, n, side, stride, residual):
+    """Return the product of a padded convolution with a square kernel."""
     steps = (size - 1) // stride + 1
     pads, m = (side // 2,) * 2, images * steps**2
     window = Window((side, side), (stride, stride), (1, 1), pads, pads, (steps, steps))
     a = View.dense((1, 1, images, size, size, channels))
     if side == stride == 1:
-        window, a = POINT, View.dense((1, 1, m, 1, 1, channels))
+        window, a = POINTWISE_WINDOW, View.dense((1, 1, m, 1, 1, channels))
     b, out = View.dense((1, 1, side * side * channels, n)), View.dense((1, 1, m, n))
     return Product(a, b, out, window, residual=View.dense(out.shape) if residual else None)
 
 
 def random_products(seed):
-    """Like the layers of convolutional networks and transformers, from tiny to 20 GFLOP."""
+    """Yield random products, tiny to 20 GFLOP, like the layers of CNNs and transformers."""
     rng = random.Random(seed)
     while True:
         images, kind = rng.choice([1, 1, 1, 2, 4, 8, 16, 24, 32, 48, 64]), rng.random()
@@ -64,7 +64,7 @@ def random_products(seed):
             tokens, k, n = rng.choice([1, 1, 50, 100, 200]), *rng.choices(WIDTHS[10:], k=2)
             product = convolution(images * tokens, 1, k, n * rng.choice([1, 2]), 1, 1, residual)
         else:
-            tokens, head = quads(rng.randrange(30, 300)), rng.choice([32, 64])
+            tokens, head = round_up_to_quad(rng.randrange(30, 300)), rng.choice([32, 64])
             batch, (k, n) = (images, rng.choice([8, 12, 16])), rng.sample([tokens, head], 2)
             shapes = (tokens, 1, 1, k), (k, n), (tokens, n)
             product = Product(*(View.dense((*batch, *shape)) for shape in shapes))
@@ -76,13 +76,16 @@ def model_products(folder):
     """Every product that the benchmark models' plans ask the tuner about."""
     with patch.object(Tuner, "choose", autospec=True, side_effect=Tuner.choose) as choose:
         for name in ("resnet18", "resnet50", "mobilenetv2", "minilm"):
-            with Ours(model_path(name, folder), 32) as ours:
+            with GpuAccCall(model_path(name, folder), 32) as ours:
                 ours.session.run(None, sample_inputs(ours.session.get_inputs()))
     return [call.args[1] for call in choose.call_args_list]
 
 
-def judge(title, context, heuristics, products):
-    """All three choices are timed afresh: the tuner's own best time is the luckiest of many."""
+def compare_with_tuned(title, context, heuristics, products):
+    """Print how the heuristics' and the rule's choices compare with the tuned ones.
+
+    All three are timed afresh, since the tuner's own best time is the luckiest of many.
+    """
     tuner, rows = context.tuner, []
     for problem, product in products.items():
         configs = (
@@ -90,8 +93,8 @@ def judge(title, context, heuristics, products):
             heuristics.choose(problem),
             by_rule(problem, context.device),
         )
-        trial = Trial(context, product)
-        times = {config: trial.time_ns(config, 11) for config in dict.fromkeys(configs)}
+        evaluator = tuner.create_evaluator(product)
+        times = {config: evaluator.time_ns(config, 11) for config in dict.fromkeys(configs)}
         rows.append([times[config] for config in configs])
     tuner.save()
     for column, name in ((1, "heuristics"), (2, "rule")):
@@ -131,7 +134,7 @@ def main():
         heuristics.save(arguments.heuristics)
         for title, products in held_out.items():
             distinct = {context.tuner.problem(product): product for product in products}
-            judge(f"{mode}, {title}", context, heuristics, distinct)
+            compare_with_tuned(f"{mode}, {title}", context, heuristics, distinct)
 
 
 if __name__ == "__main__":

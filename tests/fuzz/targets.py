@@ -24,7 +24,7 @@ from layertap.pipe.wire.decoder import Decoder
 from layertap.pipe.wire.encoder import Encoder
 from layertap.runtime import InferenceSession, load_model, optimize
 from layertap.runtime.backends.gpu_acc.tuning.heuristics import Heuristics
-from layertap.runtime.backends.gpu_acc.tuning.tuning_file import Identity, TuningFile
+from layertap.runtime.backends.gpu_acc.tuning.tuning_file import TuningFile, TuningIdentity
 from layertap.runtime.planning import plan
 from tests.support import batches as make
 from tests.support.guard_pages import guard_pages
@@ -116,7 +116,7 @@ def capture(path):
 
 
 def tuning(path):
-    TuningFile(path, Identity(*Identity._fields)).load()
+    TuningFile(path, TuningIdentity(*TuningIdentity._fields)).load()
     Heuristics.load(path)
 
 

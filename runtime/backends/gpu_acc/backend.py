@@ -1,4 +1,4 @@
-"""The backend's face to the runtime. What needs pyopencl is imported when it is first used."""
+"""The GpuAcc backend class. Modules that need pyopencl are imported on first use."""
 
 import sys
 import threading
@@ -11,7 +11,7 @@ from ....errors import BackendError
 from ...graph import Layer, Shape, Tensors
 from ..interface import Backend, BackendSettings, WorkloadFactory
 from . import operators
-from .devices import FORKED, Device, choose_device, inherited
+from .devices import FORKED_MESSAGE, Device, choose_device, in_forked_child
 from .options import OPTION_NAMES, Options
 
 if TYPE_CHECKING:
@@ -35,14 +35,14 @@ class GpuAcc(Backend):
 
     @property
     def device(self) -> Device:
-        if inherited():
-            raise BackendError(FORKED)
+        if in_forked_child():
+            raise BackendError(FORKED_MESSAGE)
         self._device = self._device or choose_device(self.options.device)
         return self._device
 
     @property
     def context(self) -> "ClBackendContext":
-        """Opens the device."""
+        """The backend's OpenCL context. The first access opens the device."""
         device = self.device
         with self._lock:
             if self._context is None:
@@ -88,17 +88,17 @@ class GpuAcc(Backend):
             )
 
     def to_device(self, array: ArrayLike) -> Any:
-        """A copy on the device, to pass as an input."""
+        """Copy a host array to the device, for use as an input."""
         host = np.asarray(array)
         result = self.empty(host.shape, host.dtype.newbyteorder("="))
-        with self.context.reporting("copy an array"):
+        with self.context.translating_errors("copy an array"):
             result.set(np.asarray(host, result.dtype, order="C"))
             result.queue.finish()
         return result
 
     def empty(self, shape: Shape, dtype: DTypeLike = np.float32) -> Any:
-        """An array on the device, to pass as an output."""
-        with self.context.reporting("make an array"):
+        """Allocate an uninitialised device array, for use as an output."""
+        with self.context.translating_errors("make an array"):
             from pyopencl.array import Array
 
             return Array(self.context.queue, tuple(shape), np.dtype(dtype))
@@ -108,8 +108,8 @@ class GpuAcc(Backend):
         return isinstance(value, getattr(arrays, "Array", ()))
 
     def to_host(self, value: Any) -> NDArray[Any]:
-        from .runner import settle
+        from .runner import wait_for_array
 
-        with self.context.reporting("read an array"):
-            settle(value, "an input", self.context)
+        with self.context.translating_errors("read an array"):
+            wait_for_array(value, "an input", self.context)
             return np.asarray(value.get(self.context.queue))

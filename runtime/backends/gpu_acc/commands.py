@@ -1,4 +1,4 @@
-"""A list of launches with their arguments bound, and the queues that run it."""
+"""Command lists with bound arguments, the OpenCL queues that run them, and their event times."""
 
 import weakref
 from collections.abc import Sequence
@@ -10,16 +10,17 @@ import pyopencl as cl
 from ....errors import ExecutionError
 from ....pipe.model import now_ns
 from . import native
-from .devices import inherited
+from .devices import in_forked_child
 from .launch import Launch, Placement
 from .native import Table
 from .programs import ProgramCache
 
 
 class Queues:
-    """Two in-order queues, since one that can time its commands is slower even when not asked to.
+    """A pair of in-order queues: one for untimed runs, and one with profiling enabled.
 
-    Every submission waits for its commands, so the two are never busy together.
+    A profiling queue is slower even when no event is requested. Every submission waits for its
+    commands, so the two are never busy together.
     """
 
     def __init__(self, cl_context: Any) -> None:
@@ -33,7 +34,7 @@ class Queues:
 
 
 class Events:
-    """The events of one submission, until someone wants their times."""
+    """The OpenCL events of one timed submission, kept until their times are read."""
 
     def __init__(self, count: int) -> None:
         self.handles = np.zeros(count, np.int64)
@@ -41,11 +42,14 @@ class Events:
         weakref.finalize(self, _release, self.handles).atexit = False
 
     def resolve(self) -> tuple[Table, Table]:
-        """Each command's start and end on the host's clock. It can be called once."""
+        """Return each command's start and end on the host's clock.
+
+        This releases the events, so it can be called only once.
+        """
         api, times = native.api(), np.zeros((len(self.handles), 3), np.int64)
-        if inherited() or not self.handles.all():
+        if in_forked_child() or not self.handles.all():
             raise ExecutionError("the device's events are gone")
-        if status := native.collect(
+        if status := native.collect_events(
             self.handles, api.GetEventProfilingInfo, api.ReleaseEvent, times.ctypes.data
         ):
             raise ExecutionError(f"OpenCL gave no event times: {native.status_name(status)}")
@@ -53,11 +57,11 @@ class Events:
 
 
 def on_host_clock(times: Table, before_ns: int, after_ns: int) -> tuple[Table, Table]:
-    """Shift rows of (queued, start, end) that lay between two readings of the host's clock.
+    """Convert device times, rows of (queued, start, end), to starts and ends on the host's clock.
 
-    The first command was queued just after the first reading. That gives the offset afresh for
-    each submission, so drift never adds up. Drivers take the queued time from the host and the
-    others from the device, and where those disagree the two readings bound the offset.
+    The first command was queued just after `before_ns`. That gives the offset afresh for each
+    submission, so drift never adds up. Drivers take the queued time from the host and the others
+    from the device, and where those disagree `before_ns` and `after_ns` bound the offset.
     """
     queued, start, end = times.T
     offset = max(min(before_ns - queued[0], after_ns - end.max()), before_ns - start.min())
@@ -65,12 +69,15 @@ def on_host_clock(times: Table, before_ns: int, after_ns: int) -> tuple[Table, T
 
 
 def _release(handles: Table) -> None:
-    if not inherited():
-        native.collect(handles, 0, native.api().ReleaseEvent, 0)
+    if not in_forked_child():
+        native.collect_events(handles, 0, native.api().ReleaseEvent, 0)
 
 
 class CommandList:
-    """Commands as a table that native code walks. A None among the launches is left for a copy."""
+    """A table of OpenCL commands that `native.submit` enqueues.
+
+    A None among the launches reserves a slot for `set_write`, `set_read` or `set_copy`.
+    """
 
     def __init__(
         self, launches: Sequence[Launch | None], programs: ProgramCache, place: Placement
@@ -89,14 +96,17 @@ class CommandList:
             self._table[index] = api.EnqueueNDRangeKernel, kernel.int_ptr, 1, 0, sizes, sizes + 8
 
     def set_write(self, index: int, buffer: int, offset: int, size: int, address: int) -> None:
-        """Buffers are given as their handles. The caller keeps both ends alive."""
+        """Make command `index` a copy from the host to the device.
+
+        `buffer` is a raw OpenCL handle. The caller keeps both ends alive.
+        """
         self._table[index] = self._api.EnqueueWriteBuffer, buffer, 0, offset, size, address
 
     def set_read(self, index: int, buffer: int, offset: int, size: int, address: int) -> None:
         self._table[index] = self._api.EnqueueReadBuffer, buffer, 0, offset, size, address
 
     def set_copy(self, index: int, source: tuple[int, int], to: tuple[int, int], size: int) -> None:
-        """Each end is a buffer and an offset."""
+        """Make command `index` a copy within the device. Each end is (buffer, offset)."""
         self._table[index] = self._api.EnqueueCopyBuffer, source[0], to[0], source[1], to[1], size
 
     def run(self, queues: Queues) -> None:

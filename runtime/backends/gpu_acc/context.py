@@ -1,4 +1,4 @@
-"""ClBackendContext: owns the OpenCL context and queues, and follows the networks that use them."""
+"""Owns the OpenCL context and queues, and tracks each loaded network's device resources."""
 
 import contextlib
 import ctypes
@@ -15,29 +15,33 @@ from ....errors import BackendError
 from ....pipe.fork import restart_after_fork
 from ..interface import BackendContext
 from .commands import Queues
-from .devices import FORKED, Device, inherited
+from .devices import FORKED_MESSAGE, Device, in_forked_child
 from .memory import Allocation, DeviceMemory
 from .options import Options
 from .programs import ProgramCache
+from .tuning.evaluator import OpenDevice
 from .tuning.tuner import Tuner
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Holdings:
-    """What one network has on the device. A plan that is dropped takes its share with it."""
+class NetworkResources:
+    """The queues, buffers and runners of one network.
+
+    The references are weak, so dropping a plan frees its resources.
+    """
 
     queues: weakref.WeakSet[Queues] = field(default_factory=weakref.WeakSet)
     allocations: weakref.WeakSet[Allocation] = field(default_factory=weakref.WeakSet)
     runners: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
-    refusal: str | None = None
+    disabled_reason: str | None = None
     """Why its runners may no longer run."""
 
 
 @dataclass
-class Totals:
-    """The backend's counters."""
+class CounterTotals:
+    """The running totals behind the backend's profiling counters."""
 
     launches: int = 0
     bytes_to_device: int = 0
@@ -45,21 +49,24 @@ class Totals:
 
 
 class ClBackendContext(BackendContext):
-    """One for each runtime. It outlives its networks, so that device arrays stay valid."""
+    """The OpenCL context, memory, programs and tuner that a runtime's networks share.
+
+    It outlives the networks, so that the application's device arrays stay valid.
+    """
 
     def __init__(self, device: Device, options: Options) -> None:
         self.device, self.options = device, options
-        with self.reporting("open the device"):
+        with self.translating_errors("open the device"):
             self.cl_context = cl.Context([device.handle])
             self.queue = cl.CommandQueue(self.cl_context)
             """For the application's device arrays. Inferences have queues of their own."""
             self.memory = DeviceMemory(self.cl_context, device, options.memory_limit)
         self.programs = ProgramCache(self.cl_context, options.fast_math)
-        self.tuner = Tuner(self)
-        self.totals = Totals()
+        self.tuner = Tuner(OpenDevice(device, self.cl_context, self.memory, self.programs), options)
+        self.totals = CounterTotals()
         self._lock = threading.Lock()
-        self._networks: dict[int, Holdings] = {}
-        restart_after_fork(self._abandon)
+        self._networks: dict[int, NetworkResources] = {}
+        restart_after_fork(self._abandon_after_fork)
 
     @property
     def network_ids(self) -> frozenset[int]:
@@ -68,15 +75,15 @@ class ClBackendContext(BackendContext):
             return frozenset(self._networks)
 
     def before_load_network(self, network_id: int) -> None:
-        self.holdings(network_id)
+        self.resources_of(network_id)
 
     def after_load_network(self, network_id: int) -> None:
         self.tuner.save()
 
     def before_unload_network(self, network_id: int) -> None:
         with self._lock:
-            holdings = self._networks.get(network_id)
-            busy = list(holdings.queues) if holdings else []
+            resources = self._networks.get(network_id)
+            busy = list(resources.queues) if resources else []
         for queues in busy:
             try:
                 queues.drain()
@@ -85,11 +92,11 @@ class ClBackendContext(BackendContext):
 
     def after_unload_network(self, network_id: int) -> None:
         with self._lock:
-            holdings = self._networks.pop(network_id, None)
-            if holdings is None:
+            resources = self._networks.pop(network_id, None)
+            if resources is None:
                 return
-            holdings.refusal = "its network has been unloaded"
-            for allocation in list(holdings.allocations):
+            resources.disabled_reason = "its network has been unloaded"
+            for allocation in list(resources.allocations):
                 allocation.release()
             if not self._networks:
                 self.programs.clear()
@@ -99,46 +106,56 @@ class ClBackendContext(BackendContext):
         # A plan for new shapes is made during an inference, and may have been tuned.
         self.tuner.save()
 
-    def holdings(self, network_id: int) -> Holdings:
-        if inherited():
-            raise BackendError(f"GpuAcc cannot load a network: {FORKED}")
+    def resources_of(self, network_id: int) -> NetworkResources:
+        """Return a network's resources, registering the network if it is new."""
+        if in_forked_child():
+            raise BackendError(f"GpuAcc cannot load a network: {FORKED_MESSAGE}")
         with self._lock:
-            return self._networks.setdefault(network_id, Holdings())
+            return self._networks.setdefault(network_id, NetworkResources())
 
-    def create_queues(self, holdings: Holdings) -> Queues:
-        """Each runner has its own, so that one thread never waits for another's kernels."""
+    def create_queues(self, resources: NetworkResources) -> Queues:
+        """Create the queues of one runner.
+
+        Runners do not share queues, so one thread never waits for another's kernels.
+        """
         queues = Queues(self.cl_context)
         with self._lock:
-            holdings.queues.add(queues)
+            resources.queues.add(queues)
         return queues
 
-    def hold(self, holdings: Holdings, allocation: Allocation) -> Allocation:
-        """Have `allocation` released with the network at the latest."""
+    def track_allocation(self, resources: NetworkResources, allocation: Allocation) -> Allocation:
+        """Record an allocation, so that unloading its network releases it."""
         with self._lock:
-            holdings.allocations.add(allocation)
+            resources.allocations.add(allocation)
         return allocation
 
-    def count(self, launches: int, bytes_to_device: int, bytes_from_device: int) -> None:
+    def add_to_counters(self, launches: int, bytes_to_device: int, bytes_from_device: int) -> None:
         with self._lock:
             self.totals.launches += launches
             self.totals.bytes_to_device += bytes_to_device
             self.totals.bytes_from_device += bytes_from_device
 
     @contextlib.contextmanager
-    def reporting(self, task: str) -> Iterator[None]:
-        """Turns pyopencl's errors into ours."""
-        if inherited():
-            raise BackendError(f"GpuAcc cannot {task}: {FORKED}")
+    def translating_errors(self, task: str) -> Iterator[None]:
+        """Re-raise pyopencl's errors as a BackendError that names `task`.
+
+        In a forked child it raises before the block runs.
+        """
+        if in_forked_child():
+            raise BackendError(f"GpuAcc cannot {task}: {FORKED_MESSAGE}")
         try:
             yield
         except cl.Error as error:
             raise BackendError(f"GpuAcc could not {task} on {self.device.name}: {error}") from error
 
-    def _abandon(self) -> None:
-        """In a forked child even releasing an OpenCL object can hang, so none is ever released."""
+    def _abandon_after_fork(self) -> None:
+        """In a forked child, disable the inherited networks and leak their OpenCL objects.
+
+        Even releasing such an object can hang there.
+        """
         kept: list[object] = [self, *self.programs.built.values()]
-        for holdings in self._networks.values():
-            holdings.refusal = FORKED
-            kept += [*holdings.queues, *holdings.allocations, *holdings.runners]
+        for resources in self._networks.values():
+            resources.disabled_reason = FORKED_MESSAGE
+            kept += [*resources.queues, *resources.allocations, *resources.runners]
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
         self._lock, self._networks = threading.Lock(), {}

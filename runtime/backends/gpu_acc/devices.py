@@ -1,4 +1,4 @@
-"""Finds OpenCL devices, and knows when this process may not use them."""
+"""Lists and selects OpenCL devices, and detects a fork that has made them unusable."""
 
 import os
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ import platformdirs
 
 from ....errors import BackendError
 
-GROUP = 128
+GROUP_SIZE = 128
 """The work-group size of every kernel but the matrix product's."""
 
-FORKED = (
+FORKED_MESSAGE = (
     "OpenCL was started before this process was forked, and its drivers do not survive that; "
     "load the model after the fork, or start workers with 'spawn'"
 )
@@ -23,14 +23,17 @@ _FP_INF_NAN = 1 << 1
 _opened_in: int | None = None
 
 
-def inherited() -> bool:
-    """Whether the drivers' threads and locks were left behind in a parent process."""
+def in_forked_child() -> bool:
+    """Whether this process was forked from one that had already started OpenCL.
+
+    The drivers' threads and locks do not survive a fork, so OpenCL must not be called then.
+    """
     return _opened_in is not None and _opened_in != os.getpid()
 
 
 @dataclass(frozen=True)
 class Device:
-    """One device's facts, read once."""
+    """The properties of one OpenCL device, queried once."""
 
     name: str
     kind: str
@@ -52,7 +55,10 @@ class Device:
 
 
 def choose_device(wanted: str | None) -> Device:
-    """A GPU if there is one. `wanted` is a type or part of a name, and may end in `:index`."""
+    """Return the device that matches `wanted`, or by default the first, preferring GPUs.
+
+    `wanted` is a device type or part of a name, and may end in `:index`.
+    """
     devices = list_devices()
     if not wanted:
         return devices[0]
@@ -71,8 +77,8 @@ def choose_device(wanted: str | None) -> Device:
 def list_devices() -> list[Device]:
     """Every usable device, GPUs first. Raises BackendError, with the reason, if there is none."""
     global _opened_in
-    if inherited():
-        raise BackendError(FORKED)
+    if in_forked_child():
+        raise BackendError(FORKED_MESSAGE)
     if not _has_cache_folder():  # or pyopencl would fail, as in a container with a read-only home
         os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
     try:
@@ -92,10 +98,10 @@ def list_devices() -> list[Device]:
     for platform in platforms:
         try:
             for handle in platform.get_devices():
-                if fault := _fault(handle):
+                if fault := _unmet_requirement(handle):
                     faults.append(f"{handle.name} {fault}")
                 else:
-                    devices.append(_read(handle))
+                    devices.append(_query_device(handle))
         except cl.Error as error:
             faults.append(str(error))
     if not devices:
@@ -110,8 +116,8 @@ def _has_cache_folder() -> bool:
         return False
 
 
-def _fault(handle: Any) -> str | None:
-    """What the specification leaves optional and the kernels need."""
+def _unmet_requirement(handle: Any) -> str | None:
+    """Return the first requirement of the kernels that a device fails, or None."""
     needs = {
         "is not a GPU, CPU or accelerator": handle.type & sum(_KINDS.values()),
         "is not available": handle.available,
@@ -122,7 +128,8 @@ def _fault(handle: Any) -> str | None:
         "has no infinities": handle.single_fp_config & _FP_INF_NAN,
         "has less than 16 KiB of local memory": handle.local_mem_size >= 16 << 10,
         "takes less than 512 bytes of arguments": handle.max_parameter_size >= 512,
-        f"allows fewer than {GROUP} work-items in a group": _largest_group(handle) >= GROUP,
+        f"allows fewer than {GROUP_SIZE} work-items in a group": _largest_group(handle)
+        >= GROUP_SIZE,
     }
     return next((fault for fault, met in needs.items() if not met), None)
 
@@ -131,7 +138,7 @@ def _largest_group(handle: Any) -> int:
     return int(min(handle.max_work_group_size, handle.max_work_item_sizes[0]))
 
 
-def _read(handle: Any) -> Device:
+def _query_device(handle: Any) -> Device:
     nvidia = (
         "NVIDIA" in handle.platform.name and "cl_nv_device_attribute_query" in handle.extensions
     )

@@ -1,4 +1,4 @@
-"""One call of a kernel, described before any memory is there for it."""
+"""Describes a kernel launch independently of memory, and binds its arguments to buffers."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 from ....errors import BackendError
 from ...graph import Activation
-from .devices import GROUP
+from .devices import GROUP_SIZE
 from .programs import ACTIVATIONS, Program, ProgramCache
 from .views import Block, View
 
@@ -22,13 +22,16 @@ _LARGEST_FLOAT = 3.4028234663852886e38
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """`items` work-items along one dimension; kernels ignore those that fill the last group."""
+    """One kernel launch of `items` work-items along one dimension.
+
+    The global size is rounded up to whole work-groups, and kernels ignore the extra work-items.
+    """
 
     program: Program
     kernel: str
     items: int
     arguments: tuple[Argument, ...]
-    group: int = GROUP
+    group: int = GROUP_SIZE
 
     @property
     def blocks(self) -> list[Block]:
@@ -39,11 +42,15 @@ class Launch:
         return -(-self.items // self.group) * self.group
 
     def fits(self, programs: ProgramCache) -> bool:
-        """Builds the program. A kernel that needs many registers may allow only small groups."""
+        """Whether the device can run this kernel at this work-group size.
+
+        It builds the program to find out: a kernel that needs many registers allows only small
+        groups.
+        """
         return self.group <= programs.largest_group(self.program, self.kernel)
 
     def bind(self, programs: ProgramCache, place: Placement) -> Any:
-        """A new kernel object with every argument set. It does not keep the buffers alive."""
+        """Create a kernel object with every argument set. It does not keep the buffers alive."""
         import pyopencl as cl
 
         if not self.fits(programs):
@@ -56,6 +63,7 @@ class Launch:
 
 
 def _encoded(argument: Argument, place: Placement) -> Iterator[Any]:
+    """Yield the OpenCL argument values for one argument. A view is a buffer and an offset."""
     match argument:
         case View():
             buffer, start = place(argument.block)

@@ -1,4 +1,4 @@
-"""Device memory: counted, limited, and really there once it has been given out."""
+"""Allocates device memory eagerly, counts it and enforces the memory limit."""
 
 import threading
 import weakref
@@ -9,22 +9,22 @@ from numpy.typing import NDArray
 
 from ....errors import BackendError
 from ..interface import Allocator
-from .devices import Device, inherited
+from .devices import Device, in_forked_child
 
 ALIGNMENT = 256
 
 
 class Allocation:
-    """A buffer that goes back when it is released or no longer referred to."""
+    """A device buffer that is freed by `release`, or when it is garbage collected."""
 
     def __init__(self, memory: "DeviceMemory", buffer: Any, nbytes: int, lender: Allocator | None):
         self.buffer, self.nbytes = buffer, nbytes
-        self.release = weakref.finalize(self, memory.give_back, buffer, nbytes, lender)
+        self.release = weakref.finalize(self, memory.free, buffer, nbytes, lender)
         self.release.atexit = False
 
 
 class DeviceMemory:
-    """All that one backend holds on its device."""
+    """Allocates one backend's device buffers, and keeps their total within the limit."""
 
     def __init__(self, cl_context: Any, device: Device, limit_bytes: int | None) -> None:
         self._cl_context, self._device = cl_context, device
@@ -40,15 +40,18 @@ class DeviceMemory:
         content: NDArray[Any] | None = None,
         lender: Allocator | None = None,
     ) -> Allocation:
-        """A buffer that holds `content`, or zeros."""
+        """Allocate a buffer filled with `content`, or with zeros.
+
+        `purpose` appears in the out-of-memory error. `lender` is the user's custom allocator.
+        """
         nbytes = max(-(-nbytes // 16) * 16, 16)  # OpenCL has no empty buffers
         with self._lock:
             if nbytes > self._device.largest_buffer_bytes:
                 most = self._device.largest_buffer_bytes
-                raise self._exhausted(nbytes, purpose, f"a buffer may have {most:,}")
+                raise self._out_of_memory(nbytes, purpose, f"a buffer may have {most:,}")
             if self.used_bytes + nbytes > self._limit_bytes:
                 left = self._limit_bytes - self.used_bytes
-                raise self._exhausted(
+                raise self._out_of_memory(
                     nbytes, purpose, f"{left:,} of {self._limit_bytes:,} are left"
                 )
             try:
@@ -56,11 +59,11 @@ class DeviceMemory:
                 self.used_bytes += nbytes
                 self._commit(allocation, content)
             except cl.Error as error:
-                raise self._exhausted(nbytes, purpose, str(error)) from None
+                raise self._out_of_memory(nbytes, purpose, str(error)) from None
         return allocation
 
-    def give_back(self, buffer: Any, nbytes: int, lender: Allocator | None) -> None:
-        if inherited():
+    def free(self, buffer: Any, nbytes: int, lender: Allocator | None) -> None:
+        if in_forked_child():
             return
         with self._lock:
             self.used_bytes -= nbytes
@@ -82,7 +85,11 @@ class DeviceMemory:
         return buffer
 
     def _commit(self, allocation: Allocation, content: NDArray[Any] | None) -> None:
-        """Drivers put off allocating until first use, and would fail an inference, not the load."""
+        """Write to a new buffer, which forces the driver to allocate it.
+
+        Drivers allocate lazily, so running out of memory would otherwise fail an inference instead
+        of the load.
+        """
         try:
             if content is not None and content.size:
                 cl.enqueue_copy(self._queue, allocation.buffer, content)
@@ -96,7 +103,7 @@ class DeviceMemory:
             allocation.release()
             raise
 
-    def _exhausted(self, nbytes: int, purpose: str, cause: str) -> BackendError:
+    def _out_of_memory(self, nbytes: int, purpose: str, cause: str) -> BackendError:
         return BackendError(
             f"out of device memory on {self._device.name}: {nbytes:,} bytes for {purpose}; {cause}"
         )

@@ -19,8 +19,11 @@ from numpy.typing import NDArray
 Table = NDArray[np.int64]
 
 COMMAND_WORDS = 6
-"""A function and five arguments. The four clEnqueue functions used here all take a queue, five
-arguments of their own, an empty wait list and a place for an event."""
+"""The length of a command: a function's address and five arguments.
+
+The four clEnqueue functions used here all take a queue, five arguments of their own, an empty wait
+list and a place for an event.
+"""
 
 _PROFILING_QUEUED, _PROFILING_START, _PROFILING_END = 0x1280, 0x1282, 0x1283
 
@@ -39,14 +42,21 @@ class Api(NamedTuple):
 
 @functools.cache
 def api() -> Api:
-    """Looked up through pyopencl's extension, and so in the very loader that made our objects."""
+    """Return the addresses of the OpenCL functions.
+
+    They are looked up through pyopencl's extension, so they belong to the same ICD loader as its
+    objects.
+    """
     library = ctypes.CDLL(cl._cl.__file__)
     functions = (library[f"cl{name}"] for name in Api._fields)
     return Api(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
 
 
 def _call_typer(context: Any, address: Any, words: Any) -> Any:
-    """Call `cl_int f(...)`. On 64-bit Linux every integer and pointer travels as one word."""
+    """Define the Numba intrinsic that calls `cl_int f(...)` at an address.
+
+    On 64-bit Linux every integer and pointer argument is passed as one word.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         arguments = [builder.extract_value(values[1], i) for i in range(len(words))]
@@ -71,7 +81,10 @@ def _compiled(signature: str) -> Callable[[Callable[..., int]], Callable[..., in
 
 @_compiled("int32(int64[:, ::1], int64, int64, int64)")
 def submit(commands: Table, queue: int, finish: int, events: int) -> int:
-    """Enqueue all, wait for all, and give the first error code. `events` is an address, or 0."""
+    """Enqueue all commands, wait for them, and return the first error code or 0.
+
+    `events` is the address of an array that receives their events, or 0 for none.
+    """
     status = 0
     for i in range(len(commands)):
         c, event = commands[i], events + 8 * i if events else 0
@@ -84,8 +97,11 @@ def submit(commands: Table, queue: int, finish: int, events: int) -> int:
 
 
 @_compiled("int32(int64[::1], int64, int64, int64)")
-def collect(events: Table, get_info: int, release: int, times: int) -> int:
-    """Release events. First, unless `times` is 0, store each one's queued, start and end there."""
+def collect_events(events: Table, get_info: int, release: int, times: int) -> int:
+    """Read the events' times, release the events, and return the first error code or 0.
+
+    `times` is the address of rows of (queued, start, end), or 0 to release only.
+    """
     status = 0
     for i in range(len(events)):
         if events[i] and times:

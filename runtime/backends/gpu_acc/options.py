@@ -20,13 +20,14 @@ class TuningLevel(StrEnum):
     EXHAUSTIVE = "exhaustive"
 
     def covers(self, other: "TuningLevel") -> bool:
+        """Whether this level is at least as thorough as `other`."""
         levels = list(TuningLevel)
         return levels.index(self) >= levels.index(other)
 
 
 @dataclass(frozen=True)
 class Options:
-    """docs/gpu.md describes each."""
+    """GpuAcc's parsed options. docs/gpu.md describes each."""
 
     device: str | None = None
     fast_math: bool = False
@@ -70,7 +71,7 @@ def _positive(value: Any) -> int:
 
 
 def _level(value: Any) -> TuningLevel:
-    """By name, or by Arm NN's number."""
+    """Parse a tuning level from its name, or from Arm NN's number for it."""
     numbered = {str(number): level for number, level in enumerate(TuningLevel)}
     return numbered.get(str(value)) or TuningLevel(_text(value).lower())
 

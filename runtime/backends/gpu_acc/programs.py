@@ -1,4 +1,4 @@
-"""Puts OpenCL programs together from the `.cl` files, builds them, and keeps them."""
+"""Assembles OpenCL programs from the `.cl` files, builds them and caches them."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ import platformdirs
 
 from ....errors import BackendError
 from ...graph.activation import Kind
-from .devices import GROUP
+from .devices import GROUP_SIZE
 from .views import MAX_RANK
 
 ACTIVATIONS: tuple[str, ...] = get_args(Kind)
@@ -35,18 +35,19 @@ class Program:
 
     @property
     def source(self) -> str:
-        macros = {"GROUP": GROUP, "RANK": MAX_RANK, **numbered("ACTIVATION", ACTIVATIONS)}
+        macros = {"GROUP": GROUP_SIZE, "RANK": MAX_RANK, **enum_macros("ACTIVATION", ACTIVATIONS)}
         lines = [f"#define {name} {value}" for name, value in (*macros.items(), *self.macros)]
         lines += [f'#line 1 "{name}.cl"\n{_read(name)}' for name in ("prelude", *self.files)]
         return "\n".join(lines)
 
 
-def numbered(prefix: str, names: Iterable[str]) -> dict[str, int]:
-    """An enumeration as macros, so that the host and the kernels cannot disagree on it."""
+def enum_macros(prefix: str, names: Iterable[str]) -> dict[str, int]:
+    """Return macros `PREFIX_NAME` that number `names`, so host and kernels share one enum."""
     return {f"{prefix}_{name.upper()}": number for number, name in enumerate(names)}
 
 
 def source_hash(*files: str) -> str:
+    """Return a short hash of the named `.cl` files. Tuning files are keyed by it."""
     return hashlib.sha256("".join(map(_read, files)).encode()).hexdigest()[:16]
 
 
@@ -73,7 +74,7 @@ class ProgramCache:
         self._largest_groups: dict[tuple[Program, str], int] = {}
         self.built: dict[Program, Any] = {}
         self.launched: set[tuple[Program, str]] = set()
-        """Drivers finish compiling or loading a kernel at its first launch."""
+        """The kernels that have run. Drivers finish compiling a kernel at its first launch."""
 
     def get(self, program: Program) -> Any:
         with self._lock:
@@ -82,6 +83,7 @@ class ProgramCache:
             return self.built[program]
 
     def largest_group(self, program: Program, name: str) -> int:
+        """Return the largest work-group size at which the device runs a kernel."""
         import pyopencl as cl
 
         if (program, name) not in self._largest_groups:

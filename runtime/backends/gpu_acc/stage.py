@@ -16,19 +16,22 @@ from .context import ClBackendContext
 from .launch import Launch
 from .memory import ALIGNMENT, Allocation
 from .product import Product
-from .runner import ClRunner, Port, Schedule
-from .tiles import SMALLEST, Config
+from .runner import ClRunner, Schedule, TensorCopy
+from .tiles import FALLBACK_TILE, Config
 from .views import Block, View
 
 SAMPLE_EVERY = 512
-"""On a GPU, events can more than double an inference's time. This keeps their cost near 0.3%."""
+"""On a GPU, layers are timed in one inference of so many.
+
+Events can more than double an inference's time, and this keeps their cost near 0.3%.
+"""
 
 
 class ClWorkloadFactory(WorkloadFactory):
-    """Holds one network's weights on the device."""
+    """Compiles one network's segments into stages, and holds its weights on the device."""
 
     def __init__(self, context: ClBackendContext, network_id: int, allocator: Allocator | None):
-        self.context, self.holdings = context, context.holdings(network_id)
+        self.context, self.resources = context, context.resources_of(network_id)
         self._allocator = allocator
         self._weights: dict[Hashable, View] = {}
 
@@ -37,7 +40,7 @@ class ClWorkloadFactory(WorkloadFactory):
         return sum(view.block.nbytes for view in self._weights.values())
 
     def compile(self, segment: Segment) -> Stage:
-        with self.context.reporting("prepare a network"):
+        with self.context.translating_errors("prepare a network"):
             return ClStage(self, segment)
 
     def close(self) -> None:
@@ -48,26 +51,30 @@ class ClWorkloadFactory(WorkloadFactory):
             return self._weights[key]
         array = np.asarray(make(), order="C")
         allocation = self.context.memory.allocate(array.nbytes, "weights", array.ravel())
-        block = Block(array.nbytes, self.context.hold(self.holdings, allocation))
+        block = Block(array.nbytes, self.context.track_allocation(self.resources, allocation))
         view = View.dense(array.shape, array.dtype, block)
         if key is not None:
             self._weights[key] = view
         return view
 
     def multiply(self, product: Product) -> list[Launch]:
+        """Return a product's launches, with the tuner's choice or else the fallback tile."""
         context = self.context
         launches = product.launches(context.tuner.choose(product), context.device)
         if launches[0].fits(context.programs):
             return launches
-        return product.launches(Config(SMALLEST), context.device)
+        return product.launches(Config(FALLBACK_TILE), context.device)
 
     def allocate_arena(self, nbytes: int) -> Allocation:
         allocation = self.context.memory.allocate(nbytes, "working memory", lender=self._allocator)
-        return self.context.hold(self.holdings, allocation)
+        return self.context.track_allocation(self.resources, allocation)
 
 
 class ClStage(Stage):
-    """Rows are the inputs' copies, the layers, then the outputs' copies."""
+    """A segment compiled for OpenCL.
+
+    Its profile rows are the inputs' copies, the layers, then the outputs' copies.
+    """
 
     def __init__(self, factory: ClWorkloadFactory, segment: Segment) -> None:
         self._factory, context = factory, factory.context
@@ -82,20 +89,21 @@ class ClStage(Stage):
 
     def create_runner(self, stamps: Stamps) -> Runner:
         factory = self._factory
-        with factory.context.reporting("set up working memory"):
+        with factory.context.translating_errors("set up working memory"):
             arena = factory.allocate_arena(self.working_bytes)
-            return ClRunner(factory.context, factory.holdings, self._schedule, arena, stamps)
+            return ClRunner(factory.context, factory.resources, self._schedule, arena, stamps)
 
 
 def _schedule(segment: Segment, builder: Builder) -> tuple[list[Layer | Transfer], Schedule]:
+    """Lower a segment's layers and copies, and return its profile rows and its schedule."""
     commands: list[Launch | None] = []
     rows: list[Layer | Transfer] = []
     row_ends = []
 
-    def port(name: str, view: View) -> Port:
-        """OpenCL cannot copy no bytes, so an empty tensor has no command."""
+    def reserve_copy(name: str, view: View) -> TensorCopy:
+        """Reserve a command for a copy. An empty tensor gets none: OpenCL rejects it."""
         commands.extend([None] * bool(view.size))
-        return Port(name, view, len(commands) - 1)
+        return TensorCopy(name, view, len(commands) - 1)
 
     def add_launches() -> None:
         commands.extend(builder.launches)
@@ -109,7 +117,7 @@ def _schedule(segment: Segment, builder: Builder) -> tuple[list[Layer | Transfer
     for name in segment.inputs:
         tensor = segment.tensors[name]
         view = builder.views[name] = View.dense(tensor.dims, np.dtype(tensor.dtype))
-        inputs.append(port(name, view))
+        inputs.append(reserve_copy(name, view))
         end_row(Transfer(name, True))
     for layer in segment.layers:
         operators.lower(builder, layer)
@@ -118,10 +126,10 @@ def _schedule(segment: Segment, builder: Builder) -> tuple[list[Layer | Transfer
     for name in segment.outputs:
         view = builder.dense(builder.view(name))
         add_launches()
-        outputs.append(port(name, view))
+        outputs.append(reserve_copy(name, view))
         end_row(Transfer(name, False))
-    fault = port("", builder.fault) if builder.fault_messages else None
-    offsets, size = _plan(commands, [*inputs, *outputs], builder.fault.block)
+    fault = reserve_copy("", builder.fault) if builder.fault_messages else None
+    offsets, size = _place_blocks(commands, [*inputs, *outputs], builder.fault.block)
     faults = fault and (fault, builder.fault_messages)
     return rows, Schedule(commands, row_ends, inputs, outputs, faults, offsets, size)
 
@@ -133,14 +141,17 @@ class _Lifetime:
     last_step: int
 
 
-def _plan(
-    commands: Sequence[Launch | None], ports: Sequence[Port], lasting: Block
+def _place_blocks(
+    commands: Sequence[Launch | None], copies: Sequence[TensorCopy], lasting: Block
 ) -> tuple[dict[Block, int], int]:
-    """Each block's offset in the arena, and the arena's size. `lasting` shares with no other."""
+    """Return each block's offset in the arena, and the arena's size.
+
+    Blocks whose lifetimes do not overlap share memory. `lasting` is live throughout.
+    """
     uses = [
         (block, step) for step, launch in enumerate(commands) if launch for block in launch.blocks
     ]
-    uses += [(port.view.block, port.command) for port in ports]
+    uses += [(copy.view.block, copy.command) for copy in copies]
     lives: dict[Block, _Lifetime] = {}
     for block, step in (*uses, (lasting, -1), (lasting, len(commands))):
         if block.allocation is None:

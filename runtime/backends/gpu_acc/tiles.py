@@ -1,4 +1,4 @@
-"""The ways in which gemm.cl can cut up a matrix product."""
+"""The configurations of the GEMM kernel: tile sizes and split-K, and their text form."""
 
 import functools
 import re
@@ -9,15 +9,18 @@ from .devices import Device
 from .programs import Program
 
 MAX_SPLITS = 64
-_MOST_PARTIAL_SUMS = 1 << 23
-_SPELLING = re.compile(
+_MAX_PARTIAL_SUMS = 1 << 23
+_CONFIG_PATTERN = re.compile(
     r"(scalar|tensor) (\d{1,3})x(\d{1,3})x(\d{1,3}) item=(\d\d?)x(\d\d?) "
     r"slices=(\d\d?) stages=(\d) splits=(\d\d?)"
 )
 
 
 class Problem(NamedTuple):
-    """What decides the best configuration of a product, and so the key of a tuning result."""
+    """The sizes and features of a product that decide its best configuration.
+
+    It is the key of a tuning result.
+    """
 
     m: int
     n: int
@@ -36,7 +39,11 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """All that is fixed when gemm.cl is compiled. Its header says what each size means."""
+    """The compile-time parameters of gemm.cl. That file's header explains the sizes.
+
+    `pipeline_depth` is the number of tiles that the software pipeline holds in local memory. The
+    kernel and the stored files spell it `STAGES` and `stages=`.
+    """
 
     rows: int
     columns: int
@@ -44,27 +51,32 @@ class Tile:
     item_rows: int
     item_columns: int
     slices: int = 1
-    stages: int = 2
+    pipeline_depth: int = 2
     tensor: bool = False
 
     @property
     def items(self) -> int:
+        """The number of work-items in a work-group."""
         return self.rows * self.columns // (self.item_rows * self.item_columns) * self.slices
 
     @property
     def pitches(self) -> tuple[int, int]:
-        """The quads in a row of a and of b. An odd count spreads a column over all banks."""
+        """The row pitches of a and b in local memory, in quads.
+
+        An odd pitch avoids bank conflicts.
+        """
         return self.depth // 4 + 1, self.columns // 4 + self.tensor
 
     @property
     def local_quads(self) -> int:
+        """The local memory that a work-group needs, in quads."""
         a_pitch, b_pitch = self.pitches
-        ring = self.stages * (self.rows * a_pitch + self.depth * b_pitch)
+        ring = self.pipeline_depth * (self.rows * a_pitch + self.depth * b_pitch)
         return max(ring, (self.slices - 1) * self.rows * self.columns // 4)
 
     @property
     def is_valid(self) -> bool:
-        """Whether the kernel's index arithmetic holds, for a tile that a file names."""
+        """Whether the sizes meet the kernel's constraints. A file may name any tile."""
         sizes = self.rows, self.columns, self.depth, self.item_rows, self.item_columns, self.slices
         # A warp of the tensor core is 8 by 4 lanes, and one instruction is 8 deep.
         down, across, step, least = (8, 4, 8, (2, 8)) if self.tensor else (1, 1, 4, (1, 4))
@@ -75,10 +87,11 @@ class Tile:
             and self.item_rows * self.item_columns <= 128
             and self.depth >= step * self.slices
             and self.items >= max(self.depth, self.columns) // 4
-            and self.stages >= 2
+            and self.pipeline_depth >= 2
         )
 
     def fits(self, device: Device) -> bool:
+        """Whether the device has the local memory, group size and tensor cores needed."""
         # Strictly less: NVIDIA's driver takes a few bytes for itself.
         return (
             16 * self.local_quads < device.local_bytes
@@ -86,7 +99,11 @@ class Tile:
             and (device.ampere or not self.tensor)
         )
 
-    def program(self, device: Device, curved: bool) -> Program:
+    def program(self, device: Device, all_activations: bool) -> Program:
+        """Return gemm.cl's program for this tile.
+
+        Without `all_activations` its epilogue can only clip, and it compiles faster.
+        """
         return Program.of(
             *("product", "gemm_tensor" if self.tensor else "gemm_scalar", "gemm"),
             ROWS=self.rows,
@@ -98,21 +115,22 @@ class Tile:
             ITEMS=self.items,
             SLICES=self.slices,
             SLICE_DEPTH=self.depth // self.slices,
-            STAGES=self.stages,
+            STAGES=self.pipeline_depth,
             A_PITCH=self.pitches[0],
             B_PITCH=self.pitches[1],
             LOCAL_QUADS=self.local_quads,
             ASYNC_COPY=int(device.ampere),
-            CURVED=int(curved),
+            CURVED=int(all_activations),
         )
 
     def groups(self, problem: Problem) -> int:
+        """Return the number of work-groups that cover the output, before any split-K."""
         return problem.batch * -(-problem.m // self.rows) * -(-problem.n // self.columns)
 
 
 @dataclass(frozen=True, slots=True)
 class Config:
-    """A tile, and the number of work-groups that share the depth of each."""
+    """A GEMM configuration: a tile, and the number of work-groups that split k (split-K)."""
 
     tile: Tile
     splits: int = 1
@@ -121,34 +139,42 @@ class Config:
         t = self.tile
         return (
             f"{'tensor' if t.tensor else 'scalar'} {t.rows}x{t.columns}x{t.depth} "
-            f"item={t.item_rows}x{t.item_columns} slices={t.slices} stages={t.stages} "
+            f"item={t.item_rows}x{t.item_columns} slices={t.slices} stages={t.pipeline_depth} "
             f"splits={self.splits}"
         )
 
     @classmethod
     @functools.lru_cache(maxsize=1024)
     def parse(cls, text: str) -> Self:
-        """The inverse of `str`. Raises ValueError for anything that the kernel cannot run."""
-        if match := _SPELLING.fullmatch(text):
-            rows, columns, depth, tall, wide, slices, stages, splits = map(int, match.groups()[1:])
-            tile = Tile(rows, columns, depth, tall, wide, slices, stages, match[1] == "tensor")
+        """Parse the text that `str` gives. Raises ValueError if the kernel cannot run it."""
+        if match := _CONFIG_PATTERN.fullmatch(text):
+            rows, columns, depth, tall, wide, slices, pipeline_depth, splits = map(
+                int, match.groups()[1:]
+            )
+            tile = Tile(
+                rows, columns, depth, tall, wide, slices, pipeline_depth, match[1] == "tensor"
+            )
             if tile.is_valid and 1 <= splits <= MAX_SPLITS:
                 return cls(tile, splits)
         raise ValueError(f"{text[:80]!r} is not a kernel configuration")
 
     def suits(self, problem: Problem, device: Device) -> bool:
+        """Whether the tile fits the device, and uses tensor cores only if allowed to."""
         return self.tile.fits(device) and self.tile.tensor <= problem.tensor
 
-    def limited(self, problem: Problem) -> "Config":
-        """With no more splits than there is depth for, or than pay for their partial sums."""
+    def with_capped_splits(self, problem: Problem) -> "Config":
+        """Return this configuration with no more splits than suit `problem`.
+
+        Each split needs two tiles' depth of k, and the partial sums have a size limit.
+        """
         splits = self.splits
         while splits > 1 and (
             problem.k < 2 * self.tile.depth * splits
-            or problem.batch * problem.m * problem.n * splits > _MOST_PARTIAL_SUMS
+            or problem.batch * problem.m * problem.n * splits > _MAX_PARTIAL_SUMS
         ):
             splits //= 2
         return Config(self.tile, splits)
 
 
-SMALLEST = Tile(16, 16, 16, 4, 4)
-"""For a device that has too little local memory, or too few registers, for any other."""
+FALLBACK_TILE = Tile(16, 16, 16, 4, 4)
+"""The smallest tile, for a device with too little local memory or too few registers for others."""

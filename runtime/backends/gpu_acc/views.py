@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 MAX_RANK = 6
 MAX_ELEMENTS = 2**29 - 2**12
-"""Kernels index with 32 bits, and padding to quads may make a tensor four times as large."""
+"""The largest tensor. Kernels index with 32 bits, and padding to quads may quadruple a size."""
 
 FLOAT = np.dtype(np.float32)
 
 
-def quads(count: int) -> int:
-    """`count`, rounded up to a multiple of four."""
+def round_up_to_quad(count: int) -> int:
+    """Round `count` up to a multiple of four. A quad is the kernels' vector of four elements."""
     return -(-count // 4) * 4
 
 
@@ -35,7 +35,7 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class View(Shaped):
-    """Strides and offset count elements."""
+    """A strided view of a block. Strides and offset count elements, not bytes."""
 
     block: Block
     dtype: np.dtype[Any]
@@ -85,7 +85,7 @@ class View(Shaped):
         return list(zip(self.shape, self.strides, strict=True))
 
     def transposed(self, order: Iterable[int]) -> Self:
-        """The axes that `order` names. One that it leaves out stays at its first index."""
+        """Permute the axes. An axis that `order` leaves out is dropped, at index 0."""
         order = tuple(order)
         return replace(
             self,
@@ -107,21 +107,25 @@ class View(Shaped):
         return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
 
     def reshaped(self, shape: Sequence[int]) -> Self | None:
-        """The same elements in C order under another shape; None if that takes a copy."""
+        """Reshape without copying, or return None if the strides do not allow it."""
         if not self.size:
             return replace(self, shape=tuple(shape), strides=(0,) * len(shape))
         strides = reshape_strides(self.shape, self.strides, tuple(shape))
         return None if strides is None else replace(self, shape=tuple(shape), strides=strides)
 
     def viewed(self, *shape: int) -> Self:
-        """`reshaped`, where the caller knows that no copy is needed."""
+        """Reshape where the caller knows that no copy is needed."""
         view = self.reshaped(shape)
         assert view is not None, (self, shape)
         return view
 
 
 def walk(*views: View | None) -> Shape:
-    """The `Walk` of strided.cl over views of one shape, in the order of the first one's memory."""
+    """Return the sizes and strides with which a kernel iterates over views of one shape.
+
+    They fill the `Walk` struct of strided.cl. Axes follow the first view's memory order, and are
+    merged where possible.
+    """
     first = views[0]
     assert first is not None
     order = first.order

@@ -4,21 +4,22 @@ from ....graph import FUSED_DOMAIN, Layer, Tensor, Tensors
 from ..builder import Builder
 from ..views import MAX_ELEMENTS, MAX_RANK, View
 from . import conv_and_pool, elementwise, matmul, movement, reductions
-from .rule import ANYTHING
+from .rule import ALL_TYPES
 
 RULES = elementwise.RULES | movement.RULES | matmul.RULES | reductions.RULES | conv_and_pool.RULES
-_STEPS = FUSED_DOMAIN, "FusedSteps"
+_FUSED_STEPS = FUSED_DOMAIN, "FusedSteps"
 
 
 def decline(layer: Layer, tensors: Tensors) -> str | None:
-    if (layer.domain, layer.op) == _STEPS:
+    """Return the reason why GpuAcc cannot run a layer, or None if it can."""
+    if (layer.domain, layer.op) == _FUSED_STEPS:
         return None  # it is made only of layers that have been accepted
     rule = RULES.get(layer.op) if layer.domain in ("", FUSED_DOMAIN) else None
     if rule is None:
         return f"it has no kernel for {layer.op}"
-    typed = set(layer.inputs[: rule.typed])
+    typed = set(layer.inputs[: rule.typed_inputs])
     for name in (*layer.reads, *layer.writes):
-        if reason := _unfit(tensors[name], rule.types if name in typed else ANYTHING):
+        if reason := _unsupported_tensor(tensors[name], rule.types if name in typed else ALL_TYPES):
             return reason
     if not rule.takes_empty and any(_is_empty(tensors[name]) for name in typed if name):
         outputs = [tensors[name] for name in layer.writes]
@@ -28,7 +29,8 @@ def decline(layer: Layer, tensors: Tensors) -> str | None:
 
 
 def lower(builder: Builder, layer: Layer) -> None:
-    if (layer.domain, layer.op) == _STEPS:
+    """Add an accepted layer's launches to `builder`, and record the views of its outputs."""
+    if (layer.domain, layer.op) == _FUSED_STEPS:
         for part in layer.parts:
             lower(builder, part)
         return
@@ -45,7 +47,8 @@ def lower(builder: Builder, layer: Layer) -> None:
             builder.views[name] = view
 
 
-def _unfit(tensor: Tensor, types: tuple[str, ...]) -> str | None:
+def _unsupported_tensor(tensor: Tensor, types: tuple[str, ...]) -> str | None:
+    """Return why a tensor's type, rank or size is unsupported, or None."""
     if tensor.onnx_type is not None and tensor.dtype is None:
         return "it takes only tensors"
     if tensor.dtype is not None and tensor.dtype.name not in types:

@@ -1,4 +1,4 @@
-"""Operators that only rearrange elements. Most are views, and launch nothing."""
+"""Lowers operators that only rearrange elements. Most become views, and launch nothing."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from ....graph import Layer, Tensors, operands
 from ..builder import Builder
 from ..views import View, walk
 from .elementwise import cast
-from .rule import ANYTHING, Rule, attribute, constant
+from .rule import ALL_TYPES, Rule, attribute, constant
 
 
 def _reshape(builder: Builder, layer: Layer) -> View:
@@ -27,20 +27,20 @@ def _expand(builder: Builder, layer: Layer) -> View:
     return builder.view(layer.inputs[0]).broadcast(builder.output_shape(layer))
 
 
-def _window(view: View, ranges: Sequence[range]) -> View:
+def _sliced(view: View, ranges: Sequence[range]) -> View:
     for axis, indices in enumerate(ranges):
         view = view.sliced(axis, indices)
     return view
 
 
 def _slice(builder: Builder, layer: Layer) -> View:
-    return _window(
+    return _sliced(
         builder.view(layer.inputs[0]), operands.slice_ranges(layer, builder.tensors) or ()
     )
 
 
 def _parts(whole: View, layer: Layer, names: Sequence[str], tensors: Tensors) -> list[View]:
-    """`whole`, cut along the layer's axis into the shapes of the tensors `names`."""
+    """Cut `whole` along the layer's axis into views with the shapes of the tensors `names`."""
     axis = operands.axis_of(layer.attributes.get("axis", 0), whole.rank)
     ends = itertools.accumulate((tensors[name].dims[axis] for name in names), initial=0)
     return [whole.sliced(axis, range(*pair)) for pair in itertools.pairwise(ends)]
@@ -66,6 +66,7 @@ def _concat(builder: Builder, layer: Layer) -> View:
 
 
 def _pad(builder: Builder, layer: Layer) -> View:
+    """Fill the output with the pad value, then copy the input in. Negative pads crop."""
     x = builder.view(layer.inputs[0])
     out = View.ordered(builder.output_shape(layer), x.order, x.dtype)
     builder.copy((builder.optional(layer, 2) or builder.scalar(0, x.dtype)).transposed(()), out)
@@ -75,11 +76,12 @@ def _pad(builder: Builder, layer: Layer) -> View:
     ):
         kept.append(range(max(0, -before), size - max(0, -after)))
         placed.append(range(max(0, before), max(0, before) + len(kept[-1])))
-    builder.copy(_window(x, kept), _window(out, placed))
+    builder.copy(_sliced(x, kept), _sliced(out, placed))
     return out
 
 
 def _gather(builder: Builder, layer: Layer) -> View:
+    """Lower Gather: a view for one constant index, else a kernel that checks bounds."""
     x, shape = builder.view(layer.inputs[0]), builder.output_shape(layer)
     axis = operands.axis_of(layer.attributes.get("axis", 0), x.rank)
     length, known = x.shape[axis], builder.tensors[layer.inputs[1]].value
@@ -93,18 +95,20 @@ def _gather(builder: Builder, layer: Layer) -> View:
         replace(x, shape=shape, strides=(*before, *[0] * indices.rank, *after)),
         replace(indices, shape=shape, strides=(*[0] * axis, *indices.strides, *[0] * len(after))),
     )
-    culprit = builder.complaint(f"{layer!r} failed: an index is outside {-length} to {length - 1}")
-    arguments = x, indices, builder.fault, path, length, x.strides[axis], culprit
+    fault_code = builder.add_fault_message(
+        f"{layer!r} failed: an index is outside {-length} to {length - 1}"
+    )
+    arguments = x, indices, builder.fault, path, length, x.strides[axis], fault_code
     builder.move("gather", out.size, out, *arguments)
     return out
 
 
-def _whole_indices(layer: Layer, tensors: Tensors) -> str | None:
+def _integer_indices(layer: Layer, tensors: Tensors) -> str | None:
     dtype = tensors[layer.inputs[1]].dtype
     return None if dtype is None or dtype.name in ("int32", "int64") else f"indices are {dtype}"
 
 
-_rule = partial(Rule, types=ANYTHING, typed=1)
+_rule = partial(Rule, types=ALL_TYPES, typed_inputs=1)
 
 RULES = {
     **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), _rule(_reshape)),
@@ -113,6 +117,6 @@ RULES = {
     "Slice": _rule(_slice, (constant("bounds", 1, 2, 3, 4),)),
     "Split": _rule(_split, (_all_outputs,)),
     "Concat": _rule(_concat, takes_empty=True),
-    "Pad": _rule(_pad, (constant("pads", 1, 3), attribute("mode", "constant")), typed=3),
-    "Gather": _rule(_gather, (_whole_indices,)),
+    "Pad": _rule(_pad, (constant("pads", 1, 3), attribute("mode", "constant")), typed_inputs=3),
+    "Gather": _rule(_gather, (_integer_indices,)),
 }

@@ -1,4 +1,4 @@
-"""Operators over whole rows: reductions, softmax and normalisation."""
+"""Lowers operators over whole rows: reductions, softmax and normalisation."""
 
 import math
 from collections.abc import Sequence
@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from ....graph import Layer, operands
 from ..builder import Builder
-from ..devices import GROUP
+from ..devices import GROUP_SIZE
 from ..launch import Argument
-from ..programs import Program, numbered
+from ..programs import Program, enum_macros
 from ..views import View, walk
 from .rule import Rule, constant, one_output
 
 _FOLDS = "sum", "max", "min", "product"
-_PROGRAM = Program.of("strided", "reductions", **numbered("FOLD", _FOLDS))
+_PROGRAM = Program.of("strided", "reductions", **enum_macros("FOLD", _FOLDS))
 _MANY_ELEMENTS = 1 << 20
-"""With so many a GPU is full even if each work-item takes more, which saves barriers."""
+"""From this size on, each work-item takes more elements: fewer barriers, and still a full GPU."""
 
 
 class _Reduction(NamedTuple):
@@ -46,7 +46,10 @@ def _launch(
     axes: Sequence[int],
     *rest: Argument,
 ) -> None:
-    """One team for each row along `axes`. The views are out, x and any others, of x's rank."""
+    """Launch a kernel of reductions.cl, with a team of work-items for each row along `axes`.
+
+    `views` are the output, the input and any others, all of the input's rank.
+    """
     x = views[1]
     assert x is not None
     kept = [axis for axis in range(x.rank) if axis not in axes]
@@ -54,16 +57,16 @@ def _launch(
     side_by_side = any(x.shape[axis] > 1 and x.strides[axis] == 1 for axis in kept)
     rows = x.size // length
     # Side by side, a small team leaves a group enough neighbouring rows for its reads to coalesce.
-    most = GROUP // 16 if side_by_side and rows >= GROUP else GROUP
+    most = GROUP_SIZE // 16 if side_by_side and rows >= GROUP_SIZE else GROUP_SIZE
     each = 16 if x.size >= _MANY_ELEMENTS else 4
     size = min(most, 1 << (max(1, length // each) - 1).bit_length())
-    team = size, GROUP // size if side_by_side else 1
+    team = size, GROUP_SIZE // size if side_by_side else 1
     path = walk(*(view and view.transposed(kept) for view in views))
     builder.launch(_PROGRAM, kernel, rows * size, *views, path, team, *rest)
 
 
-def _along(axis: int, *views: View | None) -> tuple[int, tuple[int, ...]]:
-    """A row's length, and each view's stride along it."""
+def _length_and_strides(axis: int, *views: View | None) -> tuple[int, tuple[int, ...]]:
+    """Return the length of `axis`, and each view's stride along it."""
     steps = [view.strides[axis] if view else 0 for view in views]
     return views[0].shape[axis] if views[0] else 0, (*steps, *[0] * (4 - len(steps)))
 
@@ -90,10 +93,11 @@ def softmax(
     logarithm: bool = False,
     zero_masked_rows: bool = False,
 ) -> View:
+    """Launch a softmax along `axis`, optionally scaled and masked, and return the result."""
     out = View.ordered(x.shape, x.order)
     views = out, x, mask and mask.broadcast(x.shape)
     function = float(scale), hides_below, int(logarithm), int(zero_masked_rows)
-    _launch(builder, "softmax", views, [axis], *_along(axis, *views), *function)
+    _launch(builder, "softmax", views, [axis], *_length_and_strides(axis, *views), *function)
     return out
 
 
@@ -115,12 +119,14 @@ def _normalise(builder: Builder, layer: Layer) -> View:
     rows = [v and builder.reshaped(v.broadcast(x.shape), shape) for v in (x, scale, bias)]
     out = View.ordered(shape, (rows[0] or x).order)
     epsilon = float(layer.attributes.get("epsilon", 1e-5))
-    _launch(builder, "normalise", (out, *rows), [axis], *_along(axis, out, *rows), epsilon)
+    _launch(
+        builder, "normalise", (out, *rows), [axis], *_length_and_strides(axis, out, *rows), epsilon
+    )
     return out.viewed(*x.shape)
 
 
 RULES = {
-    **dict.fromkeys(_REDUCTIONS, Rule(_reduce, (constant("axes", 1),), typed=1)),
+    **dict.fromkeys(_REDUCTIONS, Rule(_reduce, (constant("axes", 1),), typed_inputs=1)),
     **dict.fromkeys(("Softmax", "LogSoftmax"), Rule(_softmax)),
     "LayerNormalization": Rule(_normalise, (one_output,)),
     "InstanceNormalization": Rule(_normalise),

@@ -1,4 +1,4 @@
-"""What GpuAcc knows of one operator, and the conditions that many operators share."""
+"""The entry type of the operator table, and the support conditions that operators share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,27 +11,43 @@ Lowering = Callable[[Builder, Layer], View | Sequence[View]]
 """Adds a layer's launches, and gives its output or outputs. It must not fail an accepted layer."""
 
 Condition = Callable[[Layer, Tensors], str | None]
-"""Gives the reason to decline. Shapes may be unknown, and then count as good."""
+"""Returns the reason to decline a layer, or None. An unknown shape passes."""
 
 FLOATS = ("float32",)
 NUMBERS = (*FLOATS, "int32", "int64")
-VALUES = (*NUMBERS, "bool")
-ANYTHING = (*VALUES, "int8", "uint8", "int16", "uint16", "uint32", "uint64", "float16", "float64")
+NUMBERS_AND_BOOL = (*NUMBERS, "bool")
+ALL_TYPES = (
+    *NUMBERS_AND_BOOL,
+    "int8",
+    "uint8",
+    "int16",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "float64",
+)
 
 
 @dataclass(frozen=True)
 class Rule:
+    """How to lower one operator, and the conditions under which GpuAcc supports it."""
+
     lower: Lowering
     conditions: tuple[Condition, ...] = ()
     types: tuple[str, ...] = FLOATS
-    """Those of the inputs before the slot `typed`."""
-    typed: int | None = None
+    """The element types allowed for the first `typed_inputs` inputs."""
+    typed_inputs: int | None = None
+    """How many leading inputs `types` applies to. None means all."""
     takes_empty: bool = False
     """Whether an input may have no element although the output has."""
 
 
 def constant(what: str, *slots: int) -> Condition:
-    """The inputs at `slots` are absent or constant. Until shapes are fixed, any may become so."""
+    """Return a condition that the inputs at `slots` are constant or omitted.
+
+    It passes until shapes are fixed, since any input may still be folded into a constant.
+    """
 
     def check(layer: Layer, tensors: Tensors) -> str | None:
         planned = all(tensors[name].is_static for name in (*layer.reads, *layer.writes))
@@ -47,7 +63,7 @@ def one_output(layer: Layer, tensors: Tensors) -> str | None:
 
 
 def attribute(name: str, *allowed: object) -> Condition:
-    """The attribute is at its default, or one of `allowed`."""
+    """Return a condition that an attribute is unset or one of `allowed`."""
 
     def check(layer: Layer, tensors: Tensors) -> str | None:
         value = layer.attributes.get(name)

@@ -4,57 +4,70 @@ import contextlib
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from .....errors import BackendError, ExecutionError
 from ....graph import Activation
 from ..commands import CommandList, Queues
+from ..devices import Device
 from ..launch import Launch
-from ..memory import Allocation
+from ..memory import Allocation, DeviceMemory
 from ..product import Product
-from ..programs import Program
+from ..programs import Program, ProgramCache
 from ..tiles import Config
 from ..views import Block, View
 
-if TYPE_CHECKING:
-    from ..context import ClBackendContext
-
 log = logging.getLogger(__name__)
 
-_TRIAL = Program.of("product", "trial")
+_CHECK_PROGRAM = Program.of("product", "trial")
 _CACHE_FLOATS = 16 << 20
-"""More than a GPU's last cache holds."""
+"""Writing this many floats evicts a GPU's last-level cache."""
 
 
-class Trial:
-    """The operands of one product, and the result that every candidate must give."""
+@dataclass(frozen=True)
+class OpenDevice:
+    """A device with the context, memory and programs that running a kernel on it takes."""
 
-    def __init__(self, context: "ClBackendContext", product: Product) -> None:
-        self._context, self._queues = context, Queues(context.cl_context)
+    device: Device
+    cl_context: Any
+    memory: DeviceMemory
+    programs: ProgramCache
+
+
+class CandidateEvaluator:
+    """Checks candidate configurations of one product against a reference, and times them.
+
+    It owns random operands, and the result that a plain reference kernel computes from them.
+    """
+
+    def __init__(self, opened: OpenDevice, product: Product) -> None:
+        self._opened, self._queues = opened, Queues(opened.cl_context)
         self._memory: dict[Block, Allocation] = {}
         _, inner, _, n = shape = product.out.shape
-        a, b = _stand_in(product.a), _stand_in(product.b)
+        a, b = _scratch_view(product.a), _scratch_view(product.b)
         bias, residual = View.dense([inner * n]), product.residual and View.dense((1, *shape[1:]))
         out, self._expected = View.dense(shape), View.dense(shape)
         self._product = Product(a, b, out, product.window, bias, residual, Activation())
         self._wrong = View.dense([1], np.dtype(np.int32))
         # In a network the input has just been written, and the weights were last read long ago.
-        evict = [View.dense([_CACHE_FLOATS])] * (context.device.kind != "cpu")
-        self._refresh = [_scramble(view, 0) for view in (*evict, a)]
-        fills = [_scramble(view, seed) for seed, view in enumerate((a, b, bias, residual)) if view]
+        evict = [View.dense([_CACHE_FLOATS])] * (opened.device.kind != "cpu")
+        self._refresh = [_random_fill(view, 0) for view in (*evict, a)]
+        fills = [
+            _random_fill(view, seed) for seed, view in enumerate((a, b, bias, residual)) if view
+        ]
         arguments = a, b, bias, residual, self._expected, self._product.layout(out)
-        plain = Launch(_TRIAL, "plain_product", out.size // 4, arguments)
-        self._bound([*fills, plain, _scramble(out, 4), *self._refresh]).run(self._queues)
+        plain = Launch(_CHECK_PROGRAM, "plain_product", out.size // 4, arguments)
+        self._command_list([*fills, plain, _random_fill(out, 4), *self._refresh]).run(self._queues)
         self._place(self._wrong.block)
 
-    def is_right(self, config: Config) -> bool:
+    def is_correct(self, config: Config) -> bool:
         """Whether a configuration runs here, and writes every output with the expected value."""
         try:
             with self._launches(config) as launches:
-                if self._agrees(launches, config):
+                if self._matches_reference(launches, config):
                     return True
             log.warning("the configuration %r gave a wrong result, and is not used", str(config))
         except (BackendError, ExecutionError) as error:
@@ -62,52 +75,57 @@ class Trial:
         return False
 
     def time_ns(self, config: Config, repeats: int) -> int:
-        """The median time on the device, from the first launch's start to the last one's end."""
+        """Return the median device time, from the first launch's start to the last's end."""
         with self._launches(config) as launches:
-            commands = self._bound([*self._refresh, *launches])
+            commands = self._command_list([*self._refresh, *launches])
             spans = [commands.run_timed(self._queues).resolve() for _ in range(repeats)]
         return max(1, int(np.median([end[-1] - start[len(self._refresh)] for start, end in spans])))
 
     @contextlib.contextmanager
     def _launches(self, config: Config) -> Iterator[list[Launch]]:
-        """A split product's partial sums are freed afterwards."""
+        """Yield a configuration's launches, and free any split-K partial sums afterwards."""
         kept = dict(self._memory)
         try:
-            yield self._product.launches(config, self._context.device)
+            yield self._product.launches(config, self._opened.device)
         finally:
             self._memory = kept
 
-    def _agrees(self, launches: Sequence[Launch], config: Config) -> bool:
+    def _matches_reference(self, launches: Sequence[Launch], config: Config) -> bool:
+        """Run the launches, and compare their output with the reference on the device."""
         # Sums of k products of values below 1: about sqrt(k) / 3, with errors to match.
         spread = math.sqrt(self._product.b.shape[2]) + 4
         tolerance = spread * (3e-3 if config.tile.tensor else 1e-4)
         out, wrong = self._product.out, np.zeros(1, np.int32)
         arguments = out, self._expected, self._wrong, out.size, tolerance
-        compare = Launch(_TRIAL, "compare", out.size // 4, arguments)
+        compare = Launch(_CHECK_PROGRAM, "compare", out.size // 4, arguments)
         # The first comparison only wipes the last candidate's result.
-        commands = self._bound([compare, None, *launches, compare, None])
+        commands = self._command_list([compare, None, *launches, compare, None])
         flag = self._place(self._wrong.block)[0].int_ptr, 0, wrong.nbytes, wrong.ctypes.data
         commands.set_write(1, *flag)
         commands.set_read(len(launches) + 3, *flag)
         commands.run(self._queues)
         return not wrong[0]
 
-    def _bound(self, launches: Sequence[Launch | None]) -> CommandList:
-        return CommandList(launches, self._context.programs, self._place)
+    def _command_list(self, launches: Sequence[Launch | None]) -> CommandList:
+        return CommandList(launches, self._opened.programs, self._place)
 
     def _place(self, block: Block) -> tuple[Any, int]:
+        """Return a block's buffer and offset, allocating the buffer on first use."""
         if block not in self._memory:
-            self._memory[block] = self._context.memory.allocate(block.nbytes, "tuning")
+            self._memory[block] = self._opened.memory.allocate(block.nbytes, "tuning")
         return self._memory[block].buffer, 0
 
 
-def _stand_in(view: View) -> View:
-    """The same strides over a block that is just large enough."""
+def _scratch_view(view: View) -> View:
+    """Return a view with the same shape and strides, over a new block that just holds it."""
     reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
     offset = -sum(reach for reach in reaches if reach < 0)
     return replace(view, block=Block(4 * (sum(map(abs, reaches)) + 1)), offset=offset)
 
 
-def _scramble(view: View, seed: int) -> Launch:
+def _random_fill(view: View, seed: int) -> Launch:
+    """Return a launch that fills a view's whole block with pseudo-random values."""
     size = view.block.nbytes // 4
-    return Launch(_TRIAL, "scramble", size // 4, (View.dense([size], block=view.block), size, seed))
+    return Launch(
+        _CHECK_PROGRAM, "scramble", size // 4, (View.dense([size], block=view.block), size, seed)
+    )

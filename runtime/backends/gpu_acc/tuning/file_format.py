@@ -1,4 +1,4 @@
-"""What tuning files and heuristics files share: versioned JSON, read with care, written whole."""
+"""Reads and writes the versioned JSON of tuning files and heuristics files."""
 
 import json
 import os
@@ -19,11 +19,14 @@ _ARM_FILES = {
 
 
 class ArmFileError(ConfigurationError):
-    """The file is sound, but for another library."""
+    """The file is one of Arm NN's own tuning or MLGO files, which GpuAcc cannot use."""
 
 
-def read_document(path: Path, kind: str) -> dict[str, Any]:
-    """Raises OSError, or ValueError with the reason why the file is not one of this `kind`."""
+def read_versioned_json(path: Path, kind: str) -> dict[str, Any]:
+    """Read a file, check its format name and version, and return its JSON object.
+
+    Raises OSError, ArmFileError, or ValueError with the reason why it is not a file of this `kind`.
+    """
     if path.exists() and not path.is_file():
         raise OSError("it is not an ordinary file")
     with path.open("rb") as file:
@@ -42,21 +45,27 @@ def read_document(path: Path, kind: str) -> dict[str, Any]:
         raise ValueError(f"it is not valid JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != f"layertap {kind}":
         raise ValueError(f"it is not a layertap {kind} file")
-    if (version := member(document, "version", int)) != VERSION:
+    if (version := checked_field(document, "version", int)) != VERSION:
         raise ValueError(f"its format is version {version}, and this layertap reads {VERSION}")
     return document
 
 
-def member(record: Any, name: str, kind: type) -> Any:
-    """One field of a JSON object. Numbers in these files are whole, not negative, and 63 bits."""
+def checked_field(record: Any, name: str, kind: type) -> Any:
+    """Return a field of a JSON object. Raises ValueError unless it has the type `kind`.
+
+    An integer must be non-negative and fit in 63 bits.
+    """
     value = record.get(name) if isinstance(record, dict) else None
     if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**63):
         raise ValueError(f"{name[:80]!r} is missing or has a wrong value")
     return value
 
 
-def write_document(path: Path, kind: str, content: dict[str, Any]) -> None:
-    """A reader sees the old file or the new one, even if the disk fills or the power fails."""
+def write_versioned_json(path: Path, kind: str, content: dict[str, Any]) -> None:
+    """Write `content` atomically, with its format name and version.
+
+    A reader sees the old file or the new one, even if the disk fills or the power fails.
+    """
     document = {"format": f"layertap {kind}", "version": VERSION, **content}
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
@@ -69,5 +78,6 @@ def write_document(path: Path, kind: str, content: dict[str, Any]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def reason(error: OSError | ValueError) -> str:
+def error_text(error: OSError | ValueError) -> str:
+    """Return an error's message, without the number and path that an OSError adds."""
     return getattr(error, "strerror", None) or str(error)

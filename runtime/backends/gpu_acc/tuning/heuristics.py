@@ -8,7 +8,13 @@ from typing import Any, Self
 from .....errors import ConfigurationError
 from ..devices import Device
 from ..tiles import Config, Problem
-from .file_format import ArmFileError, member, read_document, reason, write_document
+from .file_format import (
+    ArmFileError,
+    checked_field,
+    error_text,
+    read_versioned_json,
+    write_versioned_json,
+)
 
 MAX_DEPTH = 32
 
@@ -25,11 +31,13 @@ FEATURES: dict[str, Callable[[Problem], int]] = {
 }
 _MODES = "float32", "fast_math"
 _SHIPPED = {"H100": "h100.json"}
-"""By a part of the device's name."""
+"""The shipped heuristics files, keyed by a part of the device's name."""
 
 
 @dataclass(frozen=True, slots=True)
 class Branch:
+    """An inner node of a decision tree, which tests `feature <= at_most`."""
+
     feature: str
     at_most: int
     then: "Tree"
@@ -41,7 +49,10 @@ Tree = Branch | Config
 
 @dataclass(frozen=True)
 class Heuristics:
-    """A tree for each value of `Problem.tensor`, learned on one device and usable on any."""
+    """Decision trees that choose a configuration: one for float32, one for fast math.
+
+    `trees` is keyed by `Problem.tensor`. They are learned on one device and usable on any.
+    """
 
     device: str
     trees: dict[int, Tree]
@@ -50,50 +61,53 @@ class Heuristics:
         node = self.trees.get(problem.tensor)
         while isinstance(node, Branch):
             node = node.then if FEATURES[node.feature](problem) <= node.at_most else node.otherwise
-        return node and node.limited(problem)
+        return node and node.with_capped_splits(problem)
 
     @classmethod
     def shipped(cls, device: Device) -> Self | None:
+        """Load the heuristics that layertap ships for this device, if there are any."""
         name = next((name for part, name in _SHIPPED.items() if part in device.name), None)
         return cls.load(Path(__file__).with_name(name)) if name else None
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            document = read_document(path, "heuristics")
-            listed = member(document, "trees", dict)
-            trees = {i: _tree(listed[mode], 0) for i, mode in enumerate(_MODES) if mode in listed}
+            document = read_versioned_json(path, "heuristics")
+            listed = checked_field(document, "trees", dict)
+            trees = {
+                i: _parse_tree(listed[mode], 0) for i, mode in enumerate(_MODES) if mode in listed
+            }
             if not trees:
                 raise ValueError("it holds no tree")
-            return cls(member(document, "device", str), trees)
+            return cls(checked_field(document, "device", str), trees)
         except ArmFileError:
             raise
         except (OSError, ValueError) as error:
             raise ConfigurationError(
-                f"the heuristics file {path} cannot be used: {reason(error)}"
+                f"the heuristics file {path} cannot be used: {error_text(error)}"
             ) from None
 
     def save(self, path: Path) -> None:
-        trees = {_MODES[tensor]: _record(tree) for tensor, tree in sorted(self.trees.items())}
+        trees = {_MODES[tensor]: _tree_to_json(tree) for tensor, tree in sorted(self.trees.items())}
         try:
-            write_document(path, "heuristics", {"device": self.device, "trees": trees})
+            write_versioned_json(path, "heuristics", {"device": self.device, "trees": trees})
         except OSError as error:
-            raise ConfigurationError(f"cannot write {path}: {reason(error)}") from None
+            raise ConfigurationError(f"cannot write {path}: {error_text(error)}") from None
 
 
-def _tree(record: Any, depth: int) -> Tree:
+def _parse_tree(record: Any, depth: int) -> Tree:
     if isinstance(record, str):
         return Config.parse(record)
     if depth == MAX_DEPTH:
         raise ValueError(f"a tree is deeper than {MAX_DEPTH}")
-    if (feature := member(record, "if", str)) not in FEATURES:
+    if (feature := checked_field(record, "if", str)) not in FEATURES:
         raise ValueError(f"{feature[:80]!r} is not a feature of a product")
-    sides = (_tree(record.get(side), depth + 1) for side in ("then", "else"))
-    return Branch(feature, member(record, "at_most", int), *sides)
+    sides = (_parse_tree(record.get(side), depth + 1) for side in ("then", "else"))
+    return Branch(feature, checked_field(record, "at_most", int), *sides)
 
 
-def _record(tree: Tree) -> Any:
+def _tree_to_json(tree: Tree) -> Any:
     if isinstance(tree, Config):
         return str(tree)
-    sides = {"then": _record(tree.then), "else": _record(tree.otherwise)}
+    sides = {"then": _tree_to_json(tree.then), "else": _tree_to_json(tree.otherwise)}
     return {"if": tree.feature, "at_most": tree.at_most, **sides}

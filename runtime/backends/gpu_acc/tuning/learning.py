@@ -11,22 +11,23 @@ from numpy.typing import NDArray
 
 from ..tiles import Config, Problem
 from .heuristics import FEATURES, Branch, Heuristics, Tree
-from .tuning_file import Result, Results
+from .tuning_file import TuningResult, TuningResults
 
-_DEEPEST = 8
-_SMALLEST_LEAF = 3
-_LEAST_GAIN = 0.1
+_MAX_TREE_DEPTH = 8
+_MIN_LEAF_SIZE = 3
+_MIN_GAIN = 0.1
 """A branch must save this much regret, summed over its products. Less is taken for noise."""
 _UNTRIED_REGRET = 1.0
 
 
-def learn(device: str, results: Results) -> Heuristics:
+def learn(device: str, results: TuningResults) -> Heuristics:
+    """Fit a decision tree for each mode (float32, fast math) that `results` cover."""
     modes = {problem.tensor for problem in results}
     split = {mode: {p: r for p, r in results.items() if p.tensor == mode} for mode in modes}
     return Heuristics(device, {mode: _learn_tree(part) for mode, part in split.items()})
 
 
-def _learn_tree(results: Results) -> Tree:
+def _learn_tree(results: TuningResults) -> Tree:
     configs = sorted({config for result in results.values() for config in result.times_ns}, key=str)
     regrets = np.array([_regrets(problem, result, configs) for problem, result in results.items()])
     features = np.array([[read(problem) for read in FEATURES.values()] for problem in results])
@@ -36,7 +37,7 @@ def _learn_tree(results: Results) -> Tree:
         cuts = [_best_cut(column, regrets[rows]) for column in features[rows].T]
         index = min(range(len(cuts)), key=lambda i: cuts[i][0])
         regret, at_most = cuts[index]
-        if depth == _DEEPEST or regret > totals.min() - _LEAST_GAIN:
+        if depth == _MAX_TREE_DEPTH or regret > totals.min() - _MIN_GAIN:
             return configs[int(totals.argmin())]
         below = features[rows, index] <= at_most
         sides = grow(rows[below], depth + 1), grow(rows[~below], depth + 1)
@@ -45,19 +46,23 @@ def _learn_tree(results: Results) -> Tree:
     return grow(np.arange(len(results)), 0)
 
 
-def _regrets(problem: Problem, result: Result, configs: list[Config]) -> list[float]:
+def _regrets(problem: Problem, result: TuningResult, configs: list[Config]) -> list[float]:
+    """Return each configuration's regret on one product: log(its time / the best time).
+
+    One that was not timed gets a pessimistic value.
+    """
     best = result.times_ns[result.best]
-    times = [result.times_ns.get(config.limited(problem)) for config in configs]
+    times = [result.times_ns.get(config.with_capped_splits(problem)) for config in configs]
     worst = max(_UNTRIED_REGRET, math.log(max(result.times_ns.values()) / best))
     return [math.log(time / best) if time else worst for time in times]
 
 
 def _best_cut(values: NDArray[np.int64], regrets: NDArray[np.float64]) -> tuple[float, int]:
-    """The least regret of two leaves divided by a threshold on `values`, and that threshold."""
+    """Find the best threshold on `values`. Return the two leaves' regret, and the threshold."""
     order = np.argsort(values)
     values, below = values[order], regrets[order].cumsum(axis=0)
     costs = below.min(axis=1) + (below[-1] - below).min(axis=1)
-    last = range(_SMALLEST_LEAF - 1, len(values) - _SMALLEST_LEAF)
+    last = range(_MIN_LEAF_SIZE - 1, len(values) - _MIN_LEAF_SIZE)
     cuts = [i for i in last if values[i] < values[i + 1]]
     if not cuts:
         return math.inf, 0

@@ -1,23 +1,19 @@
-"""Answers one question for each product of a plan: which configuration?"""
+"""Chooses the GEMM configuration of each product in a plan, tuning it first if asked to."""
 
 import logging
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from .....errors import BackendError
-from ..devices import inherited
-from ..options import TuningLevel
+from ..devices import in_forked_child
+from ..options import Options, TuningLevel
 from ..product import Product
 from ..tiles import Config, Problem
 from .candidates import by_rule, candidates
-from .evaluator import Trial
-from .file_format import reason
+from .evaluator import CandidateEvaluator, OpenDevice
+from .file_format import error_text
 from .heuristics import Heuristics
-from .tuning_file import Identity, Result, Results, TuningFile
-
-if TYPE_CHECKING:
-    from ..context import ClBackendContext
+from .tuning_file import TuningFile, TuningIdentity, TuningResult, TuningResults
 
 log = logging.getLogger(__name__)
 
@@ -25,20 +21,20 @@ _FINALISTS = {TuningLevel.RAPID: (2, 3), TuningLevel.NORMAL: (4, 5), TuningLevel
 """How many of the fastest are timed again, and how often."""
 
 Progress = Callable[[Problem, int, int], None]
-"""Told how many of a product's candidates have been tried, and how many there are."""
+"""A callback that receives a product, the number of candidates tried, and their total."""
 
 
 class Tuner:
-    """Prefers a measurement, then the heuristics, then the rule."""
+    """Chooses configurations: a tuning result first, then the heuristics, then the rule."""
 
-    def __init__(self, context: "ClBackendContext") -> None:
-        self._context, options = context, context.options
-        self._device, self._level = context.device, options.tuning_level
+    def __init__(self, opened: OpenDevice, options: Options) -> None:
+        self._opened = opened
+        self._device, self._level = opened.device, options.tuning_level
         self._tensor = options.fast_math and self._device.ampere
-        identity = Identity.of(self._device)
+        identity = TuningIdentity.of(self._device)
         path = identity.default_path if options.tuning_file is True else options.tuning_file
         self.file = TuningFile(path, identity) if path else None
-        self.results: Results = self.file.load() if self.file else {}
+        self.results: TuningResults = self.file.load() if self.file else {}
         self._heuristics = (
             Heuristics.shipped(self._device)
             if options.heuristics_file is True
@@ -46,14 +42,20 @@ class Tuner:
         )
         self.progress: Progress | None = None
         self.save_failure: str | None = None
-        self._unsaved: Results = {}
+        self._unsaved: TuningResults = {}
         self._lock = threading.Lock()
 
     def problem(self, product: Product) -> Problem:
         return product.problem(self._tensor)
 
+    def create_evaluator(self, product: Product) -> CandidateEvaluator:
+        return CandidateEvaluator(self._opened, product)
+
     def choose(self, product: Product) -> Config:
-        """It may tune first, which one thread does at a time so that trials do not meet."""
+        """Return a product's configuration, tuning it first if the tuning level requires.
+
+        Only one thread tunes at a time, so that timings do not disturb each other.
+        """
         problem = self.problem(product)
         if self._level is not TuningLevel.NONE:
             with self._lock:
@@ -62,11 +64,11 @@ class Tuner:
                     self.results[problem] = self._unsaved[problem] = self._tune(product, problem)
         result = self.results.get(problem)
         if result and result.best.suits(problem, self._device):
-            return result.best.limited(problem)
+            return result.best.with_capped_splits(problem)
         return self.guess(problem)
 
     def guess(self, problem: Problem) -> Config:
-        """The choice for a product that has not been tuned."""
+        """Return the configuration for an untuned product, from the heuristics or the rule."""
         learned = self._heuristics.choose(problem) if self._heuristics else None
         if learned and learned.suits(problem, self._device):
             return learned
@@ -74,7 +76,7 @@ class Tuner:
 
     def save(self) -> None:
         """Write new results, if any. A file that cannot be written fails no load or inference."""
-        if not self._unsaved or inherited():
+        if not self._unsaved or in_forked_child():
             return
         with self._lock:
             new, self._unsaved = self._unsaved, {}
@@ -83,16 +85,17 @@ class Tuner:
                 self.file.save(new)
         except OSError as error:
             path = self.file and self.file.path
-            self.save_failure = f"tuning results were not saved to {path}: {reason(error)}"
+            self.save_failure = f"tuning results were not saved to {path}: {error_text(error)}"
             log.warning("%s", self.save_failure)
 
-    def _tune(self, product: Product, problem: Problem) -> Result:
-        trial, times_ns = Trial(self._context, product), {}
+    def _tune(self, product: Product, problem: Problem) -> TuningResult:
+        """Check every candidate and time it once, then time the fastest few more carefully."""
+        evaluator, times_ns = self.create_evaluator(product), {}
         defaults = self.guess(problem), by_rule(problem, self._device)
         configs = dict.fromkeys([*defaults, *candidates(problem, self._device, self._level)])
         for tried, config in enumerate(configs, 1):
-            if trial.is_right(config):
-                times_ns[config] = trial.time_ns(config, 1)
+            if evaluator.is_correct(config):
+                times_ns[config] = evaluator.time_ns(config, 1)
             if self.progress:
                 self.progress(problem, tried, len(configs))
         if not times_ns:
@@ -103,6 +106,6 @@ class Tuner:
         count, repeats = _FINALISTS[self._level]
         finalists: set[Config] = set()
         while waiting := set(sorted(times_ns, key=times_ns.__getitem__)[:count]) - finalists:
-            times_ns |= {config: trial.time_ns(config, repeats) for config in waiting}
+            times_ns |= {config: evaluator.time_ns(config, repeats) for config in waiting}
             finalists |= waiting
-        return Result(self._level, times_ns)
+        return TuningResult(self._level, times_ns)

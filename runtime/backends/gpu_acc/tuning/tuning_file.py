@@ -18,13 +18,19 @@ from ..devices import Device
 from ..options import TuningLevel
 from ..programs import source_hash
 from ..tiles import Config, Problem
-from .file_format import ArmFileError, member, read_document, reason, write_document
+from .file_format import (
+    ArmFileError,
+    checked_field,
+    error_text,
+    read_versioned_json,
+    write_versioned_json,
+)
 
 log = logging.getLogger(__name__)
 
 
-class Identity(NamedTuple):
-    """Times hold only while all three stay the same."""
+class TuningIdentity(NamedTuple):
+    """The device, driver and kernel source hash for which tuning results are valid."""
 
     device: str
     driver: str
@@ -37,15 +43,21 @@ class Identity(NamedTuple):
 
     @property
     def default_path(self) -> Path:
-        """A file for each identity, so that machines and versions can share a home folder."""
+        """The default tuning file, in the user's cache folder.
+
+        Each identity has its own, so that machines and versions can share a home folder.
+        """
         name = re.sub(r"[^a-z0-9]+", "-", self.device.lower())[:60]
         digest = hashlib.sha256(repr(tuple(self)).encode()).hexdigest()[:8]
         return platformdirs.user_cache_path("layertap") / "tuning" / f"{name}-{digest}.json"
 
 
 @dataclass(frozen=True)
-class Result:
-    """The candidates that were right. All are kept, for the heuristics to learn from."""
+class TuningResult:
+    """The tuning result of one product: the time of every correct candidate.
+
+    The slower ones are kept for the heuristics to learn from.
+    """
 
     level: TuningLevel
     times_ns: Mapping[Config, int]
@@ -55,45 +67,50 @@ class Result:
         return min(self.times_ns, key=self.times_ns.__getitem__)
 
 
-Results = dict[Problem, Result]
+TuningResults = dict[Problem, TuningResult]
 
 
-def read_tuning(path: Path) -> tuple[Identity, Results]:
-    """Raises OSError, or ValueError with the reason."""
-    document = read_document(path, "tuning")
-    identity = Identity(*(member(document, name, str) for name in Identity._fields))
-    return identity, dict(map(_entry, member(document, "results", list)))
+def read_tuning(path: Path) -> tuple[TuningIdentity, TuningResults]:
+    """Parse a tuning file. Raises OSError, or ValueError with the reason."""
+    document = read_versioned_json(path, "tuning")
+    identity = TuningIdentity(
+        *(checked_field(document, name, str) for name in TuningIdentity._fields)
+    )
+    return identity, dict(map(_parse_result, checked_field(document, "results", list)))
 
 
-def _entry(record: Any) -> tuple[Problem, Result]:
-    problem = Problem(*(member(record, name, int) for name in Problem._fields))
+def _parse_result(record: Any) -> tuple[Problem, TuningResult]:
+    problem = Problem(*(checked_field(record, name, int) for name in Problem._fields))
     if not (0 < problem.flops < 2**63 and problem.tensor < 2):
         raise ValueError("a result is for no possible product")
-    listed = member(record, "times_ns", dict)
-    times_ns = {Config.parse(config): member(listed, config, int) for config in listed}
+    listed = checked_field(record, "times_ns", dict)
+    times_ns = {Config.parse(config): checked_field(listed, config, int) for config in listed}
     if not times_ns or not all(times_ns.values()):
         raise ValueError("a result has no time")
-    return problem, Result(TuningLevel(member(record, "level", str)[:80]), times_ns)
+    return problem, TuningResult(TuningLevel(checked_field(record, "level", str)[:80]), times_ns)
 
 
 class TuningFile:
-    """One path. Several processes may tune into it at once."""
+    """Loads and saves the results in one tuning file. Several processes may save at once."""
 
-    def __init__(self, path: Path, identity: Identity) -> None:
+    def __init__(self, path: Path, identity: TuningIdentity) -> None:
         self.path, self._identity = path, identity
 
-    def load(self) -> Results:
-        """What the file holds; nothing, with a warning, if it is stale or damaged."""
+    def load(self) -> TuningResults:
+        """Return the file's results, or none, with a warning, if it is stale or damaged."""
         try:
             return self._read()
         except ArmFileError:
             raise
         except (OSError, ValueError) as error:
-            log.warning("the tuning file %s is set aside: %s", self.path, reason(error))
+            log.warning("the tuning file %s is set aside: %s", self.path, error_text(error))
             return {}
 
-    def save(self, new: Results) -> None:
-        """Add results. A file that could not be used is kept under another name. Raises OSError."""
+    def save(self, new: TuningResults) -> None:
+        """Merge results into the file. Raises OSError.
+
+        A stale or damaged file is first renamed, so that nothing is lost.
+        """
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with _locked(self.path.parent):
             try:
@@ -106,21 +123,23 @@ class TuningFile:
             for problem, result in new.items():
                 if problem not in results or result.level.covers(results[problem].level):
                     results[problem] = result
-            records = [_record(problem, results[problem]) for problem in sorted(results)]
-            write_document(self.path, "tuning", {**self._identity._asdict(), "results": records})
+            records = [_result_to_json(problem, results[problem]) for problem in sorted(results)]
+            write_versioned_json(
+                self.path, "tuning", {**self._identity._asdict(), "results": records}
+            )
 
-    def _read(self) -> Results:
+    def _read(self) -> TuningResults:
         try:
             found, results = read_tuning(self.path)
         except FileNotFoundError:
             return {}
-        for what, theirs, ours in zip(Identity._fields, found, self._identity, strict=True):
+        for what, theirs, ours in zip(TuningIdentity._fields, found, self._identity, strict=True):
             if theirs != ours:
                 raise ValueError(f"it is stale: made for the {what} {theirs[:80]!r}, not {ours!r}")
         return results
 
 
-def _record(problem: Problem, result: Result) -> dict[str, Any]:
+def _result_to_json(problem: Problem, result: TuningResult) -> dict[str, Any]:
     ranked = sorted(result.times_ns.items(), key=lambda pair: pair[1])
     times_ns = {str(config): time_ns for config, time_ns in ranked}
     return {**problem._asdict(), "level": result.level, "times_ns": times_ns}
@@ -128,7 +147,7 @@ def _record(problem: Problem, result: Result) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The folder is locked because the file is replaced."""
+    """Hold an exclusive lock on a folder. A lock on the file would not survive its replacement."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # NFS cannot; a race then loses results, not the file

@@ -6,7 +6,7 @@ import pytest
 
 from layertap.runtime.backends.gpu_acc.devices import Device
 from layertap.runtime.backends.gpu_acc.options import TuningLevel
-from layertap.runtime.backends.gpu_acc.tiles import SMALLEST, Config, Problem, Tile
+from layertap.runtime.backends.gpu_acc.tiles import FALLBACK_TILE, Config, Problem, Tile
 from layertap.runtime.backends.gpu_acc.tuning.candidates import by_rule, candidates
 from tests.support.opencl import Net, dense_net
 
@@ -31,7 +31,7 @@ def awkward_net():
 
 def test_every_tile_with_and_without_split_k(gpu):
     device, net = gpu.backend.device, awkward_net()
-    sliced_and_deep = Tile(16, 16, 32, 4, 4, slices=8, stages=3)
+    sliced_and_deep = Tile(16, 16, 32, 4, 4, slices=8, pipeline_depth=3)
     for tile in [sliced_and_deep] if device.kind == "cpu" else all_tiles(device):
         for splits in (1, 3):
             with mock.patch.object(
@@ -42,9 +42,9 @@ def test_every_tile_with_and_without_split_k(gpu):
 
 def test_a_kernel_that_allows_only_small_groups_gives_way_to_the_smallest_tile(gpu):
     programs, net = gpu.backend.context.programs, dense_net()
-    with mock.patch.object(programs, "largest_group", return_value=SMALLEST.items):
+    with mock.patch.object(programs, "largest_group", return_value=FALLBACK_TILE.items):
         gpu.check(net)
-    assert SMALLEST.program(gpu.backend.device, False) in programs.built
+    assert FALLBACK_TILE.program(gpu.backend.device, False) in programs.built
 
 
 def test_every_candidate_can_be_written_to_a_file_and_read_back():

@@ -29,7 +29,7 @@ net.giving(
     net.add_layer("LayerNormalization", rows, net.weights(70)),
     net.add_layer("MatMul", weights, v),
 )
-sliced = Config(Tile(16, 16, 32, 4, 4, slices=8, stages=3), 2)
+sliced = Config(Tile(16, 16, 32, 4, 4, slices=8, pipeline_depth=3), 2)
 with mock.patch.object(gpu.backend.context.tuner, "choose", return_value=sliced):
     gpu.check(net)
 assert any("attention" in program.files for program in gpu.backend.context.programs.built)

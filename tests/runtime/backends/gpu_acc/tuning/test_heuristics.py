@@ -11,7 +11,7 @@ from layertap.runtime.backends.gpu_acc.tiles import Config, Problem, Tile
 from layertap.runtime.backends.gpu_acc.tuning.candidates import by_rule
 from layertap.runtime.backends.gpu_acc.tuning.heuristics import Heuristics
 from layertap.runtime.backends.gpu_acc.tuning.learning import learn
-from layertap.runtime.backends.gpu_acc.tuning.tuning_file import Result
+from layertap.runtime.backends.gpu_acc.tuning.tuning_file import TuningResult
 from tests.support.opencl import gpu_runtime, need_device
 
 LARGE, SMALL = Config(Tile(64, 64, 16, 8, 4)), Config(Tile(16, 16, 16, 4, 4))
@@ -32,10 +32,11 @@ def test_the_tree_finds_a_rule_in_noisy_times_and_survives_its_file(tmp_path):
 
     def result(problem):
         times = {
-            config.limited(problem): rng.randrange(95, 105) * (2 - (config == truly_best(problem)))
+            config.with_capped_splits(problem): rng.randrange(95, 105)
+            * (2 - (config == truly_best(problem)))
             for config in (SPLIT, LARGE, SMALL)
         }
-        return Result(TuningLevel.NORMAL, times)
+        return TuningResult(TuningLevel.NORMAL, times)
 
     learned = learn("card", {problem: result(problem) for problem in problems(1, 400)})
     unseen = problems(2, 200)

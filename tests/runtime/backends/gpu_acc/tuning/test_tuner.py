@@ -16,28 +16,30 @@ from layertap.runtime.backends.gpu_acc.options import TuningLevel
 from layertap.runtime.backends.gpu_acc.product import Product
 from layertap.runtime.backends.gpu_acc.tiles import Config, Problem, Tile
 from layertap.runtime.backends.gpu_acc.tuning.candidates import candidates
-from layertap.runtime.backends.gpu_acc.tuning.evaluator import Trial
+from layertap.runtime.backends.gpu_acc.tuning.evaluator import CandidateEvaluator
 from layertap.runtime.backends.gpu_acc.tuning.heuristics import Heuristics
 from layertap.runtime.backends.gpu_acc.tuning.tuning_file import (
-    Identity,
-    Result,
     TuningFile,
+    TuningIdentity,
+    TuningResult,
     read_tuning,
 )
 from tests.support.networks import assert_close
 from tests.support.opencl import dense_net, gpu_session, need_device
 
 HERE = Path(__file__).parent
-IDENTITY = Identity("card", "driver 1", "abc")
+IDENTITY = TuningIdentity("card", "driver 1", "abc")
 PROBLEM = Problem(64, 64, 64, 1, 1, 1, 0, 0)
-RESULT = Result(TuningLevel.NORMAL, {Config(Tile(32, 32, 32, 4, 4)): 900})
+RESULT = TuningResult(TuningLevel.NORMAL, {Config(Tile(32, 32, 32, 4, 4)): 900})
 
 
 def tuned(path, level="rapid"):
     """Load and check a network. Gives the configurations that were timed, and the one that ran."""
     net = dense_net(40, 520, 36)
     with (
-        mock.patch.object(Trial, "time_ns", autospec=True, side_effect=Trial.time_ns) as time_ns,
+        mock.patch.object(
+            CandidateEvaluator, "time_ns", autospec=True, side_effect=CandidateEvaluator.time_ns
+        ) as time_ns,
         mock.patch.object(Product, "launches", autospec=True, side_effect=Product.launches) as ran,
         gpu_session(net, tuning_level=level, tuning_file=path) as session,
     ):
@@ -50,11 +52,11 @@ def test_the_fastest_is_kept_and_used_again_without_tuning(tmp_path):
     timed, chosen = tuned(path)
     identity, results = read_tuning(path)
     (result,) = results.values()
-    assert identity == Identity.of(need_device())
+    assert identity == TuningIdentity.of(need_device())
     assert len(timed) > 2 and result.times_ns.keys() == timed and result.best == chosen
     assert tuned(path) == (set(), chosen)
     slowest = max(timed, key=result.times_ns.get)
-    TuningFile(path, identity).save({next(iter(results)): Result(result.level, {slowest: 1})})
+    TuningFile(path, identity).save({next(iter(results)): TuningResult(result.level, {slowest: 1})})
     assert tuned(path, "none") == (set(), slowest)
 
 
@@ -111,7 +113,7 @@ def test_a_stale_or_damaged_file_is_set_aside_and_nothing_is_lost(tmp_path, capl
 
 
 def test_a_full_disk_leaves_the_old_file_whole_and_the_network_running(tmp_path, caplog):
-    file = TuningFile(tmp_path / "t.json", Identity.of(need_device()))
+    file = TuningFile(tmp_path / "t.json", TuningIdentity.of(need_device()))
     file.save({PROBLEM: RESULT})
     with mock.patch.object(os, "fsync", side_effect=OSError(28, "No space left on device")):
         tuned(file.path)
@@ -151,7 +153,7 @@ def test_format_1_can_still_be_read():
     assert identity.device == "NVIDIA H100 80GB HBM3"
     assert results[Problem(49, 512, 4608, 1, 9, 1, 0, 0)].best.splits == 16
     learned = Heuristics.load(HERE / "heuristics-v1.json")
-    assert learned.choose(PROBLEM) == Config(Tile(16, 32, 64, 4, 4, slices=8, stages=3))
+    assert learned.choose(PROBLEM) == Config(Tile(16, 32, 64, 4, 4, slices=8, pipeline_depth=3))
     assert learned.choose(PROBLEM._replace(m=10**6, tensor=1)).tile.tensor
 
 
