@@ -1,4 +1,14 @@
-"""Profiling: the data model, Arm NN's wire protocol, the service that sends and the collector."""
+"""Profiling: records what each layer cost, and carries it to sinks, files and profilers.
+
+- `model/`: the values that every sink receives.
+- `service/`: the profiled process's side. `recording/` buffers inferences, and `delivery/` sends
+  them. A full ring or a full queue drops an inference there, and counts it.
+- `wire/`: batches to bytes and back. `armnn/` writes and reads Arm's standard packets, and
+  `compact/` our own encoding.
+- `transport/`: addresses, sockets and access control.
+- `collector/`: the server that receives from many processes.
+- `capture/`: capture files.
+"""
 
 from .capture import read_capture
 from .collector import Collector

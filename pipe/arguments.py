@@ -1,4 +1,4 @@
-"""Refuses an argument of a plausible but wrong type, which would fail later, or silently."""
+"""Checks of public arguments, so that a wrong type fails at once with the argument's name."""
 
 import math
 import os
@@ -8,6 +8,7 @@ from ..errors import ConfigurationError
 
 
 def require(good: bool, name: str, wanted: str, value: object) -> None:
+    """Raise a ConfigurationError that says what `name` must be, unless `good`."""
     if not good:
         raise ConfigurationError(f"{name} must be {wanted}, not {value!r:.60}")
 
@@ -23,7 +24,7 @@ def check_count(name: str, value: object, most: float = math.inf) -> None:
 
 
 def check_flags(**flags: object) -> None:
-    """The text "false", as from an environment variable, is true."""
+    """Require booleans. The text "false", as from an environment variable, would be true."""
     for name, flag in flags.items():
         require(flag in (True, False), name, "True or False", flag)
 

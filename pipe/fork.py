@@ -1,4 +1,4 @@
-"""Lets a sink start afresh in a forked child, where its threads are gone and locks stuck."""
+"""Restarts sinks in a forked child, where their threads are gone and locks may be held."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ def restart_after_fork(method: Callable[[], None]) -> None:
 
 @functools.cache
 def install_hook() -> None:
-    """Hooks run in the order of their installation, and this one must precede a service's."""
+    """Register the fork hook, once. Hooks run in order, and this one must precede a service's."""
     os.register_at_fork(after_in_child=_restart)
 
 

@@ -11,12 +11,12 @@ _DROPPED_BITS = 18
 _BUCKET_BITS = 31 - _DROPPED_BITS
 _PENDING_VALUES = 1 << 16
 _PENDING_ARRAYS = 256
-_TALL = 256
+_DENSE_MIN_VALUES = 256
 """With this many values a row, counting into a dense table is cheaper than sorting."""
 
 
 class Histograms:
-    """One histogram a row. Values are sorted into their buckets in bulk, now and then."""
+    """One histogram a row. Added values are buffered, and sorted into their buckets in bulk."""
 
     def __init__(self) -> None:
         self._keys: Column = np.empty(0, np.int64)
@@ -34,18 +34,18 @@ class Histograms:
         """Count values, none negative, in the rows that `address` broadcasts over them."""
         buckets = values_ns.astype(np.float32).view(np.uint32)
         buckets >>= _DROPPED_BITS
-        if buckets.ndim == 2 and len(buckets) >= _TALL:
+        if buckets.ndim == 2 and len(buckets) >= _DENSE_MIN_VALUES:
             self._count_columns(address, buckets)
             return
         self._pending.append((buckets | address).ravel())
         self._pending_values += buckets.size
         enough = max(_PENDING_VALUES, 4 * len(self._keys))
         if self._pending_values > enough or len(self._pending) > _PENDING_ARRAYS:
-            self._fold()
+            self._merge_pending()
 
     def quantile(self, fraction: float, rows: int) -> list[int | None]:
         """The quantile of each of the first `rows` rows; None for an empty one."""
-        self._fold()
+        self._merge_pending()
         if not len(self._keys):
             return [None] * rows
         below = np.concatenate([[0], np.cumsum(self._counts)])
@@ -60,6 +60,7 @@ class Histograms:
     def _count_columns(
         self, address: NDArray[np.unsignedinteger], buckets: NDArray[np.uint32]
     ) -> None:
+        """Count a matrix of buckets through a dense table, without sorting it."""
         lowest = buckets.min(axis=0).astype(np.int64)
         spans = buckets.max(axis=0) - lowest + 1
         offsets = np.cumsum(spans) - spans - lowest
@@ -69,13 +70,14 @@ class Histograms:
         keys, same = np.unique(keys, return_inverse=True)  # two columns may share a row
         self._merge(keys, np.bincount(same, counts[cells]).astype(np.int64))
 
-    def _fold(self) -> None:
+    def _merge_pending(self) -> None:
         if self._pending:
             keys, counts = np.unique(np.concatenate(self._pending), return_counts=True)
             self._pending, self._pending_values = [], 0
             self._merge(keys.astype(np.int64), counts)
 
     def _merge(self, keys: Column, counts: Column) -> None:
+        """Add counts to the sorted keys, inserting those that are new."""
         places = np.searchsorted(self._keys, keys)
         known = np.append(self._keys, -1)[places] == keys
         self._counts[places[known]] += counts[known]

@@ -1,4 +1,4 @@
-"""The three interfaces of pipe: two for whatever is profiled, and one for whoever listens.
+"""The three interfaces of pipe: two for whatever is profiled, and `Sink` for consumers.
 
 Arm NN's two receive a `ProfilingService`, which in turn takes them, so they are defined beside it.
 """

@@ -10,7 +10,7 @@ from .histograms import Histograms
 from .model import Batch, Fallback, Inferences, Plan, Workload
 
 _OPEN_PLANS = 256
-"""How many of a network's plans keep running sums of their own. The rest are settled."""
+"""How many of a network's plans keep running sums of their own. The rest are added to the rows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ class Statistics:
             self.dropped_inferences += sum(batch.dropped.values())
             for plan in batch.retired:
                 if tally := self._networks.get(plan.network.name):
-                    tally.settle(id(plan))
+                    tally.close_plan(id(plan))
 
     def add(self, inferences: Inferences) -> None:
         """Count the runs of one plan."""
@@ -78,7 +78,7 @@ class Statistics:
             self._networks[name].add(inferences)
 
     def close(self) -> None:
-        """The figures stay readable."""
+        """Do nothing: the figures stay readable."""
 
     def networks(self) -> list[NetworkStatistics]:
         """Every network that has run, in the order of their first inferences."""
@@ -93,7 +93,7 @@ class Statistics:
 
 @dataclass(slots=True)
 class _Row:
-    """Settled sums of one layer on one backend."""
+    """The sums of one layer on one backend, over the plans that have been closed."""
 
     index: int
     rank: tuple[int, ...]
@@ -141,13 +141,15 @@ class _PlanTally:
         self.unmeasured = np.zeros(len(rows), np.int64)
         self.measured_ns = np.zeros(len(rows), np.int64)
 
-    def settle(self) -> None:
+    def add_to_rows(self) -> None:
         sums = (self.count - self.unmeasured).tolist(), self.measured_ns.tolist()
         for row, workload, count, ns in zip(self.rows, self.plan.workloads, *sums, strict=True):
             row.add(workload, self.count, count, ns)
 
 
 class _NetworkTally:
+    """The running sums and histograms of all networks of one name."""
+
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], _Row] = {}
         self._plans: dict[int, _PlanTally] = {}  # by identity: hashing a plan walks all of it
@@ -157,7 +159,7 @@ class _NetworkTally:
         self._succeeded = self._failed = self._total_ns = 0
 
     def add(self, inferences: Inferences) -> None:
-        tally = self._plans.get(id(inferences.plan)) or self._open(inferences.plan)
+        tally = self._plans.get(id(inferences.plan)) or self._open_plan(inferences.plan)
         duration_ns, layer_ns = np.maximum(inferences.duration_ns, 0), inferences.layer_ns
         if inferences.errors:
             failed = list(inferences.errors)
@@ -180,14 +182,14 @@ class _NetworkTally:
             self._layers.add(address[measured], layer_ns[measured])
         tally.measured_ns += sums_ns
 
-    def settle(self, plan_id: int) -> None:
+    def close_plan(self, plan_id: int) -> None:
         """Move a plan's sums into the rows, and let go of the plan."""
         if tally := self._plans.pop(plan_id, None):
-            tally.settle()
+            tally.add_to_rows()
 
     def summary(self, name: str) -> NetworkStatistics:
         for plan_id in list(self._plans):
-            self.settle(plan_id)
+            self.close_plan(plan_id)
         p50_ns, p99_ns = (self._layers.quantile(q, len(self._rows)) for q in (0.5, 0.99))
         rows = sorted(self._rows.values(), key=lambda row: row.rank)
         layers = tuple(row.summary(p50_ns[row.index], p99_ns[row.index]) for row in rows)
@@ -204,9 +206,10 @@ class _NetworkTally:
             layers=layers,
         )
 
-    def _open(self, plan: Plan) -> _PlanTally:
+    def _open_plan(self, plan: Plan) -> _PlanTally:
+        """Start a plan's running sums, creating the rows that are new to the network."""
         if len(self._plans) >= _OPEN_PLANS:
-            self.settle(next(iter(self._plans)))
+            self.close_plan(next(iter(self._plans)))
         rows: list[_Row] = []
         anchor: tuple[int, ...] = ()
         for workload in plan.workloads:

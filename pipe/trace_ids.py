@@ -16,14 +16,14 @@ Bytes = NDArray[np.uint8]
 
 
 def trace_ids(process: Process, runs: Inferences, indices: Column | slice = slice(None)) -> Bytes:
-    """[inferences, 16]: the caller's trace, or else the one that the inference starts."""
+    """Trace ids as [inferences, 16] bytes: the caller's if it had one, or else a derived one."""
     given = runs.trace_id[indices]
     own = _hashes(process, runs, indices, b"trace", 2).reshape(len(given), 16)
     return np.where(given.any(axis=1, keepdims=True), given, own)
 
 
 def span_ids(process: Process, runs: Inferences, indices: Column) -> Bytes:
-    """[inferences, 1 + workloads, 8]: the inference's span, then each layer's."""
+    """Span ids as [inferences, 1 + workloads, 8] bytes: the inference's, then each layer's."""
     return _hashes(process, runs, indices, b"span", 1 + len(runs.plan.workloads))
 
 

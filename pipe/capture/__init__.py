@@ -1,4 +1,4 @@
-"""Capture files: ours to write, and ours, Arm NN's and gatord's to read."""
+"""Capture files: writes our format, and reads ours, Arm NN's and gatord's."""
 
 from .reader import read_capture
 from .writer import CaptureFile, CaptureFolder

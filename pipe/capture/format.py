@@ -1,4 +1,4 @@
-"""Our format: a signature and a version, then frames. A frame is a run of one stream's packets."""
+"""Our capture format: a signature and a version, then frames, each of one stream's packets."""
 
 import struct
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...errors import CaptureError, ProtocolError
 from ..model import Batch, Process
-from ..wire.decoder import SCANNER_PAYS_AFTER_BYTES, Decoder
+from ..wire.decoder import SCANNER_THRESHOLD_BYTES, Decoder
 from ..wire.packets import byte_order
 from .format import FRAME, OPENING, SIGNATURE, SUFFIX, VERSION
 from .source import CHUNK_BYTES, Source
@@ -71,7 +71,11 @@ def _is_capture(path: Path) -> bool:
 
 
 def _read_file(path: Path, optional: bool) -> Iterator[Batch]:
-    """A running collector deletes old files, and its newest may still be empty."""
+    """Yield one file's batches.
+
+    An `optional` file may be missing or empty: a running collector deletes old files, and may not
+    have written to its newest.
+    """
     try:
         with path.open("rb") as file:
             source = Source(file)
@@ -85,11 +89,12 @@ def _read_file(path: Path, optional: bool) -> Iterator[Batch]:
         damaged = "it is damaged " if isinstance(error, ProtocolError) else ""
         raise CaptureError(f"{path}: {damaged}{error}") from None
     else:
-        if cut_short or source.broke_off:
+        if cut_short or source.truncated:
             log.warning("%s was cut short: only its whole inferences were read", path)
 
 
 def _reader_for(start: bytes) -> Reader:
+    """The reader for a file that starts with these bytes. Raises if it is not a capture."""
     if start.startswith(SIGNATURE):
         return _read_frames
     with suppress(ProtocolError):
@@ -102,13 +107,14 @@ def _reader_for(start: bytes) -> Reader:
 
 
 def _read_packets(source: Source) -> Generator[Batch, None, bool]:
+    """Read a bare stream of packets, as Arm NN and gatord write."""
     if source.peek(len(GATORD_SIGNATURE)) == GATORD_SIGNATURE:
         source.read(len(GATORD_SIGNATURE))
-    decoder = Decoder(origin=f"{zlib.crc32(source.peek(1 << 16)):08x}")
+    decoder = Decoder(stream_id=f"{zlib.crc32(source.peek(1 << 16)):08x}")
     decoder.offset = source.offset
     while data := source.read():
         yield from decoder.feed(data)
-        if source.offset > SCANNER_PAYS_AFTER_BYTES and not decoder.is_compact:
+        if source.offset > SCANNER_THRESHOLD_BYTES and not decoder.is_compact:
             from ..wire.armnn.timeline.scanner import scan
 
             decoder.scanner = scan
@@ -119,6 +125,7 @@ def _read_packets(source: Source) -> Generator[Batch, None, bool]:
 
 
 def _read_frames(source: Source) -> Generator[Batch, None, bool]:
+    """Read our own format, whose frames interleave the streams of many processes."""
     if len(opening := source.read(OPENING.size)) < OPENING.size:
         return True
     if (version := OPENING.unpack(opening)[1]) != VERSION:

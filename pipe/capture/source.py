@@ -13,11 +13,15 @@ EXPANSION_GRACE_BYTES = 8 << 20
 
 
 class Source:
-    """It never seeks, so a pipe will do. A gzip stream that breaks off is an end like any other."""
+    """Reads a file forwards, unzipping it if need be.
+
+    It never seeks, so a pipe will do. A gzip stream that is cut short just ends, and sets
+    `truncated`.
+    """
 
     def __init__(self, file: io.BufferedReader) -> None:
         self.offset = 0
-        self.broke_off = False
+        self.truncated = False
         self._file = file
         gzipped = file.peek(2)[:2] == b"\x1f\x8b"
         self._stream = gzip.GzipFile(fileobj=file) if gzipped else file
@@ -30,15 +34,15 @@ class Source:
         return self._ahead[:size]
 
     def read(self, size: int = CHUNK_BYTES) -> bytes:
-        """Fewer bytes only at the end."""
+        """Read `size` bytes, or fewer at the end of the file."""
         pieces, self._ahead = [self._ahead[:size]], self._ahead[size:]
         missing = size - len(pieces[0])
         try:
-            while missing and not self.broke_off and (piece := self._stream.read1(missing)):
+            while missing and not self.truncated and (piece := self._stream.read1(missing)):
                 pieces.append(piece)
                 missing -= len(piece)
         except EOFError:
-            self.broke_off = True
+            self.truncated = True
         except (gzip.BadGzipFile, zlib.error) as error:
             raise CaptureError(f"its gzip data is damaged ({error})") from None
         self.offset += size - missing

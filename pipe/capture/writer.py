@@ -25,7 +25,7 @@ def sibling(path: Path, mark: object) -> Path:
 
 
 class AppendOnlyFile:
-    """Unbuffered, so that neither a kill nor a fork can strand or repeat bytes."""
+    """A file that is written unbuffered, so that a kill loses no bytes and a fork repeats none."""
 
     def __init__(self, path: Path, mode: str = "wb") -> None:
         self.path, self.size = path, 0
@@ -35,17 +35,17 @@ class AppendOnlyFile:
             raise CaptureError(f"cannot write {path}: {error.strerror}") from error
 
     def append(self, data: bytes | memoryview) -> None:
-        """All of it or none, so that a full disk leaves the file whole."""
+        """Write all of `data` or none of it, so that a full disk leaves the file whole."""
         rest = memoryview(data)
         try:
             while rest:
                 rest = rest[self._file.write(rest) :]
         except OSError as error:
-            self.cut_back(self.size)
+            self.truncate(self.size)
             raise CaptureError(f"cannot write {self.path}: {error.strerror}") from error
         self.size += len(data)
 
-    def cut_back(self, size: int) -> None:
+    def truncate(self, size: int) -> None:
         self.size = size
         with suppress(OSError):
             self._file.seek(size)
@@ -57,13 +57,15 @@ class AppendOnlyFile:
 
 @dataclass(slots=True)
 class _Stream:
+    """One process's encoder within a file, and the networks and plans declared there so far."""
+
     number: int
     encoder: Encoder
     networks: set[int] = field(default_factory=set)
     plans: set[int] = field(default_factory=set)
 
-    def introduce(self, batch: Batch) -> Batch:
-        """Announce what ran, if that was done only in an earlier file."""
+    def with_structure(self, batch: Batch) -> Batch:
+        """The batch, plus any plans and networks that it uses and this file has not declared."""
         ran = [block.plan for block in batch.inferences if block.plan.guid not in self.plans]
         plans = {plan.guid: plan for plan in (*batch.plans, *ran)}
         owners = [plan.network for plan in plans.values() if plan.network.guid not in self.networks]
@@ -76,7 +78,10 @@ class _Stream:
 
 
 class CaptureFile:
-    """Holds any number of processes. A forked child writes a sibling, named with its pid."""
+    """A sink that writes the batches of any number of processes to one capture file.
+
+    A forked child writes a sibling file, named with its pid.
+    """
 
     def __init__(self, path: Path, mode: str = "wb") -> None:
         self.path, self._pid = path, os.getpid()
@@ -98,11 +103,12 @@ class CaptureFile:
             self.append(self.encode(batch))
 
     def encode(self, batch: Batch) -> bytes:
+        """The batch as a frame, which must be passed to `append` before the next is encoded."""
         key, pieces = batch.process.runtime_id, []
         if (stream := self._streams.pop(key, None)) is None:
             stream = _Stream(next(self._numbers), encoder := Encoder(batch.process))
             pieces = [encoder.metadata(), encoder.use_compact(), encoder.start_timeline()]
-        encoded = stream.encoder.encode(stream.introduce(batch))
+        encoded = stream.encoder.encode(stream.with_structure(batch))
         payload = b"".join([*pieces, *(piece.data for piece in encoded)])
         if not batch.last:
             self._streams[key] = stream
@@ -127,7 +133,10 @@ class CaptureFile:
 
 
 class CaptureFolder:
-    """Numbered files, each of which opens by itself. The oldest are deleted to keep the cap."""
+    """A sink that writes numbered capture files, and deletes the oldest to stay under a cap.
+
+    Each file can be read by itself.
+    """
 
     def __init__(self, folder: Path, cap_bytes: int) -> None:
         if cap_bytes < MIN_FOLDER_BYTES:

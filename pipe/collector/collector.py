@@ -17,19 +17,19 @@ from ..capture import CaptureFolder
 from ..sink import Sink, check_sinks
 from ..transport import Tls, Trust, parse_addresses
 from ..transport.address import PathName
-from ..transport.sockets import Doorbell, Listener, tune_tcp
-from ..wire.decoder import SCANNER_PAYS_AFTER_BYTES, Scanner
+from ..transport.sockets import Listener, WakeupSocket, tune_tcp
+from ..wire.decoder import SCANNER_THRESHOLD_BYTES, Scanner
 from .fan_out import FanOut
-from .peer import Peer, outlast
+from .peer import Peer, drain_until_closed
 
 log = logging.getLogger(__name__)
 
-LAST_READ_S = 2.0
+FINAL_READ_TIMEOUT_S = 2.0
 
 
 @dataclass(frozen=True, slots=True)
 class Health:
-    """`peers` is how many are connected now. The others are totals since the start."""
+    """A collector's own counts. `peers` is those connected now; the others are totals."""
 
     peers: int
     accepted: int
@@ -42,8 +42,8 @@ class Health:
     sink_errors: int
 
 
-class _Warnings:
-    """A peer that is turned away tries again four times a second. We say so once a minute."""
+class _RateLimitedWarnings:
+    """Logs each distinct warning once a minute. A refused peer retries four times a second."""
 
     def __init__(self) -> None:
         self._until: dict[str, float] = {}
@@ -75,22 +75,22 @@ class Collector:
         insecure: bool = False,
         max_clients: int = 512,
     ) -> None:
-        self._wanted = parse_addresses(addresses)
-        if not self._wanted:
+        self._addresses_to_bind = parse_addresses(addresses)
+        if not self._addresses_to_bind:
             raise ConfigurationError("a collector needs an address")
         check_sinks(sinks)
         check_paths(record=record)
         check_sizes(record_bytes=record_bytes, max_clients=max_clients)
-        self._trust = Trust(self._wanted, allow_users, tls, insecure, server=True)
+        self._trust = Trust(self._addresses_to_bind, allow_users, tls, insecure, server=True)
         self._record, self._record_bytes = record, int(record_bytes)
         self._max_clients = max_clients
         self._fan_out = FanOut(sinks)
         self._listeners: list[Listener] = []
         self._peers: dict[Peer, None] = {}
         self._accepted = self._refused = self._cut_off = self._bytes = 0
-        self._accepting = self._closing = self._scanner_asked = False
+        self._accepting = self._closing = self._scanner_requested = False
         self._accept_after = 0.0
-        self._warn = _Warnings()
+        self._warn = _RateLimitedWarnings()
         self._scanner: Scanner | None = None
         self._thread = threading.Thread(target=self._run, name="layertap-collector", daemon=True)
 
@@ -102,7 +102,7 @@ class Collector:
 
     @property
     def addresses(self) -> list[str]:
-        """As bound, so with the port that the system chose for port 0."""
+        """The addresses as bound, with the port that the system chose for port 0."""
         return [listener.text for listener in self._listeners]
 
     def health(self) -> Health:
@@ -113,32 +113,32 @@ class Collector:
         )
 
     def start(self) -> Self:
-        """Bind every address, or none."""
+        """Bind the addresses and start serving. If one cannot be bound, none is."""
         if self._listeners or self._closing:
             return self
         with ExitStack() as on_failure:
             listeners = []
-            for address in self._wanted:
+            for address in self._addresses_to_bind:
                 listeners.append(Listener(address, self._trust))
                 on_failure.callback(listeners[-1].close)
             if self._record is not None:
                 folder = Path(self._record).expanduser().absolute()
                 self._fan_out.sinks.insert(0, CaptureFolder(folder, self._record_bytes))
             on_failure.pop_all()
-        self._listeners, self._bell = listeners, Doorbell()
+        self._listeners, self._wakeup = listeners, WakeupSocket()
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._bell.socket, selectors.EVENT_READ)
+        self._selector.register(self._wakeup.socket, selectors.EVENT_READ)
         self._thread.start()
         return self
 
     def close(self) -> None:
         """Deliver what has arrived, then close the sinks.
 
-        Programs on Arm NN stay connected, unheard, for as long as this process lives.
+        Programs on Arm NN stay connected while this process lives; what they send is discarded.
         """
         closed, self._closing = self._closing, True
         if self._listeners and self._thread is not threading.current_thread():
-            self._bell.ring()
+            self._wakeup.wake()
             self._thread.join()
         elif not (closed or self._listeners):
             self._fan_out.close()
@@ -146,23 +146,26 @@ class Collector:
     def _run(self) -> None:
         try:
             while not self._closing:
-                self._pace_accepting()
+                self._update_accepting()
                 for key, _ in self._selector.select(timeout=1):
                     if isinstance(key.data, Peer):
                         self._read(key.data)
                     elif isinstance(key.data, Listener):
                         self._accept(key.data)
-                    else:  # a forked child's `close` rings the bell too
-                        self._bell.answer()
-                for peer in [peer for peer in self._peers if peer.is_overdue]:
-                    self._read(peer)  # it may be we who were slow
-                    if peer in self._peers and peer.is_overdue:
-                        self._expel(peer, "it never introduced itself")
+                    else:  # a forked child's `close` wakes this thread too
+                        self._wakeup.clear()
+                for peer in [peer for peer in self._peers if peer.handshake_timed_out]:
+                    self._read(peer)  # its metadata may be waiting, unread
+                    if peer in self._peers and peer.handshake_timed_out:
+                        self._disconnect(peer, "it never introduced itself")
         finally:
             self._shut_down()
 
-    def _pace_accepting(self) -> None:
-        """Turning a peer away would abort Arm NN, so a full collector just does not accept."""
+    def _update_accepting(self) -> None:
+        """Stop accepting while the collector is full, and resume when there is room.
+
+        Accepting a peer only to close it would abort Arm NN.
+        """
         room = len(self._peers) < self._max_clients and time.monotonic() >= self._accept_after
         if room != self._accepting:
             self._accepting = room
@@ -199,7 +202,7 @@ class Collector:
         except OSError as error:
             self._warn(f"refused {peer}: {error}")
             self._refused += 1
-            # Arm NN knows only abstract addresses. There a stranger is ignored rather than aborted.
+            # Arm NN knows only abstract addresses. There, ignore a refused peer: closing aborts it.
             peer.refused = True
             if listener.address.abstract is None or sum(p.refused for p in self._peers) >= 32:
                 connection.close()
@@ -208,30 +211,32 @@ class Collector:
         self._selector.register(connection, selectors.EVENT_READ, peer)
 
     def _read(self, peer: Peer) -> bool:
-        """Returns whether there may be more."""
+        """Read a peer once and deliver its batches. Returns whether there may be more."""
         before = peer.bytes_received
         try:
             for batch in peer.read():
                 self._fan_out.deliver(peer, batch)
         except (ProtocolError, OSError) as error:
-            self._expel(peer, error)
+            self._disconnect(peer, error)
         except Exception as error:
             log.debug("a peer's stream could not be decoded", exc_info=True)
-            self._expel(peer, f"near byte {peer.conversation.decoder.offset}: {error!r}")
+            self._disconnect(peer, f"near byte {peer.conversation.decoder.offset}: {error!r}")
         else:
             if peer.hung_up:
-                self._release(peer).close()
-            elif peer.bytes_received > SCANNER_PAYS_AFTER_BYTES:
-                self._speed_up(peer)
+                self._remove_peer(peer).close()
+            elif peer.bytes_received > SCANNER_THRESHOLD_BYTES:
+                self._attach_scanner(peer)
         self._bytes += peer.bytes_received - before
         return peer in self._peers and peer.bytes_received > before
 
-    def _expel(self, peer: Peer, cause: object) -> None:
+    def _disconnect(self, peer: Peer, cause: object) -> None:
+        """Close a peer that failed or broke the protocol, and log and count that."""
         self._warn(f"cut off {peer}: {cause}")
         self._cut_off += 1
-        self._release(peer).close()
+        self._remove_peer(peer).close()
 
-    def _release(self, peer: Peer) -> socket.socket:
+    def _remove_peer(self, peer: Peer) -> socket.socket:
+        """Deliver a peer's final batch and stop polling it. Returns its socket, still open."""
         try:
             for batch in peer.conversation.finish(peer.hung_up):
                 self._fan_out.deliver(peer, batch)
@@ -241,8 +246,11 @@ class Collector:
         del self._peers[peer]
         return peer.socket
 
-    def _speed_up(self, peer: Peer) -> None:
-        """Loading numba takes seconds, for which Arm NN would not wait: another thread does it."""
+    def _attach_scanner(self, peer: Peer) -> None:
+        """Give a busy peer's decoder the compiled scanner, once that has loaded.
+
+        Loading numba takes seconds, for which Arm NN would not wait, so another thread does it.
+        """
 
         def load() -> None:
             from ..wire.armnn.timeline import scanner
@@ -251,32 +259,33 @@ class Collector:
             self._scanner = scanner.scan
 
         peer.conversation.decoder.scanner = self._scanner
-        if not (self._scanner_asked or peer.conversation.decoder.is_compact):
-            self._scanner_asked = True
+        if not (self._scanner_requested or peer.conversation.decoder.is_compact):
+            self._scanner_requested = True
             threading.Thread(target=load, name="layertap-scanner", daemon=True).start()
 
     def _shut_down(self) -> None:
+        """Stop listening, read what peers have already sent, then close them and the sinks."""
         for listener in self._listeners:
             listener.close()
         for peer in self._peers:
             with suppress(OSError, ProtocolError):
                 if peer.conversation.is_armnn:
-                    peer.conversation.take_leave()
+                    peer.conversation.stop_streaming()
                     peer.send_replies()
                 elif peer.conversation.process and peer.socket.family == socket.AF_UNIX:
                     peer.socket.shutdown(socket.SHUT_RD)  # so all that it counts as written is read
-        deadline, unread = time.monotonic() + LAST_READ_S, list(self._peers)
+        deadline, unread = time.monotonic() + FINAL_READ_TIMEOUT_S, list(self._peers)
         while unread and time.monotonic() < deadline:
             unread = [peer for peer in unread if self._read(peer)]
-        fragile = []
+        keep_open = []
         for peer in list(self._peers):
             if peer.conversation.is_armnn or peer.refused:
                 log.warning("%s is still running, and Arm NN aborts when this process ends", peer)
-                fragile.append(self._release(peer))
+                keep_open.append(self._remove_peer(peer))
             else:
-                self._release(peer).close()
-        if fragile:
-            outlast(fragile)
+                self._remove_peer(peer).close()
+        if keep_open:
+            drain_until_closed(keep_open)
         self._selector.close()
-        self._bell.close()
+        self._wakeup.close()
         self._fan_out.close()

@@ -1,4 +1,4 @@
-"""What the collector says to one runtime, and what it makes of the replies. It holds no socket."""
+"""The collector's half of one connection: packets in, batches and commands out. It does no I/O."""
 
 import os
 import re
@@ -19,16 +19,19 @@ LAST_ARMNN_ON_RAW_CLOCK = 26
 
 
 class Conversation:
-    """`replies` holds whole commands. Send them in one write: a split one aborts Arm NN."""
+    """Decodes one runtime's stream, and queues the commands that answer it in `replies`.
+
+    Send `replies` in one write: a split command aborts Arm NN.
+    """
 
     def __init__(self, local: bool) -> None:
-        self.decoder = Decoder(origin=os.urandom(8).hex())
+        self.decoder = Decoder(stream_id=os.urandom(8).hex())
         self.replies = b""
         self._local = local
-        self._greeted = self._asked_again = False
+        self._acknowledged = self._structure_requested = False
         self._selected: tuple[int, ...] = ()
         self._clock: int | None = None
-        self._counted = self._seen = 0
+        self._reported_inferences = self._received_inferences = 0
 
     @property
     def process(self) -> Process | None:
@@ -39,51 +42,69 @@ class Conversation:
         return self.decoder.metadata is not None and not self.decoder.metadata.ours
 
     def feed(self, data: bytes) -> Iterator[Batch]:
-        yield from map(self._complete, self.decoder.feed(data))
+        yield from map(self._count_and_anchor, self.decoder.feed(data))
         if self.decoder.metadata is not None:
             self._reply(self.decoder.metadata)
 
     def finish(self, hung_up: bool) -> Iterator[Batch]:
-        """Arm NN loses whole inferences without a trace, except in its own count of them."""
-        for batch in map(self._complete, self.decoder.finish()):
-            vanished = self._counted - self._seen if hung_up and batch.last else 0
-            lost = {**batch.dropped, "connection": vanished} if vanished > 0 else batch.dropped
+        """Yield the final batches, with inferences that never arrived counted as dropped.
+
+        Arm NN loses whole inferences silently; only its "Inferences run" counter shows them.
+        """
+        for batch in map(self._count_and_anchor, self.decoder.finish()):
+            missing = (
+                self._reported_inferences - self._received_inferences
+                if hung_up and batch.last
+                else 0
+            )
+            lost = {**batch.dropped, "connection": missing} if missing > 0 else batch.dropped
             yield replace(batch, dropped=lost)
 
-    def take_leave(self) -> None:
-        self._say(Command(Kind.DEACTIVATE), Command(Kind.PERIODIC_SELECTION))
+    def stop_streaming(self) -> None:
+        """Ask the runtime to stop sending its timeline and counters."""
+        self._queue_commands(Command(Kind.DEACTIVATE), Command(Kind.PERIODIC_SELECTION))
 
-    def _say(self, *commands: Command) -> None:
+    def _queue_commands(self, *commands: Command) -> None:
         if (metadata := self.decoder.metadata) is not None:
             self.replies += b"".join(command.encode(metadata.order) for command in commands)
 
     def _reply(self, metadata: Metadata) -> None:
-        if not self._greeted:
-            self._greeted = True
+        """Queue what is due: the acknowledgement, a counter selection, a request for structure."""
+        if not self._acknowledged:
+            self._acknowledged = True
             if metadata.ours:  # before the acknowledgement, which may start the timeline
-                self._say(Command(Kind.COMPACT_VERSION, compact.VERSION))
-            self._say(Command(Kind.ACKNOWLEDGE), Command(Kind.ACTIVATE))
+                self._queue_commands(Command(Kind.COMPACT_VERSION, compact.VERSION))
+            self._queue_commands(Command(Kind.ACKNOWLEDGE), Command(Kind.ACTIVATE))
         uids = tuple(sorted(self.decoder.counters))[:MAX_CAPTURED]
         if uids != self._selected and not self.decoder.is_compact:
             self._selected = uids
-            self._say(Command(Kind.PERIODIC_SELECTION, COUNTER_PERIOD_US, uids))
-        if self.decoder.lacks_structure and not self._asked_again:
-            self._asked_again = True
-            self._say(Command(Kind.DEACTIVATE), Command(Kind.ACTIVATE))
+            self._queue_commands(Command(Kind.PERIODIC_SELECTION, COUNTER_PERIOD_US, uids))
+        if self.decoder.lacks_structure and not self._structure_requested:
+            self._structure_requested = True
+            self._queue_commands(Command(Kind.DEACTIVATE), Command(Kind.ACTIVATE))
 
-    def _complete(self, batch: Batch) -> Batch:
-        """Standard packets carry no wall time, but a peer on this machine shares our clocks."""
+    def _count_and_anchor(self, batch: Batch) -> Batch:
+        """Count the inferences of a batch of standard packets, and give it a clock anchor.
+
+        Those packets carry no wall time, but a peer on this machine shares our clocks.
+        """
         if self.decoder.is_compact:
             return batch
-        self._seen += batch.inference_count + sum(batch.dropped.values())
-        self._counted += sum(s.value for s in batch.counters if s.counter.name == "Inferences run")
+        self._received_inferences += batch.inference_count + sum(batch.dropped.values())
+        self._reported_inferences += sum(
+            s.value for s in batch.counters if s.counter.name == "Inferences run"
+        )
         if self._clock is None and self._local and (batch.inferences or batch.counters):
             self._clock = _clock_of(batch)
         return batch if self._clock is None else replace(batch, anchor=ClockAnchor.now(self._clock))
 
 
 def _clock_of(batch: Batch) -> int:
-    """Arm NN left the raw clock after 21.08, in an unknown release: so go by the stamps."""
+    """The id of the clock that a batch's stamps were taken on.
+
+    Arm NN left the raw clock in an unknown release after 21.08, so for later ones the stamps are
+    compared with both clocks.
+    """
     version = re.fullmatch(r"Armnn (\d{1,4})\.\d+", batch.process.software)
     if version is None or int(version[1]) <= LAST_ARMNN_ON_RAW_CLOCK:
         return time.CLOCK_MONOTONIC_RAW

@@ -1,14 +1,16 @@
-"""How far each process has been heard, across connections: it finds both gaps and replays."""
+"""Removes replayed inferences and counts gaps, across all the connections of a process."""
 
 from dataclasses import dataclass, field, replace
 
 from ..model import Batch
 
-REMEMBERED_PROCESSES = 4096
+MAX_TRACKED_PROCESSES = 4096
 
 
 @dataclass(slots=True)
-class _Heard:
+class _Progress:
+    """How much of one process's inferences and counters has been delivered."""
+
     position: int
     counters_ns: int = -1
     counters_from: object = None
@@ -17,33 +19,36 @@ class _Heard:
 
 
 class Deduplicator:
-    """A process may be connected twice: on two addresses, or before one is seen to be dead."""
+    """Tracks each process's position in its stream, so that every inference counts once.
+
+    A process may be connected twice: on two addresses, or before one connection is seen to be dead.
+    """
 
     def __init__(self) -> None:
         self.replayed = 0
-        self._processes: dict[str, _Heard] = {}
+        self._processes: dict[str, _Progress] = {}
 
-    def admit(self, connection: object, batch: Batch) -> Batch:
-        """The batch without what was already heard, and with any gap counted as a loss."""
+    def deduplicate(self, connection: object, batch: Batch) -> Batch:
+        """The batch without what was already delivered, and with any gap counted as dropped."""
         key = batch.process.runtime_id
         if batch.position is None and key not in self._processes:
-            return batch  # standard packets say nothing of their place
-        heard = self._processes.pop(key, _Heard(batch.position or 0))
-        self._processes[key] = heard  # now the most recent
-        if len(self._processes) > REMEMBERED_PROCESSES:
+            return batch  # standard packets carry no position
+        progress = self._processes.pop(key, _Progress(batch.position or 0))
+        self._processes[key] = progress  # now the most recent
+        if len(self._processes) > MAX_TRACKED_PROCESSES:
             del self._processes[next(iter(self._processes))]
-        heard.connections.setdefault(connection, False)
-        batch = self._new_inferences(heard, _new_counters(heard, connection, batch))
+        progress.connections.setdefault(connection, False)
+        batch = self._new_inferences(progress, _new_counters(progress, connection, batch))
         if batch.last:
-            del heard.connections[connection]
-            heard.counters_from = None
-        return replace(batch, last=False) if batch.last and heard.connections else batch
+            del progress.connections[connection]
+            progress.counters_from = None
+        return replace(batch, last=False) if batch.last and progress.connections else batch
 
-    def _new_inferences(self, heard: _Heard, batch: Batch) -> Batch:
+    def _new_inferences(self, progress: _Progress, batch: Batch) -> Batch:
         if (start := batch.position) is None:
             return batch
-        expected, first = heard.position, start + sum(batch.dropped.values())
-        heard.position = max(expected, first + batch.inference_count)
+        expected, first = progress.position, start + sum(batch.dropped.values())
+        progress.position = max(expected, first + batch.inference_count)
         if expected == start:
             return batch
         if expected < start:
@@ -59,14 +64,17 @@ class Deduplicator:
         return replace(batch, inferences=tuple(fresh), dropped=dropped, position=expected)
 
 
-def _new_counters(heard: _Heard, connection: object, batch: Batch) -> Batch:
-    """Connections carry the same readings, except that each one's first holds all so far."""
+def _new_counters(progress: _Progress, connection: object, batch: Batch) -> Batch:
+    """The batch, without its counter samples if another connection has delivered them.
+
+    Connections carry the same readings, except that each one's first holds the totals so far.
+    """
     if not batch.counters:
         return batch
-    joining = not heard.connections[connection] and any(heard.connections.values())
-    heard.connections[connection] = True
+    joining = not progress.connections[connection] and any(progress.connections.values())
+    progress.connections[connection] = True
     time_ns = batch.counters[0].time_ns
-    if joining or (time_ns <= heard.counters_ns and heard.counters_from is not connection):
+    if joining or (time_ns <= progress.counters_ns and progress.counters_from is not connection):
         return replace(batch, counters=())
-    heard.counters_ns, heard.counters_from = time_ns, connection
+    progress.counters_ns, progress.counters_from = time_ns, connection
     return batch

@@ -1,4 +1,4 @@
-"""Hands batches to the sinks, once each, whatever the peers and the sinks do."""
+"""Writes the collector's batches to its sinks."""
 
 import logging
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class FanOut:
-    """A sink that fails is logged and passed over."""
+    """Deduplicates each batch and writes it to every sink. A sink that raises stops no other."""
 
     def __init__(self, sinks: Sequence[Sink]) -> None:
         self.sinks, self.deduplicator = list(sinks), Deduplicator()
@@ -21,7 +21,7 @@ class FanOut:
         self._failing: set[int] = set()
 
     def deliver(self, connection: object, batch: Batch) -> None:
-        batch = self.deduplicator.admit(connection, batch)
+        batch = self.deduplicator.deduplicate(connection, batch)
         self.inferences += batch.inference_count
         for index in range(len(self.sinks)):
             self._write(index, batch)
@@ -30,7 +30,7 @@ class FanOut:
         self.sink_errors += sum(not close_sink(sink) for sink in self.sinks)
 
     def _write(self, index: int, batch: Batch) -> None:
-        """What a sink fails to take is counted in the next batch that it does take."""
+        """Write to one sink. What it fails to take is reported as dropped in its next batch."""
         sink, key = self.sinks[index], (index, batch.process.runtime_id)
         if missed := self._missed.pop(key, 0):
             dropped = {**batch.dropped, "write": batch.dropped.get("write", 0) + missed}

@@ -1,4 +1,4 @@
-"""One accepted connection: its socket, its deadline to speak, and its conversation."""
+"""One accepted connection: its socket, its handshake deadline and its protocol state."""
 
 import select
 import socket
@@ -16,18 +16,20 @@ from .conversation import Conversation
 READ_BYTES = 1 << 20
 RECEIVE_BYTES = 120 << 10
 """Below the size from which the allocator maps fresh pages for each call."""
-GREETING_TIMEOUT_S = 10.0
+HANDSHAKE_TIMEOUT_S = 10.0
 
 
 class Peer:
+    """Moves bytes between one runtime's socket and its `Conversation`."""
+
     def __init__(self, connection: socket.socket, where: str, local: bool) -> None:
         self.socket, self.conversation = connection, Conversation(local)
         self.bytes_received = 0
         self.hung_up = False
         self.refused = False
-        """It is read only so that it need not be closed."""
+        """The peer is not allowed. Its bytes are discarded, since closing would abort Arm NN."""
         self._where = where
-        self._deadline = time.monotonic() + GREETING_TIMEOUT_S
+        self._deadline = time.monotonic() + HANDSHAKE_TIMEOUT_S
 
     def __str__(self) -> str:
         process = self.conversation.process
@@ -36,12 +38,15 @@ class Peer:
         )
 
     @property
-    def is_overdue(self) -> bool:
+    def handshake_timed_out(self) -> bool:
         silent = self.conversation.process is None and not self.refused
         return silent and time.monotonic() > self._deadline
 
     def read(self) -> Iterator[Batch]:
-        """Take what the socket holds, up to a fair share. TLS shakes hands within this."""
+        """Read about READ_BYTES at most, yield the batches, and send any replies.
+
+        The TLS handshake happens within these reads.
+        """
         pieces, size = [], 0
         while size < READ_BYTES and (data := receive(self.socket, RECEIVE_BYTES)):
             pieces.append(data)
@@ -59,8 +64,11 @@ class Peer:
                 raise ProtocolError("it does not read its commands")
 
 
-def outlast(connections: list[socket.socket]) -> threading.Thread:
-    """Discard what these send until they close, or this process ends. Closing aborts Arm NN."""
+def drain_until_closed(connections: list[socket.socket]) -> threading.Thread:
+    """Start a thread that discards what these peers send, until they close or this process ends.
+
+    Closing our end first would abort Arm NN.
+    """
 
     def discard() -> None:
         poller, waiting = select.poll(), {each.fileno(): each for each in connections}

@@ -1,4 +1,4 @@
-"""What was run and what it cost: the only view of the world that a sink gets."""
+"""The data model: networks, plans, inferences and counters. A sink sees nothing else."""
 
 from .batch import NOT_MEASURED, Batch, ClockAnchor, Column, Inferences, Process, now_ns
 from .counters import Counter, CounterSample

@@ -22,7 +22,7 @@ now_ns = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC_RAW)
 
 @dataclass(frozen=True, slots=True)
 class Process:
-    """One profiling service, in one process."""
+    """The identity of one profiling service, in one process."""
 
     runtime_id: str
     """Different for every service, forked copies included; the same across reconnections."""
@@ -43,7 +43,10 @@ class ClockAnchor:
 
     @classmethod
     def now(cls, clock: int = time.CLOCK_MONOTONIC_RAW) -> "ClockAnchor":
-        """The tightest of three tries, since the thread may be descheduled between two clocks."""
+        """Read both clocks.
+
+        The tightest of three tries counts, as the thread may be descheduled.
+        """
         tries = [
             (time.clock_gettime_ns(clock), time.time_ns(), time.clock_gettime_ns(clock))
             for _ in range(3)
@@ -95,7 +98,7 @@ class Inferences:
         return self.end_ns - self.start_ns
 
     def between(self, start: int, stop: int) -> "Inferences":
-        """Some of these inferences, without a copy."""
+        """The inferences from `start` up to `stop`, as views of these columns."""
         columns = {each.name: getattr(self, each.name)[start:stop] for each in fields(self)[1:-1]}
         errors = {i - start: name for i, name in self.errors.items() if start <= i < stop}
         return Inferences(self.plan, **columns, errors=errors)
@@ -115,7 +118,7 @@ class Batch:
     inferences: tuple[Inferences, ...] = ()
     counters: tuple[CounterSample, ...] = ()
     dropped: Mapping[str, int] = field(default_factory=dict)
-    """Inferences lost on the way to this sink, by the stage that lost them."""
+    """Inferences lost on the way to this sink, by drop point, such as "ring" or "queue"."""
     in_flight: Mapping[int, int] | None = None
     """Inferences running now, by network GUID; None if the batch does not say."""
     retired: tuple[Plan, ...] = ()

@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """One named step of a network."""
+    """One named operation of a network."""
 
     guid: int
     name: str

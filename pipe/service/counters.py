@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 MAX_COUNTERS = 1 << 16
 MAX_COUNTER_TEXT = 1024
-"""Characters in all of a counter's texts. However they are escaped, a reader then takes them."""
+"""The most characters in all of a counter's texts: few enough for a reader, however escaped."""
 ARMNN_CATEGORY = "ArmNN_Runtime"
 ARMNN_COUNTERS = (
     ("Network loads", "The number of networks loaded at runtime", "networks"),
@@ -21,7 +21,7 @@ ARMNN_COUNTERS = (
     ("Backends unregistered", "The number of unregistered backends", "backends"),
     ("Inferences run", "The number of inferences run", "inferences"),
 )
-"""To the letter: gatord withdraws a counter that two clients define differently."""
+"""Exactly Arm NN's texts: gatord withdraws a counter that two clients define differently."""
 
 
 class CounterHandle:
@@ -43,6 +43,7 @@ class CounterHandle:
         self._values[core] = value
 
     def totals(self) -> dict[Counter, int]:
+        """The running total or level of each core. Empty if `read` raises."""
         try:
             if self.read is not None:
                 self._values[0] = int(self.read())
@@ -54,7 +55,7 @@ class CounterHandle:
 
 @dataclass(frozen=True, slots=True)
 class ArmNNCounters:
-    """Four of Arm NN's five. The service itself counts the fifth, "Inferences run"."""
+    """Handles of four of Arm NN's five counters. The service itself counts "Inferences run"."""
 
     network_loads: CounterHandle
     network_unloads: CounterHandle
@@ -63,7 +64,7 @@ class ArmNNCounters:
 
 
 class CounterRegistry:
-    """Gives out uids. The first five are kept for Arm NN's counters, whenever those come."""
+    """Holds a service's counters and assigns their uids. The first five are Arm NN's."""
 
     def __init__(self) -> None:
         self._handles: dict[tuple[str, str, str | None], CounterHandle] = {}
@@ -72,7 +73,10 @@ class CounterRegistry:
     def register(
         self, counter: Counter, cores: int | None, read: Callable[[], int] | None
     ) -> CounterHandle:
-        """Registering a counter again gives the first handle, which takes the new `read`."""
+        """Add a counter and return its handle.
+
+        Registering it again returns the first handle, which takes the new `read`.
+        """
         if not (counter.category and counter.name):
             raise ConfigurationError("a counter needs a category and a name")
         if sum(len(text) for text in astuple(counter) if isinstance(text, str)) > MAX_COUNTER_TEXT:
@@ -128,12 +132,15 @@ class CounterRegistry:
 class CounterReader:
     """Turns running totals into the increases that one destination has not yet seen."""
 
-    def __init__(self, already: Mapping[Counter, int]) -> None:
-        self._seen = {c.uid: total for c, total in already.items() if not c.absolute}
-        self._told: set[int] = set()
+    def __init__(self, baseline: Mapping[Counter, int]) -> None:
+        self._seen = {c.uid: total for c, total in baseline.items() if not c.absolute}
+        self._announced: set[int] = set()
 
     def value(self, counter: Counter, total: int, most: int = (1 << 63) - 1) -> int:
-        """An increase past `most` is carried to the next reading."""
+        """The next reading: the level, or the increase since the last one, capped at `most`.
+
+        The rest of an increase is carried to the next reading.
+        """
         if counter.absolute:
             self._seen[counter.uid] = total
             return max(-most, min(total, most))
@@ -147,10 +154,11 @@ class CounterReader:
         samples = tuple(
             CounterSample(counter, time_ns, self.value(counter, total))
             for counter, total in totals.items()
-            if counter.uid not in self._told or total != self._seen[counter.uid]
+            if counter.uid not in self._announced or total != self._seen[counter.uid]
         )
-        self._told.update(sample.counter.uid for sample in samples)
+        self._announced.update(sample.counter.uid for sample in samples)
         return samples
 
-    def introduce_again(self) -> None:
-        self._told.clear()
+    def resend_all(self) -> None:
+        """Make the next `changes` include every counter, even one that has not moved."""
+        self._announced.clear()

@@ -1,4 +1,4 @@
-"""Describes this process to whoever listens."""
+"""Describes this process: its name, host and software versions."""
 
 import functools
 import os
@@ -14,7 +14,7 @@ from ..model import Process
 
 
 def this_process(versions: Mapping[str, str]) -> Process:
-    """Each call gives a new runtime id."""
+    """A `Process` for the running program, with a new runtime id on each call."""
     known = {
         "python": platform.python_version(),
         "numpy": np.__version__,

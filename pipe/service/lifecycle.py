@@ -9,13 +9,15 @@ import threading
 from typing import Protocol
 
 from .. import fork
-from .recording.recorder import forget_thread_id
+from .recording.recorder import refresh_thread_id
 from .sigterm import SigtermFlusher
 
 log = logging.getLogger(__name__)
 
 
-class Running(Protocol):
+class RunningService(Protocol):
+    """What this module needs of a `ProfilingService`."""
+
     @property
     def _exports(self) -> bool: ...
 
@@ -24,18 +26,19 @@ class Running(Protocol):
     def close(self) -> None: ...
 
 
-_running: dict[Running, None] = {}
+_running: dict[RunningService, None] = {}
 _closing = threading.Lock()
 
 
-def watch(service: Running) -> None:
+def track(service: RunningService) -> None:
+    """Have a service restarted after a fork, and closed when the process ends."""
     _install_hooks()
-    _close_with_worker(os.getpid())
+    _close_at_worker_exit(os.getpid())
     _running[service] = None
-    _close_with_termination()
+    _close_at_sigterm()
 
 
-def forget(service: Running) -> None:
+def untrack(service: RunningService) -> None:
     _running.pop(service, None)
 
 
@@ -47,22 +50,29 @@ def _install_hooks() -> None:
 
 
 @functools.cache
-def _close_with_worker(pid: int) -> None:
-    """Workers of multiprocessing leave through `os._exit`, past atexit but not its finalisers."""
+def _close_at_worker_exit(pid: int) -> None:
+    """Have services closed when a multiprocessing worker exits.
+
+    `pid` is only the cache's key. Workers leave through `os._exit`, which skips atexit but not
+    multiprocessing's finalisers.
+    """
     util = sys.modules.get("multiprocessing.util")
     if util is not None:
 
         def register(_: object = None) -> None:
             util.Finalize(None, _close_all, exitpriority=0)
-            _close_with_termination()
+            _close_at_sigterm()
 
         if sys.modules["multiprocessing"].parent_process() is not None:
             register()
         util.register_after_fork(_close_all, register)  # a new worker clears its finalisers
 
 
-def _close_with_termination() -> None:
-    """No other process's signals are touched, nor those of a worker with nothing to deliver."""
+def _close_at_sigterm() -> None:
+    """Have services closed on SIGTERM, in a multiprocessing worker that exports telemetry.
+
+    The signals of any other process are left alone.
+    """
     workers = sys.modules.get("multiprocessing.process")
     if workers and workers.parent_process() and any(each._exports for each in list(_running)):
         _sigterm_flusher.install()
@@ -80,10 +90,10 @@ _sigterm_flusher = SigtermFlusher(_close_all, busy=lambda: _closing.locked())
 def _after_fork() -> None:
     global _closing
     _closing = threading.Lock()
-    _sigterm_flusher.leave_to_parent()
-    forget_thread_id()
+    _sigterm_flusher.reset_after_fork()
+    refresh_thread_id()
     if _running:
-        _close_with_worker(os.getpid())
+        _close_at_worker_exit(os.getpid())
     for service in list(_running):
         try:
             service._restart_after_fork()

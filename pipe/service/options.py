@@ -13,7 +13,7 @@ from ..transport.address import PathName
 
 @dataclass(frozen=True, slots=True)
 class ProfilingOptions:
-    """The defaults stamp every layer into the ring and open no socket."""
+    """The settings of a service. The defaults time every layer and open no socket."""
 
     enabled: bool = True
     """False takes no stamps and starts no thread."""
@@ -53,6 +53,7 @@ class ProfilingOptions:
 
 
 def addresses_of(options: ProfilingOptions) -> list[Address]:
+    """The addresses to connect to: those in the options, or else in `LAYERTAP_ADDRESS`."""
     if options.file_only or not options.enabled:
         return []
     if options.address is not None:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @runtime_checkable
 class IInitialiseProfilingService(Protocol):
-    """Something with counters to offer."""
+    """Implemented by whatever registers counters when the service starts."""
 
     def initialise_profiling_service(self, service: "ProfilingService") -> None:
         """Register counters. Called once, before any profiler is sent the directory."""
@@ -36,14 +36,17 @@ class IInitialiseProfilingService(Protocol):
 
 @runtime_checkable
 class IReportStructure(Protocol):
-    """Something that holds networks."""
+    """Implemented by whatever holds networks, so that a late profiler can be sent them."""
 
     def report_structure(self, service: "ProfilingService") -> None:
         """Report every loaded network and plan again, for a profiler that has just asked."""
 
 
-def _in_background() -> bool:
-    """Garbage collection may close a session on a thread of ours, which cannot await itself."""
+def _on_background_thread() -> bool:
+    """Whether this is one of layertap's threads, which must not wait for itself.
+
+    Garbage collection may close a session on any thread.
+    """
     return threading.current_thread().name.startswith("layertap-")
 
 
@@ -67,7 +70,7 @@ class ProfilingService:
         self._guids = itertools.count(1)
         self._ring = Ring(self.options.ring_bytes)
         self._catalogue, self._counters = Catalogue(), CounterRegistry()
-        self._inherited: Mapping[Counter, int] = {}
+        self._inherited_totals: Mapping[Counter, int] = {}
         self._destinations = Destinations(self.options)
         self._pump: Pump | None = None
         self._started = self._closed = False
@@ -92,9 +95,9 @@ class ProfilingService:
         if self.options.enabled:
             self._destinations.open_files()
             if self._destinations.sinks or self.options.outgoing_capture:
-                self._ask_for_structure()
-            self._launch()
-            lifecycle.watch(self)
+                self._request_structure()
+            self._start_threads()
+            lifecycle.track(self)
         return self
 
     def flush(self, timeout_s: float = 10.0) -> bool:
@@ -103,19 +106,19 @@ class ProfilingService:
         if self._pump is None:
             return True
         return (
-            not _in_background()
+            not _on_background_thread()
             and self._pump.call(None, timeout_s)
             and self._destinations.wait_until_sent(deadline)
         )
 
     def close(self) -> None:
-        """Flush, take leave of the profilers and close the sinks. It may be called again."""
+        """Flush, disconnect from the profilers and close the sinks. It may be called again."""
         if self._closed:
             return
         self._closed = True
-        self._initialiser = self._reporter = None  # they usually hold this service: see `_launch`
-        lifecycle.forget(self)
-        if _in_background():
+        self._initialiser = self._reporter = None  # they usually hold this service: a cycle
+        lifecycle.untrack(self)
+        if _on_background_thread():
             threading.Thread(target=self._destinations.close, daemon=False).start()
         else:
             self._destinations.close()
@@ -131,15 +134,15 @@ class ProfilingService:
         return any(each.ready for each in connections)
 
     def add_sink(self, sink: Sink) -> None:
-        """The sink gets the loaded networks, and every inference from now on."""
+        """Add a sink, which gets the loaded networks and every inference from now on."""
         if self._closed:
             raise ConfigurationError("the profiling service is closed")
         check_sinks([sink])
         self._destinations.sinks.append(sink)
         if self._pump is not None:
-            self._ask_for_structure()
-            self._pump.call(lambda: self._destinations.feed(sink), PUMP_TIMEOUT_S)
-            lifecycle.watch(self)
+            self._request_structure()
+            self._pump.call(lambda: self._destinations.add_feed(sink), PUMP_TIMEOUT_S)
+            lifecycle.track(self)
 
     def accounting(self) -> dict[str, Accounting]:
         """What became of every inference, for each address, file and sink."""
@@ -148,27 +151,30 @@ class ProfilingService:
         return self._destinations.accounting(self._ring.unrecorded)
 
     def new_guid(self) -> int:
-        """For a network, layer, plan or workload."""
+        """A new id for a network, layer, plan or workload, unique within this service."""
         return next(self._guids)
 
     def report_network(self, network: Network) -> None:
-        self._note(self._catalogue.add, network)
+        """Announce a loaded network. Reporting it again changes nothing."""
+        self._update_catalogue(self._catalogue.add, network)
 
     def report_plan(self, plan: Plan) -> None:
-        self._note(self._catalogue.add, plan)
+        """Announce a prepared plan. Reporting it again changes nothing."""
+        self._update_catalogue(self._catalogue.add, plan)
 
     def retire_plan(self, plan: Plan) -> None:
-        self._note(self._catalogue.remove, plan)
+        """Announce that a plan will not run again."""
+        self._update_catalogue(self._catalogue.remove, plan)
 
     def report_unload(self, network: Network) -> None:
-        """Its plans are retired with it."""
-        self._note(self._catalogue.remove, network)
+        """Announce that a network was unloaded. Its plans are retired with it."""
+        self._update_catalogue(self._catalogue.remove, network)
 
     def recorder(self, plan: Plan) -> Recorder:
-        """One for each thread or working memory that runs the plan."""
+        """A new recorder for a plan. Each thread or working memory that runs it needs its own."""
         if not self.options.enabled or self._closed:
-            return Recorder(Ring(1), Catalogue().lane(plan))
-        return Recorder(self._ring, self._catalogue.lane(plan))
+            return Recorder(Ring(1), Catalogue().records_of(plan))
+        return Recorder(self._ring, self._catalogue.records_of(plan))
 
     def register_counter(
         self,
@@ -204,29 +210,34 @@ class ProfilingService:
         self.process = this_process(self._versions)
         self._ring.reset()
         self._catalogue.forget_inferences()
-        self._inherited = self._counters.totals()
-        self._destinations.leave_to_parent()
-        self._launch()
+        self._inherited_totals = self._counters.totals()
+        self._destinations.reset_after_fork()
+        self._start_threads()
 
-    def _note(self, change: Callable[[Network | Plan], None], item: Network | Plan) -> None:
+    def _update_catalogue(
+        self, change: Callable[[Network | Plan], None], item: Network | Plan
+    ) -> None:
         if self.options.enabled and not self._closed:
             change(item)
 
-    def _ask_for_structure(self) -> None:
+    def _request_structure(self) -> None:
         try:
             if (reporter := self._reporter) is not None:
                 reporter.report_structure(self)
         except Exception:
             log.exception("the loaded networks could not be reported")
 
-    def _launch(self) -> None:
-        """Nothing that the service holds may hold it in turn. A closed one in a cycle would wait
-        for a full garbage collection, which a process with a large heap almost never makes."""
+    def _start_threads(self) -> None:
+        """Start the pump and the destinations.
+
+        They refer to the service only weakly. A closed service in a cycle would wait for a full
+        garbage collection, which a process with a large heap almost never makes.
+        """
         this = weakref.ref(self)
 
-        def ask_for_structure() -> None:
+        def request_structure() -> None:
             if (service := this()) is not None:
-                service._ask_for_structure()
+                service._request_structure()
 
         self._pump = Pump(self._ring, self._catalogue, self._counters)
         parts = ServiceParts(
@@ -235,8 +246,8 @@ class ProfilingService:
             self._catalogue,
             self._pump,
             self._counters,
-            self._inherited,
+            self._inherited_totals,
             self.options.timeline,
-            ask_for_structure,
+            request_structure,
         )
         self._destinations.start(parts)

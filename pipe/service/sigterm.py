@@ -1,7 +1,7 @@
-"""Lets a worker of multiprocessing flush before SIGTERM ends it, which is how a Pool says goodbye.
+"""Flushes a multiprocessing worker's telemetry on SIGTERM, with which a Pool ends its workers.
 
-It still dies of the signal, and soon. A Python handler runs only when the main thread is between
-two bytecodes, so a thread that the wakeup descriptor rouses does the work.
+The worker still dies of the signal, and soon. A Python handler runs only when the main thread is
+between two bytecodes, so the flush runs on a thread that the signal's wakeup descriptor wakes.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-PATIENCE_S = 5.0
+FLUSH_TIMEOUT_S = 5.0
 
 
 class SigtermFlusher:
@@ -23,25 +23,27 @@ class SigtermFlusher:
         self._pipe: tuple[int, int] | None = None
 
     def install(self) -> None:
-        """Only where the application has made no arrangement of its own."""
+        """Handle SIGTERM, unless the application has its own handler or wakeup descriptor."""
         if self._pipe or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
             return
         if threading.current_thread() is not threading.main_thread():
             return
-        heard, told = self._pipe = os.pipe()
-        os.set_blocking(told, False)
-        if (theirs := signal.set_wakeup_fd(told)) != -1:
-            signal.set_wakeup_fd(theirs)
+        read_fd, write_fd = self._pipe = os.pipe()
+        os.set_blocking(write_fd, False)
+        if (previous_fd := signal.set_wakeup_fd(write_fd)) != -1:
+            signal.set_wakeup_fd(previous_fd)
             self._close_pipe()
             return
-        threading.Thread(None, self._await, "layertap-sigterm", (heard,), daemon=True).start()
+        threading.Thread(
+            None, self._flush_on_signal, "layertap-sigterm", (read_fd,), daemon=True
+        ).start()
         signal.signal(signal.SIGTERM, self._handle)
 
-    def leave_to_parent(self) -> None:
-        """In a forked child, whose signals would otherwise end the parent."""
+    def reset_after_fork(self) -> None:
+        """Undo `install` in a forked child, whose signals would otherwise end the parent."""
         if self._pipe:
-            if (theirs := signal.set_wakeup_fd(-1)) != self._pipe[1]:
-                signal.set_wakeup_fd(theirs)
+            if (previous_fd := signal.set_wakeup_fd(-1)) != self._pipe[1]:
+                signal.set_wakeup_fd(previous_fd)
             if self._is_handler():
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
             self._close_pipe()
@@ -56,17 +58,17 @@ class SigtermFlusher:
             with suppress(OSError):  # the wakeup descriptor may be another's by now
                 os.write(self._pipe[1], b"\0")
             if not self._busy():
-                time.sleep(2 * PATIENCE_S)  # the application must not go on working
+                time.sleep(2 * FLUSH_TIMEOUT_S)  # the application must not go on working
                 _die()
 
-    def _await(self, heard: int) -> None:
-        while number := os.read(heard, 1)[0]:  # 0 comes from the handler
+    def _flush_on_signal(self, read_fd: int) -> None:
+        while number := os.read(read_fd, 1)[0]:  # 0 comes from the handler
             if number == signal.SIGTERM and self._is_handler():
                 break
         try:
             flusher = threading.Thread(target=self._flush, name="flushing at SIGTERM", daemon=True)
             flusher.start()
-            flusher.join(PATIENCE_S)
+            flusher.join(FLUSH_TIMEOUT_S)
         finally:
             _die()
 
@@ -77,6 +79,9 @@ class SigtermFlusher:
 
 
 def _die() -> None:
-    """Through libc, since Python lets only the main thread restore a default action."""
+    """End this process by SIGTERM's default action.
+
+    That is restored through libc, since Python lets only the main thread do it.
+    """
     ctypes.CDLL(None).signal(signal.SIGTERM, None)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Profiles plain Python code as if it were a network, with a layer for each stage."""
+"""Profiles plain Python code as if it were a network, with a layer for each step."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from .service import ProfilingService
 
 
 class Stages:
-    """A chain of named stages. Any number of threads or asyncio tasks may run it at once.
+    """Times a chain of named steps. Any number of threads or asyncio tasks may run it at once.
 
     with stages.run() as lap:
         decode()
@@ -25,9 +25,9 @@ class Stages:
         if not stages or len(set(stages)) < len(stages):
             raise ConfigurationError(f"{name!r} needs at least one stage, and each name only once")
         layers: list[Layer] = []
-        for stage in stages:
+        for step in stages:
             fed_by = tuple(layer.guid for layer in layers[-1:])
-            layers.append(Layer(service.new_guid(), stage, fed_by=fed_by))
+            layers.append(Layer(service.new_guid(), step, fed_by=fed_by))
         self.network = Network(service.new_guid(), name, tuple(layers))
         workloads = tuple(Workload(service.new_guid(), layer, backend) for layer in layers)
         self.plan = Plan(service.new_guid(), self.network, workloads)
@@ -41,7 +41,7 @@ class Stages:
 
     @contextmanager
     def run(self) -> Iterator[Callable[[], None]]:
-        """One inference. Call the function given as each stage ends.
+        """Record one inference. Call the function that this yields as each step ends.
 
         A run with too few or too many calls is timed only as a whole.
         """

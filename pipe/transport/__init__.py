@@ -1,4 +1,4 @@
-"""Addresses, sockets, and who may be at the other end."""
+"""Addresses, sockets and access control, for both the service and the collector."""
 
 from .address import Address, parse_addresses
 from .trust import Tls, Trust

@@ -1,4 +1,4 @@
-"""What an address means."""
+"""Parses addresses: `default`, `gatord`, `@name`, a path or `tcp://host:port`."""
 
 import ipaddress
 import os
@@ -18,7 +18,7 @@ _FORMS = "default, gatord, @name, a path or tcp://host:port"
 
 @dataclass(frozen=True, slots=True)
 class Address:
-    """Exactly one of `path`, `abstract` and `tcp` is set."""
+    """A parsed address. Exactly one of `path`, `abstract` and `tcp` is set."""
 
     text: str
     path: Path | None = None
@@ -27,7 +27,10 @@ class Address:
 
     @property
     def is_local(self) -> bool:
-        """A host name counts only if it is `localhost`: any other could resolve anywhere."""
+        """Whether the address is on this machine.
+
+        Of host names only `localhost` counts: any other could resolve anywhere.
+        """
         if self.tcp is None or self.tcp[0] == "localhost":
             return True
         try:
@@ -36,7 +39,10 @@ class Address:
             return False
 
     def check_folder(self) -> None:
-        """The default address may lie in a shared place, where another user could get first."""
+        """Raise unless the default address's folder is private to this user.
+
+        It may lie in a shared place, where another user could create it first.
+        """
         if self.text == "default" and self.path is not None:
             found = self.path.parent.lstat()
             private = found.st_uid == os.geteuid() and not found.st_mode & 0o077
@@ -45,7 +51,7 @@ class Address:
 
 
 def parse_addresses(given: PathName | Sequence[PathName]) -> list[Address]:
-    """An address that is given twice counts once."""
+    """Parse one address or several, leaving out duplicates."""
     texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     usable = all(isinstance(text, str | os.PathLike) for text in texts)
     require(usable, "an address", _FORMS, given)

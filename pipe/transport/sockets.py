@@ -17,10 +17,11 @@ from .trust import Trust
 
 CONNECT_TIMEOUT_S = 2.0
 SEND_BUFFER_BYTES = 1 << 20
-_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 def connect(address: Address, trust: Trust) -> socket.socket:
+    """Connect to an address and check the peer. Returns a non-blocking socket."""
     with ExitStack() as on_failure:
         if address.tcp is not None:
             connection = socket.create_connection(address.tcp, CONNECT_TIMEOUT_S)
@@ -44,7 +45,7 @@ def connect(address: Address, trust: Trust) -> socket.socket:
 
 
 def tune_tcp(connection: socket.socket) -> None:
-    """The protocol has no keep-alive, so TCP's must notice a machine that has vanished."""
+    """Turn on TCP_NODELAY and keep-alive. The protocol itself cannot notice a dead machine."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     options = {socket.TCP_NODELAY: 1, socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 5}
     for option, value in options.items():
@@ -52,12 +53,15 @@ def tune_tcp(connection: socket.socket) -> None:
 
 
 def receive(connection: socket.socket, most: int) -> bytes | None:
-    """None if nothing is ready, and no bytes at the end. TLS must be left with none decrypted."""
+    """Read what is ready: None if nothing is, and b"" at the end of the stream.
+
+    What TLS has already decrypted is read too, even past `most`, since polling would not report it.
+    """
     try:
         data = connection.recv(most)
         while isinstance(connection, ssl.SSLSocket) and connection.pending():
             data += connection.recv(connection.pending())
-    except _NOT_NOW:
+    except _WOULD_BLOCK:
         return None
     except (ConnectionResetError, ssl.SSLEOFError):
         return b""
@@ -65,18 +69,24 @@ def receive(connection: socket.socket, most: int) -> bytes | None:
 
 
 def send(connection: socket.socket, data: bytes | memoryview) -> int:
-    """No SIGPIPE, even in an application that has restored its default action."""
+    """Send what the socket takes now, and return its size.
+
+    It raises no SIGPIPE, even in an application that has restored the default action.
+    """
     try:
         if isinstance(connection, ssl.SSLSocket):
             return connection.send(data[: 16 << 10])  # a record goes whole or not at all
         return connection.send(data, socket.MSG_NOSIGNAL)
-    except _NOT_NOW:
+    except _WOULD_BLOCK:
         return 0
 
 
-def part(connection: socket.socket, patience_s: float) -> None:
-    """Close with nothing left unread: the reset that would follow ends gatord."""
-    deadline = time.monotonic() + patience_s
+def close_gracefully(connection: socket.socket, timeout_s: float) -> None:
+    """Shut down, discard what the peer still sends, and close.
+
+    Closing with bytes unread would send a reset, which ends gatord.
+    """
+    deadline = time.monotonic() + timeout_s
     with connection, suppress(OSError):
         poller = select.poll()
         poller.register(connection, select.POLLIN)
@@ -90,7 +100,7 @@ def part(connection: socket.socket, patience_s: float) -> None:
 
 
 class Listener:
-    """A bound address. It replaces a socket file that a dead process left, but never a live one."""
+    """A listening socket. It replaces a socket file that a dead process left, never a live one."""
 
     def __init__(self, address: Address, trust: Trust) -> None:
         self.address, self.text = address, address.text
@@ -137,7 +147,10 @@ class Listener:
 
 
 def _lock(folder: int) -> None:
-    """Two collectors that start together take turns. Another program's lock is waited out."""
+    """Lock a socket's folder, so that two collectors that start together take turns.
+
+    After a second it goes on without the lock, which another program may hold.
+    """
     for _ in range(100):
         with suppress(OSError):
             return fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -165,7 +178,10 @@ def _opened(folder: Path, flags: int) -> Iterator[int]:
 
 @contextmanager
 def _unix_name(address: Address) -> Iterator[bytes]:
-    """A path that is too long for a socket address is reached through its folder's descriptor."""
+    """Yield the name to bind or connect to.
+
+    A path that is too long for a socket address is reached through its folder's descriptor.
+    """
     if address.path is None:
         yield address.abstract or b""
     elif len(bytes(address.path)) < SUN_PATH_BYTES:
@@ -175,21 +191,21 @@ def _unix_name(address: Address) -> Iterator[bytes]:
             yield os.fsencode(f"/proc/self/fd/{folder}/{address.path.name}")
 
 
-class Doorbell:
-    """Wakes a thread that polls. It may be rung from anywhere, even after it is closed."""
+class WakeupSocket:
+    """A socket pair that wakes a polling thread. `wake` is safe anywhere, even after `close`."""
 
     def __init__(self) -> None:
-        self.socket, self._button = socket.socketpair()
+        self.socket, self._writer = socket.socketpair()
         self.socket.setblocking(False)
-        self._button.setblocking(False)
+        self._writer.setblocking(False)
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with suppress(OSError):
-            send(self._button, b"!")
+            send(self._writer, b"!")
 
-    def answer(self) -> None:
+    def clear(self) -> None:
         receive(self.socket, 4096)
 
     def close(self) -> None:
-        self._button.close()
+        self._writer.close()
         self.socket.close()

@@ -1,4 +1,4 @@
-"""Who may be at the other end. Both ends apply the same rules."""
+"""Access control for connections. Both ends apply the same rules."""
 
 import os
 import pwd
@@ -23,7 +23,10 @@ class Tls:
 
 
 class Trust:
-    """Unix sockets admit this user, root and `users`. TCP beyond loopback needs TLS."""
+    """Decides which peers are allowed, and holds the TLS context.
+
+    Unix sockets admit this user, root and `users`. TCP beyond loopback needs TLS, or `insecure`.
+    """
 
     def __init__(
         self,
@@ -51,6 +54,7 @@ class Trust:
                 )
 
     def check(self, connection: socket.socket) -> None:
+        """Raise PermissionError if the peer of a Unix socket is a user who is not allowed."""
         if connection.family == socket.AF_UNIX:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             _, uid, _ = struct.unpack("iII", credentials)

@@ -1,4 +1,4 @@
-"""One runtime's stream in, batches out, however the bytes are split and whoever wrote them."""
+"""Decodes one runtime's stream into batches, in either encoding, from layertap or Arm NN."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -14,11 +14,11 @@ from .armnn.timeline.armnn_structure_reader import ArmNNStructureReader
 from .armnn.timeline.assembler import Assembler
 from .armnn.timeline.reader import TimelineReader
 from .armnn.timeline.structure_reader import LayertapStructureReader
-from .packets import HEADER_BYTES, MAX_COMPACT_BODY, MAX_STANDARD_BODY, Kind, Reading, byte_order
+from .packets import HEADER_BYTES, MAX_COMPACT_BODY, MAX_STANDARD_BODY, Kind, ParseGuard, byte_order
 
 Scanner = Callable[[bytes, int, tuple[int, ...]], tuple[int, Column, Column, Column]]
 
-SCANNER_PAYS_AFTER_BYTES = 8 << 20
+SCANNER_THRESHOLD_BYTES = 8 << 20
 
 _CAPTURES = (Kind.PERIODIC_CAPTURE, Kind.BEFORE_JOB, Kind.AFTER_JOB)
 _SELECTIONS = (Kind.PERIODIC_SELECTION, Kind.JOB_SELECTION)
@@ -29,14 +29,17 @@ _FROM_A_RUNTIME = {
 
 
 class Decoder:
-    """After a ProtocolError, only `finish` may be called. It gives what was whole until then."""
+    """An incremental parser: `feed` it bytes, split anywhere, and call `finish` at the end.
 
-    def __init__(self, origin: str = "stream") -> None:
+    After a ProtocolError only `finish` may be called. It gives what was whole until then.
+    """
+
+    def __init__(self, stream_id: str = "stream") -> None:
         self.scanner: Scanner | None = None
         """`scanner.scan`, for a stream that is busy enough to repay loading numba."""
         self.offset = 0
         """Bytes read as whole packets."""
-        self._origin = origin
+        self._stream_id = stream_id
         self._unread: list[bytes] = []
         self._unread_bytes, self._needed = 0, 12
         self._stream: _Stream | None = None
@@ -60,15 +63,15 @@ class Decoder:
 
     @property
     def has_ended(self) -> bool:
-        """The runtime said that it has gone, as only the compact encoding can."""
-        return bool(self._stream and self._stream.said_last)
+        """Whether the runtime sent its last batch, which only the compact encoding marks."""
+        return bool(self._stream and self._stream.ended)
 
     @property
     def inside_packet(self) -> bool:
         return self._unread_bytes > 0
 
     def feed(self, data: bytes) -> Iterator[Batch]:
-        """Nothing is read until the result is iterated, which must be to its end."""
+        """Yield the batches that `data` completes. It is lazy: iterate the result to its end."""
         self._unread.append(data)
         self._unread_bytes += len(data)
         if self._unread_bytes < self._needed:
@@ -81,23 +84,23 @@ class Decoder:
             if batch is not None:
                 yield batch
         self._unread, self._unread_bytes = [data[at:]], len(data) - at
-        with Reading("packet", self.offset):
-            batch = self._stream.news(last=False) if self._stream else None
+        with ParseGuard("packet", self.offset):
+            batch = self._stream.take_batch(last=False) if self._stream else None
         if batch is not None:
             yield batch
 
     def finish(self, salvage: bool = False) -> Iterator[Batch]:
-        """The stream has ended. With `salvage`, keep what is whole of a packet cut short."""
+        """Yield the final batches. With `salvage`, keep what is whole of a packet cut short."""
         if (stream := self._stream) is None:
             return
         rest = b"".join(self._unread)
         with suppress(ProtocolError):
             if salvage and (batch := stream.salvage(rest)) is not None:
                 yield batch
-        if not stream.said_last:
+        if not stream.ended:
             final = Batch(stream.metadata.process, last=True)
             with suppress(ProtocolError):
-                final = stream.news(last=True) or final
+                final = stream.take_batch(last=True) or final
             yield final
 
     def _step(self, data: bytes, at: int) -> tuple[int, Batch | None]:
@@ -106,13 +109,13 @@ class Decoder:
         if self.scanner and stream and (after := self._scan(self.scanner, stream, data, at)) > at:
             self._needed = HEADER_BYTES
             return after, None
-        with Reading("packet", self.offset):
+        with ParseGuard("packet", self.offset):
             order = stream.metadata.order if stream else byte_order(data[at : at + 12])
             word, size = struct.unpack_from(order + "II", data, at)
             if word not in _FROM_A_RUNTIME:
                 raise ProtocolError(f"{word:#010x} is not a packet that a runtime sends")
-            roomy = word == Kind.COMPACT_BATCH and self.is_compact
-            if size > (limit := MAX_COMPACT_BODY if roomy else MAX_STANDARD_BODY):
+            is_compact_batch = word == Kind.COMPACT_BATCH and self.is_compact
+            if size > (limit := MAX_COMPACT_BODY if is_compact_batch else MAX_STANDARD_BODY):
                 raise ProtocolError(f"a packet of {size} bytes is past the limit of {limit}")
             if at + HEADER_BYTES + size > len(data):
                 self._needed = HEADER_BYTES + size
@@ -120,24 +123,25 @@ class Decoder:
             self._needed, end = HEADER_BYTES, at + HEADER_BYTES + size
             body = data[at + HEADER_BYTES : end]
             if stream is None:
-                self._stream = _Stream(decode_metadata(body, order, self._origin))
+                self._stream = _Stream(decode_metadata(body, order, self._stream_id))
                 return end, None
             return end, stream.read(Kind(word), body)
 
     def _scan(self, scanner: Scanner, stream: "_Stream", data: bytes, at: int) -> int:
+        """Read timeline packets with the compiled scanner. Returns the offset that it reached."""
         if stream.compact or (guids := stream.timeline.pattern_guids()) is None:
             return at
         after, runs, rows, spans = scanner(data, at, guids)
         if after > at:
             stream.assembler.add_scanned(runs, rows)
         for packet, start, end in spans.tolist():
-            with Reading("packet", self.offset + packet - at):
+            with ParseGuard("packet", self.offset + packet - at):
                 stream.timeline.read(data, start, end)
         return after
 
 
 class _Stream:
-    """All that is known of a stream once its metadata has come."""
+    """The decoding state of a stream whose metadata has been read."""
 
     def __init__(self, metadata: Metadata) -> None:
         self.metadata = metadata
@@ -150,12 +154,13 @@ class _Stream:
         self.timeline = TimelineReader(metadata.order, self.structure, self.assembler)
         self.counters: dict[int, Counter] = {}
         self.compact: compact.CompactReader | None = None
-        self.said_last = self._standard_news = False
+        self.ended = self._has_standard_packets = False
         self._samples: list[CounterSample] = []
 
     def read(self, kind: Kind, body: bytes) -> Batch | None:
+        """Handle one packet. Only a compact one gives a batch; the rest await `take_batch`."""
         order = self.metadata.order
-        self._standard_news |= kind != Kind.COMPACT_BATCH
+        self._has_standard_packets |= kind != Kind.COMPACT_BATCH
         if kind == Kind.TIMELINE:
             self.timeline.read(body, 0, len(body))
         elif kind == Kind.TIMELINE_DIRECTORY:
@@ -169,43 +174,44 @@ class _Stream:
         elif kind in _SELECTIONS:
             decode_command(kind, body, order)
         elif kind == Kind.COMPACT_VERSION:
-            self._turn_compact(decode_command(kind, body, order).argument)
+            self._switch_to_compact(decode_command(kind, body, order).argument)
         elif kind == Kind.COMPACT_BATCH:
             return self._compact_batch(body, cut_short=False)
         return None
 
     def salvage(self, rest: bytes) -> Batch | None:
+        """Read what is whole of a packet that was cut short."""
         (word,) = struct.unpack_from(self.metadata.order + "I", rest.ljust(4, b"\xff"))
         if word == Kind.COMPACT_BATCH:
             return self._compact_batch(rest[HEADER_BYTES:], cut_short=True)
         if word == Kind.TIMELINE:
-            with Reading("packet"):
+            with ParseGuard("packet"):
                 self.timeline.read(rest, HEADER_BYTES, len(rest))
         return None
 
-    def news(self, last: bool) -> Batch | None:
-        """What standard packets have said since the last call."""
-        if self.compact and not self._standard_news:
+    def take_batch(self, last: bool) -> Batch | None:
+        """A batch of what standard packets have carried since the last call; None if nothing."""
+        if self.compact and not self._has_standard_packets:
             return None
-        self._standard_news = False
+        self._has_standard_packets = False
         blocks, lost = self.assembler.take(last)
-        news, samples, self._samples = self.structure.take_changes(last), self._samples, []
-        changes = news.networks, news.plans, news.retired, news.unloaded
-        if self.compact or not (blocks or lost or samples or last or any(changes)):
+        changes, samples, self._samples = self.structure.take_changes(last), self._samples, []
+        lists = changes.networks, changes.plans, changes.retired, changes.unloaded
+        if self.compact or not (blocks or lost or samples or last or any(lists)):
             return None
         return Batch(
             self.metadata.process,
-            networks=tuple(news.networks),
-            plans=tuple(news.plans),
+            networks=tuple(changes.networks),
+            plans=tuple(changes.plans),
             inferences=blocks,
             counters=tuple(samples),
             dropped={"incomplete": lost} if lost else {},
-            retired=tuple(news.retired),
-            unloaded=tuple(news.unloaded),
+            retired=tuple(changes.retired),
+            unloaded=tuple(changes.unloaded),
             last=last,
         )
 
-    def _turn_compact(self, version: int) -> None:
+    def _switch_to_compact(self, version: int) -> None:
         if version != compact.VERSION or not isinstance(self.structure, LayertapStructureReader):
             raise ProtocolError(f"version {version} of the compact encoding was never offered")
         self.compact = compact.CompactReader(self.metadata.process, self.structure)
@@ -213,9 +219,9 @@ class _Stream:
     def _compact_batch(self, body: bytes, cut_short: bool) -> Batch:
         if self.compact is None or not isinstance(self.structure, LayertapStructureReader):
             raise ProtocolError("a compact packet came unasked")
-        if self.said_last:
+        if self.ended:
             raise ProtocolError("a batch follows the last")
         batch = self.compact.decode(body, cut_short)
         self.structure.forget(list(batch.retired), list(batch.unloaded))
-        self.said_last = batch.last
+        self.ended = batch.last
         return batch

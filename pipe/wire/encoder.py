@@ -1,4 +1,4 @@
-"""Batches in, one stream's timeline out, in either encoding."""
+"""Encodes one process's batches as a stream, in Arm's standard packets or the compact encoding."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,17 +13,20 @@ from .armnn.timeline.structure_writer import StructureWriter
 from .packets import Kind, Piece
 
 FIRST_LINK_GUID = 1 << 61
-"""Above all that a service or a decoder gives out, and below the timing writer's."""
+"""Above all that a service or a decoder gives out, and below the inference writer's."""
 
 
 class Encoder:
-    """Whatever a batch refers to is declared first, so a stream can begin at any batch."""
+    """Turns batches into packets.
+
+    Whatever a batch refers to is declared first, so a stream can begin at any batch.
+    """
 
     def __init__(self, process: Process) -> None:
         self._process = process
         self._guids = itertools.count(FIRST_LINK_GUID)
         self._structure = StructureWriter(MessageWriter(self._guids), process.pid)
-        self._timings = InferenceWriter()
+        self._inferences = InferenceWriter()
         self._compact: compact.CompactWriter | None = None
 
     def metadata(self) -> bytes:
@@ -35,15 +38,21 @@ class Encoder:
         return Command(Kind.COMPACT_VERSION, compact.VERSION).encode()
 
     def start_timeline(self) -> bytes:
-        """The directory and well-known labels. All else will be declared afresh."""
+        """The packets that open a timeline: its directory and the well-known labels.
+
+        Networks and plans are declared afresh after this.
+        """
         messages = MessageWriter(self._guids)
         self._structure.forget(messages)
-        self._timings.forget_all()
+        self._inferences.forget_all()
         messages.well_known()
         return timeline_directory() + messages.take()
 
     def encode(self, batch: Batch) -> Iterator[Piece]:
-        """Pieces are made as they are asked for: standard packets are 30 times a batch's size."""
+        """Yield a batch's packets, in pieces.
+
+        They are made lazily, since standard packets are 30 times a batch's size.
+        """
         structure = self._structure
         now_ns = batch.anchor.stamp_ns if batch.anchor else 0
         for network in (*batch.networks, *batch.unloaded):
@@ -57,10 +66,10 @@ class Encoder:
                 yield Piece(self._compact.encode(part), part.inference_count)
         else:
             for block in batch.inferences:
-                yield from self._timings.write(block, structure.messages)
+                yield from self._inferences.write(block, structure.messages)
         for plan in batch.retired:
             structure.end(plan, now_ns)
-            self._timings.forget(plan)
+            self._inferences.forget(plan)
         for network in batch.unloaded:
             structure.end(network, now_ns)
         if endings := structure.messages.take():

@@ -24,7 +24,7 @@ _PARSING_ERRORS = (
 
 
 class Kind(IntEnum):
-    """A packet's first word."""
+    """A packet's type, which is its first word."""
 
     METADATA = 0x0000_0000
     ACKNOWLEDGE = 0x0001_0000
@@ -57,6 +57,7 @@ class Piece:
     """Its inferences are of one size, and each can be read without those after it."""
 
     def inferences_within(self, sent: int) -> int:
+        """How many inferences a reader gets from the first `sent` bytes."""
         whole = sent == len(self.data)
         return self.inferences * sent // len(self.data) if self.divisible or whole else 0
 
@@ -73,8 +74,11 @@ def byte_order(start: bytes) -> str:
     raise ProtocolError("it does not open with stream metadata")
 
 
-class Reading:
-    """Lets a parser trust its input: whatever goes wrong inside is the peer's fault."""
+class ParseGuard:
+    """A context that turns parsing errors into a ProtocolError, with the byte offset if given.
+
+    So the parser inside need not check each field.
+    """
 
     def __init__(self, what: str, offset: int | None = None) -> None:
         self._what, self._offset = what, offset

@@ -19,12 +19,15 @@ from .raw_capture import RawCapture
 log = logging.getLogger(__name__)
 
 RETRY_S = 0.25
-PATIENCE_S = 2.0
-"""While closing, a profiler that takes nothing for this long is given up."""
+SHUTDOWN_TIMEOUT_S = 2.0
+"""How long closing waits for a profiler that does not answer, or does not read."""
 
 
 class Connection:
-    """It retries for as long as the service runs, and nothing waits for it."""
+    """Connects to one profiler and sends it a queue's batches, on a thread of its own.
+
+    It reconnects for as long as the service runs, and no inference waits for it.
+    """
 
     def __init__(
         self,
@@ -43,25 +46,29 @@ class Connection:
             trust,
             raw_capture,
         )
-        self._reader = CounterReader(parts.inherited)
-        self._bell = sockets.Doorbell()
+        self._reader = CounterReader(parts.inherited_totals)
+        self._wakeup = sockets.WakeupSocket()
         self._socket: socket.socket | None = None
-        self._leaving = self._stopping = False
-        self._settled = threading.Event()
-        self._complaint = ""
+        self._final_attempt = self._stopping = False
+        self._handshake_over = threading.Event()
+        self._last_warning = ""
         self._thread = threading.Thread(target=self._run, name="layertap-connection", daemon=True)
-        queue.notify = self.wake = self._bell.ring
+        queue.notify = self.wake = self._wakeup.wake
 
     def start(self) -> None:
         self._thread.start()
 
-    def last_call(self) -> None:
-        """Try the address once more: a short-lived process may not have been answered yet."""
-        self._leaving = True
+    def request_final_attempt(self) -> None:
+        """Try the address once more, then stop retrying.
+
+        A short-lived process may not have been acknowledged yet.
+        """
+        self._final_attempt = True
         self.wake()
 
-    def await_answer(self, deadline: float) -> None:
-        self._settled.wait(max(deadline - time.monotonic(), 0))
+    def wait_for_handshake(self, deadline: float) -> None:
+        """Wait until the profiler has acknowledged, or the final attempt has failed."""
+        self._handshake_over.wait(max(deadline - time.monotonic(), 0))
 
     def stop(self) -> None:
         self._stopping = True
@@ -70,56 +77,57 @@ class Connection:
     def join(self, timeout_s: float) -> None:
         self._thread.join(max(timeout_s, 0))
 
-    def release(self) -> None:
-        """Close descriptors with no goodbye, as a forked child must: the parent still uses them."""
+    def close_descriptors(self) -> None:
+        """Close the descriptors with no shutdown: in a forked child, the parent still uses them."""
         if self._socket is not None:
             self._socket.close()
-        self._bell.close()
+        self._wakeup.close()
         self._raw_capture.close()
 
     def _run(self) -> None:
         try:
             self._keep_connected()
         finally:
-            self._settled.set()
-            self.release()
+            self._handshake_over.set()
+            self.close_descriptors()
 
     def _keep_connected(self) -> None:
         while not self._stopping:
-            leaving = self._leaving
+            final_attempt = self._final_attempt
             try:
                 self._socket = sockets.connect(self._address, self._trust)
                 self._serve(self._socket)
             except (PermissionError, ssl.SSLError, ProtocolError, socket.gaierror) as error:
-                self._complain(error)
+                self._warn_once(error)
             except OSError as error:
                 log.debug("%s: %s", self.name, error)
             except Exception as error:
                 log.debug("the connection failed", exc_info=True)
-                self._complain(error)
-            if leaving:
+                self._warn_once(error)
+            if final_attempt:
                 return
-            if not self._leaving:
+            if not self._final_attempt:
                 self._wait(RETRY_S)
 
-    def _complain(self, error: Exception) -> None:
-        if str(error) != self._complaint:
+    def _warn_once(self, error: Exception) -> None:
+        if str(error) != self._last_warning:
             log.warning("cannot profile to %s: %s", self.name, error)
-        self._complaint = str(error)
+        self._last_warning = str(error)
 
     def _wait(self, timeout_s: float | None, events: int = 0) -> bool:
-        """Until rung, or until the socket is ready. Returns whether the socket was."""
+        """Wait for a wakeup, or for `events` on the socket. Returns whether the socket is ready."""
         poller = select.poll()
-        poller.register(self._bell.socket, select.POLLIN)
+        poller.register(self._wakeup.socket, select.POLLIN)
         if events and self._socket is not None:
             poller.register(self._socket, events)
         ready = dict(poller.poll(None if timeout_s is None else max(timeout_s, 0) * 1000))
-        if ready.pop(self._bell.socket.fileno(), 0):
-            self._bell.answer()
+        if ready.pop(self._wakeup.socket.fileno(), 0):
+            self._wakeup.clear()
         return bool(ready)
 
     def _serve(self, connection: socket.socket) -> None:
-        self._raw_capture.begin()
+        """Exchange packets and commands until either end closes."""
+        self._raw_capture.start_connection()
         state = ProtocolState(self._parts, self.queue, self._reader)
         sender = _Sender(connection, state, self._raw_capture)
         try:
@@ -131,28 +139,30 @@ class Connection:
                 if self._wait(timeout_s, events or select.POLLOUT) and events & select.POLLIN:
                     if (data := sockets.receive(connection, 4096)) == b"":
                         return
-                    self._hear(state, data or b"")
-            state.say_goodbye(now_ns())
-            while not sender.send() and time.monotonic() < sender.progress_at + PATIENCE_S:
-                self._wait(PATIENCE_S / 8, select.POLLOUT)
+                    self._receive(state, data or b"")
+            state.queue_final_counters(now_ns())
+            while not sender.send() and time.monotonic() < sender.progress_at + SHUTDOWN_TIMEOUT_S:
+                self._wait(SHUTDOWN_TIMEOUT_S / 8, select.POLLOUT)
         finally:
             self.ready = False
-            self._settled.clear()
-            stalled = sender.give_up()
+            self._handshake_over.clear()
+            stalled = sender.abort()
             state.end()
-            sockets.part(connection, PATIENCE_S if self._stopping and not stalled else 0)
+            sockets.close_gracefully(
+                connection, SHUTDOWN_TIMEOUT_S if self._stopping and not stalled else 0
+            )
 
-    def _hear(self, state: ProtocolState, data: bytes) -> None:
+    def _receive(self, state: ProtocolState, data: bytes) -> None:
         self._raw_capture.add(data, incoming=True)
         state.receive(data)
         self.ready = state.timeline_on
         if state.acknowledged:
-            self._complaint = ""
-            self._settled.set()
+            self._last_warning = ""
+            self._handshake_over.set()
 
 
 class _Sender:
-    """Moves the protocol's pieces into a socket that may take any part of one."""
+    """Writes the protocol's pieces to a non-blocking socket, resuming after partial writes."""
 
     def __init__(
         self, connection: socket.socket, state: ProtocolState, raw_capture: RawCapture
@@ -163,7 +173,7 @@ class _Sender:
         self._sent = 0
 
     def send(self) -> bool:
-        """Returns whether all is sent. It stops after a few pieces, so that commands are heard."""
+        """Send up to eight pieces, so that commands are read in between. True if none is left."""
         for _ in range(8):
             if self._piece is None:
                 self._piece, self._sent = self._state.next_piece(), 0
@@ -180,8 +190,8 @@ class _Sender:
                 self._piece = None
         return False
 
-    def give_up(self) -> bool:
-        """Returns whether a piece was left unfinished."""
+    def abort(self) -> bool:
+        """Account for a partly sent piece, and return whether there was one."""
         if self._piece is not None:
             self._state.sent(self._piece, self._sent)
         return self._piece is not None

@@ -27,7 +27,10 @@ JOB_POLL_NS = 50_000_000
 
 
 class CounterSampler:
-    """A job is an inference: of the network that the object id names, or else of any."""
+    """Samples the counters that one profiler selected, periodically or around each job.
+
+    A job is an inference: of the network that the selection's object id names, or else of any.
+    """
 
     def __init__(
         self, registry: CounterRegistry, ring: Ring, catalogue: Catalogue, reader: CounterReader
@@ -43,6 +46,7 @@ class CounterSampler:
         self._job_readings: deque[tuple[bool, int, int, dict[Counter, int]]] = deque()
 
     def directory(self) -> bytes:
+        """The counter directory packet. Only the counters that fit it can be selected."""
         handles = self._registry.handles()
         groups = fit_directory(handle.counters for handle in handles)
         if len(groups) < len(handles) != self._registered:
@@ -54,7 +58,7 @@ class CounterSampler:
         return encode_directory(groups)
 
     def select(self, command: Command) -> list[bytes]:
-        """Returns the echo, which holds what was accepted, and any packets due before it."""
+        """Apply a selection. Returns any packets due, then the echo of what was accepted."""
         due = list(self._job_packets())
         uids = tuple(sorted(uid for uid in command.uids if uid in self._listed))[:MAX_CAPTURED]
         if command.kind == Kind.PERIODIC_SELECTION:
@@ -72,10 +76,12 @@ class CounterSampler:
         self._ring.watchers = tuple(each for each in self._ring.watchers if each != self._watch)
 
     def due_ns(self, now_ns: int) -> int | None:
+        """When to call `packets` next; None if nothing is selected."""
         times = [self._due_ns] if self._periodic.argument and self._periodic.uids else []
         return min(times + [now_ns + JOB_POLL_NS] * bool(self._job.uids), default=None)
 
     def packets(self, now_ns: int, final: bool = False) -> Iterator[bytes]:
+        """Yield what is due: a changed directory, per-job captures, a periodic capture."""
         if len(self._registry) != self._registered:
             yield self.directory()
         yield from self._job_packets()
@@ -92,7 +98,10 @@ class CounterSampler:
         return {c: total for c, total in self._registry.totals(handles).items() if c.uid in uids}
 
     def _watch(self, network: int, finished: bool) -> None:
-        """Runs in the inference's thread. A skipped reading's increase shows in the next."""
+        """Read the counters as a job starts or ends, in the inference's thread.
+
+        If the backlog is full the reading is skipped, and its increase shows in the next.
+        """
         job = self._job
         if len(self._job_readings) < MAX_JOB_READINGS and (
             job.argument == network or job.argument not in self._catalogue.live.networks

@@ -1,4 +1,4 @@
-"""One destination's bounded queue of batches, and its account of every inference."""
+"""One destination's bounded queue of batches. When it is full, it drops and counts inferences."""
 
 import threading
 import time
@@ -17,7 +17,10 @@ QUEUE_RINGS = 4
 
 @dataclass(frozen=True, slots=True)
 class Accounting:
-    """run = written + dropped + not_subscribed + pending, at every instant."""
+    """What became of the inferences, for one destination.
+
+    run = written + dropped + not_subscribed + pending, at every instant.
+    """
 
     run: int = 0
     written: int = 0
@@ -28,153 +31,178 @@ class Accounting:
     """Queued. A flush brings it to 0."""
 
 
-def _cost(inferences: tuple[Inferences, ...]) -> int:
+def _size_bytes(inferences: tuple[Inferences, ...]) -> int:
+    """An estimate of the memory that a batch of these inferences holds."""
     return 2048 + sum(2048 + len(block) * 80 + 2 * block.layer_ns.nbytes for block in inferences)
 
 
 class DestinationQueue:
-    """The pump offers rounds; the destination's thread takes batches and says how each fared.
+    """Turns what the pump drains into batches for one destination, and queues them.
 
-    Loaded and counters are worked out as differences from what this destination has been told.
-    So a round that finds the queue full costs only its inferences, and a late subscriber is no
-    special case.
+    The pump calls `offer`; the destination's thread calls `peek`, then `complete`. Structure and
+    counters are sent as differences from what this destination already has. So a full queue loses
+    only inferences, and a late subscriber is no special case.
     """
 
     def __init__(
-        self, process: Process, ring_bytes: int, inherited: Mapping[Counter, int], past: bool
+        self,
+        process: Process,
+        ring_bytes: int,
+        inherited_totals: Mapping[Counter, int],
+        keep_backlog: bool,
     ) -> None:
         self.notify: Callable[[], object] = lambda: None
         """Called when there is something to take."""
-        self._process, self._ring_bytes, self._keeps_past = process, ring_bytes, past
+        self._process, self._ring_bytes, self._keeps_backlog = process, ring_bytes, keep_backlog
         self._changed = threading.Condition()
-        self._counters = CounterReader(inherited)
+        self._counters = CounterReader(inherited_totals)
         self._subscribed = self._with_counters = False
-        self._told = Loaded()
-        self._told_in_flight: Mapping[int, int] | None = None
-        self._untold_losses: dict[str, int] = {}
+        self._announced = Loaded()
+        self._announced_in_flight: Mapping[int, int] | None = None
+        self._unreported_drops: dict[str, int] = {}
         self._queue: deque[Batch] = deque()
-        self._past: deque[Drained] = deque()
-        self._queue_bytes = self._past_bytes = self._queued = self._settled = 0
+        self._backlog: deque[Drained] = deque()
+        self._queue_bytes = self._backlog_bytes = self._queued = self._completed = 0
         self._run = self._written = self._dropped = self._pending = 0
-        self._own_cpu_ns = self._told_cpu_ns = 0
+        self._own_cpu_ns = self._reported_cpu_ns = 0
 
     def accounting(self, unrecorded: int) -> Accounting:
         with self._changed:
             run = self._run + unrecorded
-            unheard = run - self._written - self._dropped - self._pending
-            return Accounting(run, self._written, self._dropped, unheard, self._pending)
+            not_subscribed = run - self._written - self._dropped - self._pending
+            return Accounting(run, self._written, self._dropped, not_subscribed, self._pending)
 
-    def subscribe(self, *, with_past: bool = False, with_counters: bool = True) -> None:
-        """Start from nothing told. The past is only what was never queued, so none goes twice."""
+    def subscribe(self, *, replay_backlog: bool = False, with_counters: bool = True) -> None:
+        """Start queueing: resend all structure, and optionally replay the backlog.
+
+        The backlog holds only inferences that were never queued, so none is sent twice.
+        """
         with self._changed:
             self._subscribed, self._with_counters = True, with_counters
-            self._told, self._told_in_flight = Loaded(), None
-            self._counters.introduce_again()
-            for earlier in self._past if with_past else ():
-                self._enqueue(replace(earlier, live=self._told), keep=True)
-            self._past.clear()
-            self._past_bytes = 0
+            self._announced, self._announced_in_flight = Loaded(), None
+            self._counters.resend_all()
+            for earlier in self._backlog if replay_backlog else ():
+                self._enqueue(replace(earlier, live=self._announced), replaying=True)
+            self._backlog.clear()
+            self._backlog_bytes = 0
 
     def unsubscribe(self) -> None:
         with self._changed:
             self._subscribed = False
-            self._untold_losses = {}
+            self._unreported_drops = {}
 
-    def offer(self, found: Drained, last: bool = False) -> None:
+    def offer(self, drained: Drained, last: bool = False) -> None:
+        """Queue what the pump drained.
+
+        While unsubscribed, add it to the backlog, if one is kept.
+        """
         with self._changed:
-            self._run = found.position + found.run
+            self._run = drained.position + drained.run
             if self._subscribed:
-                self._enqueue(found, last=last)
-            elif self._keeps_past and found.run:
-                self._remember(found)
+                self._enqueue(drained, last=last)
+            elif self._keeps_backlog and drained.run:
+                self._add_to_backlog(drained)
 
-    def _remember(self, found: Drained) -> None:
+    def _add_to_backlog(self, drained: Drained) -> None:
+        """Keep inferences for a late subscriber. Past `ring_bytes`, the oldest are discarded."""
         kept = Drained(
-            found.anchor, found.position, Loaded(), Loaded(), found.inferences, found.lost
+            drained.anchor, drained.position, Loaded(), Loaded(), drained.inferences, drained.lost
         )
-        self._past.append(kept)
-        self._past_bytes += _cost(kept.inferences)
-        while self._past_bytes > self._ring_bytes and len(self._past) > 1:
-            self._past_bytes -= _cost(self._past.popleft().inferences)
+        self._backlog.append(kept)
+        self._backlog_bytes += _size_bytes(kept.inferences)
+        while self._backlog_bytes > self._ring_bytes and len(self._backlog) > 1:
+            self._backlog_bytes -= _size_bytes(self._backlog.popleft().inferences)
 
-    def _enqueue(self, found: Drained, *, keep: bool = False, last: bool = False) -> None:
-        count = found.run - found.lost
-        self._lose("ring", found.lost)
+    def _enqueue(self, drained: Drained, *, replaying: bool = False, last: bool = False) -> None:
+        """Queue a batch or, if the queue is full, drop its inferences and count them."""
+        count = drained.run - drained.lost
+        self._count_dropped("ring", drained.lost)
         if self._queue_bytes > QUEUE_RINGS * self._ring_bytes and not last:
-            self._lose("queue", count)
+            self._count_dropped("queue", count)
             return
-        batch = self._news(found, keep, last)
+        batch = self._build_batch(drained, replaying, last)
         if batch is not None:
             self._queue.append(batch)
-            self._queue_bytes += _cost(batch.inferences)
+            self._queue_bytes += _size_bytes(batch.inferences)
             self._pending += count
             self._queued += 1
-            self._told_cpu_ns += batch.telemetry_cpu_ns or 0
+            self._reported_cpu_ns += batch.telemetry_cpu_ns or 0
             self.notify()
 
-    def _lose(self, stage: str, count: int) -> None:
+    def _count_dropped(self, drop_point: str, count: int) -> None:
         if count:
             self._dropped += count
-            self._untold_losses[stage] = self._untold_losses.get(stage, 0) + count
+            self._unreported_drops[drop_point] = self._unreported_drops.get(drop_point, 0) + count
 
-    def _news(self, found: Drained, keep: bool, last: bool) -> Batch | None:
-        """With `keep`, nothing is said to have ended: the round does not know what is live."""
-        ran = {block.plan.guid: block.plan for block in found.inferences}
-        told, live = self._told, found.live
-        plans = {**told.plans, **live.plans, **found.added.plans, **ran}
-        networks = {**told.networks, **live.networks, **found.added.networks}
+    def _build_batch(self, drained: Drained, replaying: bool, last: bool) -> Batch | None:
+        """The batch of all that is new to this destination; None if nothing is.
+
+        While `replaying`, nothing is retired or unloaded: the backlog does not record what was
+        loaded.
+        """
+        ran = {block.plan.guid: block.plan for block in drained.inferences}
+        announced, live = self._announced, drained.live
+        plans = {**announced.plans, **live.plans, **drained.added.plans, **ran}
+        networks = {**announced.networks, **live.networks, **drained.added.networks}
         for plan in ran.values():
             networks.setdefault(plan.network.guid, plan.network)
-        self._told = live = Loaded(networks, plans) if keep else live
-        losses, self._untold_losses = self._untold_losses, {}
-        totals = found.totals if self._with_counters else {}
+        self._announced = live = Loaded(networks, plans) if replaying else live
+        drops, self._unreported_drops = self._unreported_drops, {}
+        totals = drained.totals if self._with_counters else {}
         batch = Batch(
             self._process,
-            found.anchor,
-            networks=tuple(n for guid, n in networks.items() if guid not in told.networks),
-            plans=tuple(p for guid, p in plans.items() if guid not in told.plans),
-            inferences=found.inferences,
-            counters=self._counters.changes(totals, found.anchor.stamp_ns),
-            dropped=losses,
-            in_flight=found.in_flight,
+            drained.anchor,
+            networks=tuple(n for guid, n in networks.items() if guid not in announced.networks),
+            plans=tuple(p for guid, p in plans.items() if guid not in announced.plans),
+            inferences=drained.inferences,
+            counters=self._counters.changes(totals, drained.anchor.stamp_ns),
+            dropped=drops,
+            in_flight=drained.in_flight,
             retired=tuple(p for guid, p in plans.items() if guid not in live.plans),
             unloaded=tuple(n for guid, n in networks.items() if guid not in live.networks),
             last=last,
-            position=found.position + found.lost - sum(losses.values()),
-            telemetry_cpu_ns=max(found.pump_cpu_ns + self._own_cpu_ns - self._told_cpu_ns, 0),
+            position=drained.position + drained.lost - sum(drops.values()),
+            telemetry_cpu_ns=max(drained.pump_cpu_ns + self._own_cpu_ns - self._reported_cpu_ns, 0),
         )
-        moved = (found.in_flight or None) != self._told_in_flight
-        self._told_in_flight = found.in_flight or None
+        in_flight_changed = (drained.in_flight or None) != self._announced_in_flight
+        self._announced_in_flight = drained.in_flight or None
         changes = batch.networks, batch.plans, batch.retired, batch.unloaded, batch.counters
-        return batch if found.inferences or losses or last or moved or any(changes) else None
+        return (
+            batch
+            if drained.inferences or drops or last or in_flight_changed or any(changes)
+            else None
+        )
 
     def peek(self) -> Batch | None:
-        """The oldest batch. It stays queued, and counts against the bound, until `settle`."""
+        """The oldest batch. It stays queued, and counts against the bound, until `complete`."""
         with self._changed:
             return self._queue[0] if self._queue else None
 
-    def settle(self, written: int | None = None, stage: str = "write") -> None:
-        """Be done with the oldest batch: all of it was written, or only so many inferences."""
+    def complete(self, written: int | None = None, drop_point: str = "write") -> None:
+        """Remove the oldest batch.
+
+        If only `written` of its inferences went, the rest are dropped.
+        """
         with self._changed:
             batch = self._queue.popleft()
             count = batch.inference_count
-            self._queue_bytes -= _cost(batch.inferences)
+            self._queue_bytes -= _size_bytes(batch.inferences)
             self._pending -= count
             self._written += count if written is None else written
-            self._lose(stage, 0 if written is None else count - written)
-            self._settled += 1
+            self._count_dropped(drop_point, 0 if written is None else count - written)
+            self._completed += 1
             self._own_cpu_ns = time.thread_time_ns()
             self._changed.notify_all()
 
-    def abandon(self) -> None:
-        """The listener has gone, and what was queued for it is lost."""
+    def drop_all(self) -> None:
+        """Count all that is queued as dropped, and unsubscribe: the connection has gone."""
         with self._changed:
             while self._queue:
-                self.settle(0)
+                self.complete(0)
             self.unsubscribe()
 
     def wait_until_sent(self, timeout_s: float) -> bool:
         """Wait for the batches that are queued now, whatever joins them meanwhile."""
         with self._changed:
             goal = self._queued
-            return self._changed.wait_for(lambda: self._settled >= goal, max(timeout_s, 0))
+            return self._changed.wait_for(lambda: self._completed >= goal, max(timeout_s, 0))

@@ -8,17 +8,20 @@ from ...capture.writer import CaptureFile, sibling
 from ...sink import Sink, close_sink
 from ...transport import Trust
 from ..options import ProfilingOptions, addresses_of
-from .connection import PATIENCE_S, Connection
+from .connection import SHUTDOWN_TIMEOUT_S, Connection
 from .destination_queue import Accounting, DestinationQueue
 from .protocol_state import ServiceParts
-from .raw_capture import FileOnly, RawCapture
+from .raw_capture import FileOnlySink, RawCapture
 from .sink_feed import SinkFeed
 
 CLOSE_TIMEOUT_S = 30.0
 
 
 class Destinations:
-    """Each has its own queue and thread, so that none can hold up another."""
+    """Opens, starts and closes a service's destinations.
+
+    Each has its own queue and thread, so that none can hold up another.
+    """
 
     def __init__(self, options: ProfilingOptions) -> None:
         self.sinks = list(options.sinks)
@@ -27,7 +30,7 @@ class Destinations:
         self._options, self._addresses = options, addresses_of(options)
         trusted = options.allow_users, options.tls, options.insecure
         self._trust = Trust(self._addresses, *trusted, server=False)
-        self._record, *self._copy_paths = (
+        self._record, *self._raw_capture_paths = (
             None if path is None else Path(path).expanduser().absolute()
             for path in (options.record, options.outgoing_capture, options.incoming_capture)
         )
@@ -37,23 +40,29 @@ class Destinations:
     @property
     def exports(self) -> bool:
         """Whether anything that is recorded would outlive this process."""
-        return bool(self.connections or self._copy_paths[0] or any(map(_exports, self.sinks)))
+        return bool(
+            self.connections or self._raw_capture_paths[0] or any(map(_exports, self.sinks))
+        )
 
     def open_files(self) -> None:
-        """Before anything runs, so that a bad path is an error to the caller."""
-        self._raw_capture = RawCapture(*self._copy_paths)
+        """Open the capture files.
+
+        It is done at the start, so that a bad path raises to the caller.
+        """
+        self._raw_capture = RawCapture(*self._raw_capture_paths)
         if self._record is not None:
             self.sinks.append(CaptureFile(self._record))
 
     def start(self, parts: ServiceParts) -> None:
+        """Give each destination a queue and a thread, and start the pump."""
         self._parts, self._feeds, self.connections = parts, [], []
         for sink in self.sinks:
-            self.feed(sink)
-        if self._copy_paths[0] is not None and not self._addresses:
-            self.feed(FileOnly(self._raw_capture, parts.counters), "outgoing_capture")
+            self.add_feed(sink)
+        if self._raw_capture_paths[0] is not None and not self._addresses:
+            self.add_feed(FileOnlySink(self._raw_capture, parts.counters), "outgoing_capture")
         for index, address in enumerate(self._addresses):
             queue, raw_capture = (
-                self._new_queue(past=True),
+                self._new_queue(keep_backlog=True),
                 RawCapture() if index else self._raw_capture,
             )
             parts.pump.add(queue)
@@ -62,17 +71,17 @@ class Destinations:
         for connection in self.connections:
             connection.start()
 
-    def feed(self, sink: Sink, name: str = "") -> None:
-        """Call this before the pump starts, or on its thread."""
+    def add_feed(self, sink: Sink, name: str = "") -> None:
+        """Start feeding a sink. Call this before the pump starts, or on its thread."""
         assert self._parts is not None
         if isinstance(sink, CaptureFile) and sink.path == self._record:
             name = "record"
-        queue = self._new_queue(past=False)
+        queue = self._new_queue(keep_backlog=False)
         queue.subscribe()
         feed = SinkFeed(name or f"sink {len(self._feeds)} ({type(sink).__name__})", sink, queue)
         feed.start()
         self._feeds.append(feed)
-        self._parts.pump.add(queue, prompt=_exports(sink))
+        self._parts.pump.add(queue, low_latency=_exports(sink))
 
     def wake(self) -> None:
         for connection in self.connections:
@@ -85,25 +94,26 @@ class Destinations:
         """Wait for every batch that is queued now. False if the deadline passes first."""
         return all(each.queue.wait_until_sent(deadline - time.monotonic()) for each in self._all())
 
-    def leave_to_parent(self) -> None:
-        """In a forked child: let go of the parent's sockets and files."""
+    def reset_after_fork(self) -> None:
+        """In a forked child, close the parent's sockets and open raw captures of its own."""
         for connection in self.connections:
-            connection.release()
+            connection.close_descriptors()
         self._raw_capture.close()
         self._raw_capture = RawCapture(
-            *(path and sibling(path, os.getpid()) for path in self._copy_paths)
+            *(path and sibling(path, os.getpid()) for path in self._raw_capture_paths)
         )
 
     def close(self) -> None:
+        """Deliver what is left and stop every thread, giving up on those that take too long."""
         if self._parts is None:
             for sink in self.sinks:
                 close_sink(sink)
             return
         start = time.monotonic()
         for connection in self.connections:
-            connection.last_call()
+            connection.request_final_attempt()
         for connection in self.connections:
-            connection.await_answer(start + PATIENCE_S)
+            connection.wait_for_handshake(start + SHUTDOWN_TIMEOUT_S)
         self._parts.pump.stop(CLOSE_TIMEOUT_S)
         for connection in self.connections:
             connection.stop()
@@ -116,13 +126,19 @@ class Destinations:
     def _all(self) -> list[Connection | SinkFeed]:
         return [*self.connections, *self._feeds]
 
-    def _new_queue(self, past: bool) -> DestinationQueue:
+    def _new_queue(self, keep_backlog: bool) -> DestinationQueue:
         assert self._parts is not None
         return DestinationQueue(
-            self._parts.process, self._options.ring_bytes, self._parts.inherited, past
+            self._parts.process,
+            self._options.ring_bytes,
+            self._parts.inherited_totals,
+            keep_backlog,
         )
 
 
 def _exports(sink: Sink) -> bool:
-    """A runtime's own statistics say no: they stay in the process, and flush before a reading."""
+    """Whether a sink sends telemetry out of the process.
+
+    A runtime's own statistics do not, and they flush before they are read.
+    """
     return getattr(sink, "exports", True)

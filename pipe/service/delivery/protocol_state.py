@@ -28,27 +28,32 @@ PUMP_TIMEOUT_S = 30.0
 
 @dataclass(frozen=True, slots=True)
 class ServiceParts:
-    """What every state of one service draws on."""
+    """The parts of one service that its destinations share."""
 
     process: Process
     ring: Ring
     catalogue: Catalogue
     pump: Pump
     counters: CounterRegistry
-    inherited: Mapping[Counter, int]
+    inherited_totals: Mapping[Counter, int]
+    """The counters' totals at the fork that made this process. The parent reports those."""
     timeline: bool
-    ask_for_structure: Callable[[], None]
+    request_structure: Callable[[], None]
 
 
 class ProtocolState:
-    """Take a piece with `next_piece`, and say with `sent` how much of it went."""
+    """The protocol's state machine for one connection to a profiler.
+
+    Pass received bytes to `receive`. Take bytes to send from `next_piece`, and report with `sent`
+    how many went.
+    """
 
     def __init__(self, parts: ServiceParts, queue: DestinationQueue, reader: CounterReader) -> None:
         self.acknowledged = self.timeline_on = False
         self._parts, self._queue = parts, queue
         self._commands, self._encoder = CommandReader(), Encoder(parts.process)
         self._replies: deque[bytes] = deque()
-        self._capture = CounterSampler(parts.counters, parts.ring, parts.catalogue, reader)
+        self._sampler = CounterSampler(parts.counters, parts.ring, parts.catalogue, reader)
         self._compact = self._restart_timeline = False
         self._metadata_due_ns = 0
         self._pieces: Iterator[Piece] | None = None
@@ -61,7 +66,7 @@ class ProtocolState:
     def receive(self, data: bytes) -> None:
         for command in self._commands.feed(data):
             if self.acknowledged:
-                self._obey(command)
+                self._handle_command(command)
             elif command.kind == Kind.COMPACT_VERSION and command.argument >= compact.VERSION:
                 self._compact = True
             elif command.kind == Kind.ACKNOWLEDGE:
@@ -70,7 +75,10 @@ class ProtocolState:
                 log.debug("%s came before the acknowledgement", command.kind.name)
 
     def tick(self, now_ns: int) -> int | None:
-        """Do what is due. Returns when to call again, if ever."""
+        """Queue the metadata or counter packets that are due.
+
+        Returns when to call again, if ever.
+        """
         if not self.acknowledged:
             if now_ns >= self._metadata_due_ns:
                 self._metadata_due_ns = now_ns + METADATA_EVERY_NS
@@ -78,15 +86,16 @@ class ProtocolState:
                     self._replies.append(self._encoder.metadata())
             return self._metadata_due_ns
         if self.wants_commands:
-            self._replies += self._capture.packets(now_ns)
-        return self._capture.due_ns(now_ns) if self.wants_commands else None
+            self._replies += self._sampler.packets(now_ns)
+        return self._sampler.due_ns(now_ns) if self.wants_commands else None
 
-    def say_goodbye(self, now_ns: int) -> None:
-        """One more capture, so that the profiler's totals are the true ones."""
+    def queue_final_counters(self, now_ns: int) -> None:
+        """Queue one last counter capture, so that the profiler's totals are complete."""
         if self.acknowledged:
-            self._replies += self._capture.packets(now_ns, final=True)
+            self._replies += self._sampler.packets(now_ns, final=True)
 
     def next_piece(self) -> Piece | None:
+        """The next bytes to send, replies before batches; None if there are none."""
         if self._replies:
             replies = b"".join(self._replies)
             self._replies.clear()
@@ -102,42 +111,46 @@ class ProtocolState:
             if (piece := next(self._pieces, None)) is not None:
                 return piece
             self._pieces = None
-            self._queue.settle(self._written)
+            self._queue.complete(self._written)
 
     def sent(self, piece: Piece, size: int) -> None:
+        """Count the inferences within the first `size` bytes of a piece as written."""
         self._written += piece.inferences_within(size)
 
     def end(self) -> None:
-        """The connection is gone. All that was not sent is counted as dropped."""
+        """Clean up after the connection has closed. All that was not sent is counted as dropped."""
         self.timeline_on = False
-        self._capture.stop()
+        self._sampler.stop()
         if self._pieces is not None:
-            self._queue.settle(self._written)
-        self._queue.abandon()
+            self._queue.complete(self._written)
+        self._queue.drop_all()
 
     def _acknowledge(self) -> None:
         self.acknowledged = True
-        self._replies.append(self._capture.directory())
+        self._replies.append(self._sampler.directory())
         if self._compact:
             self._replies.append(self._encoder.use_compact())
         if self._parts.timeline:
             self._activate()
 
-    def _obey(self, command: Command) -> None:
+    def _handle_command(self, command: Command) -> None:
         if command.kind == Kind.ACTIVATE and not self.timeline_on:
             self._activate()
         elif command.kind == Kind.DEACTIVATE and self.timeline_on:
             self._parts.pump.call(self._queue.unsubscribe, PUMP_TIMEOUT_S)
             self.timeline_on = False
         elif command.kind == Kind.REQUEST_DIRECTORY:
-            self._replies += self._capture.directory(), timeline_directory()
+            self._replies += self._sampler.directory(), timeline_directory()
         elif command.kind in (Kind.PERIODIC_SELECTION, Kind.JOB_SELECTION):
-            self._replies += self._capture.select(command)
+            self._replies += self._sampler.select(command)
 
     def _activate(self) -> None:
-        self._parts.ask_for_structure()
+        """Start the timeline: all structure is sent again, and then inferences."""
+        self._parts.request_structure()
         self._restart_timeline = self.timeline_on = True
         self._parts.pump.call(
-            lambda: self._queue.subscribe(with_past=self._compact, with_counters=self._compact),
+            lambda: self._queue.subscribe(
+                replay_backlog=self._compact, with_counters=self._compact
+            ),
             PUMP_TIMEOUT_S,
         )

@@ -1,4 +1,4 @@
-"""RawCapture of a connection's traffic, as Arm NN makes them, and its file-only mode."""
+"""Copies a connection's traffic to files, as Arm NN does, and provides its file-only mode."""
 
 import itertools
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class RawCapture:
-    """Arm NN's capture files: the bare bytes of each direction. Each connection gets new ones."""
+    """Writes Arm NN's capture files: the bare bytes of each direction of a connection."""
 
     def __init__(self, outgoing: Path | None = None, incoming: Path | None = None) -> None:
         self._paths = outgoing, incoming
@@ -28,7 +28,8 @@ class RawCapture:
     def outgoing_size(self) -> int:
         return self._files[0].size if self._files[0] else 0
 
-    def begin(self) -> None:
+    def start_connection(self) -> None:
+        """Switch to new, numbered files, for every connection after the first."""
         if number := next(self._connections):
             self.close()
             try:
@@ -41,9 +42,10 @@ class RawCapture:
     def add(
         self, data: bytes | memoryview, incoming: bool = False, keep: int | None = None
     ) -> bool:
-        """A file ends at its first failure: with a piece missing, the rest would mislead.
+        """Append bytes to one direction's file, and return whether that worked.
 
-        It is then cut back to `keep` bytes, if that is given.
+        A file ends at its first failure: with a piece missing, the rest would mislead. It is then
+        truncated to `keep` bytes, if that is given.
         """
         if (file := self._files[incoming]) is None:
             return False
@@ -51,7 +53,7 @@ class RawCapture:
             file.append(data)
         except CaptureError as error:
             log.warning("%s", error)
-            file.cut_back(file.size if keep is None else keep)
+            file.truncate(file.size if keep is None else keep)
             file.close()
             self._files[incoming] = None
         return self._files[incoming] is not None
@@ -62,8 +64,8 @@ class RawCapture:
             file.close()
 
 
-class FileOnly:
-    """A sink that writes what a profiler would have got, had it only acknowledged."""
+class FileOnlySink:
+    """Writes to the raw capture the standard packets that a profiler would have been sent."""
 
     def __init__(self, raw_capture: RawCapture, counters: CounterRegistry) -> None:
         self._raw_capture, self._counters = raw_capture, counters

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class SinkFeed:
-    """The sink is closed after the batch marked `last`."""
+    """Writes a queue's batches to a sink, and closes it after the batch marked `last`."""
 
     def __init__(self, name: str, sink: Sink, queue: DestinationQueue) -> None:
         self.name, self.sink, self.queue = name, sink, queue
@@ -35,6 +35,7 @@ class SinkFeed:
         close_sink(self.sink)
 
     def _write_next(self) -> bool:
+        """Wait for a batch and write it. Returns whether it was the last."""
         self._ready.get()
         batch = self.queue.peek()
         assert batch is not None
@@ -45,8 +46,8 @@ class SinkFeed:
                 log.warning("%s is losing inferences: %s", self.name, error)
                 log.debug("it raised", exc_info=True)
             self._failing = True
-            self.queue.settle(0)
+            self.queue.complete(0)
         else:
             self._failing = False
-            self.queue.settle()
+            self.queue.complete()
         return batch.last

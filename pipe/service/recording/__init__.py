@@ -1,1 +1,4 @@
-"""From an inference to a batch: the recorder writes the ring, and the pump empties it."""
+"""From an inference to the pump: the `recorder` writes the `ring`, and the `pump` drains it.
+
+A full ring drops the newest inference, in `Ring.admit`. The `catalogue` tracks what is loaded.
+"""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ...model import Network, Plan
 from .ring import PlanRecords
 
-REMEMBERED_ENDINGS = 4096
+MAX_ENDED_GUIDS = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,13 +21,18 @@ class Loaded:
 
 
 class Catalogue:
-    """Reports are idempotent, and one that crosses an unload does not undo it."""
+    """Tracks the loaded networks and plans, and each plan's records.
+
+    Reports are idempotent, and one that races with an unload does not undo it.
+    """
 
     def __init__(self) -> None:
         self.live = Loaded()
         self._changes: deque[tuple[Network | Plan, bool]] = deque()
         self._ended: dict[int, None] = {}
-        self._lanes: weakref.WeakValueDictionary[int, PlanRecords] = weakref.WeakValueDictionary()
+        self._plan_records: weakref.WeakValueDictionary[int, PlanRecords] = (
+            weakref.WeakValueDictionary()
+        )
         self._sequences: dict[int, Iterator[int]] = {}
 
     def add(self, item: Network | Plan) -> None:
@@ -36,19 +41,21 @@ class Catalogue:
     def remove(self, item: Network | Plan) -> None:
         self._changes.append((item, False))
 
-    def lane(self, plan: Plan) -> PlanRecords:
+    def records_of(self, plan: Plan) -> PlanRecords:
+        """The `PlanRecords` that all recorders of a plan share, created on first use."""
         sequence = self._sequences.setdefault(plan.network.guid, itertools.count())
-        return self._lanes.setdefault(plan.guid, PlanRecords(plan, sequence))
+        return self._plan_records.setdefault(plan.guid, PlanRecords(plan, sequence))
 
-    def _all_lanes(self) -> list[PlanRecords]:
-        lanes = (reference() for reference in self._lanes.valuerefs())
-        return [lane for lane in lanes if lane is not None]
+    def _all_plan_records(self) -> list[PlanRecords]:
+        found = (reference() for reference in self._plan_records.valuerefs())
+        return [plan_records for plan_records in found if plan_records is not None]
 
     def in_flight(self) -> dict[int, int]:
+        """How many inferences are running now, by network GUID."""
         counts = dict.fromkeys(self.live.networks, 0)
-        for lane in self._all_lanes():
-            if lane.plan.network.guid in counts:
-                counts[lane.plan.network.guid] += len(lane.running)
+        for plan_records in self._all_plan_records():
+            if plan_records.plan.network.guid in counts:
+                counts[plan_records.plan.network.guid] += len(plan_records.running)
         return counts
 
     def update(self) -> Loaded:
@@ -70,7 +77,7 @@ class Catalogue:
         return Loaded(new_networks, new_plans)
 
     def live_with(self, running: Iterable[Plan]) -> Loaded:
-        """`live`, and any of these plans that runs without having been reported."""
+        """Add to `live` any of these plans that ran without being reported, and return it."""
         for plan in running:
             ended = plan.guid in self._ended or plan.network.guid in self._ended
             if plan.guid not in self.live.plans and not ended:
@@ -89,14 +96,16 @@ class Catalogue:
             for plan in [plan for plan in plans.values() if plan.network.guid == item.guid]:
                 del plans[plan.guid]
         self._ended[item.guid] = None
-        if len(self._ended) > REMEMBERED_ENDINGS:
+        if len(self._ended) > MAX_ENDED_GUIDS:
             del self._ended[next(iter(self._ended))]
 
     def forget_inferences(self) -> None:
-        """Keep what is loaded, but nothing that ran, as a forked child must."""
+        """Discard all records and restart the sequence numbers, in a forked child."""
         self._sequences = {}
-        for lane in self._all_lanes():
-            lane.sequence = self._sequences.setdefault(lane.plan.network.guid, itertools.count())
-            lane.records.clear()
-            lane.unresolved.clear()
-            lane.running.clear()
+        for plan_records in self._all_plan_records():
+            plan_records.sequence = self._sequences.setdefault(
+                plan_records.plan.network.guid, itertools.count()
+            )
+            plan_records.records.clear()
+            plan_records.unresolved.clear()
+            plan_records.running.clear()

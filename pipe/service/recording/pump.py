@@ -1,4 +1,4 @@
-"""The one thread that empties the ring and offers what it found to every destination."""
+"""The thread that drains the ring and offers its inferences to every destination."""
 
 import logging
 import queue
@@ -16,15 +16,15 @@ from .ring import Ring
 log = logging.getLogger(__name__)
 
 INTERVAL_S = 0.2
-"""A turn can delay an inference or two by holding the GIL. Five a second stay out of the p99."""
+"""Draining can delay an inference or two by holding the GIL. Five a second stay out of the p99."""
 
-UNHURRIED_INTERVAL_S = 2.0
-"""While no destination is read without a flush. A ring that fills still wakes the pump at once."""
+IDLE_INTERVAL_S = 2.0
+"""The interval while no subscriber needs low latency. A filling ring still wakes the pump."""
 
 
 @dataclass(frozen=True, slots=True)
 class Drained:
-    """What one turn of the pump found."""
+    """The result of one drain: the ring's inferences, and the catalogue and counters just then."""
 
     anchor: ClockAnchor
     position: int
@@ -38,31 +38,36 @@ class Drained:
 
     @property
     def run(self) -> int:
+        """How many inferences this accounts for, those that the ring dropped included."""
         return sum(map(len, self.inferences)) + self.lost
 
 
 class Subscriber(Protocol):
-    """Takes what each turn of the pump finds, without waiting."""
+    """Receives the result of each drain. `offer` must not block."""
 
-    def offer(self, found: Drained, last: bool = False) -> None: ...
+    def offer(self, drained: Drained, last: bool = False) -> None: ...
 
 
 class Pump:
-    """Changes of subscription run here too, between two turns, so each has an exact place."""
+    """Drains the ring periodically, or when woken, and offers the result to its subscribers.
+
+    Changes of subscription run on its thread too, between two drains, so each has an exact place
+    among the inferences.
+    """
 
     def __init__(self, ring: Ring, catalogue: Catalogue, counters: CounterRegistry) -> None:
         self._subscribers: list[Subscriber] = []
         self._ring, self._catalogue, self._counters = ring, catalogue, counters
         self._requests: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._position = 0
-        self._prompt = False
+        self._low_latency = False
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="layertap-pump", daemon=True)
 
-    def add(self, subscriber: Subscriber, *, prompt: bool = True) -> None:
-        """Call this before the pump starts, or on its thread."""
+    def add(self, subscriber: Subscriber, *, low_latency: bool = True) -> None:
+        """Add a subscriber. Call this before the pump starts, or on its thread."""
         self._subscribers.append(subscriber)
-        self._prompt |= prompt
+        self._low_latency |= low_latency
 
     def start(self) -> None:
         self._ring.wake = self.wake
@@ -72,14 +77,17 @@ class Pump:
         self._requests.put(None)
 
     def call(self, action: Callable[[], object] | None, timeout_s: float) -> bool:
-        """Have everything recorded so far offered, then `action` run and its effect offered."""
+        """Drain, then run `action` on the pump's thread and drain again.
+
+        Returns False on a timeout, or if there is an action and the pump has stopped.
+        """
         done = threading.Event()
 
         def request() -> None:
             try:
                 if action is not None:
                     action()
-                    self._turn()
+                    self._drain()
             finally:
                 done.set()
 
@@ -90,12 +98,12 @@ class Pump:
         return done.wait(max(timeout_s, 0))
 
     def stop(self, timeout_s: float) -> None:
-        """Offer the last round."""
+        """Drain once more, marking the result as the last, and wait for the thread to end."""
 
         def request() -> None:
             self._stopped = True
             self._ring.wake = lambda: None
-            self._turn(last=True)
+            self._drain(last=True)
 
         self._requests.put(request)
         self._thread.join(max(timeout_s, 0))
@@ -103,18 +111,18 @@ class Pump:
     def _run(self) -> None:
         while not self._stopped or not self._requests.empty():
             try:
-                interval_s = INTERVAL_S if self._prompt else UNHURRIED_INTERVAL_S
+                interval_s = INTERVAL_S if self._low_latency else IDLE_INTERVAL_S
                 request = self._requests.get(timeout=interval_s)
             except queue.Empty:
                 request = None
-            # A turn that fails must not take a flush or the stop with it.
-            for task in filter(None, (None if self._stopped else self._turn, request)):
+            # A drain that fails must not take a flush or the stop with it.
+            for task in filter(None, (None if self._stopped else self._drain, request)):
                 try:
                     task()
                 except Exception:
                     log.exception("the profiling pump failed a turn")
 
-    def _turn(self, last: bool = False) -> None:
+    def _drain(self, last: bool = False) -> None:
         # Endings are read before the ring, so a plan's inferences never arrive after its end.
         added = self._catalogue.update()
         blocks, count = self._ring.drain(wanted=bool(self._subscribers))
@@ -124,9 +132,9 @@ class Pump:
         position, self._position = self._position, self._position + count + lost
         if self._subscribers:
             in_flight, totals = self._catalogue.in_flight(), self._counters.totals()
-            found = Drained(
+            drained = Drained(
                 ClockAnchor.now(), position, live, added, tuple(blocks), lost, in_flight, totals,
                 time.thread_time_ns(),
             )  # fmt: skip
             for subscriber in self._subscribers:
-                subscriber.offer(found, last)
+                subscriber.offer(drained, last)

@@ -19,7 +19,7 @@ _modules = sys.modules
 
 
 class _ThisThread(threading.local):
-    """Spares each inference the system call that gives the kernel's thread id."""
+    """Caches the kernel's id of each thread, which would cost every inference a system call."""
 
     def __init__(self) -> None:
         self.id = threading.get_native_id()
@@ -28,8 +28,8 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-def forget_thread_id() -> None:
-    """For the one thread that survives a fork, under a new id."""
+def refresh_thread_id() -> None:
+    """Read the thread's id again. The thread that survives a fork has a new one."""
     _this_thread.id = threading.get_native_id()
 
 
@@ -41,13 +41,18 @@ class Recorder:
     """
 
     __slots__ = (
-        "_context", "_cost", "_cpu_due_ns", "_cpu_ns", "_key", "_lane", "_record", "_ring",
-        "_wait_ns", "_words", "stamps",
+        "_context", "_cost", "_cpu_due_ns", "_cpu_ns", "_key", "_plan_records", "_record",
+        "_ring", "_wait_ns", "_words", "stamps",
     )  # fmt: skip
 
-    def __init__(self, ring: Ring, lane: PlanRecords) -> None:
-        self._ring, self._lane, self._cost, self._key = ring, lane, lane.record_cost, id(self)
-        self._record = bytearray(8 * (STAMPS + len(lane.plan.workloads) + 1))
+    def __init__(self, ring: Ring, plan_records: PlanRecords) -> None:
+        self._ring, self._plan_records, self._cost, self._key = (
+            ring,
+            plan_records,
+            plan_records.record_cost,
+            id(self),
+        )
+        self._record = bytearray(8 * (STAMPS + len(plan_records.plan.workloads) + 1))
         self._words = memoryview(self._record).cast("q")
         self._context: object = None
         self._cpu_due_ns = self._cpu_ns = self._wait_ns = 0
@@ -55,7 +60,7 @@ class Recorder:
         """Nanoseconds of CLOCK_MONOTONIC_RAW, at an address that never changes."""
 
     def __del__(self) -> None:
-        self._lane.running.discard(self._key)
+        self._plan_records.running.discard(self._key)
 
     def begin(self, wait_ns: int = 0, timed: bool = True) -> None:
         """Start an inference, for which the caller has already waited `wait_ns`.
@@ -64,12 +69,12 @@ class Recorder:
         """
         ring = self._ring
         ring.begun += 1
-        self._lane.running.add(self._key)
+        self._plan_records.running.add(self._key)
         self._wait_ns = wait_ns
         if "opentelemetry.trace" in _modules:
-            self._note_span()
+            self._record_span()
         if ring.watchers:
-            self._tell_watchers(False)
+            self._notify_watchers(False)
         start_ns = now_ns()
         if start_ns < self._cpu_due_ns or not timed:
             self._cpu_ns = NOT_MEASURED
@@ -81,29 +86,29 @@ class Recorder:
 
     def commit(self, _outcome: int = TIMED, _resolve: Resolver | None = None) -> None:
         """End an inference whose every row was stamped."""
-        ring, lane, cpu_ns = self._ring, self._lane, self._cpu_ns
+        ring, plan_records, cpu_ns = self._ring, self._plan_records, self._cpu_ns
         try:
-            lane.running.remove(self._key)
+            plan_records.running.remove(self._key)
         except KeyError:  # ended twice, or begun before a fork
             return
         if cpu_ns >= 0:
             cpu_ns = min(thread_time_ns() - cpu_ns, self._words[-1] - self._words[STAMPS])
-        sequence, record = next(lane.sequence), self._record
+        sequence, record = next(plan_records.sequence), self._record
         try:
             _pack_header(record, 0, sequence, _this_thread.id, self._wait_ns, cpu_ns, _outcome)
         except struct.error:
             _pack_header(record, 0, sequence, _this_thread.id, NOT_MEASURED, cpu_ns, _outcome)
         if _resolve is not None:
-            if ring.admit(lane.unresolved_cost):
-                lane.unresolved.append((bytes(record), _resolve))
+            if ring.admit(plan_records.unresolved_cost):
+                plan_records.unresolved.append((bytes(record), _resolve))
         elif (used := ring.used + self._cost) <= ring.wake_at:  # `admit`, without the call
             ring.used = used
-            lane.records.append(self._words.tobytes())
+            plan_records.records.append(self._words.tobytes())
         elif ring.admit(self._cost):
-            lane.records.append(self._words.tobytes())
-        ring.filled[lane] = None
+            plan_records.records.append(self._words.tobytes())
+        ring.filled[plan_records] = None
         if ring.watchers:
-            self._tell_watchers(True)
+            self._notify_watchers(True)
 
     def commit_untimed(self) -> None:
         """End an inference that is timed as a whole, but not row by row."""
@@ -124,11 +129,12 @@ class Recorder:
         self.commit(self._ring.outcome_of(str(error_type)[:200]))
 
     def count_only(self) -> None:
-        """In place of `begin` and its ending: the inference counts as run, and not subscribed."""
+        """Count an inference as run but not subscribed, in place of `begin` and its ending."""
         self._ring.begun += 1
         self._ring.unrecorded += 1
 
-    def _note_span(self) -> None:
+    def _record_span(self) -> None:
+        """Write the ids of the caller's current OpenTelemetry span into the record."""
         try:
             context = _modules["opentelemetry.context"].get_current()
             if context is self._context:  # contexts are immutable
@@ -141,6 +147,6 @@ class Recorder:
             self._context = None
             _pack_span(self._record, 8 * TRACE_FLAGS, 0, b"", b"")
 
-    def _tell_watchers(self, finished: bool) -> None:
+    def _notify_watchers(self, finished: bool) -> None:
         for watcher in self._ring.watchers:
-            watcher(self._lane.plan.network.guid, finished)
+            watcher(self._plan_records.plan.network.guid, finished)

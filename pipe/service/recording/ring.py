@@ -58,7 +58,10 @@ class PlanRecords:
 
 
 class Ring:
-    """When it is full, the newest inference is lost, and counted."""
+    """Bounds the memory of all records that await the pump.
+
+    When it is full, the newest inference is dropped, and counted in `lost`.
+    """
 
     __slots__ = (
         "begun", "capacity", "filled", "lost", "outcomes", "unrecorded", "used", "wake", "wake_at",
@@ -71,7 +74,7 @@ class Ring:
         self.reset()
 
     def reset(self) -> None:
-        """Start from nothing, as a forked child must."""
+        """Zero the counts and detach the pump and the watchers, at the start or after a fork."""
         self.used = self.begun = self.lost = self.unrecorded = 0
         self.wake_at = min(WAKE_BYTES, self.capacity // 4)
         self.wake: Callable[[], object] = lambda: None
@@ -79,7 +82,10 @@ class Ring:
         self.watchers: tuple[JobWatcher, ...] = ()
 
     def admit(self, cost: int) -> bool:
-        """Reserve room for a record. An empty ring takes one of any size."""
+        """Reserve room for a record, or count it as dropped and return False.
+
+        An empty ring takes a record of any size.
+        """
         used = self.used
         if used + cost > self.wake_at:
             if used <= self.wake_at:
@@ -91,6 +97,7 @@ class Ring:
         return True
 
     def outcome_of(self, error_type: str) -> int:
+        """The outcome code of an exception's name. Past MAX_ERROR_TYPES, that of "Exception"."""
         if error_type not in self.outcomes and len(self.outcomes) >= MAX_ERROR_TYPES:
             return FIRST_ERROR
         return self.outcomes.setdefault(error_type, FIRST_ERROR + len(self.outcomes))
@@ -98,14 +105,19 @@ class Ring:
     def drain(self, wanted: bool) -> tuple[list[Inferences], int]:
         """Empty the ring. Returns its inferences if they are `wanted`, and how many there were."""
         blocks, count = [], 0
-        for lane in self.filled.copy():
-            del self.filled[lane]  # first, so that a writer who comes between lists it again
-            records, unresolved = _take(lane.records), _take(lane.unresolved)
-            freed = len(records) * lane.record_cost + len(unresolved) * lane.unresolved_cost
+        for plan_records in self.filled.copy():
+            del self.filled[
+                plan_records
+            ]  # first, so that a writer who comes between lists it again
+            records, unresolved = _take(plan_records.records), _take(plan_records.unresolved)
+            freed = (
+                len(records) * plan_records.record_cost
+                + len(unresolved) * plan_records.unresolved_cost
+            )
             self.used -= freed
             count += len(records) + len(unresolved)
             if wanted and (records or unresolved):
-                blocks.append(self._columns(lane.plan, records, unresolved))
+                blocks.append(self._columns(plan_records.plan, records, unresolved))
         if self.used > self.wake_at:
             self.wake()
         return blocks, count
@@ -113,6 +125,7 @@ class Ring:
     def _columns(
         self, plan: Plan, records: list[bytes], unresolved: list[tuple[bytes, Resolver]]
     ) -> Inferences:
+        """Convert one plan's records to `Inferences`, resolving the times that a device took."""
         if unresolved:  # sorted as records, since sorting the matrices would copy them
             records = sorted(records + [record for record, _ in unresolved], key=_sequence)
         table = np.frombuffer(b"".join(records), np.int64).reshape(len(records), -1)
@@ -124,7 +137,7 @@ class Ring:
             starts, durations = _partly_measured(table)
             for record, resolve in unresolved:
                 index = bisect.bisect_left(records, _sequence(record), key=_sequence)
-                _fill_in(resolve, starts[index], durations[index])
+                _resolve_device_times(resolve, starts[index], durations[index])
             names = {outcome: name for name, outcome in self.outcomes.copy().items()}
             failed = np.flatnonzero(table[:, OUTCOME] >= FIRST_ERROR).tolist()
             errors = {index: names[table[index, OUTCOME]] for index in failed}
@@ -155,7 +168,10 @@ def _take(items: list[T]) -> list[T]:
 
 
 def _partly_measured(table: Column) -> tuple[Column, Column]:
-    """Starts and durations. Under sampling nearly every inference is untimed, and is not read."""
+    """The layers' starts and durations, where some inferences failed or were not timed.
+
+    Under sampling nearly all are untimed, so their stamps are not read.
+    """
     shape = 2, len(table), table.shape[1] - STAMPS - 1
     starts, durations = np.full(shape, NOT_MEASURED, np.int64)
     if len(stamped := np.flatnonzero(table[:, OUTCOME] != UNTIMED)):
@@ -169,7 +185,8 @@ def _partly_measured(table: Column) -> tuple[Column, Column]:
     return starts, durations
 
 
-def _fill_in(resolve: Resolver, starts: Column, durations: Column) -> None:
+def _resolve_device_times(resolve: Resolver, starts: Column, durations: Column) -> None:
+    """Fill in one inference's rows from its device, or with NOT_MEASURED if that fails."""
     try:
         start_ns, end_ns = (np.asarray(times, np.int64) for times in resolve())
         durations[:] = np.maximum(end_ns - start_ns, 0)

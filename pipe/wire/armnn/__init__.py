@@ -1,1 +1,5 @@
-"""Arm NN's standard packets, written and read. Any profiler understands them."""
+"""Writes and reads Arm NN's standard packets, which any profiler understands.
+
+`metadata` opens a stream, `commands` are what a profiler sends, `counters` has the directory and
+the captures, and `timeline/` has networks and inferences.
+"""

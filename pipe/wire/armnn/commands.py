@@ -1,4 +1,4 @@
-"""What a profiler sends. A runtime echoes the two selections in the same form."""
+"""Encodes and decodes a profiler's commands. A runtime echoes the two selections in this form."""
 
 import struct
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ _BARE = {Kind.ACKNOWLEDGE, Kind.REQUEST_DIRECTORY, Kind.ACTIVATE, Kind.DEACTIVAT
 
 @dataclass(frozen=True, slots=True)
 class Command:
+    """One command from a profiler, with the counters that it selects, if any."""
+
     kind: Kind
     argument: int = 0
     """A period in microseconds, a job's object id, or a version of the compact encoding."""
@@ -37,7 +39,10 @@ def decode_command(kind: Kind, body: bytes, order: str = "<") -> Command:
 
 
 class CommandReader:
-    """Like Arm NN, it ignores a header's low 16 bits and passes over a packet it does not know."""
+    """Splits received bytes into commands.
+
+    Like Arm NN, it ignores a header's low 16 bits and skips a packet that it does not know.
+    """
 
     def __init__(self) -> None:
         self._buffer = bytearray()

@@ -1,4 +1,4 @@
-"""The counter directory, and the packets that carry counters' values."""
+"""Encodes and decodes the counter directory, and the packets that carry counters' values."""
 
 import math
 import struct
@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 
 from ....errors import ProtocolError
 from ...model import Counter, CounterSample
-from ..packets import MAX_BODY, Kind, Reading, packet
+from ..packets import MAX_BODY, Kind, ParseGuard, packet
 from .strings import escape, identifier, pack_string, unescape, unpack_string
 
-Group = Sequence[Counter]
+CounterGroup = Sequence[Counter]
 """One record of the directory: a counter, or the entries of a per-core counter."""
 
 MAX_VALUE = (1 << 32) - 1
@@ -18,9 +18,9 @@ MAX_CAPTURED = (MAX_BODY - 16) // 6
 """So many values fit one packet."""
 
 
-def fit_directory(groups: Iterable[Group]) -> list[Group]:
+def fit_directory(groups: Iterable[CounterGroup]) -> list[CounterGroup]:
     """The groups that fit, earliest first. The protocol allows the directory only one packet."""
-    fitting: list[Group] = []
+    fitting: list[CounterGroup] = []
     misses = 0
     for group in groups:
         if len(_directory_body([*fitting, group])) <= MAX_BODY:
@@ -30,11 +30,11 @@ def fit_directory(groups: Iterable[Group]) -> list[Group]:
     return fitting
 
 
-def encode_directory(groups: Sequence[Group]) -> bytes:
+def encode_directory(groups: Sequence[CounterGroup]) -> bytes:
     return packet(Kind.COUNTER_DIRECTORY, _directory_body(groups))
 
 
-def _directory_body(groups: Sequence[Group]) -> bytes:
+def _directory_body(groups: Sequence[CounterGroup]) -> bytes:
     devices: dict[str, int] = {}
     sets: dict[str, int] = defaultdict(int)
     categories = defaultdict(list)
@@ -83,7 +83,7 @@ def _category(name: str, events: list[bytes]) -> bytes:
     return header + _pointers(events, table_bytes + len(text)) + text + b"".join(events)
 
 
-def _event(group: Group, devices: dict[str, int], sets: dict[str, int]) -> bytes:
+def _event(group: CounterGroup, devices: dict[str, int], sets: dict[str, int]) -> bytes:
     first = group[0]
     name, description = pack_string(escape(first.name)), pack_string(escape(first.description))
     units = pack_string(identifier(first.units)) if first.units else b""
@@ -95,6 +95,8 @@ def _event(group: Group, devices: dict[str, int], sets: dict[str, int]) -> bytes
 
 
 def decode_directory(body: bytes, order: str, escaped: bool) -> dict[int, Counter]:
+    """A directory's counters, by uid. `escaped` says that layertap wrote its texts."""
+
     def words(at: int, count: int) -> tuple[int, ...]:
         return struct.unpack_from(f"{order}{count}I", body, at)
 
@@ -109,7 +111,7 @@ def decode_directory(body: bytes, order: str, escaped: bool) -> dict[int, Counte
         return {words(r, 1)[0] >> 16: text(r + words(r, 2)[1]) for r in records(*words(at, 2))}
 
     counters: dict[int, Counter] = {}
-    with Reading("counter directory"):
+    with ParseGuard("counter directory"):
         devices, sets = names(0), names(8)
         for category_at in records(*words(16, 2)):
             count_word, table, category_name = words(category_at, 3)
@@ -138,7 +140,7 @@ def decode_directory(body: bytes, order: str, escaped: bool) -> dict[int, Counte
 def encode_capture(
     kind: Kind, time_ns: int, values: Iterable[tuple[int, int]], job: int | None = None
 ) -> bytes:
-    """`values` are pairs of uid and value. Only the per-job kinds name a `job`."""
+    """A packet of counter values, given as (uid, value). Only the per-job kinds name a `job`."""
     head = struct.pack("<Q", time_ns) + (b"" if job is None else struct.pack("<Q", job))
     pairs = (struct.pack("<HI", uid, max(0, min(value, MAX_VALUE))) for uid, value in values)
     return packet(kind, head + b"".join(pairs))
@@ -147,8 +149,8 @@ def encode_capture(
 def decode_capture(
     kind: Kind, body: bytes, order: str, directory: dict[int, Counter]
 ) -> list[CounterSample]:
-    """Values of counters that the directory lacks are passed over."""
-    with Reading("counter capture"):
+    """The samples in a capture packet, without those of counters that the directory lacks."""
+    with ParseGuard("counter capture"):
         first_pair = 8 if kind == Kind.PERIODIC_CAPTURE else 16
         (time_ns,) = struct.unpack_from(f"{order}q{first_pair - 8}x", body)
         pairs = struct.iter_unpack(order + "HI", body[first_pair:])

@@ -1,4 +1,4 @@
-"""The stream metadata packet, with which a runtime introduces itself."""
+"""Encodes and decodes the metadata packet, which opens a stream and identifies its process."""
 
 import functools
 import json
@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 
 from ....errors import ProtocolError
 from ...model import Process
-from ..packets import HEADER_BYTES, MAGIC, MAX_BODY, STANDARD_KINDS, Kind, Reading, packet
+from ..packets import HEADER_BYTES, MAGIC, MAX_BODY, STANDARD_KINDS, Kind, ParseGuard, packet
 
 OUR_INFO = "layertap"
 _VERSION_1 = 1 << 22
@@ -23,7 +23,10 @@ class Metadata:
 
 
 def encode_metadata(process: Process) -> bytes:
-    """The whole `Process` follows the version table as JSON, where other readers do not look."""
+    """The metadata packet of a process.
+
+    The whole `Process` follows the version table as JSON, where other readers do not look.
+    """
     offsets, pool = [], b""
     for text in (OUR_INFO, "", process.software, process.name):
         offsets.append(_FIXED_BYTES + len(pool))
@@ -38,9 +41,9 @@ def encode_metadata(process: Process) -> bytes:
     return packet(Kind.METADATA, body + json.dumps(facts).encode())
 
 
-def decode_metadata(body: bytes, order: str, origin: str) -> Metadata:
-    """`origin` tells this stream from others, for a runtime that sends no id of its own."""
-    with Reading("stream metadata"):
+def decode_metadata(body: bytes, order: str, stream_id: str) -> Metadata:
+    """Parse a metadata packet's body. For a runtime that sends no id, `stream_id` makes one."""
+    with ParseGuard("stream metadata"):
         _, version, _, pid, *offsets, table, _ = struct.unpack_from(order + "10I", body)
         if version >> 22 != 1:
             raise ProtocolError(f"it speaks version {version >> 22} of the protocol, not 1")
@@ -48,7 +51,9 @@ def decode_metadata(body: bytes, order: str, origin: str) -> Metadata:
             body[at : body.index(b"\0", at)][:255].decode("utf-8", "replace") for at in offsets
         )
         if info != OUR_INFO:
-            return Metadata(Process(f"{pid}-{origin}", pid, name, "", software), order, ours=False)
+            return Metadata(
+                Process(f"{pid}-{stream_id}", pid, name, "", software), order, ours=False
+            )
         (count,) = struct.unpack_from(order + "I", body, table)
         facts = json.loads(body[table + 4 + 8 * (count >> 16) :])
         process = Process(
@@ -57,12 +62,15 @@ def decode_metadata(body: bytes, order: str, origin: str) -> Metadata:
             str(facts["name"]),
             str(facts["host"]),
             str(facts["software"]),
-            _shared(tuple((str(key), str(value)) for key, value in facts.get("versions", ()))),
+            _intern(tuple((str(key), str(value)) for key, value in facts.get("versions", ()))),
         )
         return Metadata(process, order, ours=True)
 
 
 @functools.lru_cache(maxsize=16)
-def _shared(versions: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
-    """Sinks remember thousands of processes that have gone, nearly all with the same versions."""
+def _intern(versions: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+    """One shared copy of equal versions.
+
+    Sinks remember thousands of processes that have gone, nearly all with the same.
+    """
     return versions

@@ -14,12 +14,15 @@ _M, _MASK = 0xC6A4A7935BD1E995, (1 << 64) - 1
 
 
 def pack_string(text: str) -> bytes:
-    """The length counts the final NUL, but not the padding to four bytes."""
+    """An SWTrace string: length, text, NUL and padding to four bytes.
+
+    The length counts the NUL, but not the padding.
+    """
     return struct.pack("<I", len(text) + 1) + text.encode("ascii") + bytes(4 - len(text) % 4)
 
 
 def unpack_string(data: bytes, at: int, order: str, end: int | None = None) -> tuple[str, int]:
-    """Returns the text, and the offset after its padding."""
+    """Read an SWTrace string. Returns the text, and the offset after its padding."""
     (size,) = struct.unpack_from(order + "I", data, at)
     if size > MAX_STRING or at + 4 + size > (len(data) if end is None else end):
         raise ProtocolError(f"a string of {size} bytes is too long for its packet")
@@ -39,13 +42,16 @@ def unescape(text: str) -> str:
 
 
 def identifier(text: str) -> str:
-    """For categories, counter sets and units, whose alphabet has no room for an escape."""
+    """The text with `_` for all but letters and digits.
+
+    The alphabet of categories, counter sets and units has no room for an escape.
+    """
     return re.sub(r"[^A-Za-z0-9_]", "_", text) or "_"
 
 
 @functools.lru_cache(maxsize=1024)
 def static_guid(text: str) -> int:
-    """GNU's `std::hash` (MurmurHash64A) with bit 63 set, and signed like every GUID here."""
+    """A label's GUID: GNU's `std::hash` (MurmurHash64A) with bit 63 set, as a signed integer."""
     data = text.encode("ascii")
     whole = len(data) & ~7
     state = 0xC70F6907 ^ (len(data) * _M & _MASK)

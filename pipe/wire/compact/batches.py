@@ -17,7 +17,7 @@ import numpy as np
 from ....errors import ProtocolError
 from ...model import Batch, ClockAnchor, Counter, CounterSample, Inferences, Process
 from ..armnn.timeline.structure_reader import LayertapStructureReader
-from ..packets import Kind, Reading, packet
+from ..packets import Kind, ParseGuard, packet
 from .tables import pack_table, record_type, unpack_table
 
 VERSION = 1
@@ -28,7 +28,10 @@ _HEADER_CELLS = 16
 
 
 def split(batch: Batch, cells: int = PACKET_CELLS) -> Iterator[Batch]:
-    """Arrivals and losses go with the first part, and endings with the last."""
+    """Split a batch into parts of about `cells` figures at most.
+
+    New structure and drops go with the first part, and endings with the last.
+    """
     parts: list[list[Inferences]] = [[]]
     room = most = min(cells, PACKET_CELLS)
     for block in batch.inferences:
@@ -55,7 +58,7 @@ def split(batch: Batch, cells: int = PACKET_CELLS) -> Iterator[Batch]:
 
 
 class CompactWriter:
-    """Counters are defined in the first packet that carries a reading of them."""
+    """Encodes batches as compact packets. A counter is defined with its first reading."""
 
     def __init__(self) -> None:
         self._defined: dict[int, Counter] = {}
@@ -89,14 +92,16 @@ class CompactWriter:
 
 
 class CompactReader:
+    """Decodes compact packets, against the networks and plans that the timeline declared."""
+
     def __init__(self, process: Process, structure: LayertapStructureReader) -> None:
         self._process, self._structure = process, structure
         self._counters: dict[int, Counter] = {}
 
     def decode(self, body: bytes, cut_short: bool = False) -> Batch:
-        """With `cut_short`, the checksum cannot be checked, and whole records are kept."""
+        """Decode a packet's body. With `cut_short`, skip the checksum and keep whole records."""
         networks, plans = self._structure.networks, self._structure.plans
-        with Reading("compact packet"):
+        with ParseGuard("compact packet"):
             checksum, length = struct.unpack_from("<II", body)
             if not cut_short and zlib.crc32(memoryview(body)[4:]) != checksum:
                 raise ProtocolError("a compact packet fails its checksum")
@@ -107,18 +112,20 @@ class CompactReader:
             cpu_ns = header["telemetry_cpu_ns"]
             return Batch(
                 self._process,
-                None if anchor is None else ClockAnchor(*map(_whole, anchor)),
+                None if anchor is None else ClockAnchor(*map(_int64, anchor)),
                 networks=tuple(networks[guid] for guid in dict.fromkeys(header["networks"])),
                 plans=tuple(plans[guid] for guid in dict.fromkeys(header["plans"])),
                 inferences=tuple(self._tables(header["tables"], body, 8 + length, cut_short)),
                 counters=tuple(
-                    CounterSample(self._counters[uid], _whole(time_ns), _whole(value))
+                    CounterSample(self._counters[uid], _int64(time_ns), _int64(value))
                     for uid, time_ns, value in header["counters"]
                 ),
-                dropped={str(stage)[:64]: _count(n) for stage, n in header["dropped"][:16]},
+                dropped={
+                    str(drop_point)[:64]: _count(n) for drop_point, n in header["dropped"][:16]
+                },
                 in_flight=None
                 if in_flight is None
-                else {_whole(g): _count(n) for g, n in in_flight},
+                else {_int64(g): _count(n) for g, n in in_flight},
                 retired=tuple(plans[guid] for guid in dict.fromkeys(header["retired"])),
                 unloaded=tuple(networks[guid] for guid in dict.fromkeys(header["unloaded"])),
                 last=bool(header["last"]),
@@ -143,28 +150,28 @@ class CompactReader:
                 table = np.frombuffer(body, record, present, at)
                 failed = {_count(i): str(name) for i, name in errors if i < present}
                 yield unpack_table(
-                    plan, table, {name: _whole(base) for name, base, _ in fields}, failed
+                    plan, table, {name: _int64(base) for name, base, _ in fields}, failed
                 )
             if present < count:
                 return
             at += count * record.itemsize
 
 
-def _whole(value: object) -> int:
+def _int64(value: object) -> int:
     if type(value) is not int or not -(1 << 63) <= value < 1 << 63:
         raise ValueError(f"{value!r:.30} is not a 64-bit integer")
     return value
 
 
 def _count(value: object) -> int:
-    if (count := _whole(value)) < 0:
+    if (count := _int64(value)) < 0:
         raise ValueError(f"{count} is negative")
     return count
 
 
 def _counter(facts: list[Any]) -> Counter:
     uid, category, name, description, units, absolute, multiplier, device, core, group = facts
-    if not 0 <= _whole(uid) <= 0xFFFF or not math.isfinite(multiplier) or len(str(facts)) > 16384:
+    if not 0 <= _int64(uid) <= 0xFFFF or not math.isfinite(multiplier) or len(str(facts)) > 16384:
         raise ValueError(f"counter {uid} cannot be used")
     units, device, group = (None if text is None else str(text) for text in (units, device, group))
     names, core = (str(category), str(name), str(description)), None if core is None else int(core)

@@ -17,7 +17,11 @@ _TRACE_WIDTHS = {"trace_id": (16,), "parent_span_id": (8,), "trace_flags": ()}
 
 
 def pack_table(block: Inferences) -> tuple[list[Field], bytes]:
-    """A layer's start is stored as the gap since the last one's end, which is usually 0."""
+    """Pack inferences into a table.
+
+    Returns its fields and its bytes. A layer's start is stored as the gap since the previous one's
+    end, which is usually 0.
+    """
     start_ns, layer_ns, starts = block.start_ns, block.layer_ns, block.layer_start_ns
     gaps = np.empty_like(layer_ns)
     gaps[:, :1] = starts[:, :1] - start_ns[:, None]
@@ -50,7 +54,11 @@ def pack_table(block: Inferences) -> tuple[list[Field], bytes]:
 
 
 def _narrowest(name: str, column: NDArray[np.int64]) -> Field:
-    """Two columns always take room, which bounds how much a packet can grow as it is read."""
+    """The base and the smallest size that hold a column.
+
+    `start_ns` and `layer_ns` always take a byte or more, which bounds how much a packet can grow as
+    it is read.
+    """
     low, high = (int(column.min()), int(column.max())) if column.size else (0, 0)
     sizes = (1, 2, 4, 8) if name in ("start_ns", "layer_ns") else (0, 1, 2, 4, 8)
     return name, low, next(size for size in sizes if high - low < 1 << 8 * size)
@@ -65,6 +73,7 @@ def _layout(sizes: tuple[tuple[str, int], ...], rows: int) -> np.dtype[np.void]:
 
 
 def record_type(fields: list[Field], rows: int) -> np.dtype[np.void]:
+    """The numpy type of one record, for a plan with this many rows."""
     if len(fields) > 32 or any(len(name) > 32 for name, _, _ in fields):
         raise ValueError("a table has too many columns")
     return _layout(tuple([(name, size) for name, _, size in fields]), rows)
@@ -73,7 +82,11 @@ def record_type(fields: list[Field], rows: int) -> np.dtype[np.void]:
 def unpack_table(
     plan: Plan, table: NDArray[np.void], bases: Mapping[str, int], errors: Mapping[int, str]
 ) -> Inferences:
-    """A slow model's tables hold one or two inferences, so it is calls of numpy that count."""
+    """Rebuild the inferences that `pack_table` packed.
+
+    A slow model's tables hold one or two inferences, so the number of numpy calls decides the
+    speed.
+    """
     count, stored = len(table), table.dtype.names or ()
     scalars = np.zeros((len(_SCALARS), count), np.int64)
     for index, name in enumerate(_SCALARS):

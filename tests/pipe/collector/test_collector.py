@@ -11,7 +11,7 @@ import pytest
 from layertap.errors import ConfigurationError
 from layertap.pipe import Collector, read_capture
 from layertap.pipe.collector import peer
-from layertap.pipe.collector.deduplication import Ledger
+from layertap.pipe.collector.deduplication import Deduplicator
 from layertap.pipe.service import Accounting
 from layertap.pipe.wire.armnn.commands import Command
 from layertap.pipe.wire.packets import Kind
@@ -102,13 +102,15 @@ def test_a_process_on_two_addresses_of_one_collector_counts_once(start, stack, a
     assert [batch.last for batch in kept.batches].count(True) == 1
 
 
-def test_the_ledger_counts_a_gap_and_trims_an_overlap():
-    ledger, plan = Ledger(), make.plan()
+def test_deduplication_counts_a_gap_and_trims_an_overlap():
+    deduplicator, plan = Deduplicator(), make.plan()
     sent = (make.batch(make.inferences(plan, 1, 5, first=at), position=at) for at in (10, 18, 20))
-    got = Kept(ledger.admit("connection", batch) for batch in sent)
+    got = Kept(deduplicator.deduplicate("connection", batch) for batch in sent)
     assert got.column("sequence") == [*range(10, 15), *range(18, 25)]
     assert got.dropped == {"connection": 3}
-    assert not ledger.admit("connection", replace(got.batches[1], dropped={"ring": 3})).dropped
+    assert not deduplicator.deduplicate(
+        "connection", replace(got.batches[1], dropped={"ring": 3})
+    ).dropped
 
 
 def test_many_processes_at_once(collector, kept, start):
@@ -124,7 +126,7 @@ def test_many_processes_at_once(collector, kept, start):
 def test_one_bad_peer_is_cut_off_and_the_rest_go_on(
     collector, kept, start, dial, caplog, monkeypatch
 ):
-    monkeypatch.setattr(peer, "GREETING_TIMEOUT_S", 1)
+    monkeypatch.setattr(peer, "HANDSHAKE_TIMEOUT_S", 1)
     bad, http, silent, good = dial(), dial(), dial(), recording("simple")
     bad.sendall(good + b"\xff" * 8)
     http.sendall(b"GET / HTTP/1.1\r\n\r\n")

@@ -22,7 +22,7 @@ from layertap.pipe.model import (
     Workload,
 )
 from layertap.pipe.wire.armnn.strings import static_guid
-from layertap.pipe.wire.armnn.timeline import inference_writer as timing_writer
+from layertap.pipe.wire.armnn.timeline import inference_writer
 from layertap.pipe.wire.armnn.timeline.scanner import scan
 from layertap.pipe.wire.encoder import Encoder
 from tests.support import batches as make
@@ -201,7 +201,7 @@ def test_an_inference_that_ends_after_its_unload_is_still_read():
 
 
 def test_guids_stay_unique_when_the_serial_wraps(monkeypatch, tmp_path):
-    monkeypatch.setattr(timing_writer, "END_SERIAL", timing_writer.FIRST_SERIAL + 3)
+    monkeypatch.setattr(inference_writer, "END_SERIAL", inference_writer.FIRST_SERIAL + 3)
     sent = make.batch(make.inferences(make.plan(), 5, 2))
     data = encode(*[sent] * 4, compact=False)
     assert decode(*cut(data, np.linspace(0, 1, 50))).count == 8

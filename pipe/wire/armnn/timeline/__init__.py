@@ -1,1 +1,7 @@
-"""Arm NN's timeline packets: networks, plans and inferences as entities, links and events."""
+"""Arm NN's timeline packets: networks, plans and inferences as entities, links and events.
+
+Writing: `structure_writer` (networks and plans) and `inference_writer`, both through `messages`.
+
+Reading: `reader`, with `scanner` as its compiled fast path, passes inferences to `assembler`, and
+the rest to `structure_reader` (layertap's streams) or `armnn_structure_reader` (Arm NN's).
+"""

@@ -1,4 +1,4 @@
-"""Works out networks and plans from Arm NN's timeline, which names neither and repeats itself."""
+"""Infers networks and plans from Arm NN's timeline, which names neither and repeats itself."""
 
 import itertools
 from array import array
@@ -8,11 +8,11 @@ from ....model import Layer, Network, Plan, Workload
 from .structure_reader import StructureChanges, check_limits
 
 MAX_NETWORKS = 256
-"""Arm NN never tells of an unload, so past this many the longest idle counts as unloaded."""
+"""Arm NN never reports an unload, so past this many the longest idle counts as unloaded."""
 MAX_PLANS = 16
 KEPT_BOUNDARY_WORKLOADS = 256
 """An input or output layer gains a workload on every inference. Only the latest are kept."""
-FIRST_MADE_UP_GUID = 1 << 60
+FIRST_SYNTHETIC_GUID = 1 << 60
 
 
 @dataclass(slots=True)
@@ -23,11 +23,12 @@ class _Layer:
     networks: set[int] = field(default_factory=set)
     workloads: list[int] = field(default_factory=list)
     """Those that were linked to this layer before any other."""
-    overlinked: bool = False
+    shares_workloads: bool = False
     """A re-report gave it a workload that another layer has too."""
 
     @property
     def boundary(self) -> bool:
+        """Whether this is an input or output layer."""
         return not (self.fed_by and self.feeds)
 
 
@@ -42,19 +43,23 @@ class _Network:
 
 
 class ArmNNStructureReader:
-    """A plan is the order in which layers were seen to run, inputs and outputs included."""
+    """The `StructureReader` for streams that Arm NN wrote.
+
+    Arm NN has no plans, so each order in which layers were seen to run becomes one, inputs and
+    outputs included.
+    """
 
     def __init__(self, process_name: str) -> None:
         self.lacks_structure = False
         """A network ran that was never declared, as happens after a late acknowledgement."""
         self._process_name = process_name
-        self._load_order, self._guids = itertools.count(), itertools.count(FIRST_MADE_UP_GUID)
+        self._load_order, self._guids = itertools.count(), itertools.count(FIRST_SYNTHETIC_GUID)
         self._networks: dict[int, _Network] = {}
         self._layers: dict[int, _Layer] = {}
         self._backends: dict[int, str] = {}
         self._first_owners: dict[int, int] = {}
-        self._crowded: set[int] = set()
-        self._news = StructureChanges()
+        self._layers_to_trim: set[int] = set()
+        self._changes = StructureChanges()
         self._links = self._text_bytes = 0
 
     def tag(self, guid: int, attribute: str, value: str) -> None:
@@ -79,19 +84,19 @@ class ArmNNStructureReader:
             self._networks[head].children[tail] = None
             layer.networks.add(head)
         elif attribute == "child" and tail in self._backends:
-            self._own(head, tail)
+            self._link_workload(head, tail)
         self._check_limits()
 
     def end(self, guid: int) -> None:
         if guid in self._networks:
             network = self._networks[guid]
-            self._news.unloaded.append(self._build(guid))
-            self._news.retired += network.plans.values()
+            self._changes.unloaded.append(self._build(guid))
+            self._changes.retired += network.plans.values()
             del self._networks[guid]
             for child in network.children:
                 self._release(child, guid)
 
-    def plan_run(self, network: int, workloads: bytes) -> tuple[Plan, list[int] | None] | None:
+    def find_plan(self, network: int, workloads: bytes) -> tuple[Plan, list[int] | None] | None:
         if (state := self._networks.pop(network, None)) is None:
             self.lacks_structure = True
             return None
@@ -101,36 +106,39 @@ class ArmNNStructureReader:
         rows = [row for row, owner in enumerate(owners) if owner in state.children]
         order = tuple(owner for owner in owners if owner is not None and owner in state.children)
         plan = state.plans.get(order)
-        if plan is None and len(state.plans) < MAX_PLANS and self._is_whole(state, order):
+        if plan is None and len(state.plans) < MAX_PLANS and self._is_complete_run(state, order):
             built = self._build(network)
-            steps = (
+            plan_rows = (
                 Workload(next(self._guids), state.layers[layer], self._backends[guids[row]])
                 for row, layer in zip(rows, order, strict=True)
             )
-            plan = state.plans[order] = Plan(next(self._guids), built, tuple(steps))
-            self._news.plans.append(plan)
+            plan = state.plans[order] = Plan(next(self._guids), built, tuple(plan_rows))
+            self._changes.plans.append(plan)
         return None if plan is None else (plan, rows if len(rows) < len(guids) else None)
 
     def take_changes(self, last: bool) -> StructureChanges:
-        """A network is announced when it first runs: nothing else shows that it is complete."""
+        """Return and clear the changes, after evicting networks and workloads past the limits.
+
+        A network is announced when it first runs: nothing else shows that it is complete.
+        """
         for guid in self._networks if last else ():
             self._build(guid)
         while len(self._networks) > MAX_NETWORKS:
             self.end(next(iter(self._networks)))
-        for guid in self._crowded & self._layers.keys():
+        for guid in self._layers_to_trim & self._layers.keys():
             layer = self._layers[guid]
-            if layer.boundary and not layer.overlinked:
+            if layer.boundary and not layer.shares_workloads:
                 self._drop_workloads(layer.workloads[:-KEPT_BOUNDARY_WORKLOADS])
                 del layer.workloads[:-KEPT_BOUNDARY_WORKLOADS]
-        self._crowded.clear()
-        news, self._news = self._news, StructureChanges()
-        return news
+        self._layers_to_trim.clear()
+        changes, self._changes = self._changes, StructureChanges()
+        return changes
 
     def _check_limits(self) -> None:
         entities = len(self._networks) + len(self._layers) + len(self._backends) + self._links // 4
         check_limits(entities, self._text_bytes)
 
-    def _own(self, guid: int, workload: int) -> None:
+    def _link_workload(self, guid: int, workload: int) -> None:
         layer, first = self._layers.get(guid), self._first_owners.get(workload)
         if layer is None:
             if first is None:  # an input of a network that was never declared
@@ -139,9 +147,9 @@ class ArmNNStructureReader:
             self._first_owners[workload] = guid
             layer.workloads.append(workload)
             if len(layer.workloads) > 2 * KEPT_BOUNDARY_WORKLOADS:
-                self._crowded.add(guid)
+                self._layers_to_trim.add(guid)
         elif first != guid:
-            layer.overlinked = self._layers[first].overlinked = True
+            layer.shares_workloads = self._layers[first].shares_workloads = True
 
     def _owners(self, workloads: list[int]) -> list[int | None]:
         """The layer of each workload. The first link wins, unless it too came from a re-report."""
@@ -150,31 +158,36 @@ class ArmNNStructureReader:
             return owners
         paired: dict[int, int | None] = {}
         for guid in set(owners):
-            if guid is not None and self._layers[guid].overlinked:
-                paired |= self._pair(guid)
+            if guid is not None and self._layers[guid].shares_workloads:
+                paired |= self._match_by_guid(guid)
         return [paired.get(each, owner) for each, owner in zip(workloads, owners, strict=True)]
 
-    def _pair(self, guid: int) -> dict[int, int | None]:
-        """A re-report gives the first layer every workload. By GUID they follow the layers."""
+    def _match_by_guid(self, guid: int) -> dict[int, int | None]:
+        """Map workloads to their true layers, after a re-report gave them all to the first.
+
+        Sorted by GUID, the workloads are in the order of the layers.
+        """
         layer = self._layers[guid]
         each = len(layer.workloads) // max(len(layer.networks), 1)
         if each < 2 or not layer.networks:
             return {}
         children = self._networks[min(layer.networks)].children
-        layers = [child for child in children if self._layers[child].overlinked]
+        layers = [child for child in children if self._layers[child].shares_workloads]
         places = (index % each for index in itertools.count())
         return {
             workload: layers[place] if place < len(layers) else None  # it was cut short
             for workload, place in zip(sorted(layer.workloads), places, strict=False)
         }
 
-    def _is_whole(self, state: _Network, order: tuple[int, ...]) -> bool:
+    def _is_complete_run(self, state: _Network, order: tuple[int, ...]) -> bool:
+        """Whether no layer ran twice, and every inner layer that has a workload ran."""
         ran = set(order)
         layers = ((guid, self._layers[guid]) for guid in state.children if guid not in ran)
-        missed = (not it.boundary and (it.workloads or it.overlinked) for _, it in layers)
+        missed = (not it.boundary and (it.workloads or it.shares_workloads) for _, it in layers)
         return 0 < len(ran) == len(order) and not any(missed)
 
     def _build(self, guid: int) -> Network:
+        """The `Network` of this GUID, which is created and announced on the first call."""
         state = self._networks[guid]
         for child in state.children:
             if child not in state.layers:
@@ -183,7 +196,7 @@ class ArmNNStructureReader:
                 state.layers[child] = Layer(child, name, fed_by=tuple(layer.fed_by))
         if state.built is None:
             state.built = Network(guid, state.name, tuple(state.layers.values()))
-            self._news.networks.append(state.built)
+            self._changes.networks.append(state.built)
         return state.built
 
     def _release(self, guid: int, network: int) -> None:

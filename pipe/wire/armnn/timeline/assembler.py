@@ -1,4 +1,4 @@
-"""Gathers executions into whole inferences."""
+"""Assembles the timeline's events and workload executions into whole inferences."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from .....errors import ProtocolError
 from ....model import Column, Inferences, Plan
 from ..strings import unescape
-from .columns import ENDED, EXECUTION, INFERENCE, STARTED, WORKLOAD, Group
+from .columns import ENDED, EXECUTION, INFERENCE, STARTED, WORKLOAD, ColumnBuilder
 from .messages import END, START
 from .structure_reader import LayertapStructureReader, StructureReader
 
@@ -25,8 +25,11 @@ UNKNOWN = -1
 _NO_ROWS = np.empty((0, 5), np.int64)
 
 
-def remember(table: dict[int, Value], guid: int, value: Value) -> None:
-    """What waits for a packet that was lost would wait for ever, so the older half makes way."""
+def put_bounded(table: dict[int, Value], guid: int, value: Value) -> None:
+    """Set an entry and, past MAX_UNFINISHED, evict the older half of the table.
+
+    An entry that awaits a lost packet would otherwise stay for ever.
+    """
     table[guid] = value
     if len(table) > MAX_UNFINISHED:
         for old in list(table)[: MAX_UNFINISHED // 2]:
@@ -34,7 +37,9 @@ def remember(table: dict[int, Value], guid: int, value: Value) -> None:
 
 
 @dataclass(slots=True, eq=False)
-class _Run:
+class _PendingInference:
+    """What has been read so far of one inference."""
+
     network: int = UNKNOWN
     thread: int = UNKNOWN
     start_ns: int = UNKNOWN
@@ -44,12 +49,15 @@ class _Run:
 
 
 class Assembler:
-    """`tag`, `link` and `event` return whether the entity was an inference or an execution."""
+    """Collects inferences and their executions, until `take` returns the complete ones.
+
+    `tag`, `link` and `event` return whether the entity was an inference or an execution.
+    """
 
     def __init__(self, structure: StructureReader) -> None:
         self._structure = structure
-        self._runs: dict[int, _Run] = {}
-        self._plain_runs: list[Column] = []
+        self._pending: dict[int, _PendingInference] = {}
+        self._scanned: list[Column] = []
         self._executions: dict[int, list[int]] = {}
         self._loose_rows: list[list[int]] = []
         self._tables: list[Column] = []
@@ -58,22 +66,25 @@ class Assembler:
         self._any_ended = False
 
     def add_scanned(self, runs: Column, rows: Column) -> None:
-        """Inferences of which all is known stay in a table: an object for each would cost more
-        than scanning ten layers does."""
+        """Add the inferences and executions that the scanner found.
+
+        Complete inferences stay in a table: an object for each would cost more than scanning ten
+        layers does.
+        """
         start_ns, end_ns, plain = runs[:, 3:].T
         plain = (plain != 0) & (start_ns >= 0) & (start_ns <= end_ns)
-        self._plain_runs.append(runs.compress(plain, axis=0)[:, :5])
+        self._scanned.append(runs.compress(plain, axis=0)[:, :5])
         for guid, *facts, _ in runs.compress(~plain, axis=0).tolist():
-            self._runs[guid] = _Run(*facts)
+            self._pending[guid] = _PendingInference(*facts)
         self._any_ended |= bool(len(runs))
         self._tables.append(rows)
 
     def tag(self, guid: int, attribute: str, value: str) -> bool:
         if attribute == "type" and value == "workload_execution":
-            remember(self._executions, guid, [UNKNOWN, guid, UNKNOWN, UNKNOWN, UNKNOWN])
+            put_bounded(self._executions, guid, [UNKNOWN, guid, UNKNOWN, UNKNOWN, UNKNOWN])
         elif attribute == "type" and value == "inference":
-            self._runs.setdefault(guid, _Run())
-        elif (run := self._runs.get(guid)) is None:
+            self._pending.setdefault(guid, _PendingInference())
+        elif (run := self._pending.get(guid)) is None:
             return guid in self._executions
         elif attribute == "plan":
             run.plan = int(value)
@@ -84,7 +95,7 @@ class Assembler:
     def link(self, head: int, attribute: str, tail: int) -> bool:
         if (row := self._executions.get(tail)) is not None:
             row[INFERENCE if attribute == "child" else WORKLOAD] = head
-        elif (run := self._runs.get(tail)) is not None:
+        elif (run := self._pending.get(tail)) is not None:
             run.network = head
         else:
             return False
@@ -99,7 +110,7 @@ class Assembler:
                 del self._executions[guid]
                 if 0 <= row[STARTED] <= time_ns:
                     self._loose_rows.append(row)
-        elif (run := self._runs.get(guid)) is not None:
+        elif (run := self._pending.get(guid)) is not None:
             run.thread = thread
             if name == START:
                 run.start_ns = time_ns
@@ -114,16 +125,16 @@ class Assembler:
         if self._loose_rows:
             self._tables.append(np.array(self._loose_rows, np.int64))
             self._loose_rows = []
-        crowded = len(self._runs) > MAX_UNFINISHED or len(self._tables) > MAX_UNFINISHED
+        crowded = len(self._pending) > MAX_UNFINISHED or len(self._tables) > MAX_UNFINISHED
         if not (self._any_ended or last or crowded):
             return self._check_size(), 0
         rows = _in_order(np.concatenate([_NO_ROWS, *self._tables]))
         owners = rows[:, INFERENCE].copy()
-        blocks = self._finish_runs(rows, owners)
-        lost = self._give_up(last)
-        waiting = [rows[first:stop] for first, stop in _extents(owners, list(self._runs))]
+        blocks = self._build_blocks(rows, owners)
+        lost = self._drop_incomplete(last)
+        waiting = [rows[first:stop] for first, stop in _extents(owners, list(self._pending))]
         self._tables = [np.concatenate(waiting)] if waiting else []
-        self._any_ended = any(run.end_ns != UNKNOWN for run in self._runs.values())
+        self._any_ended = any(run.end_ns != UNKNOWN for run in self._pending.values())
         self._check_size()
         return blocks, lost
 
@@ -136,44 +147,47 @@ class Assembler:
         """(GUID, network, thread, start, end) of each inference that has ended, by GUID."""
         others = [
             (guid, run.network, run.thread, run.start_ns, run.end_ns)
-            for guid, run in self._runs.items()
+            for guid, run in self._pending.items()
             if run.end_ns != UNKNOWN
         ]
-        ended = np.concatenate([*self._plain_runs, np.array(others, np.int64).reshape(-1, 5)])
-        self._plain_runs = []
+        ended = np.concatenate([*self._scanned, np.array(others, np.int64).reshape(-1, 5)])
+        self._scanned = []
         _, order = np.unique(ended[:, 0], return_index=True)
         return ended.take(order, axis=0)
 
-    def _finish_runs(self, rows: Column, owners: Column) -> tuple[Inferences, ...]:
-        """Plain inferences that ran the same workloads, one after another, go as one stretch."""
+    def _build_blocks(self, rows: Column, owners: Column) -> tuple[Inferences, ...]:
+        """Turn the inferences that have ended into one `Inferences` for each plan.
+
+        Consecutive plain inferences that ran the same workloads are handled together.
+        """
         ended = self._take_ended()
         guids, networks, threads = ended[:, :3].T.tolist()
         self._latest = dict(zip(threads, guids, strict=True))
         workloads = rows[:, WORKLOAD].copy().tobytes()  # `tobytes` is slow over strides
         ran = [workloads[8 * first : 8 * stop] for first, stop in _extents(owners, ended[:, 0])]
-        kinds = list(zip(networks, ran, map(self._runs.get, guids), strict=True))
-        groups: dict[int, Group] = {}
+        kinds = list(zip(networks, ran, map(self._pending.get, guids), strict=True))
+        builders: dict[int, ColumnBuilder] = {}
         stretches = itertools.groupby(range(len(kinds)), kinds.__getitem__)
         for (network, executed, run), places in stretches:
             stretch = list(places)
             if (found := self._plan_of(network, executed, run)) is None:
                 for guid, *facts in ended[stretch].tolist():
-                    self._runs.setdefault(guid, _Run(*facts))
+                    self._pending.setdefault(guid, _PendingInference(*facts))
                 continue
-            self._runs.pop(guids[stretch[0]], None)
+            self._pending.pop(guids[stretch[0]], None)
             plan, picked = found
-            if (group := groups.get(id(plan))) is None:
-                group = groups[id(plan)] = Group(plan)
+            if (builder := builders.get(id(plan))) is None:
+                builder = builders[id(plan)] = ColumnBuilder(plan)
             sequence = self._sequences.get(plan.network.guid, 0)
-            remember(self._sequences, plan.network.guid, sequence + len(stretch))
+            put_bounded(self._sequences, plan.network.guid, sequence + len(stretch))
             error, timed = (run.error, run.plan is None) if run else (None, True)
-            group.add(stretch, sequence, picked, error, timed)
-        if sum(group.cells for group in groups.values()) > len(rows) + MAX_UNTIMED_ROWS:
+            builder.add(stretch, sequence, picked, error, timed)
+        if sum(builder.cells for builder in builders.values()) > len(rows) + MAX_UNTIMED_ROWS:
             raise ProtocolError(f"untimed inferences of over {MAX_UNTIMED_ROWS} rows came at once")
-        return tuple(group.columns(ended, rows, owners) for group in groups.values())
+        return tuple(builder.columns(ended, rows, owners) for builder in builders.values())
 
     def _plan_of(
-        self, network: int, workloads: bytes, run: _Run | None
+        self, network: int, workloads: bytes, run: _PendingInference | None
     ) -> tuple[Plan, list[int] | None] | None:
         if run is not None:
             if not 0 <= run.start_ns <= run.end_ns:
@@ -182,23 +196,25 @@ class Assembler:
                 plan = self._structure.plans.get(run.plan)
                 return None if plan is None else (plan, None)
             run.plan = None
-        return self._structure.plan_run(network, workloads)
+        return self._structure.find_plan(network, workloads)
 
-    def _give_up(self, last: bool) -> int:
-        excess = len(self._runs) - MAX_UNFINISHED // 2
-        hopeless = [
+    def _drop_incomplete(self, last: bool) -> int:
+        """Discard the inferences that cannot complete or are past the limit. Returns how many."""
+        excess = len(self._pending) - MAX_UNFINISHED // 2
+        incomplete = [
             guid
-            for index, (guid, run) in enumerate(self._runs.items())
-            if last or index < excess or self._is_overtaken(guid, run)
+            for index, (guid, run) in enumerate(self._pending.items())
+            if last or index < excess or self._cannot_complete(guid, run)
         ]
-        for guid in hopeless:
-            del self._runs[guid]
-        return len(hopeless)
+        for guid in incomplete:
+            del self._pending[guid]
+        return len(incomplete)
 
-    def _is_overtaken(self, guid: int, run: _Run) -> bool:
-        """A thread's packets keep their order, so once it ends a later inference, all has come.
+    def _cannot_complete(self, guid: int, run: _PendingInference) -> bool:
+        """Whether all of a pending inference's packets must have arrived by now.
 
-        Until then an END proves nothing: Arm NN's asynchronous call sends it before the work.
+        From layertap, that is so once it has ended. Arm NN's asynchronous call sends the END before
+        the work, so there it is so only once the same thread has ended a later inference.
         """
         if isinstance(self._structure, LayertapStructureReader):
             return run.end_ns != UNKNOWN
@@ -213,7 +229,7 @@ def _extents(owners: Column, guids: Column | list[int]) -> Iterator[tuple[int, i
 
 
 def _in_order(rows: Column) -> Column:
-    """By inference, then by execution: GUIDs rise along a thread."""
+    """The rows sorted by inference, then by execution: GUIDs rise along a thread."""
     inferences, executions = rows[:, INFERENCE], rows[:, EXECUTION]
     if not ((inferences[1:] < inferences[:-1]) | (executions[1:] < executions[:-1])).any():
         return rows

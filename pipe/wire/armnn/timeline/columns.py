@@ -8,8 +8,8 @@ INFERENCE, EXECUTION, WORKLOAD, STARTED, ENDED = range(5)
 """The columns of a row, which is one execution."""
 
 
-class Group:
-    """The finished inferences of one plan, by their places in a table of all that ended."""
+class ColumnBuilder:
+    """Gathers one plan's finished inferences, by their places in a table of all that ended."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -31,7 +31,7 @@ class Group:
         error: str | None,
         timed: bool,
     ) -> None:
-        """Inferences that are alike in all but their times, numbered from `sequence` on."""
+        """Add inferences that are alike in all but their times, numbered from `sequence` on."""
         indices = range(len(self._places), len(self._places) + len(places))
         self._places += places
         self._sequence += range(sequence, sequence + len(places))
@@ -43,7 +43,7 @@ class Group:
             self._untimed += indices
 
     def columns(self, ended: Column, rows: Column, owners: Column) -> Inferences:
-        """`owners` is the sorted INFERENCE column of `rows`."""
+        """Build the `Inferences`. `owners` is the sorted INFERENCE column of `rows`."""
         guids, _, thread, start_ns, end_ns = ended.take(self._places, axis=0).T
         count, width, firsts = len(guids), len(self._plan.workloads), owners.searchsorted(guids)
         places = firsts[:, None] + np.arange(width)

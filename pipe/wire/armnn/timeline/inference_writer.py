@@ -1,4 +1,4 @@
-"""Inferences as Arm's standard timeline packets: 260 bytes a layer, stamped out from a template.
+"""Writes inferences as Arm's standard timeline packets: 260 bytes a layer, from a template.
 
 The low half of each GUID counts within the inference and the high half counts inferences. So one
 multiply-add over the template gives every GUID, and only the times and thread ids are scattered.
@@ -30,6 +30,8 @@ class _Template:
 
 
 class InferenceWriter:
+    """Encodes inferences as timeline packets, keeping a template for each plan."""
+
     def __init__(self) -> None:
         self._templates: dict[int, _Template] = {}
         self._serial, self._era = FIRST_SERIAL, 0
@@ -51,10 +53,10 @@ class InferenceWriter:
         for start, stop in itertools.pairwise(edges):
             if timed[start]:
                 for at in range(start, stop, step):
-                    yield self._timed(block, slice(at, min(at + step, stop)))
+                    yield self._write_timed(block, slice(at, min(at + step, stop)))
             else:
                 for index in range(start, stop):
-                    yield self._whole_only(block, index, messages)
+                    yield self._write_untimed(block, index, messages)
 
     def _take_serials(self, count: int) -> int:
         if self._serial + count > END_SERIAL:
@@ -63,7 +65,8 @@ class InferenceWriter:
         self._serial += count
         return self._serial - count
 
-    def _timed(self, block: Inferences, chosen: slice) -> Piece:
+    def _write_timed(self, block: Inferences, chosen: slice) -> Piece:
+        """Write inferences with an execution for each layer, by filling in the plan's template."""
         first = self._take_serials(count := chosen.stop - chosen.start)
         if (template := self._templates.get(block.plan.guid)) is None:
             template = self._templates[block.plan.guid] = _template(block.plan, self._era)
@@ -79,8 +82,8 @@ class InferenceWriter:
         out[:, template.times + 2] = block.thread_id[chosen, None]
         return Piece(out.astype("<u4", copy=False).data.cast("B"), count, divisible=True)
 
-    def _whole_only(self, block: Inferences, index: int, out: MessageWriter) -> Piece:
-        """With no executions to show which plan ran, a label says so."""
+    def _write_untimed(self, block: Inferences, index: int, out: MessageWriter) -> Piece:
+        """Write a failed or untimed inference. It has no executions, so a label names its plan."""
         guid, thread = self._take_serials(1) << 32 | self._era << 24, int(block.thread_id[index])
         _open_inference(out, guid, block.plan, int(block.start_ns[index]), thread)
         out.tag(guid, "plan", block.plan.guid)
@@ -96,7 +99,10 @@ def _open_inference(out: MessageWriter, guid: int, plan: Plan, time_ns: int, thr
 
 
 def _template(plan: Plan, era: int) -> _Template:
-    """Writes one inference under two serials. Where they differ, the serial goes."""
+    """Build a plan's template, by writing one inference under two serials.
+
+    The words that differ are where the serial goes.
+    """
     (zero, times), (one, _) = (_one_inference(plan, serial << 32 | era << 24) for serial in (0, 1))
     return _Template(zero, one - zero, np.array(times) // 4 + 1)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from .....errors import ProtocolError
-from ...packets import MAX_BODY, Kind, Reading, packet
+from ...packets import MAX_BODY, Kind, ParseGuard, packet
 from ..strings import escape, pack_string, static_guid, unpack_string
 
 LABEL, ENTITY, EVENT_CLASS, RELATIONSHIP, EVENT = range(5)
@@ -43,7 +43,7 @@ class Link(IntEnum):
 
 
 def timeline_directory() -> bytes:
-    """Four bytes short, like Arm NN's: its readers expect that."""
+    """The packet that declares the messages. It is four bytes short, as Arm NN's readers expect."""
     body = struct.pack("<BBBI", 4, 8, 4, len(DECLARATIONS))
     for number, texts in enumerate(DECLARATIONS):
         body += struct.pack("<I", number) + b"".join(map(pack_string, texts))
@@ -52,7 +52,7 @@ def timeline_directory() -> bytes:
 
 def decode_timeline_directory(body: bytes, order: str) -> tuple[int, set[int]]:
     """Returns the size of a thread id, and the ids of the messages declared."""
-    with Reading("timeline directory"):
+    with ParseGuard("timeline directory"):
         _, guid_bytes, thread_bytes, count = struct.unpack_from(order + "BBBI", body)
         if guid_bytes != 8 or thread_bytes not in (4, 8):
             raise ProtocolError(f"GUIDs of {guid_bytes} bytes with thread ids of {thread_bytes}")
@@ -76,6 +76,7 @@ class MessageWriter:
         self._label_bytes = 0
 
     def take(self) -> bytes:
+        """Return and clear the packets written so far."""
         self._end_packet()
         taken, self._packets = bytes(self._packets), bytearray()
         return taken
@@ -87,6 +88,7 @@ class MessageWriter:
         return len(self._packets) + 8 + len(self._body)
 
     def well_known(self) -> None:
+        """Declare the labels and event classes that every timeline starts with."""
         for text in WELL_KNOWN:
             self._label(text)
         for name, text in CLASS_TEXTS.items():
@@ -99,11 +101,11 @@ class MessageWriter:
             self.tag(guid, "type", kind)
 
     def tag(self, guid: int, attribute: str, value: object) -> None:
-        """Nothing is written for None."""
+        """Attach a value to an entity as a label, in pieces if it is long. None writes nothing."""
         text = "" if value is None else escape(str(value))
         for index, at in enumerate(range(0, len(text), LABEL_PIECE)):
-            key = self._known(f"{attribute}.{index}" if index else attribute)
-            self._relate(Link.LABEL, guid, self._known(text[at : at + LABEL_PIECE]), key)
+            key = self._label_guid(f"{attribute}.{index}" if index else attribute)
+            self._relate(Link.LABEL, guid, self._label_guid(text[at : at + LABEL_PIECE]), key)
 
     def link(self, head: int, attribute: str, tail: int) -> None:
         self._relate(Link.RETENTION, head, tail, static_guid(attribute))
@@ -113,7 +115,8 @@ class MessageWriter:
         self._add(struct.pack("<IqIq", EVENT, time_ns, thread_id & 0xFFFF_FFFF, event))
         self._relate(Link.EXECUTION, guid, event, static_guid(CLASS_TEXTS[name]))
 
-    def _known(self, text: str) -> int:
+    def _label_guid(self, text: str) -> int:
+        """The GUID of a label, which is declared first unless that was done recently."""
         if text not in self._labels:
             self._label_bytes += len(text) + LABEL_OVERHEAD
             if self._label_bytes > REMEMBERED_LABEL_BYTES:

@@ -4,7 +4,7 @@ import struct
 
 from .....errors import ProtocolError
 from ..strings import unpack_string
-from .assembler import Assembler, remember
+from .assembler import Assembler, put_bounded
 from .messages import (
     END,
     ENTITY,
@@ -26,9 +26,10 @@ _RETENTION, _EXECUTION, _LABEL = Link.RETENTION.value, Link.EXECUTION.value, Lin
 
 
 class Labels:
-    """Static GUIDs are learnt, never computed: the hash differs between C++ libraries.
+    """Maps the GUIDs of a stream's labels to their texts, in bounded memory.
 
-    The well-known ones are kept for good. Others are kept for longer than any writer counts on.
+    GUIDs are learnt, never computed: the hash differs between C++ libraries. The well-known labels
+    are kept for good, and the others for longer than any writer counts on.
     """
 
     def __init__(self) -> None:
@@ -52,7 +53,10 @@ class Labels:
 
 
 class TimelineReader:
-    """A reference to something unknown is passed over: Arm NN loses packets without a trace."""
+    """Parses timeline messages one by one.
+
+    A reference to something unknown is skipped, since Arm NN loses packets silently.
+    """
 
     def __init__(self, order: str, structure: StructureReader, assembler: Assembler) -> None:
         self._order, self._structure, self._assembler = order, structure, assembler
@@ -72,7 +76,10 @@ class TimelineReader:
         self._pattern = None
 
     def pattern_guids(self) -> tuple[int, ...] | None:
-        """What the scanner must know, once the stream has said it, if the scanner can read it."""
+        """The GUIDs that the scanner matches.
+
+        None until all are declared, or if it cannot read this stream's format.
+        """
         self._pattern = self._pattern or self._find_pattern()
         return self._pattern
 
@@ -85,7 +92,10 @@ class TimelineReader:
         return guids if usable else None
 
     def read(self, data: bytes, at: int, end: int) -> None:
-        """Before the directory the size of a thread id is unknown, and nothing can be read."""
+        """Parse the messages in `data[at:end]`.
+
+        Those before the directory are skipped, as the size of a thread id is unknown.
+        """
         while at < end and self._declared:
             (message,) = self._word(data, at)
             if message == RELATIONSHIP:
@@ -93,7 +103,7 @@ class TimelineReader:
                 at += 40
             elif message == EVENT:
                 time_ns, thread, guid = self._event.unpack_from(data, at + 4)
-                remember(self._events, guid, (time_ns, thread))
+                put_bounded(self._events, guid, (time_ns, thread))
                 at += 4 + self._event.size
             elif message == ENTITY:
                 at += 12
@@ -103,7 +113,7 @@ class TimelineReader:
                 self._labels.learn(guid, text)
             elif message == EVENT_CLASS:
                 guid, name = self._pair(data, at + 4)
-                remember(self._classes, guid, self._labels.text(name) or "")
+                put_bounded(self._classes, guid, self._labels.text(name) or "")
                 at += 20
             elif message in self._declared:
                 return  # of a later version: it has no length, so the rest of the packet is lost

@@ -1,7 +1,7 @@
-"""The compiled short cut through a busy timeline: it lifts out inferences and executions whole.
+"""The compiled fast path for a busy timeline: it extracts whole inferences and executions.
 
 It recognises only the exact patterns, within one packet. Whatever else it meets is left, as spans
-of bytes, for `timeline_reader`, which can read everything without it.
+of bytes, for `TimelineReader`, which can read everything without it.
 """
 
 from collections.abc import Callable
@@ -42,7 +42,10 @@ def prepare() -> None:
 
 
 def _compiled(function: Function) -> Function:
-    """Inlining spares each call the atomic reference count of its array."""
+    """Compile with numba, cached if possible.
+
+    Inlining spares each call an atomic reference count.
+    """
     try:
         return cast(Function, njit(cache=True, nogil=True, forceinline=True)(function))
     except RuntimeError:  # no folder for the cache can be written
@@ -50,7 +53,7 @@ def _compiled(function: Function) -> Function:
 
 
 @_compiled
-def _wide(words: Words, at: int) -> int:
+def _int64_at(words: Words, at: int) -> int:
     return int(np.int64(words[at]) | np.int64(words[at + 1]) << 32)
 
 
@@ -59,8 +62,8 @@ def _relates(words: Words, at: int, link: int, tail: int, attribute: int) -> boo
     return bool(
         words[at] == RELATIONSHIP
         and words[at + 1] == link
-        and _wide(words, at + 6) == tail
-        and _wide(words, at + 8) == attribute
+        and _int64_at(words, at + 6) == tail
+        and _int64_at(words, at + 8) == attribute
     )
 
 
@@ -68,8 +71,8 @@ def _relates(words: Words, at: int, link: int, tail: int, attribute: int) -> boo
 def _is_event(words: Words, at: int, owner: int, event_class: int) -> bool:
     return bool(
         words[at] == EVENT
-        and _relates(words, at + 6, EXECUTION_LINK, _wide(words, at + 4), event_class)
-        and _wide(words, at + 10) == owner
+        and _relates(words, at + 6, EXECUTION_LINK, _int64_at(words, at + 4), event_class)
+        and _int64_at(words, at + 10) == owner
     )
 
 
@@ -78,28 +81,28 @@ def _is_typed(words: Words, at: int, kind: int, type_label: int) -> bool:
     return bool(
         words[at] == ENTITY
         and _relates(words, at + 3, LABEL_LINK, kind, type_label)
-        and _wide(words, at + 7) == _wide(words, at + 1)
+        and _int64_at(words, at + 7) == _int64_at(words, at + 1)
     )
 
 
 @_compiled
 def _is_execution(words: Words, at: int, guids: Guids) -> bool:
     type_label, _, execution, child, execution_of, start, end = guids
-    guid = _wide(words, at + 1)
+    guid = _int64_at(words, at + 1)
     return bool(
         _is_typed(words, at, execution, type_label)
         and _relates(words, at + 13, RETENTION_LINK, guid, child)
         and _relates(words, at + 23, RETENTION_LINK, guid, execution_of)
         and _is_event(words, at + 33, guid, start)
         and _is_event(words, at + 49, guid, end)
-        and 0 <= _wide(words, at + 34) <= _wide(words, at + 50)
+        and 0 <= _int64_at(words, at + 34) <= _int64_at(words, at + 50)
     )
 
 
 @_compiled
 def _is_opening(words: Words, at: int, guids: Guids) -> bool:
     type_label, inference, _, _, execution_of, start, _ = guids
-    guid = _wide(words, at + 1)
+    guid = _int64_at(words, at + 1)
     return bool(
         _is_typed(words, at, inference, type_label)
         and _relates(words, at + 13, RETENTION_LINK, guid, execution_of)
@@ -119,6 +122,7 @@ def _after_message(words: Words, at: int, end: int) -> int:
 
 @_compiled
 def _extent(words: Words) -> int:
+    """How many words the whole timeline packets at the start of `words` take."""
     at = 0
     while at + 2 <= len(words) and words[at] == TIMELINE:
         size = int(words[at + 1])
@@ -141,17 +145,17 @@ def _scan(words: Words, guids: Guids) -> tuple[int, Column, Column, Column]:
         while at < end:
             if at + EXECUTION_WORDS <= end and _is_execution(words, at, guids):
                 for column, offset in enumerate((17, 1, 27, 34, 50)):
-                    rows[row, column] = _wide(words, at + offset)
+                    rows[row, column] = _int64_at(words, at + offset)
                 row, at = row + 1, at + EXECUTION_WORDS
             elif at + OPENING_WORDS <= end and _is_opening(words, at, guids):
-                runs[run, 0], runs[run, 1] = _wide(words, at + 1), _wide(words, at + 17)
-                runs[run, 2], runs[run, 3] = words[at + 26], _wide(words, at + 24)
+                runs[run, 0], runs[run, 1] = _int64_at(words, at + 1), _int64_at(words, at + 17)
+                runs[run, 2], runs[run, 3] = words[at + 26], _int64_at(words, at + 24)
                 runs[run, 4], runs[run, 5] = -1, True
                 run, at = run + 1, at + OPENING_WORDS
             elif (
                 run and at + EVENT_WORDS <= end and _is_event(words, at, runs[run - 1, 0], guids[6])
             ):
-                runs[run - 1, 4] = _wide(words, at + 1)
+                runs[run - 1, 4] = _int64_at(words, at + 1)
                 at += EVENT_WORDS
             else:
                 if not span or spans[span - 1, 2] != at:

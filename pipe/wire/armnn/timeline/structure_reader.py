@@ -25,7 +25,7 @@ class StructureChanges:
 
 
 class StructureReader(Protocol):
-    """Hears what a timeline says of everything but inferences."""
+    """Builds networks and plans from the timeline messages that are not about inferences."""
 
     def tag(self, guid: int, attribute: str, value: str) -> None: ...
 
@@ -33,13 +33,14 @@ class StructureReader(Protocol):
 
     def end(self, guid: int) -> None: ...
 
-    def plan_run(self, network: int, workloads: bytes) -> tuple[Plan, list[int] | None] | None:
+    def find_plan(self, network: int, workloads: bytes) -> tuple[Plan, list[int] | None] | None:
         """The plan that ran these workloads and, unless all are, which of them are its rows.
 
         They are given as int64 GUIDs. None if they do not make a whole inference.
         """
 
-    def take_changes(self, last: bool) -> StructureChanges: ...
+    def take_changes(self, last: bool) -> StructureChanges:
+        """Return and clear what has been loaded and unloaded since the last call."""
 
 
 def check_limits(entities: int, text_bytes: int) -> None:
@@ -51,6 +52,8 @@ def check_limits(entities: int, text_bytes: int) -> None:
 
 @dataclass(slots=True)
 class _Node:
+    """The labels and links read so far of one entity."""
+
     tags: dict[str, str] = field(default_factory=dict)
     parent: int | None = None
     fed_by: list[int] = field(default_factory=list)
@@ -86,7 +89,10 @@ def _shape(sizes: list[int]) -> Shape:
 
 
 class LayertapStructureReader:
-    """A network or plan is written in one piece, so only one is ever half read."""
+    """The `StructureReader` for streams that layertap wrote.
+
+    A network or plan is written in one piece, so only one is ever half read.
+    """
 
     def __init__(self) -> None:
         self.networks: dict[int, Network] = {}
@@ -94,7 +100,7 @@ class LayertapStructureReader:
         self._layers: dict[int, dict[int, Layer]] = {}
         self._by_rows: dict[bytes, Plan] = {}
         self._nodes: dict[int, _Node] = {}
-        self._news = StructureChanges()
+        self._changes = StructureChanges()
         self._sizes: dict[int, tuple[int, int]] = {}
         self._entities = self._text_bytes = self._pending_bytes = 0
 
@@ -119,22 +125,28 @@ class LayertapStructureReader:
 
     def end(self, guid: int) -> None:
         if guid in self.plans:
-            self._news.retired.append(self.plans[guid])
+            self._changes.retired.append(self.plans[guid])
         elif guid in self.networks:
-            self._news.unloaded.append(self.networks[guid])
+            self._changes.unloaded.append(self.networks[guid])
 
-    def plan_run(self, network: int, workloads: bytes) -> tuple[Plan, None] | None:
+    def find_plan(self, network: int, workloads: bytes) -> tuple[Plan, None] | None:
         plan = self._by_rows.get(workloads)
         return None if plan is None else (plan, None)
 
     def take_changes(self, last: bool) -> StructureChanges:
-        """What has ended is forgotten only now, when its last inferences have been read."""
-        news, self._news = self._news, StructureChanges()
-        self.forget(news.retired, news.unloaded)
-        return news
+        """Return and clear the changes.
+
+        What has ended is forgotten only now, when its last inferences have been read.
+        """
+        changes, self._changes = self._changes, StructureChanges()
+        self.forget(changes.retired, changes.unloaded)
+        return changes
 
     def forget(self, plans: list[Plan], networks: list[Network]) -> None:
-        """Matches by identity: one that has been declared again since is another object."""
+        """Remove plans and networks that have ended.
+
+        They are matched by identity: one that has been declared again since is another object.
+        """
         for network in networks:
             if self.networks.get(network.guid) is network:
                 del self.networks[network.guid], self._layers[network.guid]
@@ -151,6 +163,7 @@ class LayertapStructureReader:
         check_limits(self._entities + len(self._nodes), self._text_bytes + self._pending_bytes)
 
     def _account(self, guid: int, entities: int, text_bytes: int) -> None:
+        """Set what a network or plan counts against the stream's limits."""
         old_entities, old_bytes = self._sizes.pop(guid, (0, 0))
         self._entities += entities - old_entities
         self._text_bytes += text_bytes - old_bytes
@@ -180,7 +193,7 @@ class LayertapStructureReader:
         node, layers = nodes[guid], tuple(self._layers[guid].values())
         facts = node.optional("weightsHash"), node.number("loadNs")
         self.networks[guid] = Network(guid, node.text("name"), layers, *facts)
-        self._news.networks.append(self.networks[guid])
+        self._changes.networks.append(self.networks[guid])
 
     def _finish_plan(self, guid: int) -> None:
         nodes, added = self._take_nodes(guid)
@@ -207,7 +220,7 @@ class LayertapStructureReader:
         self.plans[guid] = plan
         if workloads:
             self._by_rows[_row_key(plan)] = plan
-        self._news.plans.append(plan)
+        self._changes.plans.append(plan)
 
 
 def _row_key(plan: Plan) -> bytes:

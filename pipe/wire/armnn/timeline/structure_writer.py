@@ -1,4 +1,4 @@
-"""Networks and plans as timeline messages: Arm NN's load pattern, with our facts as labels."""
+"""Writes networks and plans as timeline messages: Arm NN's pattern, with our facts as labels."""
 
 import json
 from collections.abc import Iterable
@@ -9,11 +9,11 @@ from .messages import END, START, MessageWriter
 
 NETWORK_DONE, PLAN_DONE = "layerCount", "rowCount"
 """The last attribute written for each. A reader then has the whole of it."""
-REMEMBERED_ENDINGS = 4096
+MAX_ENDED_GUIDS = 4096
 
 
 class StructureWriter:
-    """Declares each thing once until `forget`, in size linear in its layers."""
+    """Declares each network and plan once until `forget`, in size linear in its layers."""
 
     def __init__(self, messages: MessageWriter, pid: int) -> None:
         self.messages, self._pid = messages, pid
@@ -23,7 +23,7 @@ class StructureWriter:
         self._ended: dict[int, None] = {}
 
     def forget(self, messages: MessageWriter) -> None:
-        """The reader may have missed it all. Only STARTs and ENDs must never be repeated."""
+        """Have everything declared again, to `messages`. Only START and END are never repeated."""
         self.messages = messages
         self._layers.clear()
         self._plans.clear()
@@ -61,6 +61,7 @@ class StructureWriter:
         out.tag(guid, PLAN_DONE, len(plan.workloads))
 
     def end(self, item: Network | Plan, time_ns: int) -> None:
+        """Write the END of a network or plan that was declared."""
         guid = item.guid
         if self._plans.pop(guid, None) is None and self._layers.pop(guid, None) is None:
             return
@@ -70,7 +71,7 @@ class StructureWriter:
         if guid not in self._ended:
             self.messages.event(guid, END, time_ns, self._pid)
             self._ended[guid] = None
-            if len(self._ended) > REMEMBERED_ENDINGS:
+            if len(self._ended) > MAX_ENDED_GUIDS:
                 del self._ended[next(iter(self._ended))]
 
     def _add_layers(self, network: int, layers: Iterable[Layer]) -> set[int]:

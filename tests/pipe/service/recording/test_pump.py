@@ -1,4 +1,4 @@
-"""When the pump turns, and what a failed turn leaves."""
+"""When the pump drains the ring, and what happens when a drain fails."""
 
 import pytest
 
@@ -14,12 +14,12 @@ class ReadAfterAFlush(Kept):
 
 
 @pytest.fixture
-def never_unhurried(monkeypatch):
+def long_idle_interval(monkeypatch):
     monkeypatch.setattr(pump, "INTERVAL_S", 0.001)
-    monkeypatch.setattr(pump, "UNHURRIED_INTERVAL_S", 3600)
+    monkeypatch.setattr(pump, "IDLE_INTERVAL_S", 3600)
 
 
-def test_the_pump_hurries_only_once_a_sink_exports(never_unhurried, start, kept):
+def test_the_pump_drains_often_only_once_a_sink_exports(long_idle_interval, start, kept):
     lazy = ReadAfterAFlush()
     service = start(sinks=[lazy])
     plan = make.plan()
@@ -32,13 +32,13 @@ def test_the_pump_hurries_only_once_a_sink_exports(never_unhurried, start, kept)
     eventually(lambda: len(lazy.column("sequence")) == 5)
 
 
-def test_a_filling_ring_wakes_an_unhurried_pump(never_unhurried, start):
+def test_a_filling_ring_wakes_an_idle_pump(long_idle_interval, start):
     lazy = ReadAfterAFlush()
     run(start(sinks=[lazy], ring_bytes=1 << 16), make.plan(), 200)
     eventually(lambda: lazy.column("sequence"))
 
 
-def test_a_failed_turn_does_not_swallow_a_flush(start, kept, monkeypatch, caplog):
+def test_a_failed_drain_does_not_swallow_a_flush(start, kept, monkeypatch, caplog):
     service = start(sinks=[kept])
     with monkeypatch.context() as broken:
         broken.setattr(Catalogue, "update", lambda self: 1 / 0)

@@ -259,5 +259,5 @@ def test_the_example_needs_neither_the_runtime_nor_numba():
     command = [sys.executable, "-c", script, ROOT / "examples/profile_a_pipeline.py"]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert [line.split()[:2] for line in output.splitlines()] == [
-        [stage, "200"] for stage in ("window", "transform", "magnitude")
+        [step, "200"] for step in ("window", "transform", "magnitude")
     ]

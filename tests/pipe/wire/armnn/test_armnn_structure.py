@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from layertap.pipe import read_capture
-from layertap.pipe.wire.armnn.timeline import armnn_structure_reader as armnn_structure
+from layertap.pipe.wire.armnn.timeline import armnn_structure_reader
 from layertap.pipe.wire.armnn.timeline.scanner import scan
 from layertap.pipe.wire.decoder import Decoder
 from layertap.pipe.wire.packets import Kind, packet
@@ -181,7 +181,7 @@ def test_layers_of_one_name_get_suffixes(read, timeline):
 
 
 def test_memory_stays_level_through_inferences_and_reloads(timeline, monkeypatch):
-    monkeypatch.setattr(armnn_structure, "MAX_NETWORKS", 4)
+    monkeypatch.setattr(armnn_structure_reader, "MAX_NETWORKS", 4)
     steady, decoder, sizes = timeline.load(timeline.define(*NAMES)), Decoder(), []
     rounds = [timeline.opening + timeline.report(steady)]
     for _ in range(8):
