@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...errors import InputError, one_line
 from ...runtime import TensorInfo
 from ...runtime.graph import Shape, Tensor
-from ...runtime.graph.inference import check_size
+from ...runtime.graph.shape_inference import check_size
 from ...text import listed
 
 SEED = 0

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import one_line
-from ..graph import Graph, Layer, PreCompiledLayer, Tensor, Tensors, onnx_form
+from ..graph import Graph, Layer, PreCompiledLayer, Tensor, Tensors, onnx_protos
 from .interface import Backend, WorkloadFactory
 from .layerwise import LayerwiseFactory, Workload
 
@@ -55,7 +55,9 @@ class OnnxRuntime(Backend):
                 inputs=tuple(names.get(name, "") for name in layer.inputs),
                 outputs=tuple(names.get(name, "") for name in layer.outputs),
             )
-        return _refusal(onnx_form.model_of([layer], typed, layer.writes, typed).SerializeToString())
+        return _refusal(
+            onnx_protos.model_of([layer], typed, layer.writes, typed).SerializeToString()
+        )
 
     def compile_subgraph(self, subgraph: Graph) -> "_Compiled":
         return _Compiled(subgraph, self.settings.threads)
@@ -121,7 +123,7 @@ class _Compiled:
         needed.update(info.name for info in self._graph.outputs)
         reads = list(read.keys() - made - self._graph.constants.keys())
         writes = [name for name in made if name in needed]
-        model = onnx_form.model_of(layers, reads, writes, self._types | seen)
+        model = onnx_protos.model_of(layers, reads, writes, self._types | seen)
         session = _session(model.SerializeToString(), self._threads) if writes else None
         self._sessions[index] = session, reads, writes
         return self._sessions[index]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 from .layer import Layer
-from .shapes import REDUCTIONS
+from .shape_rules import REDUCTIONS
 from .tensor import Tensor, Tensors
 
 _Rule = Callable[[Layer, list[Tensor], Tensor], int]

@@ -10,7 +10,7 @@ import numpy as np
 
 from .layer import Layer
 from .quantised import QUANTISED_RULES
-from .shapes import convolution_shape
+from .shape_rules import convolution_shape
 from .tensor import Shape, Tensors
 
 FusedRule = Callable[[Layer, Tensors], list[Shape] | None]

@@ -9,9 +9,9 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from ...errors import ModelError, one_line
 from .graph import Graph
-from .inference import MISFITS
 from .layer import Layer
-from .shapes import REDUCTIONS
+from .shape_inference import MISFITS
+from .shape_rules import REDUCTIONS
 from .tensor import Tensor
 
 

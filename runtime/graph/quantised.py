@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from .layer import Layer
 from .rounding import Grid
-from .shapes import SHAPE_RULES
+from .shape_rules import SHAPE_RULES
 from .tensor import Shape, Tensors
 
 BIAS, RESIDUAL, SCALE, ZERO_POINT = range(2, 6)

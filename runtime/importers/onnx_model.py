@@ -14,7 +14,7 @@ from onnx.numpy_helper import from_array
 from ...errors import ModelError, UnsupportedOperatorError, one_line
 from ..graph import FUSED_DOMAIN, OPSET, Graph, Layer, TensorInfo
 from ..graph.fused import FUSED_RULES
-from ..graph.onnx_form import tensor_of
+from ..graph.onnx_protos import tensor_of
 from .onnx_nesting import all_nodes, subgraphs, without_functions
 from .onnx_weights import WeightReader
 

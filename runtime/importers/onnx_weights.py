@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from ...errors import ModelError
 from ..graph import Tensor
-from ..graph.inference import check_size
+from ..graph.shape_inference import check_size
 from ..limits import MAX_WEIGHT_EXPANSION, SPARE_BYTES
 
 

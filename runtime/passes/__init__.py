@@ -11,12 +11,12 @@ from ...pipe.model import Fallback
 from ..device_spec import BackendChoice, DeviceSpec
 from ..fork_barrier import delaying_forks
 from ..graph import Graph, Layer, TensorInfo, Tensors
-from ..graph.inference import MISFITS
+from ..graph.shape_inference import MISFITS
 from .activations import recognise_activations
 from .assignment import Placement, Preference, require_backends
 from .attention import recognise_attention
 from .batch_norm import fold_batch_norms
-from .checking import fold_remaining, open_for_editing
+from .canonicalise import fold_remaining, open_for_editing
 from .editor import Editor
 from .epilogues import fuse_convolutions, fuse_products, share_projections
 from .folding import is_foldable, reads_only_shape

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...errors import ModelError
 from ..graph import FUSED_DOMAIN, Graph, Layer, Tensor
-from ..graph.inference import infer
+from ..graph.shape_inference import infer
 from ..limits import SPARE_BYTES
 from .folding import Allowance
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...errors import ModelError, one_line
 from ..backends.cpu_ref import CpuRef, reference_workload
 from ..graph import Layer, Tensor, Tensors
-from ..graph.inference import span_bytes
+from ..graph.shape_inference import span_bytes
 from ..limits import MAX_FILL_BYTES, SPARE_BYTES
 
 _NEVER = {"Bernoulli", "Dropout", "Loop", "Multinomial", "If", "Scan", "SequenceMap"}

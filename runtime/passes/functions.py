@@ -2,8 +2,8 @@
 
 import onnx
 
-from ..graph import Graph, Layer, Tensor, onnx_form
-from ..graph.inference import infer
+from ..graph import Graph, Layer, Tensor, onnx_protos
+from ..graph.shape_inference import infer
 from ..importers.onnx_model import import_onnx
 
 _EXPANDED = {"Attention", "RMSNormalization", "RotaryEmbedding"}
@@ -37,13 +37,13 @@ def expand_function(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> l
 
 def _body(layer: Layer, tensors: dict[str, Tensor]) -> Graph | None:
     """The function as a graph with the layer's own inputs and outputs."""
-    schema, types = onnx_form.schema_of(layer), {name: tensors[name] for name in layer.reads}
+    schema, types = onnx_protos.schema_of(layer), {name: tensors[name] for name in layer.reads}
     if schema is None or any(tensor.dtype is None for tensor in types.values()):
         return None
-    model = onnx_form.model_of([layer], types, layer.writes, types)
+    model = onnx_protos.model_of([layer], types, layer.writes, types)
     call = model.graph.node[0]
     described = [
-        onnx_form.type_of(types[name]) if name else onnx.TypeProto() for name in call.input
+        onnx_protos.type_of(types[name]) if name else onnx.TypeProto() for name in call.input
     ]
     definition = schema.get_context_dependent_function(  # type: ignore[attr-defined]
         call.SerializeToString(), [each.SerializeToString() for each in described]

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from ...errors import BackendError, ModelError
 from ..graph import FUSED_DOMAIN, Layer, PreCompiledLayer, Shape, Tensor
-from ..graph.inference import UNKNOWN, check_size, infer, infer_fused
-from ..graph.onnx_form import plain_layers
+from ..graph.onnx_protos import plain_layers
+from ..graph.shape_inference import UNKNOWN, check_size, infer, infer_fused
 from ..passes import OptimizedNetwork
 from ..passes.assignment import Placement, Preference, require_backends
 from ..passes.folding import Allowance, can_fold, fold

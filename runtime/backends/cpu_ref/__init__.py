@@ -12,8 +12,8 @@ from . import (
     arithmetic,
     containers,
     control_flow,
-    long_tail,
     movement,
+    onnx_reference,
     quantised,
     recurrent,
     windows,
@@ -48,7 +48,7 @@ class CpuRef(Backend):
         for inner in (x for graph in control_flow.subgraphs(layer) for x in graph.layers):
             if reason := self.decline(inner, tensors):
                 return f"{inner.op}, in its subgraph: {reason}"
-        return long_tail.lacks(layer)
+        return onnx_reference.lacks(layer)
 
     def create_workload_factory(self, network_id: int) -> WorkloadFactory:
         return _Factory()
@@ -63,7 +63,9 @@ def reference_workload(layer: Layer, tensors: Tensors) -> Workload:
     """The layer on numpy. A fused layer runs as its parts."""
     if graphs := control_flow.subgraphs(layer):
         return control_flow.workload(layer, graphs, reference_workload)
-    return _own_kernel(layer) or (_in_parts if layer.parts else long_tail.workload)(layer, tensors)
+    return _own_kernel(layer) or (_in_parts if layer.parts else onnx_reference.workload)(
+        layer, tensors
+    )
 
 
 def _own_kernel(layer: Layer) -> Workload | None:

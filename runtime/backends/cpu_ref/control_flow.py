@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from ...graph import Graph, Layer, Tensor, Tensors, onnx_form
+from ...graph import Graph, Layer, Tensor, Tensors, onnx_protos
 from ...graph.opsets import lift
 from ...importers.onnx_model import import_onnx
 from ..layerwise import Workload
@@ -18,7 +18,7 @@ Prepare = Callable[[Layer, Tensors], Workload]
 def _subgraph(layer: Layer, attribute: str) -> Graph:
     """One of the layer's subgraphs, as written."""
     model = helper.make_model(
-        layer.attributes[attribute], opset_imports=onnx_form.opsets_of([layer])
+        layer.attributes[attribute], opset_imports=onnx_protos.opsets_of([layer])
     )
     graph = import_onnx(model, layer.name, None)
     for name in layer.captures:  # so that no name made for the subgraph hides one of these

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...graph import Layer, operands
-from ...graph.shapes import reshaped
+from ...graph.shape_rules import reshaped
 from ..layerwise import Workload
 from .arithmetic import Array, always
 

@@ -10,7 +10,7 @@ from ...graph import Layer, Tensor, Window
 from ...graph import quantised as formulas
 from ...graph.rounding import Grid, multiply_fixed
 from ..layerwise import Workload
-from . import long_tail, windows
+from . import onnx_reference, windows
 from .arithmetic import Array, always
 
 
@@ -66,7 +66,7 @@ def _dequantise(layer: Layer) -> Workload | None:
 def _generally(layer: Layer, *operands: Array) -> Any:
     """For the types of 4 bits and the small floating-point ones."""
     tensors = dict(zip(layer.inputs, map(Tensor.constant, operands), strict=True))
-    return long_tail.workload(layer, tensors)(*operands)
+    return onnx_reference.workload(layer, tensors)(*operands)
 
 
 def _sums(multiply: Any, x: Array, w: Array, x_zero: Any, w_zero: Any) -> Array:

@@ -6,7 +6,7 @@ from ....errors import ModelError, UnsupportedOperatorError, one_line
 from ....text import printable
 from ...graph import Graph
 from . import elementwise, movement, products, reductions, spatial
-from .file import READ_ERRORS, Reader
+from .reader import READ_ERRORS, Reader
 from .translation import Node, Rule, Translation
 
 RULES: dict[str, Rule] = (

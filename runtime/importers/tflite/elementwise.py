@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...graph import Quantization
-from . import tables
+from . import lookup_tables
 from .translation import Node, Rule, onnx_type
 
 _Formula = Callable[..., str]
@@ -90,10 +90,10 @@ def _real_values(stored: NDArray[Any], quantization: Quantization | None) -> NDA
         return np.asarray((stored - zero_point) * scale)
 
 
-def _tabled(table: tables.Table, otherwise: Rule, node: Node) -> None:
+def _tabled(table: lookup_tables.Table, otherwise: Rule, node: Node) -> None:
     """Between 8-bit tensors LiteRT rounds some functions its own way, which a table can follow."""
     x, y = node.input(0), node.outputs[0]
-    ends: list[Any] = [tables.grid_of(x), tables.grid_of(y)]
+    ends: list[Any] = [lookup_tables.grid_of(x), lookup_tables.grid_of(y)]
     if None in ends or node.value(0) is not None or (values := table(node, *ends)) is None:
         otherwise(node)
         return
@@ -135,4 +135,6 @@ _RULES: dict[str, Rule] = {
     "QUANTIZE": _convert,
     "DEQUANTIZE": _convert,
 }
-RULES = _RULES | {op: partial(_tabled, table, _RULES[op]) for op, table in tables.TABLES.items()}
+RULES = _RULES | {
+    op: partial(_tabled, table, _RULES[op]) for op, table in lookup_tables.TABLES.items()
+}

@@ -18,9 +18,9 @@ from onnx.helper import np_dtype_to_tensor_dtype
 from ....errors import ModelError
 from ...graph import Graph, Layer, Quantization, Tensor, TensorInfo
 from ...graph.graph import reserve
-from ...graph.inference import check_size, infer
 from ...graph.operands import axis_of
-from .file import FileTensor, Operator, Subgraph
+from ...graph.shape_inference import check_size, infer
+from .reader import FileTensor, Operator, Subgraph
 
 Order = tuple[int, ...]
 """Axis `i` of the graph's tensor is axis `order[i]` of the file's."""

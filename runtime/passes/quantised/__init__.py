@@ -8,8 +8,8 @@ group that no rule here takes is still right: it runs in float32 between its two
 from ..editor import Editor
 from .dynamic import fuse_integer_products, recognise_ranges
 from .elementwise import fuse_binaries, fuse_lookups, move_stored_values
-from .operator_form import spell_out
 from .products import fuse_products
+from .qlinear import spell_out
 from .windows import fuse_means, fuse_pools, fuse_resizes, recognise_stored_pools
 
 __all__ = ["fuse_quantised", "spell_out"]

@@ -45,7 +45,7 @@ def test_both_backends_agree_with_litert(name):
 def test_every_rule_has_a_case():
     codes = {code.builtinCode for case in CASES.values() for code in case().file.operatorCodes}
     untried = {op for op in RULES if getattr(BuiltinOperator, op) not in codes}
-    assert untried == {"DENSIFY"}  # which test_file has
+    assert untried == {"DENSIFY"}  # which test_reader has
 
 
 def test_the_manual_lists_every_operator():

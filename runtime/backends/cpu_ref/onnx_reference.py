@@ -4,7 +4,7 @@ import importlib
 from functools import lru_cache
 from typing import Any
 
-from ...graph import Layer, Tensor, Tensors, onnx_form
+from ...graph import Layer, Tensor, Tensors, onnx_protos
 from ..layerwise import Workload
 
 _PACKAGES = {"": "onnx.reference.ops", "ai.onnx.ml": "onnx.reference.ops.aionnxml"}
@@ -17,7 +17,7 @@ def lacks(layer: Layer) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _lacks(domain: str, op: str, version: int) -> str | None:
-    schema: Any = onnx_form.schema_of(Layer("", op, (), (), domain=domain, version=version))
+    schema: Any = onnx_protos.schema_of(Layer("", op, (), (), domain=domain, version=version))
     if schema is None:
         return "no such operator"
     if schema.has_function or schema.has_context_dependent_function or domain not in _PACKAGES:
@@ -39,7 +39,7 @@ def workload(layer: Layer, tensors: Tensors) -> Workload:
     types = {n: Tensor(t.shape, t.dtype, onnx_type=t.onnx_type) for n, t in types.items()}
     # The evaluator would store an output that is left out under the name of a missing input.
     outputs = tuple(name or f"unused output {slot}" for slot, name in enumerate(layer.outputs))
-    model = onnx_form.model_of([layer.clone(outputs=outputs)], types, outputs, types)
+    model = onnx_protos.model_of([layer.clone(outputs=outputs)], types, outputs, types)
     evaluator = ReferenceEvaluator(model)
 
     def run(*inputs: Any) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from layertap.errors import LayertapError, ModelError, UnsupportedOperatorError
 from layertap.runtime import InferenceSession, Quantization, load_model
-from layertap.runtime.importers.tflite import file
+from layertap.runtime.importers.tflite import reader
 from tests.support.guard_pages import guard_pages
 from tests.support.tflite_cases import CASES, FLOAT, INT8, network
 from tests.support.tflite_models import LiteRT, Model, random_values
@@ -118,7 +118,7 @@ def test_sparse_weights():
 
 
 def test_constants_that_expand_are_limited_together(monkeypatch):
-    monkeypatch.setattr(file, "SPARE_BYTES", 16 << 20)
+    monkeypatch.setattr(reader, "SPARE_BYTES", 16 << 20)
     sparse, halves = sparse_model(), Model()
     sparse.graph.tensors[0].shape = [2**15, 2**15]
     shared = halves.constant(np.zeros(2**19, np.float16))

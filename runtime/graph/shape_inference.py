@@ -8,11 +8,11 @@ from onnx import numpy_helper
 
 from ...errors import ModelError, one_line
 from ..limits import MAX_RANK, MAX_TENSOR_BYTES
-from . import onnx_form
+from . import onnx_protos
 from .fused import FUSED_RULES
 from .layer import FUSED_DOMAIN, Layer
-from .parameters import check_parameters
-from .shapes import SHAPE_RULES
+from .operand_checks import check_parameters
+from .shape_rules import SHAPE_RULES
 from .tensor import Shape, Tensor, Tensors
 
 UNKNOWN = Tensor(None, None)
@@ -72,7 +72,7 @@ def _by_rule(layer: Layer, tensors: Tensors) -> list[Shape] | None:
 
 
 def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Tensor]:
-    schema, inputs = onnx_form.schema_of(layer), {name: tensors[name] for name in layer.reads}
+    schema, inputs = onnx_protos.schema_of(layer), {name: tensors[name] for name in layer.reads}
     if schema is None or any(t.dtype is None and t.onnx_type is None for t in inputs.values()):
         if schema is not None and not layer.captures:
             _check_form(layer)
@@ -85,18 +85,18 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
         for name, tensor in inputs.items()
         if tensor.value is not None and tensor.value.size <= _LARGEST_OPERAND
     }
-    types = {name: onnx_form.type_of(tensor) for name, tensor in inputs.items()}
+    types = {name: onnx_protos.type_of(tensor) for name, tensor in inputs.items()}
     found = onnx.shape_inference.infer_node_outputs(
         schema,
-        onnx_form.node_of(_decided(layer, tensors)),
+        onnx_protos.node_of(_decided(layer, tensors)),
         types | {"": onnx.TypeProto()},
         values,
-        opset_imports=onnx_form.opsets_of([layer]),
+        opset_imports=onnx_protos.opsets_of([layer]),
     )
     for result in found.values():
         if any(size.dim_value < 0 for size in result.tensor_type.shape.dim):
             raise ValueError("an output would have a negative size")
-    outputs = {n: onnx_form.tensor_of(found[n]) if n in found else UNKNOWN for n in layer.writes}
+    outputs = {n: onnx_protos.tensor_of(found[n]) if n in found else UNKNOWN for n in layer.writes}
     if layer.attributes.get("ceil_mode") or (
         layer.op == "ConvTranspose" and "auto_pad" in layer.attributes
     ):
@@ -145,8 +145,11 @@ def _check_variadic(layer: Layer, schema: onnx.defs.OpSchema) -> None:
 def _check_form(layer: Layer) -> None:
     """The counts of inputs and outputs, and the attributes: all that needs no types."""
     context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx_form.IR_VERSION, onnx_form.versions_of([layer])
-    onnx.checker.check_node(onnx_form.node_of(layer), context)
+    context.ir_version, context.opset_imports = (
+        onnx_protos.IR_VERSION,
+        onnx_protos.versions_of([layer]),
+    )
+    onnx.checker.check_node(onnx_protos.node_of(layer), context)
 
 
 def _reshaped(layer: Layer, shapes: list[Shape], typed: Tensors) -> dict[str, Tensor]:

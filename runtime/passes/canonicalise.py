@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from ...errors import ModelError
 from ..graph import Graph, Layer, Tensor
 from ..graph.graph import reserve
-from ..graph.inference import check_size, infer
 from ..graph.opsets import lift
+from ..graph.shape_inference import check_size, infer
 from ..limits import MAX_LAYERS
 from .editor import Editor, is_op
 from .folding import Allowance, can_fold, fold

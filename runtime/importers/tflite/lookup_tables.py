@@ -18,7 +18,7 @@ from ...graph.rounding import (
     multiply_fixed,
     shift_rounding,
 )
-from .file import FileTensor
+from .reader import FileTensor
 from .translation import Node
 
 Table = Callable[[Node, Grid, Grid], NDArray[Any] | None]
