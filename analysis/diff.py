@@ -8,13 +8,15 @@ import numpy as np
 
 from ..errors import CaptureError
 from ..text import listed
-from .causes import cpu_contention
+from .causes import cpu_contention, input_shape, layer_slower, lock_wait
 from .findings import Cause, Finding, ranked
 from .history.samples import Samples
-from .run_comparison import Comparison, Pair, compare
-from .statistics.intervals import FLOOR, estimate
+from .onsets import version_changes
+from .row_matching import RowPair
+from .run_comparison import Comparison, compare
+from .statistics.intervals import FLOOR_QUANTILE, median_difference
 
-_NOT_THE_MODELS = (Cause.CPU_CONTENTION, Cause.LOCK_WAIT)
+_ENVIRONMENT_CAUSES = (Cause.CPU_CONTENTION, Cause.LOCK_WAIT)
 
 
 def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[str, Any]:
@@ -32,14 +34,14 @@ def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[st
         sides = before[old_name].steady(), after[name].steady()
         old, new = map(_latest_build, sides)
         comparison = compare(old, new)
-        versions = tuple(cpu_contention.new_versions(old.source_at(-1), new.source_at(-1)))
+        versions = tuple(version_changes(old.source_at(-1), new.source_at(-1)))
         found = [
             replace(finding, network=name, evidence=finding.evidence + versions)
             for finding in _findings(comparison, old, new)
         ]
         findings += found
         replaced = [len(sides[0]) > len(old), len(sides[1]) > len(new)]
-        networks.append({"name": name, "replaced": replaced, **_network(comparison, found)})
+        networks.append({"name": name, "replaced": replaced, **_network_json(comparison, found)})
     return {
         "findings": ranked(findings),
         "networks": networks,
@@ -49,7 +51,7 @@ def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[st
 
 
 def _latest_build(samples: Samples) -> Samples:
-    """A history may hold restarts with other models or backends. The one loaded last counts."""
+    """Return the samples of the build that was loaded last. A history may span restarts."""
     sources, firsts = np.unique(samples.column("source"), return_index=True)
     newest = samples.having("source", sources[samples.column("time_ns")[firsts].argmax()])
     builds = {samples.setups[i].build for i in newest.setup_ids()}
@@ -57,44 +59,39 @@ def _latest_build(samples: Samples) -> Samples:
 
 
 def _findings(comparison: Comparison, old: Samples, new: Samples) -> Iterator[Finding]:
+    """Yield the findings of every cause, charging no lost time to two of them."""
     found = comparison.findings()
     layers = [finding for finding in found if finding.cause == Cause.LAYER_SLOWER]
     yield from (finding for finding in found if finding.cause != Cause.LAYER_SLOWER)
     explained_ns = sum(finding.delta_ns for finding in found)
-    contention = cpu_contention.preemption(old, new, explained_ns)
-    if not contention and comparison.same_shape and not comparison.rebuilt:
-        contention = cpu_contention.slowdown(comparison.before, comparison.after, explained_ns)
-    crowding = list(filter(None, [contention, cpu_contention.lock_wait(old, new)]))
-    yield from crowding
+    contention = cpu_contention.compare_off_cpu(old, new, explained_ns)
+    if not contention and comparison.same_shape and not comparison.build_changed:
+        contention = cpu_contention.compare_wall_time(
+            comparison.before, comparison.after, explained_ns
+        )
+    contention_or_wait = list(filter(None, [contention, lock_wait.compare(old, new)]))
+    yield from contention_or_wait
 
     mixed = len(old.setup_ids()) + len(new.setup_ids()) > 2
     if comparison.resized_input:
         # The time off the CPU is in the medians as well, and is charged only once.
-        grown = cpu_contention.input_shape(old, new)
+        grown = input_shape.compare(old, new)
         own_ns = grown.delta_ns - explained_ns
         if contention and own_ns > 0:
             own_ns = max(own_ns - contention.delta_ns, 0)
         yield replace(grown, delta_ns=own_ns)
-    elif comparison.same_shape and mixed and _mix_grew(old, new):
-        yield cpu_contention.input_shape(old, new)
+    elif comparison.same_shape and mixed and input_shape.mix_grew(old, new):
+        yield input_shape.compare(old, new)
     if layers:
-        yield from cpu_contention.without_side_effects(
-            layers, crowding, comparison.after.rows[0].name
+        yield from layer_slower.without_side_effects(
+            layers, contention_or_wait, comparison.after.rows[0].name
         )
 
 
-def _mix_grew(old: Samples, new: Samples) -> bool:
-    """By more than chance would have it, and with the model's own growth left out."""
-    sizes = [cpu_contention.per_sample(side, cpu_contention.input_elements) for side in (old, new)]
-    chance = 3 * np.sqrt(sum(size.var() / len(size) for size in sizes))
-    growth = sizes[1].mean() - sizes[0].mean()
-    return bool(growth > max(chance, cpu_contention.LEAST_GROWTH * sizes[0].mean()))
-
-
-def _network(comparison: Comparison, findings: list[Finding]) -> dict[str, Any]:
+def _network_json(comparison: Comparison, findings: list[Finding]) -> dict[str, Any]:
     old, new = comparison.before, comparison.after
-    whole = estimate(old.duration_ns, new.duration_ns)
-    layers = [_layer(pair) for pair in comparison.pairs]
+    whole = median_difference(old.duration_ns, new.duration_ns)
+    layers = [_layer_json(pair) for pair in comparison.pairs]
     return {
         **whole,
         "sure_slowdown": _sure_loss_ns(comparison, findings, whole) / whole["before_ns"],
@@ -107,7 +104,11 @@ def _network(comparison: Comparison, findings: list[Finding]) -> dict[str, Any]:
 
 
 def _sure_loss_ns(comparison: Comparison, findings: list[Finding], whole: dict[str, Any]) -> float:
-    """What a gate may act on: the loss that has a cause, or that shows by every measure."""
+    """Return the slowdown that `--fail-above` may act on.
+
+    It is the larger of the loss that findings attribute to the model, its input or its backends,
+    and the loss that shows in the medians, the fastest runs and the CPU time alike.
+    """
     if whole["interval_ns"] is None:
         return 0
     sides = comparison.before.samples, comparison.after.samples
@@ -116,18 +117,18 @@ def _sure_loss_ns(comparison: Comparison, findings: list[Finding], whole: dict[s
         old, new = (side.column(column)[side.column(column) >= 0] for side in sides)
         if not len(old) or not len(new):
             return np.inf
-        return float(np.quantile(new, FLOOR) - np.quantile(old, FLOOR))
+        return float(np.quantile(new, FLOOR_QUANTILE) - np.quantile(old, FLOOR_QUANTILE))
 
     floor_ns = floor_rise_ns("duration_ns")
     overall_ns = min(floor_ns, floor_rise_ns("cpu_ns"), *whole["interval_ns"])
-    caused_ns: float = sum(f.delta_ns for f in findings if f.cause not in _NOT_THE_MODELS)
+    caused_ns: float = sum(f.delta_ns for f in findings if f.cause not in _ENVIRONMENT_CAUSES)
     # Gains elsewhere may make up for a loss. A machine that merely ran faster does not.
-    if comparison.rebuilt:
+    if comparison.build_changed:
         caused_ns = min(caused_ns, max(whole["delta_ns"], floor_ns))
     return float(max(caused_ns, overall_ns, 0))
 
 
-def _layer(pair: Pair) -> dict[str, Any]:
+def _layer_json(pair: RowPair) -> dict[str, Any]:
     old, new = pair.before, pair.after
     rows = [row for side in (new, old) if side for row in side.rows]
     main = new.main if new else old.main if old else rows[0]
@@ -138,5 +139,5 @@ def _layer(pair: Pair) -> dict[str, Any]:
         "rows": [len(side.rows) if side else 0 for side in (old, new)],
         "previous_backend": old.main.backend if old else None,
         "backend": new.main.backend if new else None,
-        **estimate(old.times_ns if old else None, new.times_ns if new else None),
+        **median_difference(old.times_ns if old else None, new.times_ns if new else None),
     }

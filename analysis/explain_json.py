@@ -1,11 +1,11 @@
-"""The JSON of `layertap explain`: findings, standing costs, and single inferences."""
+"""The JSON of `layertap explain`: findings, constant costs, and single inferences."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from .constant_costs import standing_costs
+from .constant_costs import constant_costs
 from .explain import explain
 from .findings import Finding, ranked
 from .history.samples import Samples
@@ -13,18 +13,19 @@ from .history.sink import NetworkHistory, Snapshot
 from .history.timelines import Timeline
 from .statistics.change_points import MIN_SERIES
 
-_OUTLIER = 1.5
-"""An inference that took this many times what is usual for its shape."""
+_OUTLIER_FACTOR = 1.5
+"""An inference is an outlier if it took this many times the median for its setup."""
 
 
 def explanation(snapshot: Snapshot) -> dict[str, Any]:
+    """Return the JSON of `layertap explain` for all networks of a snapshot."""
     findings: list[Finding] = []
-    standing: list[Finding] = []
+    constant: list[Finding] = []
     networks = []
     for network in snapshot.networks:
         found = explain(network)
         findings += found
-        standing += standing_costs(network, found)
+        constant += constant_costs(network, found)
         slow = (t for t in network.timelines if not t.warm_up)
         networks.append(
             {
@@ -34,33 +35,35 @@ def explanation(snapshot: Snapshot) -> dict[str, Any]:
                 "outliers": [
                     {key: value for key, value in timeline.items() if key != "layers"}
                     for timeline in describe(network, slow)
-                    if timeline["latency_ns"] > _OUTLIER * (timeline["usual_ns"] or np.inf)
+                    if timeline["latency_ns"] > _OUTLIER_FACTOR * (timeline["usual_ns"] or np.inf)
                 ],
             }
         )
     return {
         "findings": ranked(findings),
-        "standing": ranked(standing),
+        "standing": ranked(constant),
         "networks": networks,
         "dropped_inferences": sum(snapshot.dropped.values()),
     }
 
 
 def found_inferences(snapshot: Snapshot) -> list[dict[str, Any]]:
-    """The timelines of the inferences that the snapshot was asked for."""
+    """Return, as JSON, the inferences that matched the snapshot's `InferenceQuery`."""
     return [found for network in snapshot.networks for found in describe(network, network.found)]
 
 
 def describe(network: NetworkHistory, timelines: Iterable[Timeline]) -> Iterator[dict[str, Any]]:
-    """Each inference beside what is usual for its setup. What was not measured is null."""
+    """Yield each timeline as JSON, with the medians of its setup. Unmeasured values are null."""
     samples = network.samples.steady()
-    norms: dict[int, list[int | None]] = {}
+    medians_by_setup: dict[int, list[int | None]] = {}
     for timeline in timelines:
         setup, process = timeline.setup, timeline.source.process
-        if id(setup) not in norms:
+        if id(setup) not in medians_by_setup:
             peers = samples.run_with(setup)
-            norms[id(setup)] = _usual_ns(peers) if len(peers) else [None] * (len(setup.rows) + 1)
-        *usual_ns, whole_ns = norms[id(setup)]
+            medians_by_setup[id(setup)] = (
+                _usual_ns(peers) if len(peers) else [None] * (len(setup.rows) + 1)
+            )
+        *usual_ns, whole_ns = medians_by_setup[id(setup)]
         times = timeline.layer_start_ns.tolist(), timeline.layer_ns.tolist(), usual_ns
         layers = [
             {
@@ -93,15 +96,15 @@ def describe(network: NetworkHistory, timelines: Iterable[Timeline]) -> Iterator
 
 
 def _usual_ns(peers: Samples) -> list[int | None]:
-    """Each row's median, then the whole's."""
+    """Return each row's median time, followed by that of the whole inference."""
     return [*map(round, np.median(peers.layer_ns(), axis=0).tolist()), round(peers.median_ns())]
 
 
 def _held_up_in(
     timeline: Timeline, layers: list[dict[str, Any]], usual_ns: int | None
 ) -> str | None:
-    """The layer in which most of an inference's extra time passed, if there is one."""
-    if usual_ns is None or not layers or timeline.latency_ns < _OUTLIER * usual_ns:
+    """Return the layer that took most of an outlier's extra time, if there is one."""
+    if usual_ns is None or not layers or timeline.latency_ns < _OUTLIER_FACTOR * usual_ns:
         return None
     worst = max(layers, key=lambda layer: layer["duration_ns"] - layer["usual_ns"])
     most = worst["duration_ns"] - worst["usual_ns"] > (timeline.latency_ns - usual_ns) / 2

@@ -1,4 +1,4 @@
-"""What an investigation ends in."""
+"""The result types of `explain` and `diff`: a finding and its cause."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Cause(StrEnum):
+    """Why time was lost. The file of the same name in `causes/` detects each."""
+
     LAYER_SLOWER = "layer_slower"
     INPUT_SHAPE = "input_shape"
     CPU_CONTENTION = "cpu_contention"
@@ -21,7 +23,7 @@ class Finding:
 
     cause: Cause
     delta_ns: int
-    """What it costs each inference, while it lasts."""
+    """The time that it adds to each inference, while it lasts."""
     summary: str
     evidence: tuple[str, ...] = ()
     layer: str | None = None
@@ -36,5 +38,5 @@ class Finding:
 
 
 def ranked(findings: Iterable[Finding]) -> list[dict[str, Any]]:
-    """As JSON, the most costly first."""
+    """Return the findings as JSON, the most costly first."""
     return [asdict(finding) for finding in sorted(findings, key=lambda f: -f.delta_ns)]

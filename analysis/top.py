@@ -12,10 +12,10 @@ from ..pipe.model import Batch, Column, Inferences, Plan, Process, Workload
 
 SECONDS = 60
 RECENT_SECONDS = 5
-"""Figures are means over this long."""
+"""Rates and mean times are averaged over this many seconds."""
 _MAX_NETWORKS = 2048
 _MAX_ENDED = 64
-"""Short-lived processes would otherwise fill the screen, and memory, with a minute's worth."""
+"""The most ended networks that are kept. Short-lived processes would fill screen and memory."""
 _KNOWN_PLANS = 1024
 
 _COUNT, _TOTAL_NS = 0, 1
@@ -23,21 +23,23 @@ _WHOLE, _FAILED, _FIRST_LAYER = 0, 1, 2
 
 
 @dataclass(slots=True)
-class _Network:
+class _NetworkActivity:
+    """Counts and total times of one loaded network, for each second of the last minute."""
+
     process: Process
     name: str
     began: int
     rows: dict[tuple[str, str], tuple[int, Workload]] = field(default_factory=dict)
     columns: dict[int, Column] = field(default_factory=dict)
-    """Where each plan's workloads stand among the rows."""
+    """By plan guid, the column of `seconds` that each of the plan's workloads adds to."""
     seconds: dict[int, Column] = field(default_factory=dict)
-    """[count and total, the whole and the failures and each layer]"""
+    """By second: [count and total time, (whole inferences, failures, then each layer)]."""
     ended: int | None = None
 
     def add(self, runs: Inferences, now: int) -> None:
         columns = self.columns.get(runs.plan.guid)
         if columns is None:
-            columns = self._place(runs.plan)
+            columns = self._assign_columns(runs.plan)
         width = _FIRST_LAYER + len(self.rows)
         if now not in self.seconds:
             self.seconds = {s: sums for s, sums in self.seconds.items() if s >= now - SECONDS}
@@ -67,7 +69,7 @@ class _Network:
             "busy": recent[_TOTAL_NS, _WHOLE] / span / 1e9,
             "failures": int(table[:, _COUNT, _FAILED].sum()),
             "rates": table[:, _COUNT, _WHOLE].tolist(),
-            **_times(table, recent, _WHOLE),
+            **_mean_times(table, recent, _WHOLE),
             "layers": list(self._layers(table, recent)) if with_layers else None,
         }
 
@@ -84,10 +86,11 @@ class _Network:
                 "bytes": workload.bytes,
                 "fallbacks": [asdict(fallback) for fallback in workload.fallbacks],
                 "share": recent[_TOTAL_NS, column] / whole_ns if whole_ns else None,
-                **_times(table, recent, column),
+                **_mean_times(table, recent, column),
             }
 
-    def _place(self, plan: Plan) -> Column:
+    def _assign_columns(self, plan: Plan) -> Column:
+        """Return the column of each of the plan's workloads, adding columns for new layers."""
         if len(self.columns) >= _KNOWN_PLANS:
             del self.columns[next(iter(self.columns))]
         places = []
@@ -100,13 +103,13 @@ class _Network:
 
 
 class Activity:
-    """A sink. Inferences count in the second in which they arrive, by `clock`."""
+    """The sink behind `top`. An inference counts in the second of `clock` in which it arrives."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._lock = threading.Lock()
-        self._networks: dict[tuple[str, int], _Network] = {}
-        self._dropped = self._swept = 0
+        self._networks: dict[tuple[str, int], _NetworkActivity] = {}
+        self._dropped = self._evicted_at = 0
 
     def write(self, batch: Batch) -> None:
         now, runtime_id = int(self._clock()), batch.process.runtime_id
@@ -115,24 +118,26 @@ class Activity:
             for runs in batch.inferences:
                 key = runtime_id, runs.plan.network.guid
                 if key not in self._networks:
-                    self._networks[key] = _Network(batch.process, runs.plan.network.name, now)
+                    self._networks[key] = _NetworkActivity(
+                        batch.process, runs.plan.network.name, now
+                    )
                 self._networks[key].add(runs, now)
             gone = [(runtime_id, network.guid) for network in batch.unloaded]
             if batch.last:
                 gone = [key for key in self._networks if key[0] == runtime_id]
             for key in self._networks.keys() & gone:
                 self._networks[key].ended = now
-            self._sweep(now)
+            self._evict(now)
 
     def close(self) -> None:
-        """Nothing is held but memory."""
+        """Do nothing: there is nothing to flush or release."""
 
     def read(self, opened: str | None = None) -> dict[str, Any]:
-        """As JSON. Only the network whose id is `opened` comes with its layers."""
+        """Return the activity as JSON. Only the network whose id is `opened` has its layers."""
         now = int(self._clock())
         processes: dict[str, dict[str, Any]] = {}
         with self._lock:
-            self._sweep(now)
+            self._evict(now)
             for (runtime_id, guid), network in self._networks.items():
                 known, network_id = network.process, f"{runtime_id}/{guid}"
                 process = {"id": runtime_id, "name": known.name, "pid": known.pid, "networks": []}
@@ -141,8 +146,9 @@ class Activity:
                 )
             return {"processes": list(processes.values()), "dropped_inferences": self._dropped}
 
-    def _sweep(self, now: int) -> None:
-        if now != self._swept:
+    def _evict(self, now: int) -> None:
+        """Once a second, forget networks that ended a minute ago or that exceed the limits."""
+        if now != self._evicted_at:
             items = self._networks.items()
             running = [item for item in items if item[1].ended is None]
             ended = [
@@ -150,10 +156,10 @@ class Activity:
             ]
             ended.sort(key=lambda item: item[1].ended or 0)
             kept = [*ended[-_MAX_ENDED:], *running]
-            self._networks, self._swept = dict(kept[-_MAX_NETWORKS:]), now
+            self._networks, self._evicted_at = dict(kept[-_MAX_NETWORKS:]), now
 
 
-def _times(table: Column, recent: Column, column: int) -> dict[str, Any]:
+def _mean_times(table: Column, recent: Column, column: int) -> dict[str, Any]:
     def mean(count: int, total_ns: int) -> int | None:
         return total_ns // count if count else None
 

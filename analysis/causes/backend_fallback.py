@@ -1,28 +1,33 @@
-"""Findings for layers that changed their backend."""
+"""Detects `Cause.BACKEND_FALLBACK`: layers moved to another backend, and became slower there."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from ...text import counted, duration, listed
 from ..findings import Cause, Finding
-from ..row_matching import Side
+from ..history.samples import Row
+from ..row_matching import RowGroup, RowPair, is_copy, unmatched
 from ..statistics.intervals import beyond_noise
 
-Move = tuple[Side, Side]
+Move = tuple[RowGroup, RowGroup]
+"""The same nodes before and after they changed backend."""
 
 
-def fallbacks(moves: Sequence[Move], growth: float) -> Iterator[Finding]:
-    """One for each layer that was declined, and one for all that left a backend unasked.
+def compare(moves: Sequence[Move], growth: float) -> Iterator[Finding]:
+    """Yield a finding for each declined layer, and one for each set that moved with no reason.
 
-    Those share a cause, such as another list of backends, so their gains offset their losses.
-    `growth` is what a new input shape did to the layers that stayed.
+    Layers that moved between the same backends with no reason on record share a cause, such as
+    another list of backends, so their gains offset their losses. `growth` is the factor by which a
+    new input shape slowed the layers that did not move.
     """
     groups: dict[tuple[str, str, int | None], list[Move]] = defaultdict(list)
     for index, (old, new) in enumerate(moves):
-        apart = index if _reason(old, new) else None
-        groups[old.main.backend, new.main.backend, apart].append((old, new))
+        own_group = index if _reason(old, new) else None
+        groups[old.main.backend, new.main.backend, own_group].append((old, new))
     for group in groups.values():
         before_ns, after_ns = (
             np.sum([side.times_ns for side in sides], axis=0) for sides in zip(*group, strict=True)
@@ -31,12 +36,34 @@ def fallbacks(moves: Sequence[Move], growth: float) -> Iterator[Finding]:
             yield _finding(group, float(np.median(before_ns)), float(np.median(after_ns)), growth)
 
 
-def _reason(old: Side, new: Side) -> str | None:
+def with_boundary_costs(
+    move: Finding, neighbours: list[Finding], pairs: Sequence[RowPair]
+) -> Finding:
+    """Return `move` with the cost of new copies between backends and of slower `neighbours`."""
+    added, removed = unmatched(pairs, copies=True)
+    copies_ns = round(sum(s.median_ns for s in added) - sum(s.median_ns for s in removed))
+    costs = {"copies between backends": copies_ns}
+    for neighbour in neighbours:
+        costs[f"{neighbour.layer}, which now borders on another backend"] = neighbour.delta_ns
+    costs = {where: ns for where, ns in costs.items() if ns > 0}
+    facts = [f"Another {duration(ns)} goes into {where}." for where, ns in costs.items()]
+    delta_ns = move.delta_ns + sum(costs.values())
+    return replace(move, delta_ns=delta_ns, evidence=(*move.evidence, *facts))
+
+
+def adjacent_layers(rows: Sequence[Row], names: set[str]) -> set[str]:
+    """Return the named layers and those that run just before or after them."""
+    order = [row.name for row in rows if not is_copy(row)]
+    return {name for pair in pairwise(order) if names.intersection(pair) for name in pair}
+
+
+def _reason(old: RowGroup, new: RowGroup) -> str | None:
+    """Return why the old backend declined the layer, if that is on record."""
     return next((f.reason for f in new.main.fallbacks if f.backend == old.main.backend), None)
 
 
 def _layer_count(move: Move) -> int:
-    """A row that a backend compiled whole stands for all the rows of the other side."""
+    """Return how many layers moved. A precompiled row counts as all the rows that it replaces."""
     whole = any(side.main.op == "PreCompiled" for side in move)
     return max(len(side.rows) for side in move) if whole else 1
 

@@ -1,4 +1,4 @@
-"""Cuts a history into stretches within which inferences can fairly be compared."""
+"""Splits a history into ranges of comparable inferences, and normalises their input shapes."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ import numpy as np
 
 from .samples import Floats, Row, Samples
 
-_MAX_LANES = 256
+_MAX_REPLICAS = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
-    """Samples of one build, their times scaled as if all had had the same input shape."""
+class NormalisedSamples:
+    """Samples of one build, with times scaled as if all had the commonest input shape."""
 
     samples: Samples
     rows: tuple[Row, ...]
@@ -21,28 +21,28 @@ class Stretch:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, which: slice | np.ndarray) -> "Stretch":
-        return Stretch(
+    def __getitem__(self, which: slice | np.ndarray) -> "NormalisedSamples":
+        return NormalisedSamples(
             self.samples[which], self.rows, self.layer_ns[which], self.duration_ns[which]
         )
 
 
-def levelled(samples: Samples) -> Stretch:
-    """Each shape is measured against its own beginning."""
+def normalise(samples: Samples) -> NormalisedSamples:
+    """Scale each setup's times so that its baseline equals that of the commonest setup."""
     whole_ns = samples.column("duration_ns").astype(np.float32)
     times_ns = np.column_stack([samples.layer_ns(), whole_ns])
     times_ns.clip(1, out=times_ns)
     main, *others = (samples.column("setup") == i for i in samples.setup_ids())
-    main_ns = early_medians(times_ns[main])
+    main_ns = baseline_medians(times_ns[main])
     for mine in others:
-        times_ns[mine] *= main_ns / early_medians(times_ns[mine])
-    return Stretch(samples, samples.setup.rows, times_ns[:, :-1], times_ns[:, -1])
+        times_ns[mine] *= main_ns / baseline_medians(times_ns[mine])
+    return NormalisedSamples(samples, samples.setup.rows, times_ns[:, :-1], times_ns[:, -1])
 
 
-def lanes(samples: Samples) -> list[Samples]:
-    """Sources that follow one another, as across a restart, share a lane. Concurrent ones do not.
+def split_by_replica(samples: Samples) -> list[Samples]:
+    """Split samples into replicas, so that each worker of a pool is compared with its own past.
 
-    Each worker of a pool is thus judged by its own past.
+    Sources that follow one another, as across a restart, are one replica. Concurrent ones are not.
     """
     if not len(samples):
         return []
@@ -55,22 +55,22 @@ def lanes(samples: Samples) -> list[Samples]:
     for start_ns, end_ns, first, stop in spans:
         # A rolling restart overlaps a little.
         free = [
-            lane
-            for lane, (began_ns, ended_ns) in enumerate(latest)
+            replica
+            for replica, (began_ns, ended_ns) in enumerate(latest)
             if ended_ns - start_ns <= min(ended_ns - began_ns, end_ns - start_ns) / 4
         ]
         if free:
-            lane = max(free, key=lambda lane: latest[lane][1])
-            members[lane].append(np.arange(first, stop))
-            latest[lane] = start_ns, end_ns
-        elif len(members) < _MAX_LANES:
+            replica = max(free, key=lambda replica: latest[replica][1])
+            members[replica].append(np.arange(first, stop))
+            latest[replica] = start_ns, end_ns
+        elif len(members) < _MAX_REPLICAS:
             members.append([np.arange(first, stop)])
             latest.append((start_ns, end_ns))
     return [samples[np.concatenate(parts)] for parts in members]
 
 
-def epochs(samples: Samples) -> list[Samples]:
-    """Cut wherever no setup that came before comes again."""
+def split_by_setups(samples: Samples) -> list[Samples]:
+    """Split samples at each point after which no earlier setup occurs again."""
     _, setup = np.unique(samples.column("setup"), return_inverse=True)
     last = np.zeros(setup.max() + 1, np.int64)
     np.maximum.at(last, setup, np.arange(len(samples)))
@@ -79,7 +79,7 @@ def epochs(samples: Samples) -> list[Samples]:
     return [samples[first:stop] for first, stop in zip([0, *stops], stops, strict=False)]
 
 
-def early_medians(times_ns: Floats) -> Floats:
-    """Of each column's earliest third, which a later change leaves alone."""
+def baseline_medians(times_ns: Floats) -> Floats:
+    """Return each column's median over its earliest third, which a later change does not affect."""
     typical_ns: Floats = np.median(times_ns[: max(len(times_ns) // 3, 3)], axis=0)
     return typical_ns

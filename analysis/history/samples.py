@@ -1,4 +1,4 @@
-"""Whole inferences kept from a network's past, with the circumstances in which they ran."""
+"""Sampled inferences of a network, with the setup and the process in which each ran."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,9 +16,10 @@ Records = NDArray[np.void]
 InputShapes = tuple[tuple[str, Shape], ...]
 
 TOTALS = ("count", "busy_ns", "clocked_ns", "off_cpu_ns", "waited_ns")
-"""Exact sums over every inference since the sample before. A rare stall is in them, kept or not.
+"""Columns with exact sums over all inferences since the sample before, sampled or not.
 
-`clocked_ns` is the time of those whose CPU time is known, and `off_cpu_ns` a part of that.
+They thus include rare stalls. `clocked_ns` is the wall time of the inferences whose CPU time is
+known, and `off_cpu_ns` is a part of that.
 """
 
 RECORD = np.dtype(
@@ -51,7 +52,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Setup:
-    """All that is known to bear on what an inference should cost."""
+    """What determines the expected cost of an inference: weights, input shapes and rows."""
 
     weights_hash: str | None
     input_shapes: InputShapes
@@ -75,12 +76,12 @@ class Setup:
 
     @cached_property
     def build(self) -> int:
-        """The same for setups that differ in their shapes alone."""
+        """A hash of the model and its backends, shared by setups that differ only in shapes."""
         return hash((self.weights_hash, *((row.name, row.op, row.backend) for row in self.rows)))
 
     @cached_property
     def shape_text(self) -> str:
-        """`ids 1x128, mask 1x128`; empty where the source does not say."""
+        """The input shapes as text, such as `ids 1x128, mask 1x128`; empty if unknown."""
         return ", ".join(f"{name} {size_text(shape)}" for name, shape in self.input_shapes)
 
 
@@ -95,7 +96,7 @@ class Source:
 
 @dataclass(frozen=True, slots=True)
 class Samples:
-    """Inferences in order, source after source. Indexing selects some of them."""
+    """Sampled inferences, ordered by source and then by time. Indexing selects a subset."""
 
     records: Records
     setups: Mapping[int, Setup]
@@ -113,15 +114,16 @@ class Samples:
         return self.records[name]
 
     def steady(self) -> "Samples":
-        """Without warm-up, unless there is nothing else."""
+        """Return the samples without warm-up, or all of them if all are warm-up."""
         warm_up = self.column("warm_up")
         return self if warm_up.all() else self[~warm_up]
 
     def having(self, name: str, values: Any) -> "Samples":
-        """Those whose column `name` holds one of `values`."""
+        """Return the samples whose column `name` holds one of `values`."""
         return self[np.isin(self.column(name), values)]
 
     def run_with(self, setup: Setup) -> "Samples":
+        """Return the samples that ran with `setup`."""
         return self.having("setup", [i for i, known in self.setups.items() if known == setup])
 
     def setup_ids(self) -> list[int]:
@@ -143,14 +145,14 @@ class Samples:
         costs: dict[tuple[int, InputShapes], dict[int, int]] = {}
         for setup_id in dict.fromkeys(self.column("setup").tolist()):
             setup = self.setups[setup_id]
-            # Other arithmetic for the same input is another model, whatever the weights are.
+            # Other FLOPs for the same input mean another model, even with the same weights.
             seen = costs.setdefault((setup.build, setup.input_shapes), {})
             variant = seen.setdefault(sum(row.flops or 0 for row in setup.rows), len(seen))
             builds.setdefault((setup.build, variant), []).append(setup_id)
         return [self.having("setup", ids) for ids in builds.values()]
 
     def layer_ns(self) -> Floats:
-        """[inferences, rows], of samples that share a build."""
+        """Return the layer times as [inferences, rows]. The samples must share a build."""
         times_ns = np.empty((len(self), len(self.setup.rows)), np.float32)
         for setup_id in self.setup_ids():
             mine = self.column("setup") == setup_id
@@ -163,8 +165,13 @@ class Samples:
         return np.where(cpu_ns < 0, np.nan, np.maximum(self.column("duration_ns") - cpu_ns, 0))
 
     def ratio(self, part: str, whole: str) -> float:
-        """The quotient of two of the exact totals; 0 if there is nothing to divide by."""
+        """Return the quotient of the sums of two `TOTALS` columns; 0 if there is no divisor."""
         return float(self.column(part).sum() / max(self.column(whole).sum(), 1))
 
     def median_ns(self) -> float:
         return float(np.median(self.column("duration_ns")))
+
+    def typical_ns(self) -> float:
+        """Return the mean of each setup's median duration, weighted by its number of samples."""
+        parts = [self.having("setup", i) for i in self.setup_ids()]
+        return sum(part.median_ns() * len(part) for part in parts) / len(self)

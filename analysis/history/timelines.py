@@ -13,7 +13,7 @@ from .samples import Records, Setup, Source
 
 MAX_KEPT = 64
 _MIN_KEPT = 8
-_CELLS = 1 << 17
+_MAX_LAYER_TIMES = 1 << 17
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -29,20 +29,20 @@ class Timeline:
     wait_ns: int
     cpu_ns: int
     layer_start_ns: Column
-    """From the inference's start."""
+    """Each layer's start, relative to the start of the inference."""
     layer_ns: Column
     trace_id: str
     error: str | None
 
     @property
     def latency_ns(self) -> int:
-        """What the caller saw."""
+        """The time that the caller saw: the wait plus the duration."""
         return self.duration_ns + max(self.wait_ns, 0)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Placed:
-    """Runs of one plan, with their places in the network's history."""
+class PositionedRuns:
+    """Runs of one plan, with their positions in the network's history."""
 
     runs: Inferences
     records: Records
@@ -71,14 +71,14 @@ class Placed:
 
 @dataclass(frozen=True, slots=True)
 class InferenceQuery:
-    """Inferences asked for by their trace or by their number."""
+    """Selects inferences by trace id or by number."""
 
     trace_id: str | None = None
     position: int | None = None
 
     @classmethod
     def parse(cls, text: str) -> "InferenceQuery":
-        """A trace id in hex, bare or in a `traceparent` header, or an inference's number."""
+        """Parse a trace id in hex, bare or in a `traceparent` header, or an inference's number."""
         text = text.strip().lower()
         if found := re.fullmatch(r"(?:00-)?([0-9a-f]{32})(?:-[0-9a-f]{16}-[0-9a-f]{2})?", text):
             return cls(trace_id=found[1])
@@ -93,59 +93,60 @@ class InferenceQuery:
     def matches(self, timeline: Timeline) -> bool:
         return self.trace_id == timeline.trace_id or self.position == timeline.position
 
-    def among(self, placed: Placed) -> list[Timeline]:
+    def find_in(self, positioned: PositionedRuns) -> list[Timeline]:
+        """Return the timelines of the runs that match, at most `MAX_KEPT`."""
         if self.trace_id is None:
-            found = placed.records["position"] == self.position
+            found = positioned.records["position"] == self.position
         else:
             wanted = np.frombuffer(bytes.fromhex(self.trace_id), np.uint8)
-            found = (trace_ids(placed.source.process, placed.runs) == wanted).all(axis=1)
-        return [placed.timeline(index) for index in np.flatnonzero(found)[:MAX_KEPT].tolist()]
+            found = (trace_ids(positioned.source.process, positioned.runs) == wanted).all(axis=1)
+        return [positioned.timeline(index) for index in np.flatnonzero(found)[:MAX_KEPT].tolist()]
 
 
 class Timelines:
-    """Keeps the slowest inferences of all, and the slowest and an ordinary one of each era.
+    """Keeps the slowest inferences overall, and the slowest and an ordinary one of each period.
 
-    Eras are equal parts of the history. Without them one bad hour would crowd out all later news.
+    Periods are equal parts of the history. They keep one bad hour from displacing later outliers.
     """
 
     def __init__(self) -> None:
         self._slowest: list[Timeline] = []
         self._worst: dict[int, Timeline] = {}
         self._ordinary: dict[int, Timeline] = {}
-        self._era_length = 1
+        self._period_length = 1
 
-    def add(self, placed: Placed) -> None:
-        runs, positions = placed.runs, placed.records["position"]
-        kept = min(max(_CELLS // max(len(placed.setup.rows), 1), _MIN_KEPT), MAX_KEPT)
+    def add(self, positioned: PositionedRuns) -> None:
+        runs, positions = positioned.runs, positioned.records["position"]
+        kept = min(max(_MAX_LAYER_TIMES // max(len(positioned.setup.rows), 1), _MIN_KEPT), MAX_KEPT)
         latency_ns = runs.duration_ns + np.maximum(runs.wait_ns, 0)
-        bar_ns = self._slowest[kept - 1].latency_ns if len(self._slowest) >= kept else -1
-        (above,) = np.nonzero(latency_ns > bar_ns)
+        threshold_ns = self._slowest[kept - 1].latency_ns if len(self._slowest) >= kept else -1
+        (above,) = np.nonzero(latency_ns > threshold_ns)
         slowest = above[np.argsort(latency_ns[above])[-kept:]]
-        self._slowest += map(placed.timeline, slowest.tolist())
+        self._slowest += map(positioned.timeline, slowest.tolist())
         self._slowest = sorted(self._slowest, key=lambda t: -t.latency_ns)[:kept]
 
-        while positions.max() >= kept * self._era_length:
-            self._era_length *= 2
+        while positions.max() >= kept * self._period_length:
+            self._period_length *= 2
             by_latency = sorted(self._worst.items(), key=lambda item: item[1].latency_ns)
-            self._worst = {era // 2: timeline for era, timeline in by_latency}
-            self._ordinary = {era // 2: timeline for era, timeline in self._ordinary.items()}
-        (steady,) = np.nonzero(~placed.records["warm_up"] & placed.timed)
-        eras = positions[steady] // self._era_length
-        for era in np.unique(eras).tolist():
-            mine = steady[eras == era]
+            self._worst = {period // 2: timeline for period, timeline in by_latency}
+            self._ordinary = {period // 2: timeline for period, timeline in self._ordinary.items()}
+        (steady,) = np.nonzero(~positioned.records["warm_up"] & positioned.timed)
+        periods = positions[steady] // self._period_length
+        for period in np.unique(periods).tolist():
+            mine = steady[periods == period]
             worst = int(mine[latency_ns[mine].argmax()])
-            if era not in self._worst or latency_ns[worst] > self._worst[era].latency_ns:
-                self._worst[era] = placed.timeline(worst)
-            if era not in self._ordinary:
+            if period not in self._worst or latency_ns[worst] > self._worst[period].latency_ns:
+                self._worst[period] = positioned.timeline(worst)
+            if period not in self._ordinary:
                 middle = np.argpartition(latency_ns[mine], len(mine) // 2)[len(mine) // 2]
-                self._ordinary[era] = placed.timeline(int(mine[middle]))
+                self._ordinary[period] = positioned.timeline(int(mine[middle]))
 
     def kept(self) -> tuple[Timeline, ...]:
-        """All of them, the slowest first."""
+        """Return all kept timelines, the slowest first."""
         return slowest_first([*self._slowest, *self._worst.values(), *self._ordinary.values()])
 
 
 def slowest_first(timelines: list[Timeline]) -> tuple[Timeline, ...]:
-    """Each inference once."""
+    """Return the timelines without duplicates, the slowest first."""
     once = {(id(t.source), t.position): t for t in timelines}
     return tuple(sorted(once.values(), key=lambda t: -t.latency_ns))

@@ -1,1 +1,1 @@
-"""Change points and confidence intervals of series of times."""
+"""Statistics of times: change points, confidence intervals, and the test for a slower layer."""

@@ -1,4 +1,4 @@
-"""The difference between two series of times, and how sure it is."""
+"""The difference between the medians of two series of times, with its confidence interval."""
 
 from typing import Any
 
@@ -10,14 +10,14 @@ from .change_points import medians, window_edges
 _BLOCKS = 10
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
 """Student's t for 95%, from one degree of freedom up."""
-FLOOR = 0.1
-"""Noise only adds time, so the fastest runs, up to this quantile, have the least of it."""
+FLOOR_QUANTILE = 0.1
+"""The quantile that represents the fastest runs. Noise only adds time, so they have the least."""
 
 
-def estimate(before_ns: Floats | None, after_ns: Floats | None) -> dict[str, Any]:
-    """Medians, their difference, and its 95% interval.
+def median_difference(before_ns: Floats | None, after_ns: Floats | None) -> dict[str, Any]:
+    """Return both medians, their difference and its 95% confidence interval, as JSON.
 
-    Neighbouring inferences are alike, so the error is taken from the medians of long blocks.
+    Consecutive inferences are correlated, so the error is taken from the medians of long blocks.
     """
     old_ns, new_ns = (
         None if t is None else round(float(np.median(t))) for t in (before_ns, after_ns)
@@ -39,6 +39,6 @@ def estimate(before_ns: Floats | None, after_ns: Floats | None) -> dict[str, Any
 
 
 def beyond_noise(before_ns: Floats, after_ns: Floats) -> bool:
-    """Whether a rise is sure by its interval, or even the best runs are slower than was usual."""
-    low_ns, _ = estimate(before_ns, after_ns)["interval_ns"] or (0, 0)
-    return bool(low_ns > 0 or np.quantile(after_ns, FLOOR) > np.median(before_ns))
+    """Whether a rise is significant, or even the fastest runs are slower than the old median."""
+    low_ns, _ = median_difference(before_ns, after_ns)["interval_ns"] or (0, 0)
+    return bool(low_ns > 0 or np.quantile(after_ns, FLOOR_QUANTILE) > np.median(before_ns))

@@ -183,7 +183,7 @@ def test_a_fallback_has_both_backends_its_reason_and_its_cost(new_processes):
     assert finding.delta_ns == pytest.approx(2e6, rel=0.02)
 
 
-def test_a_fallback_that_was_always_there_is_a_standing_cost():
+def test_a_fallback_that_was_always_there_is_a_constant_cost():
     stream = in_turn((batches.plan(NAMES, rows={"layer3": DECLINED}), noisy(0)))
     answer = explanation(history_of(stream).snapshot())
     assert answer["findings"] == []

@@ -51,8 +51,8 @@ def in_turn(*parts, new_processes=False):
         yield batches.batch(runs, process=process)
 
 
-def history_of(stream, wanted=None):
-    history = History(wanted)
+def history_of(stream, query=None):
+    history = History(query)
     for batch in stream:
         history.write(batch)
     return history

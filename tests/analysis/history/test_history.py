@@ -7,7 +7,7 @@ import pytest
 from layertap.analysis.explain import explain
 from layertap.analysis.explain_json import explanation, found_inferences
 from layertap.analysis.history import samples_json
-from layertap.analysis.history import sink as history
+from layertap.analysis.history.sink import MAX_NETWORKS, History
 from layertap.analysis.history.timelines import InferenceQuery
 from layertap.errors import ConfigurationError
 from layertap.exporters.report.document import document
@@ -45,7 +45,7 @@ def test_a_bad_hour_does_not_crowd_out_later_outliers():
 
 
 def test_memory_is_bounded_and_a_recent_change_still_shows():
-    sink, block_ns, sizes = history.History(), noisy(0, 10_000)[:1000].repeat(10, axis=0), []
+    sink, block_ns, sizes = History(), noisy(0, 10_000)[:1000].repeat(10, axis=0), []
     later_ns = block_ns * np.where(np.arange(16) == MIDDLING, 1.6, 1)
     tracemalloc.start()
     for batch in in_turn(*[(PLAN, block_ns)] * 99, (PLAN, later_ns)):
@@ -64,10 +64,10 @@ def test_endless_shapes_and_networks_are_bounded():
     shapes = ((batches.plan(NAMES * 20, shape=(n,)), np.ones((2, 320))) for n in range(400))
     sink = history_of(in_turn(*shapes))
     assert len(sink.snapshot().networks[0].samples.setups) < 320
-    for n in range(history.MAX_NETWORKS):
+    for n in range(MAX_NETWORKS):
         sink.write(batches.batch(batches.inferences(batches.plan(network=f"net{n}"), 5)))
     snapshot = sink.snapshot()
-    assert (len(snapshot.networks), snapshot.forgotten_networks) == (history.MAX_NETWORKS, 1)
+    assert (len(snapshot.networks), snapshot.forgotten_networks) == (MAX_NETWORKS, 1)
 
 
 def test_positions_follow_sequence_numbers_across_losses_and_restarts():
@@ -87,9 +87,9 @@ def test_an_inference_is_found_by_its_callers_trace_or_its_own_or_its_number():
     own = trace_ids(batches.process(), runs)[41].tobytes().hex()
     asked = {f"00-{0xABC:032X}-{1:016x}-01": [40], own: [41], "#42": [42], "f" * 32: []}
     for text, expected in asked.items():
-        wanted = InferenceQuery.parse(text)
-        foreseen = history_of([batches.batch(runs)], wanted).snapshot()
-        afterwards = history_of([batches.batch(runs)]).snapshot(wanted)
+        query = InferenceQuery.parse(text)
+        foreseen = history_of([batches.batch(runs)], query).snapshot()
+        afterwards = history_of([batches.batch(runs)]).snapshot(query)
         for snapshot in (foreseen, afterwards):
             assert [found["inference"] for found in found_inferences(snapshot)] == expected
     with pytest.raises(ConfigurationError, match="neither a trace id"):
