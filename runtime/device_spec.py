@@ -1,4 +1,4 @@
-"""The backends of one runtime. Nothing here is shared with another runtime."""
+"""The registry of one runtime's backends. Nothing here is shared with another runtime."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -17,19 +17,19 @@ DEFAULT_BACKENDS = ("CpuAcc", "CpuRef")
 
 
 class DeviceSpec:
-    """Knows the backends by name, and makes each one when it is first needed."""
+    """Looks up backends by name, and instantiates each one on first use."""
 
     def __init__(self, options: CreationOptions | None = None) -> None:
         self._options = options = options or CreationOptions()
         self._dynamic: dict[str, type[Backend]] = {}
-        self._made: dict[str, Backend] = {}
-        self._absences: dict[Backend, str | None] = {}
+        self._instances: dict[str, Backend] = {}
+        self._unavailable_reasons: dict[Backend, str | None] = {}
         self._added: Callable[[int], None] = lambda count: None
         self._removed: Callable[[int], None] = lambda count: None
         self.add_supported_backends(options.dynamic_backends)
         folder = options.dynamic_backends_path
         for found in registry.discover(None if folder is None else Path(folder)):
-            if self._known(found.name) is None:
+            if self._registered_name(found.name) is None:
                 self.add_supported_backends([found])
             elif self._dynamic.get(found.name) is not found:
                 log.warning("skipping %s of %s: the name is taken", found.name, found.__module__)
@@ -43,7 +43,7 @@ class DeviceSpec:
 
     @property
     def supported_backends(self) -> tuple[str, ...]:
-        """Those that work on this machine. Asking opens their drivers."""
+        """The names of the backends that work on this machine. Reading it opens their drivers."""
         return tuple(name for name in self.backends if self.unavailable(name) is None)
 
     @property
@@ -51,27 +51,27 @@ class DeviceSpec:
         return tuple(self._dynamic)
 
     def add_supported_backends(self, backends: Iterable[type[Backend]]) -> None:
-        """Add dynamic backends. A class that is already here is passed over."""
+        """Register dynamic backends. A class that is already registered is skipped."""
         for backend in map(registry.checked, backends):
-            if self._known(backend.name) is None:
+            if self._registered_name(backend.name) is None:
                 self._dynamic[backend.name] = backend
                 self._added(1)
-            elif self._class(self._known(backend.name) or "") is not backend:
+            elif self._class(self._registered_name(backend.name) or "") is not backend:
                 raise BackendError(f"there is already a backend named {backend.name}")
 
     def clear_dynamic_backends(self) -> None:
         """Forget the dynamic backends. Networks that are loaded keep theirs."""
         for name in self._dynamic:
-            self._made.pop(name, None)
+            self._instances.pop(name, None)
         self._removed(len(self._dynamic))
         self._dynamic.clear()
 
     def backend(self, name: str) -> Backend:
         """This runtime's instance of a backend."""
-        known = self._known(name)
+        known = self._registered_name(name)
         if known is None:
             raise BackendError(f"there is no backend {name!r}; try {', '.join(self.backends)}")
-        if known not in self._made:
+        if known not in self._instances:
             options, key = self._options, known.casefold()
             settings = BackendSettings(
                 options.threads,
@@ -79,29 +79,29 @@ class DeviceSpec:
                 {n.casefold(): x for n, x in options.custom_allocators.items()}.get(key),
             )
             try:
-                self._made.setdefault(known, self._class(known)(settings))
+                self._instances.setdefault(known, self._class(known)(settings))
             except LayertapError:
                 raise
             except Exception as error:
                 raise BackendError(f"{known} could not be made: {one_line(error)}") from error
-        return self._made[known]
+        return self._instances[known]
 
     def unavailable(self, name: str) -> str | None:
         """Why a backend does not work on this machine; None if it does."""
         try:
             backend = self.backend(name)
-            if backend not in self._absences:
-                self._absences[backend] = backend.unavailable()
-            return self._absences[backend]
+            if backend not in self._unavailable_reasons:
+                self._unavailable_reasons[backend] = backend.unavailable()
+            return self._unavailable_reasons[backend]
         except Exception as error:
-            if self._known(name) is None:
+            if self._registered_name(name) is None:
                 raise
             return one_line(error)
 
     def _choose(
         self, choices: Sequence[BackendChoice] | None
     ) -> tuple[tuple[Backend, str | None], ...]:
-        """An order of preference as backends, each with the reason if it is unavailable."""
+        """Resolve an order of preference to backends, each with its reason if unavailable."""
         listed = DEFAULT_BACKENDS if choices is None else choices
         listed = listed.replace(",", " ").split() if isinstance(listed, str) else listed
         if not listed:
@@ -113,24 +113,27 @@ class DeviceSpec:
             raise BackendError("; ".join(f"{x.name} is unavailable: {why}" for x, why in chosen))
         return chosen
 
-    def _count_with(self, added: Callable[[int], None], removed: Callable[[int], None]) -> None:
-        """Report the backends there are, and from now on every change."""
+    def _attach_counters(
+        self, added: Callable[[int], None], removed: Callable[[int], None]
+    ) -> None:
+        """Attach the registration counters, and count the backends that are already here."""
         self._added, self._removed = added, removed
         added(len(self.backends))
 
     def close(self) -> None:
-        """Let go of every backend, and with them the allocators."""
-        made = list(dict.fromkeys((*self._made.values(), *self._absences)))
+        """Close every backend and release its allocator."""
+        made = list(dict.fromkeys((*self._instances.values(), *self._unavailable_reasons)))
         self.clear_dynamic_backends()
-        self._made.clear()
-        self._absences.clear()
+        self._instances.clear()
+        self._unavailable_reasons.clear()
         for backend in made:
             try:
                 backend.close()
             except Exception as error:
                 log.warning("%s failed to close: %s", backend.name, one_line(error))
 
-    def _known(self, name: str) -> str | None:
+    def _registered_name(self, name: str) -> str | None:
+        """The registered spelling of a case-insensitive name; None if there is no such backend."""
         return next((x for x in self.backends if x.casefold() == name.strip().casefold()), None)
 
     def _class(self, name: str) -> type[Backend]:

@@ -1,24 +1,27 @@
-"""The sizes past which a model is refused. Each lies well above real use."""
+"""The size limits past which a model is refused. Each lies well above real use."""
 
 MAX_MODEL_BYTES = 2 << 30
-"""A model file, which is all that protobuf and FlatBuffers can hold. External data is apart."""
+"""The largest model file, which is all that protobuf and FlatBuffers can hold.
+
+External data does not count.
+"""
 
 MAX_TENSOR_BYTES = 16 << 30
 MAX_WORKING_BYTES = 64 << 30
 """The working memory of one plan, with its inputs and outputs."""
 
 SPARE_BYTES = 256 << 20
-"""What unpacking weights, or one round of folding, may make however small the model is."""
+"""The memory that unpacking weights, or one round of folding, may use however small the model."""
 
 MAX_FILL_BYTES = 1 << 30
-"""Past SPARE_BYTES: the weights of one repeated value that `optimize` may fold."""
+"""The bytes of ConstantOfShape results that `optimize` may fold, beyond SPARE_BYTES."""
 
 MAX_WEIGHT_EXPANSION = 100
-"""Past SPARE_BYTES: sparse and external weights, against the bytes that are stored for them."""
+"""The largest ratio of unpacked weights to the bytes stored for them, beyond SPARE_BYTES."""
 
 MAX_RANK = 32
 MAX_LAYERS = 1_000_000
-"""Counted after functions have been expanded."""
+"""The most layers in a network, counted after functions have been inlined."""
 
 MAX_NESTING = 24
-"""Subgraphs within subgraphs, and functions calling functions."""
+"""The deepest nesting of subgraphs and function calls."""

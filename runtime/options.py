@@ -1,4 +1,4 @@
-"""What an application decides when it makes a runtime, and when it loads a network."""
+"""The options for creating a runtime and for loading a network."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -26,11 +26,11 @@ class MemorySource(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class CreationOptions:
-    """For a whole runtime. Backend names may be written in any case."""
+    """The options of a whole runtime. Backend names are case-insensitive."""
 
     profiling: ProfilingOptions = field(default_factory=ProfilingOptions)
     threads: int | None = None
-    """For one inference. None is as many as the process may use."""
+    """The threads of one inference. None means as many as the process may use."""
     backend_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     custom_allocators: Mapping[str, Allocator] = field(default_factory=dict)
     dynamic_backends: Sequence[type[Backend]] = ()
@@ -50,19 +50,19 @@ class CreationOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkProperties:
-    """For one loaded network."""
+    """The options of one loaded network."""
 
     name: str | None = None
-    """In place of the graph's."""
+    """The network's name in telemetry. None means the graph's name."""
     async_enabled: bool = True
     """Whether working-memory handles may be made, to run inferences in parallel."""
     input_source: MemorySource = MemorySource.UNDEFINED
-    """Any other than UNDEFINED imports each call's inputs: what needs a copy is refused."""
+    """Unless UNDEFINED, each call's inputs are imported: one that needs a copy is refused."""
     output_source: MemorySource = MemorySource.UNDEFINED
     profiling_enabled: bool = True
-    """The first state of the network's profiler."""
+    """Whether the network's profiler starts enabled."""
     max_plans: int = 64
-    """How many sets of input shapes stay prepared. The least recently used one makes way."""
+    """How many plans, one a set of input shapes, are cached. The least recently used is evicted."""
 
     def __post_init__(self) -> None:
         check_kind("name", self.name or "", str)

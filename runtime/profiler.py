@@ -14,11 +14,12 @@ from ..pipe.model import Inferences
 from ..pipe.statistics import NetworkStatistics, Statistics
 
 MAX_CAPTURE_RUNS = 1_000_000
-_MOST_STRANGERS = 100_000
+_MAX_UNRELATED_RUNS = 100_000
+"""After this many inferences that are not its own, a capture stops waiting for a lost one."""
 
 
 class Capture:
-    """The next so many inferences of a network, each timed layer by layer."""
+    """Collects the next `runs` inferences of a network, each timed layer by layer."""
 
     def __init__(self, runs: int, service: ProfilingService) -> None:
         self.runs, self._service = runs, service
@@ -32,15 +33,15 @@ class Capture:
         return self._done.is_set()
 
     def inferences(self, timeout_s: float | None = None) -> list[Inferences]:
-        """Wait for the runs, then give their times. Fewer come if the network is unloaded first."""
+        """Wait for the runs and return their times. There are fewer after an early unload."""
         if not self._done.wait(timeout_s):
             raise NetworkError(f"only {len(self._starts_ns)} of {self.runs} runs have finished")
         self._service.flush()
-        chosen = (_rows(x, np.isin(x.start_ns, self._starts_ns)) for x in self._candidates)
+        chosen = (_select_runs(x, np.isin(x.start_ns, self._starts_ns)) for x in self._candidates)
         return [runs for runs in chosen if len(runs)]
 
     def statistics(self, timeout_s: float | None = None) -> NetworkStatistics | None:
-        """The same runs, summed up."""
+        """Wait for the runs and return their statistics."""
         summary = Statistics()
         for runs in self.inferences(timeout_s):
             summary.add(runs)
@@ -52,30 +53,33 @@ class Capture:
             self._done.set()
 
     def _offer(self, runs: Inferences) -> bool:
-        """Keep what may be ours. False once no more is needed."""
+        """Keep inferences that may belong to this capture. Return False once it needs no more."""
         self._candidates.append(runs)
         if not self.done:
             return True
         seen = np.concatenate([x.start_ns for x in self._candidates])
-        overdue = len(seen) > self.runs + _MOST_STRANGERS  # one of ours was lost on the way
+        overdue = len(seen) > self.runs + _MAX_UNRELATED_RUNS  # one of ours was lost on the way
         return not (overdue or np.isin(self._starts_ns, seen).all())
 
 
 class Profiler:
-    """What `Runtime.get_profiler` gives. It stays readable after its network is unloaded."""
+    """Keeps one network's statistics, switches its profiling, and starts captures.
+
+    `Runtime.get_profiler` returns it. It stays readable after its network is unloaded.
+    """
 
     def __init__(self, service: ProfilingService, enabled: bool) -> None:
         self._service, self._enabled = service, enabled and service.options.enabled
         self._statistics = Statistics()
         self._captures: list[Capture] = []
         self._collecting: list[Capture] = []
-        self._gone = False
+        self._is_unloaded = False
         self._lock = threading.Lock()
-        restart_after_fork(self._leave_to_parent)
+        restart_after_fork(self._reset_after_fork)
 
     @property
     def enabled(self) -> bool:
-        """While it is off, the network takes no stamps and no exporter hears of its inferences."""
+        """Whether inferences are recorded. If not, none is timed or reaches an exporter."""
         return self._enabled
 
     def enable(self) -> None:
@@ -86,7 +90,7 @@ class Profiler:
         self._enabled = False
 
     def statistics(self) -> NetworkStatistics | None:
-        """Of every recorded inference that has finished; None if there is none."""
+        """The statistics of all finished, recorded inferences; None if there are none."""
         self._service.flush()
         return next(iter(self._statistics.networks()), None)
 
@@ -101,7 +105,7 @@ class Profiler:
         check_count("a capture's runs", runs, MAX_CAPTURE_RUNS)
         capture = Capture(runs, self._service)
         with self._lock:
-            if self._gone:
+            if self._is_unloaded:
                 raise NetworkError("the network has been unloaded")
             self._collecting.append(capture)
             self._captures.append(capture)
@@ -112,7 +116,7 @@ class Profiler:
             raise ConfigurationError("the runtime was made with ProfilingOptions(enabled=False)")
 
     def _claim(self) -> list[Capture]:
-        """The captures that the inference about to run belongs to."""
+        """Count the inference that is about to run into each open capture, and return those."""
         with self._lock:
             claimed = self._captures
             for capture in claimed:
@@ -128,12 +132,12 @@ class Profiler:
 
     def _unloaded(self) -> None:
         with self._lock:
-            self._gone = True
+            self._is_unloaded = True
         for capture in list(self._collecting):
             capture._done.set()
 
-    def _leave_to_parent(self) -> None:
-        """A child counts its own inferences, and may have inherited either lock held."""
+    def _reset_after_fork(self) -> None:
+        """Give a forked child empty statistics and new locks, which it may have inherited held."""
         self._lock, self._statistics = threading.Lock(), Statistics()
 
 
@@ -141,7 +145,7 @@ class ProfilerFeed:
     """The sink that hands each network's inferences to its profiler."""
 
     exports = False
-    """So the pump need not hurry, and a worker needs no flush at SIGTERM, for its sake."""
+    """Nothing leaves the process, so this sink needs no prompt delivery or flush at SIGTERM."""
 
     def __init__(self) -> None:
         self.profilers: dict[int, Profiler] = {}
@@ -158,7 +162,8 @@ class ProfilerFeed:
         self.profilers.clear()
 
 
-def _rows(runs: Inferences, chosen: np.typing.NDArray[np.bool_]) -> Inferences:
+def _select_runs(runs: Inferences, chosen: np.typing.NDArray[np.bool_]) -> Inferences:
+    """The inferences that a boolean mask selects."""
     columns = {x.name: getattr(runs, x.name) for x in fields(runs)}
     kept: dict[str, Any] = {
         name: x[chosen] for name, x in columns.items() if isinstance(x, np.ndarray)

@@ -23,7 +23,7 @@ from .fork_barrier import delaying_forks
 from .graph import TensorInfo
 from .options import CreationOptions, MemorySource, NetworkProperties
 from .passes import OptimizedNetwork
-from .passes.assignment import Preference
+from .passes.assignment import BackendPreference
 from .profiler import Profiler, ProfilerFeed
 
 log = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ class Runtime:
         self._ids = itertools.count()
         self._closed = False
         self._feed = ProfilerFeed()
-        self._unlock()
-        restart_after_fork(self._unlock)
+        self._reset_locks()
+        restart_after_fork(self._reset_locks)
         self.profiling_service = ProfilingService(
             replace(options.profiling, sinks=(*options.profiling.sinks, self._feed)),
             initialiser=self,
@@ -61,7 +61,7 @@ class Runtime:
     def initialise_profiling_service(self, service: ProfilingService) -> None:
         """Register Arm NN's five counters."""
         self._counters = service._register_armnn_counters()
-        self.device_spec._count_with(
+        self.device_spec._attach_counters(
             self._counters.backends_registered.add, self._counters.backends_unregistered.add
         )
 
@@ -75,18 +75,21 @@ class Runtime:
     def load_network(
         self, optimized: OptimizedNetwork, properties: NetworkProperties | None = None
     ) -> int:
-        """Give the network's id, which is never used again. A failure leaves nothing behind."""
+        """Load a network and return its id, which is never reused.
+
+        A failed load leaves nothing behind.
+        """
         if not isinstance(optimized, OptimizedNetwork):
             raise ModelError(f"load what `optimize` gives, not a {type(optimized).__name__}")
         properties = NetworkProperties() if properties is None else properties
         check_kind("a network's properties", properties, NetworkProperties)
-        with self._changing():
+        with self._loading_or_unloading():
             return self._load(optimized, properties)
 
     def _load(self, optimized: OptimizedNetwork, properties: NetworkProperties) -> int:
         start_ns = now_ns()
         with self._lock:
-            preference = Preference(self.device_spec._choose(optimized.backends))
+            preference = BackendPreference(self.device_spec._choose(optimized.backends))
             network_id, hooks = next(self._ids), self._contexts.of(preference.available)
         for backend, reason in preference.backends:
             if reason is not None:
@@ -96,9 +99,9 @@ class Runtime:
         )
         network.shared.after_enqueue = hooks.after_enqueue
         try:
-            hooks.ask("before_load_network", network_id)
+            hooks.call_or_raise("before_load_network", network_id)
             network.prepare_likely_plan()
-            hooks.ask("after_load_network", network_id)
+            hooks.call_or_raise("after_load_network", network_id)
             with self._lock:
                 self._require_open()
                 if self.profiling_service.options.enabled:
@@ -107,33 +110,33 @@ class Runtime:
                 self._networks[network_id], self._hooks[network_id] = network, hooks
                 self._counters.network_loads.add()
         except BaseException:
-            hooks.tell("before_unload_network", network_id)
+            hooks.call_and_log("before_unload_network", network_id)
             network.close()
-            hooks.tell("after_unload_network", network_id)
+            hooks.call_and_log("after_unload_network", network_id)
             raise
         return network_id
 
     def unload_network(self, network_id: int) -> None:
         """Wait for the network's running inferences, then free it. A backend may refuse."""
         self._network(network_id).refuse_from_callback()
-        with self._changing():
+        with self._loading_or_unloading():
             with self._lock:
                 network = self._network(network_id)
-                self._hooks[network_id].ask("before_unload_network", network_id)
+                self._hooks[network_id].call_or_raise("before_unload_network", network_id)
                 hooks = self._withdraw(network_id)
             self._free(network, hooks)
 
     def close(self) -> None:
-        """Unload every network, refusal or not, and flush the telemetry. It may be called again."""
+        """Unload every network, even if a backend refuses, and flush the telemetry. Idempotent."""
         with self._lock:
             for network in self._networks.values():
                 network.refuse_from_callback()
             self._closed = True
-            self._lock.wait_for(lambda: set(self._changers) <= {threading.get_ident()})
+            self._lock.wait_for(lambda: set(self._busy_threads) <= {threading.get_ident()})
             loaded = [(x, self._withdraw(x.id)) for x in list(self._networks.values())]
         try:
             for network, hooks in loaded:
-                hooks.tell("before_unload_network", network.id)
+                hooks.call_and_log("before_unload_network", network.id)
                 try:
                     self._free(network, hooks)
                 except BackendError as error:
@@ -144,11 +147,12 @@ class Runtime:
             self.profiling_service.close()
 
     def get_input_tensor_info(self, network_id: int, binding: Binding) -> TensorInfo:
-        """By name, or by binding id: the position among the model's inputs."""
+        """Describe an input, given its name or binding id (its position among the inputs)."""
         signature = self._network(network_id).signature
         return signature.inputs[signature.position(binding, output=False)]
 
     def get_output_tensor_info(self, network_id: int, binding: Binding) -> TensorInfo:
+        """Describe an output, given its name or binding id."""
         signature = self._network(network_id).signature
         return signature.outputs[signature.position(binding, output=True)]
 
@@ -165,7 +169,7 @@ class Runtime:
         imported_inputs: Iterable[int] = (),
         imported_outputs: Iterable[int] = (),
     ) -> dict[str, Any]:
-        """Run one inference in the network's own working memory, and give every output by name.
+        """Run one inference in the network's own working memory, and return the outputs by name.
 
         An output for which the caller gives an array, or an imported id, is written there.
         """
@@ -176,7 +180,10 @@ class Runtime:
         return dict(zip(network.signature.output_names, results, strict=True))
 
     def create_working_mem_handle(self, network_id: int) -> WorkingMemHandle:
-        """Memory for one more inference at a time. It is freed with the handle or the network."""
+        """Create working memory for one more concurrent inference.
+
+        It is freed with the handle or the network.
+        """
         network = self._network(network_id)
         if not network.properties.async_enabled:
             raise NetworkError(f"network {network_id} was loaded with async_enabled=False")
@@ -191,7 +198,7 @@ class Runtime:
         imported_inputs: Iterable[int] = (),
         imported_outputs: Iterable[int] = (),
     ) -> dict[str, Any]:
-        """`enqueue_workload` in the handle's working memory."""
+        """Run one inference, as `enqueue_workload` does, in the handle's working memory."""
         if not isinstance(handle, WorkingMemHandle):
             raise NetworkError(f"handle must be a WorkingMemHandle, not {handle!r:.60}")
         network = self._network(handle.network_id)
@@ -203,7 +210,7 @@ class Runtime:
     def import_inputs(
         self, network_id: int, inputs: Arrays, source: MemorySource = MemorySource.MALLOC
     ) -> list[int]:
-        """Hold the caller's buffers, with no copy, and give an id for each, in their order."""
+        """Register the caller's buffers as inputs, with no copy, and return their ids in order."""
         network = self._network(network_id)
         return network.imported_inputs.add(
             network.signature.by_position(inputs, output=False), source
@@ -212,20 +219,22 @@ class Runtime:
     def import_outputs(
         self, network_id: int, outputs: Arrays, source: MemorySource = MemorySource.MALLOC
     ) -> list[int]:
+        """Register the caller's buffers as outputs, with no copy, and return their ids in order."""
         network = self._network(network_id)
         return network.imported_outputs.add(
             network.signature.by_position(outputs, output=True), source
         )
 
     def clear_imported_inputs(self, network_id: int, ids: Iterable[int] | None = None) -> None:
-        """Let go of these buffers, or of all."""
+        """Release these imported inputs; for None, all of them."""
         self._network(network_id).imported_inputs.clear(ids)
 
     def clear_imported_outputs(self, network_id: int, ids: Iterable[int] | None = None) -> None:
+        """Release these imported outputs; for None, all of them."""
         self._network(network_id).imported_outputs.clear(ids)
 
     def get_profiler(self, network_id: int) -> Profiler | None:
-        """None for a network that is not loaded."""
+        """The network's profiler; None if no such network is loaded."""
         network = self._networks.get(network_id)
         return network.profiler if network else None
 
@@ -249,20 +258,21 @@ class Runtime:
             raise NetworkError("the runtime is closed")
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Around a load or an unload, which `close` must not overtake."""
+    def _loading_or_unloading(self) -> Iterator[None]:
+        """Mark a load or an unload as in progress, so that `close` waits for it."""
         with self._lock:
             self._require_open()
-            self._changers.append(threading.get_ident())
+            self._busy_threads.append(threading.get_ident())
         try:
             yield
         finally:
             with self._lock:
                 with suppress(ValueError):  # a hook forked, and this is the child
-                    self._changers.remove(threading.get_ident())
+                    self._busy_threads.remove(threading.get_ident())
                 self._lock.notify_all()
 
     def _withdraw(self, network_id: int) -> Hooks:
+        """Remove a network from the loaded ones, and return its hooks."""
         with self._reporting:  # or a report under way would bring the network back
             del self._networks[network_id]
         return self._hooks.pop(network_id)
@@ -272,11 +282,11 @@ class Runtime:
             network.close()
         finally:
             self._counters.network_unloads.add()
-            hooks.tell("after_unload_network", network.id)
+            hooks.call_and_log("after_unload_network", network.id)
 
-    def _unlock(self) -> None:
+    def _reset_locks(self) -> None:
         self._lock, self._reporting = threading.Condition(), threading.Lock()
-        self._changers: list[int] = []
+        self._busy_threads: list[int] = []
 
 
 def _or_empty(inputs: Arrays | None) -> Arrays:

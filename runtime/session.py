@@ -1,4 +1,4 @@
-"""The short way in: one model, with onnxruntime's call shape."""
+"""`InferenceSession`: one model behind onnxruntime's calling convention."""
 
 import itertools
 import logging
@@ -20,7 +20,7 @@ from .profiler import Profiler
 from .runtime import Runtime
 
 _DROPPED_WAIT_S = 1.0
-"""How long dropping a session may hold up a thread. The rest of its closing goes on behind."""
+"""How long garbage-collecting a session may block a thread. Closing goes on in the background."""
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class InferenceSession:
         cores = len(os.sched_getaffinity(0))
         more = (network.create_handle() for _ in range(1, cores // (threads or cores)))
         self._handles = [network.default_handle, *more]  # each takes memory only once it is used
-        self._rota = itertools.cycle(self._handles)
+        self._round_robin = itertools.cycle(self._handles)
 
     def __enter__(self) -> Self:
         return self
@@ -96,7 +96,7 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Any]:
-        """The named outputs; for None, all of them in the model's order."""
+        """Run one inference and return the named outputs; for None, all in the model's order."""
         network, handle = self._network(), self._handles[0]
         if network is None:
             raise NetworkError("the session is closed")
@@ -116,16 +116,20 @@ class InferenceSession:
         return list(self._signature.outputs)
 
     def close(self) -> None:
-        """Unload the network and flush the telemetry. A session that is dropped does so itself."""
+        """Unload the network and flush the telemetry. Garbage collection does this too."""
         self._finalizer.detach()
         self.runtime.close()
 
     def _other_handle(self) -> WorkingMemHandle:
-        return next((x for x in self._handles if not x._is_busy()), None) or next(self._rota)
+        """An idle handle or, if all are busy, the next one round-robin."""
+        return next((x for x in self._handles if not x._is_busy()), None) or next(self._round_robin)
 
 
 def _close_dropped(runtime: Runtime) -> None:
-    """The garbage collector may call this on any thread, even one that holds a lock we need."""
+    """Close a garbage-collected session's runtime on a thread of its own.
+
+    The collector may call this on any thread, even one that holds a lock that closing needs.
+    """
     closer = threading.Thread(target=runtime.close, name="closing a session", daemon=False)
     try:
         closer.start()
@@ -136,7 +140,7 @@ def _close_dropped(runtime: Runtime) -> None:
 
 
 def _backends_for(providers: Sequence[str | tuple[str, Any]]) -> list[str]:
-    """As in onnxruntime, the processor takes whatever the providers listed do not."""
+    """Map onnxruntime's providers to backends. As there, the CPU is always the fallback."""
     backends: list[str] = []
     for provider in [providers] if isinstance(providers, str) else providers:
         name = provider if isinstance(provider, str) else provider[0]

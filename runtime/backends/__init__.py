@@ -1,4 +1,4 @@
-"""All that is needed to write a backend."""
+"""The public interface for writing a backend."""
 
 from ..graph import (
     Activation,

@@ -9,7 +9,7 @@ from .interface import ALIGNMENT
 
 
 class Lifetime(Protocol):
-    """So many bytes, in use from one step to another, both included. It is hashable."""
+    """A hashable buffer of `size` bytes, live from `first_step` to `last_step` inclusive."""
 
     size: int
     first_step: int
@@ -24,7 +24,7 @@ def rounded_up(size: int, alignment: int = ALIGNMENT) -> int:
 
 
 def plan_arena(buffers: Iterable[B], alignment: int = ALIGNMENT) -> tuple[dict[B, int], int]:
-    """Each buffer's offset, and the size of the whole. Each takes the tightest gap that fits."""
+    """Lay out buffers by best fit. Return each one's offset, and the arena's size."""
     offsets: dict[B, int] = {}
     gaps: list[tuple[int, int]] = []
     live: list[tuple[int, int, int]] = []
@@ -48,6 +48,7 @@ def plan_arena(buffers: Iterable[B], alignment: int = ALIGNMENT) -> tuple[dict[B
 
 
 def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    """Add a range to the sorted free list, merging it with its neighbours."""
     at = bisect.bisect(gaps, (start, end))
     if at < len(gaps) and gaps[at][0] == end:
         end = gaps.pop(at)[1]

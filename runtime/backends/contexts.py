@@ -11,14 +11,14 @@ log = logging.getLogger(__name__)
 
 
 class BackendContexts:
-    """The contexts of one runtime. A network meets those of the backends that it lists."""
+    """Holds each backend's context for one runtime."""
 
     def __init__(self, service: ProfilingService) -> None:
         self._service = service
         self._contexts: dict[Backend, BackendContext | None] = {}
 
     def of(self, backends: Iterable[Backend]) -> "Hooks":
-        """A backend's context and counters are made when a network first lists it."""
+        """The hooks of these backends. A backend's context and counters are made on first use."""
         found = {}
         for backend in backends:
             if backend not in self._contexts:
@@ -39,7 +39,7 @@ class BackendContexts:
 
 
 class Hooks:
-    """The contexts that one network meets."""
+    """Calls the hooks of the backends that one network lists."""
 
     def __init__(self, contexts: dict[str, BackendContext]) -> None:
         self._contexts = contexts
@@ -48,8 +48,8 @@ class Hooks:
     def after_enqueue(self) -> list[Callable[[int], None]]:
         return [context.after_enqueue_workload for context in self._contexts.values()]
 
-    def ask(self, hook: str, network_id: int) -> None:
-        """Call a hook of each context, until one refuses."""
+    def call_or_raise(self, hook: str, network_id: int) -> None:
+        """Call a hook of each context, and raise BackendError at the first that refuses."""
         for name, context in self._contexts.items():
             try:
                 getattr(context, hook)(network_id)
@@ -58,10 +58,10 @@ class Hooks:
                     f"{name} refused in {hook} of network {network_id}: {one_line(error)}"
                 ) from error
 
-    def tell(self, hook: str, network_id: int) -> None:
-        """Call a hook of every context, where there is no going back."""
+    def call_and_log(self, hook: str, network_id: int) -> None:
+        """Call a hook of every context, and only log a refusal: the step cannot be undone."""
         for name, context in self._contexts.items():
             try:
-                Hooks({name: context}).ask(hook, network_id)
+                Hooks({name: context}).call_or_raise(hook, network_id)
             except BackendError as error:
                 log.warning("%s", error)

@@ -46,7 +46,7 @@ class Allocator(Protocol):
 
 @dataclass(frozen=True)
 class BackendSettings:
-    """What the application asked of one backend."""
+    """The application's settings for one backend."""
 
     threads: int | None = None
     """None leaves the choice to the backend."""
@@ -54,7 +54,7 @@ class BackendSettings:
     allocator: Allocator | None = None
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
-        """Aligned host memory, which goes back to its allocator when the last view of it dies."""
+        """Allocate aligned host memory, which is freed when the last view of it dies."""
         if self.allocator is None:
             block = np.empty(size + ALIGNMENT, np.uint8)
             start = -block.ctypes.data % ALIGNMENT
@@ -94,7 +94,7 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
-        """Give the segment's outputs, finished, as C-ordered arrays that the caller then owns.
+        """Run the stage to completion. Return its outputs as C-ordered arrays that the caller owns.
 
         Inputs are C-ordered, aligned to their type, of the planned shape, and not to be written.
         `into` has, for each output, None or an array of that kind to fill and return.
@@ -103,9 +103,9 @@ class Runner(ABC):
         """
 
     def take_device_times(self) -> DeviceTimes | None:
-        """After a timed run on a device, the way to its rows' true times.
+        """After a timed run on a device, a function that fetches the rows' device times.
 
-        Such a runner need write only its last stamp.
+        A runner that returns one need write only its last stamp.
         """
         return None
 
@@ -116,15 +116,15 @@ class Stage(ABC):
     rows: Sequence[Layer | Transfer]
     """Each of the segment's layers once, and any copies, in the order in which they run."""
     working_bytes: int = 0
-    """What each runner holds."""
+    """The working memory that each runner holds."""
     device: str | None = None
     """The name of the device that times the rows, if that is not the calling thread."""
     sample_every: int = 1
-    """Where timing is dear, rows are timed in only one inference of so many."""
+    """Rows are timed in one inference of this many, for backends where timing is costly."""
 
     @abstractmethod
     def create_runner(self, stamps: Stamps) -> Runner:
-        """`stamps` has one entry a row, and stays at its address."""
+        """Allocate a runner. `stamps` has one entry a row, and stays at its address."""
 
 
 class WorkloadFactory(ABC):
@@ -137,44 +137,47 @@ class WorkloadFactory(ABC):
 
     @abstractmethod
     def compile(self, segment: Segment) -> Stage:
-        """Prepare layers that the backend has accepted with these very tensors."""
+        """Compile a segment, whose layers the backend has accepted with these very tensors."""
 
     def close(self) -> None:  # noqa: B027 - optional
-        """The network is gone, and nothing of it is running."""
+        """Free the network's resources. Called at unload, when nothing of it is running."""
 
 
 class BackendContext:
-    """Hooks into the life of every network of a runtime. One that raises refuses the step."""
+    """Hooks around every network's load, unload and inference. Raising refuses the step."""
 
     def before_load_network(self, network_id: int) -> None:
-        """If the load then fails, the two unload hooks follow."""
+        """Called before a load. If the load then fails, the two unload hooks follow."""
 
     def after_load_network(self, network_id: int) -> None:
-        """The network is ready to run."""
+        """Called when the network is ready to run."""
 
     def before_unload_network(self, network_id: int) -> None:
-        """A refusal keeps the network loaded."""
+        """Called before an unload. Raising keeps the network loaded."""
 
     def after_unload_network(self, network_id: int) -> None:
-        """The network's factory has been closed."""
+        """Called when the network's factory has been closed."""
 
     def after_enqueue_workload(self, network_id: int) -> None:
-        """An inference has finished."""
+        """Called when an inference has finished."""
 
 
 class Backend(ABC):
-    """A way to run layers. Making one is cheap, and opens no device."""
+    """Accepts or declines layers, and makes the factories that compile them.
+
+    Instantiating one is cheap, and opens no device.
+    """
 
     name: ClassVar[str]
     interface_version: ClassVar[tuple[int, int]] = INTERFACE_VERSION
     option_names: ClassVar[frozenset[str]] = frozenset()
     """The keys that `settings.options` may have."""
     needs_static_shapes: ClassVar[bool] = True
-    """If so, the backend is never given a layer whose shapes depend on the data."""
+    """If true, the backend is never given a layer whose shapes depend on the data."""
     takes_fused_layers: ClassVar[bool] = False
-    """If not, the backend is offered only plain ONNX operators, never those of `graph.fused`."""
+    """If false, the backend is offered only ONNX operators, never those of `graph.fused`."""
     compiles_subgraphs: ClassVar[bool] = False
-    """If so, its layers are gathered into PreCompiled layers through `compile_subgraph`."""
+    """If true, its layers are gathered into PreCompiled layers through `compile_subgraph`."""
 
     def __init__(self, settings: BackendSettings | None = None) -> None:
         self.settings = settings or BackendSettings()
@@ -202,14 +205,14 @@ class Backend(ABC):
     def create_workload_factory(self, network_id: int) -> WorkloadFactory: ...
 
     def create_context(self) -> BackendContext | None:
-        """Called once, before the first network that uses the backend is loaded."""
+        """Create the backend's hooks, if any. Called once, before its first network is loaded."""
         return None
 
     def register_counters(self, service: "ProfilingService") -> None:  # noqa: B027 - optional
         """Add the backend's own counters to the directory. Called once, like `create_context`."""
 
     def compile_subgraph(self, subgraph: Graph) -> Any:
-        """The object for the PreCompiled layer that will replace `subgraph`."""
+        """Compile `subgraph`, and return the object for the PreCompiled layer that replaces it."""
         raise BackendError(f"{self.name} does not compile subgraphs")
 
     def owns(self, value: object) -> bool:
@@ -220,8 +223,8 @@ class Backend(ABC):
         return False
 
     def to_host(self, value: Any) -> NDArray[Any]:
-        """Copy an array that the backend owns, for a stage of another backend."""
+        """Copy one of the backend's device arrays to the host, for another backend's stage."""
         return np.asarray(value)
 
     def close(self) -> None:  # noqa: B027 - optional
-        """The runtime is closing, and its networks have been unloaded."""
+        """Free the backend's resources. Called when the runtime closes, after all unloads."""

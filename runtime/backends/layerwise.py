@@ -14,14 +14,14 @@ from ..graph import Layer, Tensor, Tensors
 from .interface import Runner, Segment, Stage, Stamps, Transfer, WorkloadFactory
 
 Workload = Callable[..., Any]
-"""Takes a layer's inputs (None for one left out), then its captures, and writes to none of them.
+"""Runs one layer, and returns an array or a tuple with one for each output.
 
-It gives an array, or a tuple with one for each output.
+It takes the layer's inputs (None for one left out), then its captures, and writes to none of them.
 """
 
 
 class LayerwiseFactory(WorkloadFactory):
-    """A factory that needs only `create_workload`."""
+    """A base for factories that implement only `create_workload`, one layer at a time."""
 
     @abstractmethod
     def create_workload(self, layer: Layer, tensors: Tensors) -> Workload:
@@ -92,7 +92,7 @@ class _Runner(Runner):
                     stamps[row] = now_ns()
         results = []
         for slot, name in enumerate(stage.segment.outputs):
-            results.append(_hand_over(name, values[name], into[slot] if into else None))
+            results.append(_copy_out(name, values[name], into[slot] if into else None))
             if timed:
                 stamps[len(stage.steps) + slot] = now_ns()
         return results
@@ -115,8 +115,11 @@ def _run_step(step: _Step, values: dict[str, Any]) -> None:
         values.pop(name, None)
 
 
-def _hand_over(name: str, value: Any, into: Any) -> Any:
-    """A copy for the caller to own: a result may be a view of an input, a weight or another."""
+def _copy_out(name: str, value: Any, into: Any) -> Any:
+    """Copy a result into `into`, or into a new value for the caller to own.
+
+    The result itself may be a view of an input, a weight or another result.
+    """
     if into is None:
         is_tensor = isinstance(value, np.ndarray | np.generic)
         return np.array(value, order="C") if is_tensor else copy.deepcopy(value)

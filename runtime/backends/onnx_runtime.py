@@ -24,7 +24,7 @@ def _onnxruntime() -> Any:
 
 
 class OnnxRuntime(Backend):
-    """Takes what earlier backends declined, onnxruntime's own `com.microsoft` operators too."""
+    """A fallback backend that runs layers on onnxruntime, `com.microsoft` operators included."""
 
     name = "OnnxRuntime"
     needs_static_shapes = False
@@ -39,7 +39,7 @@ class OnnxRuntime(Backend):
         return f"onnxruntime {_onnxruntime().__version__}, on the processor"
 
     def decline(self, layer: Layer, tensors: Tensors) -> str | None:
-        """Only onnxruntime knows which types it has kernels for, so it is shown the layer."""
+        """Try to load the layer as a model: only onnxruntime knows which kernels it has."""
         if any(tensors[name].dtype is None and not tensors[name].onnx_type for name in layer.reads):
             known = (layer.domain, layer.op) in _operators()
             return None if known else "no such operator"
@@ -55,7 +55,7 @@ class OnnxRuntime(Backend):
                 inputs=tuple(names.get(name, "") for name in layer.inputs),
                 outputs=tuple(names.get(name, "") for name in layer.outputs),
             )
-        return _refusal(
+        return _load_error(
             onnx_protos.model_of([layer], typed, layer.writes, typed).SerializeToString()
         )
 
@@ -73,7 +73,8 @@ def _operators() -> set[tuple[str, str]]:
 
 
 @lru_cache(maxsize=256)
-def _refusal(model: bytes) -> str | None:
+def _load_error(model: bytes) -> str | None:
+    """onnxruntime's error on loading a serialised model; None if it loads."""
     try:
         _session(model, threads=1)
     except Exception as error:
@@ -90,7 +91,7 @@ def _session(model: bytes, threads: int | None) -> Any:
 
 
 class _Compiled:
-    """A session for each stretch of layers that share an opset: nearly always, just one.
+    """Runs a subgraph, with a session for each run of layers in one opset (usually just one).
 
     A session is made on the first run if an input's type is known only then.
     """
@@ -101,25 +102,25 @@ class _Compiled:
         self._types |= {
             x.name: Tensor(None, x.dtype, onnx_type=x.onnx_type) for x in subgraph.inputs
         }
-        self._stretches = _stretches(subgraph.layers)
+        self._opset_groups = _opset_groups(subgraph.layers)
         self._sessions: dict[int, tuple[Any, list[str], list[str]]] = {}
         if all(info.dtype is not None or info.onnx_type for info in subgraph.inputs):
             self._prepare(0, {})
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         values = {info.name: x for info, x in zip(self._graph.inputs, inputs, strict=True)}
-        for index in range(len(self._stretches)):
+        for index in range(len(self._opset_groups)):
             session, reads, writes = self._sessions.get(index) or self._prepare(index, values)
             results = session.run(None, {name: values[name] for name in reads}) if writes else []
             values.update(zip(writes, results, strict=True))
         return tuple(values[info.name] for info in self._graph.outputs)
 
     def _prepare(self, index: int, values: dict[str, Any]) -> tuple[Any, list[str], list[str]]:
-        layers, later = self._stretches[index], self._stretches[index + 1 :]
+        layers, later = self._opset_groups[index], self._opset_groups[index + 1 :]
         seen = {n: Tensor(None, x.dtype) for n, x in values.items() if isinstance(x, np.ndarray)}
         made = [name for layer in layers for name in layer.writes]
         read = dict.fromkeys(name for layer in layers for name in layer.reads)
-        needed = {name for stretch in later for layer in stretch for name in layer.reads}
+        needed = {name for group in later for layer in group for name in layer.reads}
         needed.update(info.name for info in self._graph.outputs)
         reads = list(read.keys() - made - self._graph.constants.keys())
         writes = [name for name in made if name in needed]
@@ -129,15 +130,16 @@ class _Compiled:
         return self._sessions[index]
 
 
-def _stretches(layers: Sequence[Layer]) -> list[list[Layer]]:
-    stretches: list[list[Layer]] = [[]]
+def _opset_groups(layers: Sequence[Layer]) -> list[list[Layer]]:
+    """Split the layers into consecutive groups that each need one version of every domain."""
+    groups: list[list[Layer]] = [[]]
     versions: dict[str, int] = {}
     for layer in layers:
         if versions.setdefault(layer.domain, layer.version) != layer.version:
-            stretches.append([])
+            groups.append([])
             versions = {layer.domain: layer.version}
-        stretches[-1].append(layer)
-    return stretches
+        groups[-1].append(layer)
+    return groups
 
 
 class _Factory(LayerwiseFactory):

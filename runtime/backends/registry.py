@@ -26,13 +26,13 @@ BUILT_IN = {
 
 
 def built_in(name: str) -> type[Backend]:
-    """One of our own, imported only now."""
+    """Import a built-in backend, and return its class."""
     found: type[Backend] = getattr(importlib.import_module(f".{BUILT_IN[name]}", __package__), name)
     return found
 
 
 def checked(candidate: object) -> type[Backend]:
-    """Raise BackendError unless this is a backend class that fits our interface."""
+    """Return `candidate` if it is a backend class of our interface; else raise BackendError."""
     if not (isinstance(candidate, type) and issubclass(candidate, Backend)):
         raise BackendError(f"{candidate!r} is not a subclass of Backend")
     if not isinstance(getattr(candidate, "name", None), str) or inspect.isabstract(candidate):
@@ -47,25 +47,27 @@ def checked(candidate: object) -> type[Backend]:
 
 
 def discover(folder: Path | None) -> Iterator[type[Backend]]:
-    """The dynamic backends, the folder's first. A broken one is skipped with a warning."""
+    """Yield the dynamic backends, the folder's first. A broken one is skipped with a warning."""
     if folder is not None and not folder.is_dir():
         raise ConfigurationError(f"the folder of dynamic backends, {folder}, does not exist")
     for file in sorted(folder.glob("[!_.]*.py")) if folder else ():
-        yield from _tolerantly(str(file), partial(_in_file, file))
+        yield from _load_or_skip(str(file), partial(_load_file, file))
     for entry in _installed(tuple(sys.path)):
-        yield from _tolerantly(entry.value, partial(_behind, entry))
+        yield from _load_or_skip(entry.value, partial(_load_entry_point, entry))
 
 
 @cache
 def _installed(search_path: tuple[str, ...]) -> tuple[EntryPoint, ...]:
+    """The installed entry points. `search_path` is only the cache's key."""
     return tuple(entry_points(group=ENTRY_POINT_GROUP))
 
 
-def _behind(entry: EntryPoint) -> list[object]:
+def _load_entry_point(entry: EntryPoint) -> list[object]:
     return [entry.load()]
 
 
-def _in_file(file: Path) -> list[object]:
+def _load_file(file: Path) -> list[object]:
+    """Import a Python file, and return the named backend classes that it defines."""
     spec = importlib.util.spec_from_file_location(f"layertap_backend_{file.stem}", file)
     assert spec is not None and spec.loader is not None  # so for every .py file
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -74,7 +76,8 @@ def _in_file(file: Path) -> list[object]:
     return [x for x in classes if x.__module__ == spec.name and "name" in vars(x)]
 
 
-def _tolerantly(origin: str, load: Callable[[], list[object]]) -> list[type[Backend]]:
+def _load_or_skip(origin: str, load: Callable[[], list[object]]) -> list[type[Backend]]:
+    """Load and check backend classes; on any failure, log a warning and return none."""
     try:
         return [checked(candidate) for candidate in load()]
     except (Exception, SystemExit) as error:

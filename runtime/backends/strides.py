@@ -7,7 +7,7 @@ from ..graph import Shape
 
 
 class Shaped:
-    """What any backend's view can tell from its shape."""
+    """A mixin that derives `rank` and `size` from `shape`."""
 
     __slots__ = ()
     shape: Shape
@@ -22,7 +22,10 @@ class Shaped:
 
 
 def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
-    """The fewest loops that walk several views together: a size, and a stride for each view."""
+    """Merge axes into the fewest loops that walk several views together.
+
+    Each loop is a size, and a stride for each view.
+    """
     loops: list[tuple[int, Shape]] = []
     for size, steps in zip(shape, zip(*strides, strict=True), strict=True):
         if size == 1:
@@ -34,9 +37,9 @@ def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape
 
 
 def reshape_strides(shape: Shape, strides: Shape, wanted: Shape, unit: int = 1) -> Shape | None:
-    """Strides that show the same elements, of which there are some, in another shape.
+    """The strides that view a non-empty tensor in another shape; None if that needs a copy.
 
-    None if that needs a copy. `unit` is the stride of neighbouring elements.
+    `unit` is the stride of neighbouring elements.
     """
     if math.prod(wanted) != math.prod(shape):
         raise ValueError(f"{shape} cannot be reshaped to {wanted}")

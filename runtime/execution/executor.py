@@ -17,7 +17,7 @@ Observer = Callable[[PlannedStage, Sequence[Any]], None]
 
 
 class Executor:
-    """The runners of one plan, with the recorder whose stamps they write."""
+    """Runs one plan: it holds a runner for each stage, writing to the given timestamps."""
 
     def __init__(self, plan: ExecutionPlan, stamps: Stamps) -> None:
         self.plan = plan
@@ -32,11 +32,11 @@ class Executor:
 
     @classmethod
     def unrecorded(cls, plan: ExecutionPlan) -> "Executor":
-        """One with stamps of its own."""
+        """An executor whose timestamps go to no recorder."""
         return cls(plan, np.zeros(plan.row_count + 1, np.int64))
 
     def walk(self, values: list[Any], timed: bool) -> list[Any]:
-        """From inputs that are all on the host, to new outputs."""
+        """Run the stages on host inputs, and return newly allocated outputs."""
         for planned, runner in self._runners:
             values += runner.run([values[slot] for slot in planned.takes], None, timed)
             for slot in planned.frees:
@@ -51,7 +51,7 @@ class Executor:
         values: list[Any],
         timed: bool,
     ) -> list[Any]:
-        """`walk`, with the caller's arrays for outputs, arrays on devices, and an observer."""
+        """Like `walk`, but with the caller's output arrays, device arrays and an observer."""
         by_slot = {self.plan.outputs[position]: array for position, array in into.items()}
         for planned, runner in self._runners:
             inputs = [values[slot] for slot in planned.takes]
@@ -77,7 +77,7 @@ class Executor:
         wait_ns: int,
         timed: bool | None,
     ) -> list[Any]:
-        """One recorded inference. If `timed` is None, the stages' sampling decides."""
+        """Run `walk` and record the inference. If `timed` is None, the stages' sampling decides."""
         if timed is None:
             count, every = self._count, self._sample_every
             # Powers of two as well, at first, so that a short run has more than one sample.
@@ -115,6 +115,7 @@ def _runner(planned: PlannedStage, stamps: Stamps) -> Runner:
 def _row_times(
     stamps: Stamps, devices: list[tuple[slice, DeviceTimes | None]]
 ) -> tuple[Column, Column]:
+    """Each row's start and end, from the host's timestamps or the device's where it has them."""
     starts, ends = np.array(stamps[:-1]), np.array(stamps[1:])
     for rows, times in devices:
         if times is not None:

@@ -14,7 +14,7 @@ from ...errors import BufferImportError, InputError, one_line
 from ...pipe.arguments import check_kind
 from ..graph import TensorInfo
 from ..options import MemorySource
-from .signature import fits, spelt
+from .signature import fits, format_shape
 
 _ids = itertools.count()
 
@@ -27,11 +27,11 @@ class ImportedBuffers:
         self._arrays: dict[int, tuple[int, NDArray[Any]]] = {}
 
     def wrap(self, buffers: dict[int, Any], source: MemorySource) -> dict[int, NDArray[Any]]:
-        """The buffers, by position, as arrays on the same memory."""
+        """Wrap the buffers, keyed by position, as arrays on the same memory."""
         return {position: self._array(position, x, source) for position, x in buffers.items()}
 
     def add(self, buffers: dict[int, Any], source: MemorySource) -> list[int]:
-        """Import all of them or none. An id is never used again, by any network."""
+        """Import all the buffers or none, and return their ids, which no network ever reuses."""
         check_kind("source", source, MemorySource)
         added = {next(_ids): entry for entry in self.wrap(buffers, source).items()}
         self._arrays.update(added)
@@ -84,6 +84,7 @@ def _mapped(file: Any, writable: bool) -> mmap.mmap:
 
 
 def _viewed(buffer: Any, info: TensorInfo) -> NDArray[Any]:
+    """View an array, a DLPack object or a buffer as an array, shaping a flat one as `info`."""
     if isinstance(buffer, np.ndarray):
         return buffer.view(np.ndarray)  # a view, so that the caller cannot reshape ours
     if hasattr(buffer, "__dlpack__"):
@@ -97,10 +98,14 @@ def _viewed(buffer: Any, info: TensorInfo) -> NDArray[Any]:
     flat = np.frombuffer(view, info.dtype) if view.format in "Bc" else np.asarray(view)
     sizes = [size if isinstance(size, int) else -1 for size in info.shape or (None,)]
     if sizes.count(-1) > 1:
-        raise ValueError(f"a flat buffer does not tell the sizes of {spelt(info)}; give an array")
+        raise ValueError(
+            f"a flat buffer does not tell the sizes of {format_shape(info)}; give an array"
+        )
     fixed = abs(math.prod(sizes))
     if flat.size % max(fixed, 1) if -1 in sizes else flat.size != fixed:
-        raise ValueError(f"its size, {flat.nbytes} bytes, does not suit {info.dtype} {spelt(info)}")
+        raise ValueError(
+            f"its size, {flat.nbytes} bytes, does not suit {info.dtype} {format_shape(info)}"
+        )
     return flat.reshape(sizes if info.shape != () else ())
 
 
@@ -108,7 +113,7 @@ def _checked(array: NDArray[Any], info: TensorInfo, writable: bool) -> NDArray[A
     if array.dtype != info.dtype:
         raise ValueError(f"its type is {array.dtype}, not {info.dtype}")
     if not fits(array.shape, info):
-        raise ValueError(f"its shape is {list(array.shape)}, not {spelt(info)}")
+        raise ValueError(f"its shape is {list(array.shape)}, not {format_shape(info)}")
     if not array.flags.c_contiguous:
         raise ValueError(f"its strides, {array.strides}, are not those of C order")
     if not array.flags.aligned:

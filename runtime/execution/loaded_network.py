@@ -10,7 +10,7 @@ from ...pipe import ProfilingService
 from ...pipe.fork import restart_after_fork
 from ..options import MemorySource, NetworkProperties
 from ..passes import OptimizedNetwork
-from ..passes.assignment import Preference
+from ..passes.assignment import BackendPreference
 from ..planning.cache import PlanCache
 from ..planning.description import NetworkDescriber
 from ..profiler import Profiler
@@ -21,18 +21,18 @@ from .signature import Signature
 from .working_memory import WorkingMemHandle
 
 Arrays = Mapping[Any, Any]
-"""By name or by binding id."""
+"""Inputs or outputs, keyed by name or by binding id."""
 
 
 class LoadedNetwork:
-    """Made by `Runtime.load_network`."""
+    """A network that `Runtime.load_network` has made ready to run."""
 
     def __init__(
         self,
         network_id: int,
         optimized: OptimizedNetwork,
         properties: NetworkProperties,
-        preference: Preference,
+        preference: BackendPreference,
         service: ProfilingService,
     ) -> None:
         self.id, self.properties = network_id, properties
@@ -53,10 +53,10 @@ class LoadedNetwork:
         self._handles: weakref.WeakSet[WorkingMemHandle] = weakref.WeakSet()
         self._closed = False
         self.default_handle = self.create_handle()
-        restart_after_fork(self._unlock)
+        restart_after_fork(self._reset_locks)
 
     def prepare_likely_plan(self) -> None:
-        """With fixed shapes, the only plan; with a free batch size, the one for a batch of 1."""
+        """Build the first plan at load time if only the batch size may be free, taking it as 1."""
         declared = [info.shape for info in self.signature.inputs]
         if any(x is None or not all(isinstance(n, int) for n in x[1:]) for x in declared):
             return
@@ -80,10 +80,10 @@ class LoadedNetwork:
         imported_inputs: Iterable[int] = (),
         imported_outputs: Iterable[int] = (),
     ) -> list[Any]:
-        """The outputs, in the network's order."""
+        """Run one inference on a handle, and return the outputs in the network's order."""
         signature = self.signature
         plain = outputs is None and not (imported_inputs or imported_outputs)
-        if plain and (ready := signature.take_ready(inputs)) and not self._imports_inputs:
+        if plain and (ready := signature.fast_inputs(inputs)) and not self._imports_inputs:
             return handle._run(*ready, None)
         given = signature.by_position(inputs, output=False)
         into = signature.by_position({} if outputs is None else outputs, output=True)
@@ -93,10 +93,10 @@ class LoadedNetwork:
             into = self.imported_outputs.wrap(into, self.properties.output_source)
         self.imported_inputs.merge(imported_inputs, given)
         self.imported_outputs.merge(imported_outputs, into)
-        return handle._run(*signature.take(given), into)
+        return handle._run(*signature.convert_inputs(given), into)
 
     def refuse_from_callback(self) -> None:
-        """An unload from inside a hook or a debug callback would wait for itself."""
+        """Raise if called from a hook or debug callback, where an unload would deadlock."""
         for handle in list(self._handles):
             handle._refuse_from_callback()
 
@@ -110,6 +110,6 @@ class LoadedNetwork:
         self.profiler._unloaded()
         self.plans.close()
 
-    def _unlock(self) -> None:
+    def _reset_locks(self) -> None:
         for handle in self._handles:
             handle._reset_locks()

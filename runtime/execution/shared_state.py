@@ -30,8 +30,8 @@ class SharedState:
     after_enqueue: Sequence[Callable[[int], None]] = ()
     debug_callback: DebugCallback | None = None
 
-    def show(self, planned: PlannedStage, results: Sequence[Any]) -> None:
-        """Give the debug callback what a stage of one layer has made."""
+    def call_debug_callback(self, planned: PlannedStage, results: Sequence[Any]) -> None:
+        """Pass the outputs of a one-layer stage to the debug callback."""
         if (callback := self.debug_callback) is None:
             return
         for layer in planned.segment.layers:

@@ -15,12 +15,12 @@ from ..planning.specialise import InputShapes
 Binding = str | int
 """An input's or output's name, or its position among the network's inputs or outputs."""
 
-READY = 0x101
+C_ALIGNED_FLAGS = 0x101
 """numpy's flags for C order and alignment."""
 
 
 class Signature:
-    """The two ends of one network."""
+    """A network's inputs and outputs, and the checks of a caller's arrays against them."""
 
     def __init__(self, graph: Graph, backends: Sequence[Backend]) -> None:
         self.inputs, self.outputs = tuple(graph.inputs), tuple(graph.outputs)
@@ -40,6 +40,7 @@ class Signature:
         raise InputError(f"there is no {kind} {binding!r}; the {kind}s are: {known}")
 
     def by_position(self, given: Mapping[Binding, Any], *, output: bool) -> dict[int, Any]:
+        """Re-key a caller's dict from names or binding ids to positions."""
         if not isinstance(given, Mapping):
             raise InputError(f"arrays go in a dict by name, not in a {type(given).__name__}")
         found = {self.position(key, output=output): value for key, value in given.items()}
@@ -47,21 +48,25 @@ class Signature:
             raise InputError("one tensor is given twice, by its name and by its binding id")
         return found
 
-    def take_ready(self, feeds: Mapping[Any, Any]) -> tuple[list[Any], InputShapes] | None:
-        """The hot path: the inputs and their shapes, if they need nothing done to them."""
+    def fast_inputs(self, feeds: Mapping[Any, Any]) -> tuple[list[Any], InputShapes] | None:
+        """The fast path: the inputs and their shapes; None if any needs a check or conversion."""
         if type(feeds) is not dict or len(feeds) != len(self._expected):
             return None
         arrays, shapes = [], []
         for name, dtype in self._expected:
             x = feeds.get(name)
-            if type(x) is not np.ndarray or x.dtype is not dtype or x.flags.num & READY != READY:
+            if (
+                type(x) is not np.ndarray
+                or x.dtype is not dtype
+                or x.flags.num & C_ALIGNED_FLAGS != C_ALIGNED_FLAGS
+            ):
                 return None
             arrays.append(x)
             shapes.append(x.shape)
         return arrays, tuple(shapes)
 
-    def take(self, given: Mapping[int, Any]) -> tuple[list[Any], InputShapes]:
-        """The inputs as backends want them, and their shapes."""
+    def convert_inputs(self, given: Mapping[int, Any]) -> tuple[list[Any], InputShapes]:
+        """Check and convert the inputs for the backends. Return them and their shapes."""
         values = []
         for position, info in enumerate(self.inputs):
             if position not in given and not info.type.startswith("optional"):
@@ -85,7 +90,8 @@ class Signature:
         for info, shape in zip(self.inputs, shapes, strict=True):
             if shape is not None and not fits(shape, info):
                 raise InputError(
-                    f"input {info.name!r} has shape {list(shape)}; the model wants {spelt(info)}"
+                    f"input {info.name!r} has shape {list(shape)}; "
+                    f"the model wants {format_shape(info)}"
                 )
 
     def check_destination(self, position: int, array: Any, shape: Shape | None) -> None:
@@ -110,8 +116,8 @@ def fits(shape: Shape, info: TensorInfo) -> bool:
     return len(shape) == len(info.shape) and all(n == m for n, m in pairs if isinstance(m, int))
 
 
-def spelt(info: TensorInfo) -> str:
-    """A shape such as `[batch, 3, 224, 224]`."""
+def format_shape(info: TensorInfo) -> str:
+    """Format a declared shape, such as `[batch, 3, 224, 224]`."""
     return f"[{', '.join('?' if size is None else str(size) for size in info.shape or ())}]"
 
 
@@ -122,8 +128,11 @@ def _require_type(kind: str, info: TensorInfo, dtype: np.dtype[Any]) -> None:
 
 
 def _converted(info: TensorInfo, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Floats become the model's floats, and integers its integers if they fit. Nothing else does:
-    bytes given for floats are more likely an image that was never scaled."""
+    """Convert an input to an aligned, C-ordered array of the model's type.
+
+    Floats become the model's floats, and integers its integers if they fit. An integer array is
+    refused for floats: it is more likely an image that was never scaled.
+    """
     try:
         array = np.asarray(value)
     except (RuntimeError, TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""The functions of one value that a backend may apply as it stores a result."""
+"""The activation functions that a backend may fuse into the layer before them."""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ Kind = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Activation:
-    """One such function. The default leaves values as they are."""
+    """An activation function with its parameters. The default is the identity."""
 
     kind: Kind = "clip"
     alpha: float = -math.inf
@@ -30,13 +30,13 @@ class Activation:
 
     @staticmethod
     def after(layer: Layer) -> "Activation":
-        """What a layer applies to its result: nothing, unless one was fused into it."""
-        found: Activation = layer.attributes.get("activation", _NOTHING)
+        """The activation that is fused into a layer; the identity if there is none."""
+        found: Activation = layer.attributes.get("activation", _IDENTITY)
         return found
 
     @staticmethod
     def of(layer: Layer, tensors: Tensors) -> "Activation | None":
-        """The function that a whole layer computes from its first input, if it is one of these."""
+        """The activation that a layer itself computes; None if it is another kind of layer."""
         get = layer.attributes.get
         match layer.op:
             case "FusedActivation" if layer.domain == FUSED_DOMAIN:
@@ -66,10 +66,11 @@ class Activation:
         return None
 
 
-_NOTHING = Activation()
+_IDENTITY = Activation()
 
 
 def _bound(layer: Layer, slot: int, tensors: Tensors, absent: float) -> float | None:
+    """One of Clip's bounds, or `absent` if it is left out; None unless it is a constant number."""
     if not layer.input(slot):
         return absent
     value = tensors[layer.inputs[slot]].value

@@ -1,4 +1,4 @@
-"""The arithmetic and the memory traffic that a layer needs, whatever a backend really spends.
+"""Counts a layer's nominal FLOPs and memory traffic, whatever a backend really spends.
 
 A multiply-add is two operations. A convolution is counted as done directly, even where Winograd
 does less. Any other function of a value, `exp` included, is one operation.

@@ -1,7 +1,7 @@
-"""The operators that passes make, and the shapes for which each holds.
+"""The fused operators that passes create, each with its definition and shape rule.
 
-A fused layer keeps its `parts`. Where its rule here gives None, or a backend takes only the
-plainer layers, the parts run in its place. So a backend may count on what each rule checks.
+A fused layer keeps its `parts`. Where its rule here returns None, or a backend takes no fused
+layers, the parts run in its place. So a backend may rely on what each rule checks.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from .shape_rules import convolution_shape
 from .tensor import Shape, Tensors
 
 FusedRule = Callable[[Layer, Tensors], list[Shape] | None]
-"""From static inputs to the outputs' shapes. Their types are those that the parts give."""
+"""Maps static inputs to the outputs' shapes. The outputs' types are those of the parts."""
 
 
 def _absent_or(name: str, shape: Shape, tensors: Tensors) -> bool:

@@ -1,4 +1,4 @@
-"""A whole network, and the calls that build one from Python."""
+"""`Graph`: a whole network, with the methods that build one from Python."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from .tensor import Dim, Quantization, TensorInfo
 
 @dataclass(eq=False)
 class Graph:
-    """Layers in an order in which they can run, joined by tensor names.
+    """A network: layers in topological order, joined by tensor names.
 
     >>> graph = Graph("tiny")
     >>> x = graph.add_input("x", ["batch", 4])
@@ -37,7 +37,7 @@ class Graph:
         dtype: DTypeLike = np.float32,
         quantization: Quantization | None = None,
     ) -> str:
-        """Declare an input. A size given as text is chosen at each run."""
+        """Declare an input. A size given as a string is symbolic, and may differ in each run."""
         if self._unique_name(name) != name:
             raise ModelError(f"{self.name}: there is already a tensor named {name!r}")
         sizes = tuple(s if s is None or isinstance(s, str) else int(s) for s in shape)
@@ -45,7 +45,7 @@ class Graph:
         return name
 
     def add_constant(self, value: ArrayLike, name: str = "constant") -> str:
-        """Store a weight, and give its tensor's name. Plain Python floats become float32."""
+        """Store a weight and return its tensor's name. Plain Python floats become float32."""
         array = np.asarray(value)
         if array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
             array = array.astype(np.float32)
@@ -56,7 +56,7 @@ class Graph:
     def add_layer(
         self, op: str, *inputs: str | ArrayLike, name: str | None = None, **attributes: Any
     ) -> str:
-        """Append an ONNX operator and give its output's name. An array input is a constant."""
+        """Append an ONNX operator and return its output's name. An array input is a constant."""
         return self.add_layer_with_outputs(op, 1, *inputs, name=name, **attributes)[0]
 
     def add_layer_with_outputs(
@@ -96,10 +96,10 @@ class Graph:
             written = (name for layer in self.layers for name in layer.outputs)
             taken.update(dict.fromkeys([*written, *self.constants], 1))
             taken.update(dict.fromkeys((info.name for info in self.inputs), 1))
-        return reserve(taken, wanted)
+        return reserve_name(taken, wanted)
 
     def copy(self) -> Self:
-        """A graph that can be changed by itself. Layers and weights are shared."""
+        """A shallow copy that can be edited independently. Layers and weights are shared."""
         return replace(
             self,
             inputs=list(self.inputs),
@@ -109,7 +109,7 @@ class Graph:
         )
 
     def execute_strategy(self, strategy: Strategy) -> None:
-        """Show a visitor every layer, in order."""
+        """Call a visitor on every layer, in order."""
         for layer in self.layers:
             layer.execute_strategy(strategy)
 
@@ -117,8 +117,8 @@ class Graph:
         return f"<Graph {self.name!r}: {len(self.layers)} layers>"
 
 
-def reserve(taken: dict[str, int], wanted: str) -> str:
-    """The first of `wanted`, `wanted_2`, `wanted_3`... that is free, which is then taken."""
+def reserve_name(taken: dict[str, int], wanted: str) -> str:
+    """Claim and return the first free name of `wanted`, `wanted_2`, `wanted_3`..."""
     name = wanted
     while name in taken:
         taken[wanted] += 1

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Protocol, Self
 
 OPSET = 21
-"""Backends see every standard operator as this opset spells it, or as a later one does."""
+"""The base opset: backends see every standard operator in this version or a later one."""
 
 FUSED_DOMAIN = "layertap"
 """The domain of the operators in `fused`. Their names start with `Fused` or `Quantised`."""
@@ -38,21 +38,23 @@ class Layer:
     captures: tuple[str, ...] = ()
     """Outer tensors that the layer's subgraphs read."""
     parts: tuple["Layer", ...] = ()
-    """What a fused layer means: the plainer layers that give the same result, in order."""
+    """For a fused layer, the unfused layers that give the same result, in order."""
     opsets: Mapping[str, int] = field(default_factory=dict, kw_only=True)
     """The version of each domain in which the layer's subgraphs are written."""
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
-        """Every tensor that the layer needs."""
+        """The tensors that the layer reads: the inputs that are present, then its captures."""
         return (*filter(None, self.inputs), *self.captures)
 
     @cached_property
     def writes(self) -> tuple[str, ...]:
+        """The tensors that the layer writes: the outputs that are present."""
         return tuple(filter(None, self.outputs))
 
     @property
     def shown_op(self) -> str:
+        """The operator's name as users see it."""
         return self.source_op or self.op
 
     @property

@@ -1,4 +1,4 @@
-"""Writes layers and tensors as ONNX's messages, for the tools that want those."""
+"""Converts layers and tensors to and from ONNX's protobuf messages."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ def schema_of(layer: Layer) -> onnx.defs.OpSchema | None:
 
 
 def node_of(layer: Layer) -> onnx.NodeProto:
-    """The layer as a node. The schema settles whether 1 is an integer, and what [] is a list of."""
+    """The layer as a NodeProto. The schema decides ambiguous attribute types, as of 1 or []."""
     node = helper.make_node(layer.op, layer.inputs, layer.outputs, layer.name, domain=layer.domain)
     schema = schema_of(layer) if layer.attributes else None
     declared: Any = schema.attributes if schema else {}
@@ -39,7 +39,7 @@ def node_of(layer: Layer) -> onnx.NodeProto:
 
 
 def type_of(tensor: Tensor) -> onnx.TypeProto:
-    """The tensor's type; empty where that is unknown."""
+    """The tensor's TypeProto; an empty one if its type is unknown."""
     if tensor.dtype is None:
         return tensor.onnx_type or onnx.TypeProto()
     return helper.make_tensor_type_proto(
@@ -48,7 +48,7 @@ def type_of(tensor: Tensor) -> onnx.TypeProto:
 
 
 def tensor_of(onnx_type: onnx.TypeProto) -> Tensor:
-    """The reverse of `type_of`."""
+    """The tensor that a TypeProto describes: the inverse of `type_of`."""
     kind = onnx_type.WhichOneof("value")
     if kind != "tensor_type":
         copy = onnx.TypeProto.FromString(onnx_type.SerializeToString())
@@ -65,7 +65,7 @@ def tensor_of(onnx_type: onnx.TypeProto) -> Tensor:
 
 
 def plain_layers(layers: Iterable[Layer]) -> list[Layer]:
-    """The same work with every fused layer replaced by its parts."""
+    """The layers, with every fused one replaced by its parts."""
     return [
         plain
         for layer in layers
@@ -88,7 +88,10 @@ def opsets_of(layers: Iterable[Layer]) -> list[onnx.OperatorSetIdProto]:
 def model_of(
     layers: Sequence[Layer], inputs: Iterable[str], outputs: Iterable[str], tensors: Tensors
 ) -> onnx.ModelProto:
-    """A model of plain layers. What they read, but neither make nor take as input, is constant."""
+    """Build a ModelProto of unfused layers.
+
+    A tensor that they read, but that is neither an input nor made by them, becomes an initializer.
+    """
     fed = dict.fromkeys(inputs)
     made = {name for layer in layers for name in layer.writes}
     read = dict.fromkeys(name for layer in layers for name in layer.reads)

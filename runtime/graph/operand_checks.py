@@ -1,6 +1,6 @@
-"""Checks the shapes of the operands that have no say in an operator's result's shape.
+"""Checks the shapes of operands that do not affect the output's shape, such as scales.
 
-`onnx` leaves these alone. numpy would broadcast one that does not fit, and make an array as large
+`onnx` does not check these. numpy would broadcast one that does not fit, and make an array as large
 as the product of two operands before anyone noticed.
 """
 
@@ -14,14 +14,14 @@ from .operands import axis_of
 from .tensor import Shape, Tensors
 
 _Allowed = dict[int, list[Shape]]
-"""By input slot, the shapes that will do."""
+"""The valid shapes for each input slot."""
 
 _SINGLE: list[Shape] = [(), (1,)]
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
-def check_parameters(layer: Layer, tensors: Tensors) -> None:
-    """Raises ValueError for one that does not fit. Nothing is said until all shapes are static."""
+def check_operand_shapes(layer: Layer, tensors: Tensors) -> None:
+    """Raise ValueError for an operand of the wrong shape, once all input shapes are static."""
     rule = _RULES.get(f"{layer.domain}.{layer.op}" if layer.domain else layer.op)
     if rule is None or not all(tensors[name].is_static for name in layer.reads):
         return
@@ -33,7 +33,7 @@ def check_parameters(layer: Layer, tensors: Tensors) -> None:
 
 
 def _conversion(layer: Layer, shapes: dict[int, Shape]) -> _Allowed:
-    """A scale or zero point is one value, one for each index along an axis, or one a block."""
+    """Allow a scale or zero point per tensor, per axis or per block."""
     x, block = shapes[0], layer.attributes.get("block_size", 0)
     several = [slot for slot in (1, 2) if math.prod(shapes.get(slot, ())) != 1]
     if not several:
@@ -44,12 +44,12 @@ def _conversion(layer: Layer, shapes: dict[int, Shape]) -> _Allowed:
 
 
 def _within(shape: Shape, whole: Shape) -> list[Shape]:
-    """For an operand that broadcasts one way only."""
+    """The valid shapes of an operand that must broadcast to `whole` without enlarging it."""
     return [shape if np.broadcast_shapes(shape, whole) == whole else whole]
 
 
 def _optimiser(layer: Layer, shapes: dict[int, Shape]) -> _Allowed:
-    """Two scalars, the tensors to optimise, and as many gradients and of each kind of state."""
+    """Allow two scalars, the tensors to optimise, and gradients and state that match them."""
     count = len(layer.inputs) - 2 - len(layer.outputs)
     rest = {i: _within(x, shapes[2 + (i - 2) % count]) for i, x in shapes.items() if i > 1}
     return {0: _SINGLE, 1: _SINGLE} | rest

@@ -11,7 +11,7 @@ from .tensor import Shape, Tensors
 
 
 def integers(layer: Layer, slot: int, tensors: Tensors) -> list[int] | None:
-    """The constant at an input slot, flat; empty if the slot is."""
+    """The flattened constant at an input slot; an empty list if the input is left out."""
     if not layer.input(slot):
         return []
     value = tensors[layer.inputs[slot]].value
@@ -21,14 +21,14 @@ def integers(layer: Layer, slot: int, tensors: Tensors) -> list[int] | None:
 
 
 def axis_of(axis: int, rank: int) -> int:
-    """An axis counted from the front."""
+    """Check an axis and make it non-negative."""
     if not -rank <= axis < rank:
         raise ValueError(f"there is no axis {axis} in a tensor of rank {rank}")
     return axis % rank
 
 
 def axes_of(axes: Iterable[int], rank: int) -> list[int]:
-    """Distinct axes counted from the front."""
+    """Check that the axes are valid and distinct, and make them non-negative."""
     found = [axis_of(axis, rank) for axis in axes]
     if len(set(found)) < len(found):
         raise ValueError(f"an axis is given twice in {found}")
@@ -64,7 +64,10 @@ def slice_ranges(layer: Layer, tensors: Tensors) -> list[range] | None:
 def ranges_of(
     shape: Shape, starts: list[int], ends: list[int], axes: list[int], steps: list[int]
 ) -> list[range]:
-    """Slice's clamping, which differs from Python's when it starts before the front, backwards."""
+    """The indices that Slice's operands select along every axis.
+
+    Its clamping differs from Python's for a negative step that starts before the first index.
+    """
     ranges = [range(size) for size in shape]
     axes = axes_of(axes or range(len(starts)), len(shape))
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
@@ -94,7 +97,7 @@ def pad_widths(layer: Layer, tensors: Tensors) -> list[tuple[int, int]] | None:
 
 
 def widths_of(rank: int, pads: list[int], axes: list[int]) -> list[tuple[int, int]]:
-    """Pad's flat list as pairs."""
+    """Turn Pad's flat list into a (before, after) pair for every axis."""
     axes = axes_of(axes or range(rank), rank)
     if len(pads) != 2 * len(axes):
         raise ValueError(f"{len(pads)} pads do not suit {len(axes)} axes")

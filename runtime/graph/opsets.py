@@ -1,4 +1,4 @@
-"""Respells the operators of other opsets, so that passes and backends know one spelling of each."""
+"""Upgrades operators to the graph's opset, so that passes and backends know one form of each."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +10,13 @@ from onnx.helper import np_dtype_to_tensor_dtype
 from ...errors import ModelError, one_line
 from .graph import Graph
 from .layer import Layer
-from .shape_inference import MISFITS
+from .shape_inference import BAD_OPERAND_ERRORS
 from .shape_rules import REDUCTIONS
 from .tensor import Tensor
 
 
-class _Lift:
-    """One layer on its way up. New constants go into `tensors`."""
+class _Upgrade:
+    """The mutable state of one layer's upgrade. New constants go into `tensors`."""
 
     def __init__(self, layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> None:
         self.layer, self.graph, self.tensors = layer, graph, tensors
@@ -31,12 +31,16 @@ class _Lift:
         return name
 
     def to_input(self, attribute: str, slot: int, dtype: Any = np.int64) -> None:
+        """Turn an attribute, if it is present, into a constant input at `slot`."""
         if attribute in self.attributes:
             name = self.constant(attribute, np.asarray(self.attributes.pop(attribute), dtype))
             self.inputs += [""] * (slot + 1 - len(self.inputs))
             self.inputs[slot] = name
 
-    def aid(self, op: str, inputs: tuple[str, ...], output: str = "", **attributes: Any) -> Layer:
+    def extra_layer(
+        self, op: str, inputs: tuple[str, ...], output: str = "", **attributes: Any
+    ) -> Layer:
+        """Make an extra layer to go before or after the upgraded one."""
         name = f"{self.layer.name}/{op}"
         outputs, version = (output or self.graph._unique_name(name),), self.graph.opset
         return Layer(name, op, inputs, outputs, attributes, "", version, self.layer.sources)
@@ -46,47 +50,54 @@ class _Lift:
         return self.tensors[self.inputs[0]]
 
 
-def _integers(*attributes: str) -> Callable[[_Lift], None]:
-    def lift(x: _Lift) -> None:
+def _integers(*attributes: str) -> Callable[[_Upgrade], None]:
+    """An upgrade that turns these integer attributes into inputs 1, 2 and so on."""
+
+    def change(x: _Upgrade) -> None:
         for slot, attribute in enumerate(attributes, 1):
             x.to_input(attribute, slot)
 
-    return lift
+    return change
 
 
-def _clip(x: _Lift) -> None:
+def _clip(x: _Upgrade) -> None:
     x.to_input("min", 1, x.first.dtype or np.float32)
     x.to_input("max", 2, x.first.dtype or np.float32)
 
 
-def _pad(x: _Lift) -> None:
+def _pad(x: _Upgrade) -> None:
     x.to_input("pads", 1)
     x.to_input("value", 2, x.first.dtype or np.float32)
 
 
-def _top_k(x: _Lift) -> None:
+def _top_k(x: _Upgrade) -> None:
     x.attributes["k"] = [x.attributes.get("k")]
     x.to_input("k", 1)
 
 
-def _split(x: _Lift) -> None:
+def _split(x: _Upgrade) -> None:
     x.to_input("split", 1)
     if not any(x.inputs[1:]):
         x.attributes["num_outputs"] = len(x.outputs)
 
 
-def _softmax(x: _Lift) -> None:
-    """It used to work on all the axes from `axis` on, as one."""
+def _softmax(x: _Upgrade) -> None:
+    """Flatten around the operator: before opset 13 it took all axes from `axis` on as one."""
     axis = x.attributes.get("axis", 1)
     x.attributes["axis"] = -1
     if axis != -1 and axis + 1 != x.first.rank:
-        x.before = [x.aid("Shape", (x.inputs[0],)), x.aid("Flatten", (x.inputs[0],), axis=axis)]
+        x.before = [
+            x.extra_layer("Shape", (x.inputs[0],)),
+            x.extra_layer("Flatten", (x.inputs[0],), axis=axis),
+        ]
         flat = x.graph._unique_name(f"{x.layer.name}/flat")
-        x.after = [x.aid("Reshape", (flat, *x.before[0].outputs), x.outputs[0], allowzero=1)]
+        x.after = [
+            x.extra_layer("Reshape", (flat, *x.before[0].outputs), x.outputs[0], allowzero=1)
+        ]
         x.inputs, x.outputs = list(x.before[1].outputs), (flat,)
 
 
-def _resize(x: _Lift) -> None:
+def _resize(x: _Upgrade) -> None:
     if x.layer.version < 11:
         x.to_input("scales", 1, np.float32)
         x.op, x.inputs = "Resize", [x.inputs[0], "", *x.inputs[1:]]
@@ -105,20 +116,20 @@ def _resize(x: _Lift) -> None:
     x.inputs[1:] = ["" if n and x.tensors[n].shape == (0,) else n for n in x.inputs[1:]]
 
 
-def _cast_like(x: _Lift) -> None:
+def _cast_like(x: _Upgrade) -> None:
     if (dtype := x.tensors[x.layer.reads[-1]].dtype) is not None and len(x.layer.reads) == 2:
         x.op, x.inputs, x.attributes["to"] = "Cast", x.inputs[:1], np_dtype_to_tensor_dtype(dtype)
 
 
-def _gemm(x: _Lift) -> None:
-    """From opset 29 on its first input may have any rank. Backends are spared that."""
+def _gemm(x: _Upgrade) -> None:
+    """Decompose a Gemm whose first input is no matrix, which opset 29 allows, around a MatMul."""
     if x.layer.version < 29 or x.first.rank == 2 or len(x.inputs) < 2 or x.first.dtype is None:
         return
     (a, b, c, *_), get, x.attributes = (*x.inputs, ""), x.attributes.get, {}
     steps: list[Layer] = []
 
     def step(op: str, *inputs: str, **attributes: Any) -> str:
-        steps.append(x.aid(op, inputs, **attributes))
+        steps.append(x.extra_layer(op, inputs, **attributes))
         return steps[-1].outputs[0]
 
     def scaled(name: str, factor: str) -> str:
@@ -138,57 +149,61 @@ def _gemm(x: _Lift) -> None:
     x.before, x.after = steps[: steps.index(main)], steps[steps.index(main) + 1 :]
 
 
-def _group_norm(x: _Lift) -> None:
-    """Scale and bias used to be for each group, and are now for each channel."""
+def _group_norm(x: _Upgrade) -> None:
+    """Expand a scale and bias per group, as before opset 21, to one per channel."""
     (_, channels, *_), groups = (*(x.first.shape or ()), None, None), x.attributes.get("num_groups")
     for slot, name in enumerate(x.inputs[1:], 1):
         if name and groups and isinstance(channels, int) and x.tensors[name].shape == (groups,):
             operands = {"Unsqueeze": [1], "Expand": [groups, channels // groups], "Reshape": [-1]}
             for op, operand in operands.items():
-                x.before.append(x.aid(op, (x.inputs[slot], x.constant(op, np.array(operand)))))
+                x.before.append(
+                    x.extra_layer(op, (x.inputs[slot], x.constant(op, np.array(operand))))
+                )
                 x.inputs[slot] = x.before[-1].outputs[0]
 
 
-def _cumulative_sum(x: _Lift) -> None:
-    """Exporters give the axis as a list of one, too."""
+def _cumulative_sum(x: _Upgrade) -> None:
+    """Make the axis a scalar, where an exporter gave a list of one."""
     axis = x.tensors[x.layer.reads[-1]].value
     if axis is not None and axis.shape == (1,):
         x.inputs[-1] = x.constant("axis", axis.reshape(()))
 
 
-def _scatter(x: _Lift) -> None:
+def _scatter(x: _Upgrade) -> None:
     x.op = "ScatterElements"
 
 
-def _batch_norm(x: _Lift) -> None:
+def _batch_norm(x: _Upgrade) -> None:
     if x.attributes.get("spatial", 1):
         x.attributes.pop("spatial", None)
     x.attributes.pop("is_test", None)
 
 
-def _roi_align(x: _Lift) -> None:
+def _roi_align(x: _Upgrade) -> None:
     x.attributes["coordinate_transformation_mode"] = "output_half_pixel"
 
 
-def _grid_sample(x: _Lift) -> None:
+def _grid_sample(x: _Upgrade) -> None:
     x.attributes["mode"] = x.attributes.get("mode", "bilinear").removeprefix("bi")
 
 
-def _dft(x: _Lift) -> None:
+def _dft(x: _Upgrade) -> None:
     x.attributes.setdefault("axis", 1)
     x.to_input("axis", 2)
 
 
-def _stft(x: _Lift) -> None:
-    """PyTorch leaves out a real signal's last axis, and onnxruntime takes that."""
+def _stft(x: _Upgrade) -> None:
+    """Add a real signal's last axis, which PyTorch leaves out and onnxruntime does not need."""
     if x.first.rank in (2, None):
-        x.before = [x.aid("Reshape", (x.inputs[0], x.constant("shape", np.array([0, 0, -1]))))]
+        x.before = [
+            x.extra_layer("Reshape", (x.inputs[0], x.constant("shape", np.array([0, 0, -1]))))
+        ]
         x.inputs[0] = x.before[0].outputs[0]
 
 
 _ALWAYS = 10_000
 
-_CHANGES: dict[str, tuple[int, Callable[[_Lift], None]]] = {
+_CHANGES: dict[str, tuple[int, Callable[[_Upgrade], None]]] = {
     # operator: the first opset that needs no change, and the change
     **{f"Reduce{kind}": (18, _integers("axes")) for kind in REDUCTIONS.split()},
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), (13, _softmax)),
@@ -213,29 +228,29 @@ _CHANGES: dict[str, tuple[int, Callable[[_Lift], None]]] = {
     "Upsample": (11, _resize),
 }
 
-_KEPT = {"If", "Loop", "Scan", "SequenceMap"}
-"""These keep their opset: their subgraphs are written in it."""
+_NOT_UPGRADED = {"If", "Loop", "Scan", "SequenceMap"}
+"""The operators that are not upgraded, because their subgraphs are written in their own opset."""
 
 
-def lift(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[Layer]:
-    """The layers that do the same in the graph's opset."""
-    if layer.domain or layer.op in _KEPT:
+def upgrade_opset(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[Layer]:
+    """Rewrite a layer as the equivalent layers of the graph's opset."""
+    if layer.domain or layer.op in _NOT_UPGRADED:
         return [layer]
     until, change = _CHANGES.get(layer.op, (0, None))
     if change is None or layer.version >= until or not layer.input(0) or not layer.outputs:
         return [layer if layer.version == graph.opset else layer.clone(version=graph.opset)]
-    x = _Lift(layer, graph, tensors)
+    x = _Upgrade(layer, graph, tensors)
     try:
         change(x)
-    except MISFITS as error:
+    except BAD_OPERAND_ERRORS as error:
         raise ModelError(
             f"{layer!r} has a missing or wrong attribute: {one_line(error)}"
         ) from error
-    lifted = layer.clone(
+    upgraded = layer.clone(
         op=x.op,
         inputs=tuple(x.inputs),
         outputs=x.outputs,
         attributes=x.attributes,
         version=graph.opset,
     )
-    return [*x.before, lifted, *x.after]
+    return [*x.before, upgraded, *x.after]

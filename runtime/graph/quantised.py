@@ -1,7 +1,7 @@
 """The fused operators on 8-bit tensors: their shapes, and the constants of their arithmetic.
 
-Their parts say what they mean to within one step. The formulas here say how they round, which is
-as LiteRT's default kernels do, and every backend that takes them must give the same bits.
+Their parts define them to within one quantisation step. The formulas here fix the rounding, which
+is that of LiteRT's default kernels. Every backend that takes them must give the same bits.
 """
 
 import math
@@ -60,7 +60,7 @@ def _product(op: str, layer: Layer, tensors: Tensors) -> list[Shape] | None:
 
 
 def product_multipliers(layer: Layer, scale: NDArray[np.float32]) -> NDArray[np.float32]:
-    """What takes a product's sums to steps of its 8-bit result, given its input's scale."""
+    """The factors that requantise a product's sums to its 8-bit result, given the input scale."""
     result: Grid = layer.attributes["result"]
     return np.asarray(scale * layer.attributes["weight_scale"] / result.scale)
 
@@ -88,7 +88,7 @@ def sum_multipliers(layer: Layer) -> tuple[int, int, int]:
 
 
 def scale_ratios(layer: Layer) -> tuple[np.float32, np.float32]:
-    """What takes a binary layer's first operand, and the product of both, to its result's steps."""
+    """The factors that requantise a binary layer's first operand, and the product of both."""
     (a, b), result = layer.attributes["operands"], layer.attributes["result"]
     return a.scale / result.scale, a.scale * b.scale / result.scale
 
@@ -121,6 +121,7 @@ def _mean(layer: Layer, tensors: Tensors) -> list[Shape] | None:
 
 
 def mean_multiplier(layer: Layer, shape: Shape) -> np.float32:
+    """The factor that turns a QuantisedMean's sum into its result, for an input of `shape`."""
     count = math.prod(shape[axis] for axis in layer.attributes["axes"])
     operand, result = layer.attributes["operand"], layer.attributes["result"]
     return np.float32(operand.scale / result.scale * (np.float32(1) / np.float32(count)))
@@ -136,7 +137,7 @@ def _resize(layer: Layer, tensors: Tensors) -> list[Shape] | None:
 
 
 def resize_taps(mode: str, size: int, wanted: int) -> NDArray[np.int64]:
-    """Along one axis, rows of: each output's lower neighbour, its upper one, the upper's weight."""
+    """The bilinear taps along one axis, as three rows: lower index, upper index, upper weight."""
     less, half = mode == "align_corners" and wanted > 1, np.float32(0.5)
     step = np.float32(size - less) / np.float32(wanted - less)
     places: NDArray[Any] = np.arange(wanted, dtype=np.float32) * step

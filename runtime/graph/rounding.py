@@ -1,4 +1,4 @@
-"""How 8-bit tensors stand for real numbers, and the fixed-point arithmetic between them."""
+"""The quantisation grid of an 8-bit tensor, and fixed-point requantisation."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ SMALLEST_SCALE, LARGEST_SCALE = 1e-12, 1e12
 
 @dataclass(frozen=True, slots=True)
 class Grid:
-    """The values of an 8-bit tensor: `scale * (stored - zero_point)`, stored from low to high."""
+    """A quantisation grid: real = `scale * (stored - zero_point)`, with stored in [low, high]."""
 
     scale: np.float32
     zero_point: int
@@ -23,17 +23,17 @@ class Grid:
 
     @classmethod
     def of(cls, scale: NDArray[Any], zero_point: NDArray[Any]) -> Self:
-        """The whole range of the zero point's type."""
+        """The grid over the whole range of the zero point's type."""
         limits, dtype = np.iinfo(zero_point.dtype), zero_point.dtype
         return cls(np.float32(scale.item()), zero_point.item(), dtype, limits.min, limits.max)
 
     @property
     def steps(self) -> tuple[int, int]:
-        """The least and the most steps from zero."""
+        """The bounds of `stored - zero_point`."""
         return self.low - self.zero_point, self.high - self.zero_point
 
     def clipped(self, low: float, high: float) -> Self:
-        """The part that is left after a clip between two real numbers."""
+        """The grid narrowed to the real interval [low, high]."""
         bounds = self.quantise(np.array([low, high], np.float32)).tolist()
         return replace(self, low=min(bounds), high=bounds[1])
 
@@ -42,26 +42,27 @@ class Grid:
         return np.arange(256, dtype=np.uint8).view(self.dtype)
 
     def saturate(self, steps: ArrayLike) -> NDArray[Any]:
-        """Store whole numbers of steps from zero."""
+        """Add the zero point to whole steps, clamp them, and cast them to the stored type."""
         stored = np.clip(np.add(steps, self.zero_point), self.low, self.high)
         return np.asarray(stored).astype(self.dtype)
 
     def quantise(self, real: NDArray[Any]) -> NDArray[Any]:
+        """Round real numbers to stored values."""
         with np.errstate(over="ignore"):
             return self.saturate(np.rint(real / self.scale))
 
 
 def fixed_point(factor: float) -> tuple[int, int]:
-    """A 31-bit fraction and a power of two, whose product is `factor`."""
+    """Split `factor` into a Q31 multiplier and a power-of-two exponent."""
     fraction, exponent = math.frexp(factor)
     multiplier = math.floor(fraction * 2**31 + 0.5)
     return (multiplier, exponent) if multiplier < 2**31 else (multiplier // 2, exponent + 1)
 
 
 def fixed_shifts(factor: SupportsFloat) -> tuple[int, int, int]:
-    """A multiplier, the left shift before it and the right shift after it.
+    """Split `factor` into a Q31 multiplier, a left shift before it and a right shift after.
 
-    Past the bounds that are put on the factor, every 8-bit result is saturated or 0 anyway.
+    The factor is clamped to bounds past which every 8-bit result is saturated or 0 anyway.
     """
     multiplier, exponent = fixed_point(min(max(float(factor), 2.0**-24), 2.0**10))
     return multiplier, max(exponent, 0), max(-exponent, 0)

@@ -1,4 +1,4 @@
-"""Works out a layer's output types and shapes. Nothing that a model file claims is trusted."""
+"""Infers a layer's output types and shapes. Shapes that a model file declares are not trusted."""
 
 import math
 
@@ -11,7 +11,7 @@ from ..limits import MAX_RANK, MAX_TENSOR_BYTES
 from . import onnx_protos
 from .fused import FUSED_RULES
 from .layer import FUSED_DOMAIN, Layer
-from .operand_checks import check_parameters
+from .operand_checks import check_operand_shapes
 from .shape_rules import SHAPE_RULES
 from .tensor import Shape, Tensor, Tensors
 
@@ -20,7 +20,7 @@ UNKNOWN = Tensor(None, None)
 _LARGEST_OPERAND = 1024
 """Constants of more elements are weights, whose values have no bearing on a shape."""
 
-MISFITS = (
+BAD_OPERAND_ERRORS = (
     ArithmeticError,
     AssertionError,  # onnx asserts that an attribute has its declared type
     LookupError,
@@ -30,33 +30,33 @@ MISFITS = (
     onnx.checker.ValidationError,
     onnx.shape_inference.InferenceError,
 )
-"""What arithmetic on a model's sizes and attributes raises when they make no sense."""
+"""The exceptions that a model's invalid sizes or attributes can cause."""
 
 
 def infer(layer: Layer, tensors: Tensors, typed: Tensors | None = None) -> dict[str, Tensor]:
-    """The outputs of a plain layer. Raises ModelError if its operands do not suit it.
+    """Infer the outputs of an unfused layer. Raises ModelError if its operands do not suit it.
 
-    `typed` holds earlier results for other input shapes, which spare the check of the types.
+    `typed` holds earlier results for other input shapes, so that types need not be checked again.
     """
     try:
         known = {name: typed.get(name, UNKNOWN) for name in layer.writes} if typed else None
         shapes = _by_rule(layer, tensors)
         if shapes is None or known is None or any(t.dtype is None for t in known.values()):
             known = _by_onnx(layer, tensors, with_shapes=shapes is None)
-        check_parameters(layer, tensors)
+        check_operand_shapes(layer, tensors)
         return _checked(known if shapes is None else _reshaped(layer, shapes, known))
-    except MISFITS as error:
+    except BAD_OPERAND_ERRORS as error:
         raise ModelError(f"{layer!r}: {one_line(error)}") from error
 
 
 def infer_fused(layer: Layer, tensors: Tensors, typed: Tensors) -> dict[str, Tensor] | None:
-    """The outputs of a fused layer; None if, with these shapes, its parts must run instead."""
+    """Infer the outputs of a fused layer; None if, with these shapes, its parts must run."""
     if layer.domain != FUSED_DOMAIN or not all(tensors[name].is_static for name in layer.reads):
         return None
     try:
         shapes = FUSED_RULES[layer.op](layer, tensors)
         outputs = None if shapes is None else _checked(_reshaped(layer, shapes, typed))
-    except MISFITS:
+    except BAD_OPERAND_ERRORS:
         return None  # the part at fault will say so
     if outputs and all(typed[name].rank in (None, t.rank) for name, t in outputs.items()):
         return outputs
@@ -64,6 +64,7 @@ def infer_fused(layer: Layer, tensors: Tensors, typed: Tensors) -> dict[str, Ten
 
 
 def _by_rule(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """The output shapes from `shape_rules`; None if no rule applies."""
     rule = None if layer.domain else SHAPE_RULES.get(layer.op)
     inputs = [tensors[name] for name in layer.inputs if name]
     if rule is None or not inputs or not all(tensor.is_static for tensor in inputs):
@@ -72,6 +73,7 @@ def _by_rule(layer: Layer, tensors: Tensors) -> list[Shape] | None:
 
 
 def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Tensor]:
+    """The outputs from `onnx`'s own inference; only their types, unless `with_shapes`."""
     schema, inputs = onnx_protos.schema_of(layer), {name: tensors[name] for name in layer.reads}
     if schema is None or any(t.dtype is None and t.onnx_type is None for t in inputs.values()):
         if schema is not None and not layer.captures:
@@ -88,7 +90,7 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
     types = {name: onnx_protos.type_of(tensor) for name, tensor in inputs.items()}
     found = onnx.shape_inference.infer_node_outputs(
         schema,
-        onnx_protos.node_of(_decided(layer, tensors)),
+        onnx_protos.node_of(_with_chosen_branch(layer, tensors)),
         types | {"": onnx.TypeProto()},
         values,
         opset_imports=onnx_protos.opsets_of([layer]),
@@ -105,15 +107,16 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
 
 
 def _without_spatial_sizes(tensor: Tensor) -> Tensor:
-    """Where `onnx` and `Window` can disagree, no size may be folded in before a plan settles it."""
+    """Mark the spatial sizes unknown, to be settled by a plan: `onnx` and `Window` can disagree."""
     shape = tensor.shape and (*tensor.shape[:2], *[None] * (len(tensor.shape) - 2))
     return Tensor(shape, tensor.dtype)
 
 
-def _decided(layer: Layer, tensors: Tensors) -> Layer:
-    """An If whose condition is known has its branch's shapes, and what follows it can be planned.
+def _with_chosen_branch(layer: Layer, tensors: Tensors) -> Layer:
+    """Give an If with a constant condition the chosen branch twice, so that its shapes are known.
 
-    PyTorch exports `squeeze` so when a size is symbolic.
+    PyTorch exports `squeeze` as such an If when a size is symbolic. Any If loses the shapes that
+    its branches declare, and other layers are returned unchanged.
     """
     if layer.op != "If" or layer.domain:
         return layer
@@ -121,10 +124,13 @@ def _decided(layer: Layer, tensors: Tensors) -> Layer:
     names = ["then_branch", "else_branch"]
     chosen = names if condition is None else [names[not condition.item()]] * 2
     pairs = zip(names, chosen, strict=True)
-    return layer.clone(attributes={a: _without_claims(layer.attributes[b]) for a, b in pairs})
+    return layer.clone(
+        attributes={a: _without_declared_shapes(layer.attributes[b]) for a, b in pairs}
+    )
 
 
-def _without_claims(graph: onnx.GraphProto) -> onnx.GraphProto:
+def _without_declared_shapes(graph: onnx.GraphProto) -> onnx.GraphProto:
+    """A copy of a subgraph without the shapes that it declares for inner values and outputs."""
     bare = onnx.GraphProto()
     bare.CopyFrom(graph)
     del bare.value_info[:]
@@ -135,7 +141,7 @@ def _without_claims(graph: onnx.GraphProto) -> onnx.GraphProto:
 
 
 def _check_variadic(layer: Layer, schema: onnx.defs.OpSchema) -> None:
-    """Only an optional input may be left out. `onnx` does not hold a variadic one to that."""
+    """Refuse a variadic input that is left out, which `onnx` does not check."""
     options = [formal.option for formal in schema.inputs]
     is_variadic = schema.FormalParameterOption.Variadic in options
     if is_variadic and "" in layer.inputs[len(options) - 1 :]:
@@ -143,7 +149,7 @@ def _check_variadic(layer: Layer, schema: onnx.defs.OpSchema) -> None:
 
 
 def _check_form(layer: Layer) -> None:
-    """The counts of inputs and outputs, and the attributes: all that needs no types."""
+    """Check what needs no types: the attributes and the counts of inputs and outputs."""
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = (
         onnx_protos.IR_VERSION,
@@ -165,7 +171,10 @@ def _checked(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def span_bytes(tensor: Tensor) -> int:
-    """A static tensor's bytes, with an empty axis taken as 1: scratch may follow the others."""
+    """A static tensor's bytes, counting an empty axis as 1.
+
+    Scratch memory may grow with the other axes, although the tensor is empty.
+    """
     return tensor.nbytes or math.prod(filter(None, tensor.dims)) * np.dtype(tensor.dtype).itemsize
 
 

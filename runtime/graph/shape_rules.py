@@ -1,7 +1,7 @@
-"""Quick shape rules for the operators that fill most networks, once input shapes are static.
+"""Fast shape rules for the common operators, given static input shapes.
 
 `onnx` knows these too, but asking it costs ten times as much, and a plan asks once a layer. A rule
-gives None to leave the case to `onnx`, and raises ValueError for operands that do not fit.
+returns None to leave the case to `onnx`, and raises ValueError for operands that do not fit.
 """
 
 import math
@@ -18,7 +18,7 @@ ShapeRule = Callable[[Layer, list[Shape], Tensors], list[Shape] | None]
 
 
 def convolution_shape(layer: Layer, x: Shape, w: Shape) -> Shape:
-    """The output of a convolution of `x` with weights `w`."""
+    """The output shape of a convolution of `x` with weights `w`."""
     group = layer.attributes.get("group", 1)
     if len(x) < 3 or len(w) != len(x) or group < 1 or x[1] != w[1] * group or w[0] % group:
         raise ValueError(f"weights {w} in {group} group(s) do not suit an input of {x}")

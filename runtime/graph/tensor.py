@@ -1,4 +1,4 @@
-"""What is known of a tensor before the network runs."""
+"""Describes tensors before the network runs: shape, type, quantisation and constant value."""
 
 import math
 from collections.abc import Mapping
@@ -32,21 +32,23 @@ class TensorInfo:
     shape: tuple[Dim, ...] | None
     """None if not even the rank is known."""
     dtype: np.dtype[Any] | None
-    """None for what is no tensor: a sequence, a map or an optional value."""
+    """None for a value that is not a tensor: a sequence, a map or an optional."""
     quantization: Quantization | None = None
     onnx_type: Any = field(default=None, repr=False, compare=False)
-    """The TypeProto of what is no tensor."""
+    """The TypeProto of a value that is not a tensor."""
 
     @property
     def type(self) -> str:
         """The type as onnxruntime spells it, such as `tensor(float)`."""
         if self.dtype is None:
-            return _spelt(self.onnx_type) if self.onnx_type else "unknown"
+            return _format_type(self.onnx_type) if self.onnx_type else "unknown"
         spellings = {"float32": "float", "float64": "double", "object": "string"}
         return f"tensor({spellings.get(self.dtype.name, self.dtype.name)})"
 
 
-def _spelt(described: Any) -> str:
+def _format_type(described: Any) -> str:
+    """A TypeProto in onnxruntime's notation."""
+
     def element(number: int) -> str:
         return str(TensorProto.DataType.Name(number)).lower()
 
@@ -54,12 +56,12 @@ def _spelt(described: Any) -> str:
         case "tensor_type":
             return f"tensor({element(described.tensor_type.elem_type)})"
         case "sequence_type":
-            return f"seq({_spelt(described.sequence_type.elem_type)})"
+            return f"seq({_format_type(described.sequence_type.elem_type)})"
         case "optional_type":
-            return f"optional({_spelt(described.optional_type.elem_type)})"
+            return f"optional({_format_type(described.optional_type.elem_type)})"
         case "map_type":
             entry = described.map_type
-            return f"map({element(entry.key_type)},{_spelt(entry.value_type)})"
+            return f"map({element(entry.key_type)},{_format_type(entry.value_type)})"
     return "unknown"
 
 
@@ -72,7 +74,7 @@ class Tensor:
     value: NDArray[Any] | None = None
     """Set for a constant. It may be a strided view, and is never to be written."""
     per_plan: bool = False
-    """The value follows from the input shapes, so it must not be cached by name."""
+    """Whether the value follows from the input shapes. If so, it must not be cached by name."""
     onnx_type: Any = None
     is_static: bool = field(init=False, repr=False)
     """Whether the type and every size are known."""

@@ -7,15 +7,16 @@ from typing import Self
 from .layer import Layer
 from .tensor import Shape
 
-_MOST_PADDED = 1 << 20
-"""Positions to which padding may grow a plane, however small that is."""
+_MAX_PADDED_POSITIONS = 1 << 20
+"""Padding may always grow a plane to this many positions, however small the plane is."""
 
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """Along each spatial axis, output `o` and tap `k` meet input `o*stride + k*dilation - before`.
+    """The sliding window of a convolution or pool.
 
-    For a transposed convolution, swap "input" and "output" in that sentence.
+    Along each spatial axis, output `o` and tap `k` read input `o*stride + k*dilation - before`. For
+    a transposed convolution, swap "input" and "output".
     """
 
     kernel: Shape
@@ -23,7 +24,7 @@ class Window:
     dilations: Shape
     before: Shape
     after: Shape
-    """As the model gives it. With `ceil_mode` the last window may reach beyond this too."""
+    """The end padding as the model gives it. With `ceil_mode` the last window may pass it."""
     output: Shape
 
     @classmethod
@@ -47,7 +48,7 @@ class Window:
                 raise ValueError(f"a window of {span} does not fit into a size of {size}")
             output.append(count)
         padded = math.prod(map(sum, zip(spatial, before, after, strict=True)))
-        if padded > max(_MOST_PADDED, 64 * math.prod(spatial)):
+        if padded > max(_MAX_PADDED_POSITIONS, 64 * math.prod(spatial)):
             raise ValueError(f"pads {before + after} are out of all proportion to {spatial}")
         return cls(kernel, strides, dilations, tuple(before), tuple(after), tuple(output))
 
@@ -77,6 +78,7 @@ def _mode(layer: Layer) -> str:
 
 
 def _halves(total: int, mode: str) -> tuple[int, int]:
+    """Split a total padding into (before, after), as `auto_pad` says."""
     small, large = total // 2, total - total // 2
     return (small, large) if mode == "SAME_UPPER" else (large, small)
 
@@ -84,6 +86,7 @@ def _halves(total: int, mode: str) -> tuple[int, int]:
 def _attributes(
     layer: Layer, rank: int, kernel: Shape | None
 ) -> tuple[Shape, Shape, Shape, list[int], list[int]]:
+    """The checked kernel, strides, dilations, pads before and pads after."""
     get = layer.attributes.get
     stated = tuple(get("kernel_shape") or ())
     if kernel is not None and stated not in ((), kernel):

@@ -1,4 +1,4 @@
-"""Opens a model file as a graph. The format is told by the content, not by the name."""
+"""Imports a model file as a graph. The format is detected from the content, not the name."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ from ..fork_barrier import delaying_forks
 from ..graph import Graph
 from ..limits import MAX_MODEL_BYTES
 
-_MISTAKES = {
+_OTHER_FORMATS = {
     b"version https://git-lfs": "it is a Git LFS pointer; fetch the model with `git lfs pull`",
     b"<": "it is an HTML or XML page; the download probably failed",
     b"{": "it is JSON text",
@@ -20,6 +20,7 @@ _MISTAKES = {
     b"\x93numpy": "it is a numpy array",
     b"gguf": "it is a GGUF file",
 }
+"""Files that are often mistaken for a model, by their lower-cased first bytes."""
 
 
 @delaying_forks()
@@ -53,7 +54,7 @@ def _import(source: Any, path: Path | None, name: str) -> Graph:
         return import_tflite(data, name)
     model = onnx_model.parse(data)
     if model is None:
-        raise ModelError(f"not an ONNX or TFLite model: {_what_it_is(data[:512])}")
+        raise ModelError(f"not an ONNX or TFLite model: {_guess_format(data[:512])}")
     del data  # the weights are about to be copied once more
     return onnx_model.import_onnx(model, name, path)
 
@@ -70,11 +71,12 @@ def _read(path: Path) -> bytes:
     return data
 
 
-def _what_it_is(head: bytes) -> str:
+def _guess_format(head: bytes) -> str:
+    """Say what a file that is no model seems to be, for the error message."""
     if not head:
         return "it is empty"
     if head[8:12] in (b"4TIE", b"EIT4") or head.startswith((b"ARMNN_V1", SIGNATURE)):
         return "it is a profiling capture; open it with `layertap report`"
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    found = (what for magic, what in _MISTAKES.items() if start.startswith(magic))
+    found = (what for magic, what in _OTHER_FORMATS.items() if start.startswith(magic))
     return next(found, "it is damaged, cut short, or of another format")

@@ -22,7 +22,7 @@ _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": np.object_}
 
 
 def parse(data: bytes) -> onnx.ModelProto | None:
-    """The model in `data`; None if there is none."""
+    """Parse a serialised ONNX model; None if `data` is not one."""
     try:
         model = onnx.ModelProto.FromString(data)
     except DecodeError:
@@ -40,7 +40,10 @@ def serialised(model: onnx.ModelProto) -> bytes:
 
 
 def import_onnx(model: onnx.ModelProto, name: str, path: Path | None) -> Graph:
-    """The model's graph, which keeps no part of `model` alive. External data lies near `path`."""
+    """Convert a model to a graph, which keeps no part of `model` alive.
+
+    External data is looked up beside `path`.
+    """
     try:
         return _import(without_functions(model), name, WeightReader(path))
     except (
@@ -75,7 +78,7 @@ def _import(model: onnx.ModelProto, name: str, weights: WeightReader) -> Graph:
 
 
 def _opsets(model: onnx.ModelProto) -> dict[str, int]:
-    """The version of each domain. Of one that is imported twice, the higher counts."""
+    """The checked opset version of each domain; the higher one, if it is imported twice."""
     if not model.opset_import:
         raise ModelError("it names no operator set; the file is damaged or cut short")
     opsets = dict(sorted((_domain(entry.domain), entry.version) for entry in model.opset_import))
@@ -95,7 +98,7 @@ def _domain(name: str) -> str:
 
 
 def _text(value: str | bytes) -> str:
-    """Protobuf hands over a name that is not UTF-8 as bytes."""
+    """Decode a name. Protobuf returns one that is not UTF-8 as bytes."""
     return value if isinstance(value, str) else value.decode(errors="backslashreplace")
 
 
@@ -147,9 +150,10 @@ def _attribute(attribute: AttributeProto, weights: WeightReader) -> Any:
 
 
 def _embed_weights(graph: GraphProto, weights: WeightReader) -> None:
-    """Leave no reference to a file, which whoever runs the subgraph might follow unchecked.
+    """Store a subgraph's external and sparse tensors inside it, as dense ones.
 
-    Sparse tensors are made dense for the same reason, and so that they count against the limit.
+    Whoever runs the subgraph might otherwise follow a file reference, or expand a sparse tensor,
+    unchecked. This way they also count against the size limit.
     """
     attributes = [entry for node in graph.node for entry in node.attribute]
     for tensor in (*graph.initializer, *(entry.t for entry in attributes)):
@@ -169,6 +173,7 @@ def _embed_weights(graph: GraphProto, weights: WeightReader) -> None:
 
 
 def _outer_reads(graph: GraphProto) -> Iterator[str]:
+    """The names that a subgraph reads from the scopes around it."""
     own = {"", *(end.name for end in graph.input), *(t.name for t in graph.initializer)}
     own.update(name for node in graph.node for name in node.output)
     reads = [end.name for end in graph.output]
@@ -178,7 +183,7 @@ def _outer_reads(graph: GraphProto) -> Iterator[str]:
 
 
 def _in_running_order(layers: list[Layer]) -> list[Layer]:
-    """The file's order, changed only where a node comes before one that it needs."""
+    """Sort the layers topologically, keeping the file's order wherever it is valid."""
     producer = {name: i for i, layer in enumerate(layers) for name in layer.writes}
     waits_for = [{producer[name] for name in x.reads if name in producer} for x in layers]
     followers: list[list[int]] = [[] for _ in layers]

@@ -1,4 +1,4 @@
-"""Subgraphs and functions: what they would expand to is measured before they are expanded."""
+"""Walks ONNX subgraphs, and inlines functions after checking how large they would expand."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -20,11 +20,11 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 
 def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     """Inline the model's functions, once it is clear that the result is within the limits."""
-    survey = _Survey(model)
-    whole = survey.measure(model.graph.node, 0, copied=False)
-    if not survey.called:
+    estimator = _SizeEstimator(model)
+    whole = estimator.measure(model.graph.node, 0, copied=False)
+    if not estimator.called:
         return model
-    if whole.copied_bytes + whole.references * survey.largest_argument > MAX_MODEL_BYTES:
+    if whole.copied_bytes + whole.references * estimator.largest_argument > MAX_MODEL_BYTES:
         raise ModelError(f"its functions would expand past the limit, {MAX_MODEL_BYTES >> 30} GiB")
     from onnx.inliner import inline_local_functions
 
@@ -34,7 +34,7 @@ def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """With those of their subgraphs."""
+    """Iterate over the nodes and, recursively, those of their subgraphs."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -42,7 +42,7 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def _complete_calls(model: onnx.ModelProto) -> None:
-    """The inliner drops a function's default attributes, so each call is given them.
+    """Copy each function's default attributes into its calls, since the inliner drops them.
 
     A call that leaves an attribute out also leaves it out of the calls that hand it on, whose own
     defaults then count. So a function gets one overload for each set of attributes left out.
@@ -69,9 +69,10 @@ def _complete_calls(model: onnx.ModelProto) -> None:
 
 
 def _align_opsets(model: onnx.ModelProto) -> None:
-    """The model takes on the domains that only its functions import.
+    """Reconcile the opsets that functions import with the model's.
 
-    A function of another opset is valid in the model's if its operators are the same in both.
+    The model gains the domains that only its functions import. A function of another opset takes
+    the model's if its operators are the same in both.
     """
     versions = dict(sorted((entry.domain, entry.version) for entry in model.opset_import))
     for function in model.functions:
@@ -94,30 +95,34 @@ def _key(function: onnx.FunctionProto) -> _Key:
 
 
 @dataclass(slots=True)
-class _Extent:
+class _InlinedSize:
+    """The size that some nodes would have with all functions inlined."""
+
     nodes: int = 0
     height: int = 0
     copied_bytes: int = 0
     references: int = 0
-    """Attributes that each take a copy of one of a call's."""
+    """How many attributes refer to one of a call's, and so would each copy it."""
 
-    def include(self, inner: "_Extent") -> None:
+    def include(self, inner: "_InlinedSize") -> None:
         self.nodes += inner.nodes
         self.height = max(self.height, inner.height + 1)
         self.copied_bytes += inner.copied_bytes
         self.references += inner.references
 
 
-class _Survey:
+class _SizeEstimator:
+    """Measures a model's size after inlining, without inlining it."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         self._functions = {_key(function): function for function in model.functions}
-        self.called: dict[_Key, _Extent] = {}
+        self.called: dict[_Key, _InlinedSize] = {}
         self.largest_argument = 0
 
-    def measure(self, nodes: Iterable[NodeProto], depth: int, copied: bool) -> _Extent:
-        """Nodes are `copied` if they lie within a function."""
+    def measure(self, nodes: Iterable[NodeProto], depth: int, copied: bool) -> _InlinedSize:
+        """Measure nodes, and refuse too many or too deep. `copied` means within a function."""
         _check_depth(depth)
-        total = _Extent()
+        total = _InlinedSize()
         for node in nodes:
             key = node.domain, node.op_type, node.overload
             if function := self._functions.get(key):
@@ -139,7 +144,7 @@ class _Survey:
         return total
 
     def _note_argument(self, argument: AttributeProto) -> None:
-        """It is taken at its present size, so it must not be one that grows."""
+        """Track the largest call argument, and refuse a subgraph that inlining would enlarge."""
         self.largest_argument = max(self.largest_argument, argument.ByteSize())
         for node in all_nodes(argument.g.node):
             calls = (node.domain, node.op_type, node.overload) in self._functions

@@ -16,12 +16,12 @@ from ..limits import MAX_WEIGHT_EXPANSION, SPARE_BYTES
 
 
 class WeightReader:
-    """The tensors of the model at `path`, or of one that has no file."""
+    """Reads the tensors of the model at `path` (None if it has no file), within size limits."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._files: set[Path] = set()
-        self._room = SPARE_BYTES
+        self._bytes_left = SPARE_BYTES
 
     def dense(self, tensor: onnx.TensorProto) -> NDArray[Any]:
         dtype = _checked_type(tensor, tuple(tensor.dims))
@@ -56,13 +56,15 @@ class WeightReader:
         return whole
 
     def _charge(self, made: int, stored: int) -> None:
-        self._room += MAX_WEIGHT_EXPANSION * stored - made
-        if self._room < 0:
+        """Count unpacked bytes against the expansion budget, which stored bytes add to."""
+        self._bytes_left += MAX_WEIGHT_EXPANSION * stored - made
+        if self._bytes_left < 0:
             raise ModelError(
                 f"its weights take {MAX_WEIGHT_EXPANSION} times more than its files hold"
             )
 
     def _external(self, tensor: onnx.TensorProto, most: int) -> bytes:
+        """Read at most `most` bytes of external data from a file within the model's folder."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         where = f"tensor {tensor.name!r} is stored in {location!r}"

@@ -1,4 +1,4 @@
-"""`optimize`: the passes that make a graph ready to load, in their order."""
+"""`optimize`: runs the graph passes in order, then assigns the layers to backends."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -11,12 +11,12 @@ from ...pipe.model import Fallback
 from ..device_spec import BackendChoice, DeviceSpec
 from ..fork_barrier import delaying_forks
 from ..graph import Graph, Layer, TensorInfo, Tensors
-from ..graph.shape_inference import MISFITS
+from ..graph.shape_inference import BAD_OPERAND_ERRORS
 from .activations import recognise_activations
-from .assignment import Placement, Preference, require_backends
+from .assignment import BackendPreference, Placement, require_backends
 from .attention import recognise_attention
 from .batch_norm import fold_batch_norms
-from .canonicalise import fold_remaining, open_for_editing
+from .canonicalise import canonicalise_graph, fold_remaining
 from .editor import Editor
 from .epilogues import fuse_convolutions, fuse_products, share_projections
 from .folding import is_foldable, reads_only_shape
@@ -71,9 +71,9 @@ def optimize(
     """
     if not isinstance(graph, Graph):
         raise ModelError(f"a Graph is needed, not {type(graph).__name__}; `load_model` makes one")
-    preference = Preference((device_spec or DeviceSpec())._choose(backends))
+    preference = BackendPreference((device_spec or DeviceSpec())._choose(backends))
     try:
-        editor = open_for_editing(graph)
+        editor = canonicalise_graph(graph)
         _rewrite(editor)
         result, tensors = editor.finish(), editor.tensors
         placements = partition(result, _assign(result, tensors, preference), tensors)
@@ -92,16 +92,20 @@ def optimize(
 
 
 def _rewrite(editor: Editor) -> None:
-    """After an operator of unknown types, a pass may be the first to see a layer's operands."""
+    """Run every pass, and report invalid operands as a ModelError.
+
+    After an operator of unknown types, a pass may be the first to see a layer's operands.
+    """
     try:
         with np.errstate(all="ignore"):  # a weight may overflow here, as it would in a run
             for rewrite in PASSES:
                 rewrite(editor)
-    except MISFITS as error:
+    except BAD_OPERAND_ERRORS as error:
         raise ModelError(f"a layer has operands that make no sense: {one_line(error)}") from error
 
 
-def _assign(graph: Graph, tensors: Tensors, preference: Preference) -> list[Placement]:
+def _assign(graph: Graph, tensors: Tensors, preference: BackendPreference) -> list[Placement]:
+    """Place each layer on a backend. Shape arithmetic gets none, since each plan folds it."""
     known, placements, running = set(graph.constants), [], []
     for layer in graph.layers:
         follows_shapes = not known.isdisjoint(layer.reads) and known.issuperset(layer.reads)
@@ -118,7 +122,7 @@ def _assign(graph: Graph, tensors: Tensors, preference: Preference) -> list[Plac
 
 
 def _completed(info: TensorInfo, tensors: Tensors) -> TensorInfo:
-    """An output with the type and the fixed sizes that inference found, and the model's symbols."""
+    """An output with its inferred type and fixed sizes, and the model's symbols for the rest."""
     tensor = tensors[info.name]
     shape = info.shape
     if tensor.shape is not None:
@@ -131,7 +135,7 @@ def _completed(info: TensorInfo, tensors: Tensors) -> TensorInfo:
 
 
 def _weights_hash(graph: Graph) -> str:
-    """Of the model as imported, so that it is the same whatever the backends."""
+    """Hash the weights as imported, so that the hash does not depend on the backends."""
     digest = hashlib.sha256()
     for value in graph.constants.values():
         if value.dtype.kind == "O":

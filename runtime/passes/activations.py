@@ -40,7 +40,7 @@ _SPELLINGS: list[tuple[str, Activation, Pattern]] = [
 
 
 def recognise_activations(editor: Editor) -> None:
-    """Make a FusedActivation of each."""
+    """Replace each decomposed Gelu, Swish and HardSwish with a FusedActivation."""
     for last in editor.layers("Div", "Mul"):
         result = last.outputs[0]
         if editor.tensors[result].dtype != np.float32:
@@ -60,7 +60,7 @@ def recognise_activations(editor: Editor) -> None:
 
 
 def _with_gate(activation: Activation, match: Match, editor: Editor) -> Activation:
-    """A HardSigmoid carries its slope and offset as attributes."""
+    """The activation with the slope and offset of the matched HardSigmoid, if there is one."""
     for layer in match.layers_of("HardSigmoid"):
         if gate := Activation.of(layer, editor.tensors):
             return Activation("hard_swish", gate.alpha, gate.beta)

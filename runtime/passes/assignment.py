@@ -11,7 +11,7 @@ from ..graph import FUSED_DOMAIN, Layer, Tensors
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    """Where a layer runs, and who would not have it. No backend means that none would."""
+    """A layer's backend, and the backends that declined it first. None means that all did."""
 
     layer: Layer
     backend: Backend | None
@@ -19,7 +19,7 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
-class Preference:
+class BackendPreference:
     """The backends that the user listed, each with the reason why it is unavailable, if it is."""
 
     backends: tuple[tuple[Backend, str | None], ...]
@@ -29,7 +29,7 @@ class Preference:
         return [backend for backend, absent in self.backends if absent is None]
 
     def place(self, layer: Layer, tensors: Tensors, planning: bool) -> Placement | None:
-        """The layer's place; None if it is fused, and its parts should be placed instead."""
+        """Find the first backend that takes a layer; None if its parts must be placed instead."""
         fallbacks: list[Fallback] = []
         for backend, absent in self.backends:
             if absent is not None:
@@ -51,7 +51,7 @@ class Preference:
         return Placement(layer, None, tuple(fallbacks))
 
     def assign(self, layer: Layer, tensors: Tensors) -> list[Placement]:
-        """The place of the layer, or those of its parts, before input shapes are known."""
+        """Place a layer, or else its parts, before input shapes are known."""
         if placement := self.place(layer, tensors, planning=False):
             return [placement]
         return [placement for part in layer.parts for placement in self.assign(part, tensors)]
@@ -62,6 +62,7 @@ def _main_part(layer: Layer) -> Layer:
 
 
 def _ask(backend: Backend, layer: Layer, tensors: Tensors, planning: bool) -> str | None:
+    """Why a backend declines a layer; None if it accepts."""
     touched = (tensors[name] for name in (*layer.reads, *layer.writes))
     if planning and backend.needs_static_shapes and not all(t.is_static for t in touched):
         return "its shapes are known only when it runs"

@@ -10,17 +10,17 @@ from .editor import Editor, is_op
 from .patterns import Match, Pattern, matches
 
 _WEIGHTS: Pattern = ("Softmax", "scores")
-_BLIND: Pattern = [("IsNaN", _WEIGHTS), ("Equal", ("ReduceMax", "mask", -1.0), -math.inf)]
-"""Two tests for a row that is masked throughout."""
-_ATTENTION: Pattern = ("MatMul", [("Where", _BLIND, 0.0, _WEIGHTS), _WEIGHTS], "v")
+_FULLY_MASKED: Pattern = [("IsNaN", _WEIGHTS), ("Equal", ("ReduceMax", "mask", -1.0), -math.inf)]
+"""The two ways in which exporters test for a fully masked row."""
+_ATTENTION: Pattern = ("MatMul", [("Where", _FULLY_MASKED, 0.0, _WEIGHTS), _WEIGHTS], "v")
 
-_SWAMPS = -1e30
-"""Adding a mask to a float32 below this leaves it as it is, so the order does not matter."""
+_MASKED_BELOW = -1e30
+"""A score below this counts as masked. Adding a mask leaves it unchanged, in any order."""
 
 
 @dataclass
 class _Scores:
-    """What lies between the first product and the softmax, the product last."""
+    """The layers between the softmax and the Q @ K product, which comes last."""
 
     layers: list[Layer] = field(default_factory=list)
     masks: list[tuple[Layer, int]] = field(default_factory=list)
@@ -29,7 +29,7 @@ class _Scores:
 
 
 def recognise_attention(editor: Editor) -> None:
-    """Make a FusedAttention of each."""
+    """Replace each scaled dot-product attention with a FusedAttention."""
     for last in editor.layers("MatMul"):
         result = last.outputs[0]
         match = next(matches(editor, result, _ATTENTION), None)
@@ -48,7 +48,7 @@ def recognise_attention(editor: Editor) -> None:
             continue
         attributes = {"scale": scores.scale, "zero_masked_rows": bool(match.layers_of("Where"))}
         if _replaces_scores(scores):
-            attributes["hides_below"] = _SWAMPS
+            attributes["hides_below"] = _MASKED_BELOW
         mask, masking = _one_mask(scores, editor)
         unmasked = (x for x in scores.layers if x not in dict(scores.masks))
         editor.fuse(
@@ -63,12 +63,14 @@ def recognise_attention(editor: Editor) -> None:
 
 
 def _tests_the_mask(match: Match, scores: _Scores) -> bool:
+    """Whether the test for a fully masked row reads the one mask that is added to the scores."""
     added = [layer.inputs[1 - slot] for layer, slot in scores.masks if layer.op == "Add"]
     keeps_rank = match.layers_of("ReduceMax")[0].attributes.get("keepdims", 1)
     return bool(keeps_rank) and len(scores.masks) == 1 and added == [match.tensors["mask"]]
 
 
 def _scores(tensor: str, editor: Editor, depth: int = 0) -> _Scores | None:
+    """Trace the softmax's input back through scales and masks to a MatMul; None if none."""
     layer = editor.producer(tensor)
     if layer is None or depth > 5:
         return None
@@ -86,8 +88,11 @@ def _scores(tensor: str, editor: Editor, depth: int = 0) -> _Scores | None:
 
 
 def _masked_slots(layer: Layer, editor: Editor) -> list[int]:
+    """The input slots at which a masking Add or Where could take the scores."""
     if is_op(layer, "Where"):
-        return [slot for slot in (1, 2) if (editor.scalar(layer.inputs[3 - slot]) or 0) < _SWAMPS]
+        return [
+            slot for slot in (1, 2) if (editor.scalar(layer.inputs[3 - slot]) or 0) < _MASKED_BELOW
+        ]
     return [0, 1] if is_op(layer, "Add") and layer.inputs[0] != layer.inputs[1] else []
 
 
@@ -102,7 +107,7 @@ def _scaling(layer: Layer, editor: Editor) -> tuple[str, float] | None:
 
 
 def _unscaled(tensor: str, product: Layer, scores: _Scores, editor: Editor) -> str:
-    """An operand of the product, with a scale of its own moved into the scores'."""
+    """An operand of the product without its own scaling, which is moved into `scores`."""
     layer = editor.producer(tensor)
     alone = editor.sole_reader(tensor) is product and product.inputs[0] != product.inputs[1]
     if layer is None or not alone or not (scaling := _scaling(layer, editor)):
@@ -117,7 +122,7 @@ def _replaces_scores(scores: _Scores) -> bool:
 
 
 def _one_mask(scores: _Scores, editor: Editor) -> tuple[str, list[Layer]]:
-    """Leave at most one mask on the scores; several are combined apart, at their own size."""
+    """Merge the masks into one, at their own size. Return it and the layers that apply it."""
     if not scores.masks:
         return "", []
     (first, first_slot), last = scores.masks[0], scores.masks[-1][0]
@@ -129,14 +134,20 @@ def _one_mask(scores: _Scores, editor: Editor) -> tuple[str, list[Layer]]:
         mask = editor.graph._unique_name(f"{layer.name}/mask")
         steps.append(layer.clone(inputs=inputs, outputs=(mask,)))
     add = last.clone(name=f"{last.name}/Add", op="Add", inputs=(first.inputs[first_slot], mask))
-    masking = _hiding(add, editor) if _replaces_scores(scores) else [add]
+    masking = _mask_with_fill(add, editor) if _replaces_scores(scores) else [add]
     editor.replace(dict(scores.masks), [*steps, *masking])
     return mask, masking
 
 
-def _hiding(add: Layer, editor: Editor) -> list[Layer]:
-    """The sum, but the mask alone where it holds a fill: no sum hides a NaN or an infinity."""
-    mask, limit = add.inputs[1], editor.add_constant(np.array(_SWAMPS, np.float32), "fills below")
+def _mask_with_fill(add: Layer, editor: Editor) -> list[Layer]:
+    """Layers that add the mask, but let its fill values replace the score.
+
+    Addition alone would not hide a score that is NaN or infinite.
+    """
+    mask, limit = (
+        add.inputs[1],
+        editor.add_constant(np.array(_MASKED_BELOW, np.float32), "fills below"),
+    )
     total, hidden = (editor.graph._unique_name(f"{add.name}/{x}") for x in ("sum", "hidden"))
     return [
         add.clone(outputs=(total,)),

@@ -12,7 +12,7 @@ Vector = NDArray[np.float64]
 
 
 class _Channels(NamedTuple):
-    """How many a result has, and on which of its axes."""
+    """A result's channel count, channel axis and rank."""
 
     size: int
     axis: int
@@ -20,7 +20,7 @@ class _Channels(NamedTuple):
 
 
 def fold_batch_norms(editor: Editor) -> None:
-    """Leave each convolution and product with the affine steps that followed it folded in."""
+    """Fold the per-channel affine layers after each convolution or product into its weights."""
     for layer in editor.layers("Conv", "ConvTranspose", "Gemm", "MatMul"):
         weights, bias = editor.constant(layer.inputs[1]), editor.constant(layer.input(2))
         if weights is None or weights.dtype != np.float32 or (layer.input(2) and bias is None):

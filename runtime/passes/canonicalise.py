@@ -1,22 +1,25 @@
-"""The first walk over a graph: checks it, types every tensor, and folds the constants."""
+"""The first pass: validates a graph, upgrades its operators, infers shapes and folds constants."""
 
 from collections.abc import Iterator
 
 from ...errors import ModelError
 from ..graph import Graph, Layer, Tensor
-from ..graph.graph import reserve
-from ..graph.opsets import lift
+from ..graph.graph import reserve_name
+from ..graph.opsets import upgrade_opset
 from ..graph.shape_inference import check_size, infer
 from ..limits import MAX_LAYERS
 from .editor import Editor, is_op
-from .folding import Allowance, can_fold, fold
+from .folding import FoldBudget, can_fold, fold
 from .functions import expand_function
-from .quantised import spell_out
+from .quantised import expand_qlinear
 from .symbolic import SymbolicSizes
 
 
-def open_for_editing(original: Graph) -> Editor:
-    """An editor on a copy of the graph. Quantised weights are left for their own pass to find."""
+def canonicalise_graph(original: Graph) -> Editor:
+    """Canonicalise a copy of the graph, and return an editor on it.
+
+    DequantizeLinear of a constant stays unfolded, for the quantised passes to find.
+    """
     graph = original.copy()
     if not graph.outputs:
         raise ModelError("it has no outputs")
@@ -31,51 +34,54 @@ def open_for_editing(original: Graph) -> Editor:
         check_size(info.name, tensors[info.name])
         symbols.name_unknown_sizes(info.name, forget=True)
     names: dict[str, int] = {}
-    kept, allowance = [], Allowance.for_weights(graph.constants.values())
+    kept, budget = [], FoldBudget.for_weights(graph.constants.values())
     for source in original.layers:
         _check_connections(source, tensors)
-        for layer in _respelt(source, graph, tensors):
+        for layer in _canonical_layers(source, graph, tensors):
             tensors.update(infer(layer, tensors))
-            if not is_op(layer, "DequantizeLinear") and _fold_into(tensors, layer, allowance):
+            if not is_op(layer, "DequantizeLinear") and _fold_into(tensors, layer, budget):
                 continue
             if (value := symbols.refine(layer)) is not None:
                 tensors[layer.outputs[0]] = Tensor.constant(value)
                 continue
-            layer, name = symbols.without_repeat(layer), reserve(names, layer.name or layer.op)
+            layer, name = symbols.deduplicate(layer), reserve_name(names, layer.name or layer.op)
             kept.append(layer if name == layer.name else _renamed(layer, name))
     if missing := [info.name for info in graph.outputs if info.name not in tensors]:
         raise ModelError(f"nothing makes its output {missing[0]!r}")
     graph._unique_name("")  # reserves the names of the layers that were folded away, too
     graph.layers = kept
-    editor = Editor(graph, tensors, allowance)
+    editor = Editor(graph, tensors, budget)
     editor.prune()
     return editor
 
 
-def _respelt(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> Iterator[Layer]:
-    """Lazily, since each layer may need the types of those before it."""
-    for step in spell_out(layer, graph, tensors):
-        for lifted in lift(step, graph, tensors):
-            for part in expand_function(lifted, graph, tensors):
-                yield from lift(part, graph, tensors) if part is not lifted else [part]
+def _canonical_layers(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> Iterator[Layer]:
+    """Yield the layer's canonical form: QLinear and functions expanded, opsets upgraded.
+
+    It is lazy, since each layer may need the types of those before it.
+    """
+    for step in expand_qlinear(layer, graph, tensors):
+        for upgraded in upgrade_opset(step, graph, tensors):
+            for part in expand_function(upgraded, graph, tensors):
+                yield from upgrade_opset(part, graph, tensors) if part is not upgraded else [part]
 
 
 def fold_remaining(editor: Editor) -> None:
-    """Fold what earlier passes have left with only constants to read."""
+    """Fold the layers that earlier passes have left with only constant inputs."""
     for layer in editor.layers():
-        if _fold_into(editor.tensors, layer, editor.allowance):
+        if _fold_into(editor.tensors, layer, editor.budget):
             editor.replace([layer], [])
     editor.prune()
 
 
-def _fold_into(tensors: dict[str, Tensor], layer: Layer, allowance: Allowance) -> bool:
-    folded = fold(layer, tensors, allowance) if can_fold(layer, tensors) else None
+def _fold_into(tensors: dict[str, Tensor], layer: Layer, budget: FoldBudget) -> bool:
+    folded = fold(layer, tensors, budget) if can_fold(layer, tensors) else None
     tensors.update(folded or {})
     return folded is not None
 
 
 def _renamed(layer: Layer, name: str) -> Layer:
-    """Nodes of one name get a suffix, as layers and as sources, so that rows can be told apart."""
+    """Rename a layer whose name is taken, and its source too, so that rows can be told apart."""
     sources = (name,) if layer.sources == (layer.name,) else layer.sources
     return layer.clone(name=name, sources=sources)
 

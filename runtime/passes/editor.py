@@ -1,4 +1,4 @@
-"""A graph under rewriting: who makes and who reads each tensor, kept right through every edit."""
+"""`Editor`: rewrites a graph while keeping each tensor's producer and readers up to date."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,17 +10,17 @@ from ...errors import ModelError
 from ..graph import FUSED_DOMAIN, Graph, Layer, Tensor
 from ..graph.shape_inference import infer
 from ..limits import SPARE_BYTES
-from .folding import Allowance
+from .folding import FoldBudget
 
 
 class Editor:
-    """Edits `graph`, which gets its layers and constants back from `finish`."""
+    """The editing operations that passes use. `finish` writes the result back to `graph`."""
 
-    def __init__(self, graph: Graph, tensors: dict[str, Tensor], allowance: Allowance) -> None:
-        self.graph, self.tensors, self.allowance = graph, tensors, allowance
+    def __init__(self, graph: Graph, tensors: dict[str, Tensor], budget: FoldBudget) -> None:
+        self.graph, self.tensors, self.budget = graph, tensors, budget
         self.outputs = {info.name for info in graph.outputs}
         held = sum(x.nbytes for x in tensors.values() if x.value is not None)
-        self._room = SPARE_BYTES + 4 * held
+        self._bytes_left = SPARE_BYTES + 4 * held
         self._transposes: dict[str, str] = {}
         self._places: dict[Layer, tuple[int, ...]] = {}
         self._producers: dict[str, Layer] = {}
@@ -40,7 +40,7 @@ class Editor:
         return list(self._readers[tensor])
 
     def sole_reader(self, tensor: str) -> Layer | None:
-        """The one layer that needs the tensor, if the network's user does not."""
+        """The tensor's only reader; None if it has another number, or is a network output."""
         readers = self._readers[tensor]
         return next(iter(readers)) if len(readers) == 1 and tensor not in self.outputs else None
 
@@ -55,24 +55,27 @@ class Editor:
         return float(value.item())
 
     def has_room(self, nbytes: int) -> bool:
-        """Whether a rewrite may make such a constant, and leave enough for those that must."""
-        return self._room - nbytes > SPARE_BYTES // 2
+        """Whether an optional rewrite may add such a constant, leaving room for required ones."""
+        return self._bytes_left - nbytes > SPARE_BYTES // 2
 
     def add_constant(self, value: NDArray[Any], name: str) -> str:
-        """The bytes are counted, since any number of layers may each want a copy of one weight."""
-        self._room -= value.nbytes
-        if self._room < 0:
+        """Add a constant and return its name.
+
+        Its bytes count against a budget, since any number of layers may each copy one weight.
+        """
+        self._bytes_left -= value.nbytes
+        if self._bytes_left < 0:
             raise ModelError("its layers need many times more constants than it has")
         return self._store(value, name)
 
     def transposed(self, weights: str, value: NDArray[Any]) -> str:
-        """One view for all the products that share a matrix, so that it is packed only once."""
+        """The name of a matrix's transpose. All its users share one, so it is packed only once."""
         if self._transposes.get(weights) not in self.tensors:
             self._transposes[weights] = self._store(value.T, f"{weights}.T")
         return self._transposes[weights]
 
     def is_closed(self, layers: Iterable[Layer], *results: str) -> bool:
-        """Whether nothing but `layers` needs what they make, apart from `results`."""
+        """Whether only `layers` read the tensors that they write, apart from `results`."""
         group = set(layers)
         inner = (name for layer in group for name in layer.writes if name not in results)
         return all(n not in self.outputs and group.issuperset(self._readers[n]) for n in inner)
@@ -118,7 +121,7 @@ class Editor:
         return fused
 
     def bypass(self, layer: Layer) -> None:
-        """Take out a layer that gives its first input unchanged, unless both names matter."""
+        """Remove a no-op layer, unless the names of its input and output must both be kept."""
         source, result = layer.inputs[0], layer.outputs[0]
         maker = self.producer(source)
         if not self._is_pinned(result):
@@ -140,6 +143,7 @@ class Editor:
         self.graph.constants = {n: t.value for n, t in self.tensors.items() if t.value is not None}
 
     def finish(self) -> Graph:
+        """Prune the graph, store its layers in running order, and return it."""
         self.prune()
         self.graph.layers = list(self.layers())
         return self.graph
@@ -150,7 +154,7 @@ class Editor:
         return name
 
     def _is_pinned(self, tensor: str) -> bool:
-        """Users and subgraphs know a tensor by its name."""
+        """Whether a tensor must keep its name: it is an output, or a subgraph captures it."""
         return tensor in self.outputs or any(tensor in x.captures for x in self._readers[tensor])
 
     def _rename(self, old: str, new: str, layers: list[Layer]) -> None:
@@ -158,6 +162,7 @@ class Editor:
             self._insert(_renamed(layer, old, new), self._remove(layer))
 
     def _type(self, layer: Layer) -> None:
+        """Infer the outputs of a new layer, or of its parts."""
         for part in layer.parts:
             self._type(part)
         if not layer.parts and not all(name in self.tensors for name in layer.writes):

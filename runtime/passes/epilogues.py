@@ -9,7 +9,7 @@ from .editor import Editor, is_op
 
 
 def fuse_convolutions(editor: Editor) -> None:
-    """Make a FusedConv of each convolution that has something to take in."""
+    """Make a FusedConv of each convolution that a residual or an activation follows."""
     for conv in editor.layers("Conv"):
         group, residual, attributes = epilogue([conv], editor)
         if len(group) > 1:
@@ -35,7 +35,7 @@ def fuse_products(editor: Editor) -> None:
 
 
 def share_projections(editor: Editor) -> None:
-    """Make one product of those that read the same tensor, as query, key and value do."""
+    """Merge products of the same input, such as query, key and value, into FusedProjections."""
     sharing: dict[str, list[Layer]] = defaultdict(list)
     for product in editor.layers("FusedMatMul"):
         if not product.input(3) and Activation.after(product) == Activation():
@@ -66,7 +66,7 @@ def _weights_and_bias(product: Layer, editor: Editor) -> tuple[str, str] | None:
 
 
 def _bias(name: str, weights: str, editor: Editor) -> str:
-    """A constant as a vector with one value for each column; empty if it is no such thing."""
+    """The name of a constant as a vector of one value a column; empty if it is not one."""
     value, columns = editor.constant(name), editor.tensors[weights].dims[1]
     if value is None or value.shape[-1:] != (columns,) or value.size != columns:
         return ""
@@ -74,7 +74,10 @@ def _bias(name: str, weights: str, editor: Editor) -> str:
 
 
 def epilogue(group: list[Layer], editor: Editor) -> tuple[list[Layer], str, dict[str, Activation]]:
-    """The group with what follows it, the residual's name, and the activation as an attribute."""
+    """Extend a group with the residual add and the activation that follow it.
+
+    Returns the group, the residual's name (or ""), and the activation as an attribute.
+    """
     tensors, result, residual = editor.tensors, group[-1].outputs[0], ""
     if tensors[result].dtype != np.float32:
         return group, "", {}
@@ -94,7 +97,10 @@ def other_operand(layer: Layer, operand: str) -> str:
 
 
 def _may_have_one_shape(a: Tensor, b: Tensor) -> bool:
-    """A guess that proves wrong costs only speed: the plan then runs the parts."""
+    """Whether two tensors probably have the same shape.
+
+    A wrong guess costs only speed: the plan then runs the parts.
+    """
     if a.shape is None or b.shape is None:
         return b.value is None
     return len(a.shape) == len(b.shape) and all(

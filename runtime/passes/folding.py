@@ -1,4 +1,4 @@
-"""Computes ahead of time what does not depend on the inputs' values."""
+"""Constant folding: computes ahead of time what does not depend on the inputs' values."""
 
 import math
 from collections.abc import Iterable
@@ -14,23 +14,23 @@ from ..graph import Layer, Tensor, Tensors
 from ..graph.shape_inference import span_bytes
 from ..limits import MAX_FILL_BYTES, SPARE_BYTES
 
-_NEVER = {"Bernoulli", "Dropout", "Loop", "Multinomial", "If", "Scan", "SequenceMap"}
-"""These and the Random operators give another result each time, or may take any time at all."""
+_NEVER_FOLDED = {"Bernoulli", "Dropout", "Loop", "Multinomial", "If", "Scan", "SequenceMap"}
+"""Never folded, like the Random operators: their result varies or their time is unbounded."""
 
 _SELECTIONS = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
-"""The size of their results depends on the values, but the operands' sizes bound it."""
+"""Operators whose output size depends on the values, but is bounded by the operands' sizes."""
 
 _FREE_BYTES = 1024
-"""Results so small are shape arithmetic, which is always folded."""
+"""Results up to this size count as shape arithmetic, and are always folded."""
 
 
 @dataclass(slots=True)
-class Allowance:
-    """How much `optimize`, or one plan, may still fold. What does not fit is made at each run."""
+class FoldBudget:
+    """The bytes that `optimize`, or one plan, may still fold. The rest is computed in each run."""
 
     bytes: int = SPARE_BYTES
     fill_bytes: int = 0
-    """For larger results of ConstantOfShape: one stored value, until a backend packs it."""
+    """A separate budget for ConstantOfShape, which stores one value until a backend packs it."""
 
     @classmethod
     def for_weights(cls, weights: Iterable[NDArray[Any]]) -> Self:
@@ -39,8 +39,8 @@ class Allowance:
 
 
 def is_foldable(layer: Layer) -> bool:
-    """Whether the same operands always give the same result, soon."""
-    return layer.op not in _NEVER and not layer.op.startswith("Random")
+    """Whether the operator is deterministic and runs in bounded time."""
+    return layer.op not in _NEVER_FOLDED and not layer.op.startswith("Random")
 
 
 def reads_only_shape(layer: Layer) -> bool:
@@ -48,16 +48,16 @@ def reads_only_shape(layer: Layer) -> bool:
 
 
 def can_fold(layer: Layer, tensors: Tensors) -> bool:
-    """Whether all that the layer needs is known."""
+    """Whether the layer is foldable and every value or shape that it reads is known."""
     if reads_only_shape(layer):
         return tensors[layer.input(0)].is_static
     return all(tensors[name].value is not None for name in layer.reads) and is_foldable(layer)
 
 
 def fold(
-    layer: Layer, tensors: Tensors, allowance: Allowance, per_plan: bool = False
+    layer: Layer, tensors: Tensors, budget: FoldBudget, per_plan: bool = False
 ) -> dict[str, Tensor] | None:
-    """The outputs of a layer for which `can_fold` holds; None if it is better left to run.
+    """Compute the outputs of a layer for which `can_fold` holds; None if it should run instead.
 
     `tensors` has the inferred outputs too, so that their size is known before they are made.
     """
@@ -67,7 +67,7 @@ def fold(
     operands = [tensors[name].value if name else None for name in layer.inputs]
     if reads_only_shape(layer):
         operands = [np.broadcast_to(np.False_, tensors[layer.inputs[0]].dims)]
-    elif not _charge(layer, [x for x in operands if x is not None], outputs, allowance):
+    elif not _charge(layer, [x for x in operands if x is not None], outputs, budget):
         return None
     try:
         with np.errstate(all="ignore"):
@@ -83,30 +83,33 @@ def fold(
 
 
 def _charge(
-    layer: Layer, operands: list[NDArray[Any]], outputs: list[Tensor], allowance: Allowance
+    layer: Layer, operands: list[NDArray[Any]], outputs: list[Tensor], budget: FoldBudget
 ) -> bool:
-    """Take the results' bytes from the allowance. False if they do not fit."""
+    """Take the results' bytes from the budget. Return False if they do not fit."""
     if all(tensor.is_static for tensor in outputs):
         made = sum(map(span_bytes, outputs))
     elif layer.op in _SELECTIONS:  # an index on each axis, as in NonZero
         made = len(outputs) * sum(8 * x.size * (x.ndim or 1) for x in operands)
     else:
         return False
-    if any(map(_is_hollow, operands)):
+    if any(map(_spans_more_than_stored, operands)):
         return False
     if made <= _FREE_BYTES:
         return True
-    if made <= min(allowance.bytes, SPARE_BYTES + 4 * sum(x.nbytes for x in operands)):
-        allowance.bytes -= made
+    if made <= min(budget.bytes, SPARE_BYTES + 4 * sum(x.nbytes for x in operands)):
+        budget.bytes -= made
         return True
-    if layer.op == "ConstantOfShape" and made <= allowance.fill_bytes:
-        allowance.fill_bytes -= made
+    if layer.op == "ConstantOfShape" and made <= budget.fill_bytes:
+        budget.fill_bytes -= made
         return True
     return False
 
 
-def _is_hollow(x: NDArray[Any]) -> bool:
-    """Whether an empty or repeated operand spans far more than it stores, as scratch then may."""
+def _spans_more_than_stored(x: NDArray[Any]) -> bool:
+    """Whether an empty or broadcast operand spans far more bytes than it stores.
+
+    Folding it could need scratch memory of the full span.
+    """
     stored = math.prod(size for size, stride in zip(x.shape, x.strides, strict=True) if stride)
     return span_bytes(Tensor.constant(x)) - min(x.size, stored) * x.itemsize > SPARE_BYTES
 

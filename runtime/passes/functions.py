@@ -10,7 +10,10 @@ _EXPANDED = {"Attention", "RMSNormalization", "RotaryEmbedding"}
 
 
 def expand_function(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[Layer]:
-    """The body of the layer's function, or the layer itself. New constants go into `tensors`."""
+    """Replace a layer with its ONNX function body, if it is one of those to expand.
+
+    New constants go into `tensors`.
+    """
     if layer.domain or layer.op not in _EXPANDED:
         return [layer]
     results = infer(layer, tensors).values()  # a fault is the layer's, not that of a part

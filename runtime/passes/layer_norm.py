@@ -19,7 +19,10 @@ _NORMALISED: Pattern = [
 
 
 def recognise_layer_norms(editor: Editor) -> None:
-    """Make a LayerNormalization of each, between two Transposes if its axis is not the last."""
+    """Replace each decomposed layer norm with a LayerNormalization.
+
+    It goes between two Transposes if its axis is not the last.
+    """
     for last in editor.layers("Div", "Mul"):
         match = next(matches(editor, last.outputs[0], _NORMALISED), None)
         if match is None:
@@ -45,6 +48,7 @@ def _axis(match: Match, rank: int | None, editor: Editor) -> int | None:
 
 
 def _replace(match: Match, axis: int, epsilon: float, editor: Editor) -> None:
+    """Replace the match, and any constant scale and bias after it, with one layer."""
     x, group = match.tensors["x"], editor.in_order(match.layers)
     shape, main = editor.tensors[x].shape, group[0]
     size = shape[axis] if shape else None
@@ -75,6 +79,7 @@ def _replace(match: Match, axis: int, epsilon: float, editor: Editor) -> None:
 
 
 def _transposed(norm: Layer, axis: int, editor: Editor) -> list[Layer]:
+    """Wrap the norm in Transposes that move `axis` to the end and back."""
     there = list(range(editor.tensors[norm.inputs[0]].rank or 0))
     there.append(there.pop(axis))
     before, after = (editor.graph._unique_name(f"{norm.name}/{end}") for end in ("in", "out"))

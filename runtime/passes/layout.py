@@ -1,4 +1,4 @@
-"""Takes out needless movement of data.
+"""Removes needless data movement: identities, repeated transposes and explicit padding.
 
 A graph keeps ONNX's logical layout. How a tensor lies in memory is each backend's choice.
 """
@@ -29,7 +29,7 @@ def _changes_nothing(layer: Layer, editor: Editor) -> bool:
 
 
 def merge_transposes(editor: Editor) -> None:
-    """Make one Transpose of two in a row, and none of two that cancel."""
+    """Merge consecutive Transposes, and remove those that cancel."""
     for result in [layer.outputs[0] for layer in editor.layers("Transpose")]:
         layer = editor.producer(result)
         if layer is None or not is_op(layer, "Transpose") or not layer.attributes.get("perm"):

@@ -13,11 +13,14 @@ from ..graph import Graph, Layer, PreCompiledLayer, TensorInfo, Tensors
 from .assignment import Placement
 from .editor import mentioned, sources_of
 
-_MOST_FALLBACKS = 8
+_MAX_FALLBACKS = 8
 
 
 def runs_of(placements: Sequence[Placement]) -> list[list[Placement]]:
-    """Stay with one backend while it has a layer ready. Shape arithmetic, with none, goes along."""
+    """Reorder the layers topologically into runs, staying with one backend as long as possible.
+
+    Shape arithmetic, which has no backend, joins the current run.
+    """
     producer = {name: i for i, x in enumerate(placements) for name in x.layer.writes}
     waiting = [{producer[n] for n in x.layer.reads if n in producer} for x in placements]
     followers: dict[int, list[int]] = defaultdict(list)
@@ -58,7 +61,7 @@ def _accepted(run: list[Placement], tensors: Tensors) -> Iterator[list[Placement
 
 
 def partition(graph: Graph, placements: Sequence[Placement], tensors: Tensors) -> list[Placement]:
-    """The placements in their new order, with each compiling backend's runs replaced."""
+    """Reorder the placements into runs. A compiling backend's run becomes a PreCompiled layer."""
     reads = Counter(name for x in placements for name in x.layer.reads)
     reads.update(info.name for info in graph.outputs)
     result = []
@@ -72,14 +75,14 @@ def partition(graph: Graph, placements: Sequence[Placement], tensors: Tensors) -
         outputs = [name for layer in layers for name in layer.writes if reads[name] > inner[name]]
         fallbacks = tuple(dict.fromkeys(why for x in run for why in x.fallbacks))
         layer = pre_compile(backend, layers, outputs, tensors, graph.opset)
-        result.append(Placement(layer, backend, fallbacks[:_MOST_FALLBACKS]))
+        result.append(Placement(layer, backend, fallbacks[:_MAX_FALLBACKS]))
     return result
 
 
 def pre_compile(
     backend: Backend, layers: Sequence[Layer], outputs: Sequence[str], tensors: Tensors, opset: int
 ) -> PreCompiledLayer:
-    """One layer that holds what the backend makes of `layers`."""
+    """Have the backend compile `layers`, and wrap the result in a PreCompiled layer."""
     made = {name for layer in layers for name in layer.writes}
     values = {name: tensors[name].value for name in mentioned(layers) if name not in made}
     constants = {name: value for name, value in values.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Finds expressions in a graph, working back from their result.
+"""Matches expression patterns in a graph, working back from their result.
 
 A pattern is `(operator, operand, ...)`; a name, which stands for one tensor wherever it appears; a
 number, for a constant close to it; or a list of alternatives. Add and Mul match either way round.
@@ -29,7 +29,7 @@ class Match:
 
 
 def matches(editor: Editor, result: str, pattern: Pattern, *also: str) -> Iterator[Match]:
-    """Each way in which `result` is the pattern, and nothing else needs its inner values.
+    """Yield each match of the pattern at `result` whose inner values nothing else reads.
 
     Those named in `also` are further results.
     """
@@ -74,5 +74,5 @@ def _operands(
 
 
 def product(a: Pattern, b: Pattern, c: Pattern) -> Pattern:
-    """a * b * c, however it is bracketed."""
+    """The pattern of a * b * c, however it is bracketed."""
     return [("Mul", ("Mul", a, b), c), ("Mul", ("Mul", a, c), b), ("Mul", ("Mul", b, c), a)]

@@ -1,4 +1,4 @@
-"""Gives a node of the model file one row, where importing it made several layers."""
+"""Joins the layers that importing made of one model node, so that the node has one row."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -16,12 +16,12 @@ from ..graph import Dim, Layer, Tensor
 
 _NESTING = ("If", "Loop", "Scan")
 _MOVERS = ("Cast", "Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
-_MOST_VALUES = 64
+_MAX_SHAPE_VALUES = 64
 """A longer tensor is data, not a shape."""
 
 
 class SymbolicSizes:
-    """Refines `tensors`, one layer after another. Equal symbols always stand for equal sizes."""
+    """Refines the shapes in `tensors`, layer by layer. Equal symbols always mean equal sizes."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self._tensors = tensors
@@ -29,7 +29,10 @@ class SymbolicSizes:
         self._first_with: dict[tuple[object, ...], str] = {}
 
     def name_unknown_sizes(self, name: str, forget: bool = False) -> None:
-        """With `forget`, replace the model's own symbols too: nothing holds a caller to them."""
+        """Give each unknown size of a tensor a symbol of its own.
+
+        With `forget`, replace the model's symbols too, since nothing enforces them.
+        """
         tensor = self._tensors[name]
         if tensor.shape is not None and (forget or None in tensor.shape):
             shape = tuple(
@@ -39,7 +42,7 @@ class SymbolicSizes:
             self._tensors[name] = replace(tensor, shape=shape)
 
     def refine(self, layer: Layer) -> NDArray[np.int64] | None:
-        """Learn from an inferred layer. Gives its value, if that proves to be a constant."""
+        """Refine an inferred layer's output shapes. Return its value if that proves constant."""
         if layer.domain or len(layer.writes) != 1:
             value = None
         elif (value := self._follow(layer)) is not None:
@@ -55,8 +58,8 @@ class SymbolicSizes:
             return None
         return value.astype(np.int64)
 
-    def without_repeat(self, layer: Layer) -> Layer:
-        """A refined layer or, if an earlier one gives the same sizes, an Identity of that one."""
+    def deduplicate(self, layer: Layer) -> Layer:
+        """Replace shape arithmetic with an Identity if an earlier layer has the same value."""
         value = self._values.get(layer.outputs[0]) if layer.outputs else None
         if value is None:
             return layer
@@ -66,13 +69,14 @@ class SymbolicSizes:
         return layer.clone(op="Identity", inputs=(first,), attributes={})
 
     def _follow(self, layer: Layer) -> NDArray[np.object_] | None:
+        """Evaluate a layer of shape arithmetic over symbols; None if it is not one."""
         if layer.op == "Shape" and (shape := self._tensors[layer.inputs[0]].shape) is not None:
             get = layer.attributes.get
             return np.array(shape[get("start") : get("end")], object)
         if layer.op not in _MOVERS or not any(name in self._values for name in layer.inputs):
             return None
         result = self._tensors[layer.outputs[0]]
-        if result.dtype != np.int64 or result.size > _MOST_VALUES:
+        if result.dtype != np.int64 or result.size > _MAX_SHAPE_VALUES:
             return None
         if layer.op == "Cast":
             return self._values[layer.inputs[0]]
@@ -87,16 +91,18 @@ class SymbolicSizes:
             return None  # a plan will report it
 
     def _value(self, name: str) -> NDArray[np.object_] | None:
+        """A small int64 tensor's elements, with a symbol for each unknown one."""
         tensor = self._tensors[name]
         if name in self._values or tensor.dtype != np.int64:
             return self._values.get(name)
-        if not tensor.is_static or tensor.size > _MOST_VALUES:
+        if not tensor.is_static or tensor.size > _MAX_SHAPE_VALUES:
             return None
         if tensor.value is not None:
             return tensor.value.astype(object)
         return np.array([f"{name}@{i}" for i in range(tensor.size)], object).reshape(tensor.dims)
 
     def _reshape(self, layer: Layer) -> None:
+        """Derive a Reshape's output shape from its symbolic target."""
         source, wanted = self._tensors[layer.inputs[0]], self._value(layer.inputs[1])
         if wanted is None or wanted.ndim != 1 or self._tensors[layer.outputs[0]].is_static:
             return
@@ -116,6 +122,7 @@ class SymbolicSizes:
 
 
 def _quotient(whole: tuple[Dim, ...] | None, part: list[Dim]) -> Dim:
+    """The size that Reshape's -1 stands for; None unless it is a number or one symbol."""
     if whole is None or None in part:
         return None
     symbols = Counter(size for size in whole if isinstance(size, str))

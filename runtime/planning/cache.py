@@ -1,4 +1,4 @@
-"""Prepares a network's plans, one for each set of input shapes, and keeps the latest used."""
+"""Builds a network's plans, one for each set of input shapes, and keeps the most recently used."""
 
 import threading
 import weakref
@@ -11,7 +11,7 @@ from ...pipe.model import now_ns
 from ..backends import Backend, WorkloadFactory
 from ..fork_barrier import delaying_forks
 from ..passes import OptimizedNetwork
-from ..passes.assignment import Preference
+from ..passes.assignment import BackendPreference
 from ..passes.source_nodes import join_source_nodes
 from .description import NetworkDescriber
 from .plan import ExecutionPlan, compile_plan
@@ -31,13 +31,16 @@ class CachedPlan:
 
 
 class PlanCache:
-    """Owns the network's workload factories, so that weights are packed once for all plans."""
+    """An LRU cache of one network's plans.
+
+    It owns the workload factories, so that weights are packed once for all plans.
+    """
 
     def __init__(
         self,
         network_id: int,
         optimized: OptimizedNetwork,
-        preference: Preference,
+        preference: BackendPreference,
         describer: NetworkDescriber,
         service: ProfilingService,
         capacity: int,
@@ -49,12 +52,12 @@ class PlanCache:
         self._evicted: list[tuple[weakref.ref[CachedPlan], model.Plan]] = []
         self._lock = threading.Lock()
         self._announced = False
-        restart_after_fork(self._unlock)
+        restart_after_fork(self._reset_locks)
 
     def get(self, shapes: InputShapes) -> CachedPlan:
-        """Raises InputError if the network cannot work with these shapes."""
-        if prepared := self._plans.get(shapes):  # no wait while another shape is being prepared
-            return prepared
+        """The plan for these input shapes, built if need be. Raises InputError for bad shapes."""
+        if cached := self._plans.get(shapes):  # no wait while another shape is being prepared
+            return cached
         try:
             return self.prepare(shapes)
         except UnsupportedOperatorError:
@@ -65,6 +68,7 @@ class PlanCache:
             raise InputError(f"the model cannot run on {given}: {error}") from error
 
     def prepare(self, shapes: InputShapes) -> CachedPlan:
+        """Build, cache and report the plan for these shapes, unless it is cached already."""
         with delaying_forks(), self._lock:
             if shapes not in self._plans:
                 start_ns = now_ns()
@@ -72,37 +76,37 @@ class PlanCache:
                 placements = join_source_nodes(self._optimized.graph, placements, tensors)
                 plan = compile_plan(self._optimized.graph, placements, tensors, self._factory)
                 described = self._describer.plan(plan, shapes, now_ns() - start_ns, self._factories)
-                self._make_room()
+                self._evict()
                 self._plans[shapes] = CachedPlan(shapes, plan, described, last_used=start_ns)
                 if self._announced:
                     self._service.report_plan(described)
             return self._plans[shapes]
 
-    def for_debugging(self, prepared: CachedPlan) -> ExecutionPlan:
-        """The same plan with a stage for each layer."""
+    def for_debugging(self, cached: CachedPlan) -> ExecutionPlan:
+        """A variant of the plan with one stage for each layer, for the debug callback."""
         with delaying_forks(), self._lock:
-            if prepared.debug_plan is None:
-                placements, tensors = list(prepared.plan.placements.values()), prepared.plan.tensors
-                prepared.debug_plan = compile_plan(
+            if cached.debug_plan is None:
+                placements, tensors = list(cached.plan.placements.values()), cached.plan.tensors
+                cached.debug_plan = compile_plan(
                     self._optimized.graph, placements, tensors, self._factory, layer_by_layer=True
                 )
-            return prepared.debug_plan
+            return cached.debug_plan
 
     def announce(self, load_ns: int) -> None:
-        """The load has succeeded: tell the service, which has heard nothing of the network yet."""
+        """Report the network and its plans for the first time, once the load has succeeded."""
         self._describer.loaded(load_ns)
-        for prepared in self._plans.values():
-            prepared.described = replace(prepared.described, network=self._describer.network)
+        for cached in self._plans.values():
+            cached.described = replace(cached.described, network=self._describer.network)
         self._announced = True
         self.report(self._service)
 
     def report(self, service: ProfilingService) -> None:
         service.report_network(self._describer.network)
-        for prepared in list(self._plans.values()):
-            service.report_plan(prepared.described)
+        for cached in list(self._plans.values()):
+            service.report_plan(cached.described)
 
     def close(self) -> None:
-        """Nothing may be running."""
+        """Drop the plans, report the unload and close the factories. Nothing may be running."""
         with self._lock:
             self._plans.clear()
             factories, self._factories = self._factories, {}
@@ -124,7 +128,8 @@ class PlanCache:
             self._factories[backend] = backend.create_workload_factory(self._id)
         return self._factories[backend]
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
+        """Evict the least recently used plan if the cache is full, and retire unused evictees."""
         if len(self._plans) >= self._capacity:
             oldest = self._plans.pop(min(self._plans.values(), key=lambda x: x.last_used).shapes)
             oldest.evicted = True
@@ -136,5 +141,5 @@ class PlanCache:
             self._evicted.remove(entry)
             self._service.retire_plan(entry[1])
 
-    def _unlock(self) -> None:
+    def _reset_locks(self) -> None:
         self._lock = threading.Lock()

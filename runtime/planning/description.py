@@ -7,14 +7,14 @@ from dataclasses import replace
 from ...pipe import model
 from ..backends import Backend, Transfer, WorkloadFactory
 from ..graph import Layer, PreCompiledLayer, Shape, Tensor, cost
-from ..graph.graph import reserve
+from ..graph.graph import reserve_name
 from ..passes import OptimizedNetwork
 from .plan import ExecutionPlan, PlannedStage
 from .specialise import InputShapes
 
 
 class NetworkDescriber:
-    """Gives each layer one name and one GUID, which all of the network's plans share."""
+    """Builds the `pipe.model` descriptions. A layer has one name and GUID in all plans."""
 
     def __init__(self, optimized: OptimizedNetwork, name: str, new_guid: Callable[[], int]) -> None:
         self._graph, self._new_guid = optimized.graph, new_guid
@@ -30,7 +30,10 @@ class NetworkDescriber:
         self.network = model.Network(new_guid(), name, layers, optimized.weights_hash)
 
     def layer(self, layer: Layer) -> model.Layer:
-        """A fused layer's main part, when it runs in that layer's place, is the same layer."""
+        """The description of a layer, made on first use.
+
+        Layers go by name, so a fused layer and its main part share one description.
+        """
         if layer.name not in self._layers:
             feeders = (self._producers[n].guid for n in layer.reads if n in self._producers)
             members = layer.parts if isinstance(layer, PreCompiledLayer) else ()
@@ -56,7 +59,7 @@ class NetworkDescriber:
         prepare_ns: int,
         factories: Mapping[Backend, WorkloadFactory],
     ) -> model.Plan:
-        """Each row of the plan as a workload."""
+        """Describe a plan, with a workload for each row."""
         working: Counter[Backend] = Counter()
         for planned in plan.stages:
             if planned.backend:
@@ -66,9 +69,9 @@ class NetworkDescriber:
             self._new_guid(),
             self.network,
             tuple(
-                self._copy(row, planned)
+                self._transfer_workload(row, planned)
                 if isinstance(row, Transfer)
-                else self._work(row, planned, plan)
+                else self._layer_workload(row, planned, plan)
                 for planned in plan.stages
                 for row in planned.stage.rows
             ),
@@ -77,7 +80,9 @@ class NetworkDescriber:
             tuple(model.Memory(x.name, factories[x].weight_bytes, n) for x, n in working.items()),
         )
 
-    def _work(self, layer: Layer, planned: PlannedStage, plan: ExecutionPlan) -> model.Workload:
+    def _layer_workload(
+        self, layer: Layer, planned: PlannedStage, plan: ExecutionPlan
+    ) -> model.Workload:
         tensors, opaque = plan.tensors, isinstance(layer, PreCompiledLayer)
         return model.Workload(
             self._new_guid(),
@@ -91,7 +96,8 @@ class NetworkDescriber:
             planned.stage.device,
         )
 
-    def _copy(self, row: Transfer, planned: PlannedStage) -> model.Workload:
+    def _transfer_workload(self, row: Transfer, planned: PlannedStage) -> model.Workload:
+        """Describe a transfer as an Input, Output or MemCopy workload."""
         backend, producer = _backend_name(planned), self._producers.get(row.tensor)
         if row.tensor in self._ends[not row.inward]:
             op, name = "Input" if row.inward else "Output", row.tensor
@@ -104,7 +110,7 @@ class NetworkDescriber:
         if key not in self._copies:
             fed_by = (producer.guid,) if producer else ()
             self._copies[key] = model.Layer(
-                self._new_guid(), reserve(self._names, name), op, (), fed_by
+                self._new_guid(), reserve_name(self._names, name), op, (), fed_by
             )
         tensor = planned.segment.tensors[row.tensor]
         shapes, size = (_shape(tensor),), 2 * tensor.nbytes if tensor.is_static else None

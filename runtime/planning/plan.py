@@ -14,7 +14,10 @@ from ..passes.assignment import Placement
 
 @dataclass(frozen=True, slots=True)
 class PlannedStage:
-    """One stage. Values are numbered: the network's inputs, then each stage's outputs in turn."""
+    """A stage with its place in the plan: the value slots that it reads, writes and frees.
+
+    Slots are numbered: the network's inputs, then each stage's outputs in turn.
+    """
 
     backend: Backend | None
     """None for the stage that only copies out the outputs which no layer makes."""
@@ -28,7 +31,10 @@ class PlannedStage:
 
 @dataclass(frozen=True, eq=False)
 class ExecutionPlan:
-    """It never changes, so any number of working memories may run it at once."""
+    """The stages that run a network for one set of input shapes.
+
+    It is immutable, so any number of working memories may run it at once.
+    """
 
     stages: tuple[PlannedStage, ...]
     outputs: tuple[int, ...]
@@ -51,7 +57,10 @@ def compile_plan(
     factory_of: Callable[[Backend], WorkloadFactory],
     layer_by_layer: bool = False,
 ) -> ExecutionPlan:
-    """With `layer_by_layer`, each layer is a stage, and all it makes comes back to the host."""
+    """Compile each run of layers on one backend into a stage, and connect the stages.
+
+    With `layer_by_layer`, each layer is a stage, and all its outputs come back to the host.
+    """
     grouped = groupby(placements, lambda x: (x.backend, x.layer if layer_by_layer else None))
     runs = [(backend, tuple(x.layer for x in run)) for (backend, _), run in grouped]
     wanted = [info.name for info in graph.outputs]

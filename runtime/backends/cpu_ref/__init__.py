@@ -27,7 +27,10 @@ KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     **quantised.KERNELS,
     **windows.KERNELS,
 }
-"""Operators that are common, or slow or wrong in `onnx.reference`. None leaves a case to that."""
+"""Kernel makers for the operators that are common, or slow or wrong in `onnx.reference`.
+
+A maker returns None to leave a case to `onnx.reference`.
+"""
 
 
 class CpuRef(Backend):
@@ -48,7 +51,7 @@ class CpuRef(Backend):
         for inner in (x for graph in control_flow.subgraphs(layer) for x in graph.layers):
             if reason := self.decline(inner, tensors):
                 return f"{inner.op}, in its subgraph: {reason}"
-        return onnx_reference.lacks(layer)
+        return onnx_reference.decline_reason(layer)
 
     def create_workload_factory(self, network_id: int) -> WorkloadFactory:
         return _Factory()
@@ -60,7 +63,7 @@ class _Factory(LayerwiseFactory):
 
 
 def reference_workload(layer: Layer, tensors: Tensors) -> Workload:
-    """The layer on numpy. A fused layer runs as its parts."""
+    """A function that runs the layer on numpy. A fused one without a kernel runs as its parts."""
     if graphs := control_flow.subgraphs(layer):
         return control_flow.workload(layer, graphs, reference_workload)
     return _own_kernel(layer) or (_in_parts if layer.parts else onnx_reference.workload)(
@@ -76,6 +79,7 @@ def _own_kernel(layer: Layer) -> Workload | None:
 
 
 def _in_parts(layer: Layer, tensors: Tensors) -> Workload:
+    """A workload that runs a fused layer's parts in turn."""
     steps = [(part, reference_workload(part, tensors)) for part in layer.parts]
     constants = {"": None} | {n: tensors[n].value for part in layer.parts for n in part.reads}
 

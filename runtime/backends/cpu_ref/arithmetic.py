@@ -21,7 +21,7 @@ def _is_ordinary(dtype: np.dtype[Any]) -> bool:
 
 
 def _widened(x: Array) -> Array:
-    """Half precision is too coarse to sum in."""
+    """Cast narrow floats to float32, since half precision is too coarse to sum in."""
     return x.astype(np.float32) if x.dtype.itemsize < 4 and x.dtype.kind not in "biu" else x
 
 
@@ -167,7 +167,7 @@ _WITHOUT_ATTRIBUTES: dict[str, Workload] = {
 
 
 def always(workload: Workload) -> Callable[[Layer], Workload]:
-    """The table entry of an operator that has no attributes."""
+    """A kernel maker that ignores the layer, for an operator without attributes."""
     return lambda layer: workload
 
 

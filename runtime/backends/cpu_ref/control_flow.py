@@ -8,7 +8,7 @@ import numpy as np
 from onnx import helper
 
 from ...graph import Graph, Layer, Tensor, Tensors, onnx_protos
-from ...graph.opsets import lift
+from ...graph.opsets import upgrade_opset
 from ...importers.onnx_model import import_onnx
 from ..layerwise import Workload
 
@@ -16,7 +16,7 @@ Prepare = Callable[[Layer, Tensors], Workload]
 
 
 def _subgraph(layer: Layer, attribute: str) -> Graph:
-    """One of the layer's subgraphs, as written."""
+    """Import the subgraph in one of the layer's attributes, without optimising it."""
     model = helper.make_model(
         layer.attributes[attribute], opset_imports=onnx_protos.opsets_of([layer])
     )
@@ -27,11 +27,11 @@ def _subgraph(layer: Layer, attribute: str) -> Graph:
 
 
 class _Body:
-    """Each layer is prepared when it is first reached, since only then are its types known."""
+    """Interprets a subgraph. A layer is prepared on its first run, when its types are known."""
 
     def __init__(self, graph: Graph, prepare: Prepare) -> None:
         self.graph, self._prepare = graph, prepare
-        self._lifted: dict[Layer, tuple[list[Layer], dict[str, Any]]] = {}
+        self._upgraded: dict[Layer, tuple[list[Layer], dict[str, Any]]] = {}
         self._workloads: dict[Layer, Workload] = {}
 
     def run(self, outer: Mapping[str, Any], *inputs: Any) -> list[Any]:
@@ -39,7 +39,7 @@ class _Body:
         given = dict(zip(names, inputs, strict=True))
         values = {"": None, **outer, **self.graph.constants, **given}
         for written in self.graph.layers:
-            layers, constants = self._lifted.get(written) or self._lift(written, values)
+            layers, constants = self._upgraded.get(written) or self._upgrade(written, values)
             values |= constants
             for layer in layers:
                 if layer not in self._workloads:
@@ -53,14 +53,16 @@ class _Body:
                         values[name] = np.asarray(value) if isinstance(value, np.generic) else value
         return [values[info.name] for info in self.graph.outputs]
 
-    def _lift(self, layer: Layer, values: Mapping[str, Any]) -> tuple[list[Layer], dict[str, Any]]:
+    def _upgrade(
+        self, layer: Layer, values: Mapping[str, Any]
+    ) -> tuple[list[Layer], dict[str, Any]]:
         tensors = _described(layer, values)
-        layers = lift(layer, self.graph, tensors)
+        layers = upgrade_opset(layer, self.graph, tensors)
         made = {name: x.value for name, x in tensors.items() if name not in layer.reads}
-        return self._lifted.setdefault(layer, (layers, made))
+        return self._upgraded.setdefault(layer, (layers, made))
 
     def stacked(self, items: list[Any], position: int, axis: int = 0) -> Any:
-        """With no iteration, the body's declaration is all that tells the type and the rank."""
+        """Stack a scan output. With no iterations, its declaration gives the type and rank."""
         if items:
             return np.stack(items, axis)
         declared = self.graph.outputs[position]
@@ -84,7 +86,7 @@ def _if(
 def _loop(
     layer: Layer, bodies: Sequence[_Body], outer: Mapping[str, Any], *inputs: Any
 ) -> list[Any]:
-    """As in onnxruntime, the body can end the loop even if no condition was given to begin with."""
+    """Run Loop. As in onnxruntime, the body can end it even if no initial condition is given."""
     (body,), (limit, going, *carried) = bodies, inputs if len(inputs) > 1 else (*inputs, None)
     going, first, count = np.array(True) if going is None else going, 1 + len(carried), 0
     scanned: list[list[Any]] = [[] for _ in body.graph.outputs[first:]]
@@ -141,7 +143,7 @@ def _scan_once(
 def _sequence_map(
     layer: Layer, bodies: Sequence[_Body], outer: Mapping[str, Any], *inputs: Any
 ) -> list[Any]:
-    """A tensor among the inputs goes whole to each iteration."""
+    """Run SequenceMap. An input that is a tensor goes whole to each iteration."""
     columns = (x if isinstance(x, list) else [x] * len(inputs[0]) for x in inputs)
     results = [bodies[0].run(outer, *items) for items in zip(*columns, strict=True)]
     return [[each[slot] for each in results] for slot in range(len(layer.outputs))]
@@ -156,13 +158,13 @@ _OPERATORS: dict[str, tuple[Callable[..., list[Any]], tuple[str, ...]]] = {
 
 
 def subgraphs(layer: Layer) -> list[Graph]:
-    """Those of one of these operators; none for any other layer."""
+    """The subgraphs of a control-flow layer; an empty list for any other layer."""
     names = _OPERATORS[layer.op][1] if layer.op in _OPERATORS and not layer.domain else ()
     return [_subgraph(layer, name) for name in names]
 
 
 def workload(layer: Layer, graphs: Sequence[Graph], prepare: Prepare) -> Workload:
-    """`prepare` makes the workloads of the layers inside."""
+    """A function that runs a control-flow layer. `prepare` makes its inner layers' workloads."""
     operator = partial(_OPERATORS[layer.op][0], layer, [_Body(x, prepare) for x in graphs])
 
     def run(*values: Any) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from ..layerwise import Workload
 from .arithmetic import Array, always
 
 _LARGEST_FILLED = 1 << 20
-"""A larger ConstantOfShape is a view of its one value."""
+"""A ConstantOfShape of more bytes than this is a broadcast view of its one value."""
 
 
 def _listed(operand: Array | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""Every other operator, through the `onnx` package's own evaluator."""
+"""Runs the operators that have no kernel here through `onnx.reference`."""
 
 import importlib
 from functools import lru_cache
@@ -10,13 +10,13 @@ from ..layerwise import Workload
 _PACKAGES = {"": "onnx.reference.ops", "ai.onnx.ml": "onnx.reference.ops.aionnxml"}
 
 
-def lacks(layer: Layer) -> str | None:
+def decline_reason(layer: Layer) -> str | None:
     """Why the evaluator cannot run the layer; None if it can."""
-    return _lacks(layer.domain, layer.op, layer.version)
+    return _decline_reason(layer.domain, layer.op, layer.version)
 
 
 @lru_cache(maxsize=1024)
-def _lacks(domain: str, op: str, version: int) -> str | None:
+def _decline_reason(domain: str, op: str, version: int) -> str | None:
     schema: Any = onnx_protos.schema_of(Layer("", op, (), (), domain=domain, version=version))
     if schema is None:
         return "no such operator"
@@ -30,7 +30,7 @@ def _lacks(domain: str, op: str, version: int) -> str | None:
 
 
 def workload(layer: Layer, tensors: Tensors) -> Workload:
-    """The layer as a model of one node."""
+    """A function that runs the layer, as a model of one node, on the reference evaluator."""
     from onnx.reference import ReferenceEvaluator
 
     operands = (*layer.inputs, *layer.captures)

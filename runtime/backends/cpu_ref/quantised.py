@@ -15,7 +15,7 @@ from .arithmetic import Array, always
 
 
 def _along(parameter: Array, axis: int, rank: int) -> Array:
-    """One value, or one for each index along an axis, ready to broadcast."""
+    """Reshape a per-tensor or per-axis parameter so that it broadcasts along `axis`."""
     after = rank - 1 - axis % rank if parameter.size > 1 else -1
     return parameter.reshape(() if after < 0 else (-1, *[1] * after))
 
@@ -27,6 +27,7 @@ def _round_to(dtype: np.dtype[Any], steps: Array, zero_point: Any) -> Array:
 
 
 def _dynamic(x: Array, per_item: bool = False) -> tuple[Array, Array, Array]:
+    """Run DynamicQuantizeLinear; with `per_item`, for each index of the first axis by itself."""
     axes, byte = tuple(range(per_item, x.ndim)), np.dtype(np.uint8)
     low, high = (bound.reduce(x, axes, initial=0) for bound in (np.fmin, np.fmax))
     scale = np.where(high > low, (high - low) / np.float32(255), np.float32(1))
@@ -43,7 +44,7 @@ def _quantise(layer: Layer) -> Workload | None:
     def run(x: Array, scale: Array, zero_point: Array | None = None) -> Any:
         zero_point = np.zeros((), np.uint8) if zero_point is None else zero_point
         if zero_point.dtype.kind not in "iu":
-            return _generally(layer, x, scale, zero_point)
+            return _on_onnx_reference(layer, x, scale, zero_point)
         spread = partial(_along, axis=axis, rank=x.ndim)
         return _round_to(zero_point.dtype, x / spread(scale), spread(zero_point).astype(np.float32))
 
@@ -63,14 +64,17 @@ def _dequantise(layer: Layer) -> Workload | None:
     return None if get("block_size") or get("output_dtype") else run
 
 
-def _generally(layer: Layer, *operands: Array) -> Any:
-    """For the types of 4 bits and the small floating-point ones."""
+def _on_onnx_reference(layer: Layer, *operands: Array) -> Any:
+    """Run the layer on `onnx.reference`, which has the 4-bit and small floating-point types."""
     tensors = dict(zip(layer.inputs, map(Tensor.constant, operands), strict=True))
     return onnx_reference.workload(layer, tensors)(*operands)
 
 
 def _sums(multiply: Any, x: Array, w: Array, x_zero: Any, w_zero: Any) -> Array:
-    """float64 holds them exactly, and has the fast matrix product that integers lack."""
+    """The int32 product of two operands less their zero points.
+
+    It is computed in float64, which is exact here and has a fast matrix product.
+    """
     steps = (v.astype(np.float64) - (0 if z is None else z) for v, z in ((x, x_zero), (w, w_zero)))
     return np.asarray(multiply(*steps)).astype(np.int64).astype(np.int32)
 
@@ -90,7 +94,7 @@ def _conv_integer(layer: Layer) -> Workload:
 
 
 def _product(op: str, layer: Layer) -> Workload | None:
-    """A float32 result has no rounding to speak of, and is left to the parts."""
+    """The kernel of a quantised product; None for a float32 result, which its parts compute."""
     result: Grid | None = layer.attributes.get("result")
     multiply = np.matmul if op == "MatMul" else windows.KERNELS[op](layer)
 

@@ -30,7 +30,7 @@ _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh
 
 
 def _activations(layer: Layer) -> Iterator[Function]:
-    """Alphas and betas are used up in turn, by the functions that have them."""
+    """Yield the layer's activation functions. Those with an alpha or beta take the next one."""
     given = [iter(layer.attributes.get(f"activation_{name}", ())) for name in ("alpha", "beta")]
     for name in layer.attributes.get("activations") or _USUAL[layer.op] * 2:
         function, defaults = _ACTIVATIONS[name.lower()]
@@ -38,7 +38,7 @@ def _activations(layer: Layer) -> Iterator[Function]:
 
 
 class _Cell:
-    """One direction. A step takes x @ W + Wb, and the state (h, c)."""
+    """The recurrent cell of one direction. `step` maps x @ W + Wb, h and c to the new (h, c)."""
 
     def __init__(self, layer: Layer, functions: list[Function], r: Array, rb: Any, p: Any) -> None:
         self._get, self._functions = layer.attributes.get, functions

@@ -15,7 +15,7 @@ _Index = tuple[Any, ...]
 
 
 def _taps(window: Window, counts: Shape, sizes: Shape) -> Iterator[tuple[_Index, _Index, _Index]]:
-    """Each tap that meets the image: its index, that of the windows in which it does, and where.
+    """Yield, for each kernel tap that meets the image, its index, windows and image positions.
 
     There are `counts` windows over an image of `sizes`.
     """
@@ -35,7 +35,7 @@ def _taps(window: Window, counts: Shape, sizes: Shape) -> Iterator[tuple[_Index,
 
 
 def pooled(x: Array, window: Window, combine: np.ufunc, initial: Any) -> Array:
-    """What `combine` makes of `initial` and the values in each window, without the padding."""
+    """Reduce each window with `combine`, starting from `initial` and skipping the padding."""
     y = np.full((*x.shape[:2], *window.output), initial, x.dtype)
     for _, windows, places in _taps(window, window.output, x.shape[2:]):
         combine(y[windows], x[places], out=y[windows])
@@ -56,8 +56,8 @@ def tap_counts(window: Window, sizes: Shape, with_padding: bool = False) -> Arra
     return counts
 
 
-def _mixed(weights: Array, x: Array) -> Array:
-    """One tap's weights [groups, outputs, inputs] applied to the channels of `x`."""
+def _apply_tap(weights: Array, x: Array) -> Array:
+    """Apply one tap's weights [groups, outputs, inputs] to the channels of `x`."""
     (groups, outputs, inputs), positions = weights.shape, math.prod(x.shape[2:])
     columns = x.reshape(len(x), groups, inputs, positions)
     y = weights * columns if inputs == 1 else np.ascontiguousarray(weights) @ columns
@@ -65,7 +65,7 @@ def _mixed(weights: Array, x: Array) -> Array:
 
 
 def _convolution(layer: Layer) -> Workload:
-    """Sums are taken in float32 or wider."""
+    """The kernel of Conv and ConvTranspose. It accumulates in float32 or wider."""
     group, is_transposed = layer.attributes.get("group", 1), layer.op.endswith("Transpose")
 
     def run(x: Array, w: Array, bias: Array | None = None) -> Array:
@@ -81,7 +81,7 @@ def _convolution(layer: Layer) -> Workload:
             taps = _taps(window, window.output, spatial)
         y = np.zeros((len(x), group * grouped.shape[1], *window.output), dtype)
         for tap, to, at in taps if w.size else ():
-            y[to] += _mixed(grouped[tap], x[at].astype(dtype, copy=False))
+            y[to] += _apply_tap(grouped[tap], x[at].astype(dtype, copy=False))
         return np.asarray(y if bias is None else y + bias.reshape(-1, *[1] * len(spatial)), x.dtype)
 
     return run

@@ -15,7 +15,7 @@ RULES: dict[str, Rule] = (
 
 
 def import_tflite(data: bytes, name: str) -> Graph:
-    """The file's first subgraph. Its weights are views of `data` wherever they can be."""
+    """Import the file's first subgraph. Weights are views of `data` wherever they can be."""
     try:
         reader = Reader(data)
         if not RULES.keys() >= set(reader.operator_names()):
@@ -23,7 +23,7 @@ def import_tflite(data: bytes, name: str) -> Graph:
         subgraph = reader.subgraph()
     except READ_ERRORS as error:
         raise ModelError(f"the TFLite file is damaged or cut short: {one_line(error)}") from error
-    translation = Translation(name, subgraph, reader.make_room)
+    translation = Translation(name, subgraph, reader.charge_bytes)
     for operator in subgraph.operators:
         node = Node(translation, operator)
         try:

@@ -1,4 +1,4 @@
-"""Rules for the operators that work value by value."""
+"""Import rules for TFLite's elementwise operators."""
 
 from collections.abc import Callable
 from functools import partial
@@ -52,7 +52,7 @@ def _floor_modulo(node: Node, a: str, b: str) -> str:
 
 
 def _select(node: Node) -> None:
-    """The older SELECT, where a vector of conditions chooses along the first axis."""
+    """Import the older SELECT, where a vector of conditions chooses along the first axis."""
     condition, rank = node.stored(0), len(node.shape(1))
     if len(node.shape(0)) == 1 < rank:
         condition = node.helper("Unsqueeze", condition, list(range(1, rank)))
@@ -61,21 +61,25 @@ def _select(node: Node) -> None:
 
 def _cast(node: Node) -> None:
     order = node.order(0)
-    node.give(node.main("Cast", node.stored(0, order), to=onnx_type(node.outputs[0].dtype)), order)
+    node.set_output(
+        node.main("Cast", node.stored(0, order), to=onnx_type(node.outputs[0].dtype)), order
+    )
 
 
 def _convert(node: Node) -> None:
-    """QUANTIZE and DEQUANTIZE, of which the second also widens float16."""
+    """Import QUANTIZE, or DEQUANTIZE, which also widens float16."""
     x, y, value = node.input(0), node.outputs[0], node.value(0)
     if value is not None and y.quantization is None:
-        node.give(node.constant(_real_values(value, x.quantization).astype(y.dtype, copy=False)))
+        node.set_output(
+            node.constant(_real_values(value, x.quantization).astype(y.dtype, copy=False))
+        )
     elif x.quantization is None and y.quantization is None:
         _cast(node)
     else:
         order = node.order(0)
         converted = node.quantised(node.real(0, order))
         node.name_last_layer()
-        node.give(converted, order)
+        node.set_output(converted, order)
 
 
 def _real_values(stored: NDArray[Any], quantization: Quantization | None) -> NDArray[Any]:
@@ -90,8 +94,8 @@ def _real_values(stored: NDArray[Any], quantization: Quantization | None) -> NDA
         return np.asarray((stored - zero_point) * scale)
 
 
-def _tabled(table: lookup_tables.Table, otherwise: Rule, node: Node) -> None:
-    """Between 8-bit tensors LiteRT rounds some functions its own way, which a table can follow."""
+def _lookup_or(table: lookup_tables.Table, otherwise: Rule, node: Node) -> None:
+    """Import an 8-bit function as a lookup table that rounds as LiteRT does, else `otherwise`."""
     x, y = node.input(0), node.outputs[0]
     ends: list[Any] = [lookup_tables.grid_of(x), lookup_tables.grid_of(y)]
     if None in ends or node.value(0) is not None or (values := table(node, *ends)) is None:
@@ -99,7 +103,7 @@ def _tabled(table: lookup_tables.Table, otherwise: Rule, node: Node) -> None:
         return
     order = node.order(0)
     indices = node.cast(node.stored(0, order), np.int32)  # a negative one counts from the end
-    node.give(node.main("Gather", values, indices), order)
+    node.set_output(node.main("Gather", values, indices), order)
 
 
 _ONNX_NAMES = {
@@ -136,5 +140,5 @@ _RULES: dict[str, Rule] = {
     "DEQUANTIZE": _convert,
 }
 RULES = _RULES | {
-    op: partial(_tabled, table, _RULES[op]) for op, table in lookup_tables.TABLES.items()
+    op: partial(_lookup_or, table, _RULES[op]) for op, table in lookup_tables.TABLES.items()
 }

@@ -11,7 +11,7 @@ SparseAxis = int | tuple[NDArray[np.int64], NDArray[np.int64]]
 
 
 def unpack_nibbles(stored: NDArray[np.uint8]) -> NDArray[np.int8]:
-    """Signed 4-bit values, two a byte with the low one first."""
+    """Unpack signed 4-bit values, stored two a byte with the low one first."""
     signed = stored.view(np.int8)
     return (np.stack([signed << 4, signed], axis=1) >> 4).astype(np.int8).ravel()
 
@@ -23,7 +23,7 @@ def densify(
     blocked: list[int],
     axes: list[SparseAxis],
 ) -> NDArray[Any]:
-    """A sparse constant in full.
+    """Expand a sparse constant to a dense array.
 
     `axes` are in the `order` of traversal, where axis `len(shape) + i` runs inside the blocks
     into which axis `blocked[i]` is cut.

@@ -1,4 +1,4 @@
-"""Functions of one 8-bit value, for each of its 256 values, rounded exactly as LiteRT does.
+"""Lookup tables for functions of one 8-bit value, rounded exactly as LiteRT does.
 
 One step's difference early in a network grows to dozens at its end, so being close is not enough.
 """
@@ -22,11 +22,11 @@ from .reader import FileTensor
 from .translation import Node
 
 Table = Callable[[Node, Grid, Grid], NDArray[Any] | None]
-"""The output for each bit pattern of the input; None where plain rounding is to be used."""
+"""Builds the output for each input byte; returns None where ordinary rounding is to be used."""
 
 
 def grid_of(tensor: FileTensor) -> Grid | None:
-    """None unless the tensor has 8 bits and one scale."""
+    """The tensor's quantisation grid; None unless it has 8 bits and one usable scale."""
     found = tensor.quantization
     if found is None or found.axis is not None or tensor.dtype.itemsize != 1:
         return None
@@ -42,8 +42,11 @@ def _clipped(low: float, high: float, node: Node, x: Grid, y: Grid) -> NDArray[A
     return y.clipped(low, high).saturate(multiply_fixed(_steps(x), float(x.scale / y.scale)))
 
 
-def _two_slopes(alpha: float, x: Grid, y: Grid) -> NDArray[Any] | None:
-    """XNNPACK's slopes have 8 fractional bits. It leaves those that do not fit to other kernels."""
+def _leaky_relu(alpha: float, x: Grid, y: Grid) -> NDArray[Any] | None:
+    """The table of a leaky ReLU with XNNPACK's slopes, which have 8 fractional bits.
+
+    None if a slope does not fit, since XNNPACK then leaves the operator to other kernels.
+    """
     rising = x.scale / y.scale
     falling = rising * np.float32(np.clip(alpha, -LARGEST_SCALE, LARGEST_SCALE))
     if x.dtype != y.dtype or not all(2**-8 <= abs(s) <= 2**7 for s in (rising, falling)):
@@ -53,7 +56,7 @@ def _two_slopes(alpha: float, x: Grid, y: Grid) -> NDArray[Any] | None:
 
 
 def _hard_swish(node: Node, x: Grid, y: Grid) -> NDArray[Any] | None:
-    """The value and its gate are worked out apart, as 16-bit fractions, and then multiplied."""
+    """The table of HARD_SWISH: value times gate, each computed as a 16-bit fraction."""
 
     def short(factor: np.float32) -> tuple[int, int]:
         multiplier, exponent = fixed_point(float(factor))
@@ -81,7 +84,7 @@ TABLES: dict[str, Table] = {
     "RELU6": partial(_clipped, 0, 6),
     "RELU_N1_TO_1": partial(_clipped, -1, 1),
     "RELU_0_TO_1": partial(_clipped, 0, 1),
-    "LEAKY_RELU": lambda node, x, y: _two_slopes(node.option("Alpha"), x, y),
-    "QUANTIZE": lambda node, x, y: _two_slopes(1, x, y),
+    "LEAKY_RELU": lambda node, x, y: _leaky_relu(node.option("Alpha"), x, y),
+    "QUANTIZE": lambda node, x, y: _leaky_relu(1, x, y),
     "HARD_SWISH": _hard_swish,
 }

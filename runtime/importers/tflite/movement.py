@@ -1,4 +1,4 @@
-"""Rules for the operators that only move values. They work on quantised ones as they are stored."""
+"""Import rules for the operators that only move data. Quantised values move as they are stored."""
 
 from functools import partial
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .translation import AS_FILED, Node, Order, Rule, place
+from .translation import FILE_ORDER, Node, Order, Rule, place
 
-_FAR = 1 << 31
+_PAST_END = 1 << 31
 """An index past either end of any axis."""
 
 
@@ -18,23 +18,23 @@ def _reshape(node: Node) -> None:
     else:  # old files give it as an option, where [0] means a scalar
         sizes = node.option("NewShape", node.outputs[0].shape)
         shape = np.array([] if sizes == [0] else sizes, np.int64)
-    node.give(node.main("Reshape", node.stored(0), shape))
+    node.set_output(node.main("Reshape", node.stored(0), shape))
 
 
 def _squeeze(node: Node) -> None:
     rank = len(node.shape(0))
-    axes = sorted({place(axis, rank, AS_FILED) for axis in node.option("SqueezeDims", [])})
-    node.give(node.main("Squeeze", node.stored(0), *([axes] if axes else [])))
+    axes = sorted({place(axis, rank, FILE_ORDER) for axis in node.option("SqueezeDims", [])})
+    node.set_output(node.main("Squeeze", node.stored(0), *([axes] if axes else [])))
 
 
 def _transpose(node: Node) -> None:
     order, rank = node.order(0), len(node.shape(0))
     perm = [place(axis, rank, order) for axis in node.integers(1)]
-    node.give(node.main("Transpose", node.stored(0, order), perm=perm))
+    node.set_output(node.main("Transpose", node.stored(0, order), perm=perm))
 
 
 def _requantised(node: Node, slot: int, order: Order) -> str:
-    """An input on the output's scale."""
+    """An input, requantised to the output's scale if that differs."""
     if node.input(slot).quantization in (None, node.outputs[0].quantization):
         return node.stored(slot, order)
     return node.quantised(node.real(slot, order))
@@ -48,20 +48,22 @@ def _concatenate(node: Node) -> None:
     if node.option("FusedActivationFunction"):
         node.finish(node.dequantised(y, node.outputs[0].quantization, node.outputs[0].dtype), order)
     else:
-        node.give(y, order)
+        node.set_output(y, order)
 
 
 def _pack(node: Node) -> None:
     axis, slots = node.option("Axis"), range(node.input_count)
-    rows = [node.helper("Unsqueeze", _requantised(node, slot, AS_FILED), [axis]) for slot in slots]
-    node.give(node.main("Concat", *rows, axis=axis))
+    rows = [
+        node.helper("Unsqueeze", _requantised(node, slot, FILE_ORDER), [axis]) for slot in slots
+    ]
+    node.set_output(node.main("Concat", *rows, axis=axis))
 
 
 def _unpack(node: Node) -> None:
     axis, count = node.option("Axis"), len(node.outputs)
     attributes = {"axis": axis, "num_outputs": count}
     for slot, row in enumerate(node.append("Split", (node.stored(0),), attributes, count, True)):
-        node.give(node.helper("Squeeze", row, [axis]), slot=slot)
+        node.set_output(node.helper("Squeeze", row, [axis]), slot=slot)
 
 
 def _split(node: Node, slot: int, axis: int, sizes: list[int]) -> None:
@@ -70,7 +72,7 @@ def _split(node: Node, slot: int, axis: int, sizes: list[int]) -> None:
     attributes |= {} if sizes else {"num_outputs": count}
     inputs = (node.stored(slot, order), node.constant(sizes) if sizes else "")
     for output, part in enumerate(node.append("Split", inputs, attributes, count, main=True)):
-        node.give(part, order, output)
+        node.set_output(part, order, output)
 
 
 def _split_evenly(node: Node) -> None:
@@ -94,14 +96,14 @@ def _pad(node: Node) -> None:
     order, x = node.order(0), node.input(0)
     zero = np.array(x.quantization.zero_point if x.quantization else 0, x.dtype)
     fill = node.helper("Reshape", node.stored(2), np.zeros(0, np.int64)) if node.has(2) else zero
-    node.give(node.main("Pad", node.stored(0, order), _pads(node, order), fill), order)
+    node.set_output(node.main("Pad", node.stored(0, order), _pads(node, order), fill), order)
 
 
 def _mirror_pad(node: Node) -> None:
     order = node.order(0)
     x, pads = node.stored(0, order), _pads(node, order)
     if not node.option("Mode"):
-        node.give(node.main("Pad", x, pads, mode="reflect"), order)
+        node.set_output(node.main("Pad", x, pads, mode="reflect"), order)
         return
     for axis, widths in enumerate(pads.reshape(2, -1).T):  # ONNX cannot repeat the edge as it turns
         if widths.any():
@@ -109,7 +111,7 @@ def _mirror_pad(node: Node) -> None:
             if widths.max() > size or size > 1 << 20:
                 raise ValueError(f"an axis of {size} cannot be mirrored by {widths.max()}")
             x = node.helper("Gather", x, np.pad(np.arange(size), widths, "symmetric"), axis=axis)
-    node.give(x, order)
+    node.set_output(x, order)
 
 
 def _slice(node: Node) -> None:
@@ -118,15 +120,15 @@ def _slice(node: Node) -> None:
     ends: Any
     if isinstance(starts, str) or isinstance(sizes, str):
         ends = node.helper("Add", starts, sizes)
-        ends = node.helper("Where", node.helper("Less", sizes, 0), _FAR, ends)
+        ends = node.helper("Where", node.helper("Less", sizes, 0), _PAST_END, ends)
     else:
-        ends = np.where(sizes < 0, _FAR, starts + sizes)
+        ends = np.where(sizes < 0, _PAST_END, starts + sizes)
     axes = [place(axis, rank, order) for axis in range(rank)]
-    node.give(node.main("Slice", node.stored(0, order), starts, ends, axes), order)
+    node.set_output(node.main("Slice", node.stored(0, order), starts, ends, axes), order)
 
 
 def _strided_slice(node: Node) -> None:
-    """Python's indexing, spelt with a bit for each entry of the index."""
+    """Import STRIDED_SLICE: Python's indexing, with a mask bit for each entry of the index."""
     steps, rank = np.array(node.integers(3), np.int64), len(node.shape(0))
     if node.option("Offset"):
         raise ValueError("ends that are offsets are not supported")
@@ -139,10 +141,10 @@ def _strided_slice(node: Node) -> None:
     single &= real
     taken = np.where(dots, rank - real.sum(), real)  # how many of the input's axes each one uses
     axes, given = np.cumsum(taken) - taken, np.where(new, 1, taken * ~single)
-    order = AS_FILED if new.any() or single.any() else node.order(0)
+    order = FILE_ORDER if new.any() or single.any() else node.order(0)
     backwards = (steps < 0) & ~single
-    starts = _bounds(node, 1, open_start, np.where(backwards, _FAR, 0), real)
-    ends = _bounds(node, 2, open_end, np.where(backwards, -_FAR, _FAR), real)
+    starts = _bounds(node, 1, open_start, np.where(backwards, _PAST_END, 0), real)
+    ends = _bounds(node, 2, open_end, np.where(backwards, -_PAST_END, _PAST_END), real)
     if single.any():
         first = np.array(node.integers(1)) * ~open_start
         ends = _bounds(node, 2, open_end | single, _ends(first, single, backwards), real)
@@ -154,15 +156,16 @@ def _strided_slice(node: Node) -> None:
         y = node.helper("Squeeze", y, axes[single])
     if new.any():
         y = node.helper("Unsqueeze", y, (np.cumsum(given) - given)[new])
-    node.give(y, order)
+    node.set_output(y, order)
 
 
 def _ends(first: Any, single: Any, backwards: Any) -> Any:
-    return np.where(single & (first != -1), first + 1, np.where(backwards, -_FAR, _FAR))
+    """The default slice ends: one past a single index, else the far end of the axis."""
+    return np.where(single & (first != -1), first + 1, np.where(backwards, -_PAST_END, _PAST_END))
 
 
 def _bounds(node: Node, slot: int, masked: Any, instead: Any, real: Any) -> Any:
-    """The starts or ends of the `real` entries."""
+    """The starts or ends of the `real` entries, with `instead` where they are `masked`."""
     if isinstance(given := node.indices(slot), str):
         chosen = node.helper("Where", masked, instead, given)
         return node.helper("Gather", chosen, np.flatnonzero(real))
@@ -171,13 +174,13 @@ def _bounds(node: Node, slot: int, masked: Any, instead: Any, real: Any) -> Any:
 
 def _gather(node: Node) -> None:
     x, indices, rank = node.stored(0), node.stored(1), len(node.shape(0))
-    axis, batch = place(node.option("Axis"), rank, AS_FILED), node.option("BatchDims")
+    axis, batch = place(node.option("Axis"), rank, FILE_ORDER), node.option("BatchDims")
     batch += len(node.shape(1)) if batch < 0 else 0
     if batch == 0:
-        node.give(node.main("Gather", x, indices, axis=axis))
+        node.set_output(node.main("Gather", x, indices, axis=axis))
     elif batch == axis:
         indices = node.helper("Unsqueeze", node.indices(1), [-1])
-        node.give(node.main("GatherND", x, indices, batch_dims=batch))
+        node.set_output(node.main("GatherND", x, indices, batch_dims=batch))
     else:
         raise ValueError(f"batch_dims must be 0 or the axis ({axis}), not {batch}")
 
@@ -186,49 +189,51 @@ def _embedding(node: Node) -> None:
     table = node.input(1)
     rows, quantization = node.main("Gather", node.stored(1), node.stored(0)), table.quantization
     if quantization is None or node.outputs[0].dtype == table.dtype:
-        node.give(rows)
+        node.set_output(rows)
     elif quantization.axis is None:
-        node.give(node.dequantised(rows, quantization, table.dtype))
+        node.set_output(node.dequantised(rows, quantization, table.dtype))
     else:
         scales = node.helper("Gather", np.array(quantization.scale, np.float32), node.stored(0))
-        node.give(node.helper("DequantizeLinear", rows, scales, axis=0))
+        node.set_output(node.helper("DequantizeLinear", rows, scales, axis=0))
 
 
 def _one_hot(node: Node) -> None:
     rank = len(node.shape(0)) + 1
-    axis, (depth,) = place(node.option("Axis"), rank, AS_FILED), node.integers(1)
+    axis, (depth,) = place(node.option("Axis"), rank, FILE_ORDER), node.integers(1)
     classes = node.helper("Range", *np.array([0, depth, 1], node.input(0).dtype))
     classes = node.helper("Reshape", classes, [-1, *[1] * (rank - 1 - axis)])
     chosen = node.helper("Equal", node.helper("Unsqueeze", node.stored(0), [axis]), classes)
-    node.give(node.main("Where", chosen, node.stored(2), node.stored(3)))
+    node.set_output(node.main("Where", chosen, node.stored(2), node.stored(3)))
 
 
 def _reverse(node: Node) -> None:
     axes = np.array(node.integers(1), np.int64)
     ones = np.ones_like(axes)
-    node.give(node.main("Slice", node.stored(0), -ones, -_FAR * ones, axes, -ones))
+    node.set_output(node.main("Slice", node.stored(0), -ones, -_PAST_END * ones, axes, -ones))
 
 
 def _shape(node: Node) -> None:
     y, wanted = node.main("Shape", node.stored(0, node.order(0))), node.outputs[0].dtype
     if order := node.order(0):
         y = node.helper("Gather", y, np.argsort(order))
-    node.give(node.cast(y, wanted))
+    node.set_output(node.cast(y, wanted))
 
 
 def _zeros(node: Node) -> None:
     shape = node.helper("Shape", node.stored(0))
-    node.give(node.main("Expand", np.zeros((), node.outputs[0].dtype), shape))
+    node.set_output(node.main("Expand", np.zeros((), node.outputs[0].dtype), shape))
 
 
 def _with_indices(op: str, node: Node) -> None:
-    node.give(node.main(op, node.stored(0), node.indices(1)))
+    node.set_output(node.main(op, node.stored(0), node.indices(1)))
 
 
 RULES: dict[str, Rule] = {
     "RESHAPE": _reshape,
     "SQUEEZE": _squeeze,
-    "EXPAND_DIMS": lambda node: node.give(node.main("Unsqueeze", node.stored(0), node.integers(1))),
+    "EXPAND_DIMS": lambda node: node.set_output(
+        node.main("Unsqueeze", node.stored(0), node.integers(1))
+    ),
     "TRANSPOSE": _transpose,
     "CONCATENATION": _concatenate,
     "PACK": _pack,
@@ -247,9 +252,9 @@ RULES: dict[str, Rule] = {
     "ONE_HOT": _one_hot,
     "TILE": partial(_with_indices, "Tile"),
     "BROADCAST_TO": partial(_with_indices, "Expand"),
-    "FILL": lambda node: node.give(node.main("Expand", node.stored(1), node.indices(0))),
-    "RANGE": lambda node: node.give(node.main("Range", *map(node.stored, range(3)))),
+    "FILL": lambda node: node.set_output(node.main("Expand", node.stored(1), node.indices(0))),
+    "RANGE": lambda node: node.set_output(node.main("Range", *map(node.stored, range(3)))),
     "ZEROS_LIKE": _zeros,
     "SHAPE": _shape,
-    "DENSIFY": lambda node: node.give(node.stored(0)),  # the reader has done it
+    "DENSIFY": lambda node: node.set_output(node.stored(0)),  # the reader has done it
 }

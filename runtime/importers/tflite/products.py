@@ -1,4 +1,4 @@
-"""Rules for the operators that have weights: convolutions and matrix products."""
+"""Import rules for convolutions and matrix products."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from ...graph import Quantization
 from .spatial import padding, strides
-from .translation import AS_FILED, CHANNELS_FIRST, Node, Order, Rule
+from .translation import CHANNELS_FIRST, FILE_ORDER, Node, Order, Rule
 
 
 def _convolution(node: Node) -> None:
@@ -40,7 +40,7 @@ def _convolve(node: Node, weights: Order, group: int) -> None:
 
 
 def _transposed(node: Node) -> None:
-    """Its inputs are the output's shape, the weights, the image and a bias."""
+    """Import TRANSPOSE_CONV, whose inputs are the output shape, weights, image and bias."""
     wanted = node.outputs[0].shape if node.value(0) is None else node.integers(0)
     attributes: dict[str, Any] = {"strides": strides(node), "auto_pad": padding(node)}
     sizes = [*node.shape(2)[1:3], *wanted[1:3]]
@@ -77,7 +77,7 @@ def _fully_connected(node: Node) -> None:
 def _batch_matmul(node: Node) -> None:
     def order(slot: int, swapped: bool) -> Order:
         rank = len(node.shape(slot))
-        return (*range(rank - 2), rank - 1, rank - 2) if swapped else AS_FILED
+        return (*range(rank - 2), rank - 1, rank - 2) if swapped else FILE_ORDER
 
     x, swapped = node.stored(0, order(0, node.option("AdjX"))), node.option("AdjY")
     w = node.real(1, order(1, swapped))
@@ -88,11 +88,13 @@ def _batch_matmul(node: Node) -> None:
 
 
 def _multiply(node: Node, stored: str, matrix: str, columns: int) -> None:
-    """The product with a matrix, and the bias."""
+    """Append a matrix product with its bias and activation, and make it the output."""
     hybrid, shape = _is_hybrid(node, 0), node.shape_of(stored)
     flattened = hybrid and len(shape) != 2
     x = node.helper("Flatten", stored, axis=len(shape) - 1) if flattened else stored
-    y = node.main("MatMul", _rounded(node, x, 2) if hybrid else _dequantised(node, x), matrix)
+    y = node.main(
+        "MatMul", _fake_quantised(node, x, 2) if hybrid else _dequantised(node, x), matrix
+    )
     for bias in _bias(node, 2, 0):
         y = node.helper("Add", y, bias)
     y = node.activated(y)
@@ -101,7 +103,7 @@ def _multiply(node: Node, stored: str, matrix: str, columns: int) -> None:
     elif flattened:
         sizes = node.helper("Concat", node.helper("Shape", stored, end=-1), [columns], axis=0)
         y = node.helper("Reshape", y, sizes)
-    node.give(node.quantised(y))
+    node.set_output(node.quantised(y))
 
 
 def _dequantised(node: Node, stored: str) -> str:
@@ -109,17 +111,18 @@ def _dequantised(node: Node, stored: str) -> str:
 
 
 def _is_hybrid(node: Node, slot: int) -> bool:
-    """Whether float activations meet quantised weights."""
+    """Whether the operator has float activations and quantised weights."""
     return node.input(slot).dtype == np.float32 and node.input(1).quantization is not None
 
 
 def _image(node: Node, slot: int) -> str:
+    """A convolution's input as real numbers in NCHW; dynamically quantised, if hybrid."""
     x = node.real(slot, CHANNELS_FIRST)
-    return _rounded(node, x, 4) if _is_hybrid(node, slot) else x
+    return _fake_quantised(node, x, 4) if _is_hybrid(node, slot) else x
 
 
-def _rounded(node: Node, x: str, rank: int) -> str:
-    """Each image or row on the 8-bit grid that spans it, as LiteRT gives them to such weights."""
+def _fake_quantised(node: Node, x: str, rank: int) -> str:
+    """Quantise each image or row to 8 bits and back, as LiteRT's hybrid kernels do."""
     axes = node.constant(np.arange(1, rank))
     low = node.helper("Min", node.helper("ReduceMin", x, axes, keepdims=0), 0.0)
     high = node.helper("Max", node.helper("ReduceMax", x, axes, keepdims=0), 0.0)
@@ -132,7 +135,10 @@ def _rounded(node: Node, x: str, rank: int) -> str:
 
 
 def _bias(node: Node, slot: int, image: int) -> list[str]:
-    """An integer bias counts in steps of the accumulator, whatever scale the file gives it."""
+    """The bias as real numbers, in a list that is empty if there is none.
+
+    An integer bias has the accumulator's scale, whatever scale the file gives it.
+    """
     if not node.has(slot):
         return []
     x, w, bias = node.input(image).quantization, node.input(1).quantization, node.input(slot)

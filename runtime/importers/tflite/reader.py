@@ -21,7 +21,10 @@ MAX_RANK = 16
 
 _NODE_BYTES = 16
 _DESCRIPTION_FACTOR = 8
-"""Tables may share a vector, so a small file could describe a vast model. No converter's does."""
+"""How many vector items may be read for each byte of the file.
+
+Tables may share a vector, so a small file could describe a vast model. No converter's does.
+"""
 
 
 def _names(enumeration: type) -> dict[int, str]:
@@ -63,7 +66,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """The part of a file that runs."""
+    """A TFLite subgraph: its inputs, outputs and operators."""
 
     inputs: tuple[FileTensor, ...]
     outputs: tuple[FileTensor, ...]
@@ -71,12 +74,12 @@ class Subgraph:
 
 
 class Reader:
-    """The first subgraph of a file, with every index and length checked."""
+    """Reads the first subgraph of a file, and checks every index and length."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._allowance = _DESCRIPTION_FACTOR * len(data)
-        self._room = SPARE_BYTES + MAX_WEIGHT_EXPANSION * len(data)
+        self._items_left = _DESCRIPTION_FACTOR * len(data)
+        self._bytes_left = SPARE_BYTES + MAX_WEIGHT_EXPANSION * len(data)
         self._tensors: dict[int, FileTensor] = {}
         self._ops: dict[int, str] = {}
         self._model = tflite.Model.GetRootAs(data)
@@ -85,7 +88,7 @@ class Reader:
         self._graph = _entry(self._model, "Subgraphs", 0)
 
     def operator_names(self, everywhere: bool = False) -> list[str]:
-        """Of each node, the builtin operator's name or `custom NAME`."""
+        """Each node's builtin name or `custom NAME`; with `everywhere`, in all subgraphs."""
         count = self._model.SubgraphsLength() if everywhere else 1
         return [self._op(node) for i in range(count) for node in self._nodes(i)]
 
@@ -98,7 +101,7 @@ class Reader:
 
     def _nodes(self, subgraph: int) -> list[Any]:
         graph = self._model.Subgraphs(subgraph)
-        self._spend(_NODE_BYTES * (graph.OperatorsLength() + 1))
+        self._charge_items(_NODE_BYTES * (graph.OperatorsLength() + 1))
         return [graph.Operators(i) for i in range(graph.OperatorsLength())]
 
     def _op(self, node: Any) -> str:
@@ -115,7 +118,7 @@ class Reader:
         reads, writes = (self._vector(node, end).tolist() for end in ("Inputs", "Outputs"))
         inputs = tuple(None if index == -1 else self._tensor(index) for index in reads)
         if self._op(node) == "DEQUANTIZE":  # each makes a copy in float32
-            self.make_room(sum(4 * x.value.size for x in inputs if x and x.value is not None))
+            self.charge_bytes(sum(4 * x.value.size for x in inputs if x and x.value is not None))
         return Operator(
             self._op(node), inputs, tuple(map(self._tensor, writes)), self._options(node)
         )
@@ -162,7 +165,7 @@ class Reader:
             return np.zeros(shape, dtype) if 0 in shape else None
         if min(shape, default=1) < 0:
             raise ValueError(f"a constant cannot have shape {shape}")
-        self.make_room(max(len(stored), math.prod(shape) * dtype.itemsize))
+        self.charge_bytes(max(len(stored), math.prod(shape) * dtype.itemsize))
         if kind == "INT4":
             stored = unpack_nibbles(stored)[: math.prod(shape)]
         values = stored[: len(stored) // dtype.itemsize * dtype.itemsize].view(dtype)
@@ -224,29 +227,30 @@ class Reader:
 
     def _vector(self, table: Any, field: str) -> NDArray[Any]:
         length = getattr(table, f"{field}Length")()
-        self._spend(length + 1)
+        self._charge_items(length + 1)
         return getattr(table, f"{field}AsNumpy")() if length else np.zeros(0, np.int32)
 
     def _text(self, text: bytes | None) -> str:
-        self._spend(len(text or b""))
+        self._charge_items(len(text or b""))
         return (text or b"").decode(errors="replace")
 
-    def make_room(self, size: int) -> None:
-        """Tensors may be sparse and may share a buffer, so their sizes are added up."""
-        self._room -= size
-        if self._room < 0:
+    def charge_bytes(self, size: int) -> None:
+        """Count bytes against the weight budget: tensors may be sparse or share a buffer."""
+        self._bytes_left -= size
+        if self._bytes_left < 0:
             raise ValueError(
                 f"the weights take {MAX_WEIGHT_EXPANSION} times more than the file holds"
             )
 
-    def _spend(self, items: int) -> None:
-        self._allowance -= items
-        if self._allowance < 0:
+    def _charge_items(self, items: int) -> None:
+        """Count items read against the limit that `_DESCRIPTION_FACTOR` sets."""
+        self._items_left -= items
+        if self._items_left < 0:
             raise ValueError("it describes more than a file of its size can hold")
 
 
 READ_ERRORS = (struct.error, AttributeError, IndexError, OverflowError, TypeError, ValueError)
-"""What the schema's accessors raise when an offset leads nowhere."""
+"""The exceptions that the schema's accessors raise for a bad offset."""
 
 
 def _entry(table: Any, field: str, index: int) -> Any:

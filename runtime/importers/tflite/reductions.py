@@ -1,25 +1,25 @@
-"""Rules for the operators that work along axes."""
+"""Import rules for reductions, softmax and the other operators that work along axes."""
 
 from functools import partial
 
 import numpy as np
 
-from .translation import AS_FILED, Node, Rule, place
+from .translation import FILE_ORDER, Node, Rule, place
 
 
 def _reduce(op: str, node: Node) -> None:
     rank, keep = len(node.shape(0)), int(node.option("KeepDims"))
-    axes = {place(axis, rank, AS_FILED) for axis in node.integers(1)}
-    order = node.order(0) if keep or axes == {1, 2} else AS_FILED
+    axes = {place(axis, rank, FILE_ORDER) for axis in node.integers(1)}
+    order = node.order(0) if keep or axes == {1, 2} else FILE_ORDER
     placed = np.array(sorted(place(axis, rank, order) for axis in axes), np.int64)
     y = node.main(op, node.real(0, order), placed, keepdims=keep, noop_with_empty_axes=1)
-    node.finish(y, order if keep else AS_FILED)
+    node.finish(y, order if keep else FILE_ORDER)
 
 
 def _arg(op: str, node: Node) -> None:
     (axis,) = node.integers(1)
     y, wanted = node.main(op, node.stored(0), axis=axis, keepdims=0), node.outputs[0].dtype
-    node.give(y if wanted == np.int64 else node.cast(y, wanted))
+    node.set_output(y if wanted == np.int64 else node.cast(y, wanted))
 
 
 def _softmax(op: str, node: Node) -> None:
@@ -40,8 +40,8 @@ def _cumulative_sum(node: Node) -> None:
 
 def _top_k(node: Node) -> None:
     values, indices = node.append("TopK", (node.stored(0), node.integers(1)), {}, 2, main=True)
-    node.give(values)
-    node.give(node.cast(indices, node.outputs[1].dtype), slot=1)
+    node.set_output(values)
+    node.set_output(node.cast(indices, node.outputs[1].dtype), slot=1)
 
 
 RULES: dict[str, Rule] = {

@@ -1,4 +1,4 @@
-"""Rules for the operators on images that have no weights."""
+"""Import rules for pooling, resizing and the other image operators without weights."""
 
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ def _window(node: Node) -> dict[str, Any]:
 
 
 def _on_one_scale(node: Node) -> str:
-    """The input on the output's scale: pools and resizing work on the values as they are stored."""
+    """Dequantise the input with the output's scale: pools and resizing use the stored values."""
     y = node.outputs[0]
     return node.dequantised(node.stored(0, CHANNELS_FIRST), y.quantization, y.dtype)
 
@@ -59,14 +59,17 @@ def _nearest(node: Node) -> None:
         # Unless every pixel is simply repeated, float32 rounding decides between neighbours.
         if node.option("AlignCorners") or any(wanted % size for size, wanted in pairs):
             x = node.helper("Gather", x, _neighbours(node, *pairs[0]), axis=2)
-            node.give(node.main("Gather", x, _neighbours(node, *pairs[1]), axis=3), CHANNELS_FIRST)
+            node.set_output(
+                node.main("Gather", x, _neighbours(node, *pairs[1]), axis=3), CHANNELS_FIRST
+            )
             return
     rounds = node.option("AlignCorners") or node.option("HalfPixelCenters")
     mode = "round_prefer_ceil" if rounds else "floor"
-    node.give(_resize(node, x, mode="nearest", nearest_mode=mode), CHANNELS_FIRST)
+    node.set_output(_resize(node, x, mode="nearest", nearest_mode=mode), CHANNELS_FIRST)
 
 
 def _neighbours(node: Node, size: int, wanted: int) -> NDArray[np.int64]:
+    """The source index of each output pixel along one axis, rounded as LiteRT does."""
     if not 0 < wanted <= 1 << 20:
         raise ValueError(f"an image cannot be resized to {wanted} pixels")
     corners = bool(node.option("AlignCorners"))
@@ -78,7 +81,7 @@ def _neighbours(node: Node, size: int, wanted: int) -> NDArray[np.int64]:
 
 def _blocks(op: str, node: Node) -> None:
     y = node.main(op, node.stored(0, CHANNELS_FIRST), blocksize=node.option("BlockSize"))
-    node.give(y, CHANNELS_FIRST)
+    node.set_output(y, CHANNELS_FIRST)
 
 
 def _space_to_batch(node: Node) -> None:
@@ -91,7 +94,7 @@ def _space_to_batch(node: Node) -> None:
     x = node.helper("Reshape", x, [0, *cut, node.size(0, -1)])
     perm = [*(2 * i for i in axes), 0, *(2 * i - 1 for i in axes), len(cut) + 1]
     y = node.main("Transpose", x, perm=perm)
-    node.give(node.helper("Reshape", y, [-1, *counts, node.size(0, -1)]))
+    node.set_output(node.helper("Reshape", y, [-1, *counts, node.size(0, -1)]))
 
 
 def _batch_to_space(node: Node) -> None:
@@ -101,7 +104,7 @@ def _batch_to_space(node: Node) -> None:
     perm = [n, *(axis for i in range(n) for axis in (n + 1 + i, i)), 2 * n + 1]
     whole = np.multiply(sizes[:-1], blocks)
     y = node.helper("Reshape", node.main("Transpose", x, perm=perm), [-1, *whole, sizes[-1]])
-    node.give(node.helper("Slice", y, crops[::2], whole - crops[1::2], np.arange(1, n + 1)))
+    node.set_output(node.helper("Slice", y, crops[::2], whole - crops[1::2], np.arange(1, n + 1)))
 
 
 def _local_response(node: Node) -> None:

@@ -1,4 +1,4 @@
-"""The graph under construction, and what the rule for one operator sees of it.
+"""Builds the graph from TFLite operators: the state of an import, and the API of its rules.
 
 TFLite keeps images as NHWC and ONNX as NCHW. A tensor stays in the order in which its producer
 gave it, and is transposed only when a consumer needs the other one.
@@ -17,7 +17,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from ....errors import ModelError
 from ...graph import Graph, Layer, Quantization, Tensor, TensorInfo
-from ...graph.graph import reserve
+from ...graph.graph import reserve_name
 from ...graph.operands import axis_of
 from ...graph.shape_inference import check_size, infer
 from .reader import FileTensor, Operator, Subgraph
@@ -25,7 +25,7 @@ from .reader import FileTensor, Operator, Subgraph
 Order = tuple[int, ...]
 """Axis `i` of the graph's tensor is axis `order[i]` of the file's."""
 
-AS_FILED: Order = ()
+FILE_ORDER: Order = ()
 CHANNELS_FIRST: Order = (0, 3, 1, 2)
 
 _CLIPS = {1: (0.0, np.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
@@ -33,13 +33,13 @@ _NO_ACTIVATION, _TANH = 0, 4
 
 
 class Translation:
-    """Knows where each of the file's tensors is in the graph."""
+    """The graph being built, and the graph tensors that stand for each tensor of the file."""
 
-    def __init__(self, name: str, subgraph: Subgraph, make_room: Callable[[int], None]) -> None:
-        self.graph, self.make_room = Graph(name), make_room
+    def __init__(self, name: str, subgraph: Subgraph, charge_bytes: Callable[[int], None]) -> None:
+        self.graph, self.charge_bytes = Graph(name), charge_bytes
         self.tensors: dict[str, Tensor] = {}
         self.forms: dict[FileTensor, dict[Order, str]] = {}
-        """The orders in which a tensor exists so far, its producer's first."""
+        """A tensor's graph name in each axis order made so far, its producer's order first."""
         self.producers: dict[FileTensor, Node] = {}
         self.layer_names: dict[str, int] = {}
         self._names: dict[FileTensor, str] = {}
@@ -57,7 +57,7 @@ class Translation:
         self.graph.inputs.append(TensorInfo(name, shape, tensor.dtype, tensor.quantization))
         self.tensors[name] = Tensor(shape, tensor.dtype)
         check_size(name, self.tensors[name])
-        self.forms[tensor] = {AS_FILED: name}
+        self.forms[tensor] = {FILE_ORDER: name}
 
     def add_constant(self, value: ArrayLike, name: str) -> str:
         name = self.graph.add_constant(value, name)
@@ -65,17 +65,18 @@ class Translation:
         return name
 
     def forms_of(self, tensor: FileTensor) -> dict[Order, str]:
+        """A tensor's graph name in each axis order. A constant is added on first use."""
         if tensor not in self.forms:
             if tensor.value is None:
                 raise ModelError(f"tensor {tensor.name!r} is read before anything writes it")
-            self.forms[tensor] = {AS_FILED: self.add_constant(tensor.value, tensor.name)}
+            self.forms[tensor] = {FILE_ORDER: self.add_constant(tensor.value, tensor.name)}
         return self.forms[tensor]
 
     def finish(self) -> Graph:
-        """Give the outputs their names."""
+        """Name the outputs and return the graph."""
         for tensor in self.outputs:
             node = self.producers.get(tensor) or Node(self, Operator("Identity", (), (tensor,), {}))
-            found, name = node.arranged(tensor, AS_FILED), self._names[tensor]
+            found, name = node.arranged(tensor, FILE_ORDER), self._names[tensor]
             if found != name:
                 self.graph.layers.append(node.layer("Identity", (found,), (name,), {}))
             self.graph.outputs.append(TensorInfo(name, None, None, tensor.quantization))
@@ -91,7 +92,9 @@ class Node:
         self._translation, self._operator = translation, operator
         self.outputs, self.input_count = operator.outputs, len(operator.inputs)
         # The converter names a tensor after all the nodes that it fused, the last one first.
-        self.name = reserve(translation.layer_names, self.outputs[0].name.split(";")[0] or "node")
+        self.name = reserve_name(
+            translation.layer_names, self.outputs[0].name.split(";")[0] or "node"
+        )
 
     def __str__(self) -> str:
         return f"layer {self.name!r} ({self._operator.op})"
@@ -108,15 +111,15 @@ class Node:
         return tensor
 
     def order(self, *slots: int) -> Order:
-        """The order in which an operator that does not care should take these inputs."""
+        """The axis order in which a layout-agnostic operator should take these inputs."""
         computed = [slot for slot in slots if self.value(slot) is None]
         orders = {self._held(self.input(slot))[0] for slot in computed}
         ranks = {len(self.shape(slot)) for slot in computed}
         fits = ranks == {4} and all(len(self.shape(slot)) <= 4 for slot in slots)
-        return CHANNELS_FIRST if fits and CHANNELS_FIRST in orders else AS_FILED
+        return CHANNELS_FIRST if fits and CHANNELS_FIRST in orders else FILE_ORDER
 
     def shape(self, slot: int) -> tuple[Any, ...]:
-        """An input's sizes, in the file's order. One that is no int is not known yet."""
+        """An input's sizes, in the file's order. A size that is not an int is not known yet."""
         order, name = self._held(self.input(slot))
         shape = self.shape_of(name)
         return tuple(shape[axis] for axis in np.argsort(order)) if order else shape
@@ -140,17 +143,17 @@ class Node:
         return list(value.ravel().tolist())
 
     def indices(self, slot: int) -> str | NDArray[np.int64]:
-        """An input that may be computed, as ONNX wants shapes and indices."""
+        """An input as int64 for ONNX's shapes and indices: an array if constant, else a name."""
         if (value := self.value(slot)) is not None:
             return value.astype(np.int64)
         return self.cast(self.stored(slot), np.int64)
 
-    def stored(self, slot: int, order: Order = AS_FILED) -> str:
-        """An input in its own type."""
+    def stored(self, slot: int, order: Order = FILE_ORDER) -> str:
+        """The graph name of an input in its stored type, not dequantised."""
         return self.arranged(self.input(slot), order)
 
-    def real(self, slot: int, order: Order = AS_FILED) -> str:
-        """An input as the numbers that it stands for."""
+    def real(self, slot: int, order: Order = FILE_ORDER) -> str:
+        """The graph name of an input as real numbers, dequantised if need be."""
         tensor, name = self.input(slot), self.stored(slot, order)
         quantization = tensor.quantization
         if quantization and quantization.axis is not None and order:
@@ -164,13 +167,14 @@ class Node:
         return self._linear("DequantizeLinear", name, quantization, dtype)
 
     def quantised(self, name: str, slot: int = 0) -> str:
-        """Real numbers in the type of an output."""
+        """Quantise a real tensor as output `slot` is declared, if that is quantised."""
         output = self.outputs[slot]
         if output.quantization is None:
             return name
         return self._linear("QuantizeLinear", name, output.quantization, output.dtype)
 
     def arranged(self, tensor: FileTensor, order: Order) -> str:
+        """The graph name of a tensor in an axis order, transposed on first use."""
         forms, (held, name) = self._translation.forms_of(tensor), self._held(tensor)
         if order not in forms:
             if (value := self._translation.tensors[name].value) is not None:
@@ -193,6 +197,7 @@ class Node:
         return self.append(op, inputs, attributes, main=True)[0]
 
     def helper(self, op: str, *inputs: str | ArrayLike, **attributes: Any) -> str:
+        """Append an auxiliary layer, named after the operator, and return its output."""
         return self.append(op, inputs, attributes)[0]
 
     def append(
@@ -205,7 +210,7 @@ class Node:
     ) -> tuple[str, ...]:
         """Append a layer with `count` outputs. An input that is no name is a constant."""
         translation = self._translation
-        translation.make_room(sum(x.nbytes for x in inputs if isinstance(x, np.ndarray)))
+        translation.charge_bytes(sum(x.nbytes for x in inputs if isinstance(x, np.ndarray)))
         reads = tuple(x if isinstance(x, str) else self.constant(x) for x in inputs)
         writes = tuple(translation.graph._unique_name(f"{self.name}:{op}") for _ in range(count))
         layer = self.layer(op, reads, writes, attributes, main)
@@ -221,20 +226,23 @@ class Node:
         attributes: dict[str, Any],
         main: bool = False,
     ) -> Layer:
-        name = self.name if main else reserve(self._translation.layer_names, f"{self.name}/{op}")
+        name = (
+            self.name if main else reserve_name(self._translation.layer_names, f"{self.name}/{op}")
+        )
         shown = self._operator.op
         return Layer(name, op, reads, writes, attributes, sources=(self.name,), source_op=shown)
 
     def name_last_layer(self) -> None:
-        """For an operator whose work is all in what would otherwise be a helper."""
+        """Give the last layer the operator's name, where no call of `main` has."""
         layers = self._translation.graph.layers
         layers[-1] = layers[-1].clone(name=self.name)
 
-    def finish(self, real: str, order: Order = AS_FILED) -> None:
+    def finish(self, real: str, order: Order = FILE_ORDER) -> None:
         """Apply the fused activation, quantise, and make that the output."""
-        self.give(self.quantised(self.activated(real)), order)
+        self.set_output(self.quantised(self.activated(real)), order)
 
     def activated(self, real: str) -> str:
+        """Apply the operator's fused activation, if it has one."""
         if (code := self.option("FusedActivationFunction")) in _CLIPS:
             return self.helper("Clip", real, *self.bounds(real, *_CLIPS[code]))
         if code not in (_NO_ACTIVATION, _TANH):
@@ -242,12 +250,12 @@ class Node:
         return self.helper("Tanh", real) if code == _TANH else real
 
     def bounds(self, like: str, low: float, high: float) -> list[str]:
-        """Clip's operands for a tensor."""
+        """Clip's bounds, as constants of the type of the tensor `like`."""
         dtype = self._translation.tensors[like].dtype
         return [self.constant(np.array(bound, dtype)) for bound in (low, high) if bound != np.inf]
 
-    def give(self, stored: str, order: Order = AS_FILED, slot: int = 0) -> None:
-        """Make a tensor of the right type an output."""
+    def set_output(self, stored: str, order: Order = FILE_ORDER, slot: int = 0) -> None:
+        """Make a tensor, already in the stored type, the operator's output `slot`."""
         translation, output = self._translation, self.outputs[slot]
         found = translation.tensors[stored]
         if output in translation.forms:
@@ -258,9 +266,10 @@ class Node:
             translation.tensors[stored] = _completed(found, output.shape, order)
         translation.forms[output], translation.producers[output] = {order: stored}, self
         if output in translation.outputs:
-            self.arranged(output, AS_FILED)
+            self.arranged(output, FILE_ORDER)
 
     def _held(self, tensor: FileTensor) -> tuple[Order, str]:
+        """The axis order and graph name with which a tensor was produced."""
         return next(iter(self._translation.forms_of(tensor).items()))
 
     def _linear(self, op: str, name: str, quantization: Quantization, dtype: Any) -> str:
@@ -275,7 +284,7 @@ Rule = Callable[[Node], None]
 
 
 def place(axis: int, rank: int, order: Order) -> int:
-    """Where one of the file's axes is in a tensor of this order."""
+    """The position of one of the file's axes in a tensor of this axis order."""
     axis = axis_of(axis, rank)
     return order.index(axis) if order else axis
 
@@ -285,7 +294,7 @@ def onnx_type(dtype: Any) -> int:
 
 
 def _completed(found: Tensor, declared: tuple[int | None, ...], order: Order) -> Tensor:
-    """Sizes that hang on computed operands are taken from the file, for later rules to go by."""
+    """Fill in the sizes that shape inference left unknown from the file, for later rules."""
     if order and len(declared) == len(order):
         declared = tuple(declared[axis] for axis in order)
     if found.shape is None:

@@ -9,10 +9,10 @@ from ..editor import Editor
 from .dynamic import fuse_integer_products, recognise_ranges
 from .elementwise import fuse_binaries, fuse_lookups, move_stored_values
 from .products import fuse_products
-from .qlinear import spell_out
+from .qlinear import expand_qlinear
 from .windows import fuse_means, fuse_pools, fuse_resizes, recognise_stored_pools
 
-__all__ = ["fuse_quantised", "spell_out"]
+__all__ = ["expand_qlinear", "fuse_quantised"]
 
 _STEPS = (
     recognise_ranges,
@@ -29,7 +29,7 @@ _STEPS = (
 
 
 def fuse_quantised(editor: Editor) -> None:
-    """Needs the DequantizeLinear layers of constants still unfolded."""
+    """Run the quantised fusions. DequantizeLinear of constants must still be unfolded."""
     if any(editor.layers("ConvInteger", "DequantizeLinear", "MatMulInteger")):
         for step in _STEPS:
             step(editor)

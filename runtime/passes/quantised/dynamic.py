@@ -1,4 +1,4 @@
-"""Fuses the products whose input is quantised anew in each inference."""
+"""Fuses dynamically quantised products, whose input is quantised anew in each inference."""
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def recognise_ranges(editor: Editor) -> None:
 
 
 def fuse_integer_products(editor: Editor) -> None:
-    """MatMulInteger and ConvInteger, with the scaling back to float32 that usually follows."""
+    """Fuse MatMulInteger and ConvInteger with the scaling to float32 that usually follows."""
     for layer in editor.layers("ConvInteger", "MatMulInteger"):
         op, (x, w) = layer.op.removesuffix("Integer"), layer.inputs[:2]
         zero = editor.constant(layer.inputs[3]) if layer.input(3) else np.zeros(1)
@@ -57,7 +57,7 @@ def fuse_integer_products(editor: Editor) -> None:
 
 
 def _scaled(editor: Editor, product: Product) -> Product | None:
-    """The product with Cast(sums) * (the input's scale * the weights' constant one)."""
+    """Extend the product over Cast(sums) * (input scale * weight scale); None if that is absent."""
     cast = _next(editor, product.main, "Cast")
     multiply = cast and _next(editor, cast, "Mul")
     if not cast or not multiply or editor.tensors[cast.outputs[0]].dtype != np.float32:

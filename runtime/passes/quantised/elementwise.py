@@ -19,10 +19,11 @@ _MOVES = """
     Concat DepthToSpace Expand Flatten Gather Pad Reshape Resize Slice SpaceToDepth Split Squeeze
     Tile Transpose Unsqueeze
 """
-_MOST_LAYERS_A_TABLE = 32
+_MAX_LAYERS_PER_TABLE = 32
 
 
 def fuse_binaries(editor: Editor) -> None:
+    """Make a QuantisedBinary of each Add, Mul, PRelu and Sub between 8-bit tensors."""
     for layer in editor.layers("Add", "Mul", "PRelu", "Sub"):
         a, b = (operand(editor, name) for name in layer.inputs)
         end = result(editor, layer.outputs[0])
@@ -37,7 +38,7 @@ def fuse_binaries(editor: Editor) -> None:
 
 
 def move_stored_values(editor: Editor) -> None:
-    """Quantise before an operator that only moves values, which mostly undoes a dequantising."""
+    """Move QuantizeLinear ahead of data movement, where it usually cancels a DequantizeLinear."""
     for layer in editor.layers(*_MOVES.split()):
         count = len(layer.inputs) if layer.op == "Concat" else 1
         sources = [x for name in layer.inputs[:count] if (x := operand(editor, name))]
@@ -60,6 +61,7 @@ def move_stored_values(editor: Editor) -> None:
 
 
 def _other_inputs(editor: Editor, layer: Layer, count: int, end: Result) -> list[str] | None:
+    """The layer's inputs after its data, adapted to 8 bits; None if it cannot work in 8 bits."""
     rest = list(layer.inputs[count:])
     if layer.op == "Resize" and layer.attributes.get("mode", "nearest") != "nearest":
         return None
@@ -85,7 +87,7 @@ def _requantised(editor: Editor, source: Operand, end: Result, added: list[Layer
 
 
 def fuse_lookups(editor: Editor) -> None:
-    """Any function from one 8-bit value to another is a table of 256."""
+    """Replace each function from one 8-bit value to another with a table of 256 entries."""
     for last in editor.layers("Gather"):
         cast, table = editor.producer(last.inputs[1]), editor.constant(last.inputs[0])
         if cast is None or not is_op(cast, "Cast") or table is None or table.shape != (256,):
@@ -104,7 +106,7 @@ def fuse_lookups(editor: Editor) -> None:
 def _function_of_one(editor: Editor, last: Layer) -> tuple[str, list[Layer]] | None:
     """The one 8-bit tensor on which a QuantizeLinear's result depends, and the layers between."""
     layers, roots, pending = {last}, set(), [last.inputs[0]]
-    while pending and len(layers) <= _MOST_LAYERS_A_TABLE:
+    while pending and len(layers) <= _MAX_LAYERS_PER_TABLE:
         name = pending.pop()
         tensor, layer = editor.tensors[name], editor.producer(name)
         if tensor.value is not None and tensor.value.ndim <= 1 and tensor.size == 1:
@@ -125,6 +127,7 @@ def _function_of_one(editor: Editor, last: Layer) -> tuple[str, list[Layer]] | N
 
 
 def _tabulated(editor: Editor, x: str, layers: list[Layer]) -> NDArray[Any]:
+    """Evaluate the layers on all 256 values of `x`."""
     plain = [part for layer in layers for part in layer.parts or (layer,)]
     values: dict[str, Any] = {"": None} | {n: editor.constant(n) for y in plain for n in y.reads}
     values[x] = np.arange(256, dtype=np.uint8).view(editor.tensors[x].dtype)

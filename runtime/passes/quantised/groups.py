@@ -1,4 +1,4 @@
-"""Finds the conversions on either side of a float operator, and fuses it with them."""
+"""Finds the DequantizeLinear and QuantizeLinear around a float operator, and fuses the group."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -42,13 +42,14 @@ def dequantiser(editor: Editor, real: str) -> Layer | None:
 
 
 def operand(editor: Editor, real: str) -> Operand | None:
+    """The 8-bit source of a real tensor; None unless it has one fixed scale."""
     layer = dequantiser(editor, real)
     grid = layer and _grid(editor, layer, layer.inputs[0])
     return Operand(layer, grid) if layer and grid else None
 
 
 def result(editor: Editor, real: str, may_clip: bool = True) -> Result | None:
-    """What quantises a tensor, if nothing else needs it."""
+    """The layers that quantise a real tensor; None if there are none, or others read it too."""
     reader = editor.sole_reader(real)
     if reader is None or reader.input(0) != real:
         return None
@@ -79,7 +80,7 @@ def fuse(
     attributes: Mapping[str, Any],
     main: Layer,
 ) -> None:
-    """Fuse layers whose last gives the result. Of one that others need too, a copy is fused."""
+    """Fuse layers, of which the last gives the result. A layer that others need too is copied."""
     group = editor.in_order(layers)
     renamed: dict[str, str] = {}
     outputs, members = group[-1].outputs, set(group)
@@ -103,6 +104,7 @@ def is_byte(dtype: np.dtype[Any] | None) -> bool:
 
 
 def _grid(editor: Editor, layer: Layer, stored: str) -> Grid | None:
+    """The grid of a conversion's 8-bit side; None unless it has one usable, constant scale."""
     dtype, scale = editor.tensors[stored].dtype, editor.constant(layer.inputs[1])
     if not is_byte(dtype) or scale is None or scale.size != 1 or scale.dtype != np.float32:
         return None

@@ -14,7 +14,7 @@ from .groups import dequantiser, fuse, operand, result
 
 
 class Product(NamedTuple):
-    """A product of 8-bit tensors, before what follows it is known."""
+    """A matched product of 8-bit tensors, without its bias and epilogue yet."""
 
     main: Layer
     op: str
@@ -40,12 +40,14 @@ class Product(NamedTuple):
 
 
 def fuse_products(editor: Editor) -> None:
+    """Make a quantised layer of each convolution and product whose operands are dequantised."""
     for layer in editor.layers("Conv", "ConvTranspose", "Gemm", "MatMul"):
         if product := _product(editor, layer):
             finish(editor, product, layer.input(2))
 
 
 def _product(editor: Editor, layer: Layer) -> Product | None:
+    """Match a product of dequantised operands; None if the integer kernels cannot run it."""
     x, w = (dequantiser(editor, name) for name in layer.inputs[:2])
     get, op = layer.attributes.get, "MatMul" if layer.op == "Gemm" else layer.op
     if x is None or w is None or get("transA") or get("alpha", 1) != 1 or get("beta", 1) != 1:
@@ -71,7 +73,7 @@ def _product(editor: Editor, layer: Layer) -> Product | None:
 
 
 def _has_usable_scale(editor: Editor, x: Layer, op: str) -> bool:
-    """One scale for the tensor, or one for each image or each row of a matrix."""
+    """Whether the input has one scale in all, or one for each image or matrix row."""
     if editor.tensors[x.inputs[1]].shape in ((), (1,)):
         return True
     return x.attributes.get("axis") == 0 and (
@@ -103,6 +105,7 @@ def finish(editor: Editor, product: Product, bias_name: str) -> None:
 def _finish_in_bytes(
     editor: Editor, product: Product, last: Layer, layers: list[Layer], bias: NDArray[Any] | None
 ) -> bool:
+    """Fuse the product with an 8-bit result. Return False if that is not possible."""
     x, end = operand(editor, product.main.inputs[0]), result(editor, last.outputs[0])
     if x is None or end is None or np.abs(product.weight_scale).max() > LARGEST_SCALE:
         return False
@@ -124,7 +127,10 @@ def _constant(editor: Editor, product: Product, bias: NDArray[Any]) -> str:
 def _bias(
     editor: Editor, product: Product, name: str, trailing: int
 ) -> tuple[NDArray[np.float64], list[Layer]] | None:
-    """A constant with a value for each channel, and `trailing` axes after that one."""
+    """A constant bias as real numbers, with the layers that make it; None if it is no bias.
+
+    It must have one value a channel, and `trailing` axes after the channel axis.
+    """
     tensor, maker = editor.tensors[name], editor.producer(name)
     weights = editor.tensors[product.w].shape or ()
     channels = weights[CHANNEL_AXIS[product.op]] if len(weights) > 1 else None

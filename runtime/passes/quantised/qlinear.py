@@ -1,4 +1,4 @@
-"""Spells the QLinear operators out as groups, those that onnxruntime's quantiser adds included."""
+"""Expands the QLinear operators, onnxruntime's own included, into QDQ groups."""
 
 from typing import Any
 
@@ -27,8 +27,8 @@ An operand is followed by its scale and zero point, and the result's scale by it
 _BIAS_SLOT = {"Conv": 8, "Gemm": 6}
 
 
-def spell_out(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[Layer]:
-    """The group for a QLinear operator with fixed scales; any other layer as it is."""
+def expand_qlinear(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[Layer]:
+    """Expand a QLinear operator with constant scales into its group; keep any other layer."""
     if (layer.domain, layer.op) not in _FORMS or len(layer.outputs) != 1:
         return [layer]
     op, slots, result = _FORMS[layer.domain, layer.op]

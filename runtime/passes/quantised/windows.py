@@ -9,11 +9,12 @@ from ...graph.rounding import Grid
 from ..editor import Editor
 from .groups import Operand, Result, fuse, is_byte, operand, result, same_scale
 
-_MOST_TAPS = 1 << 15
+_MAX_TAPS = 1 << 15
 _RESIZE_MODES = ("align_corners", "asymmetric", "half_pixel")
 
 
 def _ends(editor: Editor, layer: Layer) -> tuple[Operand, Result] | None:
+    """The layer's 8-bit operand and result; None unless it has both."""
     x, end = operand(editor, layer.inputs[0]), result(editor, layer.outputs[0])
     return (x, end) if x and end and len(layer.writes) == 1 else None
 
@@ -26,6 +27,7 @@ def _fuse(
 
 
 def fuse_pools(editor: Editor) -> None:
+    """Make a QuantisedPool of each pool whose input and output share a scale."""
     for layer in editor.layers("AveragePool", "MaxPool"):
         ends, get = _ends(editor, layer), layer.attributes.get
         padded = any(get("pads", ())) or get("auto_pad", "").startswith("SAME")
@@ -33,14 +35,14 @@ def fuse_pools(editor: Editor) -> None:
             ends
             and same_scale(ends[0].grid, ends[1].grid)
             and not (padded and get("count_include_pad"))
-            and math.prod(layer.attributes["kernel_shape"]) <= _MOST_TAPS
+            and math.prod(layer.attributes["kernel_shape"]) <= _MAX_TAPS
         ):
             attributes = {**layer.attributes, "function": layer.op}
             _fuse(editor, layer, ends, "QuantisedPool", **attributes)
 
 
 def recognise_stored_pools(editor: Editor) -> None:
-    """MaxPool takes 8-bit tensors as they are, with no conversions around it."""
+    """Make a QuantisedPool of each MaxPool that reads an 8-bit tensor directly."""
     for layer in editor.layers("MaxPool"):
         dtype = editor.tensors[layer.inputs[0]].dtype
         if is_byte(dtype) and len(layer.writes) == 1:
@@ -52,6 +54,7 @@ def recognise_stored_pools(editor: Editor) -> None:
 
 
 def fuse_means(editor: Editor) -> None:
+    """Make a QuantisedMean of each mean between 8-bit tensors."""
     for layer in editor.layers("GlobalAveragePool", "ReduceMean"):
         ends, rank = _ends(editor, layer), editor.tensors[layer.inputs[0]].rank or 0
         given = operands.integers(layer, 1, editor.tensors)
@@ -65,6 +68,7 @@ def fuse_means(editor: Editor) -> None:
 
 
 def fuse_resizes(editor: Editor) -> None:
+    """Make a QuantisedResize of each bilinear Resize whose input and output share a scale."""
     for layer in editor.layers("Resize"):
         ends, get = _ends(editor, layer), layer.attributes.get
         mode = get("coordinate_transformation_mode", "half_pixel")
