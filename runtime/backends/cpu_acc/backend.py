@@ -7,10 +7,10 @@ from ...graph import Layer, Tensors
 from ..interface import Backend, BackendSettings, Segment, Stage, WorkloadFactory
 from .jit import INSTRUCTION_SETS, host_instruction_set
 from .lowerings import decline
-from .pool import Pool
 from .processors import usable_cores
 from .program import Program, Tuning
 from .stage import CpuStage
+from .thread_pool import Pool
 from .weights import Weights
 
 MAX_THREADS = 1024

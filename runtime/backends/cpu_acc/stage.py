@@ -11,11 +11,11 @@ from ....errors import ExecutionError
 from ...graph import Layer
 from ..arena import plan_arena, rounded_up
 from ..interface import BackendSettings, Runner, Segment, Stage, Stamps, Transfer
-from .batches import lower_layers
+from .batch_slicing import lower_layers
 from .lowerings.strided import copy
-from .pool import Pool, load_executor
 from .processors import has_steady_cycle_counter
 from .program import Program, Step
+from .thread_pool import Pool, load_executor
 from .view import Buffer, View
 
 _NO_STEP = Step(kernel=0, arguments=0, tasks=0, chunks=0)

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import binding
 
 from ....fork_barrier import delaying_forks
-from . import store
+from . import disk_cache as store
 from .isa import InstructionSet, host_processor
 from .kernel import Kernel
 

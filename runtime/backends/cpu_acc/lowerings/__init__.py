@@ -9,7 +9,6 @@ from . import (
     einsum,
     elementwise,
     indexing,
-    matrices,
     movement,
     normalisation,
     pooling,
@@ -17,8 +16,9 @@ from . import (
     recurrent,
     reduction,
     resize,
-    transposed,
 )
+from . import conv_transpose as transposed
+from . import matmul as matrices
 from .rule import Lowering
 
 LOWERINGS: dict[str, Lowering] = {

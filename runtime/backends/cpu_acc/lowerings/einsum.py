@@ -7,7 +7,7 @@ from ....graph import Layer, Tensors
 from ..jit import FLOAT32
 from ..program import Program
 from ..view import View
-from .matrices import batched_product
+from .matmul import batched_product
 from .rule import Lowering
 from .strided import reshaped
 

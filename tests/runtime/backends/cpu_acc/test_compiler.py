@@ -73,7 +73,7 @@ def test_a_kernel_is_renamed_by_an_edit_to_what_it_imports_and_by_no_other(tmp_p
     package.mkdir()
     (package / "kernel.py").write_text("from . import used\ndef body(): return used.SIZE\n")
     script = (
-        "from layertap.runtime.backends.cpu_acc.jit.store import fingerprint\n"
+        "from layertap.runtime.backends.cpu_acc.jit.disk_cache import fingerprint\n"
         "from edited import kernel, unused; print(fingerprint(kernel.body))"
     )
 

@@ -5,7 +5,8 @@ import pytest
 
 from layertap.pipe.model import now_ns
 from layertap.runtime import InferenceSession
-from layertap.runtime.backends.cpu_acc import batches, stage
+from layertap.runtime.backends.cpu_acc import batch_slicing as batches
+from layertap.runtime.backends.cpu_acc import stage
 from tests.support.guard_pages import guard_pages
 from tests.support.random_layers import Case
 

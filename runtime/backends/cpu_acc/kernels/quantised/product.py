@@ -11,7 +11,7 @@ from typing import Literal
 
 from ...jit import FLOAT32, INT32, Code, InstructionSet, Int, Value, Variable, Words, kernel, where
 from ..epilogue import ACTIVATIONS
-from .lanes import INT8, INT16, UINT8, depth_of, dot, joined, rounded, store_first
+from .vector_ops import INT8, INT16, UINT8, depth_of, dot, joined, rounded, store_first
 
 Result = Literal["bytes", "sums", "floats"]
 

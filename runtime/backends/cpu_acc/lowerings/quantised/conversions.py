@@ -4,7 +4,7 @@ import numpy as np
 
 from .....graph import Layer, Tensors
 from ...jit import FLOAT32, INT32, Code, Int, Value, kernel, where
-from ...kernels.quantised.lanes import BYTES, INT16, UINT8, covering, rounded, width_for
+from ...kernels.quantised.vector_ops import BYTES, INT16, UINT8, covering, rounded, width_for
 from ...program import Program
 from ...view import View
 from ..elementwise import output_like

@@ -9,7 +9,7 @@ from .....graph import Layer
 from .....graph import quantised as formulas
 from .....graph.rounding import fixed_shifts
 from ...jit import FLOAT32, INT32, INT64, Code, Int, Value, kernel, where
-from ...kernels.quantised.lanes import BYTES, UINT8, covering, rounded, width_for
+from ...kernels.quantised.vector_ops import BYTES, UINT8, covering, rounded, width_for
 from ...program import Program
 from ..elementwise import output_like
 from ..rule import Lowering

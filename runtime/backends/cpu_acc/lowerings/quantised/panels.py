@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from .....graph import Layer
 from .....graph.quantised import CHANNEL_AXIS
-from ...kernels.quantised.lanes import INT8, INT16, depth_of
 from ...kernels.quantised.product import UNROLL, depthwise_order
+from ...kernels.quantised.vector_ops import INT8, INT16, depth_of
 from ...program import Program
 from ...view import View
 from ..strided import copy

@@ -7,7 +7,7 @@ import numpy as np
 
 from .....graph import Window
 from ...jit import Code, DType, Int, Words, kernel, where
-from ...kernels.quantised.lanes import INT16, covering, width_for
+from ...kernels.quantised.vector_ops import INT16, covering, width_for
 from ...program import Program
 from ...view import View, channels_last
 from ..strided import with_dense_rows

@@ -9,7 +9,7 @@ import numpy as np
 from .....graph import Layer, Window
 from .....graph import quantised as formulas
 from ...jit import FLOAT32, INT32, Code, DType, Float, Int, Words, kernel, where
-from ...kernels.quantised.lanes import BYTES, INT16, UINT8, covering, rounded, width_for
+from ...kernels.quantised.vector_ops import BYTES, INT16, UINT8, covering, rounded, width_for
 from ...program import Program
 from ...view import View
 from ..images import image, output_image, taps_within

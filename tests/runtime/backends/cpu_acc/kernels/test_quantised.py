@@ -10,7 +10,7 @@ from llvmlite import binding
 from layertap.errors import LayertapError
 from layertap.runtime import Graph, InferenceSession, load_model, optimize
 from layertap.runtime.backends.cpu_acc.jit import INSTRUCTION_SETS, compiler
-from layertap.runtime.backends.cpu_acc.kernels.quantised import lanes
+from layertap.runtime.backends.cpu_acc.kernels.quantised import vector_ops as lanes
 from layertap.runtime.backends.cpu_acc.kernels.quantised.product import UNROLL, integer_product
 from layertap.runtime.backends.cpu_acc.lowerings import LOWERINGS
 from tests.runtime.backends.cpu_acc.test_memory_safety import damage

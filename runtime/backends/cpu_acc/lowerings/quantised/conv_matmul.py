@@ -10,13 +10,13 @@ import numpy as np
 from .....graph import Layer, Tensors, Window
 from .....graph.quantised import BIAS, RESIDUAL, ZERO_POINT
 from ...jit import FLOAT32
-from ...kernels.quantised.lanes import BYTES
+from ...kernels.quantised.vector_ops import BYTES
 from ...program import Program
 from ...view import Order, View, channels_last
 from ..rule import Lowering
 from ..strided import dense
 from .panels import Array, dense_panels, depthwise_panels, panels_at_run_time
-from .product_step import Destination, multiply
+from .product import Destination, multiply
 from .widening import widened, windowed
 
 _MOST_PHASES = 1024
