@@ -34,7 +34,7 @@ def guard_pages(at_end):
     """For the weights, tables, working memory, inputs and outputs of what is loaded inside."""
     run = stage._Runner.run
 
-    def place(self):
+    def allocate_buffers(self):
         blocks = {buffer: guarded(buffer.size, at_end, buffer.array) for buffer in self.buffers}
         return {buffer: block.ctypes.data for buffer, block in blocks.items()}, blocks
 
@@ -49,7 +49,7 @@ def guard_pages(at_end):
         return [np.array(result) for result in results]
 
     with (
-        patch.object(stage.CpuStage, "place", place),
+        patch.object(stage.CpuStage, "allocate_buffers", allocate_buffers),
         patch.object(stage._Runner, "run", run_guarded),
     ):
         yield

@@ -1,4 +1,4 @@
-"""CpuAcc as the runtime sees it."""
+"""The CpuAcc backend: checks its options, owns the thread pool, and compiles segments."""
 
 from functools import cached_property
 
@@ -8,17 +8,20 @@ from ..interface import Backend, BackendSettings, Segment, Stage, WorkloadFactor
 from .jit import INSTRUCTION_SETS, host_instruction_set
 from .lowerings import decline
 from .processors import usable_cores
-from .program import Program, Tuning
+from .program import CpuConfig, Program
 from .stage import CpuStage
-from .thread_pool import Pool
-from .weights import Weights
+from .thread_pool import ThreadPool
+from .weights import WeightCache
 
 MAX_THREADS = 1024
 _SWITCHES = ("winograd", "slice_batches")
 
 
 class CpuAcc(Backend):
-    """Options: the switches `winograd` and `slice_batches`, both on, and `instruction_set`."""
+    """The native CPU backend.
+
+    Its options are `instruction_set` and the switches `winograd` and `slice_batches`, both on.
+    """
 
     name = "CpuAcc"
     takes_fused_layers = True
@@ -35,18 +38,19 @@ class CpuAcc(Backend):
             raise ConfigurationError(f"CpuAcc's option 'instruction_set' must be one of {known}")
         if threads is not None and not 1 <= threads <= MAX_THREADS:
             raise ConfigurationError(f"CpuAcc takes 1 to {MAX_THREADS} threads, not {threads}")
-        self._pool: Pool | None = None
+        self._pool: ThreadPool | None = None
 
     @cached_property
-    def tuning(self) -> Tuning:
+    def config(self) -> CpuConfig:
+        """The options, with the defaults for this machine filled in."""
         options = self.settings.options
         isa = INSTRUCTION_SETS.get(options.get("instruction_set", "")) or host_instruction_set()
         switches = {switch: options.get(switch, True) for switch in _SWITCHES}
-        return Tuning(isa, self.settings.threads or usable_cores(), **switches)
+        return CpuConfig(isa, self.settings.threads or usable_cores(), **switches)
 
     def describe(self) -> str:
-        threads = self.tuning.threads
-        return f"{self.tuning.isa.name} kernels on {threads} thread{'s' * (threads > 1)}"
+        threads = self.config.threads
+        return f"{self.config.isa.name} kernels on {threads} thread{'s' * (threads > 1)}"
 
     def decline(self, layer: Layer, tensors: Tensors) -> str | None:
         return decline(layer, tensors)
@@ -54,12 +58,12 @@ class CpuAcc(Backend):
     def create_workload_factory(self, network_id: int) -> WorkloadFactory:
         return _Factory(self)
 
-    def pool(self) -> Pool:
-        """The threads that all of the runtime's networks share."""
-        from .jit.compiler import exclusively
+    def pool(self) -> ThreadPool:
+        """The thread pool that all of the runtime's networks share, made on first use."""
+        from .jit.compiler import compiler_lock
 
-        with exclusively():
-            self._pool = self._pool or Pool(self.tuning.threads)
+        with compiler_lock():
+            self._pool = self._pool or ThreadPool(self.config.threads)
             return self._pool
 
     def close(self) -> None:
@@ -69,8 +73,10 @@ class CpuAcc(Backend):
 
 
 class _Factory(WorkloadFactory):
+    """Compiles the segments of one network, whose plans share their packed weights."""
+
     def __init__(self, backend: CpuAcc) -> None:
-        self._backend, self._weights = backend, Weights()
+        self._backend, self._weights = backend, WeightCache()
 
     @property
     def weight_bytes(self) -> int:
@@ -78,8 +84,8 @@ class _Factory(WorkloadFactory):
 
     def compile(self, segment: Segment) -> Stage:
         backend = self._backend
-        program = Program(segment, backend.tuning, self._weights)
+        program = Program(segment, backend.config, self._weights)
         return CpuStage(segment, program, backend.pool(), backend.settings)
 
     def close(self) -> None:
-        self._weights = Weights()
+        self._weights = WeightCache()

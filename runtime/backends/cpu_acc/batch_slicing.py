@@ -8,15 +8,15 @@ from ...graph import Layer, Tensor, Tensors
 from ..interface import Segment
 from .lowerings import lower
 from .lowerings.strided import copy
-from .program import Program, Scope, places_in_concats
+from .program import Program, TensorBindings, concat_regions
 
 CACHED_BYTES = 6 << 20
 """A layer that reads and writes more than this is likely to wait for main memory."""
-_MOST_SLICES = 32
-"""Each is planned by itself."""
+_MAX_SLICES = 32
+"""Bounds the time to plan, as each slice is lowered by itself."""
 
-_FILTERING = {"Conv", "ConvTranspose", "FusedConv"}
-_IMAGE_BY_IMAGE = _FILTERING | {
+_CONVOLUTIONS = {"Conv", "ConvTranspose", "FusedConv"}
+_PER_IMAGE_OPS = _CONVOLUTIONS | {
     *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"),
     *("Add", "BatchNormalization", "Concat", "Div", "Mul", "PRelu", "Sub", "Sum"),
     *("Clip", "FusedActivation", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu"),
@@ -24,21 +24,22 @@ _IMAGE_BY_IMAGE = _FILTERING | {
 }
 
 
-def _varying(layer: Layer, tensors: Tensors) -> list[str]:
+def _non_constants(layer: Layer, tensors: Tensors) -> list[str]:
     return [name for name in (*layer.reads, *layer.writes) if tensors[name].value is None]
 
 
-def _traffic(layer: Layer, tensors: Tensors) -> int:
-    return sum(tensors[name].nbytes for name in _varying(layer, tensors))
+def _bytes_moved(layer: Layer, tensors: Tensors) -> int:
+    """The bytes that a layer reads and writes, constants apart."""
+    return sum(tensors[name].nbytes for name in _non_constants(layer, tensors))
 
 
-def _batch(layer: Layer, tensors: Tensors) -> int:
-    """The size of the layer's first axis, if it treats each entry of it alike and apart; else 1."""
-    shape = tensors[layer.outputs[0]].dims if layer.op in _IMAGE_BY_IMAGE else ()
+def _sliceable_batch_size(layer: Layer, tensors: Tensors) -> int:
+    """The layer's batch size if it treats each image independently and alike; else 1."""
+    shape = tensors[layer.outputs[0]].dims if layer.op in _PER_IMAGE_OPS else ()
     if len(shape) < 3 or not all(shape):
         return 1
     for slot, name in enumerate(layer.inputs):
-        if name and not (slot == 1 and layer.op in _FILTERING):
+        if name and not (slot == 1 and layer.op in _CONVOLUTIONS):
             tensor = tensors[name]
             first = tensor.dims[0] if tensor.rank == len(shape) else 1
             if first != (shape[0] if tensor.value is None else 1):
@@ -46,49 +47,54 @@ def _batch(layer: Layer, tensors: Tensors) -> int:
     return shape[0]
 
 
-def _runs(layers: Sequence[Layer], tensors: Tensors) -> Iterator[tuple[list[Layer], list[range]]]:
-    """All the layers, in runs, each with its slices of the batch; none if it is to run whole."""
-    for batch, group in itertools.groupby(layers, lambda layer: _batch(layer, tensors)):
+def _split_into_runs(
+    layers: Sequence[Layer], tensors: Tensors
+) -> Iterator[tuple[list[Layer], list[range]]]:
+    """Group the layers into runs, each with its slices of the batch (none to run it whole)."""
+    for batch, group in itertools.groupby(
+        layers, lambda layer: _sliceable_batch_size(layer, tensors)
+    ):
         run = list(group)
-        traffic = [_traffic(layer, tensors) for layer in run] if batch > 1 else []
+        traffic = [_bytes_moved(layer, tensors) for layer in run] if batch > 1 else []
         heavy = [i for i, size in enumerate(traffic) if size > CACHED_BYTES]
         if len(heavy) < 2:
             yield run, []
             continue
         # Light layers at the end run whole, which reads their weights once for all the batch.
-        size = max(-(-batch // _MOST_SLICES), batch * CACHED_BYTES // max(traffic))
+        size = max(-(-batch // _MAX_SLICES), batch * CACHED_BYTES // max(traffic))
         yield run[: heavy[-1] + 1], [range(batch)[i : i + size] for i in range(0, batch, size)]
         yield run[heavy[-1] + 1 :], []
 
 
 def lower_layers(program: Program, segment: Segment) -> Iterator[Layer]:
-    """Lower a segment, giving each layer when its steps, or a slice of them, have been added."""
+    """Lower a segment, yielding each layer once its steps, or those of one slice, are added."""
     last_read = {name: layer for layer in segment.layers for name in layer.reads}
-    for run, slices in _runs(segment.layers, segment.tensors):
-        if slices and program.tuning.slice_batches:
+    for run, slices in _split_into_runs(segment.layers, segment.tensors):
+        if slices and program.config.slice_batches:
             members = {*run, None}
             read_later = {x.outputs[0] for x in run if last_read.get(x.outputs[0]) not in members}
-            yield from _in_slices(program, run, slices, read_later.union(segment.outputs))
+            yield from _lower_in_slices(program, run, slices, read_later.union(segment.outputs))
         else:
             for layer in run:
                 lower(program, layer)
                 yield layer
 
 
-def _in_slices(
+def _lower_in_slices(
     program: Program, run: Sequence[Layer], slices: Sequence[range], read_later: Container[str]
 ) -> Iterator[Layer]:
+    """Lower a run once for each slice, and copy what is read later into full-size tensors."""
     tensors = program.tensors
-    names = {name for layer in run for name in _varying(layer, tensors)}
+    names = {name for layer in run for name in _non_constants(layer, tensors)}
     inputs = names - {name for layer in run for name in layer.writes}
     for images in slices:
         small = {x: Tensor((len(images), *tensors[x].dims[1:]), tensors[x].dtype) for x in names}
         views = {name: program.view(name).sliced(0, images) for name in inputs}
         sliced = ChainMap(small, tensors)  # type: ignore[arg-type]
-        scope = Scope(sliced, views, places_in_concats(run, sliced))
+        bindings = TensorBindings(sliced, views, concat_regions(run, sliced))
         for layer in run:
             name = layer.outputs[0]
-            with program.within(scope):
+            with program.using_bindings(bindings):
                 lower(program, layer)
                 result = program.view(name)
             if name in read_later:

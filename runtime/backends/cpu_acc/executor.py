@@ -1,4 +1,4 @@
-"""The native loops: one walks a plan and stamps the clock, the other lends it a thread.
+"""The native loops: `run` executes a plan's steps and times them, `worker_loop` helps it.
 
 numba's cache notices changes to this file alone, so all that these functions use is here. No
 address is ever a global: it would be frozen into the cache, and crash the next process.
@@ -17,15 +17,16 @@ from .jit.compiler import show_progress
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A plan is these words. A patch is (word's address, slot of the caller's array, offset in it).
+# Byte offsets of the fields of a plan.
+# A patch is (word's address, slot of the caller's array, offset in it).
 STEPS, STEP_COUNT, PATCHES, PATCH_COUNT, STAMPS, ROW_COUNT = range(0, 48, 8)
 POOL, SCRATCH, SCRATCH_BYTES, COUNTS_CYCLES = range(48, 80, 8)
-# A step. One with no kernel only stamps. The time up to its end goes to its row, unless -1.
+# Of a step. One with no kernel only stamps. The time up to its end goes to its row, unless -1.
 KERNEL, ARGUMENTS, TASKS, CHUNKS, ROW, STEP_BYTES = range(0, 48, 8)
-# A pool. What different threads write lies on different cache lines.
+# Of the thread pool. What different threads write lies on different cache lines.
 LINE = 128
-THREADS, STOPPING, SLEEPERS, BELL = range(0, 32, 8)
-TAKEN = LINE
+THREADS, STOPPING, SLEEPERS, WAKE_FUTEX = range(0, 32, 8)
+IN_USE = LINE
 JOB_PLAN, JOB_STEP = 2 * LINE, 2 * LINE + 8
 UNFINISHED, FAILED = 3 * LINE, 3 * LINE + 8
 UNCLAIMED = 4 * LINE  # then a line for each thread: how many of its chunks nobody has begun
@@ -79,7 +80,7 @@ def _add(builder: Any, address: Any, value: Any) -> Any:
 
 
 @_intrinsic
-def _replace(builder: Any, address: Any, old: Any, new: Any) -> Any:
+def _compare_and_swap(builder: Any, address: Any, old: Any, new: Any) -> Any:
     outcome = builder.cmpxchg(_word_at(builder, address), old, new, "seq_cst", "seq_cst")
     return builder.zext(builder.extract_value(outcome, 1), _WORD)
 
@@ -127,6 +128,8 @@ def _yield_core(builder: Any) -> None:
 
 
 class _Progress(event.Listener):  # type: ignore[misc]
+    """Shows a line of progress while numba compiles."""
+
     def on_start(self, _: object) -> None:
         show_progress("the executor")
 
@@ -134,12 +137,13 @@ class _Progress(event.Listener):  # type: ignore[misc]
         show_progress(None)
 
 
-def _inner(function: F) -> F:
+def _native_only(function: F) -> F:
+    """Compile a function that only other numba functions call."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
     return cast(F, numba.njit(**options)(function))
 
 
-def _entry(function: F) -> F:
+def _entry_point(function: F) -> F:
     """Compile now, for Python to call without the GIL."""
     signature = (numba.int64,) * function.__code__.co_argcount
     options = {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
@@ -150,8 +154,8 @@ def _entry(function: F) -> F:
             return cast(F, numba.njit(signature, **options)(function))
 
 
-@_inner
-def _work(pool: int, thread: int) -> None:
+@_native_only
+def _run_chunks(pool: int, thread: int) -> None:
     """Run this thread's chunks, whose data its cache is likeliest to hold, then the others'.
 
     The job cannot change while a claimed chunk is unfinished, so it is read after the claim.
@@ -162,7 +166,7 @@ def _work(pool: int, thread: int) -> None:
         unclaimed = pool + UNCLAIMED + owner * LINE
         while _get(unclaimed):
             left = _get(unclaimed)
-            if left and _replace(unclaimed, left, left - 1):
+            if left and _compare_and_swap(unclaimed, left, left - 1):
                 plan, step = _get(pool + JOB_PLAN), _get(pool + JOB_STEP)
                 tasks, chunks = _get(step + TASKS), _get(step + CHUNKS)
                 chunk = (chunks * (owner + 1) + threads - 1) // threads - left
@@ -173,9 +177,12 @@ def _work(pool: int, thread: int) -> None:
                 _add(pool + UNFINISHED, -1)
 
 
-@_inner
-def _share(pool: int, plan: int, step: int) -> int:
-    """The caller waits only for chunks that were begun, never for a worker to turn up."""
+@_native_only
+def _run_in_parallel(pool: int, plan: int, step: int) -> int:
+    """Deal a step's chunks to the threads and work on them too. Returns 1 if a chunk failed.
+
+    The caller waits only for chunks that were begun, never for a worker to turn up.
+    """
     threads, chunks, dealt = _get(pool + THREADS), _get(step + CHUNKS), 0
     _set(pool + JOB_PLAN, plan)
     _set(pool + JOB_STEP, step)
@@ -187,9 +194,9 @@ def _share(pool: int, plan: int, step: int) -> int:
         dealt = end
     _fence()
     if _get(pool + SLEEPERS):
-        _add(pool + BELL, 1)
-        _futex(pool + BELL, _FUTEX_WAKE, threads)
-    _work(pool, numba.int64(0))
+        _add(pool + WAKE_FUTEX, 1)
+        _futex(pool + WAKE_FUTEX, _FUTEX_WAKE, threads)
+    _run_chunks(pool, numba.int64(0))
     spins = 0
     while _get(pool + UNFINISHED):
         spins += 1
@@ -200,16 +207,16 @@ def _share(pool: int, plan: int, step: int) -> int:
     return _get(pool + FAILED)
 
 
-@_inner
-def _lay_end_to_end(stamps: int, count: int, start_ns: int, ns_a_tick: float) -> None:
-    """Turn each row's ticks into the time at which it ends."""
+@_native_only
+def _ticks_to_end_times(stamps: int, count: int, start_ns: int, ns_per_tick: float) -> None:
+    """Turn each row's count of ticks into its end time, laying the rows end to end."""
     ticks = 0
     for stamp in range(stamps, stamps + 8 * count, 8):
         ticks += _get(stamp)
-        _set(stamp, start_ns + int(ticks * ns_a_tick))
+        _set(stamp, start_ns + int(ticks * ns_per_tick))
 
 
-@_entry
+@_entry_point
 def run(plan: int, arrays: int, timed: int) -> int:
     """Run every step, and give -1 or the index of the one that failed.
 
@@ -230,9 +237,9 @@ def run(plan: int, arrays: int, timed: int) -> int:
         step = _get(plan + STEPS) + i * STEP_BYTES
         kernel, failed = _get(step + KERNEL), 0
         # A caller that finds the pool taken by another works alone.
-        if _get(step + CHUNKS) > 1 and _replace(pool + TAKEN, 0, 1):
-            failed = _share(pool, plan, step)
-            _set(pool + TAKEN, 0)
+        if _get(step + CHUNKS) > 1 and _compare_and_swap(pool + IN_USE, 0, 1):
+            failed = _run_in_parallel(pool, plan, step)
+            _set(pool + IN_USE, 0)
         elif kernel:
             failed = _call_kernel(kernel, _get(step + ARGUMENTS), 0, _get(step + TASKS), scratch)
         if failed:
@@ -246,31 +253,31 @@ def run(plan: int, arrays: int, timed: int) -> int:
     if timed:
         # Cycles are scaled between two readings of the clock, so nothing needs calibrating.
         cycles = max(_cycles() - start, last - start, 1)
-        ns_a_tick = (_now_ns() - start_ns) / cycles if counts_cycles else 1.0
-        _lay_end_to_end(stamps, finished, start_ns, ns_a_tick)
+        ns_per_tick = (_now_ns() - start_ns) / cycles if counts_cycles else 1.0
+        _ticks_to_end_times(stamps, finished, start_ns, ns_per_tick)
     return outcome
 
 
-@_entry
-def serve(pool: int, thread: int) -> None:
-    """A worker's life: spin briefly for the next step, then sleep until the bell rings."""
+@_entry_point
+def worker_loop(pool: int, thread: int) -> None:
+    """Run chunks until stopped. When idle, spin briefly and then sleep on the futex."""
     unclaimed = pool + UNCLAIMED + thread * LINE
     while not _get(pool + STOPPING):
-        _work(pool, thread)
+        _run_chunks(pool, thread)
         deadline = _now_ns() + SPIN_NS
         while not _get(unclaimed) and _now_ns() < deadline:
             _pause()
         if not _get(unclaimed) and _now_ns() >= deadline:
-            bell = _get(pool + BELL)
+            wakes = _get(pool + WAKE_FUTEX)
             _add(pool + SLEEPERS, 1)
             if not _get(unclaimed) and not _get(pool + STOPPING):
-                _futex(pool + BELL, _FUTEX_WAIT, bell & 0xFFFFFFFF)
+                _futex(pool + WAKE_FUTEX, _FUTEX_WAIT, wakes & 0xFFFFFFFF)
             _add(pool + SLEEPERS, -1)
 
 
-@_entry
-def dismiss(pool: int) -> None:
-    """Make every worker return."""
+@_entry_point
+def stop_workers(pool: int) -> None:
+    """Wake every worker and make it return from `worker_loop`."""
     _add(pool + STOPPING, 1)
-    _add(pool + BELL, 1)
-    _futex(pool + BELL, _FUTEX_WAKE, _get(pool + THREADS))
+    _add(pool + WAKE_FUTEX, 1)
+    _futex(pool + WAKE_FUTEX, _FUTEX_WAKE, _get(pool + THREADS))

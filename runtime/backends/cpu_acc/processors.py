@@ -1,4 +1,4 @@
-"""What Linux says of the processors: how many this process may use, and how they keep time."""
+"""Asks Linux how many cores this process may use, and whether the cycle counter is steady."""
 
 import math
 import os
@@ -26,7 +26,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _control_groups(root: Path) -> list[Path]:
-    """The process's groups and all above them, in both versions of the hierarchy."""
+    """The folders of the process's cgroups and their ancestors, for cgroup v1 and v2."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -41,6 +41,7 @@ def _control_groups(root: Path) -> list[Path]:
 
 
 def _quota(group: Path) -> float:
+    """A cgroup's CPU quota in cores; infinity if it has none."""
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         try:
             quota, period = map(int, " ".join((group / x).read_text() for x in names).split())

@@ -15,20 +15,20 @@ from ..interface import Segment
 from ..strides import merged_axes
 from .jit import FLOAT32, Float, InstructionSet, Kernel
 from .view import Buffer, Order, View
-from .weights import Weights, aligned, aligned_zeros
+from .weights import WeightCache, aligned, aligned_zeros
 
-CYCLES_A_CHUNK = 6_000
-"""Less work than this is done sooner than another core could hear of it."""
-CHUNKS_A_THREAD = 4
-MOST_ROWS = 1 << 26
-"""Of one product. Each takes 8 bytes in a table."""
-_DEEPEST_CONCAT = 8
-"""One within so many others gets memory of its own, which bounds the recursion."""
+MIN_CYCLES_PER_CHUNK = 6_000
+"""The least work worth handing to another thread."""
+CHUNKS_PER_THREAD = 4
+MAX_ROWS = 1 << 26
+"""The most rows of one product. Each takes 8 bytes in a table of offsets."""
+_MAX_CONCAT_NESTING = 8
+"""A Concat nested this deep in others gets memory of its own, which bounds the recursion."""
 
 
 @dataclass(frozen=True, slots=True)
-class Tuning:
-    """The backend's choices that shape a program."""
+class CpuConfig:
+    """The backend's options, resolved for this machine."""
 
     isa: InstructionSet
     threads: int
@@ -47,65 +47,66 @@ class Step(NamedTuple):
     """Into how many pieces the tasks are cut for the pool."""
 
 
-class Place(NamedTuple):
-    """Where a tensor lies in the result of a Concat."""
+class ConcatRegion(NamedTuple):
+    """The part of a Concat's output that one of its inputs occupies."""
 
     whole: str
     axis: int
     span: range
 
 
-class Scope(NamedTuple):
-    """What the names of tensors stand for."""
+class TensorBindings(NamedTuple):
+    """For each tensor's name: its type and shape, its view, and its region of a Concat."""
 
     tensors: Tensors
     views: dict[str, View]
-    places: dict[str, Place]
+    regions: dict[str, ConcatRegion]
 
 
-def places_in_concats(layers: Sequence[Layer], tensors: Tensors) -> dict[str, Place]:
-    """For each tensor that goes into a Concat, its first such place."""
-    places: dict[str, Place] = {}
+def concat_regions(layers: Sequence[Layer], tensors: Tensors) -> dict[str, ConcatRegion]:
+    """For each input of a Concat, its region in the first Concat that reads it."""
+    regions: dict[str, ConcatRegion] = {}
     for concat in (layer for layer in layers if layer.op == "Concat"):
         whole, end = concat.outputs[0], 0
         axis = operands.axis_of(concat.attributes["axis"], len(tensors[whole].dims))
         for name in concat.inputs:
             start, end = end, end + tensors[name].dims[axis]
-            places.setdefault(name, Place(whole, axis, range(start, end)))
-    return places
+            regions.setdefault(name, ConcatRegion(whole, axis, range(start, end)))
+    return regions
 
 
 class Program:
     """A segment as it is being lowered."""
 
-    def __init__(self, segment: Segment, tuning: Tuning, weights: Weights) -> None:
-        self.tensors, self.tuning, self.isa = segment.tensors, tuning, tuning.isa
+    def __init__(self, segment: Segment, config: CpuConfig, weights: WeightCache) -> None:
+        self.tensors, self.config, self.isa = segment.tensors, config, config.isa
         self.steps: list[Step] = []
         self.faults: dict[int, str] = {}
-        """What it means when a step fails."""
+        """The error message of each step that may fail, by its index."""
         self.words: list[int] = []
         self.addresses: list[tuple[int, Buffer]] = []
         """The words that are offsets into a buffer."""
         self.links: list[int] = []
         """The words that are offsets into the words themselves."""
         self.scratch_bytes = 0
-        self._shared, self._own = weights, Weights()
+        self._shared, self._own = weights, WeightCache()
         self._views: dict[str, View] = {}
-        self._places = places_in_concats(segment.layers, segment.tensors)
+        self._regions = concat_regions(segment.layers, segment.tensors)
         for slot, name in enumerate(segment.inputs):
             self.output(name, dense=True).buffer.slot = slot
 
     @contextmanager
-    def within(self, scope: Scope) -> Iterator[None]:
-        outer = self.tensors, self._views, self._places
-        self.tensors, self._views, self._places = scope
+    def using_bindings(self, bindings: TensorBindings) -> Iterator[None]:
+        """Resolve tensor names by other bindings for a while, as for one slice of a batch."""
+        outer = self.tensors, self._views, self._regions
+        self.tensors, self._views, self._regions = bindings
         try:
             yield
         finally:
-            self.tensors, self._views, self._places = outer
+            self.tensors, self._views, self._regions = outer
 
     def view(self, name: str) -> View:
-        """Where a tensor is."""
+        """The view of a tensor. A constant gets one on first use."""
         if name not in self._views:
             value = self.value(name)
             as_it_is = value.flags.c_contiguous
@@ -113,14 +114,14 @@ class Program:
         return self._views[name]
 
     def value(self, name: str) -> NDArray[Any]:
-        """A tensor that is known to be a constant."""
+        """The value of a constant. Raises ValueError for any other tensor."""
         value = self.tensors[name].value
         if value is None:
             raise ValueError(f"{name!r} is not a constant")
         return value
 
     def bind(self, name: str, view: View) -> None:
-        """Say that a tensor is a view of memory that exists already."""
+        """Make a tensor a view of memory that exists already."""
         if view.shape != self.tensors[name].dims:
             raise ValueError(f"{name!r} would be {view.shape}, not {self.tensors[name].dims}")
         self._views[name] = view
@@ -138,18 +139,19 @@ class Program:
         return self._views[name]
 
     def _part_of_concat(self, name: str, order: Order | None) -> View | None:
-        place = self._places.get(name)
-        if place is None or not self.tensors[name].size:
+        """The tensor's region of a Concat's output, if its producer can write there."""
+        region = self._regions.get(name)
+        if region is None or not self.tensors[name].size:
             return None
-        whole = self.output(place.whole, order, dense=self._lies_deep(place.whole))
-        part = whole.sliced(place.axis, place.span)
+        whole = self.output(region.whole, order, dense=self._is_nested_too_deep(region.whole))
+        part = whole.sliced(region.axis, region.span)
         return part if part.is_dense([order[-1] if order else whole.rank - 1]) else None
 
-    def _lies_deep(self, name: str) -> bool:
-        for _ in range(_DEEPEST_CONCAT):
-            if name not in self._places:
+    def _is_nested_too_deep(self, name: str) -> bool:
+        for _ in range(_MAX_CONCAT_NESTING):
+            if name not in self._regions:
                 return False
-            name = self._places[name].whole
+            name = self._regions[name].whole
         return True
 
     def packed(self, how: Hashable, names: Iterable[str], make: Callable[[], NDArray[Any]]) -> View:
@@ -159,6 +161,7 @@ class Program:
         return (self._own if per_plan else self._shared).get((how, names), make)
 
     def scalar(self, number: float, dtype: np.dtype[Any] = FLOAT32) -> View:
+        """A constant of one value."""
         return self._own.get((repr(number), dtype), lambda: np.array(number, dtype))
 
     def zeros(self, count: int) -> View:
@@ -170,8 +173,8 @@ class Program:
         loops = tuple(merged_axes(shape, strides))
 
         def tabulate() -> NDArray[np.int64]:
-            if math.prod(shape) * len(strides) > MOST_ROWS:
-                raise ValueError(f"it has {math.prod(shape):,} rows; the limit is {MOST_ROWS:,}")
+            if math.prod(shape) * len(strides) > MAX_ROWS:
+                raise ValueError(f"it has {math.prod(shape):,} rows; the limit is {MAX_ROWS:,}")
             table = np.zeros((1, len(strides)), np.int64)
             for size, steps in loops:
                 table = table.reshape(-1, 1, len(strides)) + np.outer(np.arange(size), steps)
@@ -180,20 +183,20 @@ class Program:
         return self._own.get((len(strides), loops), tabulate)
 
     def table(self, array: NDArray[Any]) -> View:
-        """A constant of this plan alone."""
+        """A view of an array that this plan alone uses as a constant."""
         return View.of(aligned(array))
 
     def need_scratch(self, size: int) -> None:
-        """Have at least so many bytes at each thread's `Code.scratch`."""
+        """Reserve at least `size` bytes of `Code.scratch` for each thread."""
         self.scratch_bytes = max(self.scratch_bytes, size)
 
     def address(self, function: Kernel, /, **variant: Any) -> int:
-        """The machine code of a routine, for a kernel to call."""
+        """The address of a kernel's or a routine's machine code, compiled if need be."""
         from .jit.compiler import address_of
 
         return address_of(function, self.isa, variant)
 
-    def bound(self, kernel: Kernel, /, **arguments: Any) -> list[Any]:
+    def bind_arguments(self, kernel: Kernel, /, **arguments: Any) -> list[Any]:
         """A kernel's address followed by its arguments, for another kernel to call."""
         variant = {name: arguments.pop(name) for name in kernel.variant_names}
         words: list[Any] = [self.address(kernel, **variant)]
@@ -210,17 +213,18 @@ class Program:
         An argument is a number, a view (its address), None (0), or a list of any of these (the
         address of a table). A buffer lives from the first step that names it to the last.
         """
-        address, *words = self.bound(kernel, **arguments)
-        threads = self.tuning.threads
-        chunks = min(tasks, int(cycles / CYCLES_A_CHUNK), threads * CHUNKS_A_THREAD)
+        address, *words = self.bind_arguments(kernel, **arguments)
+        threads = self.config.threads
+        chunks = min(tasks, int(cycles / MIN_CYCLES_PER_CHUNK), threads * CHUNKS_PER_THREAD)
         chunks = 1 if threads == 1 or chunks < 2 else chunks - chunks % min(threads, chunks)
         self.steps.append(Step(address, self._write(words), tasks, chunks))
 
     def may_fail(self, reason: str) -> None:
-        """Say what it means if the step just added fails."""
+        """Set the error message for a failure of the step just added."""
         self.faults[len(self.steps) - 1] = reason
 
     def _write(self, arguments: Sequence[Any]) -> int:
+        """Append arguments to the words, noting the buffers in use. Returns the first index."""
         words, start = self.words, len(self.words)
         words.extend(arguments)
         for index, argument in enumerate(arguments, start):

@@ -15,17 +15,20 @@ from .batch_slicing import lower_layers
 from .lowerings.strided import copy
 from .processors import has_steady_cycle_counter
 from .program import Program, Step
-from .thread_pool import Pool, load_executor
+from .thread_pool import ThreadPool, load_executor
 from .view import Buffer, View
 
 _NO_STEP = Step(kernel=0, arguments=0, tasks=0, chunks=0)
 
 
 class CpuStage(Stage):
-    """It keeps alive all the constants that its words point into."""
+    """A lowered segment: its tables of steps and arguments, and the layout of its arena.
+
+    It keeps alive all the constants that its words point into.
+    """
 
     def __init__(
-        self, segment: Segment, program: Program, pool: Pool, settings: BackendSettings
+        self, segment: Segment, program: Program, pool: ThreadPool, settings: BackendSettings
     ) -> None:
         self.pool, self.settings = pool, settings
         self.rows, ends = _lower_all(segment, program)
@@ -50,13 +53,13 @@ class CpuStage(Stage):
         self.addresses = [(i, buffer) for i, buffer in program.addresses if buffer.slot is None]
         self.scratch_bytes = rounded_up(program.scratch_bytes)
         self.scratch = Buffer(
-            self.scratch_bytes * program.tuning.threads, last_step=len(self.steps)
+            self.scratch_bytes * program.config.threads, last_step=len(self.steps)
         )
         self.buffers = list(dict.fromkeys([self.scratch, *(x for _, x in self.addresses)]))
         self.offsets, self.working_bytes = plan_arena(x for x in self.buffers if x.array is None)
 
-    def place(self) -> tuple[dict[Buffer, int], object]:
-        """The address of every buffer for one runner, and the memory that the runner must keep."""
+    def allocate_buffers(self) -> tuple[dict[Buffer, int], object]:
+        """Allocate one runner's arena. Returns each buffer's address, and the memory to keep."""
         arena = self.settings.allocate(self.working_bytes)
         start = arena.ctypes.data
         bases = {x: x.array.ctypes.data for x in self.buffers if x.array is not None}
@@ -67,7 +70,10 @@ class CpuStage(Stage):
 
 
 def _lower_all(segment: Segment, program: Program) -> tuple[list[Layer | Transfer], dict[int, int]]:
-    """The rows, and for each step that ends a row or a slice of one, that row's index."""
+    """Lower every layer, and copy each output that cannot be written in place.
+
+    The rows, and for each step that ends a row or a slice of one, that row's index.
+    """
     rows: dict[Layer | Transfer, int] = {}
     ends: dict[int, int] = {}
 
@@ -80,7 +86,7 @@ def _lower_all(segment: Segment, program: Program) -> tuple[list[Layer | Transfe
         end_row(layer)
     for slot, name in enumerate(segment.outputs, len(segment.inputs)):
         view = program.view(name)
-        if not _can_be_the_callers(view):
+        if not _can_use_callers_array(view):
             source, view = view, View.dense(view.shape, view.dtype)
             copy(program, source, view)
             end_row(Transfer(name, inward=False))
@@ -88,15 +94,18 @@ def _lower_all(segment: Segment, program: Program) -> tuple[list[Layer | Transfe
     return list(rows), ends
 
 
-def _can_be_the_callers(view: View) -> bool:
+def _can_use_callers_array(view: View) -> bool:
+    """Whether an output can be written straight into the caller's array."""
     buffer = view.buffer
     is_whole = view.is_dense() and buffer.size == view.size * view.dtype.itemsize
     return is_whole and buffer.array is None and buffer.slot is None
 
 
 class _Runner(Runner):
+    """Runs a stage, with an arena of its own and a copy of the tables that points into it."""
+
     def __init__(self, stage: CpuStage, stamps: Stamps) -> None:
-        bases, memory = stage.place()
+        bases, memory = stage.allocate_buffers()
         words, steps, patches = stage.words.copy(), stage.steps.copy(), stage.patches.copy()
         start = words.ctypes.data
         words[stage.links] += start

@@ -18,15 +18,18 @@ _log = logging.getLogger(__name__)
 @cache
 def load_executor() -> ModuleType:
     """Import the executor, which brings in numba and may have to be compiled."""
-    from .jit.compiler import exclusively
+    from .jit.compiler import compiler_lock
 
-    with exclusively():
+    with compiler_lock():
         from . import executor
     return executor
 
 
-class Pool:
-    """Its threads start when first needed, and again in a forked child."""
+class ThreadPool:
+    """The worker threads and the state that they share with the executor.
+
+    The threads start when first needed, and again in a forked child.
+    """
 
     def __init__(self, threads: int) -> None:
         executor = load_executor()
@@ -37,7 +40,7 @@ class Pool:
         self._workers: list[threading.Thread] = []
         self.address = self._state.ctypes.data
         self._reset()
-        self.close = weakref.finalize(self, _dismiss, self._state, self._workers)
+        self.close = weakref.finalize(self, _stop_workers, self._state, self._workers)
         _pools().add(self)
 
     def _reset(self) -> None:
@@ -48,14 +51,16 @@ class Pool:
         self.started = False
 
     def start(self) -> None:
-        """Work goes on without any thread that cannot be had."""
+        """Start the workers, once. If a thread cannot be started, warn and go on with fewer."""
         with self._starting:
             if self.started:
                 return
             self.started = True
             for index in range(1, self._threads):
                 name = f"layertap-cpu-{index}"
-                worker = threading.Thread(None, _serve, name, (self._state, index), daemon=True)
+                worker = threading.Thread(
+                    None, _run_worker, name, (self._state, index), daemon=True
+                )
                 try:
                     worker.start()
                 except RuntimeError as error:
@@ -64,21 +69,24 @@ class Pool:
                 self._workers.append(worker)
 
 
-def _serve(state: NDArray[np.int64], index: int) -> None:
-    load_executor().serve(state.ctypes.data, index)
+def _run_worker(state: NDArray[np.int64], index: int) -> None:
+    load_executor().worker_loop(state.ctypes.data, index)
 
 
-def _dismiss(state: NDArray[np.int64], workers: list[threading.Thread]) -> None:
-    load_executor().dismiss(state.ctypes.data)
+def _stop_workers(state: NDArray[np.int64], workers: list[threading.Thread]) -> None:
+    load_executor().stop_workers(state.ctypes.data)
     for worker in workers:
         if worker is not threading.current_thread():
             worker.join()
 
 
 @cache
-def _pools() -> "weakref.WeakSet[Pool]":
-    """Every pool. A forked child has none of their threads, and may inherit one in mid-step."""
-    pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+def _pools() -> "weakref.WeakSet[ThreadPool]":
+    """The set of all pools, which are reset after a fork.
+
+    A forked child has none of their threads, and may inherit a pool in mid-step.
+    """
+    pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
     def reset_all() -> None:
         for pool in pools:

@@ -29,7 +29,7 @@ class Buffer:
 
 @dataclass(frozen=True, slots=True)
 class View(Shaped):
-    """As a numpy array sees memory. The offset and the strides count bytes."""
+    """A strided view of a buffer, like a numpy array. The offset and the strides count bytes."""
 
     buffer: Buffer
     offset: int
@@ -39,7 +39,7 @@ class View(Shaped):
 
     @classmethod
     def dense(cls, shape: Shape, dtype: np.dtype[Any], order: Order | None = None) -> "View":
-        """All of a new buffer."""
+        """A view of all of a new buffer, with its axes in `order` (C order by default)."""
         strides, size = [0] * len(shape), dtype.itemsize
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis] = size
@@ -48,14 +48,17 @@ class View(Shaped):
 
     @classmethod
     def of(cls, array: NDArray[Any]) -> "View":
-        """A constant, which is copied only if it is not in C order."""
+        """A view of a constant array, which is copied only if it is not in C order."""
         view = cls.dense(array.shape, array.dtype)
         view.buffer.array = np.asarray(array, order="C")
         return view
 
     @property
     def order(self) -> list[int]:
-        """An axis of size 1 has no place of its own, so it follows the axis before it."""
+        """The axes from the outermost in memory to the innermost.
+
+        An axis of size 1 has no place of its own, so it follows the axis before it.
+        """
         keys, key = [], math.inf
         for size, stride in zip(self.shape, self.strides, strict=True):
             key = abs(stride) if size > 1 and stride else key
@@ -72,10 +75,11 @@ class View(Shaped):
         return True
 
     def strided(self, shape: Iterable[int], strides: Iterable[int], skip: int = 0) -> "View":
+        """A view of the same buffer with another shape and strides, `skip` bytes further on."""
         return View(self.buffer, self.offset + skip, tuple(shape), tuple(strides), self.dtype)
 
     def transposed(self, order: Order) -> "View":
-        """The given axes alone, in that order."""
+        """A view with the given axes alone, in that order."""
         return self.strided([self.shape[i] for i in order], [self.strides[i] for i in order])
 
     def sliced(self, axis: int, kept: range) -> "View":
@@ -102,4 +106,5 @@ class View(Shaped):
 
 
 def channels_last(rank: int) -> Order:
+    """The memory order of an NCHW-like tensor that puts its channels innermost."""
     return (0, *range(2, rank), 1)

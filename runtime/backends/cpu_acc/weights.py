@@ -1,4 +1,4 @@
-"""What a network's constants are turned into, made once and shared by all its plans."""
+"""Aligns and packs a network's constants, and caches them for all its plans."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -13,7 +13,7 @@ from .view import View
 
 
 def aligned_zeros(shape: Shape, dtype: Any = np.float32) -> NDArray[Any]:
-    """An array that starts on a cache line."""
+    """An array of zeros that starts on a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     block = np.zeros(size + ALIGNMENT, np.uint8)
     start = -block.ctypes.data % ALIGNMENT
@@ -29,8 +29,8 @@ def aligned(array: NDArray[Any]) -> NDArray[Any]:
     return copy
 
 
-def in_panels(matrices: NDArray[Any], width: int, depth_axes: int = 1) -> NDArray[Any]:
-    """[..., depth axes, N] as [..., panels, depth axes, width], filled up with zeros."""
+def pack_in_panels(matrices: NDArray[Any], width: int, depth_axes: int = 1) -> NDArray[Any]:
+    """Repack [..., depth axes, N] as [..., panels, depth axes, width], padded with zeros."""
     split, columns = matrices.ndim - depth_axes - 1, matrices.shape[-1]
     batch, depth = matrices.shape[:split], matrices.shape[split:-1]
     packed = aligned_zeros((*batch, -(-columns // width), *depth, width), matrices.dtype)
@@ -39,8 +39,8 @@ def in_panels(matrices: NDArray[Any], width: int, depth_axes: int = 1) -> NDArra
     return packed
 
 
-class Weights:
-    """Packed constants by key."""
+class WeightCache:
+    """Packed constants by key, each made on first use."""
 
     def __init__(self) -> None:
         self._views: dict[Hashable, View] = {}

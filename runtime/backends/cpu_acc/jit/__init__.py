@@ -1,7 +1,7 @@
-"""The small language in which kernels are written, and its way to machine code.
+"""The small language in which kernels are written, and its compiler.
 
-A kernel is a Python function that runs once, to write LLVM's intermediate code. Python's own
-loops and branches therefore unroll and specialise; `Code.range` and `Code.when` remain.
+A kernel is a Python function that runs once, to write LLVM's intermediate code. Python's own loops
+and branches therefore unroll and specialise; `Code.range` and `Code.when` remain.
 """
 
 from .code import Code, Span, Variable, Words

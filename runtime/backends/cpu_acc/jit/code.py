@@ -1,4 +1,4 @@
-"""The body of a function being written: control flow, memory and calls."""
+"""Emits the body of a kernel: control flow, memory access and calls."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -48,10 +48,11 @@ class Words:
         self.code.store(self.address, value, offset=index * 8)
 
     def real(self, index: Index) -> Value:
-        """An entry that was given as a Python float."""
+        """Read an entry that was given as a Python float, as a float32."""
         return self[index].to(INT32).view(FLOAT32)
 
     def after(self, count: Index) -> "Words":
+        """The rest of the table, after `count` entries."""
         return Words(self.code, self.address + count * 8)
 
 
@@ -72,13 +73,16 @@ class Span:
         offset = self.index * value.dtype.itemsize
         self.code.store(row, value.splat(self.lanes), offset=offset, mask=self.mask)
 
-    def filled(self, value: Value, fill: float) -> Value:
+    def fill_masked(self, value: Value, fill: float) -> Value:
         """The value, with `fill` in the lanes beyond the row."""
         return value if self.mask is None else where(self.mask, value, fill)
 
 
 class Code:
-    """What a kernel writes to. Offsets and strides count bytes, and nothing need be aligned."""
+    """The builder through which a kernel emits its code.
+
+    Offsets and strides count bytes, and nothing need be aligned.
+    """
 
     first: Value
     end: Value
@@ -104,25 +108,25 @@ class Code:
         return Variable(self._allocate(value.llvm.type), value)
 
     def stack(self, size: int) -> Value:
-        """The address of so many bytes, which last until the function returns."""
+        """Reserve `size` bytes on the stack until the function returns, and give their address."""
         slot = self._allocate(ir.ArrayType(_BYTE, size))
         slot.align = 64
         return Value(self.builder, self.builder.ptrtoint(slot, llvm_type(INT64)), INT64)
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
-        """The body of the `with` runs only if the condition holds."""
+        """Emit an `if`: the body of the `with` runs only if the condition holds."""
         block: AbstractContextManager[None] = self.builder.if_then(condition.llvm)
         return block
 
     def branches(self, condition: Value) -> Iterator[bool]:
-        """The body of the `for` is written twice: for when the condition holds, and not."""
+        """Emit an `if` and its `else`: the body of the `for` is emitted for True, then False."""
         with self.builder.if_else(condition.llvm) as blocks:
             for holds, block in zip((True, False), blocks, strict=True):
                 with block:
                     yield holds
 
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """The body of the `for` runs while the condition holds."""
+        """Emit a `while` loop: the body of the `for` runs while the condition holds."""
         body, after = self.builder.append_basic_block(), self.builder.append_basic_block()
         self.builder.cbranch(condition().llvm, body, after)
         self.builder.position_at_end(body)
@@ -131,7 +135,7 @@ class Code:
         self.builder.position_at_end(after)
 
     def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
-        """A counted loop, upwards."""
+        """Emit a counted loop, upwards."""
         counter = self.variable(start)
         for _ in self.repeat(lambda: counter.value < stop):
             index = counter.value
@@ -139,10 +143,14 @@ class Code:
             counter.value = index + step
 
     def tasks(self) -> Iterator[Value]:
+        """Loop over the tasks that this call of the kernel was given."""
         return self.range(self.first, self.end)
 
     def grouped_tasks(self, size: Value) -> Iterator[tuple[Value, Iterator[Value]]]:
-        """Tasks as (group, member), without a division for each: a group and a loop over it."""
+        """Loop over the tasks in groups of `size`, yielding a group and a loop over its members.
+
+        This saves a division for each task.
+        """
         for group in self.range(self.first // size, (self.end + size - 1) // size):
             base = group * size
             yield (
@@ -151,8 +159,10 @@ class Code:
             )
 
     def spans(self, count: Value, lanes: int = 0, start: Index = 0) -> Iterator[Span]:
-        """Cover a row with whole vectors, and then with a masked one. `start` is a whole number
-        of vectors. The body is written twice."""
+        """Loop over a row in whole vectors, and then a masked one for the rest.
+
+        `start` is a whole number of vectors. The body is emitted twice.
+        """
         lanes = lanes or self.isa.lanes
         whole = count & -lanes
         for index in self.range(start, whole, lanes):
@@ -161,7 +171,7 @@ class Code:
             with self.when(whole < count):
                 yield Span(self, whole, lanes, self.mask(count - whole, lanes))
 
-    def overlapping(self, count: Value, lanes: int) -> Iterator[Value]:
+    def overlapping_offsets(self, count: Value, lanes: int) -> Iterator[Value]:
         """Byte offsets of whole float32 vectors that cover a row of at least one vector.
 
         The last may overlap the one before it, so the work must bear being done twice.
@@ -174,7 +184,7 @@ class Code:
         """True in the first `count` lanes."""
         return self.vector(range(lanes), INT32) < count.to(INT32)
 
-    def across(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    def reduce_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all the lanes, and give the result in each."""
         distance = vector.lanes
         while distance := distance // 2:
@@ -237,7 +247,10 @@ class Code:
         self.builder.call(function, [value.llvm for value in values])
 
     def fail_if(self, condition: Value) -> None:
-        """Stop the inference. The step says what that means to the user."""
+        """Fail the step, and so the inference, if the condition holds.
+
+        `Program.may_fail` gives the message.
+        """
         with self.when(condition):
             self.builder.ret(self.constant(1).llvm)
 

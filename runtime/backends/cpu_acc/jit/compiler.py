@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import binding
 
 from ....fork_barrier import delaying_forks
-from . import disk_cache as store
+from . import disk_cache
 from .isa import InstructionSet, host_processor
 from .kernel import Kernel
 
@@ -21,18 +21,21 @@ _lock = threading.RLock()
 
 
 def address_of(kernel: Kernel, isa: InstructionSet, variant: Mapping[str, Any]) -> int:
-    """Where a variant's machine code is, once it has been loaded from disk or compiled."""
+    """The address of a variant's machine code, loaded from disk or compiled on first use."""
     key = (kernel, isa.name, *variant.items())
     if key not in _addresses:
-        with exclusively():
+        with compiler_lock():
             if key not in _addresses:
                 _addresses[key] = _load(kernel, isa, variant)
     return _addresses[key]
 
 
 @contextmanager
-def exclusively() -> Iterator[None]:
-    """Held while LLVM works. A fork waits for it, so that no child inherits half a compile."""
+def compiler_lock() -> Iterator[None]:
+    """Hold the lock that serialises the use of LLVM.
+
+    A fork waits for it, so that no child inherits half a compile.
+    """
     with delaying_forks(), _lock:
         yield
 
@@ -47,7 +50,10 @@ def show_progress(compiling: str | None) -> None:
 
 
 def optimised(text: str, machine: Any) -> Any:
-    """A module ready for `machine` to emit. Kernels unroll and vectorise for themselves."""
+    """Parse and optimise LLVM text for `machine`.
+
+    LLVM's loop passes are off, as kernels unroll and vectorise for themselves.
+    """
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -59,6 +65,7 @@ def optimised(text: str, machine: Any) -> Any:
 
 
 def host_machine() -> Any:
+    """LLVM's target machine for this processor."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     name, features = host_processor()
@@ -72,9 +79,10 @@ def _engine() -> Any:
 
 
 def _load(kernel: Kernel, isa: InstructionSet, variant: Mapping[str, Any]) -> int:
+    """Read a variant from the disk cache, or compile and cache it, and return its address."""
     facts = (kernel.body, isa, *variant.items(), *host_processor(), binding.llvm_version_info)
-    symbol = f"{kernel.body.__name__}_{store.fingerprint(facts)}"
-    code = store.read(symbol)
+    symbol = f"{kernel.body.__name__}_{disk_cache.fingerprint(facts)}"
+    code = disk_cache.read(symbol)
     if code is None:
         show_progress(f"the {kernel.body.__name__} kernel")
         try:
@@ -82,7 +90,7 @@ def _load(kernel: Kernel, isa: InstructionSet, variant: Mapping[str, Any]) -> in
             code = machine.emit_object(optimised(kernel.emit(symbol, isa, variant), machine))
         finally:
             show_progress(None)
-        store.write(symbol, code)
+        disk_cache.write(symbol, code)
     _engine().add_object_file(binding.ObjectFileRef.from_data(code))
     _engine().finalize_object()
     return int(_engine().get_function_address(symbol))

@@ -1,4 +1,8 @@
-"""Machine code on disk, under a name that changes with anything that went into it."""
+"""The disk cache of compiled kernels, keyed by a digest of all that went into each.
+
+The digest follows a kernel's relative imports, so kernels must import the project's code that way,
+and a module under its own name (no `as`).
+"""
 
 import hashlib
 import logging
@@ -22,7 +26,7 @@ def folder() -> Path:
 
 
 def read(name: str) -> bytes | None:
-    """What was stored, unless it is missing or damaged."""
+    """The cached machine code; None if it is missing or damaged."""
     try:
         stored = (folder() / name).read_bytes()
     except OSError:
@@ -32,7 +36,10 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, code: bytes) -> None:
-    """Store in one step, as other processes may be at it too. A failure only costs time."""
+    """Cache machine code atomically, as other processes may write it too.
+
+    A failure only costs time, so it is logged and not raised.
+    """
     try:
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder()) as private:
@@ -50,22 +57,23 @@ def _warn_once(path: Path, reason: str | None) -> None:
 
 def fingerprint(facts: object) -> str:
     """A digest of plain values and of functions, each with all the source that it can reach."""
-    return hashlib.sha256(_spelled(facts).encode()).hexdigest()[:24]
+    return hashlib.sha256(_canonical_text(facts).encode()).hexdigest()[:24]
 
 
-def _spelled(fact: object) -> str:
+def _canonical_text(fact: object) -> str:
+    """Text that identifies a value, or a function by its position, closure and source."""
     if isinstance(fact, tuple):
-        return f"({','.join(map(_spelled, fact))})"
+        return f"({','.join(map(_canonical_text, fact))})"
     if not isinstance(fact, FunctionType):
         return repr(fact)
     captured = tuple(cell.cell_contents for cell in fact.__closure__ or ())
     place = next(position for position in fact.__code__.co_positions() if position[3])
-    return f"{fact.__qualname__}{place}{_spelled(captured)}{_source_digest(fact.__module__)}"
+    return f"{fact.__qualname__}{place}{_canonical_text(captured)}{_source_digest(fact.__module__)}"
 
 
 @cache
 def _source_digest(module_name: str) -> str:
-    """Covers a module and, through their own digests, the modules that it imports relatively."""
+    """A digest of a module's source and, recursively, of the modules it imports relatively."""
     module = sys.modules[module_name]
     content = Path(module.__file__ or "").read_bytes()
     digest = hashlib.sha256(content)

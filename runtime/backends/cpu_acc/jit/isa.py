@@ -7,7 +7,10 @@ from functools import cache
 
 @dataclass(frozen=True, slots=True)
 class InstructionSet:
-    """Shapes only: LLVM can build any of them for any processor, if not always well."""
+    """The vector width and register tile for one instruction set.
+
+    These are shapes only: LLVM can build any of them for any processor, if not always well.
+    """
 
     name: str
     lanes: int
@@ -49,7 +52,7 @@ def host_processor() -> tuple[str, str]:
 
 
 def host_instruction_set() -> InstructionSet:
-    """The best of the table that this processor has."""
+    """The fastest entry of INSTRUCTION_SETS that this processor supports."""
     features = set(host_processor()[1].split(","))
     if "+avx512f" in features:
         return INSTRUCTION_SETS["avx512"]

@@ -52,10 +52,10 @@ class Kernel:
 
 
 def kernel(body: Callable[..., None]) -> Kernel:
-    """A function that a step runs, over a range of its tasks."""
+    """Declare a kernel: a function that a step runs over a range of its tasks."""
     return Kernel(body, is_routine=False)
 
 
 def routine(body: Callable[..., None]) -> Kernel:
-    """A function that kernels share, so that it is compiled once."""
+    """Declare a routine: a function that kernels call, so that it is compiled only once."""
     return Kernel(body, is_routine=True)

@@ -14,7 +14,7 @@ BOOL, INT32, INT64, FLOAT32 = map(np.dtype, ("bool", "int32", "int64", "float32"
 
 
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
-    """How LLVM holds such values in a register."""
+    """The LLVM type of a scalar or a vector of `dtype`."""
     if dtype.kind == "f":
         element = {4: ir.FloatType, 8: ir.DoubleType}[dtype.itemsize]()
     else:
@@ -39,9 +39,10 @@ def call_named(builder: Any, name: str, result: Any, *operands: Any) -> Any:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Value:
-    """A scalar meets a vector as a vector, and a Python number takes the other side's type.
+    """A scalar or a vector in the code being emitted.
 
-    Integer `//` and `%` round towards zero, as C's do. An address is an int64.
+    A scalar is broadcast to meet a vector, and a Python number takes the other side's type. Integer
+    `//` and `%` round towards zero, as C's do. An address is an int64.
     """
 
     builder: Any
@@ -113,7 +114,7 @@ class Value:
         return first._with(call_named(self.builder, name, first.llvm.type, *operands))
 
     def at_least(self, bound: Operand) -> "Value":
-        """The larger; a NaN here stays, and one in `bound` is ignored."""
+        """The maximum of this and `bound`. A NaN here stays, and one in `bound` is ignored."""
         return where(self < bound, bound, self)
 
     def at_most(self, bound: Operand) -> "Value":
@@ -203,6 +204,7 @@ class Value:
 
 
 def _alike(*operands: Operand) -> list[Value]:
+    """The operands as values of one type and width. Raises TypeError if their types differ."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     if any(value.dtype != values[0].dtype for value in values):
         raise TypeError(f"operands of types {[value.dtype.name for value in values]}")

@@ -27,7 +27,9 @@ def attention(
     zeros: Int,
     epilogue: Words,
 ) -> None:
-    """A task is (head, block of queries). Each head has offsets into q, k, v, the mask and out.
+    """Compute attention for blocks of queries.
+
+    A task is (head, block of queries). Each head has offsets into q, k, v, the mask and out.
 
     `keys` and `values` are [address, rows, columns, two strides, offset of their panels in the
     scratch]. The scores are at the start of the scratch.
@@ -45,7 +47,10 @@ def attention(
             )
 
     def fetch_token(head: Words, token: Value) -> None:
-        """A head's rows are short and far apart, so the processor does not foresee them."""
+        """Prefetch one token's rows of a head.
+
+        They are short and far apart, so the hardware prefetcher misses them.
+        """
         rows = (
             *(q + head[0] + q_rows[token], keys[0] + head[1] + token * keys[4]),
             *(values[0] + head[2] + token * values[3], out + head[4] + out_rows[token]),

@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Value, Value, Value], Value]] = {
 def activate(
     k: Code, base: Int, rows: Words, count: Int, size: Int, alpha: Float, beta: Float, *, kind: str
 ) -> None:
-    """In place, on `count` rows of `size` values at offsets `rows` from `base`."""
+    """Apply an activation in place, to `count` rows of `size` values at `base + rows[i]`."""
     for index in k.range(0, count):
         row = base + rows[index]
         for span in k.spans(size):
@@ -34,7 +34,7 @@ def activate(
 
 
 class Epilogue:
-    """A kernel's side of the table `[low, high, activate or 0, alpha, beta]`."""
+    """Applies the activation that the table `[low, high, activate or 0, alpha, beta]` gives."""
 
     def __init__(self, table: Words) -> None:
         self._table = table

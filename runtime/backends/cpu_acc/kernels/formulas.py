@@ -1,10 +1,11 @@
-"""What each elementwise operator makes of its operands, by its name in ONNX."""
+"""The formulas of the elementwise operators, and tables of them by their names in ONNX."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 
-from ..jit import FLOAT32, Value, where
+from ..jit import FLOAT32, Value, fma, where
 from . import maths
 from .reduction import larger, smaller
 
@@ -12,26 +13,53 @@ Formula = Callable[..., Value]
 
 
 def _safe_divisor(y: Value) -> Value:
-    """Dividing by 0, or the least integer by -1, would kill the process."""
+    """`y`, with 1 in place of 0 and -1.
+
+    Dividing by 0, or the least integer by -1, would kill the process.
+    """
     return where(y.equals(0) | (y.equals(-1) & (y < 0)), 1, y)
 
 
 def divide(x: Value, y: Value) -> Value:
-    """An integer divided by 0 is 0, as in numpy."""
+    """x / y. An integer divided by 0 is 0, as in numpy."""
     if x.dtype.kind == "f":
         return x / y
     return where(y.equals(0), 0, where(y.equals(-1) & (y < 0), -x, x // _safe_divisor(y)))
 
 
 def remainder(x: Value, y: Value) -> Value:
-    """With the sign of x."""
+    """The remainder of x / y with the sign of x, as C's fmod gives it."""
     return x % (y if x.dtype.kind == "f" else _safe_divisor(y))
 
 
 def modulo(x: Value, y: Value) -> Value:
-    """With the sign of y."""
+    """The remainder of x / y with the sign of y, as Python's % gives it."""
     rest = remainder(x, y)
     return where(rest.differs(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+
+
+def identity(x: Value) -> Value:
+    return x
+
+
+def weighted_sum(x: Value, alpha: Value, y: Value, beta: Value) -> Value:
+    return fma(x, alpha, y * beta)
+
+
+def keep_if_ordered(x: Value, first: Value, second: Value) -> Value:
+    """x where first <= second, else 0. Trilu compares row and column numbers with it."""
+    return where(first <= second, x, 0)
+
+
+def divide_by_norm(x: Value, norm: Value) -> Value:
+    """x / norm, or 0 where the norm is 0."""
+    return where(norm.equals(0), 0, x / norm)
+
+
+def local_response_norm(x: Value, alpha: Value, beta: Value, bias: Value, *window: Value) -> Value:
+    """LRN: x / (bias + alpha * the sum of the window's squares) ** beta."""
+    squares = functools.reduce(lambda total, y: fma(y, y, total), window, x.like(0))
+    return x * maths.exp(maths.log(fma(squares, alpha, bias)) * -beta)
 
 
 def _exponential_unit(x: Value, alpha: Value) -> Value:
@@ -51,7 +79,7 @@ POWERS: dict[float, Formula] = {
     3: lambda x: x * x * x,
 }
 
-OF_FLOATS: dict[str, Formula] = {
+FLOAT_FORMULAS: dict[str, Formula] = {
     "Ceil": _intrinsic("ceil"),
     "Celu": lambda x, alpha: x.at_least(0) + (alpha * (maths.exp(x / alpha) - 1)).at_most(0),
     "Cos": lambda x: maths.sine(x, quarter_turns=1),
@@ -75,7 +103,7 @@ OF_FLOATS: dict[str, Formula] = {
     "ThresholdedRelu": lambda x, alpha: where(x > alpha, x, 0),
 }
 
-OF_NUMBERS: dict[str, Formula] = {
+NUMERIC_FORMULAS: dict[str, Formula] = {
     "Abs": abs,
     "Add": operator.add,
     "Div": divide,
@@ -92,7 +120,7 @@ OF_NUMBERS: dict[str, Formula] = {
     "Sum": operator.add,
 }
 
-OF_BITS: dict[str, Formula] = {
+BITWISE_FORMULAS: dict[str, Formula] = {
     "And": operator.and_,
     "BitwiseAnd": operator.and_,
     "BitwiseNot": operator.invert,
@@ -103,4 +131,4 @@ OF_BITS: dict[str, Formula] = {
     "Xor": operator.xor,
 }
 
-OF_ANYTHING: dict[str, Formula] = {"Equal": Value.equals, "Where": where}
+ANY_TYPE_FORMULAS: dict[str, Formula] = {"Equal": Value.equals, "Where": where}

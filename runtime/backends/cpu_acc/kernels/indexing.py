@@ -4,7 +4,7 @@ from ..jit import INT64, Code, DType, Int, Value, Words, fma, kernel, where
 
 
 def _checked(k: Code, index: Value, size: Value) -> Value:
-    """An index from the data, counted from the front. One out of range fails the step."""
+    """An index with negative values wrapped around. One out of range fails the step."""
     index = index.to(INT64)
     k.fail_if((index < -size) | (index >= size))
     return where(index < 0, index + size, index)
@@ -59,7 +59,10 @@ def gather_elements(
     index_type: DType,
     item: DType,
 ) -> None:
-    """A task is a row of the indices. `rows` and `stride` walk x along every other axis."""
+    """GatherElements: read one element of x for each index.
+
+    A task is a row of the indices. `rows` and `stride` walk x along every other axis.
+    """
     for task in k.tasks():
         for i in k.range(0, size):
             place = task * size + i
@@ -71,7 +74,7 @@ def gather_elements(
 
 
 @kernel
-def blend(
+def interpolate(
     k: Code,
     x: Int,
     out: Int,

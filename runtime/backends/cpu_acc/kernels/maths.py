@@ -34,7 +34,7 @@ _ERF_EVEN = (
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant term comes first."""
+    """Evaluate a polynomial by Horner's rule. The constant term comes first."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
@@ -77,7 +77,10 @@ def log(x: Value) -> Value:
 
 
 def sine(x: Value, quarter_turns: int = 0) -> Value:
-    """With one quarter turn, the cosine. Whole half turns are taken off in double precision."""
+    """sin(x + quarter_turns * pi / 2), so one quarter turn gives the cosine.
+
+    The argument is reduced in double precision.
+    """
     wide = x.to(_FLOAT64)
     turns = fma(wide, 1 / math.pi, quarter_turns / 2).intrinsic("rint")
     whole = turns - quarter_turns / 2

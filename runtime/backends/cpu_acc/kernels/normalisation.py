@@ -13,14 +13,14 @@ def exponentials(
     """Store exp(x - max(x)) for a row, and give the maximum and the sum in every lane."""
     top = k.variable(k.constant(-math.inf, FLOAT32, k.isa.lanes))
     for span in k.spans(size):
-        top.value = top.value.at_least(span.filled(read(span), -math.inf))
-    largest = k.across(top.value, Value.at_least)
+        top.value = top.value.at_least(span.fill_masked(read(span), -math.inf))
+    largest = k.reduce_lanes(top.value, Value.at_least)
     total = k.variable(largest.like(0))
     for span in k.spans(size):
         term = maths.exp_of_negative(read(span) - largest)
         span.store(out, term)
-        total.value += span.filled(term, 0)
-    return largest, k.across(total.value, Value.__add__)
+        total.value += span.fill_masked(term, 0)
+    return largest, k.reduce_lanes(total.value, Value.__add__)
 
 
 @kernel
@@ -39,7 +39,10 @@ def softmax(k: Code, x: Int, out: Int, size: Int, *, logarithm: bool) -> None:
 
 
 def _mean(k: Code, size: Value, term: Callable[[Span], Value]) -> Value:
-    """Four sums run side by side, as each addition has to wait for the one before it."""
+    """The mean of `term` over a row, in every lane.
+
+    Four sums run side by side, as each addition has to wait for the one before it.
+    """
     lanes = k.isa.lanes
     whole = size & -(4 * lanes)
     sums = [k.variable(k.constant(0, FLOAT32, lanes)) for _ in range(4)]
@@ -47,14 +50,15 @@ def _mean(k: Code, size: Value, term: Callable[[Span], Value]) -> Value:
         for i, total in enumerate(sums):
             total.value += term(Span(k, index + i * lanes, lanes))
     for span in k.spans(size, start=whole):
-        sums[0].value += span.filled(term(span), 0)
+        sums[0].value += span.fill_masked(term(span), 0)
     both = (sums[0].value + sums[1].value) + (sums[2].value + sums[3].value)
-    return k.across(both, Value.__add__) / size.to(FLOAT32)
+    return k.reduce_lanes(both, Value.__add__) / size.to(FLOAT32)
 
 
 def _standardiser(
     k: Code, row: Value, size: Value, epsilon: Value, centred: bool
 ) -> Callable[[Span], Value]:
+    """Measure a row's mean and variance, and return a function that reads it standardised."""
     mean = _mean(k, size, lambda span: span.load(row)) if centred else epsilon.like(0)
 
     def square(span: Span) -> Value:
@@ -69,7 +73,7 @@ def _standardiser(
 def layer_norm(
     k: Code, x: Int, out: Int, size: Int, scale: Int, bias: Int, epsilon: Float, *, centred: bool
 ) -> None:
-    """The scale and the bias are rows. Unless `centred`, it is RMS normalisation."""
+    """Layer normalisation, or RMS normalisation unless `centred`. Scale and bias are rows."""
     for task in k.tasks():
         standard = _standardiser(k, x + task * size * 4, size, epsilon, centred)
         for span in k.spans(size):
@@ -90,7 +94,10 @@ def group_norm(
     bias: Int,
     epsilon: Float,
 ) -> None:
-    """A row is a group of `members` channels, each with a scale and a bias of its own."""
+    """Group and instance normalisation.
+
+    A row is a group of `members` channels, each with a scale and a bias of its own.
+    """
     size = members * pixels
     for task in k.tasks():
         standard = _standardiser(k, x + task * size * 4, size, epsilon, centred=True)

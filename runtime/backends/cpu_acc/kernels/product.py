@@ -74,21 +74,28 @@ def multiply(
             for rows in range(1, isa.tile_rows + 1) if is_whole else ():
                 with k.when(height.value.equals(rows)):
                     indices = [row.value + i for i in range(rows)]
-                    _store(k, x, indices, _sums(k, x, indices, isa.tile_vectors, ahead, pace))
+                    _store(
+                        k,
+                        x,
+                        indices,
+                        _accumulate_tile(k, x, indices, isa.tile_vectors, ahead, pace),
+                    )
             for vectors in () if is_whole else range(1, isa.tile_vectors + 1):
                 with k.when(((columns + isa.lanes - 1) // isa.lanes).equals(vectors)):
                     last = row.value + height.value - 1
                     indices = [(row.value + i).at_most(last) for i in range(isa.tile_rows)]
-                    _store_part(k, x, indices, _sums(k, x, indices, vectors, ahead, pace))
+                    _store_partial(
+                        k, x, indices, _accumulate_tile(k, x, indices, vectors, ahead, pace)
+                    )
         row.value += height.value
         tiles.value -= 1
     Epilogue(epilogue).finish(out, out_rows, count, columns)
 
 
-def _sums(
+def _accumulate_tile(
     k: Code, x: _Operands, indices: list[Value], vectors: int, ahead: Variable, pace: Value
 ) -> list[list[Value]]:
-    """One register tile."""
+    """Compute one register tile: the bias plus the rows at `indices` times the panel."""
     lanes, width = k.isa.lanes, 4 * k.isa.panel
     bias = [k.load(x.bias, FLOAT32, lanes, offset=4 * lanes * j) for j in range(vectors)]
     sums = [[k.variable(start) for start in bias] for _ in indices]
@@ -133,7 +140,7 @@ def _sums(
 def _store(
     k: Code, x: _Operands, indices: list[Value], sums: list[list[Value]], mask: Value | None = None
 ) -> None:
-    """`mask` is for the last vector of each row."""
+    """Add the residual to a tile, clip it and store it. `mask` is for each row's last vector."""
     lanes, epilogue = k.isa.lanes, Epilogue(x.epilogue)
     masks = [*[None] * (len(sums[0]) - 1), mask]
     totals = [[k.variable(total) for total in row] for row in sums]
@@ -148,7 +155,8 @@ def _store(
             k.store(target, epilogue.clip(total.value), offset=4 * lanes * j, mask=masks[j])
 
 
-def _store_part(k: Code, x: _Operands, indices: list[Value], sums: list[list[Value]]) -> None:
+def _store_partial(k: Code, x: _Operands, indices: list[Value], sums: list[list[Value]]) -> None:
+    """Store a tile that is narrower than a panel."""
     spare = x.columns & (k.isa.lanes - 1)
     for is_ragged in k.branches(spare.differs(0)):
         _store(k, x, indices, sums, k.mask(spare, k.isa.lanes) if is_ragged else None)

@@ -9,7 +9,7 @@ Cell = Literal["LSTM", "GRU", "GRU, reset first", "RNN"]
 
 
 @kernel
-def recur(
+def recurrence(
     k: Code,
     multiply: Int,
     ways: Words,
@@ -27,11 +27,13 @@ def recur(
     *,
     cell: Cell,
 ) -> None:
-    """A task is a direction: [runs backwards, inputs, weights, bias, state, memory, output].
+    """Run a recurrent cell over all time steps.
 
-    Its inputs are x @ W for all steps. Those, its weights and its bias have each gate filled up
-    to `gate_bytes`, a whole number of panels. The scratch takes one step's state @ weights, and
-    one gate more. `lengths` is 0, or an int32 for each sequence.
+    A task is a direction: [runs backwards, inputs, weights, bias, state, memory, output].
+
+    Its inputs are x @ W for all steps. Those, its weights and its bias have each gate filled up to
+    `gate_bytes`, a whole number of panels. The scratch takes one step's state @ weights, and one
+    gate more. `lengths` is 0, or an int32 for each sequence.
     """
     count, width = {"LSTM": 4, "RNN": 1}.get(cell, 3), k.isa.panel
     for task in k.tasks():

@@ -11,7 +11,7 @@ from . import maths
 
 COLUMN_VECTORS = 4
 """Vectors summed side by side, to hide the time that an addition takes."""
-_RUN = 1024
+_TERMS_PER_PARTIAL_SUM = 1024
 """Sums restart after so many terms, which keeps the rounding error of a long one small."""
 
 
@@ -25,7 +25,7 @@ def smaller(x: Value, y: Value) -> Value:
 
 
 class Reduction(NamedTuple):
-    """after(combine(before(x0), before(x1), ...), count)"""
+    """A reduction, as after(combine(before(x0), before(x1), ...), count)."""
 
     combine: Callable[[Value, Value], Value] = Value.__add__
     start: float = 0
@@ -33,6 +33,7 @@ class Reduction(NamedTuple):
     after: Callable[[Value, Value], Value] = lambda total, count: total
 
     def neutral(self, dtype: DType) -> float:
+        """The starting value for `dtype`. For integers, a limit stands in for an infinity."""
         if dtype.kind == "f" or math.isfinite(self.start):
             return self.start
         return np.iinfo(dtype).max if self.start > 0 else np.iinfo(dtype).min
@@ -53,18 +54,18 @@ REDUCTIONS = {
 
 @kernel
 def reduce_rows(k: Code, x: Int, out: Int, size: Int, *, kind: str, dtype: DType) -> None:
-    """Where `inner` is 1. A task is a row."""
+    """Reduce contiguous rows, which is the case where `inner` is 1. A task is a row."""
     rule, lanes = REDUCTIONS[kind], k.isa.lanes
     neutral = k.constant(rule.neutral(dtype), dtype, lanes)
     for task in k.tasks():
         total = k.variable(neutral)
-        for start in k.range(0, size, _RUN):
+        for start in k.range(0, size, _TERMS_PER_PARTIAL_SUM):
             row, part = x + (task * size + start) * dtype.itemsize, k.variable(neutral)
-            for span in k.spans((size - start).at_most(_RUN)):
+            for span in k.spans((size - start).at_most(_TERMS_PER_PARTIAL_SUM)):
                 term = rule.before(span.load(row, dtype, rule.neutral(dtype)))
                 part.value = rule.combine(part.value, term)
             total.value = rule.combine(total.value, part.value)
-        result = rule.after(k.across(total.value, rule.combine).lane(0), size.to(dtype))
+        result = rule.after(k.reduce_lanes(total.value, rule.combine).lane(0), size.to(dtype))
         k.store(out, result, offset=task * dtype.itemsize)
 
 
@@ -72,7 +73,7 @@ def reduce_rows(k: Code, x: Int, out: Int, size: Int, *, kind: str, dtype: DType
 def reduce_columns(
     k: Code, x: Int, out: Int, size: Int, inner: Int, *, kind: str, dtype: DType
 ) -> None:
-    """A task is (outer, a few vectors of inner)."""
+    """Reduce the middle axis where `inner` is above 1. A task is (outer, vectors of inner)."""
     rule, lanes = REDUCTIONS[kind], COLUMN_VECTORS * k.isa.lanes
     neutral = k.constant(rule.neutral(dtype), dtype, lanes)
     groups, row_bytes = (inner + lanes - 1) // lanes, inner * dtype.itemsize
@@ -80,9 +81,9 @@ def reduce_columns(
         outer, column = task // groups, task % groups * lanes
         span = Span(k, column, lanes, k.mask((inner - column).at_most(lanes), lanes))
         total = k.variable(neutral)
-        for start in k.range(0, size, _RUN):
+        for start in k.range(0, size, _TERMS_PER_PARTIAL_SUM):
             part = k.variable(neutral)
-            for i in k.range(start, size.at_most(start + _RUN)):
+            for i in k.range(start, size.at_most(start + _TERMS_PER_PARTIAL_SUM)):
                 term = rule.before(span.load(x + (outer * size + i) * row_bytes, dtype))
                 part.value = rule.combine(part.value, term)
             total.value = rule.combine(total.value, part.value)
@@ -90,7 +91,7 @@ def reduce_columns(
 
 
 @kernel
-def find_extreme(
+def arg_extreme(
     k: Code, x: Int, out: Int, size: Int, inner: Int, last: Int, *, largest: bool, dtype: DType
 ) -> None:
     """ArgMax and ArgMin. The first NaN wins, as in numpy. A task is (outer, inner)."""
@@ -107,7 +108,7 @@ def find_extreme(
 
 
 @kernel
-def running_sum(
+def cumulative_sum(
     k: Code, x: Int, out: Int, size: Int, inner: Int, exclusive: Int, reverse: Int, *, dtype: DType
 ) -> None:
     """CumSum. A task is (outer, inner)."""

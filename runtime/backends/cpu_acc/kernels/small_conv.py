@@ -1,4 +1,4 @@
-"""A convolution with so few terms and channels that the product's loops would outweigh its work."""
+"""An unrolled convolution for few terms and channels, where the product's loops cost most."""
 
 from ..jit import FLOAT32, Code, Int, Words, fma, kernel
 from .epilogue import Epilogue
@@ -23,7 +23,9 @@ def small_convolution(
     vectors: int,
     pixels: int,
 ) -> None:
-    """A task is a line of at least `pixels` outputs, with two offsets: into x and into `out`.
+    """Convolve `pixels` outputs at a time, with all their sums in registers.
+
+    A task is a line of at least `pixels` outputs, with two offsets: into x and into `out`.
 
     The weights are one panel, of which `vectors` are in use. Only a clip is applied.
     """

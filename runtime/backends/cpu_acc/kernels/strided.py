@@ -26,7 +26,9 @@ def elementwise(
     types: tuple[DType, ...],
     accesses: tuple[Access, ...],
 ) -> None:
-    """The first operand is the output. A task is a block of the two innermost loops.
+    """Apply `function` to each element of strided operands.
+
+    The first operand is the output. A task is a block of the two innermost loops.
 
     `loops` has, from the innermost outwards, a size and then each operand's stride.
     """
@@ -59,7 +61,7 @@ def elementwise(
 def _transpose(
     k: Code, dtype: DType, corners: list[Value], strides: tuple[Value, Value], counts: list[Value]
 ) -> None:
-    """In squares of a vector each way. The last may reach back over ones that are done."""
+    """Transpose a block, in squares of one vector each way. The last may overlap earlier ones."""
     lanes, size = k.isa.lanes, dtype.itemsize
     for down in k.range(0, counts[1], lanes):
         for across in k.range(0, counts[0], lanes):
@@ -86,6 +88,7 @@ def _along_row(
     strides: list[Value],
     count: Value,
 ) -> None:
+    """Apply `function` along the innermost loop, in vectors where the accesses allow it."""
     slots = range(1, len(types))
     repeated = {i: k.load(bases[i], types[i]) for i in slots if accesses[i] == "repeated"}
 

@@ -41,11 +41,13 @@ def depthwise(
     stride: int,
     dilation: int,
 ) -> None:
-    """Makes `outputs` pixels at once, so that each input is loaded once for all that use it.
+    """Depthwise convolution.
 
-    `lines` has, for each output row, [first input row, first kernel row, count of rows] of the
-    part of its window that is inside the image. Weights are [kernel rows][taps][channels].
-    The scratch takes a table of addresses, after a pixel for outputs beyond the edge.
+    Makes `outputs` pixels at once, so that each input is loaded once for all that use it.
+
+    `lines` has, for each output row, [first input row, first kernel row, count of rows] of the part
+    of its window that is inside the image. Weights are [kernel rows][taps][channels]. The scratch
+    takes a table of addresses, after a pixel for outputs beyond the edge.
     """
     columns, ending = window_columns(outputs, taps, stride, dilation), Epilogue(epilogue)
     targets = Words(k, k.stack(8 * outputs))
@@ -73,7 +75,7 @@ def depthwise(
             was_inside.value = is_inside
             shift, out_shift = ((start - tabled.value) * n for n in (stride * x_step, out_step))
             ahead = top + (left + outputs * stride + taps - 1) * x_step
-            for c in k.overlapping(channels, lanes):
+            for c in k.overlapping_offsets(channels, lanes):
                 sums = [k.variable(k.load(bias, FLOAT32, lanes, offset=c)) for _ in range(outputs)]
                 for i in k.range(0, count):
                     pixels = sources.after(i * len(columns))
@@ -114,7 +116,9 @@ def pool(
     lanes: int,
     average: bool,
 ) -> None:
-    """`lines` and `columns` have [first input, count of inputs, divisor] for each output.
+    """Max or average pooling.
+
+    `lines` and `columns` have [first input, count of inputs, divisor] for each output.
 
     `steps` are the strides from one tap to the next, down and across.
     """
@@ -128,7 +132,7 @@ def pool(
             corner, target = top + column[0] * x_strides[2], row + j * out_strides[2]
             rows, taps = line[1], column[1]
             share = 1 / (line[2] * column[2]).to(FLOAT32)
-            for c in k.overlapping(channels, lanes):
+            for c in k.overlapping_offsets(channels, lanes):
                 total = k.variable(k.constant(0 if average else -math.inf, FLOAT32, lanes))
                 for i in k.range(0, rows):
                     for tap in k.range(0, taps):

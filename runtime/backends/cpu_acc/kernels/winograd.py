@@ -12,7 +12,8 @@ from .epilogue import Epilogue
 _Transform = Callable[[Sequence[Value]], list[Value]]
 
 
-def _forward(d: Sequence[Value]) -> list[Value]:
+def _input_transform(d: Sequence[Value]) -> list[Value]:
+    """Winograd's input transform of one row or column of 4 or 6 values."""
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
     even, odd = fma(d[2], -4, d[4]), fma(d[1], -4, d[3])
@@ -21,7 +22,8 @@ def _forward(d: Sequence[Value]) -> list[Value]:
     return [ends[0], even + odd, even - odd, fma(far, 2, near), fma(far, -2, near), ends[1]]
 
 
-def _backward(m: Sequence[Value]) -> list[Value]:
+def _output_transform(m: Sequence[Value]) -> list[Value]:
+    """Winograd's output transform of one row or column of 4 or 6 values."""
     plus, minus = m[1] + m[2], m[1] - m[2]
     if len(m) == 4:
         return [m[0] + plus, minus + m[3]]
@@ -29,10 +31,10 @@ def _backward(m: Sequence[Value]) -> list[Value]:
     return [m[0] + plus + more, fma(less, 2, minus), fma(more, 4, plus), fma(less, 8, minus) + m[5]]
 
 
-def _both_ways(
+def _transform_2d(
     k: Code, transform: _Transform, size: int, read: Callable[[int, int], Value]
 ) -> Callable[[int], list[Value]]:
-    """Transform each row, through the stack, and give the way to each transformed column."""
+    """Transform a tile's rows onto the stack, and return a function that transforms column j."""
     lanes = k.isa.lanes
     rows = k.stack(size * size * 4 * lanes)
     for i in range(size):
@@ -82,17 +84,17 @@ def winograd_input(
     *,
     size: int,
 ) -> None:
-    """A task is a tile of `size` by `size` inputs."""
+    """Transform input tiles into planes. A task is a tile of `size` by `size` inputs."""
     lanes = k.isa.lanes
     for tile in k.tasks():
         pixels = _pixels(k, image, grid, tile, size, zeros)
         target, plane_bytes = _planes(k, planes, tile, size)
-        for c in k.overlapping(channels, lanes):
+        for c in k.overlapping_offsets(channels, lanes):
 
             def read(i: int, j: int, pixels: Words = pixels, c: Value = c) -> Value:
                 return k.load(pixels[i * size + j], FLOAT32, lanes, offset=c)
 
-            column = _both_ways(k, _forward, size, read)
+            column = _transform_2d(k, _input_transform, size, read)
             for j in range(size):
                 for i, value in enumerate(column(j)):
                     k.store(target + c, value, offset=(i * size + j) * plane_bytes)
@@ -113,7 +115,9 @@ def winograd_output(
     *,
     size: int,
 ) -> None:
-    """A task is a tile. Pixels beyond the image go to the start of the scratch.
+    """Transform planes back into output tiles, and apply bias, residual and activation.
+
+    A task is a tile. Pixels beyond the image go to the start of the scratch.
 
     `direct` has what `_convolve_row` reads, followed by the input's image.
     """
@@ -123,12 +127,12 @@ def winograd_output(
         addends = _pixels(k, residual, grid, tile, side, zeros)
         source, plane_bytes = _planes(k, planes, tile, size)
         poison = k.variable(k.constant(0, FLOAT32, lanes))
-        for c in k.overlapping(channels, lanes):
+        for c in k.overlapping_offsets(channels, lanes):
 
             def read(i: int, j: int, at: Value = source + c, step: Value = plane_bytes) -> Value:
                 return k.load(at, FLOAT32, lanes, offset=(i * size + j) * step)
 
-            column = _both_ways(k, _backward, size, read)
+            column = _transform_2d(k, _output_transform, size, read)
             shift = k.load(bias, FLOAT32, lanes, offset=c)
             for j in range(side):
                 for i, value in enumerate(column(j)):
@@ -136,7 +140,7 @@ def winograd_output(
                         poison.value = fma(value, 0, poison.value)
                     addend = k.load(addends[i * side + j], FLOAT32, lanes, offset=c)
                     k.store(pixels[i * side + j], ending.clip(value + shift + addend), offset=c)
-        with k.when(k.across(poison.value, Value.__add__).lane(0).differs(0)):
+        with k.when(k.reduce_lanes(poison.value, Value.__add__).lane(0).differs(0)):
             inputs = _pixels(k, direct.after(8), grid, tile, size, zeros)
             for y in k.range(0, side):
                 sums = _convolve_row(k, direct, inputs.after(y * size), side, channels, zeros)
@@ -189,7 +193,7 @@ def winograd_blocks(
     zeros: Int,
     epilogue: Words,
 ) -> None:
-    """All three parts for a block of tiles at a time, so that the planes stay in one core's cache.
+    """Transform, multiply and transform back a block of tiles, within one core's cache.
 
     `a` and `out` are [offset in the scratch, bytes of a plane, table of the tiles' offsets].
     """

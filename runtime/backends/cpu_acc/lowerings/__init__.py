@@ -1,14 +1,16 @@
-"""From a layer to steps. Each module gives a table of the operators that it lowers."""
+"""Lowers a layer to kernel calls. Each module gives a table of the operators that it lowers."""
 
 from .....errors import BackendError
 from ....graph import FUSED_DOMAIN, Layer, Tensors
 from ..program import Program
 from . import (
     attention,
+    conv_transpose,
     convolution,
     einsum,
     elementwise,
     indexing,
+    matmul,
     movement,
     normalisation,
     pooling,
@@ -17,8 +19,6 @@ from . import (
     reduction,
     resize,
 )
-from . import conv_transpose as transposed
-from . import matmul as matrices
 from .rule import Lowering
 
 LOWERINGS: dict[str, Lowering] = {
@@ -27,7 +27,7 @@ LOWERINGS: dict[str, Lowering] = {
     **einsum.LOWERINGS,
     **elementwise.LOWERINGS,
     **indexing.LOWERINGS,
-    **matrices.LOWERINGS,
+    **matmul.LOWERINGS,
     **movement.LOWERINGS,
     **normalisation.LOWERINGS,
     **pooling.LOWERINGS,
@@ -35,7 +35,7 @@ LOWERINGS: dict[str, Lowering] = {
     **recurrent.LOWERINGS,
     **reduction.LOWERINGS,
     **resize.LOWERINGS,
-    **transposed.LOWERINGS,
+    **conv_transpose.LOWERINGS,
 }
 
 

@@ -1,4 +1,4 @@
-"""FusedAttention."""
+"""Lowers FusedAttention to one call of the attention kernel."""
 
 import math
 

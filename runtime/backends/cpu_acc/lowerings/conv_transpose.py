@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ....graph import Layer, Tensors, Window
 from ..program import Program
 from ..view import View
-from ..weights import in_panels
+from ..weights import pack_in_panels
 from . import depthwise
 from .convolution import in_groups
 from .images import image, output_image, padded
@@ -19,7 +19,7 @@ from .product import multiply, packed_bias
 from .rule import Lowering
 from .strided import with_dense_rows
 
-_MOST_PHASES = 4096
+_MAX_PHASES = 4096
 
 _Taps = tuple[tuple[int, ...], ...]
 
@@ -34,6 +34,7 @@ class _Phase(NamedTuple):
 
 
 def _phases(window: Window, axis: int) -> list[_Phase]:
+    """Split one axis of the output into phases, one for each remainder of the stride."""
     stride, size, phases = window.strides[axis], window.output[axis], []
     for first in range(min(stride, size)):
         spots = [
@@ -45,20 +46,20 @@ def _phases(window: Window, axis: int) -> list[_Phase]:
     return phases
 
 
-def _chosen(filters: NDArray[Any], taps: _Taps) -> NDArray[Any]:
+def _select_taps(filters: NDArray[Any], taps: _Taps) -> NDArray[Any]:
     for axis, along in enumerate(taps, 2):
         filters = filters.take(np.array(along, int), axis)
     return filters
 
 
 def _by_tap(filters: NDArray[Any], taps: _Taps) -> NDArray[Any]:
-    return np.moveaxis(_chosen(filters, taps), 0, -1)
+    return np.moveaxis(_select_taps(filters, taps), 0, -1)
 
 
 def _panels(filters: NDArray[Any], taps: _Taps, groups: int, width: int) -> NDArray[Any]:
-    chosen = _chosen(filters, taps)
+    chosen = _select_taps(filters, taps)
     by_tap = chosen.reshape(groups, len(filters) // groups, filters.shape[1], chosen[0, 0].size)
-    return in_panels(by_tap.transpose(0, 3, 1, 2), width, depth_axes=2)
+    return pack_in_panels(by_tap.transpose(0, 3, 1, 2), width, depth_axes=2)
 
 
 def _outputs_of(phases: Sequence[_Phase], out: View) -> View:
@@ -74,15 +75,16 @@ def _transposed(program: Program, layer: Layer) -> None:
     out = output_image(program, layer.outputs[0])
     is_depthwise = layer.attributes.get("group") == x.shape[-1] == out.shape[-1]
     is_covered = all(phase.taps for axis in axes for phase in axis)
-    if is_depthwise and is_covered and depthwise.suits(layer, window, filters.shape):
-        _by_channel(program, layer, axes, with_dense_rows(program, x), out)
+    if is_depthwise and is_covered and depthwise.applies(layer, window, filters.shape):
+        _lower_depthwise(program, layer, axes, with_dense_rows(program, x), out)
     else:
-        _by_product(program, layer, axes, x, out)
+        _lower_dense(program, layer, axes, x, out)
 
 
-def _by_channel(
+def _lower_depthwise(
     program: Program, layer: Layer, axes: list[list[_Phase]], x: View, out: View
 ) -> None:
+    """Lower each phase as a depthwise convolution."""
     name, bias = layer.inputs[1], packed_bias(program, layer.input(2), out.shape[-1])
     for phases in itertools.product(*axes):
         part, taps = _outputs_of(phases, out), tuple(phase.taps for phase in phases)
@@ -98,9 +100,10 @@ def _by_channel(
         depthwise.convolve(program, window, x, weights, bias, part)
 
 
-def _by_product(
+def _lower_dense(
     program: Program, layer: Layer, axes: list[list[_Phase]], x: View, out: View
 ) -> None:
+    """Lower each phase as a matrix product over the padded input."""
     name, groups = layer.inputs[1], layer.attributes.get("group", 1)
     before = tuple(max([0, *(-i for phase in axis for i in phase.inputs)]) for axis in axes)
     after = tuple(
@@ -121,7 +124,9 @@ def _by_product(
 
 def _check(layer: Layer, tensors: Tensors) -> str | None:
     phases = np.prod(layer.attributes.get("strides", 1), dtype=float)
-    return f"its strides make over {_MOST_PHASES} phases" if phases > _MOST_PHASES else None
+    return f"its strides make over {_MAX_PHASES} phases" if phases > _MAX_PHASES else None
 
 
-LOWERINGS = {"ConvTranspose": Lowering(_transposed, constants=(1, 2), check=_check, tabulates=True)}
+LOWERINGS = {
+    "ConvTranspose": Lowering(_transposed, constants=(1, 2), check=_check, builds_axis_table=True)
+}

@@ -18,7 +18,7 @@ def _convolution(program: Program, layer: Layer) -> None:
     window = Window.of(layer, x.shape[1:-1], filters.shape[2:])
     residual = with_dense_rows(program, image(program, layer.input(3))) if layer.input(3) else None
     out = output_image(program, layer.outputs[0])
-    if depthwise.suits(layer, window, filters.shape):
+    if depthwise.applies(layer, window, filters.shape):
         depthwise.lower(program, layer, window, x, residual, out)
     elif tile := winograd.tile_side(program, layer, window, filters.shape):
         winograd.lower(program, layer, window, x, residual, out, tile)
@@ -27,13 +27,13 @@ def _convolution(program: Program, layer: Layer) -> None:
 
 
 def in_groups(view: View, groups: int) -> View:
-    """[..., channels] as [groups, ..., channels of one group]."""
+    """View [..., channels] as [groups, ..., channels of one group]."""
     each, step = view.shape[-1] // groups, view.dtype.itemsize
     return view.strided((groups, *view.shape[:-1], each), (each * step, *view.strides[:-1], step))
 
 
 def tap_offsets(counts: Shape, steps: Shape) -> list[int]:
-    """Where each tap of a window is, in C order."""
+    """The byte offset of each tap of a window, in C order."""
     places = itertools.product(*map(range, counts))
     return [sum(map(operator.mul, place, steps)) for place in places]
 
@@ -41,7 +41,10 @@ def tap_offsets(counts: Shape, steps: Shape) -> list[int]:
 def _direct(
     program: Program, layer: Layer, window: Window, x: View, residual: View | None, out: View
 ) -> None:
-    """Each output pixel is a row of a product, read in place from the padded image."""
+    """Lower a convolution to a matrix product, or to the small kernel where that applies.
+
+    Each output pixel is a row of a product, read in place from the padded image.
+    """
     groups = layer.attributes.get("group", 1)
     x = in_groups(padded(program, x, window.before, window.after), groups)
     depth, pixel_strides = x.shape[-1], x.strides[2:-1]
@@ -51,7 +54,7 @@ def _direct(
     moves = map(operator.mul, pixel_strides, window.strides)
     rows = x.strided((*x.shape[:2], *window.output, depth), (*x.strides[:2], *moves, 4))
     taps = tap_offsets(counts, steps)
-    if small_conv.suits(program, layer, rows, taps, out):
+    if small_conv.applies(program, layer, rows, taps, out):
         small_conv.lower(program, layer, rows, taps, out)
         return
     multiply(
@@ -68,5 +71,5 @@ def _direct(
 
 
 LOWERINGS = dict.fromkeys(
-    ("Conv", "FusedConv"), Lowering(_convolution, constants=(1, 2), tabulates=True)
+    ("Conv", "FusedConv"), Lowering(_convolution, constants=(1, 2), builds_axis_table=True)
 )

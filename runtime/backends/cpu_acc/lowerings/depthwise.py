@@ -14,18 +14,20 @@ from .images import as_2d, taps_within, window_2d
 from .product import NO_ACTIVATION, epilogue, packed_bias
 from .strided import apply, dense, reshaped, with_dense_rows
 
-_MOST_TAPS_ACROSS = 64
-"""They are unrolled."""
+_MAX_TAPS_ACROSS = 64
+"""The widest window, as the taps of a row are unrolled."""
 
 
-def suits(layer: Layer, window: Window, filters: Shape) -> bool:
+def applies(layer: Layer, window: Window, filters: Shape) -> bool:
+    """Whether the depthwise kernel can run this convolution."""
     is_depthwise = filters[1] == 1 and layer.attributes.get("group", 1) > 1
-    return is_depthwise and len(window.kernel) <= 2 and window.kernel[-1] <= _MOST_TAPS_ACROSS
+    return is_depthwise and len(window.kernel) <= 2 and window.kernel[-1] <= _MAX_TAPS_ACROSS
 
 
 def lower(
     program: Program, layer: Layer, window: Window, x: View, residual: View | None, out: View
 ) -> None:
+    """Add the steps of a depthwise convolution, with its residual and activation."""
     channels, activation = out.shape[-1], Activation.after(layer)
     if channels > x.shape[-1]:  # each input channel is repeated for the outputs that read it
         repeated = x.strided((*x.shape, channels // x.shape[-1]), (*x.strides, 0))
@@ -50,7 +52,7 @@ def convolve(
     out: View,
     activation: Activation = NO_ACTIVATION,
 ) -> None:
-    """The weights are [taps..., channels]."""
+    """Add one call of the depthwise kernel. The weights are [taps..., channels]."""
     x, out, window = as_2d(with_dense_rows(program, x)), as_2d(out), window_2d(window)
     channels = out.shape[-1]
     (height, width), (lines, taps) = window.output, window.kernel

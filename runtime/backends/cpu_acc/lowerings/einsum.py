@@ -13,7 +13,10 @@ from .strided import reshaped
 
 
 class _Product(NamedTuple):
-    """Each is a list of labels. The axes that an ellipsis stands for have numbers as theirs."""
+    """The axis labels of an Einsum's operands and output, and the size of each label.
+
+    The axes that an ellipsis stands for have numbers as their labels.
+    """
 
     a: list[str]
     b: list[str]
@@ -22,7 +25,7 @@ class _Product(NamedTuple):
 
 
 def _parse(layer: Layer, tensors: Tensors) -> _Product:
-    """Raises ValueError for any other kind of equation."""
+    """Parse an equation that is a batch of matrix products. Raises ValueError for any other."""
     left, arrow, right = layer.attributes["equation"].replace(" ", "").partition("->")
     terms = left.split(",")
     shapes = [tensors[name].dims for name in (*layer.inputs, *layer.outputs)]

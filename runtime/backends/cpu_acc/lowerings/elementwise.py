@@ -13,10 +13,15 @@ from ..kernels import formulas
 from ..kernels.epilogue import ACTIVATIONS
 from ..program import Program
 from ..view import View
-from .rule import AFTER_THE_FIRST, COMPUTABLE, INTEGERS, NUMBERS, Lowering
-from .strided import apply, unchanged
+from .rule import ALL_BUT_FIRST_INPUT, COMPUTABLE, INTEGERS, NUMBERS, Lowering
+from .strided import apply
 
-_FORMULAS = formulas.OF_FLOATS | formulas.OF_NUMBERS | formulas.OF_BITS | formulas.OF_ANYTHING
+_FORMULAS = (
+    formulas.FLOAT_FORMULAS
+    | formulas.NUMERIC_FORMULAS
+    | formulas.BITWISE_FORMULAS
+    | formulas.ANY_TYPE_FORMULAS
+)
 
 _ATTRIBUTES: dict[str, dict[str, float]] = {
     "Celu": {"alpha": 1.0},
@@ -25,7 +30,7 @@ _ATTRIBUTES: dict[str, dict[str, float]] = {
     "Selu": {"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875},
     "ThresholdedRelu": {"alpha": 1.0},
 }
-"""Those that a formula takes after the inputs, with their defaults."""
+"""The attributes that a formula takes after the inputs, with their defaults."""
 
 _TRANSCENDENTAL_CYCLES = 1.5
 
@@ -42,7 +47,7 @@ def _formula(program: Program, layer: Layer) -> None:
     out = output_like(program, layer.outputs[0], inputs)
     for name, default in _ATTRIBUTES.get(layer.op, {}).items():
         inputs.append(program.scalar(layer.attributes.get(name, default)))
-    cycles = _TRANSCENDENTAL_CYCLES if layer.op in formulas.OF_FLOATS else 0.3
+    cycles = _TRANSCENDENTAL_CYCLES if layer.op in formulas.FLOAT_FORMULAS else 0.3
     apply(program, _FORMULAS[layer.op], out, *inputs, cycles=cycles)
 
 
@@ -55,7 +60,7 @@ def _variadic(program: Program, layer: Layer) -> None:
     if layer.op == "Mean":
         apply(program, formulas.divide, out, first, program.scalar(len(inputs)))
     elif not rest:
-        apply(program, unchanged, out, first)
+        apply(program, formulas.identity, out, first)
 
 
 def _power(program: Program, layer: Layer) -> None:
@@ -83,7 +88,7 @@ def _cast(program: Program, layer: Layer) -> None:
     if x.dtype == program.tensors[name].dtype:
         program.bind(name, x)
     else:
-        apply(program, unchanged, output_like(program, name, [x]), x)
+        apply(program, formulas.identity, output_like(program, name, [x]), x)
 
 
 def _check_cast(layer: Layer, tensors: Tensors) -> str | None:
@@ -92,6 +97,7 @@ def _check_cast(layer: Layer, tensors: Tensors) -> str | None:
 
 
 def activate(program: Program, activation: Activation, x: View, out: View) -> None:
+    """Add a step that applies an activation to `x`, into `out`."""
     parameters = map(program.scalar, (activation.alpha, activation.beta))
     cycles = 0.3 if activation.kind == "clip" else _TRANSCENDENTAL_CYCLES
     apply(program, ACTIVATIONS[activation.kind], out, x, *parameters, cycles=cycles)
@@ -138,10 +144,10 @@ def _check_batch_norm(layer: Layer, tensors: Tensors) -> str | None:
 _ACTIVATIONS = "FusedActivation Gelu HardSigmoid HardSwish LeakyRelu Relu Sigmoid Swish Tanh"
 
 LOWERINGS = {
-    **dict.fromkeys(formulas.OF_FLOATS, Lowering(_formula)),
-    **dict.fromkeys(formulas.OF_NUMBERS, Lowering(_formula, NUMBERS)),
-    **dict.fromkeys(formulas.OF_BITS, Lowering(_formula, INTEGERS | {BOOL})),
-    **dict.fromkeys(formulas.OF_ANYTHING, Lowering(_formula, COMPUTABLE)),
+    **dict.fromkeys(formulas.FLOAT_FORMULAS, Lowering(_formula)),
+    **dict.fromkeys(formulas.NUMERIC_FORMULAS, Lowering(_formula, NUMBERS)),
+    **dict.fromkeys(formulas.BITWISE_FORMULAS, Lowering(_formula, INTEGERS | {BOOL})),
+    **dict.fromkeys(formulas.ANY_TYPE_FORMULAS, Lowering(_formula, COMPUTABLE)),
     **dict.fromkeys(("Max", "Min", "Sum"), Lowering(_variadic, NUMBERS)),
     **dict.fromkeys(("Cast", "CastLike"), Lowering(_cast, COMPUTABLE, check=_check_cast)),
     **dict.fromkeys(_ACTIVATIONS.split(), Lowering(_activation)),
@@ -149,5 +155,7 @@ LOWERINGS = {
     "Pow": Lowering(_power, NUMBERS, check=_check_power),
     "Mod": Lowering(_modulo, NUMBERS),
     "Clip": Lowering(_clip, NUMBERS),
-    "BatchNormalization": Lowering(_batch_norm, constants=AFTER_THE_FIRST, check=_check_batch_norm),
+    "BatchNormalization": Lowering(
+        _batch_norm, constants=ALL_BUT_FIRST_INPUT, check=_check_batch_norm
+    ),
 }

@@ -12,12 +12,13 @@ from .strided import pad_into
 
 
 def image(program: Program, name: str) -> View:
-    """A tensor with its channel axis moved to the end. Its memory is as it was."""
+    """A view of a tensor with its channel axis moved to the end. Nothing is copied."""
     view = program.view(name)
     return view.transposed(channels_last(view.rank))
 
 
 def output_image(program: Program, name: str) -> View:
+    """Memory for an output with its channels innermost, viewed as `image` views it."""
     order = channels_last(len(program.tensors[name].dims))
     return program.output(name, order).transposed(order)
 
@@ -42,7 +43,7 @@ def as_2d(x: View) -> View:
 
 
 def window_2d(window: Window) -> Window:
-    """To go with `as_2d`."""
+    """A one-dimensional window as one of a single row, to go with `as_2d`."""
     if len(window.kernel) == 2:
         return window
     ones = window.kernel, window.strides, window.dilations, window.output
@@ -51,7 +52,10 @@ def window_2d(window: Window) -> Window:
 
 
 def taps_within(window: Window, axis: int, low: int, high: int) -> NDArray[Any]:
-    """For each output along an axis: the first input in [low, high), its tap, and their count."""
+    """For each output along an axis, the part of its window that lies in [low, high).
+
+    A row is [first input, first tap, count of taps].
+    """
     step, taps = window.dilations[axis], window.kernel[axis]
     starts = np.arange(window.output[axis]) * window.strides[axis] - window.before[axis]
     first, end = (np.clip(-((starts - edge) // step), 0, taps) for edge in (low, high))

@@ -17,7 +17,10 @@ from .strided import bits_of, dense
 def _gather_slices(
     program: Program, x: View, axes: range, indices: View, out: View, batched: bool = False
 ) -> None:
-    """All are in C order. With `batched`, each index before `axes` has indices of its own."""
+    """Add a step that copies the slices of `x` which `indices` choose along `axes`.
+
+    All are in C order. With `batched`, each index before `axes` has indices of its own.
+    """
     outer = math.prod(x.shape[: axes.start])
     size = math.prod(x.shape[axes.stop :]) * x.dtype.itemsize
     count = indices.size // len(axes) // (outer if batched else 1)
@@ -46,7 +49,7 @@ def _out_of_range(sizes: tuple[int, ...]) -> str:
 
 
 def take(program: Program, x: View, axis: int, picks: NDArray[Any]) -> View:
-    """The given positions along one axis, in the memory order of x."""
+    """Copy the given positions along one axis, as numpy's take does, in the memory order of x."""
     order, shape = x.order, (*x.shape[:axis], len(picks), *x.shape[axis + 1 :])
     out, place = View.dense(shape, x.dtype, order), order.index(axis)
     source, table = dense(program, x, order).transposed(order), program.table(picks.astype(INT64))

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Activation, Layer
-from ..jit import FLOAT32, Value, fma
+from ..jit import FLOAT32
+from ..kernels.formulas import weighted_sum
 from ..kernels.product import pack
 from ..program import Program
 from ..view import View
-from ..weights import aligned_zeros, in_panels
+from ..weights import aligned_zeros, pack_in_panels
 from .product import multiply, packed_bias
-from .rule import AFTER_THE_FIRST, Lowering
+from .rule import ALL_BUT_FIRST_INPUT, Lowering
 from .strided import apply, with_dense_rows
 
 
@@ -29,17 +30,17 @@ def _dense_layer(program: Program, layer: Layer) -> None:
 
 
 def _constant_panels(program: Program, names: Sequence[str]) -> View:
-    """Matrices side by side, packed."""
+    """Join constant matrices side by side, and pack them in panels."""
 
     def packed() -> NDArray[np.float32]:
         parts = [program.value(name) for name in names]
-        return in_panels(np.hstack(parts) if parts[1:] else parts[0], program.isa.panel)
+        return pack_in_panels(np.hstack(parts) if parts[1:] else parts[0], program.isa.panel)
 
     return program.packed("panels", names, packed)
 
 
 def _projections(program: Program, layer: Layer) -> None:
-    """One product, of which each output is a view."""
+    """Lower several products of one input as a single product, of which each output is a view."""
     x = with_dense_rows(program, program.view(layer.inputs[0]))
     biases, widths = layer.inputs[2::2], [program.tensors[n].dims[-1] for n in layer.outputs]
     edges = list(itertools.accumulate(widths, initial=0))
@@ -57,7 +58,8 @@ def _projections(program: Program, layer: Layer) -> None:
         program.bind(name, out.sliced(out.rank - 1, range(start, end)))
 
 
-def _packed_as_it_runs(program: Program, b: View) -> View:
+def _pack_at_run_time(program: Program, b: View) -> View:
+    """Add a step that packs a right side which is not a constant, and return its panels."""
     *items, depth, columns = b.shape
     width = program.isa.panel
     panels = View.dense((*items, -(-columns // width), depth, width), FLOAT32)
@@ -77,14 +79,14 @@ def _packed_as_it_runs(program: Program, b: View) -> View:
 
 
 def batched_product(program: Program, a: View, b: View, out: View, b_name: str) -> None:
-    """numpy's matmul of matrices. `b` is a view of the tensor `b_name`."""
+    """Add the steps of out = a @ b, broadcast as in numpy. `b` is a view of tensor `b_name`."""
     items, batch, constant = b.shape[:-2], out.shape[:-2], b.buffer.array
     if constant is None or program.tensors[b_name].value is None:
-        panels = _packed_as_it_runs(program, b)
+        panels = _pack_at_run_time(program, b)
     else:
         matrices = np.ndarray(b.shape, b.dtype, constant.data, b.offset, b.strides)
         how = "panels", b.shape, b.strides
-        panels = program.packed(how, [b_name], lambda: in_panels(matrices, program.isa.panel))
+        panels = program.packed(how, [b_name], lambda: pack_in_panels(matrices, program.isa.panel))
     a = with_dense_rows(program, a).broadcast((*batch, *a.shape[-2:]))
     if items:
         panels = panels.broadcast((*batch, *panels.shape[-3:]))
@@ -107,10 +109,6 @@ def _matmul(program: Program, layer: Layer) -> None:
     batched_product(program, a, b, out, layer.inputs[1])
 
 
-def _weighted_sum(x: Value, alpha: Value, y: Value, beta: Value) -> Value:
-    return fma(x, alpha, y * beta)
-
-
 def _gemm(program: Program, layer: Layer) -> None:
     get, out = layer.attributes.get, program.output(layer.outputs[0])
     a, b = (
@@ -121,14 +119,14 @@ def _gemm(program: Program, layer: Layer) -> None:
     alpha, beta = get("alpha", 1.0), get("beta", 1.0)
     if layer.input(2) and beta:
         addend = program.view(layer.inputs[2])
-        apply(program, _weighted_sum, out, out, program.scalar(alpha), addend, program.scalar(beta))
+        apply(program, weighted_sum, out, out, program.scalar(alpha), addend, program.scalar(beta))
     elif alpha != 1:
         apply(program, operator.mul, out, out, program.scalar(alpha))
 
 
 LOWERINGS = {
     "FusedMatMul": Lowering(_dense_layer, constants=(1, 2)),
-    "FusedProjections": Lowering(_projections, constants=AFTER_THE_FIRST, many_outputs=True),
+    "FusedProjections": Lowering(_projections, constants=ALL_BUT_FIRST_INPUT, many_outputs=True),
     "MatMul": Lowering(_matmul),
     "Gemm": Lowering(_gemm),
 }

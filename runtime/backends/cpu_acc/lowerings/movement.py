@@ -6,27 +6,27 @@ from typing import Any
 import numpy as np
 
 from ....graph import Layer, Shape, Tensors, operands
-from ..jit import Value, where
+from ..kernels.formulas import keep_if_ordered
 from ..program import Program
 from ..view import View, channels_last
 from .indexing import take
-from .rule import AFTER_THE_FIRST, COMPUTABLE, LONGEST_AXIS, MOVABLE, Lowering
+from .rule import ALL_BUT_FIRST_INPUT, COMPUTABLE, MAX_AXIS_LENGTH, MOVABLE, Lowering
 from .strided import apply, copy, pad_into, reshaped
 
 
-def _first(program: Program, layer: Layer) -> tuple[View, Shape]:
+def _input_and_output_shape(program: Program, layer: Layer) -> tuple[View, Shape]:
     """The layer's first input, and the shape of its first output."""
     return program.view(layer.inputs[0]), program.tensors[layer.outputs[0]].dims
 
 
-def _known(operand: Any) -> Any:
+def _require_constant(operand: Any) -> Any:
     if operand is None:
         raise ValueError("an operand is not a constant")
     return operand
 
 
 def _reshape(program: Program, layer: Layer) -> None:
-    x, shape = _first(program, layer)
+    x, shape = _input_and_output_shape(program, layer)
     program.bind(layer.outputs[0], reshaped(program, x, shape))
 
 
@@ -36,19 +36,22 @@ def _transpose(program: Program, layer: Layer) -> None:
 
 
 def _expand(program: Program, layer: Layer) -> None:
-    x, shape = _first(program, layer)
+    x, shape = _input_and_output_shape(program, layer)
     program.bind(layer.outputs[0], x.broadcast(shape))
 
 
 def _slice(program: Program, layer: Layer) -> None:
     x = program.view(layer.inputs[0])
-    for axis, kept in enumerate(_known(operands.slice_ranges(layer, program.tensors))):
+    for axis, kept in enumerate(_require_constant(operands.slice_ranges(layer, program.tensors))):
         x = x.sliced(axis, kept)
     program.bind(layer.outputs[0], x)
 
 
 def _split(program: Program, layer: Layer) -> None:
-    x, sizes = program.view(layer.inputs[0]), _known(operands.split_sizes(layer, program.tensors))
+    x, sizes = (
+        program.view(layer.inputs[0]),
+        _require_constant(operands.split_sizes(layer, program.tensors)),
+    )
     axis = operands.axis_of(layer.attributes.get("axis", 0), x.rank)
     for name, size, end in zip(layer.outputs, sizes, itertools.accumulate(sizes), strict=True):
         if name:
@@ -56,7 +59,7 @@ def _split(program: Program, layer: Layer) -> None:
 
 
 def _concat(program: Program, layer: Layer) -> None:
-    """An input whose producer wrote it in its place needs no step."""
+    """Copy each input into the output, unless its producer has already written it there."""
     inputs = [program.view(name) for name in layer.inputs]
     out = program.output(layer.outputs[0], max(inputs, key=lambda view: view.size).order)
     axis, start = operands.axis_of(layer.attributes["axis"], out.rank), 0
@@ -68,15 +71,18 @@ def _concat(program: Program, layer: Layer) -> None:
 
 
 def _tile(program: Program, layer: Layer) -> None:
-    x, shape = _first(program, layer)
+    x, shape = _input_and_output_shape(program, layer)
     out = program.output(layer.outputs[0], x.order)
     split = [n for size, whole in zip(x.shape, shape, strict=True) for n in (whole // size, size)]
     source = x.strided(split, [step for stride in x.strides for step in (0, stride)])
-    copy(program, source, _known(out.reshaped(source.shape)))
+    copy(program, source, _require_constant(out.reshaped(source.shape)))
 
 
 def _pad(program: Program, layer: Layer) -> None:
-    x, widths = program.view(layer.inputs[0]), _known(operands.pad_widths(layer, program.tensors))
+    x, widths = (
+        program.view(layer.inputs[0]),
+        _require_constant(operands.pad_widths(layer, program.tensors)),
+    )
     mode, order = layer.attributes.get("mode", "constant"), x.order
     for axis, (before, after) in enumerate(widths):
         x = x.sliced(axis, range(max(0, -before), x.shape[axis] + min(0, after)))
@@ -114,7 +120,7 @@ def _pad_from_within(program: Program, x: View, starts: Shape, out: View, mode: 
 
 def _check_pad(layer: Layer, tensors: Tensors) -> str | None:
     x, out = tensors[layer.inputs[0]], tensors[layer.outputs[0]]
-    widths = _known(operands.pad_widths(layer, tensors))
+    widths = _require_constant(operands.pad_widths(layer, tensors))
     if any(n + min(0, a) + min(0, b) <= 0 for n, (a, b) in zip(x.dims, widths, strict=True)):
         return "the pads cut away all of the input"
     if layer.attributes.get("mode", "constant") not in ("constant", "edge", "reflect", "wrap"):
@@ -129,7 +135,7 @@ def _blocks(view: View, block: int, depth_first: bool) -> View:
     n, channels, height, width = view.shape
     rest = channels // block**2
     split = (block, block, rest) if depth_first else (rest, block, block)
-    six: View = _known(view.reshaped((n, *split, height, width)))
+    six: View = _require_constant(view.reshaped((n, *split, height, width)))
     return six.transposed((0, 3, 4, 1, 5, 2) if depth_first else (0, 1, 4, 2, 5, 3))
 
 
@@ -140,37 +146,35 @@ def _between_depth_and_space(program: Program, layer: Layer) -> None:
     )
     deep, flat = (x, out) if layer.op == "DepthToSpace" else (out, x)
     deep = _blocks(deep, layer.attributes["blocksize"], layer.attributes.get("mode") != "CRD")
-    flat = _known(flat.reshaped(deep.shape))
+    flat = _require_constant(flat.reshaped(deep.shape))
     copy(program, *((deep, flat) if layer.op == "DepthToSpace" else (flat, deep)))
 
 
-def _kept_in_order(x: Value, first: Value, second: Value) -> Value:
-    return where(first <= second, x, 0)
-
-
-def _triangle(program: Program, layer: Layer) -> None:
+def _trilu(program: Program, layer: Layer) -> None:
     x, out = program.view(layer.inputs[0]), program.output(layer.outputs[0])
-    diagonal = (_known(operands.integers(layer, 1, program.tensors)) or [0])[0]
-    diagonal = max(-LONGEST_AXIS, min(diagonal, LONGEST_AXIS))
+    diagonal = (_require_constant(operands.integers(layer, 1, program.tensors)) or [0])[0]
+    diagonal = max(-MAX_AXIS_LENGTH, min(diagonal, MAX_AXIS_LENGTH))
     rows = program.table(np.arange(x.shape[-2], dtype=np.int32)[:, None] + diagonal)
     columns = program.table(np.arange(x.shape[-1], dtype=np.int32))
     sides = (rows, columns) if layer.attributes.get("upper", 1) else (columns, rows)
-    apply(program, _kept_in_order, out, x, *sides)
+    apply(program, keep_if_ordered, out, x, *sides)
 
 
-def _moving(lower: Any, **more: Any) -> Lowering:
-    return Lowering(lower, MOVABLE, AFTER_THE_FIRST, **more)
+def _movement(lower: Any, **more: Any) -> Lowering:
+    return Lowering(lower, MOVABLE, ALL_BUT_FIRST_INPUT, **more)
 
 
 LOWERINGS = {
-    **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), _moving(_reshape)),
-    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _moving(_between_depth_and_space)),
+    **dict.fromkeys(
+        ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), _movement(_reshape)
+    ),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _movement(_between_depth_and_space)),
     "Concat": Lowering(_concat, MOVABLE, takes_empty=True),
-    "Expand": _moving(_expand),
-    "Pad": Lowering(_pad, MOVABLE, (1, 3), _check_pad, tabulates=True),
-    "Slice": _moving(_slice),
-    "Split": _moving(_split, many_outputs=True),
-    "Tile": _moving(_tile),
-    "Transpose": _moving(_transpose),
-    "Trilu": Lowering(_triangle, COMPUTABLE, AFTER_THE_FIRST, tabulates=True),
+    "Expand": _movement(_expand),
+    "Pad": Lowering(_pad, MOVABLE, (1, 3), _check_pad, builds_axis_table=True),
+    "Slice": _movement(_slice),
+    "Split": _movement(_split, many_outputs=True),
+    "Tile": _movement(_tile),
+    "Transpose": _movement(_transpose),
+    "Trilu": Lowering(_trilu, COMPUTABLE, ALL_BUT_FIRST_INPUT, builds_axis_table=True),
 }

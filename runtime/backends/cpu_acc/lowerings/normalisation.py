@@ -1,13 +1,11 @@
 """Softmax, and the normalisations whose statistics come from the data."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 from ....graph import Layer, Tensors, operands
-from ..jit import Value, fma, where
-from ..kernels import maths
 from ..kernels import normalisation as kernels
+from ..kernels.formulas import divide_by_norm, local_response_norm
 from ..program import Program
 from ..view import View
 from .elementwise import output_like
@@ -90,23 +88,14 @@ def _check_group_norm(layer: Layer, tensors: Tensors) -> str | None:
     return None if fits else "its scale, bias or groups do not suit the channels"
 
 
-def _over_norm(x: Value, norm: Value) -> Value:
-    return where(norm.equals(0), 0, x / norm)
-
-
 def _lp_norm(program: Program, layer: Layer) -> None:
     x, kind = program.view(layer.inputs[0]), "L1" if layer.attributes.get("p") == 1 else "L2"
     norms = reduce(program, kind, x, [_axis(layer, program.tensors)])
-    apply(program, _over_norm, output_like(program, layer.outputs[0], [x]), x, norms)
+    apply(program, divide_by_norm, output_like(program, layer.outputs[0], [x]), x, norms)
 
 
 def _check_lp_norm(layer: Layer, tensors: Tensors) -> str | None:
     return None if layer.attributes.get("p", 2) in (1, 2) else "it takes a p of 1 or 2"
-
-
-def _over_neighbours(x: Value, alpha: Value, beta: Value, bias: Value, *window: Value) -> Value:
-    squares = functools.reduce(lambda total, y: fma(y, y, total), window, x.like(0))
-    return x * maths.exp(maths.log(fma(squares, alpha, bias)) * -beta)
 
 
 def _local_response(program: Program, layer: Layer) -> None:
@@ -117,7 +106,7 @@ def _local_response(program: Program, layer: Layer) -> None:
     numbers = map(program.scalar, (get("alpha", 1e-4) / size, get("beta", 0.75), get("bias", 1.0)))
     window = (wide.sliced(1, range(i, i + channels)) for i in range(size))
     out = output_like(program, layer.outputs[0], [x])
-    apply(program, _over_neighbours, out, x, *numbers, *window, cycles=4)
+    apply(program, local_response_norm, out, x, *numbers, *window, cycles=4)
 
 
 def _check_local_response(layer: Layer, tensors: Tensors) -> str | None:

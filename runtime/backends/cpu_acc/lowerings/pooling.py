@@ -46,4 +46,6 @@ def _check(layer: Layer, tensors: Tensors) -> str | None:
     return None if rank in (3, 4) else "it pools over one or two axes only"
 
 
-LOWERINGS = dict.fromkeys(("AveragePool", "MaxPool"), Lowering(_pool, check=_check, tabulates=True))
+LOWERINGS = dict.fromkeys(
+    ("AveragePool", "MaxPool"), Lowering(_pool, check=_check, builds_axis_table=True)
+)

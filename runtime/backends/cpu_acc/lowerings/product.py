@@ -13,15 +13,16 @@ from ..kernels import product as kernels
 from ..kernels.epilogue import activate
 from ..program import Program
 from ..view import View
-from ..weights import aligned_zeros, in_panels
+from ..weights import aligned_zeros, pack_in_panels
 
 LEVEL_1_BYTES = 12_000
 LEVEL_2_BYTES = 200_000
 """How much of the left side a block may have, for it to stay in that cache as panels go by."""
 
 _FEW_WEIGHTS = 5_000
-"""So many stay in the first-level cache beside the rows."""
-_DEEPEST = 1024
+"""How many weights stay in the first-level cache beside the rows."""
+_MAX_DEPTH = 1024
+"""Longer rows are multiplied in parts, unless all of them fit the cache."""
 _SHARED_LINES_BYTES = 64
 """Groups whose channels lie this close are worked through together."""
 
@@ -29,7 +30,7 @@ NO_ACTIVATION = Activation()
 
 
 def epilogue(program: Program, activation: Activation = NO_ACTIVATION) -> list[Any]:
-    """The table that `kernels.epilogue.Epilogue` reads."""
+    """Encode an activation as the table that `kernels.epilogue.Epilogue` reads."""
     parameters = [float(activation.alpha), float(activation.beta)]
     if activation.kind == "clip":
         return [*parameters, None]
@@ -37,7 +38,7 @@ def epilogue(program: Program, activation: Activation = NO_ACTIVATION) -> list[A
 
 
 def packed_bias(program: Program, name: str, columns: int, groups: int = 1) -> View:
-    """[groups, columns] of a constant, each group filled up to whole panels; zeros if absent."""
+    """A bias as [groups, columns], each group padded to whole panels; zeros if it is absent."""
     width = -(-columns // program.isa.panel) * program.isa.panel
 
     def pack() -> NDArray[np.float32]:
@@ -54,7 +55,7 @@ def packed_filters(program: Program, name: str, groups: int = 1) -> View:
     def pack() -> NDArray[np.float32]:
         filters = program.value(name)
         by_tap = filters.reshape(groups, len(filters) // groups, filters.shape[1], -1)
-        return in_panels(by_tap.transpose(0, 3, 2, 1), program.isa.panel, depth_axes=2)
+        return pack_in_panels(by_tap.transpose(0, 3, 2, 1), program.isa.panel, depth_axes=2)
 
     return program.packed(("filters", groups), [name], pack)
 
@@ -81,12 +82,15 @@ def multiply(
     """
     rows, depth = math.prod(out.shape[batch_rank:-1]), a.shape[-1]
     panel_bytes = 4 * program.isa.panel * depth * len(taps)
-    if rows * _fresh(a, taps) * 4 <= LEVEL_2_BYTES or _fresh(a, taps) <= _DEEPEST:
+    if (
+        rows * _new_values_per_row(a, taps) * 4 <= LEVEL_2_BYTES
+        or _new_values_per_row(a, taps) <= _MAX_DEPTH
+    ):
         parts = [(a, taps)]
     elif len(taps) > 1:
         parts = [(a, [tap]) for tap in taps]
     else:
-        size = rounded_up(-(-depth // -(-depth // _DEEPEST)), 16)
+        size = rounded_up(-(-depth // -(-depth // _MAX_DEPTH)), 16)
         parts = [
             (a.sliced(a.rank - 1, range(depth)[i : i + size]), taps) for i in range(0, depth, size)
         ]
@@ -99,7 +103,7 @@ def multiply(
         weights, bias, residual = weights.strided(weights.shape, weights.strides, used), None, out
 
 
-def _fresh(a: View, taps: Sequence[int]) -> int:
+def _new_values_per_row(a: View, taps: Sequence[int]) -> int:
     """About how many values a row reads that the row before it has not."""
     if len(taps) < 2:
         return a.shape[-1]
@@ -118,6 +122,7 @@ def _step(
     batch_rank: int,
     ending: list[Any],
 ) -> None:
+    """Add one call of the product kernel, with blocks of rows sized for the cache."""
     isa, batch, depth, columns = program.isa, out.shape[:batch_rank], a.shape[-1], out.shape[-1]
     items, rows = math.prod(batch), math.prod(out.shape[batch_rank:-1])
     panels, terms = -(-columns // isa.panel), depth * len(taps)
@@ -129,7 +134,7 @@ def _step(
 
     together = items if batch and 0 < a.strides[batch_rank - 1] <= _SHARED_LINES_BYTES else 1
     budget = LEVEL_1_BYTES if terms * columns * together <= _FEW_WEIGHTS else LEVEL_2_BYTES
-    fitting = budget // (4 * max(1, _fresh(a, taps)) * together)
+    fitting = budget // (4 * max(1, _new_values_per_row(a, taps)) * together)
     block_rows = _block_rows(program, rows, fitting, items * panels)
     program.call(
         kernels.product,
@@ -154,10 +159,10 @@ def _step(
     )
 
 
-def _block_rows(program: Program, rows: int, fitting: int, tasks_a_block: int) -> int:
-    """Blocks of even size, about `fitting` rows each, and enough of them for every thread."""
-    height, threads = program.isa.tile_rows, program.tuning.threads
+def _block_rows(program: Program, rows: int, fitting: int, tasks_per_block: int) -> int:
+    """The rows in a block: about `fitting`, evenly cut, with enough blocks for every thread."""
+    height, threads = program.isa.tile_rows, program.config.threads
     blocks = max(1, round(rows / max(2 * height, fitting)))
     if threads > 1:
-        blocks = max(blocks, -(-4 * threads // tasks_a_block))
+        blocks = max(blocks, -(-4 * threads // tasks_per_block))
     return rounded_up(-(-rows // blocks), height)

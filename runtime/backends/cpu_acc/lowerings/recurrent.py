@@ -10,10 +10,10 @@ from ....graph import Layer, Tensors
 from ...arena import rounded_up
 from ..jit import FLOAT32, INT32
 from ..kernels import product
-from ..kernels.recurrent import recur
+from ..kernels.recurrent import recurrence
 from ..program import Program
 from ..view import View
-from ..weights import in_panels
+from ..weights import pack_in_panels
 from .product import epilogue, multiply
 from .rule import Lowering
 from .strided import copy, dense, with_dense_rows
@@ -23,8 +23,8 @@ _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 _BACKWARDS = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}
 
 
-def _widened(array: NDArray[Any], size: int, width: int) -> NDArray[Any]:
-    """With each gate along the last axis filled up to `width`."""
+def _pad_gates(array: NDArray[Any], size: int, width: int) -> NDArray[Any]:
+    """Pad each gate along the last axis with zeros, from `size` to `width`."""
     gates = array.reshape(*array.shape[:-1], -1, size)
     return np.pad(gates, [*[(0, 0)] * array.ndim, (0, width - size)]).reshape(*array.shape[:-1], -1)
 
@@ -35,13 +35,13 @@ def _recurrence(program: Program, layer: Layer) -> None:
     width = rounded_up(size, program.isa.panel)
 
     def panels(name: str) -> NDArray[Any]:
-        return in_panels(_widened(program.value(name).mT, size, width), program.isa.panel)
+        return pack_in_panels(_pad_gates(program.value(name).mT, size, width), program.isa.panel)
 
     def biases() -> NDArray[Any]:
         both = (
             program.value(layer.input(3)) if layer.input(3) else np.zeros(2 * ways * gates * size)
         )
-        return _widened(both.reshape(ways, 2, -1).astype(np.float32), size, width)
+        return _pad_gates(both.reshape(ways, 2, -1).astype(np.float32), size, width)
 
     w, r = (program.packed(("gates", size), [n], partial(panels, n)) for n in layer.inputs[1:3])
     bias = program.packed(("gate biases", ways, gates, size), [layer.input(3)], biases)
@@ -59,7 +59,7 @@ def _recurrence(program: Program, layer: Layer) -> None:
     row_bytes = 4 * width * (gates + 1)
     program.need_scratch(batch * row_bytes)
     program.call(
-        recur,
+        recurrence,
         ways,
         inputs.size * size / 4,
         multiply=program.address(product.multiply),

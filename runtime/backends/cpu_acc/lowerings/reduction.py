@@ -9,11 +9,11 @@ from ..jit import FLOAT32, INT32, INT64, DType
 from ..kernels import reduction as kernels
 from ..program import Program
 from ..view import View
-from .rule import AFTER_THE_FIRST, NUMBERS, Lowering
+from .rule import ALL_BUT_FIRST_INPUT, NUMBERS, Lowering
 from .strided import dense, reshaped
 
 
-class Folded(NamedTuple):
+class Collapsed(NamedTuple):
     """A tensor laid out as a dense [outer, size, inner], where `size` covers the chosen axes."""
 
     view: View
@@ -28,8 +28,11 @@ class Folded(NamedTuple):
         return View.dense(shape, dtype, self.order)
 
 
-def folded(program: Program, x: View, axes: Sequence[int]) -> Folded:
-    """Keeps the memory order if the axes are neighbours in it, else moves them to the end."""
+def collapse(program: Program, x: View, axes: Sequence[int]) -> Collapsed:
+    """Lay `x` out as [outer, size, inner], copying it if need be.
+
+    Keeps the memory order if the axes are neighbours in it, else moves them to the end.
+    """
     order = x.order
     long = [axis for axis in order if x.shape[axis] > 1]
     places = [place for place, axis in enumerate(long) if axis in axes]
@@ -38,12 +41,12 @@ def folded(program: Program, x: View, axes: Sequence[int]) -> Folded:
     parts = outer, [axis for axis in order if axis in axes], inner
     order = [axis for part in parts for axis in part]
     sizes = (math.prod(x.shape[axis] for axis in part) for part in parts)
-    return Folded(dense(program, x, order), order, *sizes)
+    return Collapsed(dense(program, x, order), order, *sizes)
 
 
 def reduce(program: Program, kind: str, x: View, axes: Sequence[int]) -> View:
-    """The result keeps the reduced axes, as 1."""
-    fold = folded(program, x, axes)
+    """Add the steps that reduce `x` over `axes`. The result keeps those axes, with size 1."""
+    fold = collapse(program, x, axes)
     out, cycles = fold.reduced(axes, x.dtype), x.size / 4
     shared = {"x": fold.view, "out": out, "size": fold.size, "kind": kind, "dtype": x.dtype}
     if fold.inner == 1:
@@ -56,28 +59,28 @@ def reduce(program: Program, kind: str, x: View, axes: Sequence[int]) -> View:
     return out
 
 
-def _finish(program: Program, layer: Layer, result: View) -> None:
+def _bind_result(program: Program, layer: Layer, result: View) -> None:
     name = layer.outputs[0]
     program.bind(name, reshaped(program, result, program.tensors[name].dims))
 
 
 def _reduce(program: Program, layer: Layer) -> None:
     x, axes = program.view(layer.inputs[0]), operands.reduced_axes(layer, program.tensors)
-    _finish(program, layer, reduce(program, layer.op.removeprefix("Reduce"), x, axes or ()))
+    _bind_result(program, layer, reduce(program, layer.op.removeprefix("Reduce"), x, axes or ()))
 
 
 def _global_pool(program: Program, layer: Layer) -> None:
     x, kind = program.view(layer.inputs[0]), "Max" if layer.op == "GlobalMaxPool" else "Mean"
-    _finish(program, layer, reduce(program, kind, x, range(2, x.rank)))
+    _bind_result(program, layer, reduce(program, kind, x, range(2, x.rank)))
 
 
-def _find_extreme(program: Program, layer: Layer) -> None:
+def _arg_extreme(program: Program, layer: Layer) -> None:
     x = program.view(layer.inputs[0])
     axes = [operands.axis_of(layer.attributes.get("axis", 0), x.rank)]
-    fold = folded(program, x, axes)
+    fold = collapse(program, x, axes)
     out = fold.reduced(axes, INT64)
     program.call(
-        kernels.find_extreme,
+        kernels.arg_extreme,
         out.size,
         x.size * 2,
         x=fold.view,
@@ -88,7 +91,7 @@ def _find_extreme(program: Program, layer: Layer) -> None:
         largest=layer.op == "ArgMax",
         dtype=x.dtype,
     )
-    _finish(program, layer, out)
+    _bind_result(program, layer, out)
 
 
 def _summed_axis(layer: Layer, tensors: Tensors) -> int:
@@ -96,10 +99,10 @@ def _summed_axis(layer: Layer, tensors: Tensors) -> int:
     return operands.axis_of(axis, len(tensors[layer.inputs[0]].dims))
 
 
-def _running_sum(program: Program, layer: Layer) -> None:
-    fold = folded(program, program.view(layer.inputs[0]), [_summed_axis(layer, program.tensors)])
+def _cumulative_sum(program: Program, layer: Layer) -> None:
+    fold = collapse(program, program.view(layer.inputs[0]), [_summed_axis(layer, program.tensors)])
     program.call(
-        kernels.running_sum,
+        kernels.cumulative_sum,
         fold.outer * fold.inner,
         fold.view.size * 3,
         x=fold.view,
@@ -112,14 +115,15 @@ def _running_sum(program: Program, layer: Layer) -> None:
     )
 
 
-_EXACT = Lowering(_reduce, {FLOAT32, INT32, INT64}, AFTER_THE_FIRST)
+_ALSO_FOR_INTEGERS = Lowering(_reduce, {FLOAT32, INT32, INT64}, ALL_BUT_FIRST_INPUT)
 
 LOWERINGS = {
     **{
-        f"Reduce{kind}": Lowering(_reduce, constants=AFTER_THE_FIRST) for kind in kernels.REDUCTIONS
+        f"Reduce{kind}": Lowering(_reduce, constants=ALL_BUT_FIRST_INPUT)
+        for kind in kernels.REDUCTIONS
     },
-    **{f"Reduce{kind}": _EXACT for kind in ("Max", "Min", "Prod", "Sum")},
+    **{f"Reduce{kind}": _ALSO_FOR_INTEGERS for kind in ("Max", "Min", "Prod", "Sum")},
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), Lowering(_global_pool)),
-    **dict.fromkeys(("ArgMax", "ArgMin"), Lowering(_find_extreme, NUMBERS)),
-    "CumSum": Lowering(_running_sum, NUMBERS, AFTER_THE_FIRST),
+    **dict.fromkeys(("ArgMax", "ArgMin"), Lowering(_arg_extreme, NUMBERS)),
+    "CumSum": Lowering(_cumulative_sum, NUMBERS, ALL_BUT_FIRST_INPUT),
 }

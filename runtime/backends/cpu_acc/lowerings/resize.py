@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Layer, Tensors, operands
-from ..kernels.indexing import blend
+from ..kernels.indexing import interpolate
 from ..program import Program
 from ..view import View
 from .indexing import take
-from .rule import AFTER_THE_FIRST, MOVABLE, Lowering
+from .rule import ALL_BUT_FIRST_INPUT, MOVABLE, Lowering
 from .strided import dense
 
 Array = NDArray[Any]
@@ -35,6 +35,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 
 def _scales(layer: Layer, tensors: Tensors) -> list[float]:
+    """The scale of each axis: as given, or else the ratio of the sizes."""
     old, new = tensors[layer.inputs[0]].dims, tensors[layer.outputs[0]].dims
     scales = [after / before for before, after in zip(old, new, strict=True)]
     given = tensors[layer.inputs[2]].value if layer.input(2) else None
@@ -63,12 +64,13 @@ def _taps(layer: Layer, places: Array, size: int) -> tuple[Array, Array]:
     return picks.clip(0, size - 1).astype(np.int64), shares.astype(np.float32)
 
 
-def _blend(program: Program, x: View, axis: int, picks: Array, shares: Array) -> View:
+def _interpolate(program: Program, x: View, axis: int, picks: Array, shares: Array) -> View:
+    """Add a step that resamples one axis, from the inputs `picks` with the weights `shares`."""
     order, (after, taps) = x.order, picks.shape
     out = View.dense((*x.shape[:axis], after, *x.shape[axis + 1 :]), x.dtype, order)
     inner = math.prod(x.shape[i] for i in order[order.index(axis) + 1 :])
     program.call(
-        blend,
+        interpolate,
         out.size // inner,
         out.size / 2,
         x=dense(program, x, order),
@@ -96,7 +98,7 @@ def _resize(program: Program, layer: Layer) -> None:
             nearest = _ROUNDINGS[get("nearest_mode", "round_prefer_floor")](places)
             x = take(program, x, axis, nearest.astype(float).clip(0, old - 1))
         else:
-            x = _blend(program, x, axis, *_taps(layer, places, old))
+            x = _interpolate(program, x, axis, *_taps(layer, places, old))
     program.bind(layer.outputs[0], x)
 
 
@@ -117,4 +119,6 @@ def _check(layer: Layer, tensors: Tensors) -> str | None:
     return "it has no kernel for antialiasing" if get("antialias") and min(scales) < 1 else None
 
 
-LOWERINGS = {"Resize": Lowering(_resize, MOVABLE, AFTER_THE_FIRST, _check, tabulates=True)}
+LOWERINGS = {
+    "Resize": Lowering(_resize, MOVABLE, ALL_BUT_FIRST_INPUT, _check, builds_axis_table=True)
+}

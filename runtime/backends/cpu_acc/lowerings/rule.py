@@ -15,16 +15,19 @@ NUMBERS = FLOATS | INTEGERS | {np.dtype("float64")}
 COMPUTABLE = NUMBERS | {BOOL}
 MOVABLE = COMPUTABLE | {np.dtype("float16")}
 
-LONGEST_AXIS = 1 << 24
+MAX_AXIS_LENGTH = 1 << 24
 _DISTANCES = ("strides", "dilations", "pads", "output_padding")
-"""Of a window. Within LONGEST_AXIS, no position that a kernel works out can overflow."""
+"""A window's attributes that MAX_AXIS_LENGTH bounds, so that no position can overflow."""
 
-AFTER_THE_FIRST = range(1, 1 << 30)
+ALL_BUT_FIRST_INPUT = range(1, 1 << 30)
 
 
 @dataclass(frozen=True, slots=True)
 class Lowering:
-    """`lower` is called only with static shapes, and with something in some output."""
+    """How one operator is lowered, and the conditions under which it is declined.
+
+    `lower` is called only with static shapes, and only if some output is not empty.
+    """
 
     lower: Callable[[Program, Layer], None]
     types: Container[DType] = FLOATS
@@ -36,10 +39,11 @@ class Lowering:
     many_outputs: bool = False
     takes_empty: bool = False
     """Whether it copes with an empty input when its output is not empty."""
-    tabulates: bool = False
+    builds_axis_table: bool = False
     """Whether planning makes a table as long as an axis."""
 
     def decline(self, layer: Layer, tensors: Tensors) -> str | None:
+        """Why the layer cannot be lowered; None if it can, or if that depends on unknown shapes."""
         if not self.many_outputs and layer.writes != layer.outputs[:1]:
             return f"it gives only the first output of {layer.op}"
         inputs = [(slot, tensors[name]) for slot, name in enumerate(layer.inputs) if name]
@@ -58,11 +62,14 @@ class Lowering:
             return None
         if not self.takes_empty and not all(tensor.size for tensor in data):
             return "an input is empty"
-        if self.tabulates and max(tensors[layer.outputs[0]].dims, default=0) > LONGEST_AXIS:
-            return f"an axis is longer than {LONGEST_AXIS:,}"
+        if (
+            self.builds_axis_table
+            and max(tensors[layer.outputs[0]].dims, default=0) > MAX_AXIS_LENGTH
+        ):
+            return f"an axis is longer than {MAX_AXIS_LENGTH:,}"
         for name in _DISTANCES:
-            if max(map(abs, layer.attributes.get(name, ())), default=0) > LONGEST_AXIS:
-                return f"its {name} reach beyond {LONGEST_AXIS:,}"
+            if max(map(abs, layer.attributes.get(name, ())), default=0) > MAX_AXIS_LENGTH:
+                return f"its {name} reach beyond {MAX_AXIS_LENGTH:,}"
         try:
             return self.check(layer, tensors) if self.check else None
         except ValueError as error:

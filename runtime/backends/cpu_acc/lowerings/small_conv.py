@@ -1,4 +1,7 @@
-"""The first layers of small networks: few channels in, and at most a panel of them out."""
+"""Lowers convolutions with few input channels and at most a panel of output channels.
+
+The first layers of small networks are of this kind.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,28 +12,33 @@ from ..program import Program
 from ..view import View
 from .product import epilogue, packed_bias, packed_filters
 
-_MOST_TERMS = 32
-"""With more, the product does as well."""
+_MAX_TERMS = 32
+"""The most terms in a sum. With more, the matrix product is as fast."""
 _SUMS = 12
-_FEWEST_PIXELS = 512
-"""Fewer would never repay the compiling of a kernel for their shape."""
+"""How many vectors of sums the kernel keeps in registers."""
+_MIN_PIXELS = 512
+"""The fewest output pixels that repay compiling a kernel for their shape."""
 
 
-def suits(program: Program, layer: Layer, rows: View, taps: Sequence[int], out: View) -> bool:
-    """`rows` is [groups, batch, spatial axes..., the values of one tap]."""
+def applies(program: Program, layer: Layer, rows: View, taps: Sequence[int], out: View) -> bool:
+    """Whether the small kernel can run this convolution, and is worth compiling for it.
+
+    `rows` is [groups, batch, spatial axes..., the values of one tap].
+    """
     isa, (*pixels, columns) = program.isa, out.shape
     return (
         rows.shape[0] == 1
-        and rows.shape[-1] * len(taps) <= _MOST_TERMS
+        and rows.shape[-1] * len(taps) <= _MAX_TERMS
         and columns in range(isa.lanes, isa.panel + 1, isa.lanes)
         and pixels[-1] >= _SUMS
-        and math.prod(pixels) >= _FEWEST_PIXELS
+        and math.prod(pixels) >= _MIN_PIXELS
         and not layer.input(3)
         and Activation.after(layer).kind == "clip"
     )
 
 
 def lower(program: Program, layer: Layer, rows: View, taps: Sequence[int], out: View) -> None:
+    """Add one call of the small convolution kernel."""
     *lines, width, columns = out.shape
     vectors = columns // program.isa.lanes
     program.call(

@@ -9,6 +9,7 @@ import numpy as np
 from ....graph import Shape
 from ...strides import merged_axes
 from ..jit import DType, Value
+from ..kernels.formulas import identity
 from ..kernels.strided import Access, elementwise
 from ..program import Program
 from ..view import Order, View
@@ -43,7 +44,7 @@ def apply(
         slot = accesses.index("strided", 1)
         loops[1:] = sorted(loops[1:], key=lambda loop: abs(loop[1][slot]) or math.inf)
         columns, cycles = _TILE if loops[1][0] >= 16 else _BLOCK, cycles + 1
-        is_copy = function is unchanged and out.dtype == inputs[0].dtype and accesses[0] == "dense"
+        is_copy = function is identity and out.dtype == inputs[0].dtype and accesses[0] == "dense"
         is_square = min(loops[0][0], loops[1][0]) >= program.isa.lanes
         if is_copy and is_square and loops[1][1][1] == out.dtype.itemsize:
             accesses, columns, cycles = ("dense", "crosswise"), _TILE, 0.5
@@ -68,18 +69,15 @@ def _access(stride: int, itemsize: int) -> Access:
     return "dense" if stride == itemsize else "strided" if stride else "repeated"
 
 
-def unchanged(x: Value) -> Value:
-    return x
-
-
 def bits_of(dtype: DType) -> DType:
-    """The type in which values are moved, so that one kernel serves all of a size."""
+    """The unsigned type of the same size, so that one copy kernel serves all such types."""
     return np.dtype(f"u{dtype.itemsize}")
 
 
 def copy(program: Program, source: View, target: View) -> None:
+    """Add a step that copies `source` into `target`, with broadcasting."""
     bits = bits_of(source.dtype)
-    apply(program, unchanged, replace(target, dtype=bits), replace(source, dtype=bits))
+    apply(program, identity, replace(target, dtype=bits), replace(source, dtype=bits))
 
 
 def dense(program: Program, view: View, order: Order | None = None) -> View:

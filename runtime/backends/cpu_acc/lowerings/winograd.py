@@ -21,11 +21,11 @@ _WEIGHT_TRANSFORMS = {
     2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
     4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
 }
-_FEWEST_CHANNELS = 16
+_MIN_CHANNELS = 16
 _BLOCK_BYTES = 360_000
-"""A block's planes, which are to stay in the second-level cache."""
-_FEWEST_TILES = 9
-"""With fewer, reading the enlarged weights takes longer than the products that they save."""
+"""The budget for a block's planes, so that they stay in the second-level cache."""
+_MIN_TILES = 9
+"""With fewer tiles, reading the enlarged weights takes longer than the products that they save."""
 
 
 def tile_side(program: Program, layer: Layer, window: Window, filters: Shape) -> int | None:
@@ -34,19 +34,19 @@ def tile_side(program: Program, layer: Layer, window: Window, filters: Shape) ->
     The batch size plays no part, so that plans for different ones share their weights.
     """
     is_plain = window.kernel == (3, 3) and window.strides == window.dilations == (1, 1)
-    if not (program.tuning.winograd and is_plain) or layer.attributes.get("group", 1) != 1:
+    if not (program.config.winograd and is_plain) or layer.attributes.get("group", 1) != 1:
         return None
-    if min(filters[:2]) < _FEWEST_CHANNELS:
+    if min(filters[:2]) < _MIN_CHANNELS:
         return None
     for side in (4, 2):
         tiles = math.prod(-(-size // side) for size in window.output)
-        if tiles >= _FEWEST_TILES and tiles * (side + 2) ** 2 < 0.65 * 9 * math.prod(window.output):
+        if tiles >= _MIN_TILES and tiles * (side + 2) ** 2 < 0.65 * 9 * math.prod(window.output):
             return side
     return None
 
 
-def _transformed(filters: NDArray[np.float32], side: int, width: int) -> NDArray[np.float32]:
-    """[positions, panels, input channels, width]"""
+def _transform_weights(filters: NDArray[np.float32], side: int, width: int) -> NDArray[np.float32]:
+    """Transform 3x3 filters, and pack them as [positions, panels, input channels, width]."""
     both_ways = np.kron(_WEIGHT_TRANSFORMS[side], _WEIGHT_TRANSFORMS[side]).astype(np.float32)
     columns, depth = filters.shape[:2]
     packed = aligned_zeros((len(both_ways), -(-columns // width), depth, width))
@@ -58,12 +58,16 @@ def _transformed(filters: NDArray[np.float32], side: int, width: int) -> NDArray
     return packed
 
 
-def _image(view: View | None, pads: Shape = (0, 0)) -> list[Any]:
+def _image_arguments(view: View | None, pads: Shape = (0, 0)) -> list[Any]:
+    """An image as the Winograd kernels read it; zeros if it is absent."""
     return [view, *view.shape[1:3], *view.strides[:3], *pads] if view else [0] * 8
 
 
-def _direct(program: Program, name: str, side: int, panel_at: int) -> list[Any]:
-    """For a tile that is not finite. Its scratch comes last, from `panel_at` on."""
+def _fallback_arguments(program: Program, name: str, side: int, panel_at: int) -> list[Any]:
+    """The arguments for redoing by plain sums a tile that has an infinity or a NaN.
+
+    Its scratch comes last, from `panel_at` on.
+    """
     filters = program.view(name)
     columns, terms = filters.shape[0], 9 * filters.shape[1]
     sums_at = panel_at + 4 * terms * program.isa.panel
@@ -82,16 +86,18 @@ def lower(
     out: View,
     side: int,
 ) -> None:
-    """With tiles enough, each thread takes blocks of them through all three parts by itself.
+    """Add the steps of a Winograd convolution: input transform, products and output transform.
+
+    With tiles enough, each thread takes blocks of them through all three parts by itself.
 
     With few, each part is a step, so that the threads divide the weights between them.
     """
     x, name, isa = with_dense_rows(program, x), layer.inputs[1], program.isa
     depth, columns, positions = x.shape[-1], out.shape[-1], (side + 2) ** 2
     grid = [*(-(-size // side) for size in window.output), side]
-    tiles, threads = out.shape[0] * grid[0] * grid[1], program.tuning.threads
+    tiles, threads = out.shape[0] * grid[0] * grid[1], program.config.threads
     weights = program.packed(
-        ("winograd", side), [name], lambda: _transformed(program.value(name), side, isa.panel)
+        ("winograd", side), [name], lambda: _transform_weights(program.value(name), side, isa.panel)
     )
     # An odd count of cache lines to a plane spreads the planes over the cache.
     in_bytes, out_bytes = (rounded_up(4 * channels) | 64 for channels in (depth, columns))
@@ -103,18 +109,23 @@ def lower(
     blocks = rounded_up(blocks, threads) if is_fused else 1
     block = -(-tiles // blocks)
 
-    zeros, source = program.zeros(max(depth, columns, isa.panel)), _image(x, window.before)
+    zeros, source = (
+        program.zeros(max(depth, columns, isa.panel)),
+        _image_arguments(x, window.before),
+    )
     in_at, out_at = out_bytes, out_bytes + is_fused * block * positions * in_bytes
     shared = {"grid": grid, "zeros": zeros, "size": side + 2}
     forward = {"image": source, "channels": depth}
     backward = {
-        "image": _image(out),
-        "residual": _image(residual),
+        "image": _image_arguments(out),
+        "residual": _image_arguments(residual),
         "channels": columns,
         "bias": packed_bias(program, layer.input(2), columns),
         "epilogue": epilogue(program, Activation.after(layer)),
         "direct": [
-            *_direct(program, name, side, out_at + is_fused * block * positions * out_bytes),
+            *_fallback_arguments(
+                program, name, side, out_at + is_fused * block * positions * out_bytes
+            ),
             *source,
         ],
     }
@@ -125,8 +136,8 @@ def lower(
             winograd_blocks,
             blocks,
             vectors * depth * columns / 2,
-            forward=program.bound(winograd_input, **shared, **forward),
-            backward=program.bound(winograd_output, **shared, **backward),
+            forward=program.bind_arguments(winograd_input, **shared, **forward),
+            backward=program.bind_arguments(winograd_output, **shared, **backward),
             multiply=program.address(product.multiply),
             tiles=tiles,
             blocks=blocks,

@@ -5,8 +5,7 @@ import pytest
 
 from layertap.pipe.model import now_ns
 from layertap.runtime import InferenceSession
-from layertap.runtime.backends.cpu_acc import batch_slicing as batches
-from layertap.runtime.backends.cpu_acc import stage
+from layertap.runtime.backends.cpu_acc import batch_slicing, stage
 from tests.support.guard_pages import guard_pages
 from tests.support.random_layers import Case
 
@@ -43,7 +42,7 @@ def runs(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_batch_in_slices_gives_the_same_result_and_one_time_a_row(seed, runs, monkeypatch):
-    monkeypatch.setattr(batches, "CACHED_BYTES", 30_000)
+    monkeypatch.setattr(batch_slicing, "CACHED_BYTES", 30_000)
     case = network(seed)
     for sliced in (True, False):
         options = {"CpuAcc": {"slice_batches": sliced}}

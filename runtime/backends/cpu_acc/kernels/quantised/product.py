@@ -11,26 +11,38 @@ from typing import Literal
 
 from ...jit import FLOAT32, INT32, Code, InstructionSet, Int, Value, Variable, Words, kernel, where
 from ..epilogue import ACTIVATIONS
-from .vector_ops import INT8, INT16, UINT8, depth_of, dot, joined, rounded, store_first
+from .vector_ops import (
+    INT8,
+    INT16,
+    UINT8,
+    clip_and_round,
+    concatenate,
+    dot,
+    products_per_lane,
+    store_partial,
+)
 
 Result = Literal["bytes", "sums", "floats"]
 
 UNROLL = 2
-"""A run's length is a multiple of this many times `depth_of`."""
+"""A run's length is a multiple of this many times `products_per_lane`."""
 
 _Tile = list[list[Variable]]
 
 
 def depthwise_order(isa: InstructionSet) -> list[int]:
-    """A panel's channels as a depthwise tile holds them: x86 pairs up within 128 bits only."""
-    if depth_of(isa) == 1:
+    """The order of a panel's channels in a depthwise tile.
+
+    It is not the natural one because x86 interleaves within 128 bits only.
+    """
+    if products_per_lane(isa) == 1:
         return list(range(isa.panel))
     return [i + j for half in (0, 4) for i in range(half, isa.panel, 8) for j in range(4)]
 
 
 def _dense(k: Code, tile: _Tile, rows: Sequence[Value], w: Value, run: Value, ahead: Value) -> None:
     """Add one tap: each row's run times the panel's weights, which are [run / depth][panel]."""
-    isa, depth = k.isa, depth_of(k.isa)
+    isa, depth = k.isa, products_per_lane(k.isa)
     size = depth * isa.lanes
     for along in k.range(0, run, 2 * depth * UNROLL):
         panel = w + along * isa.panel
@@ -45,8 +57,8 @@ def _dense(k: Code, tile: _Tile, rows: Sequence[Value], w: Value, run: Value, ah
 
 
 def _depthwise(k: Code, tile: _Tile, rows: Sequence[Value], w: Value, taps: Words) -> None:
-    """Add `depth_of` taps, each channel by itself."""
-    isa, depth, order = k.isa, depth_of(k.isa), depthwise_order(k.isa)
+    """Add `products_per_lane` taps, each channel by itself."""
+    isa, depth, order = k.isa, products_per_lane(k.isa), depthwise_order(k.isa)
     size = depth * isa.lanes
     weights = [k.load(w, INT16, size, offset=2 * size * i) for i in range(isa.tile_vectors)]
     offsets = [taps[i] for i in range(depth)]
@@ -60,7 +72,7 @@ def _depthwise(k: Code, tile: _Tile, rows: Sequence[Value], w: Value, taps: Word
 
 @dataclass(frozen=True)
 class _Panel:
-    """What a task multiplies its rows by."""
+    """One panel of weights, and the taps at which a row is multiplied by it."""
 
     k: Code
     taps: Words
@@ -70,11 +82,11 @@ class _Panel:
     depthwise: bool
 
     def sums(self, rows: Sequence[Value], ahead: Value) -> list[Value]:
-        """For each row, a vector of all the panel's columns. `ahead` is fetched meanwhile."""
+        """Multiply rows by the panel, giving a vector of sums for each, and prefetch `ahead`."""
         k, isa = self.k, self.k.isa
         zeros = k.constant(0, INT32, isa.lanes)
         tile = [[k.variable(zeros) for _ in range(isa.tile_vectors)] for _ in rows]
-        for tap in k.range(0, self.tap_count, depth_of(isa) if self.depthwise else 1):
+        for tap in k.range(0, self.tap_count, products_per_lane(isa) if self.depthwise else 1):
             done = tap * self.run
             w = self.weights + done * isa.panel
             if self.depthwise:
@@ -83,10 +95,10 @@ class _Panel:
                 _dense(k, tile, [x + self.taps[tap] for x in rows], w, self.run, ahead + done * 2)
         order = depthwise_order(isa) if self.depthwise else list(range(isa.panel))
         picks = [order.index(column) for column in range(isa.panel)]
-        return [joined([total.value for total in row]).shuffle(picks) for row in tile]
+        return [concatenate([total.value for total in row]).shuffle(picks) for row in tile]
 
 
-class _Finish:
+class _OutputWriter:
     """Turns a panel's sums into results, by a table that starts with two addresses.
 
     They are those of the bias and the multipliers, filled up to whole panels. For bytes, the zero
@@ -104,17 +116,17 @@ class _Finish:
             self._first, self._pair = table[2], (table.real(3), table.real(4))
 
     def store(self, sums: Value, row: Value, y: Value, offset: Value, width: Value) -> None:
-        """`width` columns are wanted, which may be more than the panel has."""
+        """Convert and store one row of sums, up to `width` columns or the end of the panel."""
         k, table, lanes = self._table.code, self._table, sums.lanes
         if self._result == "bytes":
             steps = (sums + self._bias).to(FLOAT32) * self._multipliers
-            sums = rounded(steps, *self._pair).to(UINT8) + self._first.to(UINT8)
+            sums = clip_and_round(steps, *self._pair).to(UINT8) + self._first.to(UINT8)
         elif self._result == "floats":
             scale = k.load(table[5], offset=Words(k, table[6])[row])
             sums = sums.to(FLOAT32) * (self._multipliers * scale) + self._bias
         for is_whole in k.branches(width >= lanes):
             if self._result == "bytes" and not is_whole:
-                store_first(k, y + offset, sums, width)
+                store_partial(k, y + offset, sums, width)
                 continue
             mask, values = None if is_whole else k.mask(width, lanes), k.variable(sums)
             if self._result == "floats":
@@ -155,7 +167,9 @@ def integer_product(
     result: Result,
     activation: str,
 ) -> None:
-    """A task is one panel of columns, for one `block` of rows, in one group.
+    """Multiply rows of an int16 image by packed weights.
+
+    A task is one panel of columns, for one `block` of rows, in one group.
 
     `run` counts bytes, as do `group_steps`: of the image, then of `y`.
     """
@@ -171,7 +185,7 @@ def integer_product(
         shift = group * group_steps[1] + column * item
         own = weights + index * count * weight_size
         panel = _Panel(k, taps, tap_count, run, _widened(k, own, count, weight_size), depthwise)
-        finish = _Finish(finishing, index, result, activation)
+        writer = _OutputWriter(finishing, index, result, activation)
         row, ahead = k.variable(first), k.variable(own + count * weight_size)
         for _ in k.repeat(lambda: row.value < end):  # noqa: B023 - called within the iteration
             start = row.value
@@ -184,4 +198,4 @@ def integer_product(
             ahead.value = (ahead.value + tap_count * run * 2).at_most(own + 2 * count * weight_size)
             for done in k.range(start, row.value):
                 sums = k.load(spilled, INT32, isa.panel, offset=(done - start) * line)
-                finish.store(sums, done, y, targets[done] + shift, columns - column)
+                writer.store(sums, done, y, targets[done] + shift, columns - column)

@@ -1,6 +1,7 @@
 """The lowerings of the quantised operators, whose arithmetic `graph.quantised` defines."""
 
-from . import conv_matmul as products
-from . import conversions, elementwise, windows
+from . import conv_matmul, conversions, elementwise, windows
 
-LOWERINGS = conversions.LOWERINGS | elementwise.LOWERINGS | products.LOWERINGS | windows.LOWERINGS
+LOWERINGS = (
+    conversions.LOWERINGS | elementwise.LOWERINGS | conv_matmul.LOWERINGS | windows.LOWERINGS
+)

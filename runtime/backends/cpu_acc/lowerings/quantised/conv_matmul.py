@@ -19,7 +19,7 @@ from .panels import Array, dense_panels, depthwise_panels, panels_at_run_time
 from .product import Destination, multiply
 from .widening import widened, windowed
 
-_MOST_PHASES = 1024
+_MAX_PHASES = 1024
 
 
 def _zero_points(p: Program, layer: Layer) -> View:
@@ -29,6 +29,7 @@ def _zero_points(p: Program, layer: Layer) -> View:
 
 
 def _destination(p: Program, layer: Layer, order: Order, whole: bool = False) -> Destination:
+    """Memory for the layer's output, and its residual in the same order."""
     added = layer.input(RESIDUAL)
     residual = dense(p, p.view(added), order).transposed(order) if added else None
     y = p.output(layer.outputs[0], order, dense=whole or bool(added))
@@ -74,14 +75,18 @@ def _phases(window: Window, axis: int) -> list[_Phase]:
     return phases
 
 
-def _of_phase(phase: tuple[_Phase, ...], steps: Array) -> Array:
+def _phase_weights(phase: tuple[_Phase, ...], steps: Array) -> Array:
+    """The weights of the taps that one phase meets; zeros if it meets none."""
     by_tap = np.moveaxis(steps, (0, 1), (-2, -1))
     chosen = by_tap[np.ix_(*(x.taps or [0] for x in phase))] * all(x.taps for x in phase)
     return np.reshape(chosen, (1, -1, *steps.shape[:2]))
 
 
 def _transposed(p: Program, layer: Layer) -> None:
-    """The outputs of a phase all meet the same taps, as those of a plain convolution do."""
+    """Lower a transposed convolution as one product for each phase of its strides.
+
+    The outputs of a phase all meet the same taps, as those of a plain convolution do.
+    """
     x, order = p.view(layer.inputs[0]), channels_last(len(p.tensors[layer.inputs[0]].dims))
     window = Window.of_transposed(layer, x.shape[2:], p.value(layer.inputs[1]).shape[2:])
     axes, pads = [_phases(window, axis) for axis in range(x.rank - 2)], [(0, 0)]
@@ -100,12 +105,14 @@ def _transposed(p: Program, layer: Layer) -> None:
         steps = (image.strides[axis] * along.inputs.step for axis, along in enumerate(phase, 1))
         taps = image.strided([len(along.inputs) for along in phase], steps)
         how = tuple(tuple(along.taps) for along in phase)
-        multiply(p, layer, starts, taps, dense_panels(p, layer, how, partial(_of_phase, phase)), to)
+        multiply(
+            p, layer, starts, taps, dense_panels(p, layer, how, partial(_phase_weights, phase)), to
+        )
 
 
 def _check_transposed(layer: Layer, tensors: Tensors) -> str | None:
     phases = math.prod(layer.attributes.get("strides", ()))
-    return f"its strides make more than {_MOST_PHASES} phases" if phases > _MOST_PHASES else None
+    return f"its strides make more than {_MAX_PHASES} phases" if phases > _MAX_PHASES else None
 
 
 def _matmul(p: Program, layer: Layer) -> None:
@@ -126,9 +133,9 @@ def _matmul(p: Program, layer: Layer) -> None:
 _TYPES = BYTES | {FLOAT32}
 
 LOWERINGS = {
-    "QuantisedConv": Lowering(_convolution, _TYPES, (1, BIAS), tabulates=True),
+    "QuantisedConv": Lowering(_convolution, _TYPES, (1, BIAS), builds_axis_table=True),
     "QuantisedConvTranspose": Lowering(
-        _transposed, _TYPES, (1, BIAS), _check_transposed, tabulates=True
+        _transposed, _TYPES, (1, BIAS), _check_transposed, builds_axis_table=True
     ),
     "QuantisedMatMul": Lowering(_matmul, _TYPES, (BIAS,)),
 }

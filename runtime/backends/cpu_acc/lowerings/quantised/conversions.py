@@ -3,8 +3,19 @@
 import numpy as np
 
 from .....graph import Layer, Tensors
-from ...jit import FLOAT32, INT32, Code, Int, Value, kernel, where
-from ...kernels.quantised.vector_ops import BYTES, INT16, UINT8, covering, rounded, width_for
+from ...jit import FLOAT32, INT32
+from ...kernels.quantised.conversions import (
+    RANGE_PIECE,
+    choose_scale,
+    dequantise,
+    measure_range,
+    quantise,
+)
+from ...kernels.quantised.vector_ops import (
+    BYTES,
+    INT16,
+    lanes_for,
+)
 from ...program import Program
 from ...view import View
 from ..elementwise import output_like
@@ -12,20 +23,10 @@ from ..rule import FLOATS, Lowering
 from ..strided import apply, dense
 
 _STORED = BYTES | {INT16, np.dtype("uint16")}
-_PIECE = 8192
-"""How many values a task takes the range of."""
 
 
-def _quantised(x: Value, scale: Value, zero_point: Value) -> Value:
-    limits, zero = np.iinfo(zero_point.dtype), zero_point.to(FLOAT32)
-    return rounded(x / scale, limits.min - zero, limits.max - zero) + zero_point.to(INT32)
-
-
-def _dequantised(x: Value, scale: Value, zero_point: Value) -> Value:
-    return (x.to(INT32) - zero_point.to(INT32)).to(FLOAT32) * scale
-
-
-def _along(view: View, axis: int, rank: int) -> View:
+def _along_axis(view: View, axis: int, rank: int) -> View:
+    """View per-tensor or per-axis parameters so that they broadcast along `axis`."""
     if view.size == 1:
         return view.strided((), ())
     after = rank - 1 - axis % rank
@@ -35,9 +36,9 @@ def _along(view: View, axis: int, rank: int) -> View:
 def _convert(p: Program, layer: Layer) -> None:
     x, axis = p.view(layer.inputs[0]), layer.attributes.get("axis", 1)
     y = output_like(p, layer.outputs[0], [x])
-    formula, stored = (_quantised, y) if layer.op == "QuantizeLinear" else (_dequantised, x)
+    formula, stored = (quantise, y) if layer.op == "QuantizeLinear" else (dequantise, x)
     zero_point = p.view(layer.inputs[2]) if layer.input(2) else p.scalar(0, stored.dtype)
-    parameters = (_along(view, axis, x.rank) for view in (p.view(layer.inputs[1]), zero_point))
+    parameters = (_along_axis(view, axis, x.rank) for view in (p.view(layer.inputs[1]), zero_point))
     apply(p, formula, y, x, *parameters, cycles=0.5)
 
 
@@ -55,54 +56,20 @@ def _check(layer: Layer, tensors: Tensors) -> str | None:
     return None
 
 
-def _lower(a: Value, b: Value) -> Value:
-    return where(b < a, b, a)
-
-
-def _higher(a: Value, b: Value) -> Value:
-    return where(b > a, b, a)
-
-
-@kernel
-def measure_range(k: Code, x: Int, size: Int, pieces: Int, ranges: Int, *, lanes: int) -> None:
-    """A task writes the least and the greatest value of one piece of an item, 0 included."""
-    for task in k.tasks():
-        item, start = x + task // pieces * size * 4, task % pieces * _PIECE
-        low, high = (k.variable(k.constant(0, FLOAT32, lanes)) for _ in range(2))
-        for index in covering(k, start, (start + _PIECE).at_most(size), lanes):
-            values = k.load(item, FLOAT32, lanes, offset=index * 4)
-            low.value, high.value = _lower(low.value, values), _higher(high.value, values)
-        k.store(ranges, k.across(low.value, _lower).lane(0), offset=task * 8)
-        k.store(ranges, k.across(high.value, _higher).lane(0), offset=task * 8 + 4)
-
-
-@kernel
-def choose_scale(k: Code, ranges: Int, pieces: Int, scales: Int, zero_points: Int) -> None:
-    """A task is an item."""
-    for item in k.tasks():
-        low, high = (k.variable(k.constant(0, FLOAT32)) for _ in range(2))
-        for piece in k.range(item * pieces, (item + 1) * pieces):
-            low.value = _lower(low.value, k.load(ranges, offset=piece * 8))
-            high.value = _higher(high.value, k.load(ranges, offset=piece * 8 + 4))
-        scale = where(high.value > low.value, (high.value - low.value) / 255, 1)
-        k.store(scales, scale, offset=item * 4)
-        zero_point = _quantised(-low.value, scale, k.constant(0, UINT8))
-        k.store(zero_points, zero_point.to(UINT8), offset=item)
-
-
-def _dynamic(p: Program, layer: Layer) -> None:
+def _dynamic_quantise(p: Program, layer: Layer) -> None:
+    """Measure the range of the tensor, or of each item of its batch, and quantise to it."""
     x, per_item = p.view(layer.inputs[0]), layer.op == "QuantisedRanges"
     order = [0, *(axis for axis in x.order if axis)] if per_item else x.order
     x, items = dense(p, x, order), x.shape[0] if per_item else 1
     y, size = p.output(layer.outputs[0], order), x.size // items
     scales, zero_points = (p.output(name, dense=True) for name in layer.outputs[1:])
-    pieces, lanes = -(-size // _PIECE), width_for(p.isa, size)
+    pieces, lanes = -(-size // RANGE_PIECE), lanes_for(p.isa, size)
     ranges = View.dense((items * pieces, 2), FLOAT32)
     arguments = {"ranges": ranges, "pieces": pieces}
     p.call(measure_range, items * pieces, x.size / 6, x=x, size=size, lanes=lanes, **arguments)
     p.call(choose_scale, items, items * 20, scales=scales, zero_points=zero_points, **arguments)
-    parameters = (_along(view, 0, x.rank) for view in (scales, zero_points))
-    apply(p, _quantised, y, x, *parameters, cycles=0.5)
+    parameters = (_along_axis(view, 0, x.rank) for view in (scales, zero_points))
+    apply(p, quantise, y, x, *parameters, cycles=0.5)
 
 
 LOWERINGS = {
@@ -111,6 +78,6 @@ LOWERINGS = {
         Lowering(_convert, FLOATS | _STORED | {INT32}, check=_check),
     ),
     **dict.fromkeys(
-        ("DynamicQuantizeLinear", "QuantisedRanges"), Lowering(_dynamic, many_outputs=True)
+        ("DynamicQuantizeLinear", "QuantisedRanges"), Lowering(_dynamic_quantise, many_outputs=True)
     ),
 }

@@ -1,4 +1,4 @@
-"""Weights as the product kernel reads them: [groups, panels, taps, run / depth, panel, depth]."""
+"""Packs weights for the integer product: [groups, panels, taps, run / depth, panel, depth]."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -10,25 +10,25 @@ from numpy.typing import NDArray
 from .....graph import Layer
 from .....graph.quantised import CHANNEL_AXIS
 from ...kernels.quantised.product import UNROLL, depthwise_order
-from ...kernels.quantised.vector_ops import INT8, INT16, depth_of
+from ...kernels.quantised.vector_ops import INT8, INT16, products_per_lane
 from ...program import Program
 from ...view import View
 from ..strided import copy
 from .widening import widened
 
 SMALL_WEIGHTS = 32 << 10
-"""So few are kept as int16, and stay in the cache. More are kept as bytes if they fit."""
+"""Up to this many weights are kept as int16, in the cache. More are kept as bytes if they fit."""
 
 Array = NDArray[Any]
 
 
 def packed(p: Program, layer: Layer, how: Hashable, make: Callable[[], Array]) -> View:
-    """Something made from the layer's constants, once for all its plans."""
+    """An array made from the layer's constants, cached under `how` for all its plans."""
     return p.packed((layer.outputs[0], how), [layer.inputs[1]], make)
 
 
-def filled(array: Array, axis: int, multiple: int) -> Array:
-    """With zeros added along one axis, up to a multiple."""
+def pad_to_multiple(array: Array, axis: int, multiple: int) -> Array:
+    """Pad one axis with zeros, up to a multiple of `multiple`."""
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, -array.shape[axis] % multiple)
     return np.pad(array, widths) if any(widths[axis]) else array
@@ -37,14 +37,17 @@ def filled(array: Array, axis: int, multiple: int) -> Array:
 def dense_panels(
     p: Program, layer: Layer, how: Hashable, arrange: Callable[[Array], Array]
 ) -> View:
-    """`arrange` makes [groups, taps, run, columns] of the layer's weights."""
-    depth, panel = depth_of(p.isa), p.isa.panel
+    """Pack the constant weights of a dense product.
+
+    `arrange` makes [groups, taps, run, columns] of the layer's weights.
+    """
+    depth, panel = products_per_lane(p.isa), p.isa.panel
 
     def pack() -> Array:
-        steps = _steps(p, layer)
+        steps = _centred_weights(p, layer)
         narrow = steps.size > SMALL_WEIGHTS and -128 <= steps.min() <= steps.max() < 128
         steps = arrange(steps.astype(INT8) if narrow else steps)
-        steps = filled(filled(steps, 2, depth * UNROLL), 3, panel)
+        steps = pad_to_multiple(pad_to_multiple(steps, 2, depth * UNROLL), 3, panel)
         cut = steps.reshape(*steps.shape[:2], -1, depth, steps.shape[3] // panel, panel)
         return cut.transpose(0, 4, 1, 2, 5, 3)
 
@@ -52,12 +55,15 @@ def dense_panels(
 
 
 def depthwise_panels(p: Program, layer: Layer) -> View:
-    """Here `depth` counts taps, and the axis of taps counts such sets of them."""
-    depth, panel = depth_of(p.isa), p.isa.panel
+    """Pack the weights of a depthwise convolution.
+
+    Here `depth` counts taps, and the axis of taps counts such sets of them.
+    """
+    depth, panel = products_per_lane(p.isa), p.isa.panel
 
     def pack() -> Array:
-        steps = _steps(p, layer)
-        steps = filled(filled(steps.reshape(len(steps), -1), 0, panel), 1, depth)
+        steps = _centred_weights(p, layer)
+        steps = pad_to_multiple(pad_to_multiple(steps.reshape(len(steps), -1), 0, panel), 1, depth)
         cut = steps.reshape(1, len(steps) // panel, panel, -1, 1, depth)
         return cut[:, :, depthwise_order(p.isa)].transpose(0, 1, 3, 4, 2, 5)
 
@@ -65,8 +71,8 @@ def depthwise_panels(p: Program, layer: Layer) -> View:
 
 
 def panels_at_run_time(p: Program, layer: Layer) -> View:
-    """Of a right side that is no constant, with a group for each of its matrices."""
-    w, depth, panel = p.view(layer.inputs[1]), depth_of(p.isa), p.isa.panel
+    """Add steps that pack a right side which is not a constant, one group for each matrix."""
+    w, depth, panel = p.view(layer.inputs[1]), products_per_lane(p.isa), p.isa.panel
     fill = [(0, -w.shape[-2] % (depth * UNROLL)), (0, -w.shape[-1] % panel)]
     zero_point = p.scalar(layer.attributes["weight_zero"].item(), w.dtype)
     steps = widened(p, w, zero_point, [(0, 0)] * (w.rank - 2) + fill)
@@ -77,7 +83,7 @@ def panels_at_run_time(p: Program, layer: Layer) -> View:
     return panels
 
 
-def _steps(p: Program, layer: Layer) -> NDArray[np.int16]:
+def _centred_weights(p: Program, layer: Layer) -> NDArray[np.int16]:
     """The weights less their zero points."""
     axis, w = CHANNEL_AXIS[layer.op.removeprefix("Quantised")], p.value(layer.inputs[1])
     steps: NDArray[np.int16] = np.moveaxis(w, axis, -1) - layer.attributes["weight_zero"]

@@ -12,7 +12,7 @@ from ...kernels.quantised.product import integer_product
 from ...program import Program
 from ...view import View
 from ..product import LEVEL_1_BYTES, LEVEL_2_BYTES
-from .panels import SMALL_WEIGHTS, filled, packed
+from .panels import SMALL_WEIGHTS, packed, pad_to_multiple
 
 
 class Destination(NamedTuple):
@@ -36,7 +36,10 @@ def multiply(
     group_steps: tuple[int, int] = (0, 0),
     depthwise: bool = False,
 ) -> None:
-    """`starts` and `taps` are views of the image. `group_steps` count its values and `y`'s."""
+    """Add one call of the integer product kernel.
+
+    `starts` and `taps` are views of the image. `group_steps` count its values and `y`'s.
+    """
     y, (groups, panels, tap_count, steps, _, depth) = to.y, weights.shape
     rows, columns, run = starts.size, y.shape[-1] // groups, 2 * steps * depth
     tap_offsets = p.offsets(taps.shape, taps.strides)
@@ -44,7 +47,7 @@ def multiply(
         tap_count, run = tap_count * depth, 2
         tap_offsets = p.table(np.append(np.asarray(tap_offsets.buffer.array), 0))
     fresh = 4 * columns if depthwise else max(run * math.isqrt(tap_count), columns)
-    block = _block(p, rows, fresh, weights.size <= SMALL_WEIGHTS, groups * panels)
+    block = _block_rows(p, rows, fresh, weights.size <= SMALL_WEIGHTS, groups * panels)
     if weights.dtype.itemsize == 1:
         p.need_scratch(tap_count * run * p.isa.panel)
     p.call(
@@ -66,29 +69,37 @@ def multiply(
         group_steps=[2 * group_steps[0], y.dtype.itemsize * group_steps[1]],
         depthwise=depthwise,
         activation=Activation.after(layer).kind,
-        **_finishing(p, layer, to.residual, rows, (groups, columns)),
+        **_output_arguments(p, layer, to.residual, rows, (groups, columns)),
     )
 
 
-def _block(p: Program, rows: int, fresh: int, weights_stay: bool, tasks_a_block: int) -> int:
-    """`fresh` is about how many bytes a row touches that the row before it has not."""
-    height, threads = p.isa.tile_rows, p.tuning.threads
+def _block_rows(p: Program, rows: int, fresh: int, weights_stay: bool, tasks_per_block: int) -> int:
+    """The rows in a block, sized for the cache and the count of threads.
+
+    `fresh` is about how many bytes a row touches that the row before it has not.
+    """
+    height, threads = p.isa.tile_rows, p.config.threads
     tiles = -(-rows // height)
     blocks = -(
         -tiles // max(4, (LEVEL_1_BYTES if weights_stay else LEVEL_2_BYTES) // fresh // height)
     )
-    if threads > 1 and tasks_a_block < 4 * threads:
+    if threads > 1 and tasks_per_block < 4 * threads:
         blocks = max(blocks, 4 * threads)
     return -(-tiles // blocks) * height
 
 
-def _finishing(
+def _output_arguments(
     p: Program, layer: Layer, residual: View | None, rows: int, shape: tuple[int, int]
 ) -> dict[str, Any]:
+    """The kernel's arguments that turn sums into the result: int32, bytes or floats."""
+
     def per_channel(what: str, make: Callable[[], Any]) -> View:
-        """Matrices of a batch are groups that have the same channels."""
+        """Pack a value for each channel, repeated for each matrix of a batch."""
         return packed(
-            p, layer, (what, shape), lambda: filled(np.resize(make(), shape), 1, p.isa.panel)
+            p,
+            layer,
+            (what, shape),
+            lambda: pad_to_multiple(np.resize(make(), shape), 1, p.isa.panel),
         )
 
     if not layer.input(SCALE):

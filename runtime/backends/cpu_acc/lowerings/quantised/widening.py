@@ -6,50 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from .....graph import Window
-from ...jit import Code, DType, Int, Words, kernel, where
-from ...kernels.quantised.vector_ops import INT16, covering, width_for
+from ...kernels.quantised.vector_ops import INT16, lanes_for
+from ...kernels.quantised.widening import PADDING_ROW, widen
 from ...program import Program
 from ...view import View, channels_last
 from ..strided import with_dense_rows
 
 _LONG_RUN = 1024
-_BLANK = -(1 << 62)
-
-
-@kernel
-def widen(
-    k: Code,
-    x: Int,
-    sources: Words,
-    y: Int,
-    before: Int,
-    count: Int,
-    total: Int,
-    zero_points: Int,
-    rows_a_zero_point: Int,
-    *,
-    dtype: DType,
-    lanes: int,
-) -> None:
-    """A task is a row of `total` values: zeros, with `count` from its source unless it is blank."""
-    zeros = k.constant(0, INT16, lanes)
-    for row in k.tasks():
-        target, source = y + row * total * 2, sources[row]
-        is_blank = source.equals(_BLANK)
-        for start, stop in ((0, where(is_blank, total, before)), (before + count, total)):
-            for index in k.range(start, stop, lanes):
-                k.store(target, zeros, offset=index.at_most(total - lanes) * 2)
-        with k.when(~is_blank):
-            zero_point = k.load(zero_points, dtype, offset=row // rows_a_zero_point).to(INT16)
-            for index in covering(k, 0, count, lanes):
-                values = k.load(x + source, dtype, lanes, offset=index).to(INT16)
-                k.store(target + before * 2, values - zero_point, offset=index * 2)
 
 
 def widened(p: Program, x: View, zero_points: View, pads: Sequence[tuple[int, int]] = ()) -> View:
-    """`x` less its zero point (or one for each index of its first axis), padded, in C order.
+    """Copy `x` to int16 in C order, padded and less its zero point.
 
-    A panel's worth of memory past its end may be read too.
+    There may be a zero point for each index of the first axis. A panel's worth of memory past the
+    end of the copy may be read too.
     """
     pads = pads or [(0, 0)] * x.rank
     x = with_dense_rows(p, x)
@@ -66,7 +36,7 @@ def widened(p: Program, x: View, zero_points: View, pads: Sequence[tuple[int, in
     sources = p.offsets(x.shape[:outer], x.strides[:outer])
     if any(map(any, pads[:outer])):
         offsets = np.asarray(sources.buffer.array).reshape(x.shape[:outer])
-        sources = p.table(np.pad(offsets, pads[:outer], constant_values=_BLANK))
+        sources = p.table(np.pad(offsets, pads[:outer], constant_values=PADDING_ROW))
     count, rows = math.prod(x.shape[outer:]), math.prod(y.shape[:outer])
     p.call(
         widen,
@@ -79,15 +49,15 @@ def widened(p: Program, x: View, zero_points: View, pads: Sequence[tuple[int, in
         count=count,
         total=math.prod(y.shape[outer:]),
         zero_points=zero_points,
-        rows_a_zero_point=rows // zero_points.size,
+        rows_per_zero_point=rows // zero_points.size,
         dtype=x.dtype,
-        lanes=width_for(p.isa, count),
+        lanes=lanes_for(p.isa, count),
     )
     return y
 
 
 def windowed(p: Program, x: View, zero_points: View, window: Window) -> tuple[View, View]:
-    """An image widened for a window, channels last: where each output starts, and the taps."""
+    """Widen an image for a window, channels last. Returns views of the starts and the taps."""
     geometry = zip(window.output, window.strides, window.kernel, window.dilations, strict=True)
     reaches = [
         (count - 1) * stride + (size - 1) * step + 1 for count, stride, size, step in geometry

@@ -10,7 +10,7 @@ from llvmlite import binding
 from layertap.errors import LayertapError
 from layertap.runtime import Graph, InferenceSession, load_model, optimize
 from layertap.runtime.backends.cpu_acc.jit import INSTRUCTION_SETS, compiler
-from layertap.runtime.backends.cpu_acc.kernels.quantised import vector_ops as lanes
+from layertap.runtime.backends.cpu_acc.kernels.quantised import vector_ops
 from layertap.runtime.backends.cpu_acc.kernels.quantised.product import UNROLL, integer_product
 from layertap.runtime.backends.cpu_acc.lowerings import LOWERINGS
 from tests.runtime.backends.cpu_acc.test_memory_safety import damage
@@ -134,7 +134,7 @@ def test_dynamic_ranges_at_their_edges(x):
     ],
 )
 def test_the_inner_loop_is_as_planned(monkeypatch, name, triple, processor, multiply, stack):
-    monkeypatch.setattr(lanes, "host_processor", lambda: (processor, "+avx2,+avx512bw"))
+    monkeypatch.setattr(vector_ops, "host_processor", lambda: (processor, "+avx2,+avx512bw"))
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     isa, variant = (
