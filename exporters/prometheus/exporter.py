@@ -1,16 +1,15 @@
 """Offers the metrics on a port of our own, or through an application's registry."""
 
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from ...errors import ConfigurationError
-from ..metrics.catalogue import Kind
 from ..metrics.sink import Metrics
 from ..metrics.table import Reading
 from ..metrics.totals import MAX_SERIES
 from ..server import Server
-from .exposition import UPPER_BOUNDS, Exposition, family_name, label_names
+from .exposition import Exposition
+from .layout import SAMPLES, family_name, label_names, sample_values
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Metric
@@ -45,11 +44,11 @@ class PrometheusExporter(Metrics):
 
     @property
     def url(self) -> str | None:
-        """Where the server listens, which tells the port if 0 was asked for."""
+        """The server's URL with the port that was bound, or None if there is no server."""
         return self._server.url if self._server else None
 
     def collect(self) -> "Iterator[Metric]":
-        """The collector protocol of prometheus_client."""
+        """Yield every metric, as a prometheus_client registry asks of its collectors."""
         return map(_client_metric, self._totals.read())
 
     def close(self) -> None:
@@ -62,6 +61,7 @@ class PrometheusExporter(Metrics):
 
 
 def _client_metric(reading: Reading) -> "Metric":
+    """Convert a reading to prometheus_client's `Metric`."""
     from prometheus_client import Metric
     from prometheus_client.samples import Exemplar
 
@@ -76,15 +76,10 @@ def _client_metric(reading: Reading) -> "Metric":
         )
         for place, found in reading.exemplars.items()
     }
-    for row, (value, *counts) in enumerate(reading.values.tolist()):
+    for row, values in enumerate(sample_values(reading).tolist()):
         labels = dict(zip(names, reading.labels[row], strict=True))
-        if family.kind is Kind.HISTOGRAM:
-            for bucket, count in enumerate(accumulate(counts)):
-                bound = labels | {"le": UPPER_BOUNDS[bucket]}
-                exemplar = exemplars.get((row, bucket))
-                metric.add_sample(f"{name}_bucket", bound, count, exemplar=exemplar)
-        if counts:
-            metric.add_sample(f"{name}_count", labels, sum(counts))
-        suffix = {Kind.COUNTER: "_total", Kind.GAUGE: ""}.get(family.kind, "_sum")
-        metric.add_sample(name + suffix, labels, value)
+        for column, (suffix, bound) in enumerate(SAMPLES[family.kind]):
+            own = labels | {"le": bound} if bound else labels
+            exemplar = exemplars.get((row, column))
+            metric.add_sample(name + suffix, own, values[column], exemplar=exemplar)
     return metric

@@ -9,28 +9,20 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ..metrics.catalogue import BOUNDS_SECONDS, Family, Kind
+from ..metrics.catalogue import Family, Kind
 from ..metrics.table import Exemplar, Labels, Reading
 from ..metrics.totals import Totals
+from .layout import SAMPLES, UNITS, family_name, label_names, sample_values
 from .negotiation import OPENMETRICS, negotiate
 
-UPPER_BOUNDS = (*map(repr, BOUNDS_SECONDS), "+Inf")
-_UNITS = {"s": "seconds", "By": "bytes"}
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
-def family_name(family: Family) -> str:
-    """The name without `_total`, as the OpenTelemetry Collector would translate it."""
-    name = family.name.replace(".", "_")
-    return f"{name}_{_UNITS[family.unit]}" if family.unit in _UNITS else name
-
-
-def label_names(family: Family) -> list[str]:
-    return [label.replace(".", "_") for label in family.labels]
-
-
 class Exposition:
-    """Safe to use from several threads: a cache entry is replaced whole, never changed."""
+    """Renders the totals for scrapes, caching each metric's text between them.
+
+    Thread-safe: a cache entry is replaced whole, never changed.
+    """
 
     def __init__(self, totals: Totals) -> None:
         self._totals = totals
@@ -65,8 +57,8 @@ def _header(family: Family, openmetrics: bool) -> bytes:
     if family.kind is Kind.COUNTER and not openmetrics:
         name += "_total"
     header = f"# TYPE {name} {family.kind.value}\n"
-    if openmetrics and family.unit in _UNITS:
-        header += f"# UNIT {name} {_UNITS[family.unit]}\n"
+    if openmetrics and family.unit in UNITS:
+        header += f"# UNIT {name} {UNITS[family.unit]}\n"
     return f"{header}# HELP {name} {family.description}\n".encode()
 
 
@@ -74,26 +66,23 @@ def _series(reading: Reading) -> Iterator[str]:
     """The name and labels of every sample, in the order of `_numbers`."""
     name, kind = family_name(reading.family), reading.family.kind
     names = label_names(reading.family)
-    suffixes = {Kind.COUNTER: ["_total"], Kind.GAUGE: [""]}.get(kind, ["_count", "_sum"])
     for values in reading.labels:
         pairs = zip(names, values, strict=True)
         labels = ",".join(f'{key}="{value.translate(_ESCAPES)}"' for key, value in pairs)
-        if kind is Kind.HISTOGRAM:
-            yield from (f'{name}_bucket{{{labels},le="{bound}"}}' for bound in UPPER_BOUNDS)
-        for suffix in suffixes:
-            yield f"{name}{suffix}{{{labels}}}" if labels else name + suffix
+        for suffix, bound in SAMPLES[kind]:
+            inside = f'{labels},le="{bound}"' if bound else labels
+            yield f"{name}{suffix}{{{inside}}}" if inside else name + suffix
 
 
 def _numbers(reading: Reading, exemplars: bool) -> list[bytes]:
-    values, kind = reading.values, reading.family.kind
-    if kind in (Kind.COUNTER, Kind.GAUGE):
-        return _format(values[:, 0])
-    counts = values[:, 1:].cumsum(axis=1)
-    if kind is Kind.HISTOGRAM:
-        counts = np.column_stack([counts, counts[:, -1]])
-    width = counts.shape[1] + 1
-    numbers = _format(np.column_stack([counts, counts[:, -1]]).ravel())
-    numbers[width - 1 :: width] = _format(values[:, 0])
+    """The formatted value of every sample, with exemplars appended if they are asked for."""
+    values = sample_values(reading)
+    width = values.shape[1]
+    numbers = last_column = _format(values[:, -1])
+    if width > 1:
+        values[:, -1] = 0  # without the sums, all are integers, which format faster
+        numbers = _format(values.ravel())
+        numbers[width - 1 :: width] = last_column
     if exemplars:
         for (row, bucket), exemplar in reading.exemplars.items():
             numbers[row * width + bucket] += _exemplar(exemplar)
@@ -101,7 +90,7 @@ def _numbers(reading: Reading, exemplars: bool) -> list[bytes]:
 
 
 def _format(values: NDArray[np.float64]) -> list[bytes]:
-    """One formatting operation for all, which is quicker than one for each."""
+    """Format numbers as Prometheus spells them, in one `%` operation for speed."""
     if (np.abs(values) < 2**63).all() and (values == np.floor(values)).all():
         return (b"%d " * len(values) % tuple(values.astype(np.int64).tolist())).split()
     text = b" %a" * len(values) % tuple(values.tolist())

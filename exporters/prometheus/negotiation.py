@@ -1,4 +1,8 @@
-"""Chooses the content type of a scrape, as Prometheus's content negotiation lays down."""
+"""Chooses the content type of a scrape, by Prometheus's rules of content negotiation.
+
+prometheus_client's `choose_encoder` is not a substitute. It ignores q-weights, even `q=0`, and
+echoes versions and escaping schemes that our exposition does not write.
+"""
 
 import re
 

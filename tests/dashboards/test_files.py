@@ -15,7 +15,7 @@ from layertap.cli.collect import collect
 from layertap.dashboards.boards import BOARDS
 from layertap.dashboards.render import FOLDER, render
 from layertap.exporters.metrics.catalogue import FAMILIES
-from layertap.exporters.prometheus.exposition import family_name
+from layertap.exporters.prometheus.layout import family_name
 from tests.support.outside import ROOT, missing, program
 
 DASHBOARDS = ROOT / "dashboards"

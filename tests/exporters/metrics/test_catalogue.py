@@ -3,7 +3,7 @@
 import re
 
 from layertap.exporters.metrics.catalogue import FAMILIES
-from layertap.exporters.prometheus.exposition import family_name, label_names
+from layertap.exporters.prometheus.layout import family_name, label_names
 from tests.support.outside import ROOT
 
 
