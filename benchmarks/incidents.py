@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from layertap.analysis.statistics.change_points import WINDOWS
-from layertap.cli.demo import SPOILT_LAYER
+from layertap.cli.demo import REGRESSED_LAYER
 from layertap.cli.inputs.demo_network import classifier
 from layertap.cli.inputs.model_inputs import feeds_for
 from layertap.pipe import ProfilingOptions
@@ -231,7 +231,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("incidents", nargs="*", help=f"of {', '.join(INCIDENTS)}; default: all")
     parser.add_argument("--model", type=Path, help="default: the demo's network")
-    parser.add_argument("--layer", default=SPOILT_LAYER, help="the layer to tamper with")
+    parser.add_argument("--layer", default=REGRESSED_LAYER, help="the layer to tamper with")
     parser.add_argument("--inferences", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--keep", type=Path, help="leave the captures in this folder")

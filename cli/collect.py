@@ -20,7 +20,8 @@ _log = logging.getLogger(__name__)
 _EVENTS = ("accepted", "refused", "cut_off", "replayed", "sink_errors")
 
 
-def _size(text: str) -> int:
+def _parse_size(text: str) -> int:
+    """Parse a size such as `500MB` or `2GiB` into bytes."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if match is None:
         raise typer.BadParameter(f"{text!r} is not a size, such as 500MB or 2GiB")
@@ -28,7 +29,8 @@ def _size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
-def _access(help: str, metavar: str | None = None, *names: str) -> Any:
+def _access_option(help: str, metavar: str | None = None, *names: str) -> Any:
+    """An option in the help's "Who may connect" panel."""
     return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="Who may connect")
 
 
@@ -58,25 +60,28 @@ def collect(
     sample_ratio: otlp_options.SampleRatio = None,
     slow_seconds: otlp_options.SlowSeconds = None,
     allow_user: Annotated[
-        list[str] | None, _access("Admit this user to Unix sockets. May be repeated.", "USER")
+        list[str] | None,
+        _access_option("Admit this user to Unix sockets. May be repeated.", "USER"),
     ] = None,
-    tls_certificate: Annotated[Path | None, _access("Ours, for TCP.", "FILE")] = None,
-    tls_key: Annotated[Path | None, _access("The key of our certificate.", "FILE")] = None,
-    tls_authority: Annotated[Path | None, _access("Signs clients' certificates.", "FILE")] = None,
+    tls_certificate: Annotated[Path | None, _access_option("Ours, for TCP.", "FILE")] = None,
+    tls_key: Annotated[Path | None, _access_option("The key of our certificate.", "FILE")] = None,
+    tls_authority: Annotated[
+        Path | None, _access_option("Signs clients' certificates.", "FILE")
+    ] = None,
     insecure: Annotated[
-        bool, _access("Allow TCP beyond loopback without TLS.", None, "--insecure")
+        bool, _access_option("Allow TCP beyond loopback without TLS.", None, "--insecure")
     ] = False,
-    max_clients: Annotated[int, _access("Serve this many processes at once.", "N")] = 512,
+    max_clients: Annotated[int, _access_option("Serve this many processes at once.", "N")] = 512,
 ) -> None:
     """Gather timings from running processes for Prometheus, OpenTelemetry and reports."""
-    record_bytes = _size(record_size)
+    record_bytes = _parse_size(record_size)
     if len({tls_certificate is None, tls_key is None, tls_authority is None}) > 1:
         raise typer.BadParameter("--tls-certificate, --tls-key and --tls-authority go together")
 
     with stop_signals() as stops, contextlib.ExitStack() as stack:
         from .process import heap
 
-        heap.share_between_threads()
+        heap.use_one_arena()
 
         from .. import exporters
         from ..exporters.metrics import catalogue, totals_of
@@ -132,4 +137,4 @@ def collect(
             with contextlib.suppress(queue.Empty):
                 stops.get(timeout=1)
                 return
-            heap.give_back()
+            heap.release_free_pages()

@@ -1,4 +1,4 @@
-"""`layertap demo`: runs a built-in network, stages a regression, and explains it."""
+"""`layertap demo`: runs a built-in network, causes a regression in it, and explains it."""
 
 import shlex
 import tempfile
@@ -11,7 +11,7 @@ from ..errors import CaptureError, LayertapError
 from ..text import counted, printable
 from .output.atomic_files import replacing
 
-SPOILT_LAYER = "block2.conv1"
+REGRESSED_LAYER = "block2.conv1"
 _CONNECT_SECONDS = 30
 
 
@@ -56,7 +56,7 @@ def demo(
     print_report(document(history.snapshot()), output)
 
     output.print("\n2. A careless export of it is deployed. What changed?\n", style="bold")
-    run(after, SPOILT_LAYER)
+    run(after, REGRESSED_LAYER)
     report = document(history.snapshot())
     print_findings(report["findings"], output)
     with replacing(page) as draft:
@@ -72,6 +72,7 @@ def demo(
 
 
 def _run(address: str, capture: Path, unfrozen: str | None, iterations: int) -> None:
+    """Run the classifier, recording to `capture` and sending to the collector at `address`."""
     from ..pipe import ProfilingOptions
     from ..runtime import InferenceSession
     from .inputs.demo_network import classifier

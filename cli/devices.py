@@ -1,4 +1,4 @@
-"""`layertap devices`."""
+"""`layertap devices`: lists the backends, and whether each is available."""
 
 import json
 from pathlib import Path

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..analysis.history.samples import Samples
 
 GATE_FAILED = 3
-_NOTABLE = 0.02
+_NOTABLE_SLOWDOWN = 0.02
 
 
 def diff(
@@ -34,11 +34,11 @@ def diff(
     as_json: history_source.AsJson = False,
 ) -> None:
     """Compare two runs, layer by layer."""
-    limit = None if fail_above is None else _share(fail_above)
+    limit = None if fail_above is None else _parse_percent(fail_above)
 
     from ..analysis.diff import diff as compare
 
-    answer = compare(_samples(before), _samples(after))
+    answer = compare(_read_samples(before), _read_samples(after))
     try:
         if as_json:
             history_source.print_json(answer)
@@ -56,7 +56,7 @@ def _print(answer: dict[str, Any], rows: int) -> None:
     output = console()
     print_findings(answer["findings"], output)
     if not answer["findings"]:
-        output.print(f"{_no_findings(answer['networks'])}\n")
+        output.print(f"{_why_no_findings(answer['networks'])}\n")
     for network in answer["networks"]:
         _print_network(network, rows, output)
     for side, names in (("A", answer["removed_networks"]), ("B", answer["added_networks"])):
@@ -65,7 +65,10 @@ def _print(answer: dict[str, Any], rows: int) -> None:
 
 
 def _gate(networks: list[dict[str, Any]], limit: float) -> None:
-    """It neither passes nor fails a network that ran too seldom to have an interval."""
+    """Exit with `GATE_FAILED` if any network is surely slower by more than `limit`.
+
+    A network that ran too seldom to have a confidence interval neither passes nor fails.
+    """
     unjudged = [network["name"] for network in networks if network["interval_ns"] is None]
     if unjudged:
         problem = f"--fail-above cannot judge {listed(unjudged)}: too few inferences after warm-up"
@@ -79,7 +82,8 @@ def _gate(networks: list[dict[str, Any]], limit: float) -> None:
         raise typer.Exit(GATE_FAILED)
 
 
-def _share(text: str) -> float:
+def _parse_percent(text: str) -> float:
+    """Parse a percentage such as `5%` into a fraction."""
     found = re.fullmatch(r"\+?(\d+(?:[.,]\d*)?|\.\d+)\s*(%?)", text.strip())
     percent = float(found[1].replace(",", ".")) if found else 0
     # A bare 0.05 may mean 5% or a hundredth of that.
@@ -90,11 +94,12 @@ def _share(text: str) -> float:
     return percent / 100
 
 
-def _samples(source: str) -> "dict[str, Samples]":
+def _read_samples(source: str) -> "dict[str, Samples]":
+    """Each network's samples, from a capture or a collector's URL."""
     from ..analysis.history.samples_json import from_json
 
     if history_source.is_url(source):
-        sent = history_source.ask(source, "profile.json", "samples")["samples"]
+        sent = history_source.fetch_json(source, "profile.json", "samples")["samples"]
         found = {name: from_json(samples) for name, samples in sent.items()}
     else:
         found = {
@@ -106,23 +111,23 @@ def _samples(source: str) -> "dict[str, Samples]":
     return {name: samples for name, samples in found.items() if len(samples)}
 
 
-def _no_findings(networks: list[dict[str, Any]]) -> str:
+def _why_no_findings(networks: list[dict[str, Any]]) -> str:
     if any(network["interval_ns"] is None for network in networks):
         return "There are too few inferences to tell a change from noise."
-    if any(network["sure_slowdown"] > _NOTABLE for network in networks):
+    if any(network["sure_slowdown"] > _NOTABLE_SLOWDOWN for network in networks):
         return "B is slower, but no layer stands out. Was the machine the same, and as busy?"
     return "Nothing became slower beyond noise."
 
 
 def _print_network(network: dict[str, Any], rows: int, output: "Console") -> None:
-    from .output.findings import signed
+    from .output.findings import signed_duration
     from .output.table import cells, plain_table
 
     def change(entry: dict[str, Any]) -> list[str]:
         margin_ns = entry["interval_ns"] and entry["interval_ns"][1] - entry["delta_ns"]
         margin = UNMEASURED if margin_ns is None else f"±{duration(margin_ns)}"
         times = duration(entry["before_ns"]), duration(entry["after_ns"])
-        return [*times, signed(entry["delta_ns"]), margin]
+        return [*times, signed_duration(entry["delta_ns"]), margin]
 
     old, new, delta, margin = change(network)
     spread = f" {margin}" if network["interval_ns"] else ""

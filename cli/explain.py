@@ -29,7 +29,7 @@ def explain(
 
     wanted = None if trace is None else InferenceQuery.parse(trace)
     if live := history_source.is_url(capture):
-        answer = history_source.ask(
+        answer = history_source.fetch_json(
             capture, "explain.json", "findings", {"trace": trace} if trace else {}
         )
     else:

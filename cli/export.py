@@ -56,9 +56,9 @@ def export(
         if otlp is None:
             otlp_options.warn_if_given(otlp_protocol, sample_ratio, slow_seconds)
         else:
-            sender = _sender(otlp, otlp_protocol, sample_ratio, slow_seconds, metrics)
+            sender = _otlp_exporter(otlp, otlp_protocol, sample_ratio, slow_seconds, metrics)
             sinks.append(stack.enter_context(contextlib.closing(sender)))
-        for batch in _dated(path):
+        for batch in _read_with_wall_time(path):
             if not stops.empty():
                 raise typer.Exit(128 + stops.get())
             inferences += batch.inference_count
@@ -75,9 +75,10 @@ def export(
     typer.echo(printable(f"Exported {counted(inferences, 'inference')} from {capture}"), err=True)
 
 
-def _sender(
+def _otlp_exporter(
     url: str, protocol: str | None, ratio: float | None, slow: float | None, metrics: "Metrics"
 ) -> "OtlpExporter":
+    """An exporter for a capture: it waits for the receiver, and by default traces everything."""
     from ..exporters import OtlpExporter
     from ..exporters.otel import sampling, settings
 
@@ -90,8 +91,11 @@ def _sender(
     )
 
 
-def _dated(capture: Path) -> "Iterator[Batch]":
-    """Arm NN's files hold no wall time, so they are taken to end when they were last written."""
+def _read_with_wall_time(capture: Path) -> "Iterator[Batch]":
+    """Read a capture's batches, adding a clock anchor to those that lack one.
+
+    Arm NN's files hold no wall time, so they are taken to end when they were last written.
+    """
     from ..pipe import read_capture
     from ..pipe.model import ClockAnchor
 

@@ -44,7 +44,7 @@ def _layertap(
 
 
 def build_app() -> typer.Typer:
-    """The whole command line."""
+    """Build the Typer application with every command."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_layertap)
     for command in COMMANDS:

@@ -34,7 +34,7 @@ def report(
 
     answer: dict[str, Any]
     if history_source.is_url(capture):
-        answer, title = history_source.ask(capture, "report.json", "profiler"), capture
+        answer, title = history_source.fetch_json(capture, "report.json", "profiler"), capture
     else:
         answer, title = document(history_source.read_history(capture)), Path(capture).resolve().name
     if html:

@@ -1,4 +1,4 @@
-"""`layertap run`."""
+"""`layertap run`: runs a model repeatedly, and prints what each layer cost."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import ConfigurationError
-from .output.atomic_files import replacing, spare_capture
+from .output.atomic_files import refuse_to_overwrite_capture, replacing
 from .process.signals import stop_signals
 
 log = logging.getLogger(__name__)
@@ -79,14 +79,14 @@ def run(
     from ..pipe.statistics import Statistics
     from ..runtime import InferenceSession
     from .inputs.model_inputs import feeds_for
-    from .output.capture_overwrite import Rerecording
+    from .output.capture_overwrite import DeferredCaptureFile
     from .output.table import print_report
 
     _check_targets(model, inputs or [], output, record)
     statistics = Statistics()
     sinks: list[Sink] = [statistics]
     if record is not None and record.is_file() and os.access(record, os.W_OK):
-        sinks.append(Rerecording(record))
+        sinks.append(DeferredCaptureFile(record))
         record = None
     with InferenceSession(
         model,
@@ -104,7 +104,7 @@ def run(
         names = [info.name for info in session.get_outputs()]
     try:
         if output and results is not None:
-            _save(output, dict(zip(names, results, strict=True)))
+            _save_npz(output, dict(zip(names, results, strict=True)))
     finally:  # the timings stand even if the outputs cannot be kept
         if as_json:
             print(json.dumps(statistics.to_json(), indent=2))
@@ -117,7 +117,10 @@ def run(
 def _check_targets(
     model: Path, inputs: list[str], output: Path | None, record: Path | None
 ) -> None:
-    """Before the run, so that no file is lost, nor time spent on results that cannot be kept."""
+    """Refuse an `--output` or `--record` that is in no folder, or names a file in use.
+
+    This comes before the run, so that no time is spent on results that cannot be kept.
+    """
     taken = {model: "the model"}
     for option in inputs:  # the file is what follows one of its = signs, or all of it
         for start in range(option.count("=") + 1):
@@ -133,7 +136,7 @@ def _check_targets(
                 raise ConfigurationError(f"{flag} {path}: that would overwrite {what}")
         taken[path] = flag
     if output is not None:
-        spare_capture(output)
+        refuse_to_overwrite_capture(output)
 
 
 def _same_file(first: Path, second: Path) -> bool:
@@ -144,6 +147,7 @@ def _same_file(first: Path, second: Path) -> bool:
 
 
 def _backend_options(options: list[str]) -> dict[str, dict[str, Any]]:
+    """Parse BACKEND.KEY=VALUE options. A value that is valid JSON is read as JSON."""
     found: dict[str, dict[str, Any]] = {}
     for option in options:
         target, equals, text = option.partition("=")
@@ -160,7 +164,10 @@ def _backend_options(options: list[str]) -> dict[str, dict[str, Any]]:
 def _repeat(
     infer: Callable[[], list[Any]], count: int | None, seconds: float | None
 ) -> tuple[list[Any] | None, int | None]:
-    """The last results, and the number of the signal that ended the runs early, if one did."""
+    """Call `infer` until `count` or `seconds` is reached, or a stop signal arrives.
+
+    Returns the last results, and the signal's number if there was one.
+    """
     results, done, start = None, 0, time.monotonic()
     with _progress() as show, stop_signals() as stops:
         while stops.empty():
@@ -175,7 +182,10 @@ def _repeat(
 
 @contextmanager
 def _progress() -> Iterator[Callable[[float, int, float], None]]:
-    """A bar on a terminal. It is drawn between runs: a thread of its own would disturb them."""
+    """Yield a function that updates a progress bar, if standard error is a terminal.
+
+    The bar is drawn between runs: a thread of its own would disturb their timings.
+    """
     if not sys.stderr.isatty():
         yield lambda fraction, done, elapsed: None
         return
@@ -194,8 +204,8 @@ def _progress() -> Iterator[Callable[[float, int, float], None]]:
         yield show
 
 
-def _save(path: Path, outputs: Mapping[str, Any]) -> None:
-    """As `numpy.savez` does, which cannot take an output named `file`."""
+def _save_npz(path: Path, outputs: Mapping[str, Any]) -> None:
+    """Write the outputs as a .npz file. `numpy.savez` cannot take an output named `file`."""
     import numpy as np
 
     try:

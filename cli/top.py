@@ -19,7 +19,7 @@ _REFRESH_SECONDS = 1
 _LISTEN_SECONDS = 4
 """How long a single frame waits for processes to find a new listener."""
 
-_Read = Callable[[str | None], dict[str, Any]]
+_ReadActivity = Callable[[str | None], dict[str, Any]]
 
 
 def top(
@@ -41,7 +41,12 @@ def top(
     from .output.table import console
 
     output = console()
-    with _listening(listen) if listen else _asking(url or DEFAULT_URL) as (source, read):
+    with (
+        _own_collector(listen) if listen else _remote_collector(url or DEFAULT_URL) as (
+            source,
+            read,
+        )
+    ):
         if output.is_terminal and sys.stdin.isatty() and not once:
             _watch(source, read, output)
         else:
@@ -50,11 +55,14 @@ def top(
 
 
 @contextlib.contextmanager
-def _asking(url: str) -> Iterator[tuple[str, _Read]]:
+def _remote_collector(url: str) -> Iterator[tuple[str, _ReadActivity]]:
+    """Yield a title, and a function that reads the activity of the collector at `url`."""
     url = url if history_source.is_url(url) else f"http://{url}"
 
     def read(opened: str | None) -> dict[str, Any]:
-        return history_source.ask(url, "top.json", "processes", {"open": opened or ""}, seconds=3)
+        return history_source.fetch_json(
+            url, "top.json", "processes", {"open": opened or ""}, seconds=3
+        )
 
     try:
         read(None)
@@ -64,7 +72,8 @@ def _asking(url: str) -> Iterator[tuple[str, _Read]]:
 
 
 @contextlib.contextmanager
-def _listening(addresses: list[str]) -> Iterator[tuple[str, _Read]]:
+def _own_collector(addresses: list[str]) -> Iterator[tuple[str, _ReadActivity]]:
+    """Start a collector; yield a title, and a function that reads its activity."""
     from ..analysis.top import Activity
     from ..pipe import Collector
 
@@ -74,7 +83,8 @@ def _listening(addresses: list[str]) -> Iterator[tuple[str, _Read]]:
         yield f"listening on {', '.join(collector.addresses)}", activity.read
 
 
-def _watch(source: str, read: _Read, output: "Console") -> None:
+def _watch(source: str, read: _ReadActivity, output: "Console") -> None:
+    """Run the interactive screen until the user quits."""
     from rich.live import Live
 
     from .inputs.keyboard import keyboard
@@ -94,7 +104,8 @@ def _watch(source: str, read: _Read, output: "Console") -> None:
             typed = typed or keys(_REFRESH_SECONDS)
 
 
-def _print_all(source: str, read: _Read, output: "Console") -> None:
+def _print_all(source: str, read: _ReadActivity, output: "Console") -> None:
+    """Print the processes, their networks and their layers once."""
     from .output.top_screen import Screen
 
     activity, width = read(None), min(output.width, 120)

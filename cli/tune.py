@@ -1,4 +1,4 @@
-"""`layertap tune`."""
+"""`layertap tune`: searches for GpuAcc's fastest kernels for a model, and measures the gain."""
 
 import json
 import statistics
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _BACKENDS = ["GpuAcc", "CpuAcc", "CpuRef"]
 _COMPARE_S = 1.0
-_LEAST_ROUNDS = 5
+_MIN_ROUNDS = 5
 
 
 def tune(
@@ -69,10 +69,10 @@ def tune(
         assert tuner.file is not None
         known = dict(tuner.results)
         with _progress() as tuner.progress:
-            run_tuned = _loaded(tuned, graph, feeds)
+            run_tuned = _load_and_warm_up(tuned, graph, feeds)
         if tuner.save_failure:
             raise ConfigurationError(tuner.save_failure)
-        untuned_ns, tuned_ns = _race(_loaded(plain, graph, feeds), run_tuned)
+        untuned_ns, tuned_ns = _median_times_ns(_load_and_warm_up(plain, graph, feeds), run_tuned)
     if heuristics and not tuner.results:
         raise ConfigurationError("--heuristics: there is no tuning result to learn from")
     if heuristics:
@@ -100,8 +100,10 @@ def _check_targets(model: Path, file: Path | None, heuristics: Path | None) -> N
         raise ConfigurationError("the model, --file and --heuristics must be different files")
 
 
-def _loaded(runtime: "Runtime", graph: "Graph", feeds: Mapping[Any, Any]) -> Callable[[], object]:
-    """Load and run once, which prepares the plan for these shapes."""
+def _load_and_warm_up(
+    runtime: "Runtime", graph: "Graph", feeds: Mapping[Any, Any]
+) -> Callable[[], object]:
+    """Load the graph, run it once to prepare its plan, and return a function that runs it."""
     from ..runtime import optimize
 
     network = runtime.load_network(optimize(graph, _BACKENDS, runtime.device_spec))
@@ -109,11 +111,11 @@ def _loaded(runtime: "Runtime", graph: "Graph", feeds: Mapping[Any, Any]) -> Cal
     return lambda: runtime.enqueue_workload(network, feeds)
 
 
-def _race(*runs: Callable[[], object]) -> list[int]:
-    """Each one's median time. They take turns, so that a change of clock speed hits all alike."""
+def _median_times_ns(*runs: Callable[[], object]) -> list[int]:
+    """Time each function. The calls are interleaved, so that clock speed affects all alike."""
     times_ns: list[list[int]] = [[] for _ in runs]
     deadline = time.monotonic() + _COMPARE_S
-    while len(times_ns[0]) < _LEAST_ROUNDS or time.monotonic() < deadline:
+    while len(times_ns[0]) < _MIN_ROUNDS or time.monotonic() < deadline:
         for run, times in zip(runs, times_ns, strict=True):
             start_ns = time.perf_counter_ns()
             run()
@@ -123,7 +125,10 @@ def _race(*runs: Callable[[], object]) -> list[int]:
 
 @contextmanager
 def _progress() -> Iterator["Progress"]:
-    """A line on standard error for each product, and on a terminal a bar for its candidates."""
+    """Yield the tuner's progress callback.
+
+    It prints a line for each matrix product, and on a terminal a bar for its candidates.
+    """
     from rich.console import Console
     from rich.progress import Progress
 

@@ -10,19 +10,23 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Panel:
+    """One chart, and its PromQL queries."""
+
     kind: Literal["stat", "lines", "stack", "bars", "heatmap"]
     title: str
     unit: str
     description: str
     queries: Mapping[str, str]
-    """By legend."""
+    """PromQL queries, by their legend."""
     exemplars: bool = False
     when_empty: str | None = None
-    """Shown where no series is good news."""
+    """The text to show in place of "No data", where having no series is normal."""
 
 
 @dataclass(frozen=True, slots=True)
 class Board:
+    """One dashboard, as rows of panels. With `one_network`, it shows one network at a time."""
+
     uid: str
     title: str
     description: str
@@ -35,13 +39,13 @@ def _rate(metric: str, by: str = "", window: str = "[~]", matchers: str = "@") -
     return f"sum{grouping}(rate(layertap_{metric}{{{matchers}}}{window}))"
 
 
-def _level(metric: str, by: str = "", how: str = "sum", matchers: str = "@") -> str:
+def _gauge(metric: str, by: str = "", how: str = "sum", matchers: str = "@") -> str:
     grouping = f" by ({by}) " if by else ""
     return f"{how}{grouping}(layertap_{metric}{{{matchers}}})"
 
 
-def _over(numerator: str, denominator: str, match: str = "") -> str:
-    """A ratio that is absent, and not NaN, while nothing runs: NaN would upset `topk`."""
+def _ratio(numerator: str, denominator: str, match: str = "") -> str:
+    """PromQL for a ratio that is absent, not NaN, while nothing runs: NaN would upset `topk`."""
     return f"{numerator} / {match + ' ' if match else ''}({denominator} > 0)"
 
 
@@ -65,18 +69,25 @@ _LAYER = "{{layer}}"
 
 
 def _layer_mean(window: str) -> str:
-    """By name alone, so that a layer which has changed backend is still compared with itself."""
+    """PromQL for each layer's mean time.
+
+    It groups by name alone, so that a layer which has changed backend is compared with itself.
+    """
     count = _rate("layer_duration_seconds_count", "layer", window)
-    return _over(_rate(_LAYER_TIME, "layer", window), count)
+    return _ratio(_rate(_LAYER_TIME, "layer", window), count)
 
 
 def _top_layers(series: str) -> str:
-    """The same ten layers throughout the range; a bare `topk` would choose anew at each step."""
+    """PromQL that limits `series` to the ten costliest layers of the whole range.
+
+    A bare `topk` would choose anew at each step.
+    """
     return f"({series}) and on (layer) topk(10, {_rate(_LAYER_TIME, 'layer', _RANGE + ' @ end()')})"
 
 
-def _speed(counter: str, by: str) -> str:
-    return _over(_rate(counter, by), _rate(_LAYER_TIME, by))
+def _per_layer_second(counter: str, by: str) -> str:
+    """PromQL for a counter's increase for each second spent in layers."""
+    return _ratio(_rate(counter, by), _rate(_LAYER_TIME, by))
 
 
 # fmt: off
@@ -85,11 +96,11 @@ OVERVIEW = Board("layertap-overview", "Overview", "Rate, errors and latency of e
         Panel("stat", "Inferences", "reqps", "Finished inferences a second.",
               {"all": _rate(_RUNS)}),
         Panel("stat", "Failed", "percentunit", "The share of inferences that raised an error.",
-              {"all": _over(_rate("inference_errors_total"), _rate(_RUNS))}),
+              {"all": _ratio(_rate("inference_errors_total"), _rate(_RUNS))}),
         Panel("stat", "Compute p99", "s", "Over all the chosen networks.",
               {"all": _quantile(0.99, "inference_duration", "le")}),
         Panel("stat", "In flight", "short", "Inferences that were running at the last scrape.",
-              {"all": _level("inferences_in_flight")}),
+              {"all": _gauge("inferences_in_flight")}),
     ),
     (
         Panel("lines", "Compute time", "s", "From start to end. A dot opens that trace.",
@@ -113,7 +124,7 @@ OVERVIEW = Board("layertap-overview", "Overview", "Rate, errors and latency of e
         Panel("lines", "Processor share", "percentunit",
               "Of compute time, what the calling thread spent on a processor. A fall with no "
               "device in use means that something else is taking the cores.",
-              {_NETWORK: _over(_rate("inference_cpu_seconds_total", "network"),
+              {_NETWORK: _ratio(_rate("inference_cpu_seconds_total", "network"),
                                _rate("inference_cpu_wall_seconds_total", "network"))}),
     ),
 ))
@@ -137,12 +148,12 @@ LAYERS = Board("layertap-layers", "Layers", "Where one network spends its time."
     ),
     (
         Panel("lines", "Achieved FLOP/s", "flops", "Of the top ten layers, while each one runs.",
-              {_LAYER: _top_layers(_speed("layer_flops_total", "layer"))}),
+              {_LAYER: _top_layers(_per_layer_second("layer_flops_total", "layer"))}),
         Panel("lines", "Achieved bandwidth", "Bps",
               "Tensor bytes over time, of the top ten layers. Caches may serve any of them.",
-              {_LAYER: _top_layers(_speed("layer_io_bytes_total", "layer"))}),
+              {_LAYER: _top_layers(_per_layer_second("layer_io_bytes_total", "layer"))}),
         Panel("stack", "Time by operator", "s", "In the mean inference.",
-              {"{{op}}": _over(_rate(_LAYER_TIME, "op"), _rate(_RUNS), "on () group_left ()")}),
+              {"{{op}}": _ratio(_rate(_LAYER_TIME, "op"), _rate(_RUNS), "on () group_left ()")}),
     ),
 ), one_network=True)
 
@@ -153,7 +164,7 @@ BACKENDS = Board("layertap-backends", "Backends and devices", "Where layers run,
               {"{{backend}} on {{device}}":
                _rate("backend_busy_seconds_total", "backend, device")}),
         Panel("lines", "Achieved FLOP/s", "flops", "While each backend runs a layer.",
-              {"{{backend}}": _speed("layer_flops_total", "backend")}),
+              {"{{backend}}": _per_layer_second("layer_flops_total", "backend")}),
     ),
     (
         Panel("bars", "Layers that fell back", "short",
@@ -164,17 +175,17 @@ BACKENDS = Board("layertap-backends", "Backends and devices", "Where layers run,
               when_empty="None"),
         Panel("lines", "Time lost to fallback", "percentunit",
               "The share of all layers' time that is spent in such layers.",
-              {_NETWORK: _over(_rate("fallback_busy_seconds_total", "network"),
+              {_NETWORK: _ratio(_rate("fallback_busy_seconds_total", "network"),
                                _rate("backend_busy_seconds_total", "network"))}),
     ),
     (
         Panel("stack", "Weights", "bytes", "Summed over processes, even where they share pages.",
-              {"{{network}} {{backend}}": _level("weight_memory_bytes", "network, backend")}),
+              {"{{network}} {{backend}}": _gauge("weight_memory_bytes", "network, backend")}),
         Panel("stack", "Working memory", "bytes", "Of every plan that is ready to run.",
-              {"{{network}} {{backend}}": _level("working_memory_bytes", "network, backend")}),
+              {"{{network}} {{backend}}": _gauge("working_memory_bytes", "network, backend")}),
         Panel("bars", "Load and preparation", "s", "The latest of each, on the slowest host.",
-              {"{{network}} load": _level("network_load_seconds", "network", "max"),
-               "{{network}} plan": _level("plan_prepare_seconds", "network", "max")}),
+              {"{{network}} load": _gauge("network_load_seconds", "network", "max"),
+               "{{network}} plan": _gauge("plan_prepare_seconds", "network", "max")}),
     ),
     (
         Panel("lines", "Counters: rates", "short", "Each pipe counter of increases, a second.",
@@ -182,7 +193,7 @@ BACKENDS = Board("layertap-backends", "Backends and devices", "Where layers run,
                _rate("pipe_increase_total", "counter, device, unit", matchers=HOSTS)}),
         Panel("lines", "Counters: levels", "short", "Each pipe counter of levels, at its highest.",
               {"{{counter}} {{device}} {{unit}}":
-               _level("pipe_level", "counter, device, unit", "max", HOSTS)}, when_empty="None"),
+               _gauge("pipe_level", "counter, device, unit", "max", HOSTS)}, when_empty="None"),
     ),
 ))
 
@@ -191,18 +202,18 @@ HEALTH = Board("layertap-health", "Telemetry health", "Whether the other dashboa
         Panel("stat", "Targets up", "percentunit", "Of the scrape targets in the chosen jobs.",
               {"all": "avg(up{@hosts})"}),
         Panel("stat", "Processes", "short", "Profiled processes that are reporting.",
-              {"all": _level("processes", matchers=HOSTS)}),
+              {"all": _gauge("processes", matchers=HOSTS)}),
         Panel("stat", "Inferences lost", "short", "They ran, but are in no metric.",
               {"all": "sum(increase(layertap_dropped_inferences_total{@hosts}[$__range]))"}),
         Panel("stat", "Metrics at their cap", "short", "Raise --max-series if this is not 0.",
-              {"all": _level("series_overflowed", matchers=HOSTS)}),
+              {"all": _gauge("series_overflowed", matchers=HOSTS)}),
     ),
     (
         Panel("lines", "Lost inferences", "reqps", "By the stage that lost them.",
               {"{{stage}}": _rate("dropped_inferences_total", "stage", matchers=HOSTS)}),
         Panel("lines", "Inferences without layer times", "percentunit",
               "A device's sampling passed over them. They are charged the latest measured times.",
-              {_NETWORK: _over(_rate("untimed_inferences_total", "network"),
+              {_NETWORK: _ratio(_rate("untimed_inferences_total", "network"),
                                _rate(_RUNS, "network"))}),
         Panel("lines", "Collector events", "ops", "Peers accepted, refused or cut off, and more.",
               {"{{event}}": _rate("collector_events_total", "event", matchers=HOSTS)}),
@@ -216,11 +227,11 @@ HEALTH = Board("layertap-health", "Telemetry health", "Whether the other dashboa
                _rate("otel_dropped_total", "signal, reason", matchers=HOSTS),
                "{{signal}} retries": _rate("otel_retries_total", "signal", matchers=HOSTS)}),
         Panel("lines", "OpenTelemetry: queue", "bytes", "The fullest queue of each signal.",
-              {"{{signal}}": _level("otel_queue_bytes", "signal", "max", HOSTS)}),
+              {"{{signal}}": _gauge("otel_queue_bytes", "signal", "max", HOSTS)}),
     ),
     (
         Panel("bars", "Series", "short", "Label sets of the largest metrics, on the fullest host.",
-              {"{{metric}}": f"topk(8, {_level('series', 'metric', 'max', HOSTS)})"}),
+              {"{{metric}}": f"topk(8, {_gauge('series', 'metric', 'max', HOSTS)})"}),
         Panel("lines", "Own cost", "percentunit",
               "Of one core: the profiling threads of all profiled processes together.",
               {"{{instance}}": _rate("telemetry_cpu_seconds_total", "instance", matchers=HOSTS)}),

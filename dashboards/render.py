@@ -29,6 +29,7 @@ _HEIGHTS = {"stat": 4, "bars": 11}
 
 
 def render(board: Board) -> str:
+    """A board as the text of a Grafana dashboard file."""
     link = dashboard.DashboardLink("layertap").tags(["layertap"]).keep_time(True)
     builder = (
         dashboard.Dashboard(f"layertap / {board.title}")
@@ -56,6 +57,8 @@ def render(board: Board) -> str:
 
 
 def _variables(board: Board) -> list[Any]:
+    """The dashboard's template variables: data source, job, instance and network."""
+
     def label(name: str, series: str, several: bool = True) -> dashboard.QueryVariable:
         variable = (
             dashboard.QueryVariable(name)
@@ -85,7 +88,10 @@ def _variables(board: Board) -> list[Any]:
 
 
 def _panel(panel: Panel, board: Board) -> Any:
-    made = _look(panel).title(panel.title).description(panel.description).datasource(_SOURCE)
+    """Build a panel, expanding the `{@}` and `[~]` shorthands in its queries."""
+    made = (
+        _visualisation(panel).title(panel.title).description(panel.description).datasource(_SOURCE)
+    )
     made.unit(panel.unit)
     if panel.when_empty:
         made.no_value(panel.when_empty)
@@ -106,7 +112,8 @@ def _panel(panel: Panel, board: Board) -> Any:
     return made
 
 
-def _look(panel: Panel) -> Any:
+def _visualisation(panel: Panel) -> Any:
+    """The Grafana panel builder for a panel's kind, with its display options set."""
     last = common.ReduceDataOptions().calcs(["lastNotNull"])
     blue = dashboard.FieldColor().mode(models.FieldColorModeId.FIXED).fixed_color("blue")
     if panel.kind == "stat":

@@ -23,7 +23,7 @@ __all__ = [
     "TracerExporter",
 ]
 
-_HOMES = {
+_MODULES = {
     "Metrics": ".metrics",
     "OtelMetricProducer": ".otel.producer",
     "OtlpExporter": ".otel.exporter",
@@ -34,6 +34,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)

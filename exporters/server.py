@@ -29,9 +29,10 @@ _log = logging.getLogger(__name__)
 
 
 class Server(ThreadingTCPServer):
-    """Serves from construction until `close`. `scrape` answers `/metrics`, given the Accept header.
+    """An HTTP server that runs on a thread of its own from construction until `close`.
 
-    `address` is HOST:PORT; without a host it means loopback.
+    `address` is HOST:PORT; without a host it means loopback. `scrape` answers `/metrics`, given
+    the Accept header.
     """
 
     allow_reuse_address = True
@@ -60,7 +61,7 @@ class Server(ThreadingTCPServer):
             target=self.serve_forever, args=(0.1,), name="layertap-http", daemon=True
         )
         self._thread.start()
-        restart_after_fork(self._leave_to_parent)
+        restart_after_fork(self._close_in_child)
 
     def close(self) -> None:
         thread, self._thread = self._thread, None
@@ -69,8 +70,8 @@ class Server(ThreadingTCPServer):
             thread.join()
             self.server_close()
 
-    def _leave_to_parent(self) -> None:
-        """A child's copy of the socket would keep the port taken after the parent had gone."""
+    def _close_in_child(self) -> None:
+        """Close a forked child's copy of the socket, or the port would outlive the parent."""
         self._thread = None
         self.socket.close()
 
@@ -116,7 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
                 return _plain(HTTPStatus.OK, "ok")
             if path not in self.server.routes:
                 return _plain(HTTPStatus.NOT_FOUND, "no such page; try /metrics")
-            if self.server.local and not _names_loopback(self.headers.get("Host", "localhost")):
+            if self.server.local and not _is_loopback_host(self.headers.get("Host", "localhost")):
                 return _plain(HTTPStatus.FORBIDDEN, "ask for this page as localhost")
             return HTTPStatus.OK, self.server.routes[path](dict(parse_qsl(query)))
         except LayertapError as error:
@@ -134,10 +135,11 @@ def _plain(status: HTTPStatus, message: str) -> tuple[HTTPStatus, tuple[str, byt
 
 
 def _accepts_gzip(header: str) -> bool:
+    """Whether an Accept-Encoding header allows gzip. prometheus_client's check ignores `q=0`."""
     offers = header.lower().replace(" ", "").split(",")
     return any(re.fullmatch(r"gzip(;q=(1|0\.0*[1-9]).*)?", offer) for offer in offers)
 
 
-def _names_loopback(host: str) -> bool:
-    """A web page can point a name of its own at 127.0.0.1, but the Host header gives it away."""
+def _is_loopback_host(host: str) -> bool:
+    """Whether a Host header names loopback. This guards against DNS rebinding."""
     return bool(re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", host.lower()))

@@ -14,27 +14,27 @@ _CLASSES = 100
 
 
 def classifier(unfrozen: str | None = None) -> tuple[Graph, Feeds]:
-    """The network and its inputs.
+    """Build the network and its inputs.
 
     The weights of the convolution named `unfrozen` become an input, as after a careless export.
     """
     graph, random = Graph("classifier"), np.random.default_rng(0)
     feeds: Feeds = {}
 
-    def drawn(*shape: int) -> NDArray[np.float32]:
+    def random_tensor(*shape: int) -> NDArray[np.float32]:
         return random.normal(0, np.prod(shape[1:]) ** -0.5, shape).astype(np.float32)
 
-    def fed(name: str, value: NDArray[np.float32]) -> str:
+    def add_input(name: str, value: NDArray[np.float32]) -> str:
         feeds[name] = value
         return graph.add_input(name, value.shape)
 
     def convolve(name: str, x: str, ins: int, outs: int, stride: int = 1) -> str:
-        value = drawn(outs, ins, 3, 3)
-        weights = fed(f"{name}.weight", value) if name == unfrozen else value
+        value = random_tensor(outs, ins, 3, 3)
+        weights = add_input(f"{name}.weight", value) if name == unfrozen else value
         window = {"strides": [stride] * 2, "pads": [1] * 4}
-        return graph.add_layer("Conv", x, weights, drawn(outs), name=name, **window)
+        return graph.add_layer("Conv", x, weights, random_tensor(outs), name=name, **window)
 
-    x, ins = fed("image", drawn(1, 3, 96, 96)), 3
+    x, ins = add_input("image", random_tensor(1, 3, 96, 96)), 3
     for number, width in enumerate(_WIDTHS, 1):
         block = f"block{number}"
         x = convolve(f"{block}.reduce", x, ins, width, stride=2)
@@ -49,6 +49,6 @@ def classifier(unfrozen: str | None = None) -> tuple[Graph, Feeds]:
     x = graph.add_layer(
         "Flatten", graph.add_layer("GlobalAveragePool", x, name="pool"), name="flatten"
     )
-    x = graph.add_layer("Gemm", x, drawn(_CLASSES, ins), name="dense", transB=1)
+    x = graph.add_layer("Gemm", x, random_tensor(_CLASSES, ins), name="dense", transB=1)
     graph.add_output(graph.add_layer("Softmax", x, name="softmax"))
     return graph, feeds

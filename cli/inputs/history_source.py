@@ -1,4 +1,4 @@
-"""Where the investigating commands get their data: a capture, or a running collector."""
+"""Reads the data of `report`, `explain`, `diff` and `top` from a capture or a collector."""
 
 import json
 import re
@@ -34,6 +34,7 @@ def capture_path(capture: str) -> Path:
 
 
 def read_history(capture: str, wanted: "InferenceQuery | None" = None) -> "Snapshot":
+    """Read a whole capture into a history, keeping the timelines of any `wanted` inference."""
     from ...analysis.history.sink import History
     from ...pipe import read_capture
 
@@ -46,10 +47,13 @@ def read_history(capture: str, wanted: "InferenceQuery | None" = None) -> "Snaps
     return history.snapshot()
 
 
-def ask(
+def fetch_json(
     url: str, route: str, key: str, query: Mapping[str, str] | None = None, seconds: float = 60
 ) -> dict[str, Any]:
-    """A collector's JSON at `route`. It must have `key`: another program may own the port."""
+    """Fetch the JSON at a collector's `route`.
+
+    The answer must contain `key`, because another program may be listening on that port.
+    """
     from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
     # Not urllib, which would take a loopback address to a proxy, and follow redirects.

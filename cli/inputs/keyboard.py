@@ -22,9 +22,9 @@ _NAMES = {
 
 @contextlib.contextmanager
 def keyboard() -> Iterator[Callable[[float], list[str]]]:
-    """Gives a function that waits so many seconds for keys, and names them.
+    """Yield a function that waits up to some seconds for key presses, and returns their names.
 
-    The terminal is put back as it was, also after Ctrl-C or SIGTERM.
+    The terminal's settings are restored afterwards, also after Ctrl-C or SIGTERM.
     """
     descriptor = sys.stdin.fileno()
 

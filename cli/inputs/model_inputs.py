@@ -20,15 +20,18 @@ SEED = 0
 def feeds_for(
     inputs: Sequence[TensorInfo], files: Sequence[str], shapes: Sequence[str]
 ) -> dict[str, NDArray[Any]]:
-    """An array for every input. A free size is that of its namesake in another input, or 1."""
+    """An array for every input, from the `--input` files or else at random.
+
+    A symbolic dimension takes its size from another input that has the same symbol, or else is 1.
+    """
     infos = {info.name: info for info in inputs}
     feeds: dict[str, NDArray[Any]] = {}
     for option in files:
-        feeds |= _arrays(*_split(option, infos, "--input"), infos)
+        feeds |= _load_arrays(*_split_option(option, infos, "--input"), infos)
     chosen = {name: array.shape for name, array in feeds.items()}
     for option in shapes:
-        name, text = _split(option, infos, "--shape")
-        name, shape = name or _only(infos, "--shape NAME=1x128"), _shape(text)
+        name, text = _split_option(option, infos, "--shape")
+        name, shape = name or _only_input(infos, "--shape NAME=1x128"), _parse_shape(text)
         if chosen.setdefault(name, shape) != shape:
             raise InputError(f"--shape {option}: {name!r} is given as {list(chosen[name])} too")
     symbols = {
@@ -40,32 +43,37 @@ def feeds_for(
     random = np.random.default_rng(SEED)
     for name, info in infos.items():
         if name not in feeds:
-            shape = chosen[name] if name in chosen else _likely_shape(info, symbols)
-            feeds[name] = _drawn(info, shape, random)
+            shape = chosen[name] if name in chosen else _default_shape(info, symbols)
+            feeds[name] = _random_array(info, shape, random)
     return feeds
 
 
-def _split(option: str, infos: dict[str, TensorInfo], flag: str) -> tuple[str | None, str]:
-    """NAME=VALUE, where either half may hold `=` itself, or VALUE alone."""
+def _split_option(option: str, infos: dict[str, TensorInfo], flag: str) -> tuple[str | None, str]:
+    """Split NAME=VALUE, where either half may contain `=`. The name is None for VALUE alone."""
     for name in sorted(infos, key=len, reverse=True):
         if option.startswith(f"{name}="):
             return name, option[len(name) + 1 :]
     if "=" in option and not Path(option).exists():
-        raise InputError(f"{flag}: there is no input {option.partition('=')[0]!r}; {_known(infos)}")
+        raise InputError(
+            f"{flag}: there is no input {option.partition('=')[0]!r}; {_list_inputs(infos)}"
+        )
     return None, option
 
 
-def _known(infos: dict[str, TensorInfo]) -> str:
+def _list_inputs(infos: dict[str, TensorInfo]) -> str:
     return f"the inputs are: {listed([repr(name) for name in infos], most=8) or 'none'}"
 
 
-def _only(infos: dict[str, TensorInfo], form: str) -> str:
+def _only_input(infos: dict[str, TensorInfo], form: str) -> str:
     if len(infos) != 1:
-        raise InputError(f"say which input is meant, as in {form}; {_known(infos)}")
+        raise InputError(f"say which input is meant, as in {form}; {_list_inputs(infos)}")
     return next(iter(infos))
 
 
-def _arrays(name: str | None, file: str, infos: dict[str, TensorInfo]) -> dict[str, NDArray[Any]]:
+def _load_arrays(
+    name: str | None, file: str, infos: dict[str, TensorInfo]
+) -> dict[str, NDArray[Any]]:
+    """Load a .npy or .npz file, and match its arrays to the model's inputs."""
     try:
         with Path(file).expanduser().open("rb") as stream:
             if not stream.read(6).startswith((b"\x93NUMPY", b"PK")):
@@ -83,24 +91,26 @@ def _arrays(name: str | None, file: str, infos: dict[str, TensorInfo]) -> dict[s
     if name is None and stored and stored.keys() <= infos.keys():
         return stored
     if len(stored) != 1:
-        raise InputError(f"{file}: it holds {listed(list(stored)) or 'nothing'}; {_known(infos)}")
-    return {name or _only(infos, "--input NAME=FILE"): next(iter(stored.values()))}
+        raise InputError(
+            f"{file}: it holds {listed(list(stored)) or 'nothing'}; {_list_inputs(infos)}"
+        )
+    return {name or _only_input(infos, "--input NAME=FILE"): next(iter(stored.values()))}
 
 
-def _shape(text: str) -> Shape:
+def _parse_shape(text: str) -> Shape:
     sizes = re.split(r"\s*[xX,*\N{MULTIPLICATION SIGN}]\s*", text.strip(" []()").rstrip(","))
     if not all(size.isascii() and size.isdigit() and len(size) < 19 for size in sizes):
         raise InputError(f"--shape: {text!r} is not a shape such as 1x3x224x224")
     return tuple(map(int, sizes))
 
 
-def _likely_shape(info: TensorInfo, symbols: dict[str, int]) -> Shape:
+def _default_shape(info: TensorInfo, symbols: dict[str, int]) -> Shape:
     if info.shape is None:
         raise InputError(f"the model gives no shape for {info.name!r}; use --shape or --input")
     return tuple(n if isinstance(n, int) else symbols.get(n or "", 1) for n in info.shape)
 
 
-def _drawn(info: TensorInfo, shape: Shape, random: np.random.Generator) -> NDArray[Any]:
+def _random_array(info: TensorInfo, shape: Shape, random: np.random.Generator) -> NDArray[Any]:
     dtype = info.dtype
     if dtype is None or dtype.hasobject:
         raise InputError(f"input {info.name!r} is a {info.type}, which cannot be drawn at random")

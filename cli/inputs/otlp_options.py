@@ -51,6 +51,6 @@ SlowSeconds = Annotated[
 
 
 def warn_if_given(protocol: str | None, ratio: float | None, slow_seconds: float | None) -> None:
-    """For a command that has no receiver."""
+    """Warn that these options have no effect. Call it when there is no OTLP endpoint."""
     if (protocol, ratio, slow_seconds) != (None, None, None):
         _log.warning("--otlp-protocol, --sample-ratio and --slow-seconds do nothing without --otlp")

@@ -15,7 +15,7 @@ STANDARD_OUTPUT = Path("-")
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """As `replacing`, where `-` is the standard output."""
+    """Like `replacing`, but the path `-` means standard output."""
     if path != STANDARD_OUTPUT:
         with replacing(path) as draft:
             yield draft
@@ -27,9 +27,12 @@ def writing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write that becomes `path` only if all goes well."""
+    """Yield a temporary file, and rename it to `path` if the block succeeds.
+
+    A device or a FIFO is written directly.
+    """
     target = Path(os.path.realpath(path))
-    spare_capture(path)
+    refuse_to_overwrite_capture(path)
     try:
         if path.is_char_device() or path.is_fifo():
             yield path
@@ -49,8 +52,11 @@ def replacing(path: Path) -> Iterator[Path]:
         raise CaptureError(f"cannot write {path}: {error.strerror}") from error
 
 
-def spare_capture(path: Path) -> None:
-    """Refuse one, such as of a folder that is being read, or a name that the shell's * gave."""
+def refuse_to_overwrite_capture(path: Path) -> None:
+    """Raise if `path` is a capture file.
+
+    An output can name one by accident, as through a shell's * or in a folder that is being read.
+    """
     from ...pipe import read_capture
 
     with contextlib.suppress(CaptureError, OSError):

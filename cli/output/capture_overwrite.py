@@ -6,10 +6,10 @@ from ...pipe import Batch
 from ...pipe.capture import CaptureFile
 
 
-class Rerecording:
-    """A sink that opens its file at the first inference that succeeds.
+class DeferredCaptureFile:
+    """A sink that writes a capture, but opens the file only at the first successful inference.
 
-    So a run that ends sooner, even by a kill, has nothing to undo.
+    A run that fails or is killed before then leaves the earlier file intact.
     """
 
     def __init__(self, path: Path) -> None:

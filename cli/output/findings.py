@@ -15,24 +15,29 @@ MAX_FINDINGS = 10
 _MAX_OUTLIERS = 3
 
 
-def signed(ns: float) -> str:
+def signed_duration(ns: float) -> str:
+    """A duration with its sign, such as `+1.20 ms`."""
     return f"{'+' if ns > 0 else ''}{duration(ns)}"
 
 
 def print_findings(findings: Sequence[dict[str, Any]], output: Console) -> None:
+    """Print the first `MAX_FINDINGS` findings, each with its cost and evidence."""
     for finding in findings[:MAX_FINDINGS]:
-        cost = Text(signed(finding["delta_ns"]), "bold red" if finding["delta_ns"] > 0 else "bold")
-        where = printable(f" in {finding['network']}{_since(finding)}")
+        cost = Text(
+            signed_duration(finding["delta_ns"]), "bold red" if finding["delta_ns"] > 0 else "bold"
+        )
+        where = printable(f" in {finding['network']}{_onset_text(finding)}")
         output.print(Text.assemble(cost, "  ", (finding["cause"], "bold"), where))
-        _indented(output, finding["summary"])
+        _print_indented(output, finding["summary"])
         for fact in finding["evidence"]:
-            _indented(output, fact, "dim")
+            _print_indented(output, fact, "dim")
         output.print()
     if len(findings) > MAX_FINDINGS:
         output.print(f"{len(findings) - MAX_FINDINGS:,} more cost less; --json lists them all.\n")
 
 
 def print_explanation(explanation: dict[str, Any], output: Console) -> None:
+    """Print the JSON of `explain`: the findings, then a verdict on each network."""
     findings, networks = explanation["findings"], explanation["networks"]
     print_findings(findings, output)
     if not networks:
@@ -48,22 +53,24 @@ def print_explanation(explanation: dict[str, Any], output: Console) -> None:
         output.print(verdict)
         for cost in explanation["standing"]:
             if cost["network"] == name:
-                _indented(output, f"Not a change, but a cost: {cost['summary']}", "yellow")
+                _print_indented(output, f"Not a change, but a cost: {cost['summary']}", "yellow")
         for outlier in network["outliers"][:_MAX_OUTLIERS]:
-            _indented(output, _took(outlier))
+            _print_indented(output, _latency_sentence(outlier))
         if network["outliers"]:
             first = network["outliers"][0]["inference"]
-            _indented(output, f"For a whole timeline: layertap explain --trace {first} ...", "dim")
+            _print_indented(
+                output, f"For a whole timeline: layertap explain --trace {first} ...", "dim"
+            )
     if dropped := explanation["dropped_inferences"]:
         output.print(Text(f"Dropped on the way: {counted(dropped, 'inference')}.", "yellow"))
 
 
 def print_inference(inference: dict[str, Any], output: Console) -> None:
-    """Layer by layer, beside what each usually takes."""
-    output.print(Text(printable(f"{inference['network']}: {_took(inference)}"), "bold"))
+    """Print one inference's timeline, with each layer's time beside its usual time."""
+    output.print(Text(printable(f"{inference['network']}: {_latency_sentence(inference)}"), "bold"))
     facts = {
         "Trace": inference["trace_id"],
-        "Began": inference["unix_ns"] and _moment(inference["unix_ns"]),
+        "Began": inference["unix_ns"] and _local_time(inference["unix_ns"]),
         "Process": inference["process"],
         "Input": inference["shape"],
         "Waited": inference["wait_ns"] and duration(inference["wait_ns"]),
@@ -74,12 +81,12 @@ def print_inference(inference: dict[str, Any], output: Console) -> None:
     }
     for name, value in facts.items():
         if value:
-            _indented(output, f"{name:9}{value}")
+            _print_indented(output, f"{name:9}{value}")
     table = plain_table(["Layer", "Backend"], ["Start", "Took", "Usual", "Excess", ""])
     longest_ns = max((layer["duration_ns"] for layer in inference["layers"]), default=0) or 1
     for layer in inference["layers"]:
         start_ns, ns, usual_ns = layer["start_ns"], layer["duration_ns"], layer["usual_ns"]
-        excess = UNMEASURED if usual_ns is None else signed(ns - usual_ns)
+        excess = UNMEASURED if usual_ns is None else signed_duration(ns - usual_ns)
         times = *map(duration, (start_ns, ns, usual_ns)), excess, bar(ns / longest_ns)
         style = "red" if layer["name"] == inference["held_up_in"] else None
         table.add_row(*cells([layer["name"], layer["backend"], *times]), style=style)
@@ -87,7 +94,8 @@ def print_inference(inference: dict[str, Any], output: Console) -> None:
         output.print(table)
 
 
-def _took(inference: dict[str, Any]) -> str:
+def _latency_sentence(inference: dict[str, Any]) -> str:
+    """One sentence on how long an inference took, and where it was held up."""
     text = f"Inference {inference['inference']:,} took {duration(inference['latency_ns'])}"
     if inference["usual_ns"] is not None:
         text += f" (usually {duration(inference['usual_ns'])})"
@@ -101,17 +109,18 @@ def _took(inference: dict[str, Any]) -> str:
     return f"{text}."
 
 
-def _since(finding: dict[str, Any]) -> str:
+def _onset_text(finding: dict[str, Any]) -> str:
+    """When a finding began and ended, as a clause; empty if it has no onset."""
     onset, ended, at = (finding[k] for k in ("onset_inference", "ended_inference", "onset_unix_ns"))
     if onset is None:
         return ""
     span = f", from inference {onset:,} to {ended:,}" if ended else f", since inference {onset:,}"
-    return f"{span} ({_moment(at)})" if at else span
+    return f"{span} ({_local_time(at)})" if at else span
 
 
-def _moment(unix_ns: int) -> str:
+def _local_time(unix_ns: int) -> str:
     return f"{datetime.fromtimestamp(unix_ns / 1e9).astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 
-def _indented(output: Console, text: str, style: str = "") -> None:
+def _print_indented(output: Console, text: str, style: str = "") -> None:
     output.print(Padding.indent(Text(printable(text), style), 2))

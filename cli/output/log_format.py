@@ -1,4 +1,4 @@
-"""Keeps users' text from acting on a terminal."""
+"""The log format of the command line."""
 
 import logging
 
@@ -6,7 +6,10 @@ from ...text import printable
 
 
 class PrintableFormatter(logging.Formatter):
-    """Log messages quote names that came from model files and from peers."""
+    """Escapes control characters in log messages.
+
+    Messages quote names from model files and peers, which must not act on a terminal.
+    """
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))

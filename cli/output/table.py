@@ -1,4 +1,4 @@
-"""The per-layer table that `run`, `report` and `demo` print."""
+"""The console, table building blocks, and the per-layer table of `run`, `report` and `demo`."""
 
 import codecs
 from collections import defaultdict
@@ -21,25 +21,28 @@ _PIPED_WIDTH = 10_000
 
 
 def console() -> Console:
-    """Standard output, with no markup read into users' text and no line broken in a pipe."""
+    """A console on standard output that reads no markup, and wraps no lines in a pipe."""
     output = Console(markup=False, emoji=False, highlight=False)
     if not output.is_terminal:
         output.width = _PIPED_WIDTH
     if not output.encoding.startswith("utf") and hasattr(output.file, "reconfigure"):
-        codecs.register_error(__name__, _stand_in)
+        codecs.register_error(__name__, _ascii_fallback)
         output.file.reconfigure(errors=__name__)
     return output
 
 
-def _stand_in(error: UnicodeError) -> tuple[str, int]:
-    """Keeps units and bars legible in an encoding that lacks their signs."""
+def _ascii_fallback(error: UnicodeError) -> tuple[str, int]:
+    """A codec error handler that replaces units, arrows and bars with ASCII look-alikes."""
     assert isinstance(error, UnicodeEncodeError)
     lacking = error.object[error.start : error.end]
     return "".join(_IN_ASCII.get(sign, "?") for sign in lacking), error.end
 
 
 def plain_table(names: Sequence[str], figures: Sequence[str]) -> Table:
-    """Columns of names, then columns of figures. Only the first one folds when room is short."""
+    """An empty table with left-aligned `names` columns, then right-aligned `figures` columns.
+
+    Only the first column wraps when the terminal is narrow.
+    """
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(names[0], overflow="fold")
     for name in names[1:]:
@@ -50,18 +53,18 @@ def plain_table(names: Sequence[str], figures: Sequence[str]) -> Table:
 
 
 def cells(texts: Iterable[str]) -> list[Text]:
-    """Table cells that show any text as it is."""
+    """Table cells with control characters escaped and no markup interpreted."""
     return [Text(printable(text)) for text in texts]
 
 
 def bar(fraction: float) -> str:
-    """A bar of up to eight cells."""
+    """A horizontal bar for a fraction from 0 to 1, eight characters wide."""
     whole, eighths = divmod(round(min(fraction, 1) * _BAR_CELLS * 8), 8)
     return ("█" * whole + _EIGHTHS[eighths].strip()).ljust(_BAR_CELLS)
 
 
 def print_report(report: dict[str, Any], output: Console | None = None) -> None:
-    """From the JSON of `run` or `report`: a table for each network, its layers in running order."""
+    """Print the JSON of `run` or `report`: a table for each network, layers in running order."""
     output = output or console()
     networks = report["networks"]
     if not networks:
@@ -70,7 +73,9 @@ def print_report(report: dict[str, Any], output: Console | None = None) -> None:
         if network is not networks[0]:
             output.print()
         output.print(_heading(network))
-        output.print(_layers(network, bars=output.is_terminal and output.width >= _BAR_FROM_WIDTH))
+        output.print(
+            _layer_table(network, bars=output.is_terminal and output.width >= _BAR_FROM_WIDTH)
+        )
         for note in _notes(network):
             output.print(Text(printable(note), "yellow"))
     if report["dropped_inferences"]:
@@ -87,7 +92,7 @@ def _heading(network: dict[str, Any]) -> Text:
     )
 
 
-def _layers(network: dict[str, Any], bars: bool) -> Table:
+def _layer_table(network: dict[str, Any], bars: bool) -> Table:
     totals_ns = [layer["total_ns"] or 0 for layer in network["layers"]]
     whole_ns = sum(totals_ns) + (network["remainder_ns"] or 0)
     largest_ns = max([*totals_ns, 1])
@@ -106,6 +111,7 @@ def _layers(network: dict[str, Any], bars: bool) -> Table:
 
 
 def _notes(network: dict[str, Any]) -> Iterable[str]:
+    """The footnotes of a network's table: fallbacks, and whether layer times were sampled."""
     declined = defaultdict(list)
     for layer in network["layers"]:
         for fallback in layer["fallbacks"]:

@@ -1,4 +1,4 @@
-"""The screens of `layertap top`: activity and keys in, something to print out."""
+"""The screens of `layertap top`: handles keys and renders activity, with no I/O."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +13,8 @@ from ...text import UNMEASURED, duration, printable
 Entry = dict[str, Any]
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
-_CHROME_LINES = 5
-_NARROW = 76
+_HEADER_AND_FOOTER_LINES = 5
+_MIN_WIDTH_FOR_OP = 76
 _KEYS = "↑↓ move  enter open  ← back  s sort  r reverse  q quit"
 
 
@@ -24,7 +24,7 @@ class _Column:
     title: str
     width: int
     write: Callable[[Any], str] | None = None
-    """Only a figure has one."""
+    """Formats a numeric column. None for a column of text."""
 
 
 def _percent(share: float | None) -> str:
@@ -55,7 +55,10 @@ _TRENDS = (("rates", "Runs/s"), ("means_ns", "Mean"), ("means_ns", "Mean"))
 
 @dataclass(slots=True)
 class Screen:
-    """Where the user is: at the processes, or inside a process, a network or a layer."""
+    """The navigation state of `top`: what is open, which row is selected, and the sort order.
+
+    The levels are all processes, one process, one network and one layer.
+    """
 
     source: str
     path: list[str] = field(default_factory=list)
@@ -66,10 +69,11 @@ class Screen:
 
     @property
     def network(self) -> str | None:
-        """The network whose layers are needed."""
+        """The id of the open network, if any. Only its layers need to be fetched."""
         return self.path[1] if len(self.path) > 1 else None
 
     def press(self, key: str, activity: Entry) -> None:
+        """Apply one key, as `keyboard` names it."""
         entries, level = self._locate(activity)[1], len(self.path)
         steps = {"up": -1, "down": 1, "page up": -10, "page down": 10}
         steps |= {"home": -len(entries), "end": len(entries)}
@@ -87,7 +91,7 @@ class Screen:
             self.chosen = entries[place]["id"]
 
     def render(self, activity: Entry, width: int, height: int | None, problem: str = "") -> Group:
-        """With no `height`, everything is shown, and nothing that takes a keyboard."""
+        """Draw the current level. With no `height`: every row, and no title, cursor or keys."""
         trail, entries = self._locate(activity)
         title = Text.assemble(("layertap top", "bold"), "  ", (printable(self.source), "dim"))
         if dropped := activity["dropped_inferences"]:
@@ -95,9 +99,9 @@ class Screen:
         crumbs = Text(printable(" > ".join(["all", *map(_name, trail)])), "cyan")
         body: RenderableType
         if len(trail) == len(_COLUMNS):
-            body = _layer(trail[-1], width)
+            body = _layer_details(trail[-1], width)
         elif entries:
-            body = self._table(entries, width, height and max(height - _CHROME_LINES, 1))
+            body = self._table(entries, width, height and max(height - _HEADER_AND_FOOTER_LINES, 1))
         else:
             body = Text("Nothing has run yet. Start a network with --connect or LAYERTAP_ADDRESS.")
         footer = Text(printable(problem), "red") if problem else Text(_KEYS, "dim")
@@ -106,9 +110,12 @@ class Screen:
         return Group(title, crumbs, body, "", footer) if height else Group(crumbs, body, "")
 
     def _locate(self, activity: Entry) -> tuple[list[Entry], list[Entry]]:
-        """What is open, and what it holds. Whatever has gone meanwhile is closed."""
+        """Return the opened entries, and the sorted children of the last of them.
+
+        An entry that has vanished from `activity` is closed.
+        """
         trail: list[Entry] = []
-        entries = [_process(process) for process in activity["processes"]]
+        entries = [_with_totals(process) for process in activity["processes"]]
         for opened in self.path:
             if not (found := [entry for entry in entries if entry["id"] == opened]):
                 break
@@ -133,11 +140,13 @@ class Screen:
     def _table(self, entries: Sequence[Entry], width: int, room: int | None) -> Table:
         level, cursor = len(self.path), self._cursor(entries)
         columns, (trend, trend_title) = _COLUMNS[level], _TRENDS[level]
-        columns = tuple(c for c in columns if c.key != "op" or width >= _NARROW)
+        columns = tuple(c for c in columns if c.key != "op" or width >= _MIN_WIDTH_FOR_OP)
         spare = width - sum(column.width + 2 for column in columns)
         longest = max(len(printable(_name(entry))) for entry in entries)
         name_width = max(min(longest, spare * 2 // 3), 9)
-        seconds = min(spare - name_width, max(_age(entry[trend]) for entry in entries))
+        seconds = min(
+            spare - name_width, max(_seconds_with_data(entry[trend]) for entry in entries)
+        )
 
         table = Table(box=None, pad_edge=False, header_style="bold")
         for column in columns:
@@ -167,7 +176,10 @@ class Screen:
 
 
 def sparkline(values: Sequence[float | None], lines: int = 1) -> str:
-    """From zero to the highest value, so that noise looks as small as it is. Gaps are blank."""
+    """Draw values as block characters, `lines` high. Missing values are blank.
+
+    The scale starts at zero, so that noise looks as small as it is.
+    """
     top = max(filter(None, values), default=1)
     heights = [max(round(value / top * (8 * lines - 1)), 1) if value else 0 for value in values]
     return "\n".join(
@@ -176,8 +188,8 @@ def sparkline(values: Sequence[float | None], lines: int = 1) -> str:
     )
 
 
-def _age(values: Sequence[float | None]) -> int:
-    """For how many seconds there has been something to show."""
+def _seconds_with_data(values: Sequence[float | None]) -> int:
+    """The length of a per-second series, from its first non-zero value on."""
     return len(values) - next((i for i, value in enumerate(values) if value), len(values))
 
 
@@ -185,7 +197,8 @@ def _name(entry: Entry) -> str:
     return str(entry["name"]) + " (ended)" * bool(entry.get("ended"))
 
 
-def _process(process: Entry) -> Entry:
+def _with_totals(process: Entry) -> Entry:
+    """A process's entry, with the figures of its networks summed."""
     networks = process["networks"]
     return process | {
         **{key: sum(n[key] for n in networks) for key in ("rate", "busy", "failures")},
@@ -194,8 +207,11 @@ def _process(process: Entry) -> Entry:
     }
 
 
-def _layer(layer: Entry, width: int) -> Group:
-    mean_ns, means_ns = layer["mean_ns"], layer["means_ns"][-min(width, _age(layer["means_ns"])) :]
+def _layer_details(layer: Entry, width: int) -> Group:
+    mean_ns, means_ns = (
+        layer["mean_ns"],
+        layer["means_ns"][-min(width, _seconds_with_data(layer["means_ns"])) :],
+    )
     facts = {
         "Runs as": f"{layer['op'] or 'an unknown op'} on {layer['backend']}",
         "Declined": "; ".join(f"by {f['backend']}: {f['reason']}" for f in layer["fallbacks"]),

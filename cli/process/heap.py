@@ -1,6 +1,7 @@
-"""Keeps a long-lived process as small as what it holds. Only glibc needs this, or has it.
+"""Tunes glibc's malloc, so that a long-lived process does not hold on to freed memory.
 
-Left alone, it gives each thread an arena that stays as large as the last report built there.
+By default each thread gets an arena, which stays as large as the last report built there.
+With another C library these functions do nothing.
 """
 
 import ctypes
@@ -8,13 +9,16 @@ import ctypes
 _M_ARENA_MAX = -8
 
 
-def share_between_threads() -> None:
-    """Call it before any thread starts. Under the GIL, they gain nothing from an arena each."""
+def use_one_arena() -> None:
+    """Make all threads share one malloc arena. Call it before any thread starts.
+
+    Under the GIL, threads gain nothing from an arena each.
+    """
     if configure := getattr(ctypes.CDLL(None), "mallopt", None):
         configure(_M_ARENA_MAX, 1)
 
 
-def give_back() -> None:
+def release_free_pages() -> None:
     """Return the free pages to the system."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))

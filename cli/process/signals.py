@@ -8,7 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def stop_signals() -> Iterator[queue.SimpleQueue[int]]:
-    """Gives a queue that gets the signal's number. A second signal ends the process at once."""
+    """Catch SIGINT and SIGTERM, and yield a queue that receives the signal's number.
+
+    A second signal ends the process at once.
+    """
     stops: queue.SimpleQueue[int] = queue.SimpleQueue()  # unlike an Event, safe in a handler
     previous = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
 

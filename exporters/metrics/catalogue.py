@@ -1,4 +1,4 @@
-"""Every metric, once. Its Prometheus name follows from its OpenTelemetry name, unit and kind."""
+"""Declares every metric. A Prometheus name follows from the OpenTelemetry name, unit and kind."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -22,7 +22,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Family:
-    """One metric. Those in seconds are kept in nanoseconds until they are read."""
+    """The definition of one metric. Values in seconds are stored as nanoseconds until read."""
 
     name: str
     kind: Kind

@@ -1,4 +1,4 @@
-"""Charges a plan's inferences to its series, a batch at a time."""
+"""Adds a plan's inferences to its metric series, a batch at a time."""
 
 from collections import Counter
 
@@ -14,14 +14,17 @@ HOST = "host"
 UNKNOWN = "unknown"
 
 
-class Ledger:
-    """Finds a plan's rows once, so that a batch costs a few array operations."""
+class PlanSeries:
+    """The metric series of one plan and its layers.
+
+    Their table rows are looked up once, so that a batch costs a few array operations.
+    """
 
     def __init__(self, plan: Plan, tables: Tables) -> None:
         self.plan, self._tables = plan, tables
         self._network = network = (plan.network.name,)
         self._latest_ns: NDArray[np.float64] | None = None
-        self._uncharged = 0
+        self._pending = 0
 
         def labels(row: Workload) -> Labels:
             return (*network, row.layer.name, row.layer.op or UNKNOWN, row.backend)
@@ -48,7 +51,8 @@ class Ledger:
             tables[family].row(network)
         tables[catalogue.ERRORS].row((*network, "ExecutionError"))
 
-    def charge(self, runs: Inferences) -> None:
+    def add_inferences(self, runs: Inferences) -> None:
+        """Add the inferences' times, errors and layer costs to the series."""
         tables, network = self._tables, self._network
         duration_ns = np.maximum(runs.duration_ns, 0)
         tables[catalogue.DURATION].observe(network, duration_ns)
@@ -71,10 +75,10 @@ class Ledger:
             table.add_to_rows(rows, each * count)
 
     def _layer_totals(self, runs: Inferences) -> tuple[int, NDArray[np.float64]]:
-        """How many successful inferences can be charged now, and each layer's time in them.
+        """Return how many successful inferences to count now, and each layer's total time in them.
 
-        An untimed inference counts as a copy of the latest timed one before it. One that has none
-        before it, as after a late attach, waits to count as a copy of the first.
+        An untimed inference counts as a copy of the latest timed one before it. If there is none,
+        as after a late attach, it is held back and counts as a copy of the first timed one.
         """
         layer_ns = np.delete(runs.layer_ns, list(runs.errors), 0) if runs.errors else runs.layer_ns
         count = len(layer_ns)
@@ -82,11 +86,11 @@ class Ledger:
         self._tables[catalogue.UNTIMED].add(self._network, count - len(timed))
         if self._latest_ns is None:
             if not len(timed):
-                self._uncharged += count
+                self._pending += count
                 return 0, np.zeros(0)
             self._latest_ns = layer_ns[timed[0]].astype(np.float64)
 
-        waiting, self._uncharged = self._uncharged, 0
+        waiting, self._pending = self._pending, 0
         total_ns = self._latest_ns * (waiting + (timed[0] if len(timed) else count))
         if len(timed):
             if len(timed) == count:

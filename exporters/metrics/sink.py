@@ -1,4 +1,4 @@
-"""The running totals as users hold them: a sink, and nothing more."""
+"""`Metrics`, the public sink that wraps the running totals."""
 
 from ...errors import ConfigurationError
 from ...pipe.model import Batch
@@ -18,12 +18,12 @@ class Metrics:
         self._totals.write(batch)
 
     def close(self) -> None:
-        """The totals can still be read."""
+        """Mark the end of the input. The totals can still be read."""
         self._totals.close()
 
 
 def totals_of(metrics: Metrics) -> Totals:
-    """What exporters read, and add their exemplars and losses to."""
+    """The `Totals` behind a `Metrics`, which exporters read and add exemplars and losses to."""
     if not isinstance(metrics, Metrics):
         kind = type(metrics).__name__
         raise ConfigurationError(f"metrics must be a Metrics or a PrometheusExporter, not {kind}")

@@ -30,7 +30,7 @@ class Exemplar:
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """A copy of a table, in the metric's own unit."""
+    """A snapshot of one metric's series, in the metric's own unit."""
 
     family: Family
     labels: Sequence[Labels]
@@ -46,7 +46,10 @@ def buckets_of(times_ns: Column) -> Column:
 
 
 class Table:
-    """Rows are never removed, so their numbers may be kept. The owner does the locking."""
+    """The values of one metric, with a row for each label set.
+
+    Rows are never removed, so callers may keep row numbers. The owner does the locking.
+    """
 
     def __init__(self, family: Family, max_series: int) -> None:
         self.family = family
@@ -87,7 +90,7 @@ class Table:
     def add_to_rows(
         self, rows: Column, amounts: NDArray[np.float64] | float, column: int = 0
     ) -> None:
-        """A row may come more than once, as the overflow row does."""
+        """Add `amounts` to one column of `rows`. A row may repeat, as the overflow row does."""
         np.add.at(self.values[:, column], rows, amounts)
 
     def observe(self, labels: Labels, times_ns: Column) -> None:

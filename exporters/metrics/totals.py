@@ -14,28 +14,29 @@ from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Column, CounterSample, Inferences, Network, Plan
 from . import catalogue
 from .catalogue import Family
-from .plan_series import Ledger
+from .plan_series import PlanSeries
 from .table import Exemplar, Labels, Reading, Tables, buckets_of
 
 MAX_SERIES = 10_000
-STAGES = ("ring", "queue", "write", "connection", "incomplete")
+DROP_POINTS = ("ring", "queue", "write", "connection", "incomplete")
+"""Where an inference's telemetry can be lost: the values of the public `stage` label."""
 
 Watcher = Callable[[], Mapping[Labels, float]]
 
 
 @dataclass(slots=True)
 class _Process:
-    """What is true of a process now. It is forgotten when the process leaves; totals are not."""
+    """The current state of one process, for gauges. It is dropped when the process leaves."""
 
     pid: int
     networks: dict[int, Network] = field(default_factory=dict)
-    ledgers: dict[int, Ledger] = field(default_factory=dict)
+    plans: dict[int, PlanSeries] = field(default_factory=dict)
     in_flight: Mapping[int, int] | None = None
     levels: dict[Labels, float] = field(default_factory=dict)
 
 
 class Totals:
-    """Any thread may write to it or read it."""
+    """The values of every metric, accumulated from batches. Thread-safe."""
 
     def __init__(self, max_series: int = MAX_SERIES) -> None:
         if max_series < 1:
@@ -52,7 +53,7 @@ class Totals:
         self._tables = Tables(self._max_series)
         self._processes: dict[str, _Process] = {}
         self.started_unix_ns = time.time_ns()
-        self._tables[catalogue.DROPPED].rows((stage,) for stage in STAGES)
+        self._tables[catalogue.DROPPED].rows((drop_point,) for drop_point in DROP_POINTS)
 
     def write(self, batch: Batch) -> None:
         with self._lock:
@@ -61,35 +62,35 @@ class Totals:
             for network in batch.networks:
                 self._load(process, network)
             for plan in batch.plans:
-                self._ledger(process, plan)
+                self._series_of(process, plan)
             for runs in batch.inferences:
-                self._ledger(process, runs.plan).charge(runs)
+                self._series_of(process, runs.plan).add_inferences(runs)
             for sample in batch.counters:
-                self._sample(process, sample)
-            for stage, count in batch.dropped.items():
-                self._tables[catalogue.DROPPED].add((stage,), count)
+                self._add_counter_sample(process, sample)
+            for drop_point, count in batch.dropped.items():
+                self._tables[catalogue.DROPPED].add((drop_point,), count)
             if batch.telemetry_cpu_ns:
                 self._tables[catalogue.OWN_CPU].add((), max(batch.telemetry_cpu_ns, 0))
             if batch.in_flight is not None:
                 process.in_flight = batch.in_flight
             for plan in batch.retired:
-                process.ledgers.pop(plan.guid, None)
+                process.plans.pop(plan.guid, None)
             for network in batch.unloaded:
                 process.networks.pop(network.guid, None)
-                process.ledgers = {
-                    guid: ledger
-                    for guid, ledger in process.ledgers.items()
-                    if ledger.plan.network.guid != network.guid
+                process.plans = {
+                    guid: series
+                    for guid, series in process.plans.items()
+                    if series.plan.network.guid != network.guid
                 }
             if batch.last:
                 del self._processes[runtime_id]
         for runs in batch.inferences:
             if batch.anchor and len(traced := np.flatnonzero(runs.trace_flags & 1)):
                 ids = runs.trace_id[traced], runs.parent_span_id[traced]
-                self.exemplify(runs, traced, *ids, batch.anchor.offset_ns)
+                self.add_exemplars(runs, traced, *ids, batch.anchor.offset_ns)
 
     def close(self) -> None:
-        """The totals can still be read."""
+        """Set `finished`. The totals can still be read."""
         self.finished.set()
 
     def count(self, family: Family, labels: Labels, amount: float) -> None:
@@ -98,10 +99,10 @@ class Totals:
             self._tables[family].add(labels, amount)
 
     def watch(self, family: Family, watcher: Watcher) -> None:
-        """Have some of a metric's values asked for at each reading."""
+        """Register a callback that supplies some of a metric's values at each `read`."""
         self._watchers.append((family, watcher))
 
-    def exemplify(
+    def add_exemplars(
         self,
         runs: Inferences,
         indices: Column,
@@ -109,7 +110,7 @@ class Totals:
         span_ids: NDArray[np.uint8],
         offset_ns: int,
     ) -> None:
-        """Point the latency buckets at the traces of `runs[indices]`; the latest in each stays."""
+        """Store `runs[indices]` as the latency histograms' exemplars. A bucket keeps its latest."""
         times = (catalogue.DURATION, runs.duration_ns), (catalogue.WAIT, runs.wait_ns)
         for family, column in times:
             times_ns = column[indices]
@@ -152,15 +153,15 @@ class Totals:
             self._tables[catalogue.LOAD].set((network.name,), network.load_ns)
         process.networks[network.guid] = network
 
-    def _ledger(self, process: _Process, plan: Plan) -> Ledger:
-        if plan.guid not in process.ledgers:
+    def _series_of(self, process: _Process, plan: Plan) -> PlanSeries:
+        if plan.guid not in process.plans:
             self._load(process, plan.network)
-            process.ledgers[plan.guid] = Ledger(plan, self._tables)
+            process.plans[plan.guid] = PlanSeries(plan, self._tables)
             if plan.prepare_ns is not None:
                 self._tables[catalogue.PREPARE].set((plan.network.name,), plan.prepare_ns)
-        return process.ledgers[plan.guid]
+        return process.plans[plan.guid]
 
-    def _sample(self, process: _Process, sample: CounterSample) -> None:
+    def _add_counter_sample(self, process: _Process, sample: CounterSample) -> None:
         counter = sample.counter
         core = "" if counter.core is None else str(counter.core)
         labels = (counter.category, counter.name, counter.units or "", counter.device or "", core)
@@ -172,6 +173,7 @@ class Totals:
 
 
 def _add_gauges(process: _Process, tables: Tables) -> None:
+    """Add one process's current state to the gauges in `tables`."""
     for guid, network in process.networks.items():
         tables[catalogue.LOADED].add((network.name,), 1)
         if process.in_flight is not None:
@@ -181,11 +183,11 @@ def _add_gauges(process: _Process, tables: Tables) -> None:
 
     # The plans of a network share its weights, and mostly repeat each other's fallbacks.
     shared: dict[tuple[int, Family, Labels], int] = {}
-    for ledger in process.ledgers.values():
-        network = ledger.plan.network
+    for series in process.plans.values():
+        network = series.plan.network
         tables[catalogue.PLANS].add((network.name,), 1)
-        facts = {(catalogue.FALLBACK_LAYERS, key): n for key, n in ledger.fallbacks.items()}
-        for memory in ledger.plan.memory:
+        facts = {(catalogue.FALLBACK_LAYERS, key): n for key, n in series.fallbacks.items()}
+        for memory in series.plan.memory:
             labels = (network.name, memory.backend)
             tables[catalogue.WORKING].add(labels, memory.working_bytes)
             facts[catalogue.WEIGHTS, labels] = memory.weight_bytes

@@ -14,13 +14,16 @@ def inference_name(plan: Plan) -> str:
 
 
 def of_plan(plan: Plan) -> Attributes:
-    """What all the inference spans of a plan share."""
+    """The attributes that all inference spans of a plan share."""
     inputs = ", ".join(f"{name}={size_text(shape)}" for name, shape in plan.input_shapes)
-    return _known({"layertap.network": plan.network.name, "layertap.input_shapes": inputs})
+    return _without_missing(
+        {"layertap.network": plan.network.name, "layertap.input_shapes": inputs}
+    )
 
 
 def of_inference(runs: Inferences, index: int, reason: str) -> Attributes:
-    return _known(
+    """The attributes of one inference's span. `reason` is why it was sampled."""
+    return _without_missing(
         {
             "layertap.sequence": int(runs.sequence[index]),
             "layertap.sampled_for": reason,
@@ -33,8 +36,9 @@ def of_inference(runs: Inferences, index: int, reason: str) -> Attributes:
 
 
 def of_layer(plan: Plan, row: Workload) -> Attributes:
+    """The attributes of a layer's span, which are the same in every inference."""
     layer = row.layer
-    attributes = _known(
+    attributes = _without_missing(
         {
             "layertap.network": plan.network.name,
             "layertap.layer": layer.name,
@@ -52,8 +56,8 @@ def of_layer(plan: Plan, row: Workload) -> Attributes:
     return attributes
 
 
-def _known(facts: dict[str, str | int | None]) -> Attributes:
-    """Leave out what the source did not say or measure."""
+def _without_missing(facts: dict[str, str | int | None]) -> Attributes:
+    """Drop the attributes that the source did not report or measure."""
     known: Attributes = {}
     for key, value in facts.items():
         if isinstance(value, str) and value:

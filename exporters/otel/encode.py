@@ -31,8 +31,8 @@ from ...pipe.model import Inferences, Plan, Process
 from ...pipe.trace_ids import Bytes, span_ids, trace_ids
 from ..names import exportable
 from . import attributes
-from .sampling import REASONS, Picks
-from .sender import MAX_REQUEST_BYTES, Parcel
+from .sampling import REASONS, SampledInferences
+from .sender import MAX_REQUEST_BYTES, EncodedRequest
 
 _SAMPLED = 1
 _NOT_REMOTE = SpanFlags.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
@@ -60,7 +60,7 @@ _BLANK_HEAD = Span(
 
 @dataclass(frozen=True, slots=True)
 class Ids:
-    """Of the picked inferences."""
+    """The trace ids, inference span ids and layer span ids of the sampled inferences."""
 
     trace: Bytes
     span: Bytes
@@ -68,7 +68,7 @@ class Ids:
 
 
 class Encoder:
-    """The spans of one plan in one process."""
+    """Encodes the inferences of one plan in one process as OTLP spans."""
 
     def __init__(self, process: Process, plan: Plan, resource: Mapping[str, object]) -> None:
         self._process, self._plan = process, plan
@@ -78,7 +78,7 @@ class Encoder:
 
     @cached_property
     def _template(self) -> tuple[Bytes, NDArray[np.int64], NDArray[np.int64]]:
-        """Every layer's span, end to end; where each span ends; where each head's bytes are."""
+        """The serialised layer spans, their boundaries, and the offsets of the bytes that vary."""
         spans, heads, size = [], [], 0
         for row in self._plan.workloads:
             name = exportable(row.layer.name)
@@ -92,26 +92,29 @@ class Encoder:
 
     @property
     def span_bytes(self) -> float:
-        """About what one span takes."""
+        """The approximate size of one encoded span."""
         return (len(self._template[0]) + len(self._shared) + 250) / (len(self._plan.workloads) + 1)
 
-    def ids(self, runs: Inferences, picks: Picks) -> Ids:
-        spans = span_ids(self._process, runs, picks.indices)
-        return Ids(trace_ids(self._process, runs, picks.indices), spans[:, 0], spans[:, 1:])
+    def ids(self, runs: Inferences, sampled: SampledInferences) -> Ids:
+        spans = span_ids(self._process, runs, sampled.indices)
+        return Ids(trace_ids(self._process, runs, sampled.indices), spans[:, 0], spans[:, 1:])
 
     def encode(
-        self, runs: Inferences, picks: Picks, ids: Ids, offset_ns: int, max_spans: int
-    ) -> Iterator[Parcel]:
-        """Requests within the limits. Only an inference too large for one is split."""
+        self, runs: Inferences, sampled: SampledInferences, ids: Ids, offset_ns: int, max_spans: int
+    ) -> Iterator[EncodedRequest]:
+        """Yield export requests of at most `max_spans` spans and `MAX_REQUEST_BYTES`.
+
+        An inference is split between requests only if it is too large for one.
+        """
         pieces: list[bytes] = []
         count = size = 0
-        layers = self._layer_spans(runs, picks, ids, offset_ns)
-        timed = runs.layer_ns[picks.indices] >= 0
+        layers = self._layer_spans(runs, sampled, ids, offset_ns)
+        timed = runs.layer_ns[sampled.indices] >= 0
         whole = np.asarray(timed.all(axis=1)).tolist()
         template, ends, _ = self._template
         room = MAX_REQUEST_BYTES - len(self._resource) - 100
-        for i in range(len(picks)):
-            own = self._inference_span(runs, picks, ids, i, offset_ns)
+        for i in range(len(sampled)):
+            own = self._inference_span(runs, sampled, ids, i, offset_ns)
             if whole[i] and len(ends) <= max_spans and len(own) + len(template) <= room:
                 parts = [(own + layers[i].tobytes(), len(ends))]
             else:
@@ -119,32 +122,34 @@ class Encoder:
                 parts = [(own, 1), *((layers[i, ends[r] : ends[r + 1]].tobytes(), 1) for r in rows)]
             for piece, spans in parts:
                 if pieces and (count + spans > max_spans or size + len(piece) > room):
-                    yield self._parcel(pieces, count)
+                    yield self._request(pieces, count)
                     pieces, count, size = [], 0, 0
                 pieces.append(piece)
                 count, size = count + spans, size + len(piece)
         if pieces:
-            yield self._parcel(pieces, count)
+            yield self._request(pieces, count)
 
-    def _layer_spans(self, runs: Inferences, picks: Picks, ids: Ids, offset_ns: int) -> Bytes:
-        """[picks, bytes]"""
+    def _layer_spans(
+        self, runs: Inferences, sampled: SampledInferences, ids: Ids, offset_ns: int
+    ) -> Bytes:
+        """The encoded layer spans, with a row of bytes for each sampled inference."""
         template, _, places = self._template
-        count, layers = len(picks), len(self._plan.workloads)
+        count, layers = len(sampled), len(self._plan.workloads)
         raw = np.tile(np.frombuffer(_BLANK_HEAD, np.uint8), (count, layers))
         heads = raw.view(_HEAD)
         heads["trace_id"], heads["parent_id"] = ids.trace[:, None], ids.span[:, None]
         heads["span_id"] = ids.layers
-        heads["start"] = start_ns = runs.layer_start_ns[picks.indices] + offset_ns
-        heads["end"] = start_ns + runs.layer_ns[picks.indices]
-        heads["flags"] = runs.trace_flags[picks.indices, None] | np.uint32(_SAMPLED | _NOT_REMOTE)
+        heads["start"] = start_ns = runs.layer_start_ns[sampled.indices] + offset_ns
+        heads["end"] = start_ns + runs.layer_ns[sampled.indices]
+        heads["flags"] = runs.trace_flags[sampled.indices, None] | np.uint32(_SAMPLED | _NOT_REMOTE)
         spans = np.tile(template, (count, 1))
         spans[:, places] = raw
         return spans
 
     def _inference_span(
-        self, runs: Inferences, picks: Picks, ids: Ids, i: int, offset_ns: int
+        self, runs: Inferences, sampled: SampledInferences, ids: Ids, i: int, offset_ns: int
     ) -> bytes:
-        index = int(picks.indices[i])
+        index = int(sampled.indices[i])
         start_ns = max(int(runs.start_ns[index]) + offset_ns, 0)
         parent = runs.parent_span_id[index].tobytes()
         span = Span(
@@ -154,25 +159,28 @@ class Encoder:
             start_time_unix_nano=start_ns,
             end_time_unix_nano=max(int(runs.end_ns[index]) + offset_ns, start_ns),
             flags=int(runs.trace_flags[index]) | _SAMPLED | (0 if any(parent) else _NOT_REMOTE),
-            attributes=_key_values(attributes.of_inference(runs, index, REASONS[picks.reasons[i]])),
+            attributes=_key_values(
+                attributes.of_inference(runs, index, REASONS[sampled.reasons[i]])
+            ),
         )
         if index in runs.errors:
             span.status.code = Status.STATUS_CODE_ERROR
         return _field(_SPANS, self._shared + span.SerializeToString())
 
-    def _parcel(self, spans: list[bytes], count: int) -> Parcel:
+    def _request(self, spans: list[bytes], count: int) -> EncodedRequest:
         scope_spans = _SCOPE.SerializeToString() + b"".join(spans)
         body = self._resource + _field(ResourceSpans.SCOPE_SPANS_FIELD_NUMBER, scope_spans)
-        return Parcel(_field(1, body), count)
+        return EncodedRequest(_field(1, body), count)
 
 
 def _constant_part(name: str, facts: Mapping[str, object]) -> bytes:
+    """Serialise the fields of a span that are the same in every inference."""
     span = Span(name=name, kind=Span.SPAN_KIND_INTERNAL, attributes=_key_values(facts))
     return span.SerializeToString()
 
 
 def _field(number: int, body: bytes) -> bytes:
-    """A serialised message as a field of another."""
+    """Encode a serialised message as the field `number` of an enclosing message."""
     head, length = bytearray([number << 3 | 2]), len(body)
     while length > 127:
         head.append(length & 127 | 128)

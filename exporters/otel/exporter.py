@@ -12,14 +12,14 @@ from ..metrics import Metrics, Totals, totals_of
 from . import settings
 from .encode import Encoder
 from .push import start_pushing
-from .sampling import Picks, Policy
+from .sampling import Policy, SampledInferences
 from .sender import Limits, Sender
 from .settings import SIGNALS, Signal
-from .spans import SpanSink, fitting, span_counts
+from .spans import SpanSink, count_that_fit, span_counts
 
 CLOSE_SECONDS = 5.0
 RETRY_SECONDS = 60.0
-RESERVE = 0.25
+PRIORITY_HEADROOM = 0.25
 """How far past the queue's length failed and slow inferences may go."""
 
 
@@ -60,7 +60,7 @@ class OtlpExporter:
         }
         self._spans = self._provider = None
         if sender := self._senders.get("traces"):
-            self._spans = _Spans(policy, sender, self._totals, wait)
+            self._spans = _OtlpSpanSink(policy, sender, self._totals, wait)
         if sender := self._senders.get("metrics"):
             self._provider = start_pushing(metrics, sender)
 
@@ -90,11 +90,11 @@ class OtlpExporter:
 
     @property
     def loss(self) -> str | None:
-        """What has been lost so far and why, in one line."""
+        """One line on what has been lost so far and why, or None if nothing has."""
         for signal, sender in self._senders.items():
             if sender.dropped:
                 items = "spans" if signal == "traces" else "metric points"
-                to = sender.destination.shown
+                to = sender.destination.redacted_url
                 return f"{sender.dropped} {items} did not reach {to}: {sender.problem}"
         return None
 
@@ -104,6 +104,7 @@ class OtlpExporter:
 
 
 def _limits(to: settings.Destination, wait: bool) -> Limits:
+    """The queue and request limits of a signal. For spans they follow OTEL_BSP_*."""
     retry_s = min(to.timeout_s, RETRY_SECONDS) if wait else RETRY_SECONDS
     if to.signal == "metrics":
         return Limits(queue_items=100_000, request_items=8192, delay_s=0.1, retry_s=retry_s)
@@ -113,14 +114,16 @@ def _limits(to: settings.Destination, wait: bool) -> Limits:
     return Limits(queue, min(request, queue), delay_s, retry_s)
 
 
-class _Spans(SpanSink[Encoder]):
+class _OtlpSpanSink(SpanSink[Encoder]):
+    """Encodes sampled inferences and queues them on a sender, as far as it has room."""
+
     def __init__(self, policy: Policy, sender: Sender, totals: Totals, wait: bool) -> None:
         super().__init__(policy)
         self._sender, self._totals, self._wait = sender, totals, wait
         self._configured = OTELResourceDetector().detect().attributes
 
     def _prepare(self, process: Process, plan: Plan) -> Encoder:
-        """A span's resource is the process that ran it, wherever it is exported from."""
+        """Make a plan's encoder. The resource is the profiled process, not the exporting one."""
         facts = {
             "service.name": process.name or "unknown_service",
             "service.instance.id": process.runtime_id,
@@ -131,20 +134,24 @@ class _Spans(SpanSink[Encoder]):
         known = {key: value for key, value in facts.items() if value}
         return Encoder(process, plan, {**known, **self._configured})
 
-    def _export(self, prepared: Encoder, runs: Inferences, picks: Picks, offset_ns: int) -> None:
-        sender, counts = self._sender, span_counts(runs, picks)
+    def _export(
+        self, prepared: Encoder, runs: Inferences, sampled: SampledInferences, offset_ns: int
+    ) -> None:
+        sender, counts = self._sender, span_counts(runs, sampled)
         # A request's worth at a time, which bounds the encoder's arrays.
         at_once = max(1, sender.limits.request_items // (len(runs.plan.workloads) + 1))
-        while picks:
+        while sampled:
             spans, size = sender.room()
-            reserve = picks[:at_once].troubled * (RESERVE * sender.limits.queue_items)
-            room = np.minimum(spans + reserve, size / prepared.span_bytes)
-            if taken := fitting(counts[:at_once], room):
-                chosen, picks, counts = picks[:taken], picks[taken:], counts[taken:]
+            headroom = sampled[:at_once].failed_or_slow * (
+                PRIORITY_HEADROOM * sender.limits.queue_items
+            )
+            room = np.minimum(spans + headroom, size / prepared.span_bytes)
+            if taken := count_that_fit(counts[:at_once], room):
+                chosen, sampled, counts = sampled[:taken], sampled[taken:], counts[taken:]
                 ids = prepared.ids(runs, chosen)
                 limit = sender.limits.request_items
                 sender.put(prepared.encode(runs, chosen, ids, offset_ns, limit))
-                self._totals.exemplify(runs, chosen.indices, ids.trace, ids.span, offset_ns)
+                self._totals.add_exemplars(runs, chosen.indices, ids.trace, ids.span, offset_ns)
             elif self._wait and not sender.dropped:
                 sender.flush(1)
             else:

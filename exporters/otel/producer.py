@@ -28,10 +28,10 @@ from . import settings
 
 
 class OtelMetricProducer(MetricProducer):
-    """For a reader's `metric_producers`. `metrics` must be among the sinks.
+    """Supplies the totals of `metrics` to an SDK reader, as one of its `metric_producers`.
 
-    Points are cumulative. With `delta`, each holds what is new since the last, and the producer
-    can then serve only one reader.
+    `metrics` must be among the sinks. Points are cumulative. With `delta`, each holds what is new
+    since the last, and the producer can then serve only one reader.
     """
 
     def __init__(self, metrics: Metrics, *, delta: bool = False) -> None:

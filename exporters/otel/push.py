@@ -1,6 +1,6 @@
-"""The SDK's periodic metric reader, with our sender behind it in place of the SDK's exporter.
+"""Pushes metrics periodically: the SDK's reader collects them, and our sender delivers them.
 
-The SDK's exporter reports a partial success as a success, and counts no losses.
+The SDK's own exporter reports a partial success as a success, and counts no losses.
 """
 
 import socket
@@ -24,21 +24,24 @@ from ...pipe.fork import restart_after_fork
 from ..metrics import Metrics
 from . import settings
 from .producer import OtelMetricProducer
-from .sender import Parcel, Sender
+from .sender import EncodedRequest, Sender
 
-POINTS_PER_PARCEL = 250
-"""Few enough to fit a request, even with the longest labels."""
+POINTS_PER_REQUEST = 250
+"""Few enough to stay below the size limit of a request, even with the longest labels."""
 
 
 def start_pushing(metrics: Metrics, sender: Sender) -> MeterProvider:
-    """A private provider. Its `shutdown` queues the totals once more."""
+    """Start queueing the totals on `sender` at every export interval.
+
+    Returns the private provider that does so. Its `shutdown` queues them one last time.
+    """
     preference = settings.choice(
         "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE",
         ("cumulative", "delta", "lowmemory"),
         "cumulative",
     )
     reader = PeriodicExportingMetricReader(
-        _Queueing(sender),
+        _QueueingExporter(sender),
         settings.number("OTEL_METRIC_EXPORT_INTERVAL", 60_000, least=1),
         export_timeout_millis=30_000,
         metric_producers=[OtelMetricProducer(metrics, delta=preference != "cumulative")],
@@ -46,18 +49,23 @@ def start_pushing(metrics: Metrics, sender: Sender) -> MeterProvider:
     return MeterProvider([reader], Resource.get_empty(), shutdown_on_exit=False)
 
 
-class _Queueing(MetricExporter):
+class _QueueingExporter(MetricExporter):
+    """An SDK exporter that encodes metrics and puts them on a sender's queue."""
+
     def __init__(self, sender: Sender) -> None:
         super().__init__()
         self._sender, self._shut = sender, False
         ours = {"service.name": "layertap", "host.name": socket.gethostname()}
         self._resource = Resource.create(ours)
-        self._new_instance()
+        self._renew_instance_id()
         self._resource = self._resource.merge(OTELResourceDetector().detect())
-        restart_after_fork(self._new_instance)
+        restart_after_fork(self._renew_instance_id)
 
-    def _new_instance(self) -> None:
-        """A series may have one writer, and the SDK's id is the same for a whole process."""
+    def _renew_instance_id(self) -> None:
+        """Take a fresh `service.instance.id`.
+
+        A series may have only one writer, and the SDK's id is the same for a whole process.
+        """
         self._resource = self._resource.merge(Resource({"service.instance.id": str(uuid.uuid4())}))
 
     def export(
@@ -67,7 +75,7 @@ class _Queueing(MetricExporter):
             return MetricExportResult.FAILURE
         for part, points in _split(metrics_data, self._resource):
             if min(self._sender.room()) > 0:
-                self._sender.put([Parcel(encode_metrics(part).SerializeToString(), points)])
+                self._sender.put([EncodedRequest(encode_metrics(part).SerializeToString(), points)])
             else:
                 self._sender.drop(points, "queue_full", "the queue is full")
         return MetricExportResult.SUCCESS
@@ -80,11 +88,12 @@ class _Queueing(MetricExporter):
 
 
 def _split(data: MetricsData, ours: Resource) -> Iterator[tuple[MetricsData, int]]:
+    """Yield parts of at most `POINTS_PER_REQUEST` points, each with its number of points."""
     for resource in data.resource_metrics:
         for scope in resource.scope_metrics:
             for metric in scope.metrics:
-                for first in range(0, len(metric.data.data_points), POINTS_PER_PARCEL):
-                    points: Any = metric.data.data_points[first : first + POINTS_PER_PARCEL]
+                for first in range(0, len(metric.data.data_points), POINTS_PER_REQUEST):
+                    points: Any = metric.data.data_points[first : first + POINTS_PER_REQUEST]
                     part = replace(metric, data=replace(metric.data, data_points=points))
                     scopes = [replace(scope, metrics=[part])]
                     yield MetricsData([ResourceMetrics(ours, scopes, "")]), len(points)

@@ -17,7 +17,7 @@ REASONS = ("error", "slow", "first", "parent", "ratio")
 SLOW_FACTOR = 2
 SLOW_MARGIN_NS = 100_000
 """Keeps a tiny model's ordinary jitter from counting as slow."""
-WINDOW = 256
+MEDIAN_WINDOW = 256
 
 _SAMPLERS = {
     f"{prefix}{name}": ratio
@@ -27,12 +27,14 @@ _SAMPLERS = {
 
 
 def named_sampler() -> str:
-    """Empty unless OTEL_TRACES_SAMPLER is one that we have."""
+    """The value of OTEL_TRACES_SAMPLER, or "" if it is unset or unsupported."""
     return settings.choice("OTEL_TRACES_SAMPLER", _SAMPLERS, "")
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """The sampling settings: the share of inferences to trace, and what counts as slow."""
+
     ratio: float
     slow_ns: float | None
     """None compares each inference with its plan's recent median."""
@@ -42,7 +44,7 @@ class Policy:
 
     @classmethod
     def chosen(cls, ratio: float | None, slow_seconds: float | None) -> "Policy":
-        """By the arguments, or without a ratio by OTEL_TRACES_SAMPLER."""
+        """Build a policy from the arguments. Without a ratio, OTEL_TRACES_SAMPLER decides."""
         if slow_seconds is not None and not slow_seconds >= 0:
             raise ConfigurationError(f"the slow threshold must be 0 s or more, not {slow_seconds}")
         slow_ns = None if slow_seconds is None else slow_seconds * 1e9
@@ -58,32 +60,34 @@ class Policy:
 
 
 @dataclass(frozen=True, slots=True)
-class Picks:
-    """Some of a batch's inferences, the most wanted first."""
+class SampledInferences:
+    """The inferences of a batch that were sampled, in order of priority."""
 
     indices: Column
     reasons: Column
     """Indices into REASONS."""
 
     @property
-    def troubled(self) -> NDArray[np.bool_]:
+    def failed_or_slow(self) -> NDArray[np.bool_]:
+        """Mask of the inferences that were sampled for an error or for being slow."""
         return self.reasons <= REASONS.index("slow")
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, part: slice) -> "Picks":
-        return Picks(self.indices[part], self.reasons[part])
+    def __getitem__(self, part: slice) -> "SampledInferences":
+        return SampledInferences(self.indices[part], self.reasons[part])
 
 
 class Sampler:
-    """Samples the inferences of one plan. A caller's decision is never overruled."""
+    """Samples the inferences of one plan. One whose parent span is unsampled is never traced."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._recent_ns: Column = np.zeros(0, np.int64)
 
-    def pick(self, process: Process, runs: Inferences, want_first: bool) -> Picks:
+    def sample(self, process: Process, runs: Inferences, want_first: bool) -> SampledInferences:
+        """Choose which of `runs` to trace. `want_first` adds the first that may be traced."""
         policy = self._policy
         has_parent = runs.trace_id.any(axis=1)
         asked = has_parent & (runs.trace_flags & 1).astype(bool) & policy.children
@@ -101,15 +105,16 @@ class Sampler:
         indices = np.flatnonzero(wanted.any(axis=0) & allowed)
         reasons = wanted[:, indices].argmax(axis=0)
         order = reasons.argsort(kind="stable")
-        return Picks(indices[order], reasons[order])
+        return SampledInferences(indices[order], reasons[order])
 
     def _slow(self, runs: Inferences) -> NDArray[np.bool_]:
+        """Mask of the inferences over the slow threshold: a fixed one, or from the median."""
         latency_ns = runs.duration_ns + np.maximum(runs.wait_ns, 0)
         if self._policy.slow_ns is not None:
             return latency_ns >= self._policy.slow_ns
         seen_ns = np.concatenate([self._recent_ns, latency_ns])
         # The oldest are the measure, so that a batch which is slow throughout is seen to be.
-        usual_ns = np.sort(seen_ns[:WINDOW])
+        usual_ns = np.sort(seen_ns[:MEDIAN_WINDOW])
         median_ns = int(usual_ns[(len(usual_ns) - 1) // 2])
-        self._recent_ns = seen_ns[-WINDOW:].copy()
+        self._recent_ns = seen_ns[-MEDIAN_WINDOW:].copy()
         return latency_ns > max(SLOW_FACTOR * median_ns, median_ns + SLOW_MARGIN_NS)

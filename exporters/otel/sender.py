@@ -29,15 +29,20 @@ _jitter = random.SystemRandom()  # the application's seeded stream is not ours t
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
-    """A whole export request. Several of them, end to end, are also one request."""
+class EncodedRequest:
+    """A serialised OTLP export request, and how many spans or points it holds.
 
-    request: bytes
+    Concatenated requests are also a valid request, which is how the sender batches them.
+    """
+
+    body: bytes
     items: int
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """A sender's bounds on its queue, its requests and its retries."""
+
     queue_items: int
     request_items: int
     delay_s: float
@@ -47,7 +52,10 @@ class Limits:
 
 
 class Sender:
-    """Every item put here ends up counted as exported or as dropped, once."""
+    """Queues one signal's requests, and delivers them on a thread with retries and backoff.
+
+    Every item is counted exactly once, as exported or as dropped.
+    """
 
     def __init__(self, destination: Destination, limits: Limits, totals: Totals) -> None:
         self.destination, self.limits, self._totals = destination, limits, totals
@@ -59,10 +67,10 @@ class Sender:
 
     def _start(self) -> None:
         self._changed = threading.Condition()
-        self._queue: deque[Parcel] = deque()
+        self._queue: deque[EncodedRequest] = deque()
         self._items = self._bytes = 0  # of the queue and the request under way
-        self._hurried = 0
-        self._quiet_until = self._logged_at = -math.inf
+        self._flushes_waiting = 0
+        self._paused_until = self._logged_at = -math.inf
         self.dropped = 0
         self.problem = ""
         self._count(catalogue.EXPORTED, 0)
@@ -79,36 +87,37 @@ class Sender:
         with self._changed:
             return self.limits.queue_items - self._items, MAX_QUEUE_BYTES - self._bytes
 
-    def put(self, parcels: Iterable[Parcel]) -> None:
-        """Queue what the caller has found `room` for."""
-        for parcel in parcels:
+    def put(self, parts: Iterable[EncodedRequest]) -> None:
+        """Queue requests. The caller checks `room` first."""
+        for part in parts:
             with self._changed:
                 if self._closed:
-                    self.drop(parcel.items, "shutdown", "the exporter is closed")
+                    self.drop(part.items, "shutdown", "the exporter is closed")
                     continue
-                self._queue.append(parcel)
-                self._items += parcel.items
-                self._bytes += len(parcel.request)
+                self._queue.append(part)
+                self._items += part.items
+                self._bytes += len(part.body)
                 self._changed.notify_all()
 
     def drop(self, items: int, reason: str, why: str) -> None:
+        """Count items as lost. `reason` is the metric's label, and `why` goes to the log."""
         with self._changed:
             self.dropped += items
             self._count(catalogue.EXPORT_DROPPED, items, reason)
-            self._report(why, f"lost {items}")
+            self._log_problem(why, f"lost {items}")
 
     def flush(self, timeout_s: float) -> bool:
         """Send at once, and wait until nothing is left. False if the time ran out."""
         with self._changed:
-            self._hurried += 1
+            self._flushes_waiting += 1
             self._changed.notify_all()
             try:
                 return self._changed.wait_for(lambda: not self._items, timeout_s)
             finally:
-                self._hurried -= 1
+                self._flushes_waiting -= 1
 
     def close(self) -> None:
-        """Give up on whatever is left. A request that hangs is left to its daemon thread."""
+        """Stop, and count what is left as dropped. A hung request is left to its daemon thread."""
         with self._changed:
             left, self._closed = self._items, True
             if left:
@@ -121,60 +130,63 @@ class Sender:
 
     def _run(self) -> None:
         transport: Transport | None = None
-        while parcels := self._take():
-            request = b"".join(parcel.request for parcel in parcels)
-            items = sum(parcel.items for parcel in parcels)
+        while parts := self._take():
+            request = b"".join(part.body for part in parts)
+            items = sum(part.items for part in parts)
             try:
                 transport = transport or self._connect()
                 answer = self._deliver(transport, request)
             except Exception as error:  # the thread must outlive any fault of the libraries
                 answer = Answer("refused", repr(error))
-            self._settle(answer, items, len(request))
+            self._count_outcome(answer, items, len(request))
         if transport is not None:
             transport.close()
 
-    def _take(self) -> list[Parcel]:
-        """The next request's parcels, once it is full or due. Empty after `close`."""
+    def _take(self) -> list[EncodedRequest]:
+        """Wait until a batch is full or due, and take it off the queue. Empty after `close`."""
         limit = self.limits.request_items
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)
             self._changed.wait_for(
-                lambda: self._items >= limit or self._hurried or self._closed, self.limits.delay_s
+                lambda: self._items >= limit or self._flushes_waiting or self._closed,
+                self.limits.delay_s,
             )
-            parcels: list[Parcel] = []
+            parts: list[EncodedRequest] = []
             items = size = 0
             while self._queue:
                 items += self._queue[0].items
-                size += len(self._queue[0].request)
-                if parcels and (items > limit or size > MAX_REQUEST_BYTES):
+                size += len(self._queue[0].body)
+                if parts and (items > limit or size > MAX_REQUEST_BYTES):
                     break
-                parcels.append(self._queue.popleft())
-            return parcels
+                parts.append(self._queue.popleft())
+            return parts
 
     def _deliver(self, transport: Transport, request: bytes) -> Answer:
+        """Send a request, retrying until it is accepted or refused or `retry_s` has passed."""
         give_up = time.monotonic() + self.limits.retry_s
         backoff_s = FIRST_BACKOFF_S
         answer = Answer("retry", self.problem)
         for attempt in itertools.count():
             # The pause outlasts a request: a receiver that asked for one is not sent the next.
             with self._changed:
-                pause_s = min(self._quiet_until, give_up) - time.monotonic()
+                pause_s = min(self._paused_until, give_up) - time.monotonic()
                 if self._changed.wait_for(lambda: self._closed, max(pause_s, 0)):
                     break
-            if self._quiet_until > give_up:
+            if self._paused_until > give_up:
                 break
             self._count(catalogue.EXPORT_RETRIES, attempt > 0)
             answer = transport.send(request)
             if answer.verdict != "retry":
                 break
-            self._report(answer.message, "trying again")
+            self._log_problem(answer.message, "trying again")
             # Jitter comes on top of the receiver's pause, or all its clients would return at once.
             asked_s = min(answer.delay_s, MAX_THROTTLE_S)
-            self._quiet_until = time.monotonic() + asked_s + backoff_s * _jitter.uniform(0.5, 1)
+            self._paused_until = time.monotonic() + asked_s + backoff_s * _jitter.uniform(0.5, 1)
             backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
         return answer
 
-    def _settle(self, answer: Answer, items: int, size: int) -> None:
+    def _count_outcome(self, answer: Answer, items: int, size: int) -> None:
+        """Count a finished request's items as exported or dropped, and free their room."""
         lost, reason = {
             "accepted": (min(answer.rejected, items), "rejected"),
             "retry": (items, "unreachable"),
@@ -187,7 +199,7 @@ class Sender:
             if lost:
                 self.drop(lost, reason, answer.message or reason)
             elif answer.message:
-                self._report(answer.message, "all was accepted")
+                self._log_problem(answer.message, "all was accepted")
             self._items -= items
             self._bytes -= size
             self._changed.notify_all()
@@ -195,8 +207,9 @@ class Sender:
     def _count(self, family: catalogue.Family, amount: int, *labels: str) -> None:
         self._totals.count(family, (self.destination.signal, *labels), amount)
 
-    def _report(self, why: str, outcome: str) -> None:
+    def _log_problem(self, why: str, outcome: str) -> None:
+        """Remember the latest problem, and log at most one every `LOG_EVERY_S`."""
         self.problem = why[:300]
         if (now := time.monotonic()) - self._logged_at >= LOG_EVERY_S:
             self._logged_at, to = now, self.destination
-            _log.warning("OTLP %s to %s: %s; %s", to.signal, to.shown, self.problem, outcome)
+            _log.warning("OTLP %s to %s: %s; %s", to.signal, to.redacted_url, self.problem, outcome)

@@ -25,19 +25,21 @@ SIGNALS: tuple[Signal, ...] = ("traces", "metrics")
 HTTP, GRPC = "http/protobuf", "grpc"
 
 _BOOLEANS = ("true", "false")
-_OURS = {"otlp", "otlp_proto_grpc", "otlp_proto_http"}
-"""The last two are what Python's SDK calls it."""
-_OTHERS = {"none", "console", "logging", "prometheus", "zipkin", "otlp/stdout"}
+_OTLP_EXPORTERS = {"otlp", "otlp_proto_grpc", "otlp_proto_http"}
+"""The values of OTEL_*_EXPORTER that mean OTLP. The last two are the Python SDK's."""
+_OTHER_EXPORTERS = {"none", "console", "logging", "prometheus", "zipkin", "otlp/stdout"}
 _GRPC_TARGET = re.compile(r"(dns|ipv4|ipv6|unix|unix-abstract):(?![0-9]+$).+")
 
 _log = logging.getLogger(__name__)
 
 
 def text(name: str) -> str | None:
+    """A variable's value without surrounding space, or None if it is unset or empty."""
     return os.environ.get(name, "").strip() or None
 
 
 def choice(name: str, choices: Collection[str], default: str) -> str:
+    """A variable's value in lower case if it is one of `choices`, or else `default`."""
     value = text(name)
     if value is None:
         return default
@@ -48,6 +50,7 @@ def choice(name: str, choices: Collection[str], default: str) -> str:
 
 
 def number(name: str, default: float, least: float = 0, most: float = 2**31) -> float:
+    """A variable's value if it is a number from `least` to `most`, or else `default`."""
     try:
         value = float(text(name) or default)
     except ValueError:
@@ -59,12 +62,13 @@ def number(name: str, default: float, least: float = 0, most: float = 2**31) -> 
 
 
 def enabled(signal: Signal) -> bool:
+    """Whether OTEL_SDK_DISABLED and the signal's OTEL_*_EXPORTER allow export over OTLP."""
     if choice("OTEL_SDK_DISABLED", _BOOLEANS, "false") == "true":
         return False
     name = f"OTEL_{signal.upper()}_EXPORTER"
     exporters = {each.strip() for each in (text(name) or "otlp").lower().split(",")}
-    if exporters & (_OURS | _OTHERS):
-        return bool(exporters & _OURS)
+    if exporters & (_OTLP_EXPORTERS | _OTHER_EXPORTERS):
+        return bool(exporters & _OTLP_EXPORTERS)
     _log.warning("ignoring %s=%s, which names no exporter that is known here", name, text(name))
     return True
 
@@ -90,7 +94,7 @@ class Destination:
     client_key: str | None
 
     @property
-    def shown(self) -> str:
+    def redacted_url(self) -> str:
         """The URL without a password or query, for messages."""
         if _GRPC_TARGET.fullmatch(self.url):
             return self.url
@@ -99,7 +103,7 @@ class Destination:
 
     @property
     def target(self) -> str:
-        """What gRPC is to connect to. Left to itself, it takes port 443 even without TLS."""
+        """The gRPC target, with an explicit port: gRPC would assume 443 even without TLS."""
         if _GRPC_TARGET.fullmatch(self.url):
             return self.url
         parts = urlsplit(self.url)
@@ -108,7 +112,10 @@ class Destination:
 
 
 def destination(signal: Signal, endpoint: str | None, protocol: str | None) -> Destination:
-    """An argument overrides the signal's own variable, which overrides the general one."""
+    """Resolve and validate a signal's endpoint, protocol, headers and certificates.
+
+    An argument overrides the signal's own variable, which overrides the general one.
+    """
 
     def variable(option: str) -> str:
         return _variable(signal, option)
@@ -157,11 +164,12 @@ def destination(signal: Signal, endpoint: str | None, protocol: str | None) -> D
 
 
 def _variables(signal: Signal, option: str) -> tuple[str, str]:
-    """The signal's own, and the general one."""
+    """The names of an option's signal-specific variable and of its general one."""
     return f"OTEL_EXPORTER_OTLP_{signal.upper()}_{option}", f"OTEL_EXPORTER_OTLP_{option}"
 
 
 def _variable(signal: Signal, option: str) -> str:
+    """The name of the variable that applies: the signal's own if it is set."""
     own, general = _variables(signal, option)
     return own if text(own) else general
 
@@ -183,8 +191,8 @@ def _parsed(url: str) -> SplitResult:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return parts
-    shown = url.rpartition("@")[2]
-    raise ConfigurationError(f"{shown!r} is not an OTLP URL, such as http://127.0.0.1:4318")
+    redacted_url = url.rpartition("@")[2]
+    raise ConfigurationError(f"{redacted_url!r} is not an OTLP URL, such as http://127.0.0.1:4318")
 
 
 def _check_certificates(found: Destination) -> None:

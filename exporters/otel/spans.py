@@ -1,4 +1,4 @@
-"""What both ways of exporting spans share: each process's clock, samplers and first inferences."""
+"""The base class of both span exporters, which samples each process's inferences."""
 
 import time
 from abc import ABC, abstractmethod
@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Column, Inferences, Plan, Process
-from .sampling import Picks, Policy, Sampler
+from .sampling import Policy, SampledInferences, Sampler
 
 Prepared = TypeVar("Prepared")
 
 
 @dataclass(slots=True)
-class _Traced(Generic[Prepared]):
+class _TracedPlan(Generic[Prepared]):
     plan: Plan
     sampler: Sampler
     prepared: Prepared
@@ -25,8 +25,8 @@ class _Traced(Generic[Prepared]):
 @dataclass(slots=True)
 class _Process(Generic[Prepared]):
     offset_ns: int | None = None
-    plans: dict[int, _Traced[Prepared]] = field(default_factory=dict)
-    shown_networks: set[int] = field(default_factory=set)
+    plans: dict[int, _TracedPlan[Prepared]] = field(default_factory=dict)
+    traced_networks: set[int] = field(default_factory=set)
 
 
 class SpanSink(ABC, Generic[Prepared]):
@@ -34,10 +34,10 @@ class SpanSink(ABC, Generic[Prepared]):
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._forget()
-        restart_after_fork(self._forget)
+        self._reset()
+        restart_after_fork(self._reset)
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._processes: dict[str, _Process[Prepared]] = {}
 
     @abstractmethod
@@ -45,8 +45,10 @@ class SpanSink(ABC, Generic[Prepared]):
         """Work out once what every inference of a plan has in common."""
 
     @abstractmethod
-    def _export(self, prepared: Prepared, runs: Inferences, picks: Picks, offset_ns: int) -> None:
-        """Turn the picks into spans. A stamp plus `offset_ns` is Unix time."""
+    def _export(
+        self, prepared: Prepared, runs: Inferences, sampled: SampledInferences, offset_ns: int
+    ) -> None:
+        """Turn the sampled inferences into spans. A timestamp plus `offset_ns` is Unix time."""
 
     def write(self, batch: Batch) -> None:
         process = self._processes.setdefault(batch.process.runtime_id, _Process())
@@ -54,20 +56,22 @@ class SpanSink(ABC, Generic[Prepared]):
             process.offset_ns = batch.anchor.offset_ns
         for runs in filter(len, batch.inferences):
             if process.offset_ns is None:
-                # With no word of wall time, the first news is taken to be fresh.
+                # With no clock anchor, assume that the first inferences have only just ended.
                 process.offset_ns = time.time_ns() - int(runs.end_ns.max())
             plan = runs.plan
             if (traced := process.plans.get(plan.guid)) is None:
-                traced = _Traced(plan, Sampler(self._policy), self._prepare(batch.process, plan))
+                traced = _TracedPlan(
+                    plan, Sampler(self._policy), self._prepare(batch.process, plan)
+                )
                 process.plans[plan.guid] = traced
-            want_first = plan.network.guid not in process.shown_networks
-            if picks := traced.sampler.pick(batch.process, runs, want_first):
-                process.shown_networks.add(plan.network.guid)
-                self._export(traced.prepared, runs, picks, process.offset_ns)
+            want_first = plan.network.guid not in process.traced_networks
+            if sampled := traced.sampler.sample(batch.process, runs, want_first):
+                process.traced_networks.add(plan.network.guid)
+                self._export(traced.prepared, runs, sampled, process.offset_ns)
         for plan in batch.retired:
             process.plans.pop(plan.guid, None)
         for network in batch.unloaded:
-            process.shown_networks.discard(network.guid)
+            process.traced_networks.discard(network.guid)
             process.plans = {
                 guid: traced
                 for guid, traced in process.plans.items()
@@ -77,12 +81,15 @@ class SpanSink(ABC, Generic[Prepared]):
             del self._processes[batch.process.runtime_id]
 
 
-def span_counts(runs: Inferences, picks: Picks) -> Column:
-    """How many spans each pick makes: its own, and one for each layer that was timed."""
-    counts: Column = 1 + (runs.layer_ns[picks.indices] >= 0).sum(axis=1)
+def span_counts(runs: Inferences, sampled: SampledInferences) -> Column:
+    """How many spans each sampled inference makes: its own, and one for each timed layer."""
+    counts: Column = 1 + (runs.layer_ns[sampled.indices] >= 0).sum(axis=1)
     return counts
 
 
-def fitting(counts: Column, room: float | NDArray[np.float64]) -> int:
-    """How many whole inferences to take. The last may overdraw, or a large one would never go."""
+def count_that_fit(counts: Column, room: float | NDArray[np.float64]) -> int:
+    """How many inferences, of `counts` spans each, fit in `room` spans.
+
+    The last one may exceed the room, or a large inference would never be sent.
+    """
     return int(np.count_nonzero(counts.cumsum() - counts < room))

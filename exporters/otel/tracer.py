@@ -13,8 +13,8 @@ from ..metrics import Metrics, catalogue, totals_of
 from ..names import exportable
 from . import attributes
 from .attributes import Attributes
-from .sampling import REASONS, Picks, Policy
-from .spans import SpanSink, fitting, span_counts
+from .sampling import REASONS, Policy, SampledInferences
+from .spans import SpanSink, count_that_fit, span_counts
 
 _Layers = list[tuple[str, Attributes]]
 
@@ -41,42 +41,45 @@ class TracerExporter(SpanSink[_Layers]):
         super().__init__(Policy.chosen(sample_ratio, slow_seconds))
         self._tracer = provider.get_tracer("layertap", __version__)
         self._totals = totals_of(metrics or Metrics())
-        self._allowance = self._rate = max_spans_per_second
-        self._topped_up = time.monotonic()
+        self._tokens = self._rate = max_spans_per_second
+        self._refilled_at = time.monotonic()
         self._count(0, 0)
 
     def close(self) -> None:
-        """Every span has already been handed to the provider."""
+        """Do nothing: every span has already been handed to the provider."""
 
     def _prepare(self, process: Process, plan: Plan) -> _Layers:
         return [
             (exportable(row.layer.name), attributes.of_layer(plan, row)) for row in plan.workloads
         ]
 
-    def _export(self, prepared: _Layers, runs: Inferences, picks: Picks, offset_ns: int) -> None:
+    def _export(
+        self, prepared: _Layers, runs: Inferences, sampled: SampledInferences, offset_ns: int
+    ) -> None:
+        """Make spans for as many inferences as a token bucket allows; count the rest as lost."""
         now = time.monotonic()
-        earned = max(now - self._topped_up, 1e-9) * self._rate
-        self._allowance, self._topped_up = min(self._allowance + earned, self._rate), now
-        counts = span_counts(runs, picks)
-        taken = fitting(counts, self._allowance)
+        earned = max(now - self._refilled_at, 1e-9) * self._rate
+        self._tokens, self._refilled_at = min(self._tokens + earned, self._rate), now
+        counts = span_counts(runs, sampled)
+        taken = count_that_fit(counts, self._tokens)
         made = 0
         for i in range(taken):
-            index = int(picks.indices[i])
-            span = self._trace(prepared, runs, index, REASONS[picks.reasons[i]], offset_ns)
+            index = int(sampled.indices[i])
+            span = self._make_spans(prepared, runs, index, REASONS[sampled.reasons[i]], offset_ns)
             if span.trace_flags.sampled:
                 made += int(counts[i])
                 trace_id = np.frombuffer(span.trace_id.to_bytes(16), np.uint8)[None]
                 span_id = np.frombuffer(span.span_id.to_bytes(8), np.uint8)[None]
-                self._totals.exemplify(runs, np.array([index]), trace_id, span_id, offset_ns)
-        self._allowance -= max(made, taken)
+                self._totals.add_exemplars(runs, np.array([index]), trace_id, span_id, offset_ns)
+        self._tokens -= max(made, taken)
         self._count(made, int(counts[taken:].sum()))
 
-    def _trace(
+    def _make_spans(
         self, layers: _Layers, runs: Inferences, index: int, reason: str, offset_ns: int
     ) -> trace.SpanContext:
         span = self._tracer.start_span(
             attributes.inference_name(runs.plan),
-            _caller(runs, index),
+            _caller_context(runs, index),
             attributes=attributes.of_plan(runs.plan) | attributes.of_inference(runs, index, reason),
             start_time=int(runs.start_ns[index]) + offset_ns,
         )
@@ -100,8 +103,8 @@ class TracerExporter(SpanSink[_Layers]):
         self._totals.count(catalogue.EXPORT_DROPPED, ("traces", "rate_limit"), lost)
 
 
-def _caller(runs: Inferences, index: int) -> Context:
-    """The context that the inference ran in, which is never this thread's."""
+def _caller_context(runs: Inferences, index: int) -> Context:
+    """Rebuild the trace context that the inference ran in. This thread's own is unrelated."""
     if not runs.trace_id[index].any():
         return Context()
     parent = trace.SpanContext(

@@ -1,4 +1,4 @@
-"""Makes one OTLP request over HTTP or gRPC, and says what the specification makes of the answer."""
+"""Sends one OTLP request over HTTP or gRPC, and classifies the response by the specification."""
 
 import contextlib
 import gzip
@@ -42,12 +42,14 @@ _GRPC_METHODS = {
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """The outcome of one attempt to send a request."""
+
     verdict: Literal["accepted", "retry", "refused"]
     message: str = ""
     rejected: int = 0
     """Items left out of an accepted request. They are never sent again."""
     delay_s: float = 0
-    """How long the receiver asks to be left alone."""
+    """How long the receiver asks us to wait before the next request."""
 
 
 class Transport(Protocol):
@@ -57,13 +59,16 @@ class Transport(Protocol):
 
 
 def transport_for(destination: Destination) -> Callable[[], Transport]:
-    """Import the protocol's library now, and connect later, in whichever process sends."""
+    """Return a factory of the destination's transport.
+
+    The protocol's library is imported now; the connection is made later, in the process that sends.
+    """
     grpc = destination.protocol == GRPC
     importlib.import_module("grpc" if grpc else "requests")
-    return partial(_Grpc if grpc else _Http, destination)
+    return partial(_GrpcTransport if grpc else _HttpTransport, destination)
 
 
-class _Http:
+class _HttpTransport:
     def __init__(self, destination: Destination) -> None:
         import requests
 
@@ -118,7 +123,7 @@ class _Http:
         self._session.close()
 
 
-class _Grpc:
+class _GrpcTransport:
     def __init__(self, destination: Destination) -> None:
         import grpc
 
@@ -160,6 +165,7 @@ class _Grpc:
 
 
 def _accepted(body: bytes) -> Answer:
+    """The answer for a successful response, with any partial rejection that its body reports."""
     try:
         # The responses for spans and for metrics have the same fields under different names.
         part = ExportTraceServiceResponse.FromString(body).partial_success
@@ -176,6 +182,7 @@ def _status(body: bytes) -> Status:
 
 
 def _retry_info(status: Status) -> float | None:
+    """The delay in seconds that a gRPC status asks for, if any."""
     info = RetryInfo()
     with contextlib.suppress(DecodeError):
         if any(detail.Unpack(info) for detail in status.details):
@@ -184,7 +191,7 @@ def _retry_info(status: Status) -> float | None:
 
 
 def _retry_after(header: str) -> float:
-    """The header holds seconds or a date."""
+    """The delay in seconds from a Retry-After header, which holds seconds or a date."""
     with contextlib.suppress(ValueError, OverflowError):
         date = parsedate_tz(header)
         return max(0.0, mktime_tz(date) - time.time() if date else float(header))
@@ -192,7 +199,7 @@ def _retry_after(header: str) -> float:
 
 
 def _root_cause(error: BaseException) -> str:
-    """The innermost message: the outer ones repeat the URL, which may hold a secret."""
+    """The innermost exception's message. The outer ones repeat the URL, which may hold a secret."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     if type(error) is BadStatusLine:  # its message is the bytes that came

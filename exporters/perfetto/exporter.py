@@ -18,12 +18,12 @@ from ...errors import CaptureError
 from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Inferences, Plan, Workload
 from ..names import exportable
-from .packet_template import ordinary, stamped
+from .packet_template import fill_template, fits_template
 from .tracks import ProcessTracks, Tracks
 
 PACKETS_PER_WRITE = 16_384
 BULK_PAYS_FROM = 8
-"""Inferences of one plan in a batch."""
+"""How many inferences of one plan a batch needs for a template to be worth making."""
 
 
 class PerfettoExporter:
@@ -36,16 +36,16 @@ class PerfettoExporter:
         self._failure: str | None = None
         self._start()
         self._flush()
-        restart_after_fork(self._leave_to_parent)
+        restart_after_fork(self._restart_in_child)
 
     def _start(self) -> None:
-        self._builder, self._unsealed = TraceProtoBuilder(), False
+        self._builder, self._has_pending = TraceProtoBuilder(), False
         self._pieces: list[bytes] = []
         self._tracks = Tracks(self._packet)
         self._processes: dict[str, ProcessTracks] = {}
         self._flows = 0
 
-    def _leave_to_parent(self) -> None:
+    def _restart_in_child(self) -> None:
         if self._file is not None:
             self._file.close()  # it has no buffer, so this writes nothing
         self._file = None
@@ -73,10 +73,10 @@ class PerfettoExporter:
             for index, start_ns in enumerate(runs.start_ns.tolist())
         ]
         order.sort(key=lambda entry: entry[0])
-        in_bulk = {runs: ordinary(runs) for runs in layers if len(runs) >= BULK_PAYS_FROM}
+        in_bulk = {runs: fits_template(runs) for runs in layers if len(runs) >= BULK_PAYS_FROM}
         at_once = PACKETS_PER_WRITE // (2 + 2 * max(map(len, layers.values()), default=0)) + 1
         for first in range(0, len(order), at_once):
-            self._inferences(process, order[first : first + at_once], layers, in_bulk)
+            self._add_inferences(process, order[first : first + at_once], layers, in_bulk)
             self._flush()
         for sample in batch.counters:
             event = self._event(
@@ -95,33 +95,37 @@ class PerfettoExporter:
         if self._file is not None:
             self._file.close()
 
-    def _inferences(
+    def _add_inferences(
         self,
         process: ProcessTracks,
         order: list[tuple[int, int, Inferences]],
         layers: Mapping[Inferences, list[Any]],
         in_bulk: Mapping[Inferences, NDArray[np.bool_]],
     ) -> None:
-        """Packets keep their order, which settles a tie between an end and a beginning."""
-        alike: dict[tuple[Inferences, int, bool], dict[int, int]] = defaultdict(dict)
+        """Encode inferences, from a template where one fits and else one by one.
+
+        Packets keep their order, which settles a tie between one slice's end and another's start.
+        """
+        by_template: dict[tuple[Inferences, int, bool], dict[int, int]] = defaultdict(dict)
         for start_ns, index, runs in order:
             if runs not in in_bulk or not in_bulk[runs][index]:
-                self._inference(process, runs, index, layers[runs])
+                self._add_inference(process, runs, index, layers[runs])
                 continue
             thread, end_ns = runs.thread_id.item(index), runs.end_ns.item(index)
             track = self._tracks.lane(process, thread, start_ns, end_ns)
-            self._seal()
-            alike[runs, track, runs.cpu_ns.item(index) >= 0][len(self._pieces)] = index
+            self._serialise_pending()
+            by_template[runs, track, runs.cpu_ns.item(index) >= 0][len(self._pieces)] = index
             self._pieces.append(b"")
-        for (runs, track, clocked), indices in alike.items():
-            sample = partial(_sample, runs.plan, layers[runs], track, clocked)
-            encoded = stamped(sample, runs, list(indices.values()), process.offset_ns)
+        for (runs, track, has_cpu_time), indices in by_template.items():
+            template = partial(_template_packets, runs.plan, layers[runs], track, has_cpu_time)
+            encoded = fill_template(template, runs, list(indices.values()), process.offset_ns)
             for place, piece in zip(indices, encoded, strict=True):
                 self._pieces[place] = piece
 
-    def _inference(
+    def _add_inference(
         self, process: ProcessTracks, runs: Inferences, index: int, layers: list[Any]
     ) -> None:
+        """Encode one inference. Layers that overlap or ran on a device get separate tracks."""
         plan, thread = runs.plan, int(runs.thread_id[index])
         start_ns = int(runs.start_ns[index])
         end_ns = max(int(runs.end_ns[index]), start_ns)
@@ -129,7 +133,7 @@ class PerfettoExporter:
         track = self._tracks.lane(process, thread, start_ns - wait_ns, end_ns)
         if wait_ns:
             self._slice(
-                process, track, _beginning("wait", "wait", {}), start_ns - wait_ns, start_ns
+                process, track, _begin_event("wait", "wait", {}), start_ns - wait_ns, start_ns
             )
 
         cpu_ns = int(runs.cpu_ns[index])
@@ -142,21 +146,21 @@ class PerfettoExporter:
             else None,
         }
         whole = self._event(process, track, start_ns)
-        whole.MergeFrom(_beginning(plan.network.name, "inference", facts))
+        whole.MergeFrom(_begin_event(plan.network.name, "inference", facts))
 
         free_ns, linked = start_ns, False
         times = runs.layer_start_ns[index].tolist(), runs.layer_ns[index].tolist()
-        for row, beginning, from_ns, duration_ns in zip(
+        for row, begin_event, from_ns, duration_ns in zip(
             plan.workloads, layers, *times, strict=True
         ):
             if duration_ns < 0:
                 continue
             to_ns = from_ns + duration_ns
             if row.device is None and free_ns <= from_ns and to_ns <= end_ns:
-                self._slice(process, track, beginning, from_ns, free_ns := to_ns)
+                self._slice(process, track, begin_event, from_ns, free_ns := to_ns)
                 continue
             aside = self._tracks.lane(process, row.device or thread, from_ns, to_ns)
-            event = self._slice(process, aside, beginning, from_ns, to_ns)
+            event = self._slice(process, aside, begin_event, from_ns, to_ns)
             if row.device and not linked and from_ns >= start_ns:  # an arrow to the device
                 self._flows, linked = self._flows + 1, True
                 whole.flow_ids.append(self._flows)
@@ -164,10 +168,10 @@ class PerfettoExporter:
         self._event(process, track, end_ns).type = TrackEvent.TYPE_SLICE_END
 
     def _slice(
-        self, process: ProcessTracks, track: int, beginning: Any, start_ns: int, end_ns: int
+        self, process: ProcessTracks, track: int, begin_event: Any, start_ns: int, end_ns: int
     ) -> Any:
         event = self._event(process, track, start_ns)
-        event.MergeFrom(beginning)
+        event.MergeFrom(begin_event)
         self._event(process, track, end_ns).type = TrackEvent.TYPE_SLICE_END
         return event
 
@@ -179,18 +183,18 @@ class PerfettoExporter:
         return event
 
     def _packet(self) -> Any:
-        self._unsealed = True
+        self._has_pending = True
         return self._builder.trace.packet.add(trusted_packet_sequence_id=1)
 
-    def _seal(self) -> None:
-        """Make a piece of the packets built so far."""
-        if self._unsealed:
+    def _serialise_pending(self) -> None:
+        """Serialise the packets built so far, and append them to `_pieces`."""
+        if self._has_pending:
             self._pieces.append(self._builder.serialize())
-            self._builder, self._unsealed = TraceProtoBuilder(), False
+            self._builder, self._has_pending = TraceProtoBuilder(), False
 
     def _flush(self) -> None:
-        """Write whole inferences. After a failure the file ends at the last of them, for good."""
-        self._seal()
+        """Write what is encoded. On failure, truncate to the last whole write and close."""
+        self._serialise_pending()
         data, self._pieces = memoryview(b"".join(self._pieces)), []
         written = 0
         try:
@@ -206,11 +210,14 @@ class PerfettoExporter:
             raise CaptureError(self._failure) from error
 
 
-def _sample(plan: Plan, layers: list[Any], track: int, clocked: bool, number: int) -> bytes:
-    facts = {"sequence": number, "cpu_ns": number if clocked else None}
+def _template_packets(
+    plan: Plan, layers: list[Any], track: int, has_cpu_time: bool, number: int
+) -> bytes:
+    """The packets of one inference in which every varying number is `number`."""
+    facts = {"sequence": number, "cpu_ns": number if has_cpu_time else None}
     end, builder = TrackEvent(type=TrackEvent.TYPE_SLICE_END), TraceProtoBuilder()
-    inside = (event for beginning in layers for event in (beginning, end))
-    for event in (_beginning(plan.network.name, "inference", facts), *inside, end):
+    inside = (event for begin_event in layers for event in (begin_event, end))
+    for event in (_begin_event(plan.network.name, "inference", facts), *inside, end):
         packet = builder.trace.packet.add(timestamp=number, trusted_packet_sequence_id=1)
         packet.track_event.MergeFrom(event)
         packet.track_event.track_uuid = track
@@ -218,13 +225,16 @@ def _sample(plan: Plan, layers: list[Any], track: int, clocked: bool, number: in
 
 
 def _layer_events(plan: Plan) -> list[Any]:
+    """The begin event of each of a plan's layers."""
+
     def facts(row: Workload) -> Mapping[str, str | int | None]:
         return {"op": row.layer.op, "backend": row.backend, "flops": row.flops, "bytes": row.bytes}
 
-    return [_beginning(row.layer.name, "layer", facts(row)) for row in plan.workloads]
+    return [_begin_event(row.layer.name, "layer", facts(row)) for row in plan.workloads]
 
 
-def _beginning(name: str, category: str, facts: Mapping[str, str | int | None]) -> Any:
+def _begin_event(name: str, category: str, facts: Mapping[str, str | int | None]) -> Any:
+    """A slice's begin event, with `facts` as its debug annotations."""
     event = TrackEvent(
         type=TrackEvent.TYPE_SLICE_BEGIN, name=exportable(name), categories=[category]
     )

@@ -18,12 +18,16 @@ PID_LIMIT = 1 << 22
 
 @dataclass(slots=True)
 class _Lane:
+    """One of the tracks of a thread or device, and when its latest slice ends."""
+
     uuid: int
     busy_until_ns: int
 
 
 @dataclass(slots=True)
 class ProcessTracks:
+    """The tracks declared for one process, and its offset to Unix time."""
+
     uuid: int
     pid: int
     offset_ns: int
@@ -33,7 +37,10 @@ class ProcessTracks:
 
 
 class Tracks:
-    """`add_packet` appends a packet to the trace, and returns it to be filled in."""
+    """Declares a trace's tracks as they are needed.
+
+    `add_packet` appends a packet to the trace, and returns it to be filled in.
+    """
 
     def __init__(self, add_packet: Callable[[], Any]) -> None:
         self._add_packet = add_packet
@@ -43,6 +50,7 @@ class Tracks:
 
     def process(self, process: Process, offset_ns: int) -> ProcessTracks:
         # Perfetto would merge two processes with one id, as containers' first processes have.
+        """Declare a process's track, under a pid that is unique in the trace."""
         ids = itertools.count(process.pid % PID_LIMIT or PID_LIMIT, PID_LIMIT)
         pid = next(pid for pid in ids if pid not in self._pids)
         if pid >= 2**31:
@@ -55,7 +63,7 @@ class Tracks:
         return ProcessTracks(track.uuid, pid, offset_ns)
 
     def lane(self, process: ProcessTracks, owner: int | str, start_ns: int, end_ns: int) -> int:
-        """Book a track of a thread or device that is free from `start_ns` on."""
+        """Reserve a track of a thread or device from `start_ns` to `end_ns`; return its uuid."""
         lanes = process.lanes.setdefault(owner, [])
         for lane in lanes:
             if lane.busy_until_ns <= start_ns:
@@ -73,6 +81,7 @@ class Tracks:
         return lanes[-1].uuid
 
     def counter(self, process: ProcessTracks, counter: Counter | str) -> int:
+        """The uuid of a counter's track, which is declared at its first use."""
         if counter not in process.counters:
             track = self._declare()
             track.parent_uuid = process.uuid

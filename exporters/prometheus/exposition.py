@@ -76,13 +76,12 @@ def _series(reading: Reading) -> Iterator[str]:
 
 def _numbers(reading: Reading, exemplars: bool) -> list[bytes]:
     """The formatted value of every sample, with exemplars appended if they are asked for."""
+    if (width := len(SAMPLES[reading.family.kind])) == 1:
+        return _format(reading.values[:, 0])
     values = sample_values(reading)
-    width = values.shape[1]
-    numbers = last_column = _format(values[:, -1])
-    if width > 1:
-        values[:, -1] = 0  # without the sums, all are integers, which format faster
-        numbers = _format(values.ravel())
-        numbers[width - 1 :: width] = last_column
+    values[:, -1] = 0  # without the sums, all are integers, which format faster
+    numbers = _format(values.ravel())
+    numbers[width - 1 :: width] = _format(reading.values[:, 0])
     if exemplars:
         for (row, bucket), exemplar in reading.exemplars.items():
             numbers[row * width + bucket] += _exemplar(exemplar)

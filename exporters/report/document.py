@@ -1,4 +1,4 @@
-"""The JSON of `layertap report`. The page is drawn from it and from nothing else."""
+"""Builds the JSON of `layertap report`, which is also the only input of the HTML page."""
 
 import timeit
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ _Key = tuple[str, str]
 
 
 def document(snapshot: Snapshot) -> dict[str, Any]:
+    """Build the report: the findings, each network's figures, and the profiler's overhead."""
     explained = explanation(snapshot)
     blamed = {(f["network"], f["layer"]) for f in explained["findings"]}
     return {
@@ -37,6 +38,7 @@ def document(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _network(network: NetworkHistory, blamed: set[tuple[str, str]]) -> dict[str, Any]:
+    """One network's statistics, trends over time, input shapes and example timelines."""
     statistics, samples = network.statistics, network.samples.steady()
     samples = samples[np.argsort(samples.column("position"), kind="stable")]
     ranking = sorted(
@@ -65,7 +67,10 @@ def _network(network: NetworkHistory, blamed: set[tuple[str, str]]) -> dict[str,
 
 
 def _typical(timelines: Sequence[Timeline], samples: Samples) -> list[Timeline]:
-    """The one nearest to the median, if possible of the same setup as the slowest."""
+    """The timeline nearest to the median latency, as a list of at most one.
+
+    It has the same setup as the slowest timeline if possible, so that the two can be compared.
+    """
     timed = [t for t in timelines if (t.layer_ns >= 0).any() and not t.error]
     alike = [t for t in timed[1:] if t.setup == timed[0].setup] or timed
     if not alike or not len(peers := samples.run_with(alike[0].setup)):
@@ -75,6 +80,7 @@ def _typical(timelines: Sequence[Timeline], samples: Samples) -> list[Timeline]:
 
 
 def _with_rates(layer: dict[str, Any]) -> dict[str, Any]:
+    """A layer's figures, with its achieved FLOPs and bytes a second added."""
     per_second = layer["count"] * 1e9 / layer["total_ns"] if layer["total_ns"] else None
     return layer | {
         f"{name}_per_second": None
@@ -85,7 +91,7 @@ def _with_rates(layer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _windows(samples: Samples, charted: Sequence[_Key]) -> dict[str, Any] | None:
-    """Columns with one entry a window: the whole inference, then each layer's distribution."""
+    """Latency over time: quantiles in each window, of whole inferences and of each layer."""
     if not len(samples):
         return None
     edges = window_edges(len(samples))
@@ -144,7 +150,7 @@ def _shapes(samples: Samples, charted: Sequence[_Key]) -> list[dict[str, Any]]:
 
 
 def _layer_ns(samples: Samples, keys: Sequence[_Key]) -> np.ndarray:
-    """[samples, keys], NaN where an inference had no such row."""
+    """Layer times as [samples, keys], with NaN where an inference had no such layer."""
     columns = {key: column for column, key in enumerate(keys)}
     times_ns = np.full((len(samples), len(keys) + 1), np.nan, np.float32)
     for setup_id in samples.setup_ids():
@@ -155,7 +161,7 @@ def _layer_ns(samples: Samples, keys: Sequence[_Key]) -> np.ndarray:
 
 
 def _quantiles(times_ns: np.ndarray, edges: Column) -> list[list[list[int | None]]]:
-    """[median and 90th percentile, columns, windows], leaving NaN out."""
+    """Each column's p50 and p90 in each window, as [2, columns, windows]. NaN is ignored."""
     levels = []
     for part in np.split(times_ns, edges[1:-1]):
         known = (~np.isnan(part)).sum(axis=0)
@@ -168,7 +174,7 @@ def _quantiles(times_ns: np.ndarray, edges: Column) -> list[list[list[int | None
 
 
 def _profiler(snapshot: Snapshot) -> dict[str, Any]:
-    """What looking cost, and what was lost on the way."""
+    """The profiler's own overhead, and its counts of lost data."""
     networks = [network.statistics for network in snapshot.networks]
     return {
         "dropped": snapshot.dropped,

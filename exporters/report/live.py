@@ -18,27 +18,27 @@ from .page import render_html
 if TYPE_CHECKING:
     from ..server import Route
 
-_REST = 4
+_REUSE_FACTOR = 4
 """An answer is reused for this many times as long as it took, so that viewers cannot swamp us."""
 
 _Query = Mapping[str, str]
 
 
 class LiveViews:
-    """A sink, and the pages that show what it has seen."""
+    """A sink that keeps a history, and serves it as the collector's HTTP routes."""
 
     def __init__(self) -> None:
         self._history, self._activity = History(), Activity()
-        self._report = _Rested(self._history, document)
-        self._explanation = _Rested(self._history, explanation)
-        self._samples = _Rested(self._history, _samples)
+        self._report = ThrottledView(self._history, document)
+        self._explanation = ThrottledView(self._history, explanation)
+        self._samples = ThrottledView(self._history, _samples)
 
     def write(self, batch: Batch) -> None:
         self._history.write(batch)
         self._activity.write(batch)
 
     def close(self) -> None:
-        """The pages stay readable."""
+        """Do nothing: the pages stay readable."""
 
     def routes(self) -> dict[str, "Route"]:
         return {
@@ -60,7 +60,9 @@ class LiveViews:
         return _json(answer)
 
 
-class _Rested:
+class ThrottledView:
+    """A view of the history that is cached, to bound the processor time spent on computing it."""
+
     def __init__(self, history: History, view: Callable[[Snapshot], dict[str, Any]]) -> None:
         self._history, self._view = history, view
         self._lock = threading.Lock()
@@ -72,7 +74,7 @@ class _Rested:
             if time.monotonic() >= self._stale_at:
                 began = time.thread_time()
                 self._answer = self._view(self._history.snapshot())
-                self._stale_at = time.monotonic() + _REST * (time.thread_time() - began)
+                self._stale_at = time.monotonic() + _REUSE_FACTOR * (time.thread_time() - began)
             return self._answer
 
 

@@ -20,7 +20,10 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")  # noqa: RUF001 - some locales take 
 
 
 def render_csv(report: dict[str, Any]) -> bytes:
-    """One row a layer. What was not measured is empty. Excel needs the byte-order mark."""
+    """Render a report as CSV, one row a layer, with the byte-order mark that Excel needs.
+
+    A figure that was not measured is empty.
+    """
     text = io.StringIO()
     # With every name quoted, a spreadsheet that splits at semicolons still sees one cell.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
@@ -34,6 +37,6 @@ def render_csv(report: dict[str, Any]) -> bytes:
 
 
 def _cell(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    """Escape a name for a cell. An apostrophe keeps a spreadsheet from running it as a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -8,7 +8,7 @@ import pytest
 import trustme
 from opentelemetry.sdk.trace import TracerProvider, sampling
 
-from layertap.cli.collect import _size
+from layertap.cli.collect import _parse_size
 from layertap.pipe import ProfilingOptions, ProfilingService, Stages, Tls, read_capture
 from tests.support.batches import AWKWARD_NAMES
 from tests.support.collect import collecting
@@ -131,4 +131,9 @@ def test_a_bad_option_is_named(option, status, message, tmp_path):
 
 
 def test_sizes():
-    assert list(map(_size, ["12", "500MB", "1.5 GiB", "2k"])) == [12, 5 * 10**8, 3 << 29, 2000]
+    assert list(map(_parse_size, ["12", "500MB", "1.5 GiB", "2k"])) == [
+        12,
+        5 * 10**8,
+        3 << 29,
+        2000,
+    ]

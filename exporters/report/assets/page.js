@@ -137,12 +137,12 @@ function renderRoofline(rows) {
 
 function renderProfiler(network, profiler) {
   const ofInference = (ns) => `${duration(ns)}, ${(100 * ns / (profiler.inference_ns || 1)).toFixed(2)}% of inference time`;
-  const stages = Object.entries(profiler.dropped).map(([stage, lost]) => `${count(lost)} at ${stage}`);
+  const losses = Object.entries(profiler.dropped).map(([point, lost]) => `${count(lost)} at ${point}`);
   const { stamps, stamp_ns: each, background_cpu_ns: background } = profiler;
   list("profiler", [
     ["Clock reads", `about ${ofInference(stamps * each)}, estimated as ${count(stamps)} × ${each} ns`],
     ["Background CPU", background === null ? "not measured" : ofInference(background)],
-    ["Inferences lost", stages.join(", ") || "none"],
+    ["Inferences lost", losses.join(", ") || "none"],
     ["Networks forgotten", profiler.forgotten_networks && count(profiler.forgotten_networks)],
     ["Kept for analysis", `${count(network.sampled)} of ${count(network.inferences)} inferences`],
   ]);
