@@ -1,4 +1,4 @@
-"""Stages incidents with real runs, and checks what `layertap explain` makes of their captures.
+"""Provokes incidents with real runs, and checks what `layertap explain` makes of their captures.
 
 python -m benchmarks.incidents [--model FILE --layer NAME] [--rounds N] [INCIDENT...]
 """
