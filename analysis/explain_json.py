@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .constant_costs import constant_costs
 from .explain import explain
 from .findings import Finding, ranked
 from .history.samples import Samples
 from .history.sink import NetworkHistory, Snapshot
 from .history.timelines import Timeline
+from .persistent_overheads import persistent_overheads
 from .statistics.change_points import MIN_SERIES
 
 _OUTLIER_FACTOR = 1.5
@@ -25,7 +25,7 @@ def explanation(snapshot: Snapshot) -> dict[str, Any]:
     for network in snapshot.networks:
         found = explain(network)
         findings += found
-        constant += constant_costs(network, found)
+        constant += persistent_overheads(network, found)
         slow = (t for t in network.timelines if not t.warm_up)
         networks.append(
             {

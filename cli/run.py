@@ -79,7 +79,7 @@ def run(
     from ..pipe.statistics import Statistics
     from ..runtime import InferenceSession
     from .inputs.model_inputs import feeds_for
-    from .output.capture_overwrite import DeferredCaptureFile
+    from .output.deferred_capture import DeferredCaptureFile
     from .output.table import print_report
 
     _check_targets(model, inputs or [], output, record)

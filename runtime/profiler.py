@@ -1,8 +1,7 @@
 """A loaded network's own statistics, and captures of a set number of runs."""
 
 import threading
-from dataclasses import fields, replace
-from typing import Any
+from array import array
 
 import numpy as np
 
@@ -11,7 +10,9 @@ from ..pipe import Batch, ProfilingService
 from ..pipe.arguments import check_count
 from ..pipe.fork import restart_after_fork
 from ..pipe.model import Inferences
+from ..pipe.model.inferences import select
 from ..pipe.statistics import NetworkStatistics, Statistics
+from .profiler_switches import CAPTURING, RECORDING
 
 MAX_CAPTURE_RUNS = 1_000_000
 _MAX_UNRELATED_RUNS = 100_000
@@ -37,7 +38,10 @@ class Capture:
         if not self._done.wait(timeout_s):
             raise NetworkError(f"only {len(self._starts_ns)} of {self.runs} runs have finished")
         self._service.flush()
-        chosen = (_select_runs(x, np.isin(x.start_ns, self._starts_ns)) for x in self._candidates)
+        chosen = (
+            select(x, np.flatnonzero(np.isin(x.start_ns, self._starts_ns)))
+            for x in self._candidates
+        )
         return [runs for runs in chosen if len(runs)]
 
     def statistics(self, timeout_s: float | None = None) -> NetworkStatistics | None:
@@ -69,7 +73,8 @@ class Profiler:
     """
 
     def __init__(self, service: ProfilingService, enabled: bool) -> None:
-        self._service, self._enabled = service, enabled and service.options.enabled
+        self._service = service
+        self._switches = array("q", [enabled and service.options.enabled, False, False])
         self._statistics = Statistics()
         self._captures: list[Capture] = []
         self._collecting: list[Capture] = []
@@ -80,14 +85,14 @@ class Profiler:
     @property
     def enabled(self) -> bool:
         """Whether inferences are recorded. If not, none is timed or reaches an exporter."""
-        return self._enabled
+        return bool(self._switches[RECORDING])
 
     def enable(self) -> None:
         self._require_service()
-        self._enabled = True
+        self._switches[RECORDING] = True
 
     def disable(self) -> None:
-        self._enabled = False
+        self._switches[RECORDING] = False
 
     def statistics(self) -> NetworkStatistics | None:
         """The statistics of all finished, recorded inferences; None if there are none."""
@@ -109,6 +114,7 @@ class Profiler:
                 raise NetworkError("the network has been unloaded")
             self._collecting.append(capture)
             self._captures.append(capture)
+            self._switches[CAPTURING] = True
         return capture
 
     def _require_service(self) -> None:
@@ -122,6 +128,7 @@ class Profiler:
             for capture in claimed:
                 capture._unclaimed -= 1
             self._captures = [capture for capture in claimed if capture._unclaimed]
+            self._switches[CAPTURING] = bool(self._captures)
         return claimed
 
     def _add(self, runs: Inferences) -> None:
@@ -144,6 +151,7 @@ class Profiler:
 class ProfilerFeed:
     """The sink that hands each network's inferences to its profiler."""
 
+    symbolic_plans = True
     exports = False
     """Nothing leaves the process, so this sink needs no prompt delivery or flush at SIGTERM."""
 
@@ -155,19 +163,11 @@ class ProfilerFeed:
         for runs in batch.inferences:
             if profiler := self.profilers.get(runs.plan.network.guid):
                 profiler._add(runs)
+        for plan in batch.retired:
+            if profiler := self.profilers.get(plan.network.guid):
+                profiler._statistics.retire(plan)
         for network in batch.unloaded:
             self.profilers.pop(network.guid, None)
 
     def close(self) -> None:
         self.profilers.clear()
-
-
-def _select_runs(runs: Inferences, chosen: np.typing.NDArray[np.bool_]) -> Inferences:
-    """The inferences that a boolean mask selects."""
-    columns = {x.name: getattr(runs, x.name) for x in fields(runs)}
-    kept: dict[str, Any] = {
-        name: x[chosen] for name, x in columns.items() if isinstance(x, np.ndarray)
-    }
-    places = np.cumsum(chosen) - 1
-    errors = {int(places[row]): error for row, error in runs.errors.items() if chosen[row]}
-    return replace(runs, errors=errors, **kept)

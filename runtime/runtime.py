@@ -244,7 +244,7 @@ class Runtime:
         Meanwhile the network runs a layer at a time, and its inferences have no layer times.
         """
         require(callback is None or callable(callback), "a debug callback", "callable", callback)
-        self._network(network_id).shared.debug_callback = callback
+        self._network(network_id).shared.set_debug_callback(callback)
 
     def _network(self, network_id: int) -> LoadedNetwork:
         try:

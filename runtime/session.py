@@ -82,6 +82,7 @@ class InferenceSession:
         cores = len(os.sched_getaffinity(0))
         more = (network.create_handle() for _ in range(1, cores // (threads or cores)))
         self._handles = [network.default_handle, *more]  # each takes memory only once it is used
+        self._first_handle = network.default_handle
         self._round_robin = itertools.cycle(self._handles)
 
     def __enter__(self) -> Self:
@@ -97,16 +98,12 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """Run one inference and return the named outputs; for None, all in the model's order."""
-        network, handle = self._network(), self._handles[0]
-        if network is None:
-            raise NetworkError("the session is closed")
-        if handle._is_busy():
-            handle = self._other_handle()
         if not output_names:
-            return network.run(handle, input_feed)
+            results = self._first_handle._repeat(input_feed)
+            return self._run_all(input_feed) if results is None else results
         names = [output_names] if isinstance(output_names, str) else output_names
         positions = [self._signature.position(name, output=True) for name in names]
-        results = network.run(handle, input_feed)
+        results = self._run_all(input_feed)
         return [results[position] for position in positions]
 
     def get_inputs(self) -> list[TensorInfo]:
@@ -119,6 +116,12 @@ class InferenceSession:
         """Unload the network and flush the telemetry. Garbage collection does this too."""
         self._finalizer.detach()
         self.runtime.close()
+
+    def _run_all(self, input_feed: Mapping[str, Any]) -> list[Any]:
+        network, handle = self._network(), self._first_handle
+        if network is None:
+            raise NetworkError("the session is closed")
+        return network.run(self._other_handle() if handle._is_busy() else handle, input_feed)
 
     def _other_handle(self) -> WorkingMemHandle:
         """An idle handle or, if all are busy, the next one round-robin."""

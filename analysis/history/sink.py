@@ -3,11 +3,12 @@
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ...pipe.model import NOT_MEASURED, Batch, Column, Inferences
+from ...pipe.model.inferences import concatenate
 from ...pipe.statistics import NetworkStatistics, Statistics
 from .reservoir import MAX_SAMPLES, Reservoir
 from .samples import RECORD, TOTALS, Records, Samples, Setup, Source
@@ -27,7 +28,6 @@ _RECENT_INFERENCES = 1 << 14
 
 With `_RECENT_CELLS` alone, a tiny network would replace them all each second and fragment the heap.
 """
-_COLUMNS = [f.name for f in fields(Inferences) if f.name not in ("plan", "errors")]
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +113,7 @@ class History:
             firsts.setdefault(key, batch)
             plans.setdefault(key, defaultdict(list))[id(runs.plan)].append(runs)
         for key, batch in firsts.items():
-            joined = [_concatenate(parts) for parts in plans[key].values()]
+            joined = [concatenate(parts) for parts in plans[key].values()]
             name = joined[0].plan.network.name
             network = self._networks.pop(name, None) or _NetworkState()
             self._networks[name] = network
@@ -252,14 +252,3 @@ def _time_columns(runs: Inferences) -> Column:
         most_ns = np.minimum(duration_ns, int(2 * np.median(known_ns)))
         on_cpu_ns = np.where(cpu_ns < 0, most_ns, cpu_ns)
     return np.stack([runs.start_ns, duration_ns, cpu_ns, on_cpu_ns, runs.wait_ns])
-
-
-def _concatenate(parts: Sequence[Inferences]) -> Inferences:
-    if len(parts) == 1:
-        return parts[0]
-    errors, first = {}, 0
-    for part in parts:
-        errors.update({first + index: error for index, error in part.errors.items()})
-        first += len(part)
-    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _COLUMNS}
-    return Inferences(plan=parts[0].plan, errors=errors, **columns)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...errors import CaptureError, ProtocolError
+from ..fixed_shapes import FixedShapes
 from ..model import Batch, Process
 from ..wire.decoder import SCANNER_THRESHOLD_BYTES, Decoder
 from ..wire.packets import byte_order
@@ -33,12 +34,17 @@ Reader = Callable[[Source], Generator[Batch, None, bool]]
 """Yields batches, and returns whether the file was cut short."""
 
 
-def read_capture(path: str | os.PathLike[str]) -> Iterator[Batch]:
+def read_capture(path: str | os.PathLike[str], *, symbolic_plans: bool = False) -> Iterator[Batch]:
     """The batches of a file, or of a folder's files as one history, in bounded memory.
 
-    A file that was cut short gives its whole inferences, and logs a warning.
+    A file that was cut short gives its whole inferences, and logs a warning. Unless
+    `symbolic_plans`, a plan over symbols comes as one plan for each set of sizes that it ran with.
     """
-    path = Path(path).expanduser()
+    batches = _read_batches(Path(path).expanduser())
+    yield from batches if symbolic_plans else map(FixedShapes().convert, batches)
+
+
+def _read_batches(path: Path) -> Iterator[Batch]:
     running: dict[str, Process] = {}
     for file in _captures_in(path) if path.is_dir() else [path]:
         for batch in _read_file(file, optional=file != path):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..fixed_shapes import FixedShapes, takes_symbols
 from ..model import Batch
 from ..sink import Sink, close_sink
 from .deduplication import Deduplicator
@@ -17,14 +18,16 @@ class FanOut:
     def __init__(self, sinks: Sequence[Sink]) -> None:
         self.sinks, self.deduplicator = list(sinks), Deduplicator()
         self.inferences = self.sink_errors = 0
+        self._fixed_shapes = FixedShapes()
         self._missed: dict[tuple[int, str], int] = {}
         self._failing: set[int] = set()
 
     def deliver(self, connection: object, batch: Batch) -> None:
         batch = self.deduplicator.deduplicate(connection, batch)
         self.inferences += batch.inference_count
-        for index in range(len(self.sinks)):
-            self._write(index, batch)
+        plain = batch if all(map(takes_symbols, self.sinks)) else self._fixed_shapes.convert(batch)
+        for index, sink in enumerate(self.sinks):
+            self._write(index, batch if takes_symbols(sink) else plain)
 
     def close(self) -> None:
         self.sink_errors += sum(not close_sink(sink) for sink in self.sinks)

@@ -1,8 +1,21 @@
 """The data model: networks, plans, inferences and counters. A sink sees nothing else."""
 
-from .batch import NOT_MEASURED, Batch, ClockAnchor, Column, Inferences, Process, now_ns
+from .batch import Batch, ClockAnchor, Process, now_ns
 from .counters import Counter, CounterSample
-from .structure import Fallback, Layer, Memory, Network, Plan, Shape, Workload
+from .facts import Fact
+from .inferences import NOT_MEASURED, Column, Inferences, RowTimes
+from .polynomial import Polynomial
+from .structure import (
+    Fallback,
+    Formulas,
+    Layer,
+    Memory,
+    Network,
+    Plan,
+    Preparation,
+    Shape,
+    Workload,
+)
 
 __all__ = [
     "NOT_MEASURED",
@@ -11,13 +24,18 @@ __all__ = [
     "Column",
     "Counter",
     "CounterSample",
+    "Fact",
     "Fallback",
+    "Formulas",
     "Inferences",
     "Layer",
     "Memory",
     "Network",
     "Plan",
+    "Polynomial",
+    "Preparation",
     "Process",
+    "RowTimes",
     "Shape",
     "Workload",
     "now_ns",

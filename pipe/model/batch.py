@@ -2,19 +2,12 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
-
 from .counters import CounterSample
-from .structure import Network, Plan
-
-Column = NDArray[np.int64]
-
-NOT_MEASURED = -1
-"""Stands in a column for a figure that the source did not measure."""
+from .inferences import Inferences
+from .structure import Network, Plan, Settings
 
 now_ns = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC_RAW)
 """The clock of every stamp. Arm's profiler daemon accepts no other."""
@@ -32,6 +25,14 @@ class Process:
     software: str = ""
     versions: tuple[tuple[str, str], ...] = ()
     """Names and versions of what else bears on speed: libraries, the processor."""
+    service: str = ""
+    """The application's name for itself, from `OTEL_SERVICE_NAME`; empty if it gives none."""
+    resource: Settings = ()
+    """Its other OpenTelemetry resource attributes, such as the name of its pod."""
+    settings: Settings = ()
+    """How it is set up: threads, affinity, quota and the backends' options."""
+    instance: str = ""
+    """The same for all services of one operating-system process, and for no other process."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,50 +59,6 @@ class ClockAnchor:
     def offset_ns(self) -> int:
         """What to add to a stamp to get Unix time."""
         return self.unix_ns - self.stamp_ns
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Inferences:
-    """Finished runs of one plan, as columns with one entry an inference."""
-
-    plan: Plan
-    sequence: Column
-    """Counts the network's inferences from 0. A gap is a loss."""
-    thread_id: Column
-    start_ns: Column
-    """When the work began, after any wait."""
-    end_ns: Column
-    wait_ns: Column
-    """How long the caller waited for its turn before `start_ns`."""
-    cpu_ns: Column
-    """The calling thread's processor time between start and end. Reading it takes two system
-    calls, so of inferences that start within 0.2 ms of a measured one it is NOT_MEASURED."""
-    layer_start_ns: Column
-    """[inferences, workloads]"""
-    layer_ns: Column
-    """[inferences, workloads] durations. Both matrices hold NOT_MEASURED throughout an inference
-    that a device's sampling passed over, and from the failing row on in one that failed."""
-    trace_id: NDArray[np.uint8]
-    """[inferences, 16], of the caller's span; zeros where there was none."""
-    parent_span_id: NDArray[np.uint8]
-    """[inferences, 8]"""
-    trace_flags: NDArray[np.uint8]
-    errors: Mapping[int, str] = field(default_factory=dict)
-    """The exception's class name for each failed inference, by its index in the columns."""
-
-    def __len__(self) -> int:
-        return len(self.start_ns)
-
-    @property
-    def duration_ns(self) -> Column:
-        """Time spent computing, without the wait."""
-        return self.end_ns - self.start_ns
-
-    def between(self, start: int, stop: int) -> "Inferences":
-        """The inferences from `start` up to `stop`, as views of these columns."""
-        columns = {each.name: getattr(self, each.name)[start:stop] for each in fields(self)[1:-1]}
-        errors = {i - start: name for i, name in self.errors.items() if start <= i < stop}
-        return Inferences(self.plan, **columns, errors=errors)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -9,7 +9,7 @@ import threading
 from typing import Protocol
 
 from .. import fork
-from .recording.recorder import refresh_thread_id
+from .recording.caller import refresh_thread_id
 from .sigterm import SigtermFlusher
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, Self, runtime_checkable
 
 from ...errors import ConfigurationError
@@ -16,12 +16,14 @@ from .counters import ArmNNCounters, CounterHandle, CounterRegistry
 from .delivery.destination_queue import Accounting
 from .delivery.destinations import Destinations
 from .delivery.protocol_state import PUMP_TIMEOUT_S, ServiceParts
+from .evidence import Evidence
 from .identity import this_process
 from .options import ProfilingOptions
+from .recording.call_recorder import CallRecorder
 from .recording.catalogue import Catalogue
 from .recording.pump import Pump
 from .recording.recorder import Recorder
-from .recording.ring import Ring
+from .recording.ring import BEGUN, UNRECORDED, Ring
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +75,7 @@ class ProfilingService:
         self._inherited_totals: Mapping[Counter, int] = {}
         self._destinations = Destinations(self.options)
         self._pump: Pump | None = None
+        self._evidence: Evidence | None = None
         self._started = self._closed = False
 
     def __enter__(self) -> Self:
@@ -148,7 +151,7 @@ class ProfilingService:
         """What became of every inference, for each address, file and sink."""
         if self._pump is not None:
             self._pump.call(None, PUMP_TIMEOUT_S)
-        return self._destinations.accounting(self._ring.unrecorded)
+        return self._destinations.accounting(self._ring.counts[UNRECORDED])
 
     def new_guid(self) -> int:
         """A new id for a network, layer, plan or workload, unique within this service."""
@@ -156,6 +159,8 @@ class ProfilingService:
 
     def report_network(self, network: Network) -> None:
         """Announce a loaded network. Reporting it again changes nothing."""
+        if self._evidence is not None and network.guid not in self._catalogue.live.networks:
+            self._evidence.start_here()  # a load's page faults are not its first inference's
         self._update_catalogue(self._catalogue.add, network)
 
     def report_plan(self, plan: Plan) -> None:
@@ -172,9 +177,7 @@ class ProfilingService:
 
     def recorder(self, plan: Plan) -> Recorder:
         """A new recorder for a plan. Each thread or working memory that runs it needs its own."""
-        if not self.options.enabled or self._closed:
-            return Recorder(Ring(1), Catalogue().records_of(plan))
-        return Recorder(self._ring, self._catalogue.records_of(plan))
+        return Recorder(*self._recording(), plan)
 
     def register_counter(
         self,
@@ -198,10 +201,22 @@ class ProfilingService:
         self._destinations.wake()
         return handle
 
+    def _call_recorder(
+        self, plan: Plan, row_groups: Sequence[int], sampling: bool, sizes: Mapping[str, int]
+    ) -> CallRecorder:
+        """For the runtime: a recorder of whole calls."""
+        return CallRecorder(*self._recording(), plan, row_groups, sampling, sizes)
+
+    def _recording(self) -> tuple[Ring, Catalogue]:
+        """Where a new recorder writes: nowhere that is read, if profiling is off or over."""
+        if not self.options.enabled or self._closed:
+            return Ring(1), Catalogue()
+        return self._ring, self._catalogue
+
     def _register_armnn_counters(self) -> ArmNNCounters:
         """For the runtime: add Arm NN's five counters, as uids 0 to 4."""
         ring = self._ring
-        handles = self._counters.register_armnn(lambda: ring.begun)
+        handles = self._counters.register_armnn(lambda: ring.counts[BEGUN])
         self._destinations.wake()
         return handles
 
@@ -239,7 +254,8 @@ class ProfilingService:
             if (service := this()) is not None:
                 service._request_structure()
 
-        self._pump = Pump(self._ring, self._catalogue, self._counters)
+        self._evidence = Evidence()
+        self._pump = Pump(self._ring, self._catalogue, self._counters, self._evidence)
         parts = ServiceParts(
             self.process,
             self._ring,

@@ -54,6 +54,8 @@ class Stages:
         try:
             yield lambda: ends.append(now_ns())
         except BaseException as error:
+            finished = ends[: len(self.plan.workloads)]
+            recorder.stamps[1 : 1 + len(finished)] = finished
             recorder.fail(type(error).__name__)
             raise
         else:

@@ -12,8 +12,8 @@ from .armnn.counters import decode_capture, decode_directory
 from .armnn.metadata import Metadata, decode_metadata
 from .armnn.timeline.armnn_structure_reader import ArmNNStructureReader
 from .armnn.timeline.assembler import Assembler
+from .armnn.timeline.layertap_structure_reader import LayertapStructureReader
 from .armnn.timeline.reader import TimelineReader
-from .armnn.timeline.structure_reader import LayertapStructureReader
 from .packets import HEADER_BYTES, MAX_COMPACT_BODY, MAX_STANDARD_BODY, Kind, ParseGuard, byte_order
 
 Scanner = Callable[[bytes, int, tuple[int, ...]], tuple[int, Column, Column, Column]]

@@ -1,4 +1,4 @@
-"""Walks a plan's stages in one working memory, and records the inference."""
+"""Walks a plan's stages in one working memory, and stamps the clock between them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -7,43 +7,72 @@ from typing import Any
 import numpy as np
 
 from ...errors import BackendError, ExecutionError, InputError, LayertapError, one_line
-from ...pipe.model import Column
-from ...pipe.service import Recorder
+from ...pipe.model import NOT_MEASURED, Column, now_ns
+from ...pipe.service.recording.records import Layout, Resolver
 from ..backends import Backend, Runner
 from ..backends.interface import DeviceTimes, Stamps
+from ..backends.native_entry import NativeEntry, NativeRunner
 from ..planning.plan import ExecutionPlan, PlannedStage
 
 Observer = Callable[[PlannedStage, Sequence[Any]], None]
 
 
 class Executor:
-    """Runs one plan: it holds a runner for each stage, writing to the given timestamps."""
+    """Runs one plan with a runner for each stage.
+
+    `stamps` has, for each stage, its start and then the end of each of its rows. So the wait for
+    the GIL after a native stage is in no row.
+    """
 
     def __init__(self, plan: ExecutionPlan, stamps: Stamps) -> None:
         self.plan = plan
-        self._runners = [
-            (planned, _runner(planned, stamps[1:][planned.rows])) for planned in plan.stages
-        ]
-        self._on_devices = [
-            (planned.rows, x) for planned, x in self._runners if planned.stage.device
-        ]
-        self._sample_every = max(planned.stage.sample_every for planned in plan.stages)
-        self._count = 0
+        self.resume_ns = NOT_MEASURED
+        """The latest timed walk's time between its stages' last rows and Python's going on."""
+        self._stamps, self._words = stamps, stamps.data
+        self._runners: list[tuple[PlannedStage, Runner, int, int]] = []
+        for index, planned in enumerate(plan.stages):
+            first, last = planned.rows.start + index, planned.rows.stop + index
+            runner = _runner(planned, stamps[first + 1 : last + 1])
+            self._runners.append((planned, runner, first, last))
+        self._on_devices = [(x.rows, runner) for x, runner, *_ in self._runners if x.stage.device]
+        self._sample_every, self._count = plan.sample_every, 0
+        self.times_next = True
+        """Whether the stages' sampling has the rows of the next inference timed."""
 
     @classmethod
     def unrecorded(cls, plan: ExecutionPlan) -> "Executor":
         """An executor whose timestamps go to no recorder."""
-        return cls(plan, np.zeros(plan.row_count + 1, np.int64))
+        return cls(plan, np.zeros(Layout((), plan.row_groups).stamp_count, np.int64))
+
+    def native_entry(self) -> NativeEntry | None:
+        """The whole plan as one native function, if it is one."""
+        runner = self._runners[0][1]
+        if len(self._runners) > 1 or not isinstance(runner, NativeRunner):
+            return None
+        return runner.native_entry()
+
+    def take_sample(self) -> bool:
+        """Give `times_next`, and move it on."""
+        if (every := self._sample_every) == 1:
+            return True
+        timed, self._count = self.times_next, (count := self._count + 1)
+        # Powers of two as well, at first, so that a short run has more than one sample.
+        self.times_next = not count % every or (count < every and count.bit_count() == 1)
+        return timed
 
     def walk(self, values: list[Any], timed: bool) -> list[Any]:
         """Run the stages on host inputs, and return newly allocated outputs."""
-        for planned, runner in self._runners:
+        for planned, runner, first, last in self._runners:
+            if timed and first:
+                self._words[first] = now_ns()
             values += runner.run([values[slot] for slot in planned.takes], None, timed)
+            if timed:
+                self._note_resume(first, last)
             for slot in planned.frees:
                 values[slot] = None
         return [values[slot] for slot in self.plan.outputs]
 
-    def walk_general(
+    def walk_with_buffers(
         self,
         into: Mapping[int, Any],
         owner: Callable[[Any], Backend | None],
@@ -53,7 +82,9 @@ class Executor:
     ) -> list[Any]:
         """Like `walk`, but with the caller's output arrays, device arrays and an observer."""
         by_slot = {self.plan.outputs[position]: array for position, array in into.items()}
-        for planned, runner in self._runners:
+        for planned, runner, first, last in self._runners:
+            if timed and first:
+                self._words[first] = now_ns()
             inputs = [values[slot] for slot in planned.takes]
             for i, value in enumerate(inputs):
                 if (device := owner(value)) and device is not planned.backend:
@@ -63,40 +94,24 @@ class Executor:
                 if array is not None and owner(array) not in (None, planned.backend):
                     raise InputError(f"output {name!r} is not made on the device of its array")
             values += runner.run(inputs, destinations, timed)
+            if timed:
+                self._note_resume(first, last)
             if observe:
                 observe(planned, values[planned.gives.start :])
             for slot in planned.frees:
                 values[slot] = None
         return [values[slot] for slot in self.plan.outputs]
 
-    def record(
-        self,
-        walk: Callable[[list[Any], bool], list[Any]],
-        values: list[Any],
-        recorder: Recorder,
-        wait_ns: int,
-        timed: bool | None,
-    ) -> list[Any]:
-        """Run `walk` and record the inference. If `timed` is None, the stages' sampling decides."""
-        if timed is None:
-            count, every = self._count, self._sample_every
-            # Powers of two as well, at first, so that a short run has more than one sample.
-            timed = not count % every or (count < every and count.bit_count() == 1)
-            self._count = count + 1
-        recorder.begin(wait_ns, timed)
-        try:
-            results = walk(values, timed)
-        except BaseException as error:
-            recorder.fail(type(error).__name__)
-            raise
-        if not timed:
-            recorder.commit_untimed()
-        elif self._on_devices:
-            devices = [(rows, runner.take_device_times()) for rows, runner in self._on_devices]
-            recorder.commit_later(partial(_row_times, recorder.stamps.copy(), devices))
-        else:
-            recorder.commit()
-        return results
+    def device_times(self) -> Resolver | None:
+        """After a timed walk, what will give the rows' times; None if the stamps are all."""
+        if not self._on_devices:
+            return None
+        devices = [(rows, runner.take_device_times()) for rows, runner in self._on_devices]
+        return partial(_row_times, self.plan.row_groups, self._stamps.copy(), devices)
+
+    def _note_resume(self, first: int, last: int) -> None:
+        waited_ns = now_ns() - max(self._words[first], self._words[last])
+        self.resume_ns = waited_ns + self.resume_ns if first else waited_ns
 
 
 def _runner(planned: PlannedStage, stamps: Stamps) -> Runner:
@@ -113,10 +128,11 @@ def _runner(planned: PlannedStage, stamps: Stamps) -> Runner:
 
 
 def _row_times(
-    stamps: Stamps, devices: list[tuple[slice, DeviceTimes | None]]
+    row_groups: tuple[int, ...], stamps: Stamps, devices: list[tuple[slice, DeviceTimes | None]]
 ) -> tuple[Column, Column]:
     """Each row's start and end, from the host's timestamps or the device's where it has them."""
-    starts, ends = np.array(stamps[:-1]), np.array(stamps[1:])
+    firsts = Layout((), row_groups).row_starts()
+    starts, ends = np.array(stamps[firsts]), np.array(stamps[1:][firsts])
     for rows, times in devices:
         if times is not None:
             starts[rows], ends[rows] = times()

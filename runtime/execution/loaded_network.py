@@ -8,6 +8,7 @@ from typing import Any
 from ...errors import ModelError, NetworkError
 from ...pipe import ProfilingService
 from ...pipe.fork import restart_after_fork
+from ..backends.cpu_acc import CpuAcc
 from ..options import MemorySource, NetworkProperties
 from ..passes import OptimizedNetwork
 from ..passes.assignment import BackendPreference
@@ -16,6 +17,7 @@ from ..planning.description import NetworkDescriber
 from ..profiler import Profiler
 from .executor import Executor
 from .imported_buffers import ImportedBuffers
+from .repeated_call import load_native_code
 from .shared_state import SharedState
 from .signature import Signature
 from .working_memory import WorkingMemHandle
@@ -52,6 +54,8 @@ class LoadedNetwork:
         self._imports_inputs = properties.input_source is not MemorySource.UNDEFINED
         self._handles: weakref.WeakSet[WorkingMemHandle] = weakref.WeakSet()
         self._closed = False
+        if any(isinstance(backend, CpuAcc) for backend in preference.available):
+            load_native_code()
         self.default_handle = self.create_handle()
         restart_after_fork(self._reset_locks)
 
@@ -81,10 +85,14 @@ class LoadedNetwork:
         imported_outputs: Iterable[int] = (),
     ) -> list[Any]:
         """Run one inference on a handle, and return the outputs in the network's order."""
-        signature = self.signature
-        plain = outputs is None and not (imported_inputs or imported_outputs)
-        if plain and (ready := signature.fast_inputs(inputs)) and not self._imports_inputs:
-            return handle._run(*ready, None)
+        plain = outputs is None and not (
+            imported_inputs or imported_outputs or self._imports_inputs
+        )
+        if plain and (results := handle._repeat(inputs)) is not None:
+            return results
+        entry, signature = self.shared.enter(), self.signature
+        if plain and (ready := signature.fast_inputs(inputs)):
+            return handle._run(*ready, None, entry)
         given = signature.by_position(inputs, output=False)
         into = signature.by_position({} if outputs is None else outputs, output=True)
         if self._imports_inputs:
@@ -93,7 +101,7 @@ class LoadedNetwork:
             into = self.imported_outputs.wrap(into, self.properties.output_source)
         self.imported_inputs.merge(imported_inputs, given)
         self.imported_outputs.merge(imported_outputs, into)
-        return handle._run(*signature.convert_inputs(given), into)
+        return handle._run(*signature.convert_inputs(given), into, entry)
 
     def refuse_from_callback(self) -> None:
         """Raise if called from a hook or debug callback, where an unload would deadlock."""

@@ -2,16 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from time import thread_time_ns
 from typing import Any
 
 import numpy as np
 
 from ...pipe import ProfilingService
+from ...pipe.model import NOT_MEASURED, now_ns
+from ...pipe.service.recording.recorder import CPU_TIME_EVERY_NS
 from ..planning.cache import PlanCache
 from ..planning.description import NetworkDescriber
 from ..planning.plan import PlannedStage
 from ..profiler import Profiler
+from ..profiler_switches import DEBUGGING, RECORDING
 from .signature import Signature
+
+Entry = tuple[int, int]
+"""When a call was entered, and its thread's processor time then, or NOT_MEASURED."""
 
 DebugCallback = Callable[[int, int, Any], None]
 """Takes a layer's GUID, an output slot, and that output as a read-only array."""
@@ -29,6 +36,28 @@ class SharedState:
     profiler: Profiler
     after_enqueue: Sequence[Callable[[int], None]] = ()
     debug_callback: DebugCallback | None = None
+    _cpu_due: bool = True
+    _cpu_due_in_ns: int = 0
+
+    def enter(self) -> Entry:
+        """Note the start of a call."""
+        if (self._cpu_due and self.profiler._switches[RECORDING]) or self.profiler._captures:
+            return now_ns(), thread_time_ns()
+        return now_ns(), NOT_MEASURED
+
+    def note_work(self, entry: Entry, times_next: bool) -> None:
+        """Decide, as a call ends, whether the next one reads its thread's processor time.
+
+        It does after enough work to repay two system calls, unless sampling will pass over it.
+        """
+        if entry[1] >= 0:
+            self._cpu_due_in_ns = CPU_TIME_EVERY_NS
+        self._cpu_due_in_ns -= now_ns() - entry[0]
+        self._cpu_due = times_next and self._cpu_due_in_ns <= 0
+
+    def set_debug_callback(self, callback: DebugCallback | None) -> None:
+        self.debug_callback = callback
+        self.profiler._switches[DEBUGGING] = callback is not None
 
     def call_debug_callback(self, planned: PlannedStage, results: Sequence[Any]) -> None:
         """Pass the outputs of a one-layer stage to the debug callback."""

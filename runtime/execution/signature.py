@@ -27,12 +27,16 @@ class Signature:
         self.output_names = tuple(info.name for info in self.outputs)
         self._expected = tuple((info.name, info.dtype) for info in self.inputs)
         self._backends = backends
+        self._positions = [
+            {info.name: position for position, info in reversed(list(enumerate(infos)))}
+            for infos in (self.inputs, self.outputs)
+        ]
 
     def position(self, binding: Binding, *, output: bool) -> int:
         """Where an input or output stands in the network's order."""
+        if isinstance(binding, str) and binding in (known_names := self._positions[output]):
+            return known_names[binding]
         names = [info.name for info in (self.outputs if output else self.inputs)]
-        if binding in names:
-            return names.index(str(binding))
         if isinstance(binding, int | np.integer) and 0 <= binding < len(names):
             return int(binding)
         kind = "output" if output else "input"

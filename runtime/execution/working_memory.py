@@ -1,20 +1,19 @@
 """Working-memory handles: the private state in which one inference at a time runs."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-
 from ...errors import NetworkError
-from ...pipe.model import now_ns
+from ...pipe.model import NOT_MEASURED, now_ns
 from ..planning.cache import CachedPlan
-from ..planning.plan import PlannedStage
 from ..planning.specialise import InputShapes
+from ..profiler_switches import RECORDING
 from .executor import Executor
-from .shared_state import SharedState
-from .signature import C_ALIGNED_FLAGS
+from .output_buffers import Walk, walk_into_outputs
+from .repeated_call import RepeatedCall
+from .shared_state import Entry, SharedState
 
 T = TypeVar("T")
 
@@ -25,11 +24,26 @@ _KEPT_BYTES = 256 << 20
 class _PlanMemory:
     """One handle's executor and recorder for one plan."""
 
-    def __init__(self, network: SharedState, cached: CachedPlan) -> None:
-        self.cached = cached
-        self.recorder = network.service.recorder(cached.described)
-        self.executor = Executor(cached.plan, self.recorder.stamps)
+    def __init__(
+        self, network: SharedState, cached: CachedPlan, locks: tuple[threading.Lock, threading.Lock]
+    ) -> None:
+        self.cached, plan = cached, cached.plan
+        self.recorder = network.service._call_recorder(
+            cached.described, plan.row_groups, plan.sample_every > 1, cached.sizes
+        )
+        self.executor = Executor(plan, self.recorder.stamps)
         self.debugger: Executor | None = None
+        self.bind_locks(network, locks)
+
+    def bind_locks(
+        self, network: SharedState, locks: tuple[threading.Lock, threading.Lock]
+    ) -> None:
+        """Make the native form of the call, which takes the handle's locks itself."""
+        self.repeated = RepeatedCall.of(network, self.executor, self.recorder, locks)
+
+
+def _decline(feed: object) -> None:
+    return None
 
 
 class WorkingMemHandle:
@@ -47,12 +61,22 @@ class WorkingMemHandle:
     def _reset_locks(self) -> None:
         self._turn, self._queue = threading.Lock(), threading.Lock()
         self._in_callback: int | None = None
+        self._latest: _PlanMemory | None = None
+        self._repeat: Callable[[Any], list[Any] | None] = _decline
+        """Runs a call like the latest one natively. For any other it gives None at once."""
+        if (network := self._network) is not None:
+            for bound in self._bound.values():
+                bound.bind_locks(network, (self._turn, self._queue))
 
     def _is_busy(self) -> bool:
         return self._turn.locked() or self._queue.locked()
 
     def _run(
-        self, values: list[Any], shapes: InputShapes, into: Mapping[int, Any] | None
+        self,
+        values: list[Any],
+        shapes: InputShapes,
+        into: Mapping[int, Any] | None,
+        entry: Entry,
     ) -> list[Any]:
         """Wait for the handle, then run one inference.
 
@@ -60,9 +84,11 @@ class WorkingMemHandle:
         """
         if self._turn.locked() or self._queue.locked():
             asked_ns = now_ns()
-            return self._in_turn(lambda: self._infer(values, shapes, into, now_ns() - asked_ns))
+            return self._in_turn(
+                lambda: self._infer(values, shapes, into, entry, now_ns() - asked_ns)
+            )
         with self._turn:
-            return self._infer(values, shapes, into, 0)
+            return self._infer(values, shapes, into, entry, 0)
 
     def _in_turn(self, action: Callable[[], T]) -> T:
         """Run `action` with the handle locked, queueing behind earlier callers.
@@ -84,41 +110,70 @@ class WorkingMemHandle:
 
         def release() -> None:
             self._network, self._bound = None, {}
+            self._latest, self._repeat = None, _decline
 
         self._in_turn(release)
 
     def _infer(
-        self, values: list[Any], shapes: InputShapes, into: Mapping[int, Any] | None, wait_ns: int
+        self,
+        values: list[Any],
+        shapes: InputShapes,
+        into: Mapping[int, Any] | None,
+        entry: Entry,
+        wait_ns: int,
     ) -> list[Any]:
         """Run and record one inference. The caller holds the handle's lock."""
-        network = self._network
-        if network is None:
+        if (network := self._network) is None:
             raise NetworkError(f"network {self.network_id} has been unloaded")
+        ready_ns, planning_ns, (entry_ns, entry_cpu_ns) = now_ns(), 0, entry
+        if (latest := self._latest) is not None:  # its native repeats have left no such mark
+            latest.cached.last_used = ready_ns - 1
         bound = self._bound.get(shapes)
         if bound is None or bound.cached.evicted:
+            self._latest, self._repeat, latest = None, _decline, None
             bound = self._bind(network, shapes)
-        bound.cached.last_used = now_ns()
-        executor, profiler, timed = bound.executor, network.profiler, None
-        walk: Callable[[list[Any], bool], list[Any]] = executor.walk
-        if network.debug_callback is not None:
-            walk, timed = self._debug_walk(network, bound, into or {}, values), False
+            planning_ns = now_ns() - ready_ns
+        bound.cached.last_used = ready_ns
+        executor, recorder, profiler = bound.executor, bound.recorder, network.profiler
+        walk: Walk = executor.walk
+        if debugging := network.debug_callback is not None:
+            walk = self._debug_walk(network, bound, into or {}, values)
         elif into is not None:
-            walk = _walk_into_outputs(network, executor, into, values, None)
+            walk = walk_into_outputs(network.signature, executor, into, values, None)
 
-        if profiler._captures and (captures := profiler._claim()):
-            try:
-                results = executor.record(walk, values, bound.recorder, wait_ns, timed is None)
-            finally:
-                for capture in captures:
-                    capture._finished(int(bound.recorder.stamps[0]))
-        elif profiler._enabled:
-            results = executor.record(walk, values, bound.recorder, wait_ns, timed)
-        else:
-            bound.recorder.count_only()
+        captures = profiler._claim() if profiler._captures else ()
+        if not (captures or profiler._switches[RECORDING]):
+            recorder.count_only()
             results = walk(values, False)
+            self._after_success(network, bound)
+            return results
+        timed = not debugging and (bool(captures) or executor.take_sample())
+        inputs_ns = ready_ns - entry_ns - wait_ns
+        recorder.begin_call(entry_ns, entry_cpu_ns, inputs_ns, wait_ns, planning_ns)
+        try:
+            try:
+                results = walk(values, timed)
+                resolve = executor.device_times() if timed else None
+            except BaseException as error:
+                recorder.end_call(timed, NOT_MEASURED, error_type=type(error).__name__)
+                raise
+            try:
+                self._after_success(network, bound)
+            finally:
+                network.note_work(entry, executor.times_next)
+                recorder.end_call(timed, executor.resume_ns if timed else NOT_MEASURED, resolve)
+        finally:
+            for capture in captures:
+                capture._finished(recorder.start_ns)
+        return results
+
+    def _after_success(self, network: SharedState, bound: _PlanMemory) -> None:
+        """Call the backends' hooks, and offer the next call to this plan's native form."""
         for hook in network.after_enqueue:
             self._run_callback(hook, network.network_id)
-        return results
+        if (repeated := bound.repeated) is not None:
+            repeated.notice_imports()
+            self._latest, self._repeat = bound, repeated.function
 
     def _bind(self, network: SharedState, shapes: InputShapes) -> _PlanMemory:
         """Set up working memory for new shapes, dropping the least recently used past the limit."""
@@ -130,16 +185,16 @@ class WorkingMemHandle:
             if room >= 0 and not other.cached.evicted:
                 kept[other.cached.shapes] = other
         self._bound = kept
-        kept[shapes] = _PlanMemory(network, cached)
+        kept[shapes] = _PlanMemory(network, cached, (self._turn, self._queue))
         return kept[shapes]
 
     def _debug_walk(
         self, network: SharedState, bound: _PlanMemory, into: Mapping[int, Any], values: list[Any]
-    ) -> Callable[[list[Any], bool], list[Any]]:
+    ) -> Walk:
         if bound.debugger is None:
             bound.debugger = Executor.unrecorded(network.plans.for_debugging(bound.cached))
-        return _walk_into_outputs(
-            network,
+        return walk_into_outputs(
+            network.signature,
             bound.debugger,
             into,
             values,
@@ -153,38 +208,3 @@ class WorkingMemHandle:
             callback(*arguments)
         finally:
             self._in_callback = None
-
-
-def _walk_into_outputs(
-    network: SharedState,
-    executor: Executor,
-    into: Mapping[int, Any],
-    inputs: list[Any],
-    observe: Callable[[PlannedStage, Sequence[Any]], None] | None,
-) -> Callable[[list[Any], bool], list[Any]]:
-    """Make a walk that writes outputs to the caller's arrays, and accepts device arrays.
-
-    An array that is strided, misaligned or aliased is filled by a copy afterwards.
-    """
-    signature = network.signature
-    direct: dict[int, Any] = {}
-    later: dict[int, Any] = {}
-    on_host = [x for x in (*inputs, *into.values()) if isinstance(x, np.ndarray)]
-    for position, array in into.items():
-        planned = executor.plan.tensors[signature.output_names[position]]
-        signature.check_destination(position, array, planned.dims if planned.is_static else None)
-        needs_copy = isinstance(array, np.ndarray) and (
-            array.flags.num & C_ALIGNED_FLAGS != C_ALIGNED_FLAGS
-            or sum(np.may_share_memory(array, x) for x in on_host) > 1
-        )
-        (later if needs_copy else direct)[position] = array
-
-    def walk(values: list[Any], timed: bool) -> list[Any]:
-        results = executor.walk_general(direct, signature.owner, observe, values, timed)
-        for position, array in later.items():
-            signature.check_destination(position, array, results[position].shape)
-            np.copyto(array, results[position])
-            results[position] = array
-        return results
-
-    return walk

@@ -1,4 +1,4 @@
-"""Joins the layers that importing made of one model node, so that the node has one row."""
+"""Merges layers imported from the same model node, so that the node is timed as one row."""
 
 from collections import Counter
 from collections.abc import Sequence

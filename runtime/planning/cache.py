@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from ...errors import BackendError, InputError, ModelError, UnsupportedOperatorError, one_line
 from ...pipe import ProfilingService, model
@@ -25,6 +26,8 @@ class CachedPlan:
     shapes: InputShapes
     plan: ExecutionPlan
     described: model.Plan
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The values, for these shapes, of the symbols of `described`."""
     debug_plan: ExecutionPlan | None = None
     last_used: int = 0
     evicted: bool = False

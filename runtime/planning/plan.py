@@ -42,8 +42,14 @@ class ExecutionPlan:
     tensors: Tensors
 
     @property
-    def row_count(self) -> int:
-        return self.stages[-1].rows.stop or 0
+    def row_groups(self) -> tuple[int, ...]:
+        """How many rows each stage has."""
+        return tuple(len(planned.stage.rows) for planned in self.stages)
+
+    @property
+    def sample_every(self) -> int:
+        """The rows are timed in one inference of so many."""
+        return max(planned.stage.sample_every for planned in self.stages)
 
     @property
     def working_bytes(self) -> int:

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from layertap.pipe.histograms import Histograms
 from layertap.pipe.statistics import Statistics
+from layertap.pipe.statistics.histograms import Histograms
 from tests.support import batches
 
 
@@ -44,9 +44,9 @@ def test_plans_merge_by_layer_and_backend_however_many_there_are():
 
 def test_sampled_totals_are_scaled_and_failures_left_out():
     runs = batches.inferences(batches.plan(), 100, 11, untimed=range(8), errors={10: "Error"})
-    runs.end_ns[:] += 7
+    runs.end_ns[8:] += 7
     (network,) = tally(runs).networks()
-    assert (network.inferences, network.failures, network.remainder_ns) == (11, 1, 70)
+    assert (network.inferences, network.failures, network.remainder_ns) == (11, 1, 14)
     assert {(row.count, row.measured, row.total_ns) for row in network.layers} == {(10, 2, 1000)}
 
 

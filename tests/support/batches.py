@@ -1,6 +1,7 @@
 """Builds the plans and batches that a sink would get from a real process."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,13 +9,16 @@ from layertap.pipe.model import (
     NOT_MEASURED,
     Batch,
     ClockAnchor,
+    Formulas,
     Inferences,
     Layer,
     Network,
     Plan,
+    Polynomial,
     Process,
     Workload,
 )
+from layertap.pipe.model.structure import with_formulas
 
 ANCHOR = ClockAnchor(stamp_ns=0, unix_ns=1_800_000_000 * 10**9)
 _guids = itertools.count(1)
@@ -46,11 +50,26 @@ def plan(layers=("conv", "relu", "gemm"), network="net", *, shape=(1, 8), rows=N
     return Plan(next(_guids), network, workloads, (("input", shape),), **facts)
 
 
+def symbolic_plan(layers=("conv", "relu", "gemm"), network="net"):
+    """A chain over the symbol `n`. Row i, from 1, costs 1000 * i * n FLOPs and 32 * n + 4 bytes.
+
+    Give its inferences `facts={size_fact("n"): ...}`.
+    """
+    fixed, n = plan(layers, network), Polynomial.symbol("n")
+    rows = tuple(
+        with_formulas(row, Formulas(((n, 8),), ((n, 8),), 1000 * i * n, 32 * n + 4))
+        for i, row in enumerate(fixed.workloads, 1)
+    )
+    shapes = {"input_shapes": (("input", (-1, 8)),), "input_formulas": (("input", (n, 8)),)}
+    return replace(fixed, workloads=rows, symbols=("n",), **shapes)
+
+
 def inferences(plan, layer_ns, count=1, *, first=0, start_ns=10**9, gap_ns=1000, **columns):
     """Back-to-back runs. `layer_ns` is a matrix, or one number or row repeated `count` times.
 
     Keywords: `errors` {index: class name}; `untimed` [indices]; `parents` {index: (trace id,
-    span id, flags)}; and `thread_id`, `wait_ns` or `cpu_ns`, each a number or a column.
+    span id, flags)}; `facts` {Fact: value}; `calls`, like `layer_ns`;
+    and `thread_id`, `wait_ns` or `cpu_ns`, each a number or a column.
     """
     count = len(layer_ns) if np.ndim(layer_ns) == 2 else count
     layer_ns = np.broadcast_to(layer_ns, (count, len(plan.workloads))).astype(np.int64, order="C")
@@ -64,6 +83,12 @@ def inferences(plan, layer_ns, count=1, *, first=0, start_ns=10**9, gap_ns=1000,
     flags = np.zeros(count, np.uint8)
     for index, (trace, span, flags[index]) in columns.pop("parents", {}).items():
         trace_id[index], span_id[index] = list(trace.to_bytes(16)), list(span.to_bytes(8))
+    facts = {
+        fact: np.broadcast_to(value, count).astype(np.int64)
+        for fact, value in columns.pop("facts", {}).items()
+    }
+    if (calls := columns.pop("calls", None)) is not None:
+        calls = np.where(layer_ns < 0, NOT_MEASURED, calls)
     columns = {"thread_id": 7, "wait_ns": 0, "cpu_ns": duration_ns} | columns
     return Inferences(
         plan=plan,
@@ -76,6 +101,8 @@ def inferences(plan, layer_ns, count=1, *, first=0, start_ns=10**9, gap_ns=1000,
         parent_span_id=span_id,
         trace_flags=flags,
         errors=errors,
+        facts=facts,
+        layer_calls=calls,
         **{name: np.broadcast_to(value, count).astype(np.int64) for name, value in columns.items()},
     )
 

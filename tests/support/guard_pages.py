@@ -51,5 +51,6 @@ def guard_pages(at_end):
     with (
         patch.object(stage.CpuStage, "allocate_buffers", allocate_buffers),
         patch.object(stage._Runner, "run", run_guarded),
+        patch.object(stage._Runner, "native_entry", lambda self: None),  # or repeats would escape
     ):
         yield

@@ -69,11 +69,11 @@ class CounterSampler:
             self.stop()
             accepted = self._job = replace(command, uids=uids)
             if uids:
-                self._ring.watchers += (self._watch,)
+                self._ring.set_watchers((*self._ring.watchers, self._watch))
         return [*due, accepted.encode()]
 
     def stop(self) -> None:
-        self._ring.watchers = tuple(each for each in self._ring.watchers if each != self._watch)
+        self._ring.set_watchers(tuple(x for x in self._ring.watchers if x != self._watch))
 
     def due_ns(self, now_ns: int) -> int | None:
         """When to call `packets` next; None if nothing is selected."""

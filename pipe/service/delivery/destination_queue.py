@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from ...model import Batch, Counter, Inferences, Process
 from ..counters import CounterReader
-from ..recording.catalogue import Loaded
-from ..recording.pump import Drained
+from ..recording.catalogue import LoadedStructure
+from ..recording.pump import DrainResult
 
 QUEUE_RINGS = 4
 """A queue may hold this many times `ring_bytes`: as columns, a ring's records double in size."""
@@ -57,11 +57,11 @@ class DestinationQueue:
         self._changed = threading.Condition()
         self._counters = CounterReader(inherited_totals)
         self._subscribed = self._with_counters = False
-        self._announced = Loaded()
+        self._announced = LoadedStructure()
         self._announced_in_flight: Mapping[int, int] | None = None
         self._unreported_drops: dict[str, int] = {}
         self._queue: deque[Batch] = deque()
-        self._backlog: deque[Drained] = deque()
+        self._backlog: deque[DrainResult] = deque()
         self._queue_bytes = self._backlog_bytes = self._queued = self._completed = 0
         self._run = self._written = self._dropped = self._pending = 0
         self._own_cpu_ns = self._reported_cpu_ns = 0
@@ -79,7 +79,7 @@ class DestinationQueue:
         """
         with self._changed:
             self._subscribed, self._with_counters = True, with_counters
-            self._announced, self._announced_in_flight = Loaded(), None
+            self._announced, self._announced_in_flight = LoadedStructure(), None
             self._counters.resend_all()
             for earlier in self._backlog if replay_backlog else ():
                 self._enqueue(replace(earlier, live=self._announced), replaying=True)
@@ -91,7 +91,7 @@ class DestinationQueue:
             self._subscribed = False
             self._unreported_drops = {}
 
-    def offer(self, drained: Drained, last: bool = False) -> None:
+    def offer(self, drained: DrainResult, last: bool = False) -> None:
         """Queue what the pump drained.
 
         While unsubscribed, add it to the backlog, if one is kept.
@@ -103,17 +103,24 @@ class DestinationQueue:
             elif self._keeps_backlog and drained.run:
                 self._add_to_backlog(drained)
 
-    def _add_to_backlog(self, drained: Drained) -> None:
+    def _add_to_backlog(self, drained: DrainResult) -> None:
         """Keep inferences for a late subscriber. Past `ring_bytes`, the oldest are discarded."""
-        kept = Drained(
-            drained.anchor, drained.position, Loaded(), Loaded(), drained.inferences, drained.lost
+        kept = DrainResult(
+            drained.anchor,
+            drained.position,
+            LoadedStructure(),
+            LoadedStructure(),
+            drained.inferences,
+            drained.lost,
         )
         self._backlog.append(kept)
         self._backlog_bytes += _size_bytes(kept.inferences)
         while self._backlog_bytes > self._ring_bytes and len(self._backlog) > 1:
             self._backlog_bytes -= _size_bytes(self._backlog.popleft().inferences)
 
-    def _enqueue(self, drained: Drained, *, replaying: bool = False, last: bool = False) -> None:
+    def _enqueue(
+        self, drained: DrainResult, *, replaying: bool = False, last: bool = False
+    ) -> None:
         """Queue a batch or, if the queue is full, drop its inferences and count them."""
         count = drained.run - drained.lost
         self._count_dropped("ring", drained.lost)
@@ -134,7 +141,7 @@ class DestinationQueue:
             self._dropped += count
             self._unreported_drops[drop_point] = self._unreported_drops.get(drop_point, 0) + count
 
-    def _build_batch(self, drained: Drained, replaying: bool, last: bool) -> Batch | None:
+    def _build_batch(self, drained: DrainResult, replaying: bool, last: bool) -> Batch | None:
         """The batch of all that is new to this destination; None if nothing is.
 
         While `replaying`, nothing is retired or unloaded: the backlog does not record what was
@@ -146,7 +153,7 @@ class DestinationQueue:
         networks = {**announced.networks, **live.networks, **drained.added.networks}
         for plan in ran.values():
             networks.setdefault(plan.network.guid, plan.network)
-        self._announced = live = Loaded(networks, plans) if replaying else live
+        self._announced = live = LoadedStructure(networks, plans) if replaying else live
         drops, self._unreported_drops = self._unreported_drops, {}
         totals = drained.totals if self._with_counters else {}
         batch = Batch(

@@ -5,6 +5,7 @@ import threading
 from functools import partial
 from queue import SimpleQueue
 
+from ...fixed_shapes import FixedShapes, takes_symbols
 from ...sink import Sink, close_sink
 from .destination_queue import DestinationQueue
 
@@ -17,6 +18,7 @@ class SinkFeed:
     def __init__(self, name: str, sink: Sink, queue: DestinationQueue) -> None:
         self.name, self.sink, self.queue = name, sink, queue
         self._ready: SimpleQueue[None] = SimpleQueue()
+        self._fixed_shapes = None if takes_symbols(sink) else FixedShapes()
         self._failing = False
         self._thread = threading.Thread(target=self._run, name="layertap-sink", daemon=True)
         queue.notify = partial(self._ready.put, None)
@@ -40,7 +42,7 @@ class SinkFeed:
         batch = self.queue.peek()
         assert batch is not None
         try:
-            self.sink.write(batch)
+            self.sink.write(self._fixed_shapes.convert(batch) if self._fixed_shapes else batch)
         except Exception as error:
             if not self._failing:
                 log.warning("%s is losing inferences: %s", self.name, error)

@@ -1,19 +1,20 @@
 """Which networks and plans are loaded. Any thread reports a change; the pump applies it."""
 
-import itertools
 import weakref
+from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ...model import Network, Plan
-from .ring import PlanRecords
+from .records import Layout
+from .ring import NEXT_SEQUENCE, RUNNING, PlanRecords
 
 MAX_ENDED_GUIDS = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
+class LoadedStructure:
     """Networks and plans, by GUID."""
 
     networks: Mapping[int, Network] = field(default_factory=dict)
@@ -27,13 +28,12 @@ class Catalogue:
     """
 
     def __init__(self) -> None:
-        self.live = Loaded()
+        self.live = LoadedStructure()
         self._changes: deque[tuple[Network | Plan, bool]] = deque()
         self._ended: dict[int, None] = {}
-        self._plan_records: weakref.WeakValueDictionary[int, PlanRecords] = (
-            weakref.WeakValueDictionary()
-        )
-        self._sequences: dict[int, Iterator[int]] = {}
+        self._records: weakref.WeakValueDictionary[tuple[int, Layout], PlanRecords]
+        self._records = weakref.WeakValueDictionary()
+        self._network_counts: dict[int, array[int]] = {}
 
     def add(self, item: Network | Plan) -> None:
         self._changes.append((item, True))
@@ -41,27 +41,20 @@ class Catalogue:
     def remove(self, item: Network | Plan) -> None:
         self._changes.append((item, False))
 
-    def records_of(self, plan: Plan) -> PlanRecords:
-        """The `PlanRecords` that all recorders of a plan share, created on first use."""
-        sequence = self._sequences.setdefault(plan.network.guid, itertools.count())
-        return self._plan_records.setdefault(plan.guid, PlanRecords(plan, sequence))
-
-    def _all_plan_records(self) -> list[PlanRecords]:
-        found = (reference() for reference in self._plan_records.valuerefs())
-        return [plan_records for plan_records in found if plan_records is not None]
+    def records_of(self, plan: Plan, layout: Layout) -> PlanRecords:
+        """The `PlanRecords` that all like recorders of a plan share, created on first use."""
+        counts = self._network_counts.setdefault(plan.network.guid, array("q", [0, 0]))
+        return self._records.setdefault((plan.guid, layout), PlanRecords(plan, layout, counts))
 
     def in_flight(self) -> dict[int, int]:
         """How many inferences are running now, by network GUID."""
-        counts = dict.fromkeys(self.live.networks, 0)
-        for plan_records in self._all_plan_records():
-            if plan_records.plan.network.guid in counts:
-                counts[plan_records.plan.network.guid] += len(plan_records.running)
-        return counts
+        counts = self._network_counts
+        return {guid: counts[guid][RUNNING] if guid in counts else 0 for guid in self.live.networks}
 
-    def update(self) -> Loaded:
+    def update(self) -> LoadedStructure:
         """Bring `live` up to date. Returns what was added, even if it has gone again."""
         if not self._changes:
-            return Loaded()
+            return LoadedStructure()
         networks, plans = dict(self.live.networks), dict(self.live.plans)
         new_networks, new_plans = {}, {}
         for _ in range(len(self._changes)):
@@ -73,16 +66,16 @@ class Catalogue:
                 new_networks[network.guid] = networks.setdefault(network.guid, network)
                 if isinstance(item, Plan):
                     new_plans[item.guid] = plans.setdefault(item.guid, item)
-        self.live = Loaded(networks, plans)
-        return Loaded(new_networks, new_plans)
+        self.live = LoadedStructure(networks, plans)
+        return LoadedStructure(new_networks, new_plans)
 
-    def live_with(self, running: Iterable[Plan]) -> Loaded:
+    def live_with(self, running: Iterable[Plan]) -> LoadedStructure:
         """Add to `live` any of these plans that ran without being reported, and return it."""
         for plan in running:
             ended = plan.guid in self._ended or plan.network.guid in self._ended
             if plan.guid not in self.live.plans and not ended:
                 networks = {plan.network.guid: plan.network, **self.live.networks}
-                self.live = Loaded(networks, {**self.live.plans, plan.guid: plan})
+                self.live = LoadedStructure(networks, {**self.live.plans, plan.guid: plan})
         return self.live
 
     def _end(
@@ -92,7 +85,7 @@ class Catalogue:
             plans.pop(item.guid, None)
         else:
             networks.pop(item.guid, None)
-            self._sequences.pop(item.guid, None)
+            self._network_counts.pop(item.guid, None)
             for plan in [plan for plan in plans.values() if plan.network.guid == item.guid]:
                 del plans[plan.guid]
         self._ended[item.guid] = None
@@ -101,11 +94,8 @@ class Catalogue:
 
     def forget_inferences(self) -> None:
         """Discard all records and restart the sequence numbers, in a forked child."""
-        self._sequences = {}
-        for plan_records in self._all_plan_records():
-            plan_records.sequence = self._sequences.setdefault(
-                plan_records.plan.network.guid, itertools.count()
-            )
-            plan_records.records.clear()
-            plan_records.unresolved.clear()
-            plan_records.running.clear()
+        for reference in self._records.valuerefs():
+            if (records := reference()) is not None:
+                records.clear()
+        for counts in self._network_counts.values():
+            counts[NEXT_SEQUENCE] = counts[RUNNING] = 0

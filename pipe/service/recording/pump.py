@@ -6,11 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 from ...model import ClockAnchor, Counter, Inferences
 from ..counters import CounterRegistry
-from .catalogue import Catalogue, Loaded
+from ..evidence import Evidence
+from .catalogue import Catalogue, LoadedStructure
 from .ring import Ring
 
 log = logging.getLogger(__name__)
@@ -23,13 +25,13 @@ IDLE_INTERVAL_S = 2.0
 
 
 @dataclass(frozen=True, slots=True)
-class Drained:
+class DrainResult:
     """The result of one drain: the ring's inferences, and the catalogue and counters just then."""
 
     anchor: ClockAnchor
     position: int
-    live: Loaded
-    added: Loaded = field(default_factory=Loaded)
+    live: LoadedStructure
+    added: LoadedStructure = field(default_factory=LoadedStructure)
     inferences: tuple[Inferences, ...] = ()
     lost: int = 0
     in_flight: Mapping[int, int] | None = None
@@ -45,7 +47,7 @@ class Drained:
 class Subscriber(Protocol):
     """Receives the result of each drain. `offer` must not block."""
 
-    def offer(self, drained: Drained, last: bool = False) -> None: ...
+    def offer(self, drained: DrainResult, last: bool = False) -> None: ...
 
 
 class Pump:
@@ -55,7 +57,10 @@ class Pump:
     among the inferences.
     """
 
-    def __init__(self, ring: Ring, catalogue: Catalogue, counters: CounterRegistry) -> None:
+    def __init__(
+        self, ring: Ring, catalogue: Catalogue, counters: CounterRegistry, evidence: Evidence
+    ) -> None:
+        self._evidence = evidence
         self._subscribers: list[Subscriber] = []
         self._ring, self._catalogue, self._counters = ring, catalogue, counters
         self._requests: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -87,7 +92,7 @@ class Pump:
             try:
                 if action is not None:
                     action()
-                    self._drain()
+                    self._drain(asked=True)
             finally:
                 done.set()
 
@@ -103,7 +108,7 @@ class Pump:
         def request() -> None:
             self._stopped = True
             self._ring.wake = lambda: None
-            self._drain(last=True)
+            self._drain(asked=True, last=True)
 
         self._requests.put(request)
         self._thread.join(max(timeout_s, 0))
@@ -116,24 +121,27 @@ class Pump:
             except queue.Empty:
                 request = None
             # A drain that fails must not take a flush or the stop with it.
-            for task in filter(None, (None if self._stopped else self._drain, request)):
+            drain: Callable[[], object] = partial(self._drain, asked=request is not None)
+            for task in filter(None, (None if self._stopped else drain, request)):
                 try:
                     task()
                 except Exception:
                     log.exception("the profiling pump failed a turn")
 
-    def _drain(self, last: bool = False) -> None:
+    def _drain(self, asked: bool, last: bool = False) -> None:
+        """Offer what the ring holds. `asked` is for a flush, which reads the evidence afresh."""
         # Endings are read before the ring, so a plan's inferences never arrive after its end.
         added = self._catalogue.update()
-        blocks, count = self._ring.drain(wanted=bool(self._subscribers))
-        live = self._catalogue.live_with(block.plan for block in blocks)
+        drained_blocks, count = self._ring.drain(wanted=bool(self._subscribers))
+        live = self._catalogue.live_with(block.plan for block in drained_blocks)
         lost = self._ring.lost
         self._ring.lost -= lost
         position, self._position = self._position, self._position + count + lost
         if self._subscribers:
+            blocks = self._evidence.add_to(drained_blocks, force=asked)
             in_flight, totals = self._catalogue.in_flight(), self._counters.totals()
-            drained = Drained(
-                ClockAnchor.now(), position, live, added, tuple(blocks), lost, in_flight, totals,
+            drained = DrainResult(
+                ClockAnchor.now(), position, live, added, blocks, lost, in_flight, totals,
                 time.thread_time_ns(),
             )  # fmt: skip
             for subscriber in self._subscribers:

@@ -1,60 +1,70 @@
-"""The bounded store between inferences and the pump: one record of int64 words an inference.
+"""The bounded store between inferences and the pump.
 
-Nothing here takes a lock. Writers use only steps that the interpreter never splits (an append, an
-`+=` on an attribute), so an inference cannot wait for the pump, and a fork can strand nothing.
+Nothing here takes a lock. Writers use only steps that the interpreter never splits (an append, or
+statements with no call between them), so an inference cannot wait for the pump, and a fork can
+strand nothing. Counts are kept in arrays, where native code that holds the GIL changes them too.
 """
 
-import bisect
-import itertools
-import logging
-import struct
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from ...model import NOT_MEASURED, Column, Inferences, Plan
+from ...model import Column, Inferences, Plan
+from .records import FIRST_ERROR, Layout, Unstamped, to_inferences
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
-_sequence = struct.Struct("=q").unpack_from
-"""A record's first word, as a key to sort by."""
 
-SEQUENCE, THREAD, WAIT, CPU, OUTCOME, TRACE_FLAGS, TRACE_ID, SPAN_ID, STAMPS = (*range(7), 8, 9)
-"""Where each field starts in a record. The stamps, one more than the plan has rows, come last."""
-
-TIMED, UNTIMED, FIRST_ERROR = range(3)
-"""Outcomes. From FIRST_ERROR on, an outcome is an entry of `Ring.outcomes`."""
+BEGUN, UNRECORDED, WATCHED = range(3)
+"""The words of `Ring.counts`."""
+NEXT_SEQUENCE, RUNNING = range(2)
+"""The words of a network's counts."""
 
 MAX_ERROR_TYPES = 256
 WAKE_BYTES = 1 << 20
 """Waking the pump at this fill keeps its work within the processor's cache."""
 
-Resolver = Callable[[], tuple[ArrayLike, ArrayLike]]
 JobWatcher = Callable[[int, bool], None]
 """Called in an inference's thread with its network's GUID, and whether it has finished."""
+
+Staged = tuple[bytearray, Callable[[bytearray], Column]]
+"""Records that native code wrote, and the function that makes a table of them."""
+
+
+class Stager(Protocol):
+    """Holds records that have not entered the ring yet."""
+
+    def spill(self, force: bool = False) -> None: ...
+
+    def discard(self) -> None: ...
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class PlanRecords:
-    """The records of one plan. All have one length, so they stack into a matrix."""
+    """The records of one plan in one layout, so that they stack into a matrix."""
 
     plan: Plan
-    sequence: Iterator[int] = field(default_factory=itertools.count)
-    records: list[bytes] = field(default_factory=list)
-    unresolved: list[tuple[bytes, Resolver]] = field(default_factory=list)
-    running: set[int] = field(default_factory=set)
-    """The recorders that are between `begin` and its ending."""
+    layout: Layout
+    network_counts: "array[int]"
+    stamped: list[bytearray] = field(default_factory=list)
+    unstamped: list[Unstamped] = field(default_factory=list)
+    staged: list[Staged] = field(default_factory=list)
 
     @property
     def record_cost(self) -> int:
-        return 8 * (STAMPS + len(self.plan.workloads) + 1) + 48  # with the object that holds it
+        """What the ring charges for a record. One without stamps gains them in the pump."""
+        return 8 * self.layout.words + 64  # with the object that holds it
 
     @property
-    def unresolved_cost(self) -> int:
+    def deferred_cost(self) -> int:
         return self.record_cost + 256 * len(self.plan.workloads)  # a driver's event for each row
+
+    def clear(self) -> None:
+        self.stamped.clear()
+        self.unstamped.clear()
+        self.staged.clear()
 
 
 class Ring:
@@ -64,22 +74,32 @@ class Ring:
     """
 
     __slots__ = (
-        "begun", "capacity", "filled", "lost", "outcomes", "unrecorded", "used", "wake", "wake_at",
-        "watchers",
+        "capacity", "counts", "epoch", "filled", "lost", "outcomes", "stagers", "used", "wake",
+        "wake_at", "watchers",
     )  # fmt: skip
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.outcomes = {"Exception": FIRST_ERROR}
+        self.counts = array("q", [0, 0, 0])
+        self.stagers: dict[Stager, None] = {}
         self.reset()
 
     def reset(self) -> None:
         """Zero the counts and detach the pump and the watchers, at the start or after a fork."""
-        self.used = self.begun = self.lost = self.unrecorded = 0
+        self.used = self.lost = self.counts[BEGUN] = self.counts[UNRECORDED] = 0
+        self.epoch = object()
+        """Tells an inference that was begun before a fork."""
         self.wake_at = min(WAKE_BYTES, self.capacity // 4)
         self.wake: Callable[[], object] = lambda: None
         self.filled: dict[PlanRecords, None] = {}
-        self.watchers: tuple[JobWatcher, ...] = ()
+        self.set_watchers(())
+        for stager in self.stagers.copy():
+            stager.discard()
+
+    def set_watchers(self, watchers: tuple[JobWatcher, ...]) -> None:
+        self.counts[WATCHED] = len(watchers)
+        self.watchers = watchers
 
     def admit(self, cost: int) -> bool:
         """Reserve room for a record, or count it as dropped and return False.
@@ -98,66 +118,40 @@ class Ring:
 
     def outcome_of(self, error_type: str) -> int:
         """The outcome code of an exception's name. Past MAX_ERROR_TYPES, that of "Exception"."""
+        error_type = str(error_type)[:200]
         if error_type not in self.outcomes and len(self.outcomes) >= MAX_ERROR_TYPES:
             return FIRST_ERROR
         return self.outcomes.setdefault(error_type, FIRST_ERROR + len(self.outcomes))
 
     def drain(self, wanted: bool) -> tuple[list[Inferences], int]:
         """Empty the ring. Returns its inferences if they are `wanted`, and how many there were."""
+        for stager in self.stagers.copy():
+            stager.spill(force=True)
         blocks, count = [], 0
-        for plan_records in self.filled.copy():
-            del self.filled[
-                plan_records
-            ]  # first, so that a writer who comes between lists it again
-            records, unresolved = _take(plan_records.records), _take(plan_records.unresolved)
-            freed = (
-                len(records) * plan_records.record_cost
-                + len(unresolved) * plan_records.unresolved_cost
-            )
-            self.used -= freed
-            count += len(records) + len(unresolved)
-            if wanted and (records or unresolved):
-                blocks.append(self._columns(plan_records.plan, records, unresolved))
+        for records in self.filled.copy():
+            del self.filled[records]  # first, so that a writer who comes between lists it again
+            table, unstamped = self._take_records(records)
+            count += len(table) + len(unstamped)
+            if wanted and (len(table) or unstamped):
+                names = {outcome: name for name, outcome in self.outcomes.copy().items()}
+                blocks.append(to_inferences(records.plan, records.layout, table, unstamped, names))
         if self.used > self.wake_at:
             self.wake()
         return blocks, count
 
-    def _columns(
-        self, plan: Plan, records: list[bytes], unresolved: list[tuple[bytes, Resolver]]
-    ) -> Inferences:
-        """Convert one plan's records to `Inferences`, resolving the times that a device took."""
-        if unresolved:  # sorted as records, since sorting the matrices would copy them
-            records = sorted(records + [record for record, _ in unresolved], key=_sequence)
-        table = np.frombuffer(b"".join(records), np.int64).reshape(len(records), -1)
-        errors = {}
-        if not table[:, OUTCOME].any():
-            starts = table[:, STAMPS:-1]
-            durations = table[:, STAMPS + 1 :] - starts
-        else:
-            starts, durations = _partly_measured(table)
-            for record, resolve in unresolved:
-                index = bisect.bisect_left(records, _sequence(record), key=_sequence)
-                _resolve_device_times(resolve, starts[index], durations[index])
-            names = {outcome: name for name, outcome in self.outcomes.copy().items()}
-            failed = np.flatnonzero(table[:, OUTCOME] >= FIRST_ERROR).tolist()
-            errors = {index: names[table[index, OUTCOME]] for index in failed}
-        starts.flags.writeable = durations.flags.writeable = False  # every sink gets these
-        octets = table.view(np.uint8)
-        return Inferences(
-            plan,
-            sequence=table[:, SEQUENCE],
-            thread_id=table[:, THREAD],
-            start_ns=table[:, STAMPS],
-            end_ns=table[:, -1],
-            wait_ns=table[:, WAIT],
-            cpu_ns=table[:, CPU],
-            layer_start_ns=starts,
-            layer_ns=durations,
-            trace_id=octets[:, 8 * TRACE_ID : 8 * SPAN_ID],
-            parent_span_id=octets[:, 8 * SPAN_ID : 8 * STAMPS],
-            trace_flags=octets[:, 8 * TRACE_FLAGS],
-            errors=errors,
-        )
+    def _take_records(self, records: PlanRecords) -> tuple[Column, list[Unstamped]]:
+        """Free one plan's room. Returns a table of its stamped records, and the others."""
+        stamped, unstamped = _take(records.stamped), _take(records.unstamped)
+        staged = _take(records.staged)
+        deferred = sum(rows is not None for _, rows in unstamped)
+        freed = (len(stamped) + len(unstamped) - deferred) * records.record_cost
+        freed += deferred * records.deferred_cost + sum(len(data) for data, _ in staged)
+        self.used -= freed
+        tables = [decode(data) for data, decode in staged]
+        if stamped or not tables:
+            table = np.frombuffer(b"".join(stamped), np.int64)
+            tables.append(table.reshape(-1, records.layout.words))
+        return np.concatenate(tables) if len(tables) > 1 else tables[0], unstamped
 
 
 def _take(items: list[T]) -> list[T]:
@@ -165,33 +159,3 @@ def _take(items: list[T]) -> list[T]:
     taken = items[:]
     del items[: len(taken)]
     return taken
-
-
-def _partly_measured(table: Column) -> tuple[Column, Column]:
-    """The layers' starts and durations, where some inferences failed or were not timed.
-
-    Under sampling nearly all are untimed, so their stamps are not read.
-    """
-    shape = 2, len(table), table.shape[1] - STAMPS - 1
-    starts, durations = np.full(shape, NOT_MEASURED, np.int64)
-    if len(stamped := np.flatnonzero(table[:, OUTCOME] != UNTIMED)):
-        stamps = table[stamped, STAMPS:]
-        # Past a failure the stamps are an earlier run's, and the last is the failure's own time.
-        unfinished = np.logical_or.accumulate(stamps[:, 1:] < stamps[:, :-1], axis=1)
-        unfinished[:, -1:] = True
-        unfinished &= table[stamped, OUTCOME, None] >= FIRST_ERROR
-        starts[stamped] = np.where(unfinished, NOT_MEASURED, stamps[:, :-1])
-        durations[stamped] = np.where(unfinished, NOT_MEASURED, np.diff(stamps))
-    return starts, durations
-
-
-def _resolve_device_times(resolve: Resolver, starts: Column, durations: Column) -> None:
-    """Fill in one inference's rows from its device, or with NOT_MEASURED if that fails."""
-    try:
-        start_ns, end_ns = (np.asarray(times, np.int64) for times in resolve())
-        durations[:] = np.maximum(end_ns - start_ns, 0)
-        starts[:] = start_ns
-        durations[start_ns == NOT_MEASURED] = NOT_MEASURED
-    except Exception:
-        starts[:] = durations[:] = NOT_MEASURED
-        log.debug("a device did not give its times", exc_info=True)

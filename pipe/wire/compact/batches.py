@@ -16,7 +16,7 @@ import numpy as np
 
 from ....errors import ProtocolError
 from ...model import Batch, ClockAnchor, Counter, CounterSample, Inferences, Process
-from ..armnn.timeline.structure_reader import LayertapStructureReader
+from ..armnn.timeline.layertap_structure_reader import LayertapStructureReader
 from ..packets import Kind, ParseGuard, packet
 from .tables import pack_table, record_type, unpack_table
 

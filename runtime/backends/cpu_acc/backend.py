@@ -3,11 +3,11 @@
 from functools import cached_property
 
 from ....errors import ConfigurationError
+from ....pipe.cgroups import usable_cores
 from ...graph import Layer, Tensors
 from ..interface import Backend, BackendSettings, Segment, Stage, WorkloadFactory
 from .jit import INSTRUCTION_SETS, host_instruction_set
 from .lowerings import decline
-from .processors import usable_cores
 from .program import CpuConfig, Program
 from .stage import CpuStage
 from .thread_pool import ThreadPool

@@ -37,7 +37,8 @@ _ARM, _X86 = (platform.machine() == name for name in ("aarch64", "x86_64"))
 _FUTEX = {"x86_64": 202, "ppc64le": 221}.get(platform.machine(), 98)
 _FUTEX_WAIT, _FUTEX_WAKE = 128, 129
 _CLOCK = time.CLOCK_MONOTONIC_RAW
-_TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
+_ARRAY_DATA = object.__basicsize__
+_UNTIMED, _IN_NS, _IN_TICKS = range(3)  # as in `native_entry`
 _WORD, _INT = ir.IntType(64), ir.IntType(32)
 
 
@@ -143,15 +144,14 @@ def _native_only(function: F) -> F:
     return cast(F, numba.njit(**options)(function))
 
 
-def _entry_point(function: F) -> F:
-    """Compile now, for Python to call without the GIL."""
-    signature = (numba.int64,) * function.__code__.co_argcount
-    options = {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+def _entry_point(function: Callable[..., int]) -> Any:
+    """Compile now, as a C function. Python calls it, without the GIL, through its `ctypes`."""
+    signature = numba.int64(*(numba.int64,) * function.__code__.co_argcount)
     with event.install_listener("numba:compile", _Progress()):
         try:
-            return cast(F, numba.njit(signature, cache=True, **options)(function))
+            return numba.cfunc(signature, cache=True, error_model="numpy")(function)
         except Exception:  # There is nowhere to keep a cache, or what is kept is damaged.
-            return cast(F, numba.njit(signature, **options)(function))
+            return numba.cfunc(signature, error_model="numpy")(function)
 
 
 @_native_only
@@ -217,21 +217,24 @@ def _ticks_to_end_times(stamps: int, count: int, start_ns: int, ns_per_tick: flo
 
 
 @_entry_point
-def run(plan: int, arrays: int, timed: int) -> int:
+def run(plan: int, arrays: int, timing: int) -> int:
     """Run every step, and give -1 or the index of the one that failed.
 
-    `arrays` is the `id` of a tuple of ndarrays. Reading their addresses here, from the fields
-    that numpy's ABI fixes, is ten times cheaper than asking for them in Python.
+    It is the function of a `NativeEntry`. Reading the arrays' addresses here, from the fields that
+    numpy's ABI fixes, is ten times cheaper than asking for them in Python.
     """
     for i in range(_get(plan + PATCH_COUNT)):
         patch = _get(plan + PATCHES) + 24 * i
-        array = _get(arrays + _TUPLE_ITEMS + 8 * _get(patch + 8))
+        array = _get(arrays + 8 * _get(patch + 8))
         _set(_get(patch), _get(array + _ARRAY_DATA) + _get(patch + 16))
     pool, stamps, scratch = _get(plan + POOL), _get(plan + STAMPS), _get(plan + SCRATCH)
-    counts_cycles, start_ns = _get(plan + COUNTS_CYCLES), _now_ns() if timed else 0
-    start = last = _cycles() if counts_cycles else start_ns
+    counts_cycles, timed = _get(plan + COUNTS_CYCLES), timing != _UNTIMED
     for row in range(timed * _get(plan + ROW_COUNT)):
         _set(stamps + 8 * row, 0)
+    start_ns = _now_ns() if timing == _IN_NS or (timed and not counts_cycles) else 0
+    start = last = _cycles() if timed and counts_cycles else start_ns
+    if timing == _IN_TICKS:
+        _set(stamps - 8, start)
     finished, outcome = 0, -1
     for i in range(_get(plan + STEP_COUNT)):
         step = _get(plan + STEPS) + i * STEP_BYTES
@@ -250,7 +253,7 @@ def run(plan: int, arrays: int, timed: int) -> int:
             now = max(last, _cycles() if counts_cycles else _now_ns())
             _set(stamps + 8 * row, _get(stamps + 8 * row) + now - last)
             last, finished = now, row + 1
-    if timed:
+    if timing == _IN_NS:
         # Cycles are scaled between two readings of the clock, so nothing needs calibrating.
         cycles = max(_cycles() - start, last - start, 1)
         ns_per_tick = (_now_ns() - start_ns) / cycles if counts_cycles else 1.0
@@ -259,7 +262,7 @@ def run(plan: int, arrays: int, timed: int) -> int:
 
 
 @_entry_point
-def worker_loop(pool: int, thread: int) -> None:
+def worker_loop(pool: int, thread: int) -> int:
     """Run chunks until stopped. When idle, spin briefly and then sleep on the futex."""
     unclaimed = pool + UNCLAIMED + thread * LINE
     while not _get(pool + STOPPING):
@@ -273,11 +276,13 @@ def worker_loop(pool: int, thread: int) -> None:
             if not _get(unclaimed) and not _get(pool + STOPPING):
                 _futex(pool + WAKE_FUTEX, _FUTEX_WAIT, wakes & 0xFFFFFFFF)
             _add(pool + SLEEPERS, -1)
+    return 0
 
 
 @_entry_point
-def stop_workers(pool: int) -> None:
+def stop_workers(pool: int) -> int:
     """Wake every worker and make it return from `worker_loop`."""
     _add(pool + STOPPING, 1)
     _add(pool + WAKE_FUTEX, 1)
     _futex(pool + WAKE_FUTEX, _FUTEX_WAKE, _get(pool + THREADS))
+    return 0

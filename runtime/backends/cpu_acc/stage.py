@@ -11,6 +11,7 @@ from ....errors import ExecutionError
 from ...graph import Layer
 from ..arena import plan_arena, rounded_up
 from ..interface import BackendSettings, Runner, Segment, Stage, Stamps, Transfer
+from ..native_entry import IN_NS, UNTIMED, NativeEntry
 from .batch_slicing import lower_layers
 from .lowerings.strided import copy
 from .processors import has_steady_cycle_counter
@@ -18,6 +19,7 @@ from .program import Program, Step
 from .thread_pool import ThreadPool, load_executor
 from .view import Buffer, View
 
+_TUPLE_ITEMS = tuple.__basicsize__
 _NO_STEP = Step(kernel=0, arguments=0, tasks=0, chunks=0)
 
 
@@ -119,8 +121,13 @@ class _Runner(Runner):
             [*tables, stamps.ctypes.data, len(stage.rows), *shared, has_steady_cycle_counter()],
             np.int64,
         )
-        self._stage, self._plan, self._execute = stage, plan.ctypes.data, load_executor().run
+        run = load_executor().run
+        self._stage, self._plan, self._execute = stage, plan.ctypes.data, run.ctypes
+        self._entry = NativeEntry(run.address, self._plan, has_steady_cycle_counter())
         self._stamps, self._kept = stamps, (memory, words, steps, patches, plan)
+
+    def native_entry(self) -> NativeEntry | None:
+        return self._entry
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
         stage = self._stage
@@ -134,7 +141,7 @@ class _Runner(Runner):
             raise ExecutionError("CpuAcc was given an array that is not of the planned size")
         if stage.is_parallel and not stage.pool.started:
             stage.pool.start()
-        failed = self._execute(self._plan, id(arrays), 1 if timed else 0)
+        failed = self._execute(self._plan, id(arrays) + _TUPLE_ITEMS, IN_NS if timed else UNTIMED)
         if failed >= 0:
             raise ExecutionError(stage.faults[failed])
         return outputs

@@ -70,11 +70,11 @@ class ThreadPool:
 
 
 def _run_worker(state: NDArray[np.int64], index: int) -> None:
-    load_executor().worker_loop(state.ctypes.data, index)
+    load_executor().worker_loop.ctypes(state.ctypes.data, index)
 
 
 def _stop_workers(state: NDArray[np.int64], workers: list[threading.Thread]) -> None:
-    load_executor().stop_workers(state.ctypes.data)
+    load_executor().stop_workers.ctypes(state.ctypes.data)
     for worker in workers:
         if worker is not threading.current_thread():
             worker.join()

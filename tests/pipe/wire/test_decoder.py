@@ -9,7 +9,7 @@ import pytest
 
 from layertap.errors import ProtocolError
 from layertap.pipe.wire.armnn.commands import CommandReader
-from layertap.pipe.wire.armnn.timeline import assembler, structure_reader
+from layertap.pipe.wire.armnn.timeline import assembler, layertap_structure_reader
 from layertap.pipe.wire.armnn.timeline.scanner import scan
 from layertap.pipe.wire.decoder import Decoder
 from layertap.pipe.wire.encoder import Encoder
@@ -96,13 +96,13 @@ def test_an_error_gives_the_byte_offset_and_spares_what_came_before(tail, cause,
     "stream", [recording("simple"), ours(True, "abcdefgh")], ids=["Arm", "ours"]
 )
 def test_structure_past_a_limit_is_refused(monkeypatch, limit, stream):
-    monkeypatch.setattr(structure_reader, limit, 10)
+    monkeypatch.setattr(layertap_structure_reader, limit, 10)
     with pytest.raises(ProtocolError, match="more than"):
         decode(stream)
 
 
 def test_plans_that_come_and_go_do_not_count_against_the_limit(monkeypatch):
-    monkeypatch.setattr(structure_reader, "MAX_ENTITIES", 20)
+    monkeypatch.setattr(layertap_structure_reader, "MAX_ENTITIES", 20)
     encoder, network = Encoder(make.process()), make.plan().network
     pieces = [encoder.metadata(), encoder.use_compact(), encoder.start_timeline()]
     for _ in range(50):

@@ -109,4 +109,4 @@ def test_fallbacks_and_copies_are_rows_that_add_up_to_the_inference(runtime, loa
     assert [(x.backend, x.reason) for x in rows["a"].fallbacks] == [("Spy", "only Neg")]
     assert (rows["b from Spy"].op, rows["b from Spy"].bytes) == ("MemCopy", 2 * 64 * 4)
     assert sum(row.total_ns for row in summary.layers) + summary.remainder_ns == summary.total_ns
-    assert summary.remainder_ns <= 0.02 * summary.total_ns
+    assert summary.remainder_ns == sum(summary.overhead_ns.values())

@@ -1,11 +1,11 @@
-"""Infers networks and plans from Arm NN's timeline, which names neither and repeats itself."""
+"""Rebuilds networks and plans from real Arm NN's timeline, where declarations repeat."""
 
 import itertools
 from array import array
 from dataclasses import dataclass, field
 
 from ....model import Layer, Network, Plan, Workload
-from .structure_reader import StructureChanges, check_limits
+from .layertap_structure_reader import StructureChanges, check_limits
 
 MAX_NETWORKS = 256
 """Arm NN never reports an unload, so past this many the longest idle counts as unloaded."""

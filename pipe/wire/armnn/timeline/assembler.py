@@ -11,8 +11,8 @@ from .....errors import ProtocolError
 from ....model import Column, Inferences, Plan
 from ..strings import unescape
 from .columns import ENDED, EXECUTION, INFERENCE, STARTED, WORKLOAD, ColumnBuilder
+from .layertap_structure_reader import LayertapStructureReader, StructureReader
 from .messages import END, START
-from .structure_reader import LayertapStructureReader, StructureReader
 
 Value = TypeVar("Value")
 

@@ -1,4 +1,4 @@
-"""Lays out the inferences that the assembler has found whole as the columns of a batch."""
+"""Converts completed inferences to a batch's columns."""
 
 import numpy as np
 

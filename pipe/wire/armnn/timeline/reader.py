@@ -5,6 +5,7 @@ import struct
 from .....errors import ProtocolError
 from ..strings import unpack_string
 from .assembler import Assembler, put_bounded
+from .layertap_structure_reader import StructureReader
 from .messages import (
     END,
     ENTITY,
@@ -19,7 +20,6 @@ from .messages import (
     Link,
     decode_timeline_directory,
 )
-from .structure_reader import StructureReader
 
 _PINNED = frozenset((*WELL_KNOWN, START, END))
 _RETENTION, _EXECUTION, _LABEL = Link.RETENTION.value, Link.EXECUTION.value, Link.LABEL.value

@@ -239,12 +239,16 @@ class Code:
         operands = self._pointer(address, offset), _INT(0), _INT(2), _INT(1)
         call_named(self.builder, "llvm.prefetch.p0", ir.VoidType(), *operands)
 
-    def call(self, address: Value, *arguments: Index | Words) -> None:
-        """Call a routine, or another kernel, whose address came as an argument."""
+    def call(self, address: Value, *arguments: Index | Words) -> Value:
+        """Call a routine, a kernel or a C function by its address, and give its result."""
         values = [x.address if isinstance(x, Words) else self._integer(x) for x in arguments]
         signature = ir.FunctionType(llvm_type(INT64), [value.llvm.type for value in values])
         function = self.builder.inttoptr(address.llvm, signature.as_pointer())
-        self.builder.call(function, [value.llvm for value in values])
+        return Value(self.builder, self.builder.call(function, [x.llvm for x in values]), INT64)
+
+    def return_value(self, result: Index) -> None:
+        """Leave the function. It must be the last statement of the body, or of a `when`."""
+        self.builder.ret(self._integer(result).llvm)
 
     def fail_if(self, condition: Value) -> None:
         """Fail the step, and so the inference, if the condition holds.

@@ -47,7 +47,8 @@ class Kernel:
             given = [words.real(i) if kind is Float else words[i] for i, kind in enumerate(kinds)]
         typed = (Words(k, x) if kind is Words else x for x, kind in zip(given, kinds, strict=True))
         self.body(k, *typed, **variant)
-        k.builder.ret(word(0))
+        if not k.builder.block.is_terminated:
+            k.builder.ret(word(0))
         return str(function.module)
 
 

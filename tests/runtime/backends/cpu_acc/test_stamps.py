@@ -37,6 +37,7 @@ def runs(monkeypatch):
         return results
 
     monkeypatch.setattr(stage._Runner, "run", watched)
+    monkeypatch.setattr(stage._Runner, "native_entry", lambda self: None)
     return seen
 
 

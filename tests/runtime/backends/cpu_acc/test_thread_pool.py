@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from layertap.pipe.cgroups import usable_cores
 from layertap.runtime import CreationOptions, Graph, InferenceSession, Runtime, optimize
-from layertap.runtime.backends.cpu_acc.processors import usable_cores
 
 
 def network():

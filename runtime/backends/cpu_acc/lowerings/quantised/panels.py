@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .....graph import Layer
 from .....graph.quantised import CHANNEL_AXIS
-from ...kernels.quantised.product import UNROLL, depthwise_order
+from ...kernels.quantised.matmul import UNROLL, depthwise_order
 from ...kernels.quantised.vector_ops import INT8, INT16, products_per_lane
 from ...program import Program
 from ...view import View

@@ -8,7 +8,7 @@ import numpy as np
 
 from .....graph import Activation, Layer
 from .....graph.quantised import BIAS, SCALE, product_multipliers
-from ...kernels.quantised.product import integer_product
+from ...kernels.quantised.matmul import integer_product
 from ...program import Program
 from ...view import View
 from ..product import LEVEL_1_BYTES, LEVEL_2_BYTES

@@ -11,7 +11,7 @@ from layertap.errors import LayertapError
 from layertap.runtime import Graph, InferenceSession, load_model, optimize
 from layertap.runtime.backends.cpu_acc.jit import INSTRUCTION_SETS, compiler
 from layertap.runtime.backends.cpu_acc.kernels.quantised import vector_ops
-from layertap.runtime.backends.cpu_acc.kernels.quantised.product import UNROLL, integer_product
+from layertap.runtime.backends.cpu_acc.kernels.quantised.matmul import UNROLL, integer_product
 from layertap.runtime.backends.cpu_acc.lowerings import LOWERINGS
 from tests.runtime.backends.cpu_acc.test_memory_safety import damage
 from tests.support.guard_pages import guard_pages

@@ -1,4 +1,4 @@
-"""Records over an earlier file, which stays untouched until there is something to replace it."""
+"""Opens a capture file only after the first successful inference, sparing an earlier one."""
 
 from pathlib import Path
 

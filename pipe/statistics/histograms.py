@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .model import Column
+from ..model import Column
 
 # A duration's bucket is the top of its float32 form: the exponent and five bits of the fraction.
 # So a bucket's middle is within 1.6% of all that it holds, and finding it takes no logarithm.

@@ -15,7 +15,7 @@ _MIN_SHARE = 0.2
 """Time off the CPU and lock waits are reported above this share of an inference."""
 
 
-def constant_costs(history: NetworkHistory, findings: list[Finding]) -> Iterator[Finding]:
+def persistent_overheads(history: NetworkHistory, findings: list[Finding]) -> Iterator[Finding]:
     """Yield the network's constant costs, except those that `findings` already report."""
     yield from _fallbacks(history.statistics, {f.layer for f in findings if f.previous_backend})
     causes, samples = {finding.cause for finding in findings}, history.samples.steady()

@@ -1,0 +1,83 @@
+"""The recorder of a runtime that times its whole calls, and names the parts outside layers."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from ...model import Column, Plan, facts, now_ns
+from .catalogue import Catalogue
+from .recorder import Recorder
+from .records import FACTS, START, TIMED, UNTIMED, WAIT, Layout, Resolver
+from .ring import Ring
+from .staging import INPUTS, PLANNING, RESUME, StagingBuffer
+
+_SAMPLED = RESUME + 1
+_PARTS = facts.INPUTS, facts.PLANNING, facts.RESUME
+assert tuple(range(FACTS, FACTS + len(_PARTS))) == (INPUTS, PLANNING, RESUME)
+
+
+class CallRecorder(Recorder):
+    """Records calls that began before their plan was known: `begin_call`, then `end_call`.
+
+    `row_groups` has the number of rows in each stage: see `Layout`. With `sampling`, the calls
+    whose rows are timed are marked. `sizes` are the values of the plan's symbols.
+    """
+
+    __slots__ = ("_sampling", "_staging")
+
+    def __init__(
+        self,
+        ring: Ring,
+        catalogue: Catalogue,
+        plan: Plan,
+        row_groups: Sequence[int],
+        sampling: bool,
+        sizes: Mapping[str, int],
+    ) -> None:
+        self._sampling = sampling
+        self._staging: StagingBuffer | None = None
+        declared = (*_PARTS, *[facts.SAMPLED] * sampling, *map(facts.size_fact, sizes))
+        super().__init__(ring, catalogue, plan, Layout(declared, tuple(row_groups)))
+        for symbol, value in sizes.items():
+            self.note(facts.size_fact(symbol), value, keep=True)
+
+    def __del__(self) -> None:
+        super().__del__()
+        if self._staging is not None:
+            self._staging.close()
+
+    @property
+    def start_ns(self) -> int:
+        """The start of the latest call."""
+        return self._words[START]
+
+    def begin_call(
+        self, entry_ns: int, entry_cpu_ns: int, inputs_ns: int, wait_ns: int, planning_ns: int
+    ) -> None:
+        """Start the rows of a call that was entered at `entry_ns`, and has spent these times."""
+        self._open()
+        words, self._cpu_start_ns = self._words, entry_cpu_ns
+        words[START], words[WAIT] = entry_ns + wait_ns, wait_ns
+        words[INPUTS], words[PLANNING] = inputs_ns, planning_ns
+        self._stamp_words[0] = now_ns()
+
+    def end_call(
+        self,
+        timed: bool,
+        resume_ns: int,
+        resolve: Resolver | None = None,
+        error_type: str | None = None,
+    ) -> None:
+        """End the call now. `resolve` gives its rows, if a device timed them."""
+        self._words[RESUME] = resume_ns
+        if self._sampling:
+            self._words[_SAMPLED] = timed
+        if error_type is not None:
+            self._close(self._ring.outcome_of(error_type))
+        else:
+            self._close(TIMED if timed and resolve is None else UNTIMED, resolve)
+
+    def staging_buffer(self, ticks_to_ns: Callable[[Column], Column]) -> StagingBuffer:
+        """Where native code records calls of this plan, with no Python on the way."""
+        if self._staging is None:
+            kept = self._blank_facts[FACTS - WAIT :]
+            self._staging = StagingBuffer(self._ring, self._records, kept, ticks_to_ns)
+        return self._staging

@@ -1,0 +1,240 @@
+"""Lifetime totals and quantiles of every network and layer, cheap enough to be always on."""
+
+import math
+import threading
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from ..model import Batch, Column, Fact, Inferences, Network, Plan, Workload
+from ..model.facts import MAX_FACTS, SAMPLED
+from .attribution import OVERHEAD_PARTS, Attribution, successful
+from .histograms import Histograms
+from .summary import FactStatistics, LayerStatistics, LoadStatistics, NetworkStatistics
+
+_OPEN_PLANS = 256
+_OPEN_ROWS = 1 << 16
+"""A network keeps so many plans, and rows in all, ready. Any other is looked up again by name."""
+
+_TIME, _CALLS, _MEASURED, _FLOPS, _BYTES, _UNATTRIBUTED = range(6)
+_ORDINARY, _SAMPLED = range(2)
+
+
+class Statistics:
+    """A sink that merges plans and processes by name. Quantiles are right to within 1.6%."""
+
+    symbolic_plans = True
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._networks: dict[str, _NetworkTally] = {}
+        self.dropped_inferences = 0
+
+    def write(self, batch: Batch) -> None:
+        for inferences in batch.inferences:
+            self.add(inferences)
+        with self._lock:
+            self.dropped_inferences += sum(batch.dropped.values())
+        for plan in batch.retired:
+            self.retire(plan)
+
+    def add(self, inferences: Inferences) -> None:
+        """Count the runs of one plan."""
+        name = inferences.plan.network.name
+        with self._lock:
+            if name not in self._networks:
+                self._networks[name] = _NetworkTally()
+            self._networks[name].add(inferences)
+
+    def retire(self, plan: Plan) -> None:
+        """Let go of a plan that will not run again. Its figures stay."""
+        with self._lock:
+            if tally := self._networks.get(plan.network.name):
+                tally.close_plan(id(plan))
+
+    def close(self) -> None:
+        """Do nothing: the figures stay readable."""
+
+    def networks(self) -> list[NetworkStatistics]:
+        """Every network that has run, in the order of their first inferences."""
+        with self._lock:
+            return [tally.summary(name) for name, tally in self._networks.items()]
+
+    def to_json(self) -> dict[str, Any]:
+        """What `run --json` and `report --json` print, ready for `json.dumps`."""
+        networks = [asdict(network) for network in self.networks()]
+        return {"dropped_inferences": self.dropped_inferences, "networks": networks}
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    """One layer on one backend."""
+
+    index: int
+    rank: tuple[int, ...]
+    """Sorts a row that a later plan brought just after the one that ran before it."""
+    workload: Workload
+    parent: str | None
+
+    def summary(self, sums: list[float], p50_ns: int | None, p99_ns: int | None) -> LayerStatistics:
+        layer, calls = self.workload.layer, sums[_CALLS]
+        flops, size = (
+            _mean(total, calls) if calls else fixed
+            for total, fixed in (
+                (sums[_FLOPS], self.workload.flops),
+                (sums[_BYTES], self.workload.bytes),
+            )
+        )
+        return LayerStatistics(
+            name=layer.name,
+            op=layer.op,
+            backend=self.workload.backend,
+            sources=layer.sources,
+            count=round(calls + sums[_UNATTRIBUTED]),
+            measured=round(sums[_MEASURED]),
+            total_ns=round(sums[_TIME]) if calls else None,
+            p50_ns=p50_ns,
+            p99_ns=p99_ns,
+            flops=flops,
+            bytes=size,
+            fallbacks=self.workload.fallbacks,
+            module=layer.module,
+            parent=self.parent,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _OpenPlan:
+    """Where a plan's rows stand among the network's, so that a batch needs no look-up by name."""
+
+    attribution: Attribution
+    rows: Column
+    address: np.typing.NDArray[np.unsignedinteger]
+
+
+@dataclass(slots=True)
+class _FactTally:
+    measured: int = 0
+    total: float = 0.0
+    most: int = 0
+
+    def add(self, column: Column) -> None:
+        values = column[column >= 0]
+        self.measured += len(values)
+        self.total += float(values.sum(dtype=np.float64))
+        self.most = int(values.max(initial=self.most))
+
+    def summary(self, fact: Fact) -> FactStatistics:
+        values = {"sum": round(self.total), "mean": self.total / self.measured, "max": self.most}
+        return FactStatistics(fact.unit, fact.combine, self.measured, values[fact.combine])
+
+
+class _NetworkTally:
+    """The running sums and histograms of all networks of one name."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[str, str], _Row] = {}
+        self._sums = np.zeros((0, 6))
+        self._plans: dict[int, _OpenPlan] = {}  # by identity: hashing a plan walks all of it
+        self._layers, self._durations = Histograms(), Histograms()
+        self._kinds = Histograms.address(np.array([_ORDINARY, _SAMPLED]))
+        self._overhead_ns: Counter[str] = Counter()
+        self._facts: dict[Fact, _FactTally] = {}
+        self._load: LoadStatistics | None = None
+        self._succeeded = self._failed = self._total_ns = self._open_rows = 0
+
+    def add(self, runs: Inferences) -> None:
+        plan = self._plans.pop(id(runs.plan), None) or self._open_plan(runs.plan)
+        self._plans[id(runs.plan)] = plan  # now the most recent
+        self._failed += len(runs.errors)
+        runs, waiting = successful(runs), plan.attribution.waiting
+        totals = plan.attribution.add(runs)
+        self._succeeded += totals.inferences
+        self._total_ns += totals.total_ns
+        self._overhead_ns.update(totals.overhead_ns)
+        unattributed = np.full(len(plan.rows), plan.attribution.waiting - waiting)
+        added = totals.time_ns, totals.calls, totals.measured, totals.flops, totals.bytes
+        np.add.at(self._sums, plan.rows, np.column_stack([*added, unattributed]))
+        self._add_to_histograms(plan, runs)
+        for fact, column in runs.all_facts.items():
+            if fact in self._facts or len(self._facts) < MAX_FACTS:
+                self._facts.setdefault(fact, _FactTally()).add(column)
+
+    def _add_to_histograms(self, plan: _OpenPlan, runs: Inferences) -> None:
+        kinds = self._kinds[np.where(runs.fact(SAMPLED) > 0, _SAMPLED, _ORDINARY)]
+        self._durations.add(kinds, np.maximum(runs.duration_ns, 0))
+        if runs.layer_calls is None and runs.layer_ns.min(initial=0) >= 0:
+            self._layers.add(plan.address, runs.layer_ns)
+            return
+        ran = runs.layer_ns >= 0
+        if runs.layer_calls is not None:
+            ran &= runs.layer_calls > 0
+        self._layers.add(np.broadcast_to(plan.address, ran.shape)[ran], runs.layer_ns[ran])
+
+    def close_plan(self, plan_id: int) -> None:
+        if plan := self._plans.pop(plan_id, None):
+            self._open_rows -= len(plan.rows)
+
+    def summary(self, name: str) -> NetworkStatistics:
+        p50_ns, p99_ns = (self._layers.quantile(q, len(self._rows)) for q in (0.5, 0.99))
+        sums = self._sums.tolist()
+        layers = tuple(
+            row.summary(sums[row.index], p50_ns[row.index], p99_ns[row.index])
+            for row in sorted(self._rows.values(), key=lambda row: row.rank)
+        )
+        covered_ns = [layer.total_ns for layer in layers if layer.total_ns is not None]
+        return NetworkStatistics(
+            name=name,
+            inferences=self._succeeded + self._failed,
+            failures=self._failed,
+            total_ns=self._total_ns if self._succeeded else None,
+            p50_ns=self._latency_ns(0.5),
+            p99_ns=self._latency_ns(0.99),
+            # A device's rows may overlap the host's, and then add up to more than the whole.
+            remainder_ns=max(self._total_ns - sum(covered_ns), 0) if covered_ns else None,
+            layers=layers,
+            overhead_ns={part: self._overhead_ns.get(part) for part in OVERHEAD_PARTS},
+            facts={fact.name: x.summary(fact) for fact, x in self._facts.items() if x.measured},
+            load=self._load,
+        )
+
+    def _latency_ns(self, fraction: float) -> int | None:
+        ordinary, sampled = self._durations.quantile(fraction, 2)
+        return sampled if ordinary is None else ordinary
+
+    def _open_plan(self, plan: Plan) -> _OpenPlan:
+        """Find a plan's rows, creating those that are new to the network."""
+        self._open_rows += len(plan.workloads)
+        while self._plans and (len(self._plans) >= _OPEN_PLANS or self._open_rows > _OPEN_ROWS):
+            self.close_plan(next(iter(self._plans)))
+        self._load = _load_of(plan.network) or self._load
+        names = {workload.guid: workload.layer.name for workload in plan.workloads}
+        indices: list[int] = []
+        anchor: tuple[int, ...] = ()
+        for workload in plan.workloads:
+            key, index = (workload.layer.name, workload.backend), len(self._rows)
+            if key in self._rows:
+                anchor = self._rows[key].rank
+            else:
+                parent = None if workload.parent is None else names.get(workload.parent)
+                self._rows[key] = _Row(index, (*anchor, index), workload, parent)
+            indices.append(self._rows[key].index)
+        if new_rows := len(self._rows) - len(self._sums):
+            self._sums = np.pad(self._sums, ((0, new_rows), (0, 0)))
+        rows = np.array(indices, np.int64)
+        return _OpenPlan(Attribution(plan), rows, Histograms.address(rows))
+
+
+def _load_of(network: Network) -> LoadStatistics | None:
+    if network.load_ns is None:
+        return None
+    if (parts := network.preparation) is None:
+        return LoadStatistics(network.load_ns, {}, {})
+    caches = {name: {"hits": hits, "misses": misses} for name, hits, misses in parts.caches}
+    return LoadStatistics(network.load_ns, dict(parts.parts_ns), caches)
+
+
+def _mean(total: float, count: float) -> int | None:
+    return int(total // count) if math.isfinite(total) else None

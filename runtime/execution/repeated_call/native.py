@@ -1,0 +1,284 @@
+"""The native function behind a repeated call, written against the C APIs of Python and numpy.
+
+It is a built-in of one argument, the feed. It gives the list of outputs, or None to decline. It
+holds the GIL except while the layers run, so all that it changes, it changes in one step.
+"""
+
+import time
+from collections.abc import Iterator
+
+from ....pipe.model import NOT_MEASURED
+from ....pipe.service.recording import records, ring, staging
+from ...backends.cpu_acc.jit import INT32, INT64, Code, Int, Value, Variable, Words, routine, where
+from ...backends.cpu_acc.jit.value import call_named, llvm_type
+from ...backends.native_entry import IN_TICKS
+from ...profiler_switches import CAPTURING, DEBUGGING, RECORDING
+
+C_FUNCTIONS = (
+    "PyDict_GetItem", "PyDict_Size", "PyErr_Clear", "PyEval_RestoreThread", "PyEval_SaveThread",
+    "PyList_New", "PyList_SetItem", "PyObject_CallNoArgs", "PyObject_CallOneArg",
+    "PyThreadState_GetID", "PyThread_get_thread_native_id", "Py_DecRef", "Py_IncRef",
+    "clock_gettime", "PyArray_NewFromDescr",
+)  # fmt: skip
+
+(
+    NONE, FALSE, DICT, NDARRAY, MODULES, RUN, STATE, INPUTS, INPUT_COUNT, OUTPUTS, OUTPUT_COUNT,
+    QUEUE_LOCKED, ACQUIRE, RELEASE, SWITCHES, RING_COUNTS, NETWORK_COUNTS, STAMPS, STAMP_COUNT,
+    HEAD_WORDS, STAGING, CAPACITY, SPILL, MODULE_COUNT, CURRENT_SPAN, CPU_EVERY, CPU_DUE_IN,
+    THREAD_KEY, THREAD_ID, FUNCTIONS,
+) = range(30)  # fmt: skip
+"""The words of a call's table, which ends with C_FUNCTIONS. An object is given by its address."""
+
+KEY, PLACE, DTYPE, RANK, SIZES, TENSOR_WORDS = range(6)
+"""An entry of INPUTS or OUTPUTS. KEY is an input's name, or an output's place in the result.
+PLACE is its index among the call's arrays: the stage's inputs, its outputs, then unused inputs."""
+
+MAX_ARRAYS = 256
+"""Inputs and outputs together. A network with more takes the ordinary way."""
+
+_HEADER = object.__basicsize__
+_TYPE = _HEADER - 8
+_DATA, _RANK, _SIZES, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 56, 8)
+_TUPLE_ITEMS, _BYTES_DATA = tuple.__basicsize__, bytes.__basicsize__ - 1
+_SPAN_WORDS = records.WAIT - records.TRACE_FLAGS
+
+
+@routine
+def read_cycles(k: Code) -> None:
+    """Give the processor's cycle counter."""
+    k.return_value(_cycles(k))
+
+
+@routine
+def repeated_call(
+    k: Code, bound: Int, feed: Int, *, counts_cycles: bool, flags: int, python: str
+) -> None:
+    """Run and record one inference. `bound` is a tuple whose first item is the table.
+
+    An input must have numpy's `flags`. `python` keeps each interpreter's code apart on disk.
+    """
+    table = Words(k, _word(k, _word(k, bound, _TUPLE_ITEMS), _DATA))
+    call = _Call(k, table, counts_cycles)
+    call.check_switches()
+    call.take_inputs(feed, flags)
+    call.make_outputs()
+    call.take_turn()
+    call.run()
+    call.finish()
+
+
+class _Call:
+    """Writes the function's steps, in the order of its methods."""
+
+    def __init__(self, k: Code, table: Words, counts_cycles: bool) -> None:
+        self.k, self.table, self._counts_cycles = k, table, counts_cycles
+        self.switches = Words(k, table[SWITCHES])
+        self.recording = self.switches[RECORDING] > 0
+        self.start = self._ticks_if_recording()
+        self.ring_counts = Words(k, table[RING_COUNTS])
+        self.network_counts = Words(k, table[NETWORK_COUNTS])
+        self.staging = Words(k, table[STAGING])
+        self.span = Words(k, k.stack(8 * _SPAN_WORDS))
+        self.arrays = Words(k, k.stack(8 * MAX_ARRAYS))
+        self.results = k.variable(0)
+        self.record_bytes = (table[HEAD_WORDS] + table[STAMP_COUNT]) * 8
+
+    def check_switches(self) -> None:
+        """Decline while anything needs Python around the inference, and note the caller's span."""
+        k, table = self.k, self.table
+        for word in range(_SPAN_WORDS):
+            self.span[word] = k.constant(0)
+        with k.when(self.recording):
+            for slot in (NETWORK_COUNTS, STAGING, STAMPS):
+                k.prefetch(table[slot])
+            # An import may have brought OpenTelemetry's tracing.
+            modules = self._c("PyDict_Size", table[MODULES])
+            with k.when(modules.differs(table[MODULE_COUNT])):
+                self._decline()
+            with k.when(table[CURRENT_SPAN].differs(0)):
+                packed = self._c("PyObject_CallNoArgs", table[CURRENT_SPAN])
+                with k.when(packed.equals(0)):  # Ctrl-C
+                    k.return_value(0)
+                for word in range(_SPAN_WORDS):
+                    self.span[word] = _word(k, packed, _BYTES_DATA + 8 * word)
+                self._c("Py_DecRef", packed)
+        needs = self.switches[CAPTURING] | self.switches[DEBUGGING] | self.ring_counts[ring.WATCHED]
+        with k.when(needs.differs(0)):
+            self._decline()
+
+    def take_inputs(self, feed: Value, needed_flags: int) -> None:
+        """Decline unless the feed has exactly the planned arrays, and hold a reference to each."""
+        k, table = self.k, self.table
+        with k.when(_word(k, feed, _TYPE).differs(table[DICT])):
+            self._decline()
+        with k.when(self._c("PyDict_Size", feed).differs(table[INPUT_COUNT])):
+            self._decline()
+        for entry in self._entries(INPUTS, INPUT_COUNT):
+            array = self._c("PyDict_GetItem", feed, entry[KEY])
+            with k.when(array.equals(0)):
+                self._decline()
+            with k.when(_word(k, array, _TYPE).differs(table[NDARRAY])):
+                self._decline()
+            rank, flags = (k.load(array, INT32, offset=at).to(INT64) for at in (_RANK, _FLAGS))
+            unfit = _word(k, array, _DTYPE).differs(entry[DTYPE]) | rank.differs(entry[RANK])
+            with k.when(unfit | (flags & needed_flags).differs(needed_flags)):
+                self._decline()
+            given, planned = Words(k, _word(k, array, _SIZES)), Words(k, entry[SIZES])
+            for axis in k.range(0, rank):
+                with k.when(given[axis].differs(planned[axis])):
+                    self._decline()
+            self.arrays[entry[PLACE]] = array
+        for entry in self._entries(INPUTS, INPUT_COUNT):
+            self._c("Py_IncRef", self.arrays[entry[PLACE]])
+
+    def make_outputs(self) -> None:
+        """Allocate the list of results. If memory is short, the ordinary way says so."""
+        k, table = self.k, self.table
+        self.results.value = self._c("PyList_New", table[OUTPUT_COUNT])
+        with k.when(self.results.value.equals(0)):
+            self._give_up()
+        for entry in self._entries(OUTPUTS, OUTPUT_COUNT):
+            self._c("Py_IncRef", entry[DTYPE])  # numpy takes this reference over
+            shape = entry[DTYPE], entry[RANK], entry[SIZES]
+            array = self._c("PyArray_NewFromDescr", table[NDARRAY], *shape, 0, 0, 0, 0)
+            with k.when(array.equals(0)):
+                self._give_up()
+            self._c("PyList_SetItem", self.results.value, entry[KEY], array)
+            self.arrays[entry[PLACE]] = array
+
+    def take_turn(self) -> None:
+        """Lock the handle. A caller that would have to wait goes the ordinary, fair way."""
+        k, table = self.k, self.table
+        with k.when(self._is_true(self._c("PyObject_CallNoArgs", table[QUEUE_LOCKED]))):
+            self._give_up()
+        acquired = self._c("PyObject_CallOneArg", table[ACQUIRE], table[FALSE])
+        with k.when(~self._is_true(acquired)):
+            self._give_up()
+        with k.when(self.recording):
+            with k.when(self._is_full()):  # the last caller has yet to spill
+                self._release_turn()
+                self._give_up()
+            k.prefetch(self.staging.address, self.staging[staging.USED])
+
+    def run(self) -> None:
+        """Run the layers without the GIL, and record the call."""
+        k, table = self.k, self.table
+        _add(self.ring_counts, ring.BEGUN, 1)
+        cpu_ns = k.variable(NOT_MEASURED)
+        with k.when(self.recording):
+            _add(self.network_counts, ring.RUNNING, 1)
+            with k.when(table[CPU_DUE_IN] <= 0):
+                cpu_ns.value = self._clock_ns(time.CLOCK_THREAD_CPUTIME_ID)
+        thread = self._c("PyEval_SaveThread")
+        timing = where(self.recording, k.constant(IN_TICKS), 0)
+        failed = k.call(table[RUN], table[STATE], self.arrays.address, timing) >= 0
+        self._c("PyEval_RestoreThread", thread)
+        resumed = self._ticks_if_recording()
+        with k.when(self.recording):
+            _add(self.network_counts, ring.RUNNING, -1)
+        with k.when(failed):  # the ordinary way runs it again, to raise and record the error
+            self._release_turn()
+            _add(self.ring_counts, ring.BEGUN, -1)
+            self._give_up()
+        for recording in k.branches(self.recording):
+            if recording:
+                self._record(thread, resumed, cpu_ns)
+            else:
+                _add(self.ring_counts, ring.UNRECORDED, 1)
+
+    def finish(self) -> None:
+        k = self.k
+        self._release_turn()
+        self._release_inputs()
+        with k.when(self.recording), k.when(self._is_full()):
+            none = self._c("PyObject_CallNoArgs", self.table[SPILL])
+            self._c("Py_DecRef", none)
+            with k.when(none.equals(0)):  # Ctrl-C
+                self._c("Py_DecRef", self.results.value)
+                k.return_value(0)
+        k.return_value(self.results.value)
+
+    def _record(self, thread: Value, resumed: Value, cpu_ns: Variable) -> None:
+        """Append a record in the form that `StagingBuffer` asks for."""
+        k, table, used = self.k, self.table, self.staging[staging.USED]
+        record = Words(k, self.staging.after(staging.FIRST_RECORD).address + used)
+        key = self._c("PyThreadState_GetID", thread)
+        with k.when(key.differs(table[THREAD_KEY])):
+            table[THREAD_KEY] = key
+            table[THREAD_ID] = self._c("PyThread_get_thread_native_id")
+        record[records.SEQUENCE] = self.network_counts[ring.NEXT_SEQUENCE]
+        _add(self.network_counts, ring.NEXT_SEQUENCE, 1)
+        record[records.THREAD] = table[THREAD_ID]
+        for word in range(_SPAN_WORDS):
+            record[records.TRACE_FLAGS + word] = self.span[word]
+        stamps, copies = Words(k, table[STAMPS]), record.after(table[HEAD_WORDS])
+        for index in k.range(0, table[STAMP_COUNT]):
+            copies[index] = stamps[index]
+        end = k.variable(resumed)
+        with k.when(cpu_ns.value >= 0):
+            cpu_ns.value = self._clock_ns(time.CLOCK_THREAD_CPUTIME_ID) - cpu_ns.value
+            table[CPU_DUE_IN], end.value = table[CPU_EVERY], self._ticks()
+        _add(table, CPU_DUE_IN, self.start - end.value)
+        record[records.START], record[records.END] = self.start, end.value
+        record[records.CPU], record[staging.RESUME] = cpu_ns.value, resumed
+        self.staging[staging.USED] = used + self.record_bytes
+
+    def _is_full(self) -> Value:
+        return self.staging[staging.USED] >= self.table[CAPACITY]
+
+    def _release_turn(self) -> None:
+        self._c("Py_DecRef", self._c("PyObject_CallNoArgs", self.table[RELEASE]))
+
+    def _release_inputs(self) -> None:
+        for entry in self._entries(INPUTS, INPUT_COUNT):
+            self._c("Py_DecRef", self.arrays[entry[PLACE]])
+
+    def _give_up(self) -> None:
+        """Decline after the inputs were taken."""
+        self._c("PyErr_Clear")
+        self._c("Py_DecRef", self.results.value)
+        self._release_inputs()
+        self._decline()
+
+    def _decline(self) -> None:
+        self._c("Py_IncRef", self.table[NONE])
+        self.k.return_value(self.table[NONE])
+
+    def _entries(self, first: int, count: int) -> Iterator[Words]:
+        entries = Words(self.k, self.table[first])
+        for index in self.k.range(0, self.table[count]):
+            yield entries.after(index * TENSOR_WORDS)
+
+    def _is_true(self, result: Value) -> Value:
+        """Whether a call gave True. Its reference is released."""
+        self._c("Py_DecRef", result)
+        return result.differs(0) & result.differs(self.table[FALSE])
+
+    def _c(self, name: str, *arguments: Value | int) -> Value:
+        return self.k.call(self.table[FUNCTIONS + C_FUNCTIONS.index(name)], *arguments)
+
+    def _ticks_if_recording(self) -> Value:
+        ticks = self.k.variable(0)
+        with self.k.when(self.recording):
+            ticks.value = self._ticks()
+        return ticks.value
+
+    def _ticks(self) -> Value:
+        return _cycles(self.k) if self._counts_cycles else self._clock_ns(time.CLOCK_MONOTONIC_RAW)
+
+    def _clock_ns(self, clock: int) -> Value:
+        parts = Words(self.k, self.k.stack(16))
+        self._c("clock_gettime", clock, parts.address)
+        return parts[0] * 10**9 + parts[1]
+
+
+def _cycles(k: Code) -> Value:
+    return Value(k.builder, call_named(k.builder, "llvm.readcyclecounter", llvm_type(INT64)), INT64)
+
+
+def _word(k: Code, address: Value, offset: int) -> Value:
+    return k.load(address, INT64, offset=offset)
+
+
+def _add(words: Words, index: int, amount: Value | int) -> None:
+    words[index] = words[index] + amount
