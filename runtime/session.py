@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from ..errors import ConfigurationError, NetworkError
 from ..pipe import ProfilingOptions
+from ..pipe.model import now_ns
 from .device_spec import BackendChoice
 from .execution.working_memory import WorkingMemHandle
 from .graph import Graph, TensorInfo
@@ -100,10 +101,11 @@ class InferenceSession:
         """Run one inference and return the named outputs; for None, all in the model's order."""
         if not output_names:
             results = self._first_handle._repeat(input_feed)
-            return self._run_all(input_feed) if results is None else results
+            return self._run_all(input_feed, now_ns()) if results is None else results
+        entry_ns = now_ns()
         names = [output_names] if isinstance(output_names, str) else output_names
         positions = [self._signature.position(name, output=True) for name in names]
-        results = self._run_all(input_feed)
+        results = self._run_all(input_feed, entry_ns)
         return [results[position] for position in positions]
 
     def get_inputs(self) -> list[TensorInfo]:
@@ -117,11 +119,13 @@ class InferenceSession:
         self._finalizer.detach()
         self.runtime.close()
 
-    def _run_all(self, input_feed: Mapping[str, Any]) -> list[Any]:
+    def _run_all(self, input_feed: Mapping[str, Any], entry_ns: int) -> list[Any]:
         network, handle = self._network(), self._first_handle
         if network is None:
             raise NetworkError("the session is closed")
-        return network.run(self._other_handle() if handle._is_busy() else handle, input_feed)
+        if handle._is_busy():
+            handle = self._other_handle()
+        return network.run(handle, input_feed, None, (), (), entry_ns)
 
     def _other_handle(self) -> WorkingMemHandle:
         """An idle handle or, if all are busy, the next one round-robin."""

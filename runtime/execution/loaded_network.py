@@ -8,6 +8,7 @@ from typing import Any
 from ...errors import ModelError, NetworkError
 from ...pipe import ProfilingService
 from ...pipe.fork import restart_after_fork
+from ...pipe.model import now_ns
 from ..backends.cpu_acc import CpuAcc
 from ..options import MemorySource, NetworkProperties
 from ..passes import OptimizedNetwork
@@ -83,14 +84,18 @@ class LoadedNetwork:
         outputs: Arrays | None = None,
         imported_inputs: Iterable[int] = (),
         imported_outputs: Iterable[int] = (),
+        entry_ns: int = 0,
     ) -> list[Any]:
-        """Run one inference on a handle, and return the outputs in the network's order."""
+        """Run one inference on a handle, and return the outputs in the network's order.
+
+        `entry_ns` is when the call began, if that was earlier than now.
+        """
         plain = outputs is None and not (
             imported_inputs or imported_outputs or self._imports_inputs
         )
         if plain and (results := handle._repeat(inputs)) is not None:
             return results
-        entry, signature = self.shared.enter(), self.signature
+        entry, signature = self.shared.enter(entry_ns or now_ns()), self.signature
         if plain and (ready := signature.fast_inputs(inputs)):
             return handle._run(*ready, None, entry)
         given = signature.by_position(inputs, output=False)

@@ -39,11 +39,11 @@ class SharedState:
     _cpu_due: bool = True
     _cpu_due_in_ns: int = 0
 
-    def enter(self) -> Entry:
-        """Note the start of a call."""
+    def enter(self, entry_ns: int) -> Entry:
+        """Note the start of a call, which was at `entry_ns`."""
         if (self._cpu_due and self.profiler._switches[RECORDING]) or self.profiler._captures:
-            return now_ns(), thread_time_ns()
-        return now_ns(), NOT_MEASURED
+            return entry_ns, thread_time_ns()
+        return entry_ns, NOT_MEASURED
 
     def note_work(self, entry: Entry, times_next: bool) -> None:
         """Decide, as a call ends, whether the next one reads its thread's processor time.

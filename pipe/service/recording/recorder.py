@@ -1,5 +1,6 @@
 """The hot path: what an inference does to be recorded. It never raises, waits or drops the GIL."""
 
+import struct
 import sys
 from array import array
 from dataclasses import replace
@@ -31,6 +32,7 @@ CPU_TIME_EVERY_NS = 200_000
 """Thread time costs a system call, up to 1 µs. This spacing holds two of them to 1%."""
 
 _SPAN_BYTES = slice(8 * TRACE_FLAGS, 8 * WAIT)
+_pack_word = struct.Struct("=q").pack_into
 _modules = sys.modules
 
 
@@ -184,17 +186,19 @@ class Recorder:
         ring, records, words, counts = self._ring, self._records, self._words, self._network_counts
         words[SEQUENCE] = counts[NEXT_SEQUENCE]
         counts[NEXT_SEQUENCE] += 1
-        if ring.admit(self._cost if rows is None else records.deferred_cost):
-            words[END] = now_ns() if end_ns is None else end_ns  # last, to cover the above too
-            if stamped:
-                records.stamped.append(self._head + self._stamp_bytes)
-            else:
-                records.unstamped.append((self._head[:], rows))
-            ring.filled[records] = None
+        record = self._head + self._stamp_bytes if stamped else self._head[:]
         if self._noted:
             words[WAIT:], self._noted = self._blank_facts, False
         else:
             words[WAIT], words[CPU] = self._blank_facts[0], NOT_MEASURED
+        if ring.admit(self._cost if rows is None else records.deferred_cost):
+            # The clock is read last, so that the inference covers its own recording.
+            _pack_word(record, 8 * END, now_ns() if end_ns is None else end_ns)
+            if stamped:
+                records.stamped.append(record)
+            else:
+                records.unstamped.append((record, rows))
+            ring.filled[records] = None
 
     def _add_fact(self, fact: Fact) -> int | None:
         """Widen the records by a word for this fact, and give its index; None past the limit."""

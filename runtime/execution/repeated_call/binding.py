@@ -47,6 +47,7 @@ class RepeatedCall:
         turn, queue = locks
         cycles, stamps = entry.counts_cycles, recorder.stamps
         staging = recorder.staging_buffer(cycle_clock() if cycles else _unchanged)
+        long_call_ticks = CPU_TIME_EVERY_NS * (_TYPICAL_CYCLES_PER_NS if cycles else 1)
         self._table = table = np.zeros(native.FUNCTIONS + len(native.C_FUNCTIONS), np.int64)
         kept: list[object] = [table, executor, recorder, network.profiler._switches]
         inputs, outputs = _describe_tensors(network, executor.plan, kept)
@@ -76,7 +77,7 @@ class RepeatedCall:
             native.HEAD_WORDS: staging.records.layout.head_words,
             native.STAGING: np.frombuffer(staging.memory, np.uint8).ctypes.data,
             native.CAPACITY: staging.capacity,
-            native.CPU_EVERY: int(CPU_TIME_EVERY_NS * (_TYPICAL_CYCLES_PER_NS if cycles else 1)),
+            native.CPU_EVERY: int(long_call_ticks * native.BRIEF_CALLS_SPACING),
             native.THREAD_KEY: -1,
         } | {slot: id(value) for slot, value in objects.items()}
         table[list(words)] = list(words.values())

@@ -33,6 +33,10 @@ KEY, PLACE, DTYPE, RANK, SIZES, TENSOR_WORDS = range(6)
 """An entry of INPUTS or OUTPUTS. KEY is an input's name, or an output's place in the result.
 PLACE is its index among the call's arrays: the stage's inputs, its outputs, then unused inputs."""
 
+BRIEF_CALLS_SPACING = 8
+"""A call reads its thread's processor time if the one before took 1 / this of CPU_EVERY, or else
+once all since the last reading took CPU_EVERY. With cold caches a reading costs 10 us."""
+
 MAX_ARRAYS = 256
 """Inputs and outputs together. A network with more takes the ordinary way."""
 
@@ -40,6 +44,7 @@ _HEADER = object.__basicsize__
 _TYPE = _HEADER - 8
 _DATA, _RANK, _SIZES, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 56, 8)
 _TUPLE_ITEMS, _BYTES_DATA = tuple.__basicsize__, bytes.__basicsize__ - 1
+_MOST_PREFETCHED = 2048
 _SPAN_WORDS = records.WAIT - records.TRACE_FLAGS
 
 
@@ -89,8 +94,9 @@ class _Call:
         for word in range(_SPAN_WORDS):
             self.span[word] = k.constant(0)
         with k.when(self.recording):
-            for slot in (NETWORK_COUNTS, STAGING, STAMPS):
+            for slot in (MODULES, NETWORK_COUNTS, STAGING):
                 k.prefetch(table[slot])
+            self._prefetch(table[STAMPS], table[STAMP_COUNT] * 8)
             # An import may have brought OpenTelemetry's tracing.
             modules = self._c("PyDict_Size", table[MODULES])
             with k.when(modules.differs(table[MODULE_COUNT])):
@@ -158,7 +164,7 @@ class _Call:
             with k.when(self._is_full()):  # the last caller has yet to spill
                 self._release_turn()
                 self._give_up()
-            k.prefetch(self.staging.address, self.staging[staging.USED])
+            self._prefetch(self.staging.address + self.staging[staging.USED], self.record_bytes)
 
     def run(self) -> None:
         """Run the layers without the GIL, and record the call."""
@@ -218,10 +224,17 @@ class _Call:
         with k.when(cpu_ns.value >= 0):
             cpu_ns.value = self._clock_ns(time.CLOCK_THREAD_CPUTIME_ID) - cpu_ns.value
             table[CPU_DUE_IN], end.value = table[CPU_EVERY], self._ticks()
-        _add(table, CPU_DUE_IN, self.start - end.value)
+        took = end.value - self.start
+        is_long = took * BRIEF_CALLS_SPACING >= table[CPU_EVERY]
+        table[CPU_DUE_IN] = where(is_long, k.constant(0), table[CPU_DUE_IN] - took)
         record[records.START], record[records.END] = self.start, end.value
         record[records.CPU], record[staging.RESUME] = cpu_ns.value, resumed
         self.staging[staging.USED] = used + self.record_bytes
+
+    def _prefetch(self, address: Value, size: Value) -> None:
+        """Have memory fetched while the call does other things, in case the caches are cold."""
+        for offset in self.k.range(0, size.at_most(_MOST_PREFETCHED) + 64, 64):
+            self.k.prefetch(address, offset)
 
     def _is_full(self) -> Value:
         return self.staging[staging.USED] >= self.table[CAPACITY]
