@@ -1,4 +1,4 @@
-"""The one kernel behind every integer convolution and matrix product.
+"""The kernel behind integer convolutions and matrix products, but for those of `few_rows`.
 
 It reads an int16 image whose padding is in place. A row of the result starts at some offset into
 the image, and takes a run of values at each of the taps' further offsets. Sums are kept in a
@@ -98,7 +98,7 @@ class _Panel:
         return [concatenate([total.value for total in row]).shuffle(picks) for row in tile]
 
 
-class _OutputWriter:
+class OutputWriter:
     """Turns a panel's sums into results, by a table that starts with two addresses.
 
     They are those of the bias and the multipliers, filled up to whole panels. For bytes, the zero
@@ -185,7 +185,7 @@ def integer_product(
         shift = group * group_steps[1] + column * item
         own = weights + index * count * weight_size
         panel = _Panel(k, taps, tap_count, run, _widened(k, own, count, weight_size), depthwise)
-        writer = _OutputWriter(finishing, index, result, activation)
+        writer = OutputWriter(finishing, index, result, activation)
         row, ahead = k.variable(first), k.variable(own + count * weight_size)
         for _ in k.repeat(lambda: row.value < end):  # noqa: B023 - called within the iteration
             start = row.value

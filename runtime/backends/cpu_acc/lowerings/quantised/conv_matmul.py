@@ -16,7 +16,7 @@ from ...view import Order, View, channels_last
 from ..rule import Lowering
 from ..strided import dense
 from .panels import Array, dense_panels, depthwise_panels, panels_at_run_time
-from .product import Destination, multiply
+from .product import FEW_ROWS, Destination, multiply, multiply_few_rows
 from .widening import widened, windowed
 
 _MAX_PHASES = 1024
@@ -39,6 +39,10 @@ def _destination(p: Program, layer: Layer, order: Order, whole: bool = False) ->
 def _convolution(p: Program, layer: Layer) -> None:
     x, w = p.view(layer.inputs[0]), p.value(layer.inputs[1])
     window, groups = Window.of(layer, x.shape[2:], w.shape[2:]), layer.attributes.get("group", 1)
+    is_pointwise = groups == 1 == math.prod(window.kernel) == math.prod(window.strides)
+    if is_pointwise and not any(window.before + window.after) and x.size // x.shape[1] <= FEW_ROWS:
+        _few_pixels(p, layer)
+        return
     starts, taps = windowed(p, x, _zero_points(p, layer), window)
     to, columns = _destination(p, layer, channels_last(x.rank)), len(w) // groups
     if groups > 1 == columns == w.shape[1]:
@@ -53,6 +57,17 @@ def _convolution(p: Program, layer: Layer) -> None:
 
     weights = dense_panels(p, layer, "filters", arrange)
     multiply(p, layer, starts, taps, weights, to, (w.shape[1], columns))
+
+
+def _few_pixels(p: Program, layer: Layer) -> None:
+    """Lower a 1x1 convolution of a few pixels, such as a classifier's, as a dense layer."""
+    x = p.view(layer.inputs[0])
+    order, depth = channels_last(x.rank), x.shape[1]
+    weights = dense_panels(
+        p, layer, "filters", lambda s: s.reshape(-1, depth).T[None, None], few_rows=True
+    )
+    to = _destination(p, layer, order)
+    multiply_few_rows(p, layer, x.transposed(order), _zero_points(p, layer), weights, to)
 
 
 class _Phase(NamedTuple):
@@ -118,13 +133,20 @@ def _check_transposed(layer: Layer, tensors: Tensors) -> str | None:
 def _matmul(p: Program, layer: Layer) -> None:
     x, w = p.view(layer.inputs[0]), p.tensors[layer.inputs[1]]
     matrices, (depth, columns) = math.prod(w.dims[:-2]), w.dims[-2:]
-    image, rows = widened(p, x, _zero_points(p, layer)), x.size // depth // matrices
+    rows, zero_points = x.size // depth // matrices, _zero_points(p, layer)
+    few_rows = matrices == 1 and rows <= FEW_ROWS
     if w.value is None:
         weights = panels_at_run_time(p, layer)
     else:
-        weights = dense_panels(p, layer, "matrix", lambda s: s.reshape(matrices, 1, depth, columns))
+        weights = dense_panels(
+            p, layer, "matrix", lambda s: s.reshape(matrices, 1, depth, columns), few_rows
+        )
     y, residual = _destination(p, layer, range(x.rank), whole=True)
     y = y.strided((rows, matrices * columns), (columns * y.dtype.itemsize, y.dtype.itemsize))
+    if few_rows:
+        multiply_few_rows(p, layer, x, zero_points, weights, Destination(y, residual))
+        return
+    image = widened(p, x, zero_points)
     starts, taps = image.strided([rows], [2 * depth]), image.strided((), ())
     steps = rows * depth, rows * columns
     multiply(p, layer, starts, taps, weights, Destination(y, residual), steps)

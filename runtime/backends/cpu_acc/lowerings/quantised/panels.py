@@ -35,23 +35,29 @@ def pad_to_multiple(array: Array, axis: int, multiple: int) -> Array:
 
 
 def dense_panels(
-    p: Program, layer: Layer, how: Hashable, arrange: Callable[[Array], Array]
+    p: Program,
+    layer: Layer,
+    how: Hashable,
+    arrange: Callable[[Array], Array],
+    few_rows: bool = False,
 ) -> View:
     """Pack the constant weights of a dense product.
 
-    `arrange` makes [groups, taps, run, columns] of the layer's weights.
+    `arrange` makes [groups, taps, run, columns] of the layer's weights. For `few_rows` even small
+    weights are kept as bytes: each is read once a call, so all layers' compete for the cache.
     """
     depth, panel = products_per_lane(p.isa), p.isa.panel
+    as_bytes = few_rows or p.tensors[layer.inputs[1]].size > SMALL_WEIGHTS
 
     def pack() -> Array:
         steps = _centred_weights(p, layer)
-        narrow = steps.size > SMALL_WEIGHTS and -128 <= steps.min() <= steps.max() < 128
+        narrow = as_bytes and -128 <= steps.min() <= steps.max() < 128
         steps = arrange(steps.astype(INT8) if narrow else steps)
         steps = pad_to_multiple(pad_to_multiple(steps, 2, depth * UNROLL), 3, panel)
         cut = steps.reshape(*steps.shape[:2], -1, depth, steps.shape[3] // panel, panel)
         return cut.transpose(0, 4, 1, 2, 5, 3)
 
-    return packed(p, layer, how, pack)
+    return packed(p, layer, (how, as_bytes), pack)
 
 
 def depthwise_panels(p: Program, layer: Layer) -> View:

@@ -8,11 +8,16 @@ import numpy as np
 
 from .....graph import Activation, Layer
 from .....graph.quantised import BIAS, SCALE, product_multipliers
+from ...kernels.quantised.few_rows import few_rows_product
 from ...kernels.quantised.matmul import integer_product
 from ...program import Program
 from ...view import View
 from ..product import LEVEL_1_BYTES, LEVEL_2_BYTES
+from ..strided import with_dense_rows
 from .panels import SMALL_WEIGHTS, packed, pad_to_multiple
+
+FEW_ROWS = 16
+"""Up to this many rows go to `multiply_few_rows`."""
 
 
 class Destination(NamedTuple):
@@ -73,6 +78,44 @@ def multiply(
     )
 
 
+def multiply_few_rows(
+    p: Program, layer: Layer, x: View, zero_points: View, weights: View, to: Destination
+) -> None:
+    """Add the one step that multiplies the 8-bit rows of `x` by a single matrix.
+
+    There may be a zero point for each index of the first axis.
+    """
+    x, y, (_, panels, _, steps, _, depth) = with_dense_rows(p, x), to.y, weights.shape
+    rows, run = math.prod(x.shape[:-1]), 2 * steps * depth
+    p.need_scratch(rows * run)
+    p.call(
+        few_rows_product,
+        panels,
+        (rows + 1) * weights.size / 25,
+        x=x,
+        sources=p.offsets(x.shape[:-1], x.strides[:-1]),
+        zero_points=zero_points,
+        zero_point_offsets=_item_offsets(p, zero_points, rows),
+        rows=rows,
+        depth=x.shape[-1],
+        run=run,
+        weights=weights,
+        y=y,
+        targets=p.offsets(y.shape[:-1], y.strides[:-1]),
+        columns=y.shape[-1],
+        dtype=x.dtype,
+        weight_dtype=weights.dtype,
+        activation=Activation.after(layer).kind,
+        **_output_arguments(p, layer, to.residual, rows, (1, y.shape[-1])),
+    )
+
+
+def _item_offsets(p: Program, values: View, rows: int) -> View:
+    """Each row's offset into `values`, which has one value in all or one for each batch item."""
+    step = values.strides[0] if values.size > 1 else 0
+    return p.offsets((values.size, -(-rows // values.size)), (step, 0))
+
+
 def _block_rows(p: Program, rows: int, fresh: int, weights_stay: bool, tasks_per_block: int) -> int:
     """The rows in a block, sized for the cache and the count of threads.
 
@@ -112,10 +155,8 @@ def _output_arguments(
         return {"result": "bytes", "finishing": [bias, factors, grid.zero_point, *bounds]}
     factors = per_channel("factors", lambda: layer.attributes["weight_scale"])
     scales, activation = p.view(scale), Activation.after(layer)
-    step = scales.strides[0] if scales.size > 1 else 0
-    offsets = p.offsets((scales.size, -(-rows // scales.size)), (step, 0))
     parameters = float(activation.alpha), float(activation.beta)
     return {
         "result": "floats",
-        "finishing": [bias, factors, residual, *parameters, scales, offsets],
+        "finishing": [bias, factors, residual, *parameters, scales, _item_offsets(p, scales, rows)],
     }
