@@ -1,9 +1,12 @@
 """TFLite models on one thread, profiling on, beside LiteRT and Arm NN: time and agreement.
 
-python -m benchmarks.tflite MODEL.tflite...
+python -m benchmarks.tflite [MODEL.tflite...]
+
+With no model, it times whole calls of small dense networks that it builds itself.
 """
 
 import argparse
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -13,10 +16,13 @@ import numpy as np
 from layertap.runtime import InferenceSession
 from tests.support.tflite_models import LiteRT
 
+from .dense_models import FORMS, WIDTHS, dense_network
 from .timing import interleaved, machine, table_head, table_row
 
 TARGETS = {"float32": 1.0, "8-bit": 1.5}
 """Our time over LiteRT's."""
+DENSE_TARGETS = {"float32": 1.0, "8-bit": 1.25}
+"""The same for the small dense networks."""
 
 ON_ARM_NN = """
 import sys, time, numpy, pyarmnn as ann
@@ -73,13 +79,16 @@ def distance(found, expected) -> float:
     return float(np.divide(gaps, units).max())
 
 
-def measure(path: Path, arguments: argparse.Namespace) -> bool:
-    data, rng = path.read_bytes(), np.random.default_rng(0)
+def measure(
+    name: str, model: Path | bytes, targets: dict[str, float], arguments: argparse.Namespace
+) -> bool:
+    """Print a model's row, and say whether it met its target. Arm NN is given files only."""
+    data, rng = model.read_bytes() if isinstance(model, Path) else model, np.random.default_rng(0)
     litert, reference = LiteRT(data), LiteRT(data, reference=True)
     types = {np.dtype(x["dtype"]).name for x in litert.interpreter.get_tensor_details()}
     kind = "8-bit" if types & {"int8", "uint8"} else "float32"
     ours = theirs = 0.0
-    with InferenceSession(path, threads=1) as session:
+    with InferenceSession(model, threads=1) as session:
         for _ in range(arguments.inputs):
             feed = litert.random_inputs(rng)
             expected = litert.run(feed)
@@ -88,23 +97,31 @@ def measure(path: Path, arguments: argparse.Namespace) -> bool:
         rivals = {"ours": lambda: session.run(None, feed), "theirs": litert_call(litert, feed)}
         times = interleaved(rivals, arguments.seconds)
     ratio = times["ours"] / times["theirs"]
-    cells = [path.stem, *(f"{seconds * 1e6:,.0f} µs" for seconds in times.values())]
-    cells += [f"{ratio:.2f}", TARGETS[kind], arm_nn_time(path, feed, arguments.pyarmnn_python)]
+    cells = [name, *(f"{seconds * 1e6:,.1f} µs" for seconds in times.values())]
+    cells += [f"{ratio:.2f}", targets[kind]]
+    if isinstance(model, Path):
+        cells.append(arm_nn_time(model, feed, arguments.pyarmnn_python))
     print(table_row(*cells, f"{ours:.2g}", f"{theirs:.2g}"), flush=True)
-    return ratio <= TARGETS[kind]
+    return ratio <= targets[kind]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("models", nargs="*", type=Path)
     parser.add_argument("--seconds", type=float, default=3, help="of timing, for each model")
     parser.add_argument("--inputs", type=int, default=200, help="how many random ones to compare")
     parser.add_argument("--pyarmnn-python", default="/usr/bin/python3")
     arguments = parser.parse_args()
     print(machine())
-    speeds = "layertap", "LiteRT", "Ratio", "Target", "Arm NN"
+    speeds = "layertap", "LiteRT", "Ratio", "Target", *["Arm NN"] * bool(arguments.models)
     print(table_head("Model", *speeds, "Our distance", "Its reference's"))
-    met = [measure(path, arguments) for path in arguments.models]
+    if arguments.models:
+        met = [measure(path.stem, path, TARGETS, arguments) for path in arguments.models]
+    else:
+        met = [
+            measure(f"{name}, {form}", dense_network(widths, **options), DENSE_TARGETS, arguments)
+            for (name, widths), (form, options) in itertools.product(WIDTHS.items(), FORMS.items())
+        ]
     sys.exit(not all(met))
 
 
