@@ -14,6 +14,7 @@ from ..pipe.arguments import check_kind, require
 from ..pipe.fork import restart_after_fork
 from ..pipe.model import now_ns
 from .backends.contexts import BackendContexts, Hooks
+from .configuration import library_versions, settings_of
 from .device_spec import DeviceSpec
 from .execution.loaded_network import Arrays, LoadedNetwork
 from .execution.shared_state import DebugCallback
@@ -48,6 +49,8 @@ class Runtime:
             replace(options.profiling, sinks=(*options.profiling.sinks, self._feed)),
             initialiser=self,
             reporter=self,
+            versions=library_versions(),
+            settings=settings_of(options),
         )
         self._contexts = BackendContexts(self.profiling_service)
         self.profiling_service.start()

@@ -56,6 +56,7 @@ class ProfilingService:
     """Takes structure, timings and counters from any thread, and delivers them in the background.
 
     `versions` names whatever else bears on speed, such as libraries, for reports to compare.
+    `settings` does the same for how the source is set up, such as its number of threads.
     """
 
     def __init__(
@@ -65,10 +66,12 @@ class ProfilingService:
         initialiser: IInitialiseProfilingService | None = None,
         reporter: IReportStructure | None = None,
         versions: Mapping[str, str] | None = None,
+        settings: Mapping[str, object] | None = None,
     ) -> None:
         self.options = options or ProfilingOptions()
         self._initialiser, self._reporter, self._versions = initialiser, reporter, versions or {}
-        self.process: Process = this_process(self._versions)
+        self._settings = dict(settings or {})
+        self.process: Process = this_process(self._versions, self._settings)
         self._guids = itertools.count(1)
         self._ring = Ring(self.options.ring_bytes)
         self._catalogue, self._counters = Catalogue(), CounterRegistry()
@@ -222,7 +225,7 @@ class ProfilingService:
 
     def _restart_after_fork(self) -> None:
         """Become a new service with the same networks. The child's fork hook calls this."""
-        self.process = this_process(self._versions)
+        self.process = this_process(self._versions, self._settings)
         self._ring.reset()
         self._catalogue.forget_inferences()
         self._inherited_totals = self._counters.totals()
