@@ -66,6 +66,11 @@ PLANNING = Fact("planning_ns", "ns", "sum",
 RESUME = Fact("resume_ns", "ns", "sum",
     "Time spent getting the GIL back after native code.")
 
+PREFILL_TOKENS = Fact("prefill_tokens", "{token}", "sum",
+    "Tokens that a generator read in a call that starts its sequences; 0 in its other calls.")
+DECODE_TOKENS = Fact("decode_tokens", "{token}", "sum",
+    "Tokens that a generator read in a call that continues from a cache; 0 in its other calls.")
+
 RUN_QUEUE = Fact("run_queue_ns", "ns", "sum",
     "Time that the calling thread was ready to run but had no processor.")
 VOLUNTARY_SWITCHES = Fact("voluntary_switches", "{switch}", "sum",

@@ -94,7 +94,8 @@ class _Call:
         for word in range(_SPAN_WORDS):
             self.span[word] = k.constant(0)
         with k.when(self.recording):
-            for slot in (MODULES, NETWORK_COUNTS, STAGING):
+            thread_key = FUNCTIONS + C_FUNCTIONS.index("PyThreadState_GetID")
+            for slot in (MODULES, NETWORK_COUNTS, STAGING, thread_key):
                 k.prefetch(table[slot])
             self._prefetch(table[STAMPS], table[STAMP_COUNT] * 8)
             # An import may have brought OpenTelemetry's tracing.
