@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import CaptureError
+from ..pipe.model import Column
+from ..pipe.model.facts import INPUTS
 from ..text import listed
 from .causes import cpu_contention, input_shape, layer_slower, lock_wait
 from .findings import Cause, Finding, ranked
@@ -72,7 +74,7 @@ def _findings(comparison: Comparison, old: Samples, new: Samples) -> Iterator[Fi
     contention_or_wait = list(filter(None, [contention, lock_wait.compare(old, new)]))
     yield from contention_or_wait
 
-    mixed = len(old.setup_ids()) + len(new.setup_ids()) > 2
+    mixed = len(old.shape_ids()) + len(new.shape_ids()) > 2
     if comparison.resized_input:
         # The time off the CPU is in the medians as well, and is charged only once.
         grown = input_shape.compare(old, new)
@@ -90,17 +92,24 @@ def _findings(comparison: Comparison, old: Samples, new: Samples) -> Iterator[Fi
 
 def _network_json(comparison: Comparison, findings: list[Finding]) -> dict[str, Any]:
     old, new = comparison.before, comparison.after
-    whole = median_difference(old.duration_ns, new.duration_ns)
+    whole = median_difference(*(ns.clip(1).astype(float) for ns in _call_ns(comparison)))
     layers = [_layer_json(pair) for pair in comparison.pairs]
     return {
         **whole,
         "sure_slowdown": _sure_loss_ns(comparison, findings, whole) / whole["before_ns"],
         "samples": [len(old), len(new)],
-        "shapes": [side.samples.setup.shape_text for side in (old, new)],
+        "shapes": [side.samples.shape.shape_text for side in (old, new)],
         "added": [layer["name"] for layer in layers if layer["before_ns"] is None],
         "removed": [layer["name"] for layer in layers if layer["after_ns"] is None],
         "layers": sorted(layers, key=lambda layer: -layer["delta_ns"]),
     }
+
+
+def _call_ns(comparison: Comparison) -> list[Column]:
+    """Return each side's whole calls; or its run times, if one side timed no more than those."""
+    sides = comparison.before.samples, comparison.after.samples
+    whole = all((side.fact(INPUTS) >= 0).any() for side in sides)
+    return [side.column("duration_ns") if whole else side.run_ns() for side in sides]
 
 
 def _sure_loss_ns(comparison: Comparison, findings: list[Finding], whole: dict[str, Any]) -> float:
@@ -113,14 +122,16 @@ def _sure_loss_ns(comparison: Comparison, findings: list[Finding], whole: dict[s
         return 0
     sides = comparison.before.samples, comparison.after.samples
 
-    def floor_rise_ns(column: str) -> float:
-        old, new = (side.column(column)[side.column(column) >= 0] for side in sides)
+    def floor_rise_ns(times_ns: list[Column]) -> float:
+        old, new = (ns[ns >= 0] for ns in times_ns)
         if not len(old) or not len(new):
             return np.inf
         return float(np.quantile(new, FLOOR_QUANTILE) - np.quantile(old, FLOOR_QUANTILE))
 
-    floor_ns = floor_rise_ns("duration_ns")
-    overall_ns = min(floor_ns, floor_rise_ns("cpu_ns"), *whole["interval_ns"])
+    floor_ns = floor_rise_ns(_call_ns(comparison))
+    overall_ns = min(
+        floor_ns, floor_rise_ns([side.cpu_ns() for side in sides]), *whole["interval_ns"]
+    )
     caused_ns: float = sum(f.delta_ns for f in findings if f.cause not in _ENVIRONMENT_CAUSES)
     # Gains elsewhere may make up for a loss. A machine that merely ran faster does not.
     if comparison.build_changed:
@@ -135,6 +146,7 @@ def _layer_json(pair: RowPair) -> dict[str, Any]:
     return {
         "name": main.name,
         "op": main.op,
+        "module": main.module,
         "sources": list(dict.fromkeys(node for row in rows for node in row.sources)),
         "rows": [len(side.rows) if side else 0 for side in (old, new)],
         "previous_backend": old.main.backend if old else None,

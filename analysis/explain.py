@@ -7,11 +7,17 @@ import numpy as np
 
 from .causes import cpu_contention, input_shape, layer_slower, lock_wait
 from .findings import Finding
-from .history.comparable_ranges import normalise, split_by_replica, split_by_setups
+from .history.comparable_ranges import (
+    normalise,
+    split_by_replica,
+    split_by_shapes,
+    with_repeated_shapes,
+)
+from .history.network_state import NetworkHistory
 from .history.samples import Samples
-from .history.sink import NetworkHistory
 from .onsets import with_onset
 from .run_comparison import compare
+from .statistics.change_points import MIN_SERIES
 
 _MAX_BUILDS = 32
 _MIN_PART_SAMPLES = 4
@@ -55,13 +61,13 @@ def _explain_replica(replica: Samples) -> Iterator[Finding]:
     for build in builds[1:][-_MAX_BUILDS:]:
         yield from _explain_new_build(replica, build)
     for build in builds[-_MAX_BUILDS:]:
-        parts = [part for part in split_by_setups(build) if len(part.steady()) >= _MIN_PART_SAMPLES]
+        parts = [part for part in split_by_shapes(build) if len(part.steady()) >= _MIN_PART_SAMPLES]
         yield from input_shape.scan_new_shapes(parts)
-        layers: list[Finding] = []
-        normalised = [normalise(part.steady()) for part in parts]
-        for scaled in normalised:
-            yield from input_shape.scan_mix(scaled.samples)
-            layers += layer_slower.scan(scaled)
+        for part in parts:
+            yield from input_shape.scan_mix(part.steady())
+        repeated = (with_repeated_shapes(part.steady()) for part in parts)
+        normalised = [normalise(part) for part in repeated if len(part) >= MIN_SERIES]
+        layers = [finding for scaled in normalised for finding in layer_slower.scan(scaled)]
         contention_or_wait = [
             *lock_wait.scan(build.steady()),
             *cpu_contention.scan(build.steady(), normalised, layers),
@@ -83,7 +89,8 @@ def _explain_new_build(replica: Samples, build: Samples) -> Iterator[Finding]:
         replica[:onset][-_COMPARED_SAMPLES:].by_build(), key=lambda b: b.column("time_ns")[-1]
     )
     same_source = earlier.column("source")[-1] == build.column("source")[0]
-    if same_source and earlier.column("warm_up").all():
+    repeats = len(earlier.shape_ids()) < len(earlier)
+    if same_source and (earlier.column("warm_up").all() or not repeats):
         return  # traffic of mixed shapes has only just begun
     before, after = earlier.steady(), build[:_COMPARED_SAMPLES].steady()
     comparison = compare(before, after)

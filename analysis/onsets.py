@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .findings import Cause, Finding
-from .history.samples import Floats, Samples, Source
+from .history.samples import Floats, Samples
+from .history.setups import Source
 from .statistics.change_points import ChangePoint, refine_onset
 
 

@@ -6,10 +6,11 @@ They are not regressions, so the JSON of `explain` lists them apart, under `stan
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ..pipe.model.facts import WAIT
 from ..pipe.statistics import NetworkStatistics
 from ..text import duration, listed
 from .findings import Cause, Finding
-from .history.sink import NetworkHistory
+from .history.network_state import NetworkHistory
 
 _MIN_SHARE = 0.2
 """Time off the CPU and lock waits are reported above this share of an inference."""
@@ -19,7 +20,7 @@ def persistent_overheads(history: NetworkHistory, findings: list[Finding]) -> It
     """Yield the network's constant costs, except those that `findings` already report."""
     yield from _fallbacks(history.statistics, {f.layer for f in findings if f.previous_backend})
     causes, samples = {finding.cause for finding in findings}, history.samples.steady()
-    mean_ns, wait_ns = samples.ratio("busy_ns", "count"), samples.ratio("waited_ns", "count")
+    mean_ns, wait_ns = samples.mean_run_ns(), samples.mean(WAIT)
     off_cpu = samples.ratio("off_cpu_ns", "clocked_ns")
     if off_cpu > _MIN_SHARE and not causes & {Cause.CPU_CONTENTION, Cause.LAYER_SLOWER}:
         summary = f"The thread was off the CPU for {off_cpu:.0%} of the time inside inferences."

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .history.samples import Floats, Row
+from .history.samples import Floats
+from .history.setups import Row
 
 
 @dataclass(frozen=True, slots=True)

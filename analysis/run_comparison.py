@@ -8,7 +8,8 @@ import numpy as np
 from .causes import backend_fallback, layer_slower, model_changed
 from .findings import Finding
 from .history.comparable_ranges import NormalisedSamples, normalise
-from .history.samples import Samples, Setup
+from .history.samples import Samples
+from .history.setups import InputShapes
 from .row_matching import RowGroup, RowPair, match_rows
 
 
@@ -22,7 +23,8 @@ class Comparison:
 
     @property
     def same_shape(self) -> bool:
-        return _same_input_shapes(self.before.samples.setup, self.after.samples.setup)
+        old, new = (side.samples.shape.input_shapes for side in (self.before, self.after))
+        return _comparable(old, _names(new)) == _comparable(new, _names(old))
 
     @property
     def resized_input(self) -> bool:
@@ -70,15 +72,8 @@ class Comparison:
 
 def compare(before: Samples, after: Samples) -> Comparison:
     """Pair the rows of two runs, at a shared input shape if any. Neither run may be empty."""
-    old_ids, new_ids = before.setup_ids(), after.setup_ids()
-    shared = (
-        (i, j)
-        for j in new_ids
-        for i in old_ids
-        if _same_input_shapes(before.setups[i], after.setups[j])
-    )
-    old_id, new_id = next(shared, (old_ids[0], new_ids[0]))
-    old, new = normalise(before.having("setup", old_id)), normalise(after.having("setup", new_id))
+    old_id, new_id = _shared_shape(before, after) or (before.shape_ids()[0], after.shape_ids()[0])
+    old, new = normalise(before.having("shape", old_id)), normalise(after.having("shape", new_id))
     matches = match_rows(old.rows, new.rows)
     sides = (
         _row_groups(old, [m.before for m in matches]),
@@ -99,9 +94,31 @@ def _row_groups(part: NormalisedSamples, groups: Sequence[list[int]]) -> Iterato
         yield RowGroup(rows, main, part.layer_ns[:, columns].sum(axis=1))
 
 
-def _same_input_shapes(first: Setup, second: Setup) -> bool:
-    """Whether the inputs have the same shapes. Two exports of a model may not list the same."""
-    old, new = dict(first.input_shapes), dict(second.input_shapes)
-    if names := old.keys() & new.keys():
-        return all(old[name] == new[name] for name in names)
-    return all(a == b for a, b in zip(old.values(), new.values(), strict=False))
+def _shared_shape(before: Samples, after: Samples) -> tuple[int, int] | None:
+    """Return the ids on both sides of the commonest shape of `after` that `before` has too."""
+    old, new = ({i: s.shapes[i].input_shapes for i in s.shape_ids()} for s in (before, after))
+    ranks = {i: rank for rank, i in enumerate(old)}
+    old_names = set(map(_names, old.values()))
+    commonest = {
+        (names, _names(old[i]), _comparable(old[i], names)): i
+        for names in set(map(_names, new.values()))
+        for i in reversed(old)
+    }
+    for j, shapes in new.items():
+        keys = ((_names(shapes), names, _comparable(shapes, names)) for names in old_names)
+        if found := [commonest[key] for key in keys if key in commonest]:
+            return min(found, key=ranks.__getitem__), j
+    return None
+
+
+def _names(shapes: InputShapes) -> tuple[str, ...]:
+    return tuple(name for name, _ in shapes)
+
+
+def _comparable(shapes: InputShapes, other_names: tuple[str, ...]) -> tuple[object, ...]:
+    """Return the shapes of the inputs that another model has too: by name, or else by position.
+
+    Two exports of a model may not list the same inputs.
+    """
+    shared = sorted((name, shape) for name, shape in shapes if name in other_names)
+    return tuple(shared or (shape for _, shape in shapes[: len(other_names)]))

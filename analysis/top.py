@@ -1,5 +1,6 @@
 """The last minute of every process, network and layer, second by second: what `top` shows."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..pipe.model import Batch, Column, Inferences, Plan, Process, Workload
+from ..pipe.model.structure import workload_at
+from ..pipe.statistics.attribution import OVERHEAD_PARTS, Attribution
+from ..pipe.statistics.open_plans import OpenPlans, ends_plans
+from ..pipe.statistics.row_costs import Floats
 
 SECONDS = 60
 RECENT_SECONDS = 5
@@ -16,46 +21,68 @@ RECENT_SECONDS = 5
 _MAX_NETWORKS = 2048
 _MAX_ENDED = 64
 """The most ended networks that are kept. Short-lived processes would fill screen and memory."""
-_KNOWN_PLANS = 1024
 
-_COUNT, _TOTAL_NS = 0, 1
-_WHOLE, _FAILED, _FIRST_LAYER = 0, 1, 2
+_COUNT, _TOTAL_NS, _FLOPS, _BYTES = range(4)
+_SUCCEEDED, _FAILED, _FIRST_PART = range(3)
+_FIRST_LAYER = _FIRST_PART + len(OVERHEAD_PARTS)
+
+
+@dataclass(slots=True)
+class _OpenPlan:
+    attribution: Attribution
+    columns: Column
+    """The column of `seconds` that each of the plan's rows adds to."""
+    sizes: dict[str, int]
+    """Those of its latest inference."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    """One layer on one backend, as the latest plan that has it describes it."""
+
+    column: int
+    workload: Workload
+    parent: str | None
+    sizes: dict[str, int]
 
 
 @dataclass(slots=True)
 class _NetworkActivity:
-    """Counts and total times of one loaded network, for each second of the last minute."""
+    """Counts and totals of one loaded network, for each second of the last minute."""
 
     process: Process
     name: str
     began: int
-    rows: dict[tuple[str, str], tuple[int, Workload]] = field(default_factory=dict)
-    columns: dict[int, Column] = field(default_factory=dict)
-    """By plan guid, the column of `seconds` that each of the plan's workloads adds to."""
-    seconds: dict[int, Column] = field(default_factory=dict)
-    """By second: [count and total time, (whole inferences, failures, then each layer)]."""
+    rows: dict[tuple[str, str], _Row] = field(default_factory=dict)
+    plans: OpenPlans[_OpenPlan] = field(default_factory=OpenPlans)
+    seconds: dict[int, Floats] = field(default_factory=dict)
+    """By second: [(count, time, FLOPs, bytes), (successes, failures, each part, each layer)]."""
     ended: int | None = None
 
     def add(self, runs: Inferences, now: int) -> None:
-        columns = self.columns.get(runs.plan.guid)
-        if columns is None:
-            columns = self._assign_columns(runs.plan)
+        plan = self.plans.get(self.process.runtime_id, runs.plan, self._open_plan)
+        plan.sizes.update(runs.sizes(-1))
         width = _FIRST_LAYER + len(self.rows)
         if now not in self.seconds:
             self.seconds = {s: sums for s, sums in self.seconds.items() if s >= now - SECONDS}
-            self.seconds[now] = np.zeros((2, width), np.int64)
+            self.seconds[now] = np.zeros((4, width))
         elif missing := width - self.seconds[now].shape[1]:
             self.seconds[now] = np.pad(self.seconds[now], ((0, 0), (0, missing)))
-        sums, measured = self.seconds[now], runs.layer_ns >= 0
-        sums[:, _WHOLE] += len(runs), runs.duration_ns.sum()
-        sums[_COUNT, _FAILED] += len(runs.errors)
-        sums[_COUNT, columns] += measured.sum(axis=0)
-        sums[_TOTAL_NS, columns] += runs.layer_ns.sum(axis=0, where=measured)
+        sums, totals = self.seconds[now], plan.attribution.add(runs)
+        sums[:_FLOPS, _SUCCEEDED] += totals.inferences, totals.total_ns
+        if failed := list(runs.errors):
+            sums[:_FLOPS, _FAILED] += len(failed), runs.duration_ns[failed].clip(0).sum()
+        for part, ns in totals.overhead_ns.items():
+            sums[_TOTAL_NS, _FIRST_PART + OVERHEAD_PARTS.index(part)] += ns
+        sums[_COUNT, _FIRST_PART:_FIRST_LAYER] += totals.inferences
+        added = totals.calls, totals.time_ns, totals.flops, totals.bytes
+        for row, values in zip(sums, added, strict=True):
+            np.add.at(row, plan.columns, values)  # two of a plan's rows may share a column
         self.ended = None
 
     def read(self, now: int, with_layers: bool) -> dict[str, Any]:
         width = _FIRST_LAYER + len(self.rows) * with_layers
-        table = np.zeros((SECONDS, 2, width), np.int64)
+        table = np.zeros((SECONDS, 4, width))
         for second, sums in self.seconds.items():
             if now - SECONDS <= second < now:  # the present second is not over
                 table[second - now, :, : sums.shape[1]] = sums[:, :width]
@@ -65,45 +92,52 @@ class _NetworkActivity:
         return {
             "name": self.name,
             "ended": self.ended is not None,
-            "rate": recent[_COUNT, _WHOLE] / span,
-            "busy": recent[_TOTAL_NS, _WHOLE] / span / 1e9,
+            "rate": recent[_COUNT, :_FIRST_PART].sum() / span,
+            "busy": recent[_TOTAL_NS, :_FIRST_PART].sum() / span / 1e9,
             "failures": int(table[:, _COUNT, _FAILED].sum()),
-            "rates": table[:, _COUNT, _WHOLE].tolist(),
-            **_mean_times(table, recent, _WHOLE),
+            "rates": table[:, _COUNT, :_FIRST_PART].sum(axis=1).astype(np.int64).tolist(),
+            **_times(table, recent, _SUCCEEDED),
             "layers": list(self._layers(table, recent)) if with_layers else None,
+            "overhead": list(_parts(table, recent)) if with_layers else None,
         }
 
-    def _layers(self, table: Column, recent: Column) -> Iterator[dict[str, Any]]:
-        whole_ns = recent[_TOTAL_NS, _FIRST_LAYER:].sum()
-        for column, workload in self.rows.values():
+    def _layers(self, table: Floats, recent: Floats) -> Iterator[dict[str, Any]]:
+        for row in self.rows.values():
+            workload = workload_at(row.workload, row.sizes)
+            calls, _, flops, size = recent[:, row.column].tolist()
             yield {
                 "name": workload.layer.name,
                 "op": workload.layer.op,
                 "backend": workload.backend,
                 "sources": workload.layer.sources,
+                "module": workload.layer.module,
+                "parent": row.parent,
                 "input_shapes": workload.input_shapes,
-                "flops": workload.flops,
-                "bytes": workload.bytes,
+                "flops": _mean(calls, flops) if calls else workload.flops,
+                "bytes": _mean(calls, size) if calls else workload.bytes,
                 "fallbacks": [asdict(fallback) for fallback in workload.fallbacks],
-                "share": recent[_TOTAL_NS, column] / whole_ns if whole_ns else None,
-                **_mean_times(table, recent, column),
+                "share": _share(recent, row.column),
+                **_times(table, recent, row.column),
             }
 
-    def _assign_columns(self, plan: Plan) -> Column:
-        """Return the column of each of the plan's workloads, adding columns for new layers."""
-        if len(self.columns) >= _KNOWN_PLANS:
-            del self.columns[next(iter(self.columns))]
-        places = []
+    def _open_plan(self, plan: Plan) -> _OpenPlan:
+        """Find the column of each of the plan's rows, adding columns for new layers."""
+        names = {workload.guid: workload.layer.name for workload in plan.workloads}
+        columns: list[int] = []
+        sizes: dict[str, int] = {}
         for workload in plan.workloads:
             key = workload.layer.name, workload.backend
-            places.append(self.rows.get(key, (_FIRST_LAYER + len(self.rows),))[0])
-            self.rows[key] = places[-1], workload
-        self.columns[plan.guid] = np.array(places, np.int64)
-        return self.columns[plan.guid]
+            known = self.rows.get(key)
+            columns.append(known.column if known else _FIRST_LAYER + len(self.rows))
+            parent = None if workload.parent is None else names.get(workload.parent)
+            self.rows[key] = _Row(columns[-1], workload, parent, sizes)
+        return _OpenPlan(Attribution(plan), np.array(columns, np.int64), sizes)
 
 
 class Activity:
     """The sink behind `top`. An inference counts in the second of `clock` in which it arrives."""
+
+    symbolic_plans = True
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -115,18 +149,15 @@ class Activity:
         now, runtime_id = int(self._clock()), batch.process.runtime_id
         with self._lock:
             self._dropped += sum(batch.dropped.values())
-            for runs in batch.inferences:
+            for runs in filter(len, batch.inferences):
                 key = runtime_id, runs.plan.network.guid
                 if key not in self._networks:
                     self._networks[key] = _NetworkActivity(
                         batch.process, runs.plan.network.name, now
                     )
                 self._networks[key].add(runs, now)
-            gone = [(runtime_id, network.guid) for network in batch.unloaded]
-            if batch.last:
-                gone = [key for key in self._networks if key[0] == runtime_id]
-            for key in self._networks.keys() & gone:
-                self._networks[key].ended = now
+            if ends_plans(batch):
+                self._end(batch, now)
             self._evict(now)
 
     def close(self) -> None:
@@ -140,11 +171,25 @@ class Activity:
             self._evict(now)
             for (runtime_id, guid), network in self._networks.items():
                 known, network_id = network.process, f"{runtime_id}/{guid}"
-                process = {"id": runtime_id, "name": known.name, "pid": known.pid, "networks": []}
-                processes.setdefault(runtime_id, process)["networks"].append(
+                process_id = known.instance or runtime_id  # a process may have many services
+                process = {"id": process_id, "name": known.name, "pid": known.pid, "networks": []}
+                processes.setdefault(process_id, process | {"service": known.service})
+                processes[process_id]["networks"].append(
                     {"id": network_id, **network.read(now, network_id == opened)}
                 )
             return {"processes": list(processes.values()), "dropped_inferences": self._dropped}
+
+    def _end(self, batch: Batch, now: int) -> None:
+        """Let go of the plans that end with this batch, and mark the networks that do."""
+        runtime_id, unloaded = batch.process.runtime_id, {n.guid for n in batch.unloaded}
+        guids = unloaded | {plan.network.guid for plan in batch.retired}
+        if batch.last:
+            guids = {guid for owner, guid in self._networks if owner == runtime_id}
+        for guid in guids:
+            if network := self._networks.get((runtime_id, guid)):
+                network.plans.close_ended(batch)
+                if batch.last or guid in unloaded:
+                    network.ended = now
 
     def _evict(self, now: int) -> None:
         """Once a second, forget networks that ended a minute ago or that exceed the limits."""
@@ -159,11 +204,29 @@ class Activity:
             self._networks, self._evicted_at = dict(kept[-_MAX_NETWORKS:]), now
 
 
-def _mean_times(table: Column, recent: Column, column: int) -> dict[str, Any]:
-    def mean(count: int, total_ns: int) -> int | None:
-        return total_ns // count if count else None
+def _parts(table: Floats, recent: Floats) -> Iterator[dict[str, Any]]:
+    """Yield the parts outside layers that took any time in the last minute."""
+    for column, part in enumerate(OVERHEAD_PARTS, _FIRST_PART):
+        if table[:, _TOTAL_NS, column].any():
+            yield {"name": part, "share": _share(recent, column), **_times(table, recent, column)}
 
+
+def _share(recent: Floats, column: int) -> float | None:
+    whole_ns = recent[_TOTAL_NS, _FIRST_PART:].sum()
+    return recent[_TOTAL_NS, column] / whole_ns if whole_ns else None
+
+
+def _times(table: Floats, recent: Floats, column: int) -> dict[str, Any]:
+    """Return the calls and time of the last minute, and a call's mean time lately and by second."""
+    seconds = table[:, :_FLOPS, column]
+    count, total_ns = seconds.sum(axis=0).tolist()
     return {
-        "mean_ns": mean(*recent[:, column].tolist()),
-        "means_ns": [mean(*second) for second in table[:, :, column].tolist()],
+        "count": round(count),
+        "total_ns": int(total_ns),
+        "mean_ns": _mean(*recent[:_FLOPS, column].tolist()),
+        "means_ns": [_mean(*second) for second in seconds.tolist()],
     }
+
+
+def _mean(count: float, total: float) -> int | None:
+    return int(total // count) if count and math.isfinite(total) else None

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...text import counted, duration, listed
 from ..findings import Cause, Finding
-from ..history.samples import Row
+from ..history.setups import Row
 from ..row_matching import RowGroup, RowPair, is_copy, unmatched
 from ..statistics.intervals import beyond_noise
 

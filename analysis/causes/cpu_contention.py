@@ -33,7 +33,7 @@ def compare_off_cpu(before: Samples, after: Samples, explained_ns: float) -> Fin
     if not before.column("clocked_ns").any():
         return None
     old, new = (side.ratio("off_cpu_ns", "clocked_ns") for side in (before, after))
-    mean_ns = after.ratio("busy_ns", "count")
+    mean_ns = after.mean_run_ns()
     delta_ns = mean_ns * (new - old) / max(1 - old, 0.01) - explained_ns
     if new - old < MIN_OFF_CPU or delta_ns < MIN_OFF_CPU * (mean_ns - explained_ns):
         return None
@@ -92,7 +92,7 @@ def scan(
     if change := find_rise(len(samples), off_cpu, MIN_OFF_CPU, overlap=0.25):
         before, after = samples[change.before], samples[change.after]
         if found := compare_off_cpu(before, after, explained_ns):
-            if not layers and before.setup == after.setup:
+            if not layers and before.shape == after.shape:
                 found = layer_slower.compare_stalls(normalise(before), normalise(after)) or found
             yield with_change_point(found, samples, change, off_ns / clocked_ns.clip(1))
             return
@@ -112,12 +112,12 @@ def _scan_wall_time(part: NormalisedSamples, explained_ns: float) -> Iterator[Fi
 
 
 def _mean_durations(part: NormalisedSamples) -> Floats:
-    """Return, for each sample, the mean time of the inferences since the sample before.
+    """Return, for each sample, the mean run time of the inferences since the sample before.
 
-    Those means would mix input shapes, so with several setups each sample's own time is returned.
+    Those means would mix input shapes, so with several shapes each sample's own time is returned.
     """
     samples = part.samples
-    if len(samples.setup_ids()) > 1:
-        return part.duration_ns
-    means_ns: Floats = samples.column("busy_ns").clip(1) / samples.column("count").clip(1)
+    if len(samples.shape_ids()) > 1:
+        return part.run_ns
+    means_ns: Floats = samples.total_run_ns().clip(1) / samples.column("count").clip(1)
     return means_ns

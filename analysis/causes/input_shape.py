@@ -1,7 +1,7 @@
 """Detects `Cause.INPUT_SHAPE`: the input grew, or large inputs became more frequent."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from ...text import duration, size_text
 from ..findings import Cause, Finding
-from ..history.samples import Floats, Samples, Setup
+from ..history.samples import Floats, Samples
+from ..history.setups import SizedSetup
 from ..onsets import with_change_point, with_onset
 from ..statistics.change_points import find_rise, log_means
 
@@ -20,7 +21,7 @@ MIN_GROWTH = 0.1
 def compare(before: Samples, after: Samples) -> Finding:
     """Report the change of input shapes and its cost. The caller decides whether it matters."""
     old_ns, new_ns = before.typical_ns(), after.typical_ns()
-    old, new = (dict(side.setup.input_shapes) for side in (before, after))
+    old, new = (dict(side.shape.input_shapes) for side in (before, after))
     growth = _work(after).mean() / _work(before).mean()
     change = "The mix of input shapes changed"
     if old != new:
@@ -32,7 +33,7 @@ def compare(before: Samples, after: Samples) -> Finding:
         round(new_ns - old_ns),
         f"{change}, and an inference went from {duration(old_ns)} to {duration(new_ns)}.",
         (
-            f"The commonest input is now {after.setup.shape_text}.",
+            f"The commonest input is now {after.shape.shape_text}.",
             f"Going by shapes alone, an inference has {growth:.1f} times as much to do.",
         ),
     )
@@ -70,33 +71,31 @@ def mix_grew(old: Samples, new: Samples) -> bool:
 
     It counts input elements, not FLOPs, so that a larger model does not pass for a larger input.
     """
-    sizes = [_per_sample(side, _input_elements) for side in (old, new)]
+    sizes = [side.per_shape(_input_elements) for side in (old, new)]
     chance = 3 * np.sqrt(sum(size.var() / len(size) for size in sizes))
     growth = sizes[1].mean() - sizes[0].mean()
     return bool(growth > max(chance, MIN_GROWTH * sizes[0].mean()))
 
 
 def _work(samples: Samples) -> Floats:
-    """Return each inference's amount of work, which follows from shapes and not from timing."""
-    return _per_sample(samples, _setup_work)
+    """Return each inference's amount of work, which follows from shapes and not from timing.
+
+    It is the FLOPs plus the bytes of all rows, or the input elements if those are unknown.
+    """
+    work = np.empty(len(samples))
+    for setup_id, mine in samples.groups("setup").items():
+        setup, runs = samples.setups[setup_id], samples[mine]
+        work[mine] = setup.flops.total(runs) + setup.bytes.total(runs)
+    unknown = work <= 0
+    work[unknown] = samples[unknown].per_shape(_input_elements).clip(1)
+    return work
 
 
-def _per_sample(samples: Samples, measure: Callable[[Setup], int]) -> Floats:
-    ids, which = np.unique(samples.column("setup"), return_inverse=True)
-    return np.array([measure(samples.setups[i]) for i in ids.tolist()], float)[which]
-
-
-def _input_elements(setup: Setup) -> int:
-    return sum(math.prod(shape) for _, shape in setup.input_shapes)
-
-
-def _setup_work(setup: Setup) -> int:
-    """Return the FLOPs plus the bytes of all rows, or the input elements if those are unknown."""
-    cost = sum((row.flops or 0) + (row.bytes or 0) for row in setup.rows)
-    return cost or _input_elements(setup) or 1
+def _input_elements(sized: SizedSetup) -> int:
+    return sum(math.prod(shape) for _, shape in sized.input_shapes)
 
 
 def _shapes_text(samples: Samples, names: list[str]) -> str:
     """Format the commonest shapes of the named inputs, such as `mostly 1x128`."""
-    sizes = (size_text(shape) for name, shape in samples.setup.input_shapes if name in names)
-    return "mostly " * (len(samples.setup_ids()) > 1) + (", ".join(dict.fromkeys(sizes)) or "none")
+    sizes = (size_text(shape) for name, shape in samples.shape.input_shapes if name in names)
+    return "mostly " * (len(samples.shape_ids()) > 1) + (", ".join(dict.fromkeys(sizes)) or "none")

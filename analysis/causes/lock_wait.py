@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from ...pipe.model.facts import WAIT
 from ...text import duration
 from ..findings import Cause, Finding
 from ..history.samples import Samples
@@ -15,7 +16,7 @@ MIN_WAIT = 0.1
 
 def compare(before: Samples, after: Samples) -> Finding | None:
     """Report queueing if the mean wait rose by half, and by `MIN_WAIT` of an inference."""
-    old_ns, new_ns = (side.ratio("waited_ns", "count") for side in (before, after))
+    old_ns, new_ns = (side.mean(WAIT) for side in (before, after))
     if new_ns - old_ns < max(MIN_WAIT * before.typical_ns(), old_ns / 2):
         return None
     return Finding(
@@ -33,7 +34,7 @@ def compare(before: Samples, after: Samples) -> Finding | None:
 
 def scan(samples: Samples) -> Iterator[Finding]:
     """Find when callers began to wait longer."""
-    waited_ns, busy_ns = samples.column("waited_ns"), samples.column("busy_ns")
+    waited_ns, busy_ns = samples.total(WAIT), samples.total_run_ns()
     levels = partial(log_means, 1 + waited_ns / busy_ns.clip(1))
     change = find_rise(len(samples), levels, MIN_WAIT)
     if change and (found := compare(samples[change.before], samples[change.after])):

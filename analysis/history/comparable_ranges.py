@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .samples import Floats, Row, Samples
+from .samples import Floats, Samples
+from .setups import Row
 
 _MAX_REPLICAS = 256
 
@@ -16,27 +17,33 @@ class NormalisedSamples:
     samples: Samples
     rows: tuple[Row, ...]
     layer_ns: Floats
-    duration_ns: Floats
+    run_ns: Floats
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, which: slice | np.ndarray) -> "NormalisedSamples":
         return NormalisedSamples(
-            self.samples[which], self.rows, self.layer_ns[which], self.duration_ns[which]
+            self.samples[which], self.rows, self.layer_ns[which], self.run_ns[which]
         )
 
 
 def normalise(samples: Samples) -> NormalisedSamples:
-    """Scale each setup's times so that its baseline equals that of the commonest setup."""
-    whole_ns = samples.column("duration_ns").astype(np.float32)
+    """Scale each shape's times so that its baseline equals that of the commonest shape."""
+    whole_ns = samples.run_ns().astype(np.float32)
     times_ns = np.column_stack([samples.layer_ns(), whole_ns])
     times_ns.clip(1, out=times_ns)
-    main, *others = (samples.column("setup") == i for i in samples.setup_ids())
+    main, *others = samples.groups("shape").values()
     main_ns = baseline_medians(times_ns[main])
     for mine in others:
         times_ns[mine] *= main_ns / baseline_medians(times_ns[mine])
-    return NormalisedSamples(samples, samples.setup.rows, times_ns[:, :-1], times_ns[:, -1])
+    return NormalisedSamples(samples, samples.shape.rows(), times_ns[:, :-1], times_ns[:, -1])
+
+
+def with_repeated_shapes(samples: Samples) -> Samples:
+    """Return the samples that have another of their shape. A lone one is its own baseline."""
+    _, shape, counts = np.unique(samples.column("shape"), return_inverse=True, return_counts=True)
+    return samples[counts[shape] > 1]
 
 
 def split_by_replica(samples: Samples) -> list[Samples]:
@@ -69,12 +76,12 @@ def split_by_replica(samples: Samples) -> list[Samples]:
     return [samples[np.concatenate(parts)] for parts in members]
 
 
-def split_by_setups(samples: Samples) -> list[Samples]:
-    """Split samples at each point after which no earlier setup occurs again."""
-    _, setup = np.unique(samples.column("setup"), return_inverse=True)
-    last = np.zeros(setup.max() + 1, np.int64)
-    np.maximum.at(last, setup, np.arange(len(samples)))
-    (ends,) = np.nonzero(np.maximum.accumulate(last[setup]) == np.arange(len(samples)))
+def split_by_shapes(samples: Samples) -> list[Samples]:
+    """Split samples at each point after which no earlier shape occurs again."""
+    _, shape = np.unique(samples.column("shape"), return_inverse=True)
+    last = np.zeros(shape.max() + 1, np.int64)
+    np.maximum.at(last, shape, np.arange(len(samples)))
+    (ends,) = np.nonzero(np.maximum.accumulate(last[shape]) == np.arange(len(samples)))
     stops = (ends + 1).tolist()
     return [samples[first:stop] for first, stop in zip([0, *stops], stops, strict=False)]
 

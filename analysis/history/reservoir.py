@@ -4,43 +4,99 @@ An inference's chance of staying falls with the square root of its age. So the l
 a history holds a tenth of the samples, and a change of a minute ago shows after a week's running.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...pipe.model import Column
-from .samples import RECORD, TOTALS, Floats, Records, Samples, Setup, Source
+from ...pipe.model import NOT_MEASURED, Column, Inferences
+from .fact_columns import FactTable, padded, sizes_of
+from .samples import RECORD, TOTALS, Floats, Records, Samples
+from .setups import Setup, SizedSetup, Source
 
 MAX_SAMPLES = 8192
 _MIN_SAMPLES = 256
 _MAX_LAYER_TIMES = 1 << 20
 """The layer times kept for a network. It sets the number of samples, within the limits above."""
+_LAYER_TIMES_PER_FACT = 4
 _MIN_SETUPS = 16
 _MAX_SETUP_ROWS = 1 << 16
 
 
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Inferences of one setup, with all that is kept of them."""
+
+    records: Records
+    layer_ns: Floats
+    calls: Floats | None
+    sizes: Column
+    """[inferences, symbols]"""
+    facts: Column
+    """[facts, inferences], as `FactTable.values` gives them."""
+    totals: Column
+    """The running sums of `FactTable.addends`."""
+
+    @classmethod
+    def of(cls, runs: Inferences, records: Records, facts: Column, totals: Column) -> "Block":
+        layer_ns = np.maximum(runs.layer_ns, 0).astype(np.float32)
+        calls = None if runs.layer_calls is None else runs.layer_calls.clip(0).astype(np.float32)
+        return cls(records, layer_ns, calls, sizes_of(runs), facts, totals)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Block"]) -> "Block":
+        """Concatenate blocks, which are in the order in which they were made."""
+        if len(parts) == 1:
+            return parts[0]
+        calls = None
+        if any(part.calls is not None for part in parts):
+            calls = np.vstack(
+                [np.ones_like(p.layer_ns) if p.calls is None else p.calls for p in parts]
+            )
+        return cls(
+            np.concatenate([part.records for part in parts]),
+            np.concatenate([part.layer_ns for part in parts]),
+            calls,
+            np.concatenate([part.sizes for part in parts]),
+            np.hstack([padded(part.facts, len(parts[-1].facts), NOT_MEASURED) for part in parts]),
+            np.hstack([padded(part.totals, len(parts[-1].totals), 0) for part in parts]),
+        )
+
+    def select(self, mask: NDArray[np.bool_]) -> "Block":
+        """Return a copy of the inferences that the mask selects."""
+        which = np.flatnonzero(mask)
+        return Block(
+            self.records.take(which),
+            self.layer_ns.take(which, axis=0),
+            None if self.calls is None else self.calls.take(which, axis=0),
+            self.sizes.take(which, axis=0),
+            self.facts.take(which, axis=1),
+            self.totals.take(which, axis=1),
+        )
+
+
 @dataclass(slots=True)
 class _SetupSamples:
-    """The samples of one setup, in parts that are concatenated at the next `keep`."""
+    """The samples of one setup, in parts that are concatenated when next needed."""
 
     setup: Setup
-    records: list[Records] = field(default_factory=list)
-    layer_ns: list[Floats] = field(default_factory=list)
+    parts: list[Block] = field(default_factory=list)
     draws: list[Floats] = field(default_factory=list)
 
-    def keep(self, which: slice | np.ndarray) -> None:
-        """Concatenate the parts, and keep only the selected samples."""
-        self.records = [np.concatenate(self.records)[which]]
-        self.layer_ns = [np.concatenate(self.layer_ns)[which]]
-        self.draws = [np.concatenate(self.draws)[which]]
+    def whole(self) -> Block:
+        self.parts, self.draws = [Block.joined(self.parts)], [np.concatenate(self.draws)]
+        return self.parts[0]
+
+    def keep(self, mask: NDArray[np.bool_]) -> None:
+        self.parts, self.draws = [self.whole().select(mask)], [self.draws[0][mask]]
 
     def scores(self, newest: int) -> Floats:
         """Return each sample's eviction score; the lowest scores are kept.
 
         A sample's random draw is made once, so downsampling twice equals downsampling once.
         """
-        age = newest - np.concatenate([part["position"] for part in self.records])
+        age = newest - np.concatenate([part.records["position"] for part in self.parts])
         scores: Floats = np.concatenate(self.draws) * np.sqrt(np.maximum(age, 0) + 1)
         return scores
 
@@ -48,13 +104,13 @@ class _SetupSamples:
 class Reservoir:
     """A bounded sample of one network's inferences.
 
-    Records are added with running `TOTALS`, and are returned with the sums since the sample before.
+    Blocks are added with running totals, and are returned with the sums since the sample before.
     """
 
     def __init__(self) -> None:
         self._by_setup: dict[int, _SetupSamples] = {}
         self._ids: dict[Setup, int] = {}
-        self._next_id = self._size = self._widest = self._newest = 0
+        self._next_id = self._size = self._widest = self._most_facts = self._newest = 0
         self._random = np.random.default_rng(0)  # the same capture gives the same answer
 
     def __contains__(self, setup_id: int) -> bool:
@@ -73,41 +129,64 @@ class Reservoir:
             self._widest = max(self._widest, len(setup.rows))
         return setup_id
 
-    def add(self, setup_id: int, records: Records, layer_ns: Column) -> None:
+    def add(self, setup_id: int, block: Block) -> None:
         """Add inferences of one setup, and downsample once 1.5 times over a limit."""
-        stored = self._by_setup[setup_id]
+        stored, records = self._by_setup[setup_id], block.records
         records["setup"] = setup_id
-        stored.records.append(records)
-        stored.layer_ns.append(np.maximum(layer_ns, 0).astype(np.float32))
+        stored.parts.append(block)
         stored.draws.append(self._random.random(len(records)))
         self._size += len(records)
         self._newest = int(records["position"].max(initial=self._newest))
-        width = max(self._widest, 1)
+        self._most_facts = max(self._most_facts, len(block.facts) + block.sizes.shape[1])
+        width = max(self._widest, _LAYER_TIMES_PER_FACT * self._most_facts, 1)
         samples = min(max(_MAX_LAYER_TIMES // width, _MIN_SAMPLES), MAX_SAMPLES)
-        setups = max(_MAX_SETUP_ROWS // width, _MIN_SETUPS)
+        setups = max(_MAX_SETUP_ROWS // max(self._widest, 1), _MIN_SETUPS)
         if self._size > samples * 1.5 or len(self._by_setup) > setups * 1.5:
             self._downsample(samples, setups)
-        elif len(stored.records) > _MIN_SAMPLES:
-            stored.keep(slice(None))
+        elif len(stored.parts) > _MIN_SAMPLES:
+            stored.whole()
 
     def source_ids(self) -> set[int]:
-        parts = (part for stored in self._by_setup.values() for part in stored.records)
-        return {source for part in parts for source in part["source"].tolist()}
+        parts = (part for stored in self._by_setup.values() for part in stored.parts)
+        return {source for part in parts for source in part.records["source"].tolist()}
 
-    def samples(self, sources: Mapping[int, Source]) -> Samples:
+    def samples(self, sources: Mapping[int, Source], table: FactTable) -> Samples:
         """Return a snapshot of the samples, which later additions do not change."""
-        for stored in self._by_setup.values():
-            stored.keep(slice(None))
-            stored.records[0]["slot"] = np.arange(len(stored.records[0]))
-        parts = [stored.records[0] for stored in self._by_setup.values()]
-        records = np.concatenate([np.empty(0, RECORD), *parts])
-        records = records[np.lexsort((records["count"], records["source"]))]
-        continues = np.diff(records["source"]) == 0
-        for name in TOTALS:
-            records[name][1:] -= records[name][:-1] * continues
         setups = {i: stored.setup for i, stored in self._by_setup.items()}
-        matrices = {i: stored.layer_ns[0] for i, stored in self._by_setup.items()}
-        return Samples(records, setups, sources, matrices)
+        blocks = {i: stored.whole() for i, stored in self._by_setup.items()}
+        shapes: dict[SizedSetup, int] = {}
+        for i, block in blocks.items():
+            sized = (SizedSetup(setups[i], tuple(values)) for values in block.sizes.tolist())
+            block.records["shape"] = (
+                [shapes.setdefault(shape, len(shapes)) for shape in sized]
+                if setups[i].symbols
+                else shapes.setdefault(SizedSetup(setups[i]), len(shapes))
+            )
+            block.records["slot"] = np.arange(len(block.records))
+        records = np.concatenate([np.empty(0, RECORD), *(b.records for b in blocks.values())])
+        order = np.lexsort((records["count"], records["source"]))
+        records = records[order]
+        records["index"] = np.arange(len(records))
+
+        def gathered(matrices: list[Column], rows: int, absent: int) -> Column:
+            whole = [np.empty((rows, 0), np.int64), *(padded(m, rows, absent) for m in matrices)]
+            return np.hstack(whole).take(order, axis=1)
+
+        facts = gathered([b.facts for b in blocks.values()], len(table.rows), NOT_MEASURED)
+        totals = gathered([b.totals for b in blocks.values()], 2 * len(table.summed), 0)
+        continues = np.diff(records["source"]) == 0
+        for column in (*(records[name] for name in TOTALS), *totals):
+            column[1:] -= column[:-1] * continues
+        return Samples(
+            records,
+            setups,
+            dict(enumerate(shapes)),
+            sources,
+            matrices={i: block.layer_ns for i, block in blocks.items()},
+            calls={i: block.calls for i, block in blocks.items() if block.calls is not None},
+            facts=dict(zip(table.rows, facts, strict=True)),
+            totals={fact: totals[2 * n : 2 * n + 2] for n, fact in enumerate(table.summed)},
+        )
 
     def _downsample(self, samples: int, setups: int) -> None:
         """Keep at most `samples` samples, of at most the `setups` commonest setups."""
@@ -116,7 +195,7 @@ class Reservoir:
         limit = np.partition(every, samples)[samples] if len(every) > samples else np.inf
         sizes = {i: int((mine < limit).sum()) for i, mine in scores.items()}
         commonest = sorted(sizes, key=lambda i: (-sizes[i], -i))[:setups]
-        self._by_setup = {i: self._by_setup[i] for i in commonest if sizes[i]}
+        self._by_setup = {i: self._by_setup[i] for i in sorted(commonest) if sizes[i]}
         for i, stored in self._by_setup.items():
             stored.keep(scores[i] < limit)
         self._ids = {stored.setup: i for i, stored in self._by_setup.items()}

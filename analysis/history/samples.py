@@ -1,26 +1,28 @@
-"""Sampled inferences of a network, with the setup and the process in which each ran."""
+"""Sampled inferences of a network, as columns: their times, sizes, facts and rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...pipe.model import Fallback, Plan, Process, Shape
-from ...text import size_text
+from ...pipe.model import NOT_MEASURED, Column, Fact
+from ...pipe.model.facts import CPU, INPUTS, PLANNING, SAMPLED, SIZE_PREFIX
+from .setups import Setup, SizedSetup, Source
 
 Floats = NDArray[np.floating[Any]]
 Records = NDArray[np.void]
-InputShapes = tuple[tuple[str, Shape], ...]
 
-TOTALS = ("count", "busy_ns", "clocked_ns", "off_cpu_ns", "waited_ns")
+TOTALS = ("count", "busy_ns", "clocked_ns", "off_cpu_ns")
 """Columns with exact sums over all inferences since the sample before, sampled or not.
 
-They thus include rare stalls. `clocked_ns` is the wall time of the inferences whose CPU time is
-known, and `off_cpu_ns` is a part of that.
+They thus include rare stalls. `busy_ns` is the time of whole calls. `clocked_ns` is the run time of
+the inferences whose CPU time is known, and `off_cpu_ns` is a part of that.
 """
+
+BEFORE_RUN = INPUTS, PLANNING
+"""The parts of a call that come before its rows. What is left of the call is its run time."""
 
 RECORD = np.dtype(
     [
@@ -28,81 +30,35 @@ RECORD = np.dtype(
         ("time_ns", np.int64),
         ("source", np.int32),
         ("setup", np.int32),
-        ("slot", np.int32),  # the row in its setup's matrix
+        ("shape", np.int32),  # the same for samples of one setup and the same sizes
+        ("slot", np.int32),  # the row in its setup's matrices
+        ("index", np.int32),  # the place in the columns of facts
         ("warm_up", np.bool_),
-        ("duration_ns", np.int64),
-        ("cpu_ns", np.int64),
+        ("duration_ns", np.int64),  # of the whole call
         *((name, np.int64) for name in TOTALS),
     ]
 )
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
-    """A timed row, without the identifiers that differ from one process to the next."""
-
-    name: str
-    op: str | None
-    backend: str
-    sources: tuple[str, ...]
-    flops: int | None
-    bytes: int | None
-    fallbacks: tuple[Fallback, ...]
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What determines the expected cost of an inference: weights, input shapes and rows."""
-
-    weights_hash: str | None
-    input_shapes: InputShapes
-    rows: tuple[Row, ...]
-
-    @classmethod
-    def of(cls, plan: Plan) -> "Setup":
-        rows = tuple(
-            Row(
-                w.layer.name,
-                w.layer.op,
-                w.backend,
-                w.layer.sources,
-                w.flops,
-                w.bytes,
-                w.fallbacks,
-            )
-            for w in plan.workloads
-        )
-        return cls(plan.network.weights_hash, plan.input_shapes, rows)
-
-    @cached_property
-    def build(self) -> int:
-        """A hash of the model and its backends, shared by setups that differ only in shapes."""
-        return hash((self.weights_hash, *((row.name, row.op, row.backend) for row in self.rows)))
-
-    @cached_property
-    def shape_text(self) -> str:
-        """The input shapes as text, such as `ids 1x128, mask 1x128`; empty if unknown."""
-        return ", ".join(f"{name} {size_text(shape)}" for name, shape in self.input_shapes)
-
-
-@dataclass(frozen=True, slots=True)
-class Source:
-    """One loaded copy of a network."""
-
-    process: Process
-    wall_clock: bool
-    """Whether its times are Unix times. Otherwise they have no known origin."""
-
-
-@dataclass(frozen=True, slots=True)
 class Samples:
-    """Sampled inferences, ordered by source and then by time. Indexing selects a subset."""
+    """Sampled inferences, ordered by source and then by time. Indexing selects a subset.
+
+    Only `records` differs between subsets, so read the other fields through the methods.
+    """
 
     records: Records
     setups: Mapping[int, Setup]
+    shapes: Mapping[int, SizedSetup]
     sources: Mapping[int, Source]
     matrices: Mapping[int, Floats]
-    """Layer times in ns, by setup."""
+    """The rows' own times in ns, by setup."""
+    calls: Mapping[int, Floats]
+    """The rows' calls, for the setups in which some row did not run exactly once."""
+    facts: Mapping[Fact, Column]
+    """Every fact but the values of the setups' symbols, which `shapes` has."""
+    totals: Mapping[Fact, Column]
+    """For each summed fact, as [2, samples]: what `total` and `measured` return."""
 
     def __len__(self) -> int:
         return len(self.records)
@@ -113,6 +69,36 @@ class Samples:
     def column(self, name: str) -> NDArray[Any]:
         return self.records[name]
 
+    def fact(self, which: Fact) -> Column:
+        """Return each sample's value of a fact or a size; NOT_MEASURED where it has none."""
+        values: Column
+        if which in self.facts:
+            values = self.facts[which][self.column("index")]
+        else:
+            values = np.full(len(self), NOT_MEASURED, np.int64)
+        if which.name.startswith(SIZE_PREFIX):
+            symbol = which.name.removeprefix(SIZE_PREFIX)
+            sizes = self.per_shape(lambda shape: shape.size(symbol))
+            values = np.maximum(values, sizes.astype(np.int64))
+        return values
+
+    def total(self, which: Fact) -> Column:
+        """Return a summed fact's exact total over all inferences since the sample before."""
+        return np.asarray(self._totals(which)[0])
+
+    def measured(self, which: Fact) -> Column:
+        """Return how many of the inferences since the sample before measured a summed fact."""
+        return np.asarray(self._totals(which)[1])
+
+    def mean(self, which: Fact) -> float:
+        """Return a summed fact's mean over all inferences that measured it; 0 if none did."""
+        total, measured = self._totals(which).sum(axis=1).tolist()
+        return float(total / max(measured, 1))
+
+    def slowed_by_sampling(self) -> NDArray[np.bool_]:
+        """Return a mask of the runs that the source chose to time, which may have slowed them."""
+        return self.fact(SAMPLED) > 0
+
     def steady(self) -> "Samples":
         """Return the samples without warm-up, or all of them if all are warm-up."""
         warm_up = self.column("warm_up")
@@ -122,46 +108,99 @@ class Samples:
         """Return the samples whose column `name` holds one of `values`."""
         return self[np.isin(self.column(name), values)]
 
-    def run_with(self, setup: Setup) -> "Samples":
-        """Return the samples that ran with `setup`."""
-        return self.having("setup", [i for i, known in self.setups.items() if known == setup])
+    def run_with(self, shape: SizedSetup) -> "Samples":
+        """Return the samples that ran with this setup and these sizes."""
+        ids = [i for i, known in self.shapes.items() if known.values == shape.values]
+        return self.having("shape", [i for i in ids if self.shapes[i] == shape])
+
+    def groups(self, name: str) -> dict[int, NDArray[np.intp]]:
+        """Return the indices of the samples for each value of a column, the commonest first."""
+        order = np.argsort(self.column(name), kind="stable")
+        values, firsts = np.unique(self.column(name)[order], return_index=True)
+        found = zip(values.tolist(), np.split(order, firsts[1:]), strict=False)
+        return dict(sorted(found, key=lambda item: -len(item[1])))
 
     def setup_ids(self) -> list[int]:
         """The setups that occur, the commonest first."""
-        ids, counts = np.unique(self.column("setup"), return_counts=True)
-        return [int(i) for i in ids[np.argsort(-counts, kind="stable")]]
+        return self._commonest("setup")
+
+    def shape_ids(self) -> list[int]:
+        """The shapes that occur, the commonest first."""
+        return self._commonest("shape")
+
+    @property
+    def shape(self) -> SizedSetup:
+        """The commonest shape."""
+        return self.shapes[self.shape_ids()[0]]
 
     @property
     def setup(self) -> Setup:
-        """The commonest setup."""
-        return self.setups[self.setup_ids()[0]]
+        """The setup of the commonest shape."""
+        return self.shape.setup
+
+    def shape_at(self, index: int) -> SizedSetup:
+        return self.shapes[int(self.column("shape")[index])]
 
     def source_at(self, index: int) -> Source:
         return self.sources[int(self.column("source")[index])]
 
+    def per_shape(self, measure: Callable[[SizedSetup], float]) -> Floats:
+        """Return `measure` of each sample's shape, calling it once a shape."""
+        ids, which = np.unique(self.column("shape"), return_inverse=True)
+        return np.array([measure(self.shapes[i]) for i in ids.tolist()], float)[which]
+
     def by_build(self) -> list["Samples"]:
         """Split by model and backends, in order of first appearance."""
         builds: dict[tuple[int, int], list[int]] = {}
-        costs: dict[tuple[int, InputShapes], dict[int, int]] = {}
-        for setup_id in dict.fromkeys(self.column("setup").tolist()):
-            setup = self.setups[setup_id]
+        costs: dict[object, dict[float, int]] = {}
+        for setup_id, mine in sorted(self.groups("setup").items(), key=lambda item: item[1][0]):
+            build, variant = self.setups[setup_id].build, 0
             # Other FLOPs for the same input mean another model, even with the same weights.
-            seen = costs.setdefault((setup.build, setup.input_shapes), {})
-            variant = seen.setdefault(sum(row.flops or 0 for row in setup.rows), len(seen))
-            builds.setdefault((setup.build, variant), []).append(setup_id)
+            for input_shapes, flops in dict(self[mine]._flops_by_input()).items():
+                seen = costs.setdefault((build, input_shapes), {})
+                variant = max(variant, seen.setdefault(flops, len(seen)))
+            builds.setdefault((build, variant), []).append(setup_id)
         return [self.having("setup", ids) for ids in builds.values()]
 
     def layer_ns(self) -> Floats:
-        """Return the layer times as [inferences, rows]. The samples must share a build."""
-        times_ns = np.empty((len(self), len(self.setup.rows)), np.float32)
-        for setup_id in self.setup_ids():
-            mine = self.column("setup") == setup_id
-            times_ns[mine] = self.matrices[setup_id][self.column("slot")[mine]]
-        return times_ns
+        """Return the rows' own times as [samples, rows]. The samples must share a build."""
+        return self._by_row(lambda i, mine: self.matrices[i][mine.column("slot")], np.float32)
+
+    def layer_calls(self) -> Floats:
+        """Return how often each row ran, like `layer_ns`."""
+        return self._by_row(
+            lambda i, mine: self.calls[i][mine.column("slot")] if i in self.calls else 1, np.float32
+        )
+
+    def layer_flops(self) -> Floats:
+        """Return the FLOPs of one call of each row, like `layer_ns`; NaN where unknown."""
+        return self._by_row(lambda i, mine: self.setups[i].flops.each(mine), np.float64)
+
+    def layer_bytes(self) -> Floats:
+        """Return the bytes of one call of each row, like `layer_ns`; NaN where unknown."""
+        return self._by_row(lambda i, mine: self.setups[i].bytes.each(mine), np.float64)
+
+    def run_ns(self) -> Column:
+        """Return each sample's run time: its whole call, less inputs and planning."""
+        before_ns = sum(self.fact(part).clip(0) for part in BEFORE_RUN)
+        return np.asarray((self.column("duration_ns") - before_ns).clip(0))
+
+    def total_run_ns(self) -> Column:
+        """Return the run time of all inferences since the sample before."""
+        return np.asarray((self.column("busy_ns") - sum(map(self.total, BEFORE_RUN))).clip(0))
+
+    def mean_run_ns(self) -> float:
+        """Return the mean run time of all inferences, sampled or not."""
+        return float(self.total_run_ns().sum() / max(self.column("count").sum(), 1))
+
+    def cpu_ns(self) -> Column:
+        """Return each sample's CPU time; NOT_MEASURED also where a device did the work."""
+        devices = [i for i in self.setup_ids() if self.setups[i].on_device]
+        return np.where(np.isin(self.column("setup"), devices), NOT_MEASURED, self.fact(CPU))
 
     def off_cpu_ns(self) -> Floats:
         """For each inference, the time that its thread spent off the processor; NaN if unknown."""
-        cpu_ns = self.column("cpu_ns")
+        cpu_ns = self.cpu_ns()
         return np.where(cpu_ns < 0, np.nan, np.maximum(self.column("duration_ns") - cpu_ns, 0))
 
     def ratio(self, part: str, whole: str) -> float:
@@ -169,9 +208,32 @@ class Samples:
         return float(self.column(part).sum() / max(self.column(whole).sum(), 1))
 
     def median_ns(self) -> float:
-        return float(np.median(self.column("duration_ns")))
+        """Return the median run time."""
+        return float(np.median(self.run_ns()))
 
     def typical_ns(self) -> float:
-        """Return the mean of each setup's median duration, weighted by its number of samples."""
-        parts = [self.having("setup", i) for i in self.setup_ids()]
-        return sum(part.median_ns() * len(part) for part in parts) / len(self)
+        """Return the mean of each shape's median run time, weighted by its number of samples."""
+        run_ns, groups = self.run_ns(), self.groups("shape").values()
+        return sum(float(np.median(run_ns[mine])) * len(mine) for mine in groups) / len(self)
+
+    def _commonest(self, name: str) -> list[int]:
+        ids, counts = np.unique(self.column(name), return_counts=True)
+        return [int(i) for i in ids[np.argsort(-counts, kind="stable")]]
+
+    def _totals(self, which: Fact) -> Column:
+        if which not in self.totals:
+            return np.zeros((2, len(self)), np.int64)
+        return self.totals[which][:, self.column("index")]
+
+    def _by_row(self, values: Callable[[int, "Samples"], Any], kind: type) -> Floats:
+        """Gather [samples, rows] from what `values` gives for each setup and its samples."""
+        matrix: Floats = np.empty((len(self), len(self.setup.rows)), kind)
+        for setup_id, mine in self.groups("setup").items():
+            matrix[mine] = values(setup_id, self[mine])
+        return matrix
+
+    def _flops_by_input(self) -> Iterator[tuple[object, float]]:
+        """Yield the input shapes and total FLOPs of each shape. The samples must share a setup."""
+        each = self[np.unique(self.column("shape"), return_index=True)[1]]
+        for index, flops in enumerate(self.setup.flops.total(each).tolist()):
+            yield each.shape_at(index).input_shapes, flops

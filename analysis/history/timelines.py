@@ -1,15 +1,18 @@
 """Complete records of single inferences: the slowest, and some ordinary ones to compare with."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ConfigurationError
-from ...pipe.model import Column, Inferences
+from ...pipe.model import NOT_MEASURED, Column, Fact, Inferences
+from ...pipe.model.facts import CPU, WAIT, size_fact
 from ...pipe.trace_ids import trace_ids
-from .samples import Records, Setup, Source
+from .samples import Records
+from .setups import Setup, SizedSetup, Source
 
 MAX_KEPT = 64
 _MIN_KEPT = 8
@@ -20,19 +23,29 @@ _MAX_LAYER_TIMES = 1 << 17
 class Timeline:
     """One inference, layer by layer. Unmeasured figures are negative."""
 
-    setup: Setup
+    shape: SizedSetup
     source: Source
     position: int
     time_ns: int
     warm_up: bool
     duration_ns: int
-    wait_ns: int
-    cpu_ns: int
+    facts: Mapping[Fact, int]
+    """All that was measured of it, but the sizes in `shape`."""
     layer_start_ns: Column
     """Each layer's start, relative to the start of the inference."""
     layer_ns: Column
+    layer_calls: Column | None
+    """None stands for once each."""
     trace_id: str
     error: str | None
+
+    @property
+    def wait_ns(self) -> int:
+        return self.facts.get(WAIT, NOT_MEASURED)
+
+    @property
+    def cpu_ns(self) -> int:
+        return self.facts.get(CPU, NOT_MEASURED)
 
     @property
     def latency_ns(self) -> int:
@@ -53,17 +66,19 @@ class PositionedRuns:
 
     def timeline(self, index: int) -> Timeline:
         runs, record = self.runs, self.records[index]
+        facts = {fact: int(column[index]) for fact, column in runs.all_facts.items()}
+        sizes = tuple(facts.pop(size_fact(s), NOT_MEASURED) for s in self.setup.symbols)
         return Timeline(
-            setup=self.setup,
+            shape=SizedSetup(self.setup, sizes),
             source=self.source,
             position=int(record["position"]),
             time_ns=int(record["time_ns"]),
             warm_up=bool(record["warm_up"]),
             duration_ns=int(record["duration_ns"]),
-            wait_ns=int(runs.wait_ns[index]),
-            cpu_ns=int(runs.cpu_ns[index]),
+            facts={fact: value for fact, value in facts.items() if value >= 0},
             layer_start_ns=runs.layer_start_ns[index] - runs.start_ns[index],
             layer_ns=runs.layer_ns[index].copy(),
+            layer_calls=None if runs.layer_calls is None else runs.layer_calls[index].copy(),
             trace_id=trace_ids(self.source.process, runs, slice(index, index + 1)).tobytes().hex(),
             error=runs.errors.get(index),
         )
@@ -122,8 +137,9 @@ class Timelines:
         threshold_ns = self._slowest[kept - 1].latency_ns if len(self._slowest) >= kept else -1
         (above,) = np.nonzero(latency_ns > threshold_ns)
         slowest = above[np.argsort(latency_ns[above])[-kept:]]
-        self._slowest += map(positioned.timeline, slowest.tolist())
-        self._slowest = sorted(self._slowest, key=lambda t: -t.latency_ns)[:kept]
+        if len(slowest) or len(self._slowest) > kept:
+            self._slowest += map(positioned.timeline, slowest.tolist())
+            self._slowest = sorted(self._slowest, key=lambda t: -t.latency_ns)[:kept]
 
         while positions.max() >= kept * self._period_length:
             self._period_length *= 2

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..history.comparable_ranges import NormalisedSamples
-from ..history.samples import Floats, Row, Samples
+from ..history.samples import Floats, Samples
+from ..history.setups import Row
 from .change_points import lower_terciles, window_edges
 
 MIN_RISE = 0.15
@@ -95,7 +96,7 @@ def machine_sensitivity(relative: Floats, machine_factor: Floats) -> float:
 def added_contention_ns(before: Samples, after: Samples) -> float:
     """Return the rise in a mean inference's time off the CPU, or 0 if the rise is small."""
     old, new = (side.ratio("off_cpu_ns", "clocked_ns") for side in (before, after))
-    return (new - old) * after.ratio("busy_ns", "count") if new - old > _OFF_CPU_SHARE else 0
+    return (new - old) * after.mean_run_ns() if new - old > _OFF_CPU_SHARE else 0
 
 
 def find_regressions(

@@ -42,7 +42,7 @@ def read_history(capture: str, wanted: "InferenceQuery | None" = None) -> "Snaps
     if re.fullmatch(r"[\w.-]+:\d+/?", capture) and not path.exists():
         raise CaptureError(f"{capture}: no such file; for a collector, give http://{capture}")
     history = History(wanted)
-    for batch in read_capture(path):
+    for batch in read_capture(path, symbolic_plans=True):
         history.write(batch)
     return history.snapshot()
 

@@ -12,6 +12,8 @@ class DeferredCaptureFile:
     A run that fails or is killed before then leaves the earlier file intact.
     """
 
+    symbolic_plans = True
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: CaptureFile | None = None

@@ -8,11 +8,14 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from ...pipe.model.facts import CPU, OVERHEAD, SAMPLED, WAIT
 from ...text import UNMEASURED, counted, duration, printable
-from .table import bar, cells, plain_table
+from .table import bar, cells, indented_names, plain_table
 
 MAX_FINDINGS = 10
 _MAX_OUTLIERS = 3
+_SHOWN_APART = {fact.name for fact in (WAIT, CPU, SAMPLED, *OVERHEAD.values())}
+_AFTER_LAYERS = ("resume", "other")
 
 
 def signed_duration(ns: float) -> str:
@@ -72,26 +75,65 @@ def print_inference(inference: dict[str, Any], output: Console) -> None:
         "Trace": inference["trace_id"],
         "Began": inference["unix_ns"] and _local_time(inference["unix_ns"]),
         "Process": inference["process"],
+        "Service": inference.get("service"),
         "Input": inference["shape"],
+        "Sizes": ", ".join(f"{name} {n:,}" for name, n in inference.get("sizes", {}).items()),
         "Waited": inference["wait_ns"] and duration(inference["wait_ns"]),
         "CPU time": inference["cpu_ns"] and duration(inference["cpu_ns"]),
+        "Facts": _facts_text(inference.get("facts", {})),
         "Failed": inference["error"],
         "Warm-up": inference["warm_up"] and "yes",
+        "Sampled": inference.get("sampled") and "yes: timing its layers may have slowed it",
         "Layers": not inference["layers"] and "not timed",
     }
     for name, value in facts.items():
         if value:
             _print_indented(output, f"{name:9}{value}")
-    table = plain_table(["Layer", "Backend"], ["Start", "Took", "Usual", "Excess", ""])
-    longest_ns = max((layer["duration_ns"] for layer in inference["layers"]), default=0) or 1
-    for layer in inference["layers"]:
-        start_ns, ns, usual_ns = layer["start_ns"], layer["duration_ns"], layer["usual_ns"]
+    rows = _timeline_rows(inference)
+    repeats = any(row.get("parent") or row.get("calls", 1) != 1 for row in rows)
+    figures = ["Calls"] * repeats + ["Start", "Took", "Usual", "Excess", ""]
+    table = plain_table(["Layer", "Backend"], figures)
+    longest_ns = max((row["duration_ns"] for row in rows), default=0) or 1
+    for name, row in zip(indented_names(rows), rows, strict=True):
+        ns, usual_ns = row["duration_ns"], row["usual_ns"]
         excess = UNMEASURED if usual_ns is None else signed_duration(ns - usual_ns)
-        times = *map(duration, (start_ns, ns, usual_ns)), excess, bar(ns / longest_ns)
-        style = "red" if layer["name"] == inference["held_up_in"] else None
-        table.add_row(*cells([layer["name"], layer["backend"], *times]), style=style)
+        times = *map(duration, (row["start_ns"], ns, usual_ns)), excess, bar(ns / longest_ns)
+        calls = [f"{row['calls']:,}" if "calls" in row else ""] * repeats
+        plain = None if row["backend"] else "dim"
+        style = "red" if row["name"] == _held_up_in(inference) else plain
+        table.add_row(*cells([name, row["backend"], *calls, *times]), style=style)
     if table.rows:
         output.print(table)
+
+
+def _timeline_rows(inference: dict[str, Any]) -> list[dict[str, Any]]:
+    """An inference's layers, between the measured parts that come before and after them."""
+    before: list[dict[str, Any]] = []
+    after: list[dict[str, Any]] = []
+    for part, ns in inference.get("overhead_ns", {}).items():
+        if ns is not None:
+            usual_ns = inference["usual_overhead_ns"][part]
+            times = {"start_ns": None, "duration_ns": ns, "usual_ns": usual_ns}
+            side = after if part in _AFTER_LAYERS else before
+            side.append({"name": f"({part})", "backend": "", **times})
+    return [*before, *inference["layers"], *after]
+
+
+def _facts_text(facts: dict[str, dict[str, Any]]) -> str:
+    """The facts that have no line or row of their own."""
+    return ", ".join(
+        f"{name.removesuffix('_ns')} {duration(fact['value'])}"
+        if fact["unit"] == "ns"
+        else f"{name} {fact['value']:,}"
+        for name, fact in facts.items()
+        if name not in _SHOWN_APART
+    )
+
+
+def _held_up_in(inference: dict[str, Any]) -> str | None:
+    """The name of the row, a layer or a part, that took most of an outlier's extra time."""
+    part = inference.get("held_up_in_part")
+    return inference["held_up_in"] or (f"({part})" if part else None)
 
 
 def _latency_sentence(inference: dict[str, Any]) -> str:
@@ -99,13 +141,13 @@ def _latency_sentence(inference: dict[str, Any]) -> str:
     text = f"Inference {inference['inference']:,} took {duration(inference['latency_ns'])}"
     if inference["usual_ns"] is not None:
         text += f" (usually {duration(inference['usual_ns'])})"
-    if inference["held_up_in"] is not None:
-        text += f", held up in {inference['held_up_in']}"
+    if place := _held_up_in(inference):
+        text += f", held up in {place}"
     cpu_ns, busy_ns = inference["cpu_ns"], inference["latency_ns"] - (inference["wait_ns"] or 0)
     if busy_ns < inference["latency_ns"] / 2:
         text += ", mostly waiting for its turn"
     elif cpu_ns is not None and cpu_ns < busy_ns * 2 / 3:
-        text += " while off the CPU" if inference["held_up_in"] else ", much of it off the CPU"
+        text += " while off the CPU" if place else ", much of it off the CPU"
     return f"{text}."
 
 

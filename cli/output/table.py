@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ...pipe.model.facts import SAMPLED
+from ...pipe.statistics.summary import outside_layers
 from ...text import UNMEASURED, counted, duration, listed, printable
 
 _BAR_CELLS = 8
@@ -18,6 +20,7 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 _IN_ASCII = {"µ": "u", "±": "+-", "…": "~", "↑": "^", "↓": "v", "←": "<"}
 _IN_ASCII |= dict.fromkeys("▏▎▍▌▋▊▉█▅▆▇", "#") | dict.fromkeys("▁▂▃▄", "_")
 _PIPED_WIDTH = 10_000
+_MAX_INDENTS = 12
 
 
 def console() -> Console:
@@ -63,6 +66,16 @@ def bar(fraction: float) -> str:
     return ("█" * whole + _EIGHTHS[eighths].strip()).ljust(_BAR_CELLS)
 
 
+def indented_names(layers: Iterable[dict[str, Any]]) -> list[str]:
+    """The layers' names, each indented below the one inside which it runs."""
+    depths: dict[str | None, int] = {}
+    names = []
+    for layer in layers:
+        depths[layer["name"]] = depth = depths.get(layer.get("parent"), -1) + 1
+        names.append("  " * min(depth, _MAX_INDENTS) + layer["name"])
+    return names
+
+
 def print_report(report: dict[str, Any], output: Console | None = None) -> None:
     """Print the JSON of `run` or `report`: a table for each network, layers in running order."""
     output = output or console()
@@ -76,6 +89,8 @@ def print_report(report: dict[str, Any], output: Console | None = None) -> None:
         output.print(
             _layer_table(network, bars=output.is_terminal and output.width >= _BAR_FROM_WIDTH)
         )
+        if load := network.get("load"):
+            output.print(Text(printable(_load_sentence(load)), "dim"))
         for note in _notes(network):
             output.print(Text(printable(note), "yellow"))
     if report["dropped_inferences"]:
@@ -93,21 +108,38 @@ def _heading(network: dict[str, Any]) -> Text:
 
 
 def _layer_table(network: dict[str, Any], bars: bool) -> Table:
-    totals_ns = [layer["total_ns"] or 0 for layer in network["layers"]]
-    whole_ns = sum(totals_ns) + (network["remainder_ns"] or 0)
-    largest_ns = max([*totals_ns, 1])
+    layers, parts = network["layers"], outside_layers(network)
+    totals_ns = [*(layer["total_ns"] or 0 for layer in layers), *parts.values()]
+    whole_ns, largest_ns = sum(totals_ns), max([*totals_ns, 1])
+    succeeded = max(network["inferences"] - network["failures"], 1)
+    repeats = any(layer.get("parent") or layer["count"] > succeeded for layer in layers)
+    figures = ["Calls"] * repeats + ["p50", "p99", "Share"]
+    table = plain_table(["Layer", "Op", "Backend"], figures + [""] * bars)
 
-    def share(total_ns: int | None) -> str:
-        return f"{total_ns / whole_ns:.1%}" if total_ns is not None and whole_ns else UNMEASURED
+    def add_row(texts: list[str], total_ns: int | None, style: str | None = None) -> None:
+        share = f"{total_ns / whole_ns:.1%}" if total_ns is not None and whole_ns else UNMEASURED
+        drawn = Text(bar((total_ns or 0) / largest_ns), "cyan")
+        table.add_row(*cells([*texts, share]), *[drawn] * bars, style=style)
 
-    table = plain_table(["Layer", "Op", "Backend"], ["p50", "p99", "Share"] + [""] * bars)
-    for layer, total_ns in zip(network["layers"], totals_ns, strict=True):
+    for name, layer in zip(indented_names(layers), layers, strict=True):
         backend = layer["backend"] + "*" * bool(layer["fallbacks"])
-        times = duration(layer["p50_ns"]), duration(layer["p99_ns"]), share(layer["total_ns"])
-        row = cells([layer["name"], layer["op"] or UNMEASURED, backend, *times])
-        table.add_row(*row, *[Text(bar(total_ns / largest_ns), "cyan")] * bars)
-    table.add_row("(outside layers)", "", "", "", "", share(network["remainder_ns"]), style="dim")
+        calls = [f"{layer['count'] / succeeded:,.2f}".rstrip("0").rstrip(".")] * repeats
+        times = duration(layer["p50_ns"]), duration(layer["p99_ns"])
+        add_row([name, layer["op"] or UNMEASURED, backend, *calls, *times], layer["total_ns"])
+    for part, total_ns in parts.items():
+        add_row([f"({part})", "", *[""] * len(figures)], total_ns, "dim")
     return table
+
+
+def _load_sentence(load: dict[str, Any]) -> str:
+    """How long the latest load took, in which parts, and what its caches had."""
+    parts = ", ".join(f"{name} {duration(ns)}" for name, ns in load["parts_ns"].items() if ns)
+    caches = ", ".join(
+        f"{name} {cache['hits']:,} of {cache['hits'] + cache['misses']:,}"
+        for name, cache in load["caches"].items()
+    )
+    text = f"Loaded in {duration(load['total_ns'])}{f': {parts}' if parts else ''}."
+    return f"{text} Cache hits: {caches}." if caches else text
 
 
 def _notes(network: dict[str, Any]) -> Iterable[str]:
@@ -122,3 +154,6 @@ def _notes(network: dict[str, Any]) -> Iterable[str]:
     measured = sum(layer["measured"] for layer in network["layers"])
     if 0 < measured < count:
         yield f"Layer times come from a sample: {measured / count:.1%} of executions."
+    sampled = network.get("facts", {}).get(SAMPLED.name, {}).get("value", 0)
+    if 0 < sampled < network["inferences"] - network["failures"]:
+        yield f"The network's p50 and p99 leave out {counted(sampled, 'sampled inference')}."

@@ -15,6 +15,8 @@ Entry = dict[str, Any]
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _HEADER_AND_FOOTER_LINES = 5
 _MIN_WIDTH_FOR_OP = 76
+_NOT_A_LAYER: Entry = {"op": "", "backend": "", "flops": None, "bytes": None}
+_NOT_A_LAYER |= dict.fromkeys(("fallbacks", "sources", "input_shapes"), ())
 _KEYS = "↑↓ move  enter open  ← back  s sort  r reverse  q quit"
 
 
@@ -120,10 +122,7 @@ class Screen:
             if not (found := [entry for entry in entries if entry["id"] == opened]):
                 break
             trail += found
-            entries = found[0].get("networks") or [
-                layer | {"id": f"{layer['backend']}/{layer['name']}"}
-                for layer in found[0].get("layers") or ()
-            ]
+            entries = found[0].get("networks") or _layer_entries(found[0])
         del self.path[len(trail) :]
         if entries:
             key = self.sorts[len(trail)]
@@ -203,8 +202,21 @@ def _with_totals(process: Entry) -> Entry:
     return process | {
         **{key: sum(n[key] for n in networks) for key in ("rate", "busy", "failures")},
         "rates": [sum(second) for second in zip(*(n["rates"] for n in networks), strict=True)],
+        "name": process.get("service") or process["name"],
         "ended": all(network["ended"] for network in networks),
     }
+
+
+def _layer_entries(network: Entry) -> list[Entry]:
+    """A network's layers, and then the parts of its calls that are outside layers."""
+    layers, parts = network.get("layers") or (), network.get("overhead") or ()
+    return [
+        *(layer | {"id": f"{layer['backend']}/{layer['name']}"} for layer in layers),
+        *(
+            _NOT_A_LAYER | part | {"id": part["name"], "name": f"({part['name']})"}
+            for part in parts
+        ),
+    ]
 
 
 def _layer_details(layer: Entry, width: int) -> Group:
@@ -213,11 +225,13 @@ def _layer_details(layer: Entry, width: int) -> Group:
         layer["means_ns"][-min(width, _seconds_with_data(layer["means_ns"])) :],
     )
     facts = {
-        "Runs as": f"{layer['op'] or 'an unknown op'} on {layer['backend']}",
+        "Runs as": layer["backend"] and f"{layer['op'] or 'an unknown op'} on {layer['backend']}",
         "Declined": "; ".join(f"by {f['backend']}: {f['reason']}" for f in layer["fallbacks"]),
+        "Module": layer.get("module"),
+        "Inside": layer.get("parent"),
         "Nodes": ", ".join(layer["sources"]),
         "Inputs": ", ".join("x".join(map(str, shape)) for shape in layer["input_shapes"]),
-        "Mean": f"{duration(mean_ns)}, {_percent(layer['share'])} of all layers' time",
+        "Mean": f"{duration(mean_ns)} a call, {_percent(layer['share'])} of the network's time",
         "Compute": mean_ns and layer["flops"] and f"{layer['flops'] / mean_ns:.3g} GFLOP/s",
         "Memory": mean_ns and layer["bytes"] and f"{layer['bytes'] / mean_ns:.3g} GB/s",
     }

@@ -1,18 +1,23 @@
 """Builds the JSON of `layertap report`, which is also the only input of the HTML page."""
 
 import timeit
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from ...analysis.explain_json import describe, explanation
-from ...analysis.history.samples import Samples
-from ...analysis.history.sink import NetworkHistory, Snapshot
+from ...analysis.explain_json import explanation
+from ...analysis.history.network_state import NetworkHistory
+from ...analysis.history.samples import Floats, Samples
+from ...analysis.history.sink import Snapshot
 from ...analysis.history.timelines import Timeline
+from ...analysis.inference_json import describe, overhead_of
 from ...analysis.statistics.change_points import ratios, window_edges
 from ...pipe.model import Column, now_ns
+from ...pipe.model.facts import WAIT
+from ...pipe.statistics.attribution import OVERHEAD_PARTS
 
 MAX_SHAPES = 8
 MAX_TRENDS = 500
@@ -50,15 +55,16 @@ def _network(network: NetworkHistory, blamed: set[tuple[str, str]]) -> dict[str,
 
     steady = [t for t in network.timelines if not t.warm_up] or list(network.timelines)
     slowest = steady[: max(min(_TIMELINE_ROWS // max(len(ranking), 1), _MAX_TIMELINES), 1)]
-    processes = {source.process.runtime_id: source.process for source in samples.sources.values()}
+    sources = list(samples.sources.values())
     return {
         **whole,
         "sampled": len(samples),
         "weights_hashes": sorted(
             {s.weights_hash for s in samples.setups.values() if s.weights_hash}
         ),
-        "processes": len(processes),
-        "latest_process": asdict(list(processes.values())[-1]),
+        "processes": len({s.process.instance or s.process.runtime_id for s in sources}),
+        "latest_process": asdict(sources[-1].process),
+        "settings": sources[-1].settings,
         "windows": _windows(samples, charted),
         "shapes": _shapes(samples, charted),
         "typical": next(describe(network, _typical(steady, samples)), None),
@@ -69,13 +75,13 @@ def _network(network: NetworkHistory, blamed: set[tuple[str, str]]) -> dict[str,
 def _typical(timelines: Sequence[Timeline], samples: Samples) -> list[Timeline]:
     """The timeline nearest to the median latency, as a list of at most one.
 
-    It has the same setup as the slowest timeline if possible, so that the two can be compared.
+    It has the same shape as the slowest timeline if possible, so that the two can be compared.
     """
     timed = [t for t in timelines if (t.layer_ns >= 0).any() and not t.error]
-    alike = [t for t in timed[1:] if t.setup == timed[0].setup] or timed
-    if not alike or not len(peers := samples.run_with(alike[0].setup)):
+    alike = [t for t in timed[1:] if t.shape == timed[0].shape] or timed
+    if not alike or not len(peers := samples.run_with(alike[0].shape)):
         return alike[-1:]
-    usual_ns = peers.median_ns()
+    usual_ns = float(np.median(peers.column("duration_ns")))
     return [min(alike, key=lambda t: abs(t.latency_ns - usual_ns))]
 
 
@@ -97,7 +103,7 @@ def _windows(samples: Samples, charted: Sequence[_Key]) -> dict[str, Any] | None
     edges = window_edges(len(samples))
     firsts = samples[edges[:-1]]
     p50_ns, p90_ns = _quantiles(samples.column("duration_ns")[:, None], edges)
-    layer_p50_ns, layer_p90_ns = _quantiles(_layer_ns(samples, charted), edges)
+    layer_p50_ns, layer_p90_ns = _quantiles(_by_key(samples, charted, Samples.layer_ns), edges)
     counts = samples.column("count")
     dated = all(source.wall_clock for source in samples.sources.values())
     return {
@@ -107,7 +113,7 @@ def _windows(samples: Samples, charted: Sequence[_Key]) -> dict[str, Any] | None
         "p50_ns": p50_ns[0],
         "p90_ns": p90_ns[0],
         "mean_ns": np.rint(ratios(samples.column("busy_ns"), counts, edges)).tolist(),
-        "mean_wait_ns": np.rint(ratios(samples.column("waited_ns"), counts, edges)).tolist(),
+        "mean_wait_ns": np.rint(ratios(samples.total(WAIT), counts, edges)).tolist(),
         "layers": [
             {"name": name, "backend": backend, "p50_ns": p50, "p90_ns": p90}
             for (name, backend), p50, p90 in zip(charted, layer_p50_ns, layer_p90_ns, strict=True)
@@ -118,46 +124,68 @@ def _windows(samples: Samples, charted: Sequence[_Key]) -> dict[str, Any] | None
 
 def _shapes(samples: Samples, charted: Sequence[_Key]) -> list[dict[str, Any]]:
     """The commonest input shapes, each with figures of its own, from the samples alone."""
-    setups: dict[str, list[int]] = {}
-    for setup_id in samples.setup_ids():
-        setups.setdefault(samples.setups[setup_id].shape_text, []).append(setup_id)
-    if len(setups) < 2:
+    by_text: dict[str, list[int]] = {}
+    for shape_id in samples.shape_ids():
+        by_text.setdefault(samples.shapes[shape_id].shape_text, []).append(shape_id)
+    if len(by_text) < 2:
         return []
-    shapes = []
-    for shape, ids in list(setups.items())[:MAX_SHAPES]:
-        mine = samples.having("setup", ids)
-        rows = {(r.name, r.backend): r for i in ids for r in samples.setups[i].rows}
-        keys = [key for key in charted if key in rows]
-        layers = []
-        for key, times_ns in zip(keys, _layer_ns(mine, keys).T, strict=True):
-            times_ns = times_ns[~np.isnan(times_ns)]
-            p50_ns, p99_ns = map(round, np.quantile(times_ns, [0.5, 0.99]).tolist())
-            figures = {"count": len(times_ns), "total_ns": round(times_ns.sum(dtype=float))}
-            layers.append(
-                _with_rates(asdict(rows[key]) | figures) | {"p50_ns": p50_ns, "p99_ns": p99_ns}
-            )
-        windows = _windows(mine, keys) or {}
-        del windows["mean_ns"]  # the exact totals span all shapes
-        shapes.append(
-            {
-                "shape": shape,
-                "sampled": len(mine),
-                "layers": layers,
-                "windows": windows,
-            }
-        )
-    return shapes
+    commonest = list(by_text.items())[:MAX_SHAPES]
+    return [_shape(text, samples.having("shape", ids), charted) for text, ids in commonest]
 
 
-def _layer_ns(samples: Samples, keys: Sequence[_Key]) -> np.ndarray:
-    """Layer times as [samples, keys], with NaN where an inference had no such layer."""
+def _shape(text: str, samples: Samples, charted: Sequence[_Key]) -> dict[str, Any]:
+    """The figures of the samples of one input shape."""
+    rows = {(r.name, r.backend): r for i in samples.setup_ids() for r in samples.setups[i].rows}
+    keys = [key for key in charted if key in rows]
+    figures = Samples.layer_ns, Samples.layer_calls, Samples.layer_flops, Samples.layer_bytes
+    matrices = (_by_key(samples, keys, figure).T for figure in figures)
+    layers = []
+    for key, *columns in zip(keys, *matrices, strict=True):
+        described = asdict(replace(rows[key], formulas=None))
+        del described["formulas"], described["device"]
+        layers.append(_with_rates(described | _layer_figures(*columns)))
+    overhead_ns: Counter[str] = Counter()
+    for mine in samples.groups("setup").values():
+        overhead_ns.update({p: round(ns.sum()) for p, ns in overhead_of(samples[mine]).items()})
+    windows = _windows(samples, keys) or {}
+    del windows["mean_ns"]  # the exact totals span all shapes
+    return {
+        "shape": text,
+        "sampled": len(samples),
+        "total_ns": int(samples.column("duration_ns").sum()),
+        "overhead_ns": {part: overhead_ns.get(part) for part in OVERHEAD_PARTS},
+        "layers": layers,
+        "windows": windows,
+    }
+
+
+def _layer_figures(times_ns: Floats, calls: Floats, flops: Floats, size: Floats) -> dict[str, Any]:
+    """One layer's figures, from the samples in which it ran."""
+    ran = calls > 0
+    if not ran.any():
+        return {"count": 0} | dict.fromkeys(("total_ns", "p50_ns", "p99_ns", "flops", "bytes"))
+    p50_ns, p99_ns = map(round, np.quantile(times_ns[ran], [0.5, 0.99]).tolist())
+    costs = {"flops": flops, "bytes": size}
+    means = {name: np.average(cost[ran], weights=calls[ran]) for name, cost in costs.items()}
+    return {
+        "count": round(calls[ran].sum(dtype=float)),
+        "total_ns": round(times_ns[ran].sum(dtype=float)),
+        "p50_ns": p50_ns,
+        "p99_ns": p99_ns,
+        **{name: round(mean) if np.isfinite(mean) else None for name, mean in means.items()},
+    }
+
+
+def _by_key(samples: Samples, keys: Sequence[_Key], figure: Callable[[Samples], Floats]) -> Floats:
+    """A figure of each layer as [samples, keys], with NaN where an inference had no such layer."""
     columns = {key: column for column, key in enumerate(keys)}
-    times_ns = np.full((len(samples), len(keys) + 1), np.nan, np.float32)
-    for setup_id in samples.setup_ids():
-        (mine,) = np.nonzero(samples.column("setup") == setup_id)
+    matrix = np.full((len(samples), len(keys) + 1), np.nan, np.float32)
+    for setup_id, mine in samples.groups("setup").items():
         places = [columns.get((row.name, row.backend), -1) for row in samples.setups[setup_id].rows]
-        times_ns[mine[:, None], np.array(places, int)] = samples[mine].layer_ns()
-    return times_ns[:, :-1]
+        values = figure(samples[mine])
+        matrix = matrix.astype(values.dtype, copy=False)
+        matrix[mine[:, None], np.array(places, int)] = values
+    return matrix[:, :-1]
 
 
 def _quantiles(times_ns: np.ndarray, edges: Column) -> list[list[list[int | None]]]:

@@ -27,6 +27,8 @@ _Query = Mapping[str, str]
 class LiveViews:
     """A sink that keeps a history, and serves it as the collector's HTTP routes."""
 
+    symbolic_plans = True
+
     def __init__(self) -> None:
         self._history, self._activity = History(), Activity()
         self._report = ThrottledView(self._history, document)

@@ -4,6 +4,7 @@ import csv
 import io
 from typing import Any
 
+from ...pipe.statistics.summary import outside_layers
 from ...text import printable
 
 _FIGURES = (
@@ -22,17 +23,26 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")  # noqa: RUF001 - some locales take 
 def render_csv(report: dict[str, Any]) -> bytes:
     """Render a report as CSV, one row a layer, with the byte-order mark that Excel needs.
 
-    A figure that was not measured is empty.
+    The parts outside layers follow a network's layers, with no backend. A figure that was not
+    measured is empty.
     """
     text = io.StringIO()
     # With every name quoted, a spreadsheet that splits at semicolons still sees one cell.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(["network", "layer", "op", "backend", *_FIGURES, "fallback"])
+    writer.writerow(
+        ["network", "layer", "op", "backend", *_FIGURES, "fallback", "module", "parent"]
+    )
     for network in report["networks"]:
         for layer in network["layers"]:
             names = network["name"], layer["name"], layer["op"] or "", layer["backend"]
             reasons = "; ".join(f"{f['backend']}: {f['reason']}" for f in layer["fallbacks"])
-            writer.writerow([*map(_cell, names), *(layer[key] for key in _FIGURES), _cell(reasons)])
+            notes = reasons, layer.get("module") or "", layer.get("parent") or ""
+            figures = (layer[key] for key in _FIGURES)
+            writer.writerow([*map(_cell, names), *figures, *map(_cell, notes)])
+        for part, total_ns in outside_layers(network).items():
+            known = {"count": network["inferences"] - network["failures"], "total_ns": total_ns}
+            names = _cell(network["name"]), f"({part})", "", ""
+            writer.writerow([*names, *map(known.get, _FIGURES), "", "", ""])
     return text.getvalue().encode("utf-8-sig")
 
 

@@ -10,12 +10,13 @@ So layers never add up to more than the calls did, unless a device's rows overla
 do not depend on how the inferences were cut into batches.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..model import Column, Inferences, Plan
+from ..model import Column, Fact, Inferences, Plan
 from ..model.facts import OVERHEAD
 from ..model.inferences import calls_of, select
 from .row_costs import Floats, RowCosts
@@ -62,13 +63,9 @@ class Attribution:
         runs = successful(runs)
         totals = Totals(*np.zeros((5, len(self.plan.workloads))))
         totals.inferences = len(runs)
-        work_ns = np.maximum(runs.duration_ns, 0)
-        totals.total_ns = int(work_ns.sum())
-        for name, fact in OVERHEAD.items():
-            if (column := runs.facts.get(fact)) is not None and (column >= 0).any():
-                part_ns = np.minimum(np.maximum(column, 0), work_ns)
-                totals.overhead_ns[name] = int(part_ns.sum())
-                work_ns -= part_ns
+        totals.total_ns = int(np.maximum(runs.duration_ns, 0).sum())
+        parts, work_ns = split_calls(runs.duration_ns, runs.facts)
+        totals.overhead_ns = {name: int(part_ns.sum()) for name, part_ns in parts.items()}
         products = [cost.products(runs) for cost in self.costs]
         if runs.layer_calls is None and not self.waiting and runs.layer_ns.min(initial=0) >= 0:
             self._add_plain(totals, runs, work_ns, products)
@@ -131,6 +128,18 @@ class Attribution:
         left_ns = np.maximum(work_ns[is_timed] - covered_ns[1:], 0).sum()
         totals.overhead_ns[OTHER] = int(left_ns + untimed_ns[covered_ns == 0].sum())
         self.waiting, self._waiting_ns, self._waiting_products = 0, 0, [0.0, 0.0]
+
+
+def split_calls(
+    duration_ns: Column, facts: Mapping[Fact, Column]
+) -> tuple[dict[str, Column], Column]:
+    """The time of each named part that was measured, and what those leave of each call."""
+    parts, left_ns = {}, np.maximum(duration_ns, 0)
+    for name, fact in OVERHEAD.items():
+        if (column := facts.get(fact)) is not None and (column >= 0).any():
+            parts[name] = np.minimum(np.maximum(column, 0), left_ns)
+            left_ns -= parts[name]
+    return parts, left_ns
 
 
 def successful(runs: Inferences) -> Inferences:

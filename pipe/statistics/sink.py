@@ -12,14 +12,12 @@ from ..model import Batch, Column, Fact, Inferences, Network, Plan, Workload
 from ..model.facts import MAX_FACTS, SAMPLED
 from .attribution import OVERHEAD_PARTS, Attribution, successful
 from .histograms import Histograms
+from .open_plans import OpenPlans, ends_plans
 from .summary import FactStatistics, LayerStatistics, LoadStatistics, NetworkStatistics
-
-_OPEN_PLANS = 256
-_OPEN_ROWS = 1 << 16
-"""A network keeps so many plans, and rows in all, ready. Any other is looked up again by name."""
 
 _TIME, _CALLS, _MEASURED, _FLOPS, _BYTES, _UNATTRIBUTED = range(6)
 _ORDINARY, _SAMPLED = range(2)
+_FLOAT_ERROR_NS = 1e-5
 
 
 class Statistics:
@@ -34,25 +32,31 @@ class Statistics:
 
     def write(self, batch: Batch) -> None:
         for inferences in batch.inferences:
-            self.add(inferences)
+            self.add(inferences, batch.process.runtime_id)
         with self._lock:
             self.dropped_inferences += sum(batch.dropped.values())
-        for plan in batch.retired:
-            self.retire(plan)
+        if ends_plans(batch):
+            self.end(batch)
 
-    def add(self, inferences: Inferences) -> None:
-        """Count the runs of one plan."""
+    def add(self, inferences: Inferences, runtime_id: str = "") -> None:
+        """Count the runs of one plan. Each process's runs are attributed apart."""
         name = inferences.plan.network.name
         with self._lock:
             if name not in self._networks:
                 self._networks[name] = _NetworkTally()
-            self._networks[name].add(inferences)
+            self._networks[name].add(inferences, runtime_id)
 
-    def retire(self, plan: Plan) -> None:
+    def retire(self, plan: Plan, runtime_id: str = "") -> None:
         """Let go of a plan that will not run again. Its figures stay."""
         with self._lock:
             if tally := self._networks.get(plan.network.name):
-                tally.close_plan(id(plan))
+                tally.plans.close(runtime_id, plan)
+
+    def end(self, batch: Batch) -> None:
+        """Let go of all the plans that end with this batch."""
+        with self._lock:
+            for tally in self._networks.values():
+                tally.plans.close_ended(batch)
 
     def close(self) -> None:
         """Do nothing: the figures stay readable."""
@@ -94,7 +98,8 @@ class _Row:
             sources=layer.sources,
             count=round(calls + sums[_UNATTRIBUTED]),
             measured=round(sums[_MEASURED]),
-            total_ns=round(sums[_TIME]) if calls else None,
+            # Rounded down, so that the rows never add up to more than the calls.
+            total_ns=int(sums[_TIME] + _FLOAT_ERROR_NS) if calls else None,
             p50_ns=p50_ns,
             p99_ns=p99_ns,
             flops=flops,
@@ -137,17 +142,16 @@ class _NetworkTally:
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], _Row] = {}
         self._sums = np.zeros((0, 6))
-        self._plans: dict[int, _OpenPlan] = {}  # by identity: hashing a plan walks all of it
+        self.plans: OpenPlans[_OpenPlan] = OpenPlans()
         self._layers, self._durations = Histograms(), Histograms()
         self._kinds = Histograms.address(np.array([_ORDINARY, _SAMPLED]))
         self._overhead_ns: Counter[str] = Counter()
         self._facts: dict[Fact, _FactTally] = {}
         self._load: LoadStatistics | None = None
-        self._succeeded = self._failed = self._total_ns = self._open_rows = 0
+        self._succeeded = self._failed = self._total_ns = 0
 
-    def add(self, runs: Inferences) -> None:
-        plan = self._plans.pop(id(runs.plan), None) or self._open_plan(runs.plan)
-        self._plans[id(runs.plan)] = plan  # now the most recent
+    def add(self, runs: Inferences, runtime_id: str) -> None:
+        plan = self.plans.get(runtime_id, runs.plan, self._open_plan)
         self._failed += len(runs.errors)
         runs, waiting = successful(runs), plan.attribution.waiting
         totals = plan.attribution.add(runs)
@@ -172,10 +176,6 @@ class _NetworkTally:
         if runs.layer_calls is not None:
             ran &= runs.layer_calls > 0
         self._layers.add(np.broadcast_to(plan.address, ran.shape)[ran], runs.layer_ns[ran])
-
-    def close_plan(self, plan_id: int) -> None:
-        if plan := self._plans.pop(plan_id, None):
-            self._open_rows -= len(plan.rows)
 
     def summary(self, name: str) -> NetworkStatistics:
         p50_ns, p99_ns = (self._layers.quantile(q, len(self._rows)) for q in (0.5, 0.99))
@@ -206,9 +206,6 @@ class _NetworkTally:
 
     def _open_plan(self, plan: Plan) -> _OpenPlan:
         """Find a plan's rows, creating those that are new to the network."""
-        self._open_rows += len(plan.workloads)
-        while self._plans and (len(self._plans) >= _OPEN_PLANS or self._open_rows > _OPEN_ROWS):
-            self.close_plan(next(iter(self._plans)))
         self._load = _load_of(plan.network) or self._load
         names = {workload.guid: workload.layer.name for workload in plan.workloads}
         indices: list[int] = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..model import Fallback
 
@@ -73,3 +74,16 @@ class NetworkStatistics:
     """The time outside layers, as `inputs`, `planning`, `resume` and `other`."""
     facts: Mapping[str, FactStatistics] = field(default_factory=dict)
     load: LoadStatistics | None = None
+
+
+def outside_layers(network: Mapping[str, Any]) -> dict[str, int]:
+    """The measured parts of the time outside layers, from a network's JSON of any version.
+
+    `not timed` is the time of inferences whose plan never had its rows timed.
+    """
+    given = network.get("overhead_ns") or {"other": network["remainder_ns"]}
+    parts = {name: ns for name, ns in given.items() if ns is not None}
+    layer_ns = [layer["total_ns"] or 0 for layer in network["layers"]]
+    left_ns = (network["total_ns"] or 0) - sum(layer_ns) - sum(parts.values())
+    rounding_ns = len(layer_ns)
+    return parts | {"not timed": left_ns} if left_ns > rounding_ns else parts

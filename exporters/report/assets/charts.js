@@ -97,7 +97,7 @@ const barNames = {
   },
 };
 
-/** `timelines` maps a caption to an inference. Each layer is a floating bar. */
+/** `timelines` maps a caption to an inference. Each layer, and each named part, is a floating bar. */
 function drawTimelines(timelines) {
   const bars = Object.entries(timelines).flatMap(([y, inference]) => {
     const wait = inference.wait_ns ?? 0;
@@ -105,15 +105,23 @@ function drawTimelines(timelines) {
       layer.usual_ns !== null && layer.duration_ns > 1.5 * layer.usual_ns &&
       layer.duration_ns - layer.usual_ns > inference.latency_ns / 20;
     const queue = { y, x: [0, wait], name: "waiting for its turn", ink: "amber", usual_ns: null };
-    return [queue, ...inference.layers.map((layer, i) => ({
+    // Only a part's length is measured. Inputs and planning come first, and resume comes last.
+    const { inputs, resume } = inference.overhead_ns ?? {};
+    const starts = { inputs: wait, planning: wait + (inputs ?? 0), resume: inference.latency_ns - resume };
+    const parts = measuredParts(inference.overhead_ns).filter(([name, ns]) => ns && name in starts).map(([name, ns]) => {
+      const part = { name: `(${name})`, duration_ns: ns, usual_ns: inference.usual_overhead_ns[name] };
+      return { ...part, y, x: [starts[name], starts[name] + ns], ink: late(part) ? "red" : "violet" };
+    });
+    return [queue, ...parts, ...inference.layers.map((layer, i) => ({
       ...layer, y,
       x: [wait + layer.start_ns, wait + layer.start_ns + layer.duration_ns],
       ink: late(layer) ? "red" : i % 2 ? "pale" : "blue",
     }))];
   });
-  const inks = Object.fromEntries(["amber", "red", "pale", "blue"].map((ink) => [ink, colour(ink)]));
-  const label = ({ raw: { x, usual_ns } }) =>
-    duration(x[1] - x[0]) + (usual_ns === null ? "" : `, usually ${duration(usual_ns)}`);
+  const inks = Object.fromEntries(["amber", "red", "pale", "blue", "violet"].map((ink) => [ink, colour(ink)]));
+  const label = ({ raw: { x, usual_ns, calls } }) =>
+    duration(x[1] - x[0]) + (calls > 1 ? ` in ${count(calls)} calls` : "") +
+    (usual_ns === null ? "" : `, usually ${duration(usual_ns)}`);
   const dataset = {
     data: bars, grouped: false, backgroundColor: bars.map((bar) => inks[bar.ink]),
     borderColor: colour("card"), borderSkipped: false,

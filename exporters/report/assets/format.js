@@ -36,5 +36,15 @@ const moment = (unixNs) =>
 /** For axes, where "2.00 ms" says no more than "2 ms". */
 const trimmed = (text) => text.replace(/^0 .*/, "0").replace(/\.0+ /, " ").replace(/(\.\d*[1-9])0+ /, "$1 ");
 
+/** Names and times of the parts outside layers that were measured. */
+const measuredParts = (overheadNs) => Object.entries(overheadNs ?? {}).filter(([, ns]) => ns !== null);
+
+/** `facts` maps names to {unit, value}. Those that the page shows elsewhere are left out. */
+function otherFacts(facts) {
+  const elsewhere = ["wait_ns", "cpu_ns", "inputs_ns", "planning_ns", "resume_ns", "sampled"];
+  return Object.entries(facts ?? {}).filter(([name]) => !elsewhere.includes(name)).map(([name, { unit, value }]) =>
+    (unit === "ns" ? `${name.replace(/_ns$/, "")} ${duration(value)}` : `${name} ${count(value)}`));
+}
+
 const layerKey = (layer) => JSON.stringify([layer.name, layer.backend]);
 const highest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);

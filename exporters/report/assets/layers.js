@@ -1,6 +1,7 @@
 // The table of layers: sortable, searchable, with each layer's trend beside its figures.
 
 const MAX_ROWS = 500;
+const MAX_INDENTS = 12;
 
 const COLUMNS = [
   { key: "name", title: "Layer" },
@@ -8,6 +9,7 @@ const COLUMNS = [
   { key: "trend", title: "Trend", cell: (layer) => sparkline(layer.windows?.p50_ns ?? []) },
   { key: "p50_ns", title: "p50", figure: true, cell: (layer) => duration(layer.p50_ns) },
   { key: "p99_ns", title: "p99", figure: true, cell: (layer) => duration(layer.p99_ns) },
+  { key: "calls", title: "Calls", figure: true, cell: (x) => (x.calls === null ? UNMEASURED : count(x.calls)) },
   { key: "op", title: "Op", cell: (layer) => layer.op ?? UNMEASURED },
   { key: "backend", title: "Backend", cell: backendCell },
   { key: "flops_per_second", title: "FLOP/s", figure: true, cell: (x) => prefixed(x.flops_per_second, "") },
@@ -15,17 +17,28 @@ const COLUMNS = [
   { key: "order", title: "Order", figure: true, cell: (layer) => layer.order },
 ];
 
-/** A view's layers, with all that the table sorts by. */
-function tableRows(view, remainderNs, findings) {
+/** The time that shares are of. A device's rows may overlap, and add up to more than the calls. */
+function wholeNs(view) {
+  const times = [...view.layers.map((layer) => layer.total_ns ?? 0), ...outsideLayers(view).map(([, ns]) => ns)];
+  return Math.max(times.reduce((a, b) => a + b, 0), view.total_ns ?? 0, 1);
+}
+
+const outsideLayers = (view) => measuredParts(view.overhead_ns ?? { other: view.remainder_ns ?? null });
+
+/** A view's layers, with all that the table sorts by. `runs` counts its successful inferences. */
+function tableRows(view, runs, findings) {
   const totals = view.layers.map((layer) => layer.total_ns ?? 0);
-  const whole = totals.reduce((a, b) => a + b, remainderNs) || 1;
+  const whole = wholeNs(view);
+  const depths = new Map();
   const largest = highest(totals) || 1;
   const windows = new Map((view.windows?.layers ?? []).map((layer) => [layerKey(layer), layer]));
   const blamed = new Set(findings.map((f) => layerKey({ name: f.layer, backend: f.backend })));
   return view.layers.map((layer, i) => {
     const key = layerKey(layer);
     const medians = (windows.get(key)?.p50_ns ?? []).filter((ns) => ns);
+    depths.set(layer.name, (depths.get(layer.parent) ?? -1) + 1);
     return {
+      depth: depths.get(layer.name), calls: runs ? layer.count / runs : null,
       ...layer, key, order: i + 1, windows: windows.get(key), blamed: blamed.has(key),
       share: layer.total_ns === null ? null : layer.total_ns / whole,
       bar: totals[i] / largest,
@@ -33,6 +46,8 @@ function tableRows(view, remainderNs, findings) {
     };
   });
 }
+
+const cellClass = ({ key, figure }) => `${figure ? "figure" : ""} ${key === "calls" ? key : ""}`.trim();
 
 function shareCell(layer) {
   const bar = element("span", {});
@@ -64,7 +79,7 @@ function drawLayers(rows, choices, choose) {
   const { sort, descending, search } = choices;
   const words = search.toLowerCase().split(/\s+/);
   const matching = rows.filter((layer) => {
-    const text = [layer.name, layer.op, layer.backend, ...layer.sources].join(" ").toLowerCase();
+    const text = [layer.name, layer.op, layer.backend, layer.module, ...layer.sources].join(" ").toLowerCase();
     return words.every((word) => text.includes(word));
   });
   const names = new Intl.Collator("en", { numeric: true });
@@ -77,7 +92,7 @@ function drawLayers(rows, choices, choose) {
     element("button", { type: "button", className: "bare", onclick, title }, text);
   const head = byId("layers").tHead;
   if (!head.rows.length) head.append(element("tr", {}, ...COLUMNS.map((column) =>
-    element("th", { className: column.figure ? "figure" : "" }, button(column.title, null)))));
+    element("th", { className: cellClass(column) }, button(column.title, null)))));
   COLUMNS.forEach(({ key }, i) => {
     const cell = head.rows[0].cells[i];
     const largestFirst = !["name", "op", "backend", "order"].includes(key);
@@ -91,11 +106,27 @@ function drawLayers(rows, choices, choose) {
       byId("latency-card").scrollIntoView({ block: "nearest" });
     };
     const name = layer.windows ? button(layer.name, chart, layer.sources.map(printable).join("\n")) : layer.name;
-    const row = element("tr", {}, ...COLUMNS.map(({ figure, cell }) =>
-      element("td", { className: figure ? "figure" : "" }, cell ? cell(layer) : name)));
+    const row = element("tr", {}, ...COLUMNS.map((column) =>
+      element("td", { className: cellClass(column) }, column.cell ? column.cell(layer) : name)));
+    // Indents mean something only while each row follows its parent.
+    const indents = sort === "order" && !descending ? Math.min(layer.depth, MAX_INDENTS) : 0;
+    if (indents) row.cells[0].style.paddingLeft = `${8 + 14 * indents}px`;
+    else if (layer.parent) row.cells[0].append(element("small", {}, ` in ${layer.parent}`));
     row.classList.toggle("blamed", layer.blamed);
     row.classList.toggle("chosen", layer.key === choices.layer);
     return row;
   }));
+  const repeats = rows.some((layer) => layer.parent || layer.calls > 1);
+  byId("layers").classList.toggle("repeats", repeats);
   return matching.length;
+}
+
+/** The parts outside layers, as rows under them. */
+function drawParts(view) {
+  const largest = highest(view.layers.map((layer) => layer.total_ns)) || 1;
+  const whole = wholeNs(view);
+  byId("layers").tFoot.replaceChildren(...outsideLayers(view).map(([name, ns]) => element("tr", {},
+    element("td", {}, `(${name})`),
+    element("td", { className: "figure" }, shareCell({ share: ns / whole, bar: Math.min(ns / largest, 1) })),
+    element("td", { colSpan: COLUMNS.length - 2 }, `${duration(ns)} in all`))));
 }

@@ -78,7 +78,7 @@ function list(id, facts) {
 function renderNetwork(network, findings) {
   const shape = network.shapes.find((each) => each.shape === choices.shape);
   const view = shape ?? network;
-  const rows = tableRows(view, shape ? 0 : network.remainder_ns ?? 0, findings);
+  const rows = tableRows(view, shape?.sampled ?? network.inferences - network.failures, findings);
   byId("network-name").textContent = printable(network.name);
   offer("choose-network", page.report.networks.map(({ name }) => [name, name]), network.name);
   offer("choose-shape", [["", "All shapes"], ...network.shapes.map((s) => [s.shape, s.shape])], shape?.shape ?? "");
@@ -98,10 +98,13 @@ function renderNetwork(network, findings) {
   if (view.windows) drawLatency(view.windows, layer?.windows ?? view.windows, findings.map((f) => f.onset_inference));
 
   const matching = drawLayers(rows, choices, choose);
+  drawParts(view);
+  const sampled = network.facts?.sampled?.value;
   byId("layers-note").textContent = [
     matching ? "A trend is the median over time. Choose a layer to chart it above." : "No layer matches.",
     matching > MAX_ROWS ? `Showing ${MAX_ROWS} of ${count(matching)}: search to see others.` : "",
     shape ? `Figures are from ${count(shape.sampled)} sampled inferences of this shape.` : "",
+    sampled ? `Layers were timed in ${count(sampled)} inferences, which that may have slowed; the charts show those.` : "",
   ].join(" ");
 
   renderTimelines(network);
@@ -114,14 +117,22 @@ function renderTimelines({ typical, slowest }) {
   const caption = (each) => `#${count(each.inference)}: ${duration(each.latency_ns)}`;
   offer("choose-slow", slowest.map((each) => [each.inference, caption(each)]), slow.inference);
   drawTimelines({ ...(typical && { Typical: typical }), [slow === slowest[0] ? "Slowest" : "Slow"]: slow });
+  const place = slow.held_up_in ?? (slow.held_up_in_part && `(${slow.held_up_in_part})`);
+  const parts = measuredParts(slow.overhead_ns).map(([name, ns]) => `${name} ${duration(ns)}`);
+  const facts = otherFacts(slow.facts);
   byId("timelines-note").textContent = printable([
     `Inference ${count(slow.inference)} took ${duration(slow.latency_ns)}`,
     slow.usual_ns === null ? "" : `, against the usual ${duration(slow.usual_ns)}`,
-    slow.held_up_in === null ? "" : `, and was held up in ${slow.held_up_in}`,
+    place ? `, and was held up in ${place}` : "",
     slow.cpu_ns === null ? "." : `. It had ${duration(slow.cpu_ns)} of CPU time.`,
     slow.error === null ? "" : ` It failed with ${slow.error}.`,
     slow.layers.length ? "" : " Its layers were not timed.",
-    " Red marks a layer that ran well over its usual time.",
+    slow.sampled ? " It was sampled: timing its layers may have slowed it." : "",
+    slow.shape ? ` Its input was ${slow.shape}.` : "",
+    typical && typical.shape !== slow.shape ? ` The typical one's was ${typical.shape}.` : "",
+    parts.length ? ` Outside layers: ${parts.join(", ")}.` : "",
+    facts.length ? ` Facts: ${facts.join(", ")}.` : "",
+    " Red marks a layer or a part that ran well over its usual time.",
     ` Trace ${slow.trace_id}.`,
   ].join(""));
 }
@@ -135,6 +146,12 @@ function renderRoofline(rows) {
     : "This source does not say how much arithmetic its layers do.";
 }
 
+function loadText({ total_ns: total, parts_ns: parts, caches }) {
+  const times = Object.entries(parts).filter(([, ns]) => ns).map(([name, ns]) => `${name} ${duration(ns)}`);
+  const asked = Object.entries(caches).map(([name, { hits, misses }]) => `${name} ${count(hits)} of ${count(hits + misses)}`);
+  return duration(total) + (times.length ? `: ${times.join(", ")}` : "") + (asked.length ? `. Cache hits: ${asked.join(", ")}` : "");
+}
+
 function renderProfiler(network, profiler) {
   const ofInference = (ns) => `${duration(ns)}, ${(100 * ns / (profiler.inference_ns || 1)).toFixed(2)}% of inference time`;
   const losses = Object.entries(profiler.dropped).map(([point, lost]) => `${count(lost)} at ${point}`);
@@ -146,10 +163,13 @@ function renderProfiler(network, profiler) {
     ["Networks forgotten", profiler.forgotten_networks && count(profiler.forgotten_networks)],
     ["Kept for analysis", `${count(network.sampled)} of ${count(network.inferences)} inferences`],
   ]);
-  const { name, pid, host, software, versions } = network.latest_process;
+  const { name, pid, host, software, versions, service } = network.latest_process;
   const others = network.processes > 1 ? ` and ${count(network.processes - 1)} more` : "";
   list("versions", [
     ["Process", `${name} (${pid})${host ? ` on ${host}` : ""}${others}`],
+    ["Service", service],
+    ["Settings", Object.entries(network.settings ?? {}).map((pair) => pair.join(" ")).join(", ")],
+    ["Load", network.load && loadText(network.load)],
     ["Software", software],
     ["Weights", network.weights_hashes.map((hash) => hash.slice(0, 12)).join(", ")],
     ...versions,
