@@ -13,11 +13,11 @@ from ..model.facts import MAX_FACTS, SAMPLED
 from .attribution import OVERHEAD_PARTS, Attribution, successful
 from .histograms import Histograms
 from .open_plans import OpenPlans, ends_plans
+from .row_costs import Floats
 from .summary import FactStatistics, LayerStatistics, LoadStatistics, NetworkStatistics
 
 _TIME, _CALLS, _MEASURED, _FLOPS, _BYTES, _UNATTRIBUTED = range(6)
 _ORDINARY, _SAMPLED = range(2)
-_FLOAT_ERROR_NS = 1e-5
 
 
 class Statistics:
@@ -98,8 +98,7 @@ class _Row:
             sources=layer.sources,
             count=round(calls + sums[_UNATTRIBUTED]),
             measured=round(sums[_MEASURED]),
-            # Rounded down, so that the rows never add up to more than the calls.
-            total_ns=int(sums[_TIME] + _FLOAT_ERROR_NS) if calls else None,
+            total_ns=round(sums[_TIME]) if calls else None,
             p50_ns=p50_ns,
             p99_ns=p99_ns,
             flops=flops,
@@ -179,7 +178,9 @@ class _NetworkTally:
 
     def summary(self, name: str) -> NetworkStatistics:
         p50_ns, p99_ns = (self._layers.quantile(q, len(self._rows)) for q in (0.5, 0.99))
-        sums = self._sums.tolist()
+        rounded = self._sums.copy()
+        rounded[:, _TIME] = _rounded_together(rounded[:, _TIME])
+        sums = rounded.tolist()
         layers = tuple(
             row.summary(sums[row.index], p50_ns[row.index], p99_ns[row.index])
             for row in sorted(self._rows.values(), key=lambda row: row.rank)
@@ -231,6 +232,12 @@ def _load_of(network: Network) -> LoadStatistics | None:
         return LoadStatistics(network.load_ns, {}, {})
     caches = {name: {"hits": hits, "misses": misses} for name, hits, misses in parts.caches}
     return LoadStatistics(network.load_ns, dict(parts.parts_ns), caches)
+
+
+def _rounded_together(values: Floats) -> Floats:
+    """Whole numbers whose sum is the rounded sum, so rows never add up to more than the calls."""
+    fractions, wholes = np.modf(values)
+    return np.asarray(wholes + np.diff(np.rint(np.cumsum(fractions)), prepend=0))
 
 
 def _mean(total: float, count: float) -> int | None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import termios
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from rich.console import Console
@@ -18,6 +19,7 @@ from layertap.exporters.server import Server
 from layertap.pipe import ProfilingOptions, ProfilingService, Stages
 from tests.support import batches
 from tests.support.outside import eventually, free_port, layertap
+from tests.support.whole_calls import at_lengths, looping_calls
 
 PLAN = batches.plan(["small", "[bold]\x1b[2J", "large"])
 
@@ -94,6 +96,36 @@ def test_the_layers_of_an_idle_network_have_no_share():
     session.now += 10
     assert {tuple(row[3:5]) for row in session.rows("open", "open")} == {("-", "-")}
     assert "0.0%" not in "".join(session.lines("open"))
+
+
+def showing(*stream):
+    session = Session()
+    session.now, session.activity = 9, Activity(lambda: session.now)
+    for batch in stream:
+        session.activity.write(batch)
+    session.now = 10
+    return session
+
+
+def test_the_parts_outside_layers_are_rows_with_their_shares():
+    session = showing(batches.batch(looping_calls()))
+    shares = [(row[0], row[-2]) for row in session.rows("open", "open")[:3]]
+    assert shares == [("body", "40.0%"), ("(inputs)", "20.0%"), ("(planning)", "15.0%")]
+    assert "2.00 µs a call, 20.0%" in "".join(session.lines("down", "open"))
+
+
+def test_a_layer_over_symbols_shows_its_latest_shape_and_its_mean_rate():
+    session = showing(batches.batch(at_lengths(batches.symbolic_plan("a"), [10, 30], 500)))
+    details = " ".join(" ".join(session.lines("open", "open", "open")).split())
+    assert "Inputs 30x8" in details
+    assert "Compute 2 GFLOP/s" in details
+
+
+def test_the_sessions_of_one_process_are_one_row_named_for_its_service():
+    one = replace(batches.process(), instance="same", service="checkout")
+    runs = batches.inferences(PLAN, 5)
+    session = showing(*(batches.batch(runs, process=replace(one, runtime_id=i)) for i in "abc"))
+    assert [row[:3] for row in session.rows()] == [["checkout", "100", "3.0"]]
 
 
 def test_a_sparkline_starts_at_zero_and_shows_gaps():

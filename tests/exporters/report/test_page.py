@@ -13,6 +13,7 @@ from layertap.pipe import read_capture
 from tests.support import batches
 from tests.support.incidents import HOSTILE, NAMES, USUAL_NS, history_of, in_turn, noisy
 from tests.support.outside import ROOT, program
+from tests.support.whole_calls import at_lengths, looping_calls
 
 PLAN = batches.plan([*HOSTILE, *NAMES[len(HOSTILE) :]], network=HOSTILE[1])
 NAME_CELLS = "#layers tbody td:first-child"
@@ -91,6 +92,34 @@ def test_the_table_sorts_searches_and_charts_a_layer(page, show):
     assert medians_ns[35] > 2 * medians_ns[10]
     page.locator("#choose-shape").select_option("input 2x8")
     assert min(point["x"] for point in points(page, "latency")) >= 600
+
+
+def test_a_plan_over_symbols_has_figures_for_each_shape(page, show):
+    lengths = [16, 16, 128] * 20
+    show([batches.batch(at_lengths(batches.symbolic_plan("ab"), lengths, [1000, 3000]))])
+    shapes = page.locator("#choose-shape")
+    expect(shapes.locator("option")).to_have_text(["All shapes", "input 16x8", "input 128x8"])
+    for shape, median in ("input 16x8", "48.0 µs"), ("input 128x8", "384 µs"):
+        shapes.select_option(shape)
+        cells = page.locator("#layers tbody tr").first.locator("td:visible").all_inner_texts()
+        assert [cells[i] for i in (0, 1, 3, 7)] == ["b", "75.0%", median, "667 M"]
+    expect(page.locator("#timelines-note")).to_contain_text("Its input was input 128x8.")
+
+
+def test_the_whole_call_is_in_the_table_and_the_timelines(page, show):
+    show([batches.batch(looping_calls())])
+    parts = page.locator("#layers tfoot td:nth-child(-n+2)").all_inner_texts()
+    assert " ".join(parts) == "(inputs) 20.0% (planning) 15.0% (resume) 10.0% (other) 5.0%"
+    expect(page.locator(NAME_CELLS).first).to_have_text("body in loop")
+    page.get_by_role("button", name="Order").click()
+    assert page.locator("#layers td.calls").all_inner_texts() == ["1", "4", "0"]
+    lefts = [name.bounding_box()["x"] for name in page.locator(f"{NAME_CELLS} button").all()]
+    assert lefts[0] < lefts[1] < lefts[2]
+    bars = {bar["name"]: bar["x"] for bar in points(page, "timelines")}
+    assert [bars[name] for name in ("(inputs)", "(planning)", "loop", "(resume)")] == [
+        [0, 2000], [2000, 3500], [3500, 4500], [9000, 10_000],
+    ]  # fmt: skip
+    expect(page.locator("#timelines-note")).to_contain_text("Facts: minor_faults 3.")
 
 
 def test_a_phone_need_not_scroll_sideways(page, show):
