@@ -2,12 +2,14 @@
 
 import threading
 from array import array
+from collections.abc import Callable
 
 import numpy as np
 
 from ..errors import ConfigurationError, NetworkError
 from ..pipe import Batch, ProfilingService
 from ..pipe.arguments import check_count
+from ..pipe.fixed_shapes import FixedShapes
 from ..pipe.fork import restart_after_fork
 from ..pipe.model import Inferences
 from ..pipe.model.inferences import select
@@ -22,8 +24,13 @@ _MAX_UNRELATED_RUNS = 100_000
 class Capture:
     """Collects the next `runs` inferences of a network, each timed layer by layer."""
 
-    def __init__(self, runs: int, service: ProfilingService) -> None:
-        self.runs, self._service = runs, service
+    def __init__(
+        self,
+        runs: int,
+        service: ProfilingService,
+        fix_shapes: Callable[[list[Inferences]], list[Inferences]],
+    ) -> None:
+        self.runs, self._service, self._fix_shapes = runs, service, fix_shapes
         self._unclaimed = runs
         self._starts_ns: list[int] = []
         self._candidates: list[Inferences] = []
@@ -35,6 +42,9 @@ class Capture:
 
     def inferences(self, timeout_s: float | None = None) -> list[Inferences]:
         """Wait for the runs and return their times. There are fewer after an early unload."""
+        return self._fix_shapes(self._wait(timeout_s))
+
+    def _wait(self, timeout_s: float | None) -> list[Inferences]:
         if not self._done.wait(timeout_s):
             raise NetworkError(f"only {len(self._starts_ns)} of {self.runs} runs have finished")
         self._service.flush()
@@ -47,7 +57,7 @@ class Capture:
     def statistics(self, timeout_s: float | None = None) -> NetworkStatistics | None:
         """Wait for the runs and return their statistics."""
         summary = Statistics()
-        for runs in self.inferences(timeout_s):
+        for runs in self._wait(timeout_s):
             summary.add(runs)
         return next(iter(summary.networks()), None)
 
@@ -79,6 +89,7 @@ class Profiler:
         self._captures: list[Capture] = []
         self._collecting: list[Capture] = []
         self._is_unloaded = False
+        self._fixed_shapes = FixedShapes()
         self._lock = threading.Lock()
         restart_after_fork(self._reset_after_fork)
 
@@ -108,7 +119,7 @@ class Profiler:
         """Record exactly the next `runs` inferences, even if the profiler is off."""
         self._require_service()
         check_count("a capture's runs", runs, MAX_CAPTURE_RUNS)
-        capture = Capture(runs, self._service)
+        capture = Capture(runs, self._service, self._fix_shapes)
         with self._lock:
             if self._is_unloaded:
                 raise NetworkError("the network has been unloaded")
@@ -120,6 +131,12 @@ class Profiler:
     def _require_service(self) -> None:
         if not self._service.options.enabled:
             raise ConfigurationError("the runtime was made with ProfilingOptions(enabled=False)")
+
+    def _fix_shapes(self, blocks: list[Inferences]) -> list[Inferences]:
+        """The same inferences, each with a plan that has plain numbers for shapes and costs."""
+        batch = Batch(self._service.process, inferences=tuple(blocks))
+        with self._lock:
+            return list(self._fixed_shapes.convert(batch).inferences)
 
     def _claim(self) -> list[Capture]:
         """Count the inference that is about to run into each open capture, and return those."""

@@ -12,7 +12,6 @@ from ..errors import BackendError, ModelError, NetworkError
 from ..pipe import ProfilingService, model
 from ..pipe.arguments import check_kind, require
 from ..pipe.fork import restart_after_fork
-from ..pipe.model import now_ns
 from .backends.contexts import BackendContexts, Hooks
 from .configuration import library_versions, settings_of
 from .device_spec import DeviceSpec
@@ -26,6 +25,7 @@ from .options import CreationOptions, MemorySource, NetworkProperties
 from .passes import OptimizedNetwork
 from .passes.assignment import BackendPreference
 from .profiler import Profiler, ProfilerFeed
+from .stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -86,11 +86,12 @@ class Runtime:
             raise ModelError(f"load what `optimize` gives, not a {type(optimized).__name__}")
         properties = NetworkProperties() if properties is None else properties
         check_kind("a network's properties", properties, NetworkProperties)
-        with self._loading_or_unloading():
-            return self._load(optimized, properties)
+        with self._loading_or_unloading(), Stopwatch(optimized._preparation) as watch:
+            return self._load(optimized, properties, watch)
 
-    def _load(self, optimized: OptimizedNetwork, properties: NetworkProperties) -> int:
-        start_ns = now_ns()
+    def _load(
+        self, optimized: OptimizedNetwork, properties: NetworkProperties, watch: Stopwatch
+    ) -> int:
         with self._lock:
             preference = BackendPreference(self.device_spec._choose(optimized.backends))
             network_id, hooks = next(self._ids), self._contexts.of(preference.available)
@@ -109,7 +110,7 @@ class Runtime:
                 self._require_open()
                 if self.profiling_service.options.enabled:
                     self._feed.profilers[network.describer.network.guid] = network.profiler
-                network.plans.announce(now_ns() - start_ns)
+                network.plans.announce(watch.read())
                 self._networks[network_id], self._hooks[network_id] = network, hooks
                 self._counters.network_loads.add()
         except BaseException:

@@ -63,6 +63,12 @@ INPUTS = Fact("inputs_ns", "ns", "sum",
     "Time spent checking, converting and copying the inputs.")
 PLANNING = Fact("planning_ns", "ns", "sum",
     "Time spent making a plan and its working memory, compiling included.")
+COMPILING = Fact("compiling_ns", "ns", "sum",
+    "The part of planning that was spent compiling kernels, or loading them from a cache.")
+PACKING = Fact("packing_ns", "ns", "sum",
+    "The part of planning that was spent packing weights and tables.")
+TUNING = Fact("tuning_ns", "ns", "sum",
+    "The part of planning that was spent tuning kernels.")
 RESUME = Fact("resume_ns", "ns", "sum",
     "Time spent getting the GIL back after native code.")
 

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ...errors import NetworkError
-from ...pipe.model import NOT_MEASURED, now_ns
+from ...pipe.model import NOT_MEASURED, facts, now_ns
 from ..planning.cache import CachedPlan
 from ..planning.specialise import InputShapes
 from ..profiler_switches import RECORDING
+from ..stopwatch import Stopwatch
 from .executor import Executor
 from .output_buffers import Walk, walk_into_outputs
 from .repeated_call import RepeatedCall
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 _KEPT_BYTES = 256 << 20
 """The most working memory that a handle keeps for earlier input shapes and the current one."""
+_PLANNING_PARTS = {"compiling": facts.COMPILING, "packing": facts.PACKING, "tuning": facts.TUNING}
 
 
 class _PlanMemory:
@@ -131,7 +133,9 @@ class WorkingMemHandle:
         bound = self._bound.get(shapes)
         if bound is None or bound.cached.evicted:
             self._latest, self._repeat, latest = None, _decline, None
-            bound = self._bind(network, shapes)
+            with Stopwatch() as watch:
+                bound = self._bind(network, shapes)
+                parts_ns = dict(watch.read().parts_ns)
             planning_ns = now_ns() - ready_ns
         bound.cached.last_used = ready_ns
         executor, recorder, profiler = bound.executor, bound.recorder, network.profiler
@@ -149,6 +153,9 @@ class WorkingMemHandle:
             return results
         timed = not debugging and (bool(captures) or executor.take_sample())
         inputs_ns = ready_ns - entry_ns - wait_ns
+        if planning_ns:
+            for part, fact in _PLANNING_PARTS.items():
+                recorder.note(fact, parts_ns[part])
         recorder.begin_call(entry_ns, entry_cpu_ns, inputs_ns, wait_ns, planning_ns)
         try:
             try:

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ...errors import ModelError
+from ...pipe.model import Preparation
 from .layer import OPSET, Layer, Strategy
+from .module_paths import module_of_name
 from .tensor import Dim, Quantization, TensorInfo
 
 
@@ -29,6 +31,8 @@ class Graph:
     constants: dict[str, NDArray[Any]] = field(default_factory=dict)
     opset: int = OPSET
     _taken: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _preparation: Preparation | None = field(default=None, init=False, repr=False)
+    """The time that importing it took."""
 
     def add_input(
         self,
@@ -76,7 +80,10 @@ class Graph:
         )
         writes = tuple(self._unique_name(f"{name}:{slot}") for slot in range(count))
         version = 1 if domain else self.opset
-        self.layers.append(Layer(name, op, reads, writes, attributes, domain, version, (name,)))
+        module = module_of_name(name, op)
+        self.layers.append(
+            Layer(name, op, reads, writes, attributes, domain, version, (name,), module=module)
+        )
         return writes
 
     def add_output(
@@ -100,13 +107,15 @@ class Graph:
 
     def copy(self) -> Self:
         """A shallow copy that can be edited independently. Layers and weights are shared."""
-        return replace(
+        copied = replace(
             self,
             inputs=list(self.inputs),
             outputs=list(self.outputs),
             layers=list(self.layers),
             constants=dict(self.constants),
         )
+        copied._preparation = self._preparation
+        return copied
 
     def execute_strategy(self, strategy: Strategy) -> None:
         """Call a visitor on every layer, in order."""

@@ -41,6 +41,8 @@ class Layer:
     """For a fused layer, the unfused layers that give the same result, in order."""
     opsets: Mapping[str, int] = field(default_factory=dict, kw_only=True)
     """The version of each domain in which the layer's subgraphs are written."""
+    module: str | None = field(default=None, kw_only=True)
+    """The dotted path of the model's module that the layer belongs to."""
 
     @cached_property
     def reads(self) -> tuple[str, ...]:

@@ -43,7 +43,8 @@ class _Upgrade:
         """Make an extra layer to go before or after the upgraded one."""
         name = f"{self.layer.name}/{op}"
         outputs, version = (output or self.graph._unique_name(name),), self.graph.opset
-        return Layer(name, op, inputs, outputs, attributes, "", version, self.layer.sources)
+        sources, module = self.layer.sources, self.layer.module
+        return Layer(name, op, inputs, outputs, attributes, "", version, sources, module=module)
 
     @property
     def first(self) -> Tensor:

@@ -9,6 +9,7 @@ from ...pipe.capture.format import SIGNATURE
 from ..fork_barrier import delaying_forks
 from ..graph import Graph
 from ..limits import MAX_MODEL_BYTES
+from ..stopwatch import Stopwatch, timed
 
 _OTHER_FORMATS = {
     b"version https://git-lfs": "it is a Git LFS pointer; fetch the model with `git lfs pull`",
@@ -31,7 +32,10 @@ def load_model(source: str | os.PathLike[str] | bytes | Any, name: str | None = 
     """
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     try:
-        return _import(source, path, name or (path.stem if path else "network"))
+        with Stopwatch() as watch, timed("parsing"):
+            graph = _import(source, path, name or (path.stem if path else "network"))
+            graph._preparation = watch.read()
+            return graph
     except ModelError as error:
         kind = type(error) if isinstance(error, UnsupportedOperatorError) else ModelError
         raise kind(f"{path or 'the model'}: {error}") from error

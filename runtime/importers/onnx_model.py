@@ -1,7 +1,7 @@
 """Turns an ONNX model into a graph."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from onnx.numpy_helper import from_array
 from ...errors import ModelError, UnsupportedOperatorError, one_line
 from ..graph import FUSED_DOMAIN, OPSET, Graph, Layer, TensorInfo
 from ..graph.fused import FUSED_RULES
+from ..graph.module_paths import module_of_node
 from ..graph.onnx_protos import tensor_of
 from .onnx_nesting import all_nodes, subgraphs, without_functions
 from .onnx_weights import WeightReader
@@ -45,7 +46,11 @@ def import_onnx(model: onnx.ModelProto, name: str, path: Path | None) -> Graph:
     External data is looked up beside `path`.
     """
     try:
-        return _import(without_functions(model), name, WeightReader(path))
+        inlined = without_functions(model)
+        graph = _import(inlined, name, WeightReader(path))
+        if inlined is not model:
+            graph.layers = _in_modules_of_calls(graph.layers, model.graph.node)
+        return graph
     except (
         LookupError,
         RuntimeError,
@@ -128,7 +133,29 @@ def _layer(node: NodeProto, index: int, opsets: dict[str, int], weights: WeightR
         sources=(name,),
         captures=tuple(dict.fromkeys(captures)),
         opsets=opsets if graphs else {},
+        module=_module(node),
     )
+
+
+def _module(node: NodeProto) -> str | None:
+    metadata = {_text(entry.key): _text(entry.value) for entry in node.metadata_props}
+    return module_of_node(_text(node.name), _text(node.op_type), metadata)
+
+
+def _in_modules_of_calls(layers: list[Layer], written: Iterable[NodeProto]) -> list[Layer]:
+    """Put each inlined layer in the module of its call, unless its own is inside that one.
+
+    The inliner keeps nothing of a call but its outputs' names, so this works back from those.
+    """
+    owners = {_text(name): _module(node) for node in written for name in node.output}
+    placed = []
+    for layer in reversed(layers):
+        owner = next((owners[name] for name in layer.writes if name in owners), None)
+        for name in layer.reads:
+            owners.setdefault(name, owner)
+        stays = owner is None or f"{layer.module}.".startswith(f"{owner}.")
+        placed.append(layer if stays else layer.clone(module=owner))
+    return placed[::-1]
 
 
 def _attribute(attribute: AttributeProto, weights: WeightReader) -> Any:

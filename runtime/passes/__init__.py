@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...errors import ModelError, one_line
-from ...pipe.model import Fallback
+from ...pipe.model import Fallback, Preparation
 from ..device_spec import BackendChoice, DeviceSpec
 from ..fork_barrier import delaying_forks
 from ..graph import Graph, Layer, TensorInfo, Tensors
 from ..graph.shape_inference import BAD_OPERAND_ERRORS
+from ..stopwatch import Stopwatch, timed
 from .activations import recognise_activations
 from .assignment import BackendPreference, Placement, require_backends
 from .attention import recognise_attention
@@ -54,6 +55,8 @@ class OptimizedNetwork:
     fallbacks: Mapping[Layer, tuple[Fallback, ...]]
     tensors: Tensors
     weights_hash: str
+    _preparation: Preparation | None = None
+    """The time that importing and optimising it took."""
 
     def __repr__(self) -> str:
         return f"<OptimizedNetwork {self.graph.name!r} for {', '.join(self.backends)}>"
@@ -71,7 +74,13 @@ def optimize(
     """
     if not isinstance(graph, Graph):
         raise ModelError(f"a Graph is needed, not {type(graph).__name__}; `load_model` makes one")
-    preference = BackendPreference((device_spec or DeviceSpec())._choose(backends))
+    with Stopwatch(graph._preparation) as watch:
+        preference = BackendPreference((device_spec or DeviceSpec())._choose(backends))
+        return replace(_optimize(graph, preference), _preparation=watch.read())
+
+
+@timed("optimising")
+def _optimize(graph: Graph, preference: BackendPreference) -> OptimizedNetwork:
     try:
         editor = canonicalise_graph(graph)
         _rewrite(editor)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ...errors import ModelError
 from ..graph import FUSED_DOMAIN, Graph, Layer, Tensor
+from ..graph.module_paths import common_module
 from ..graph.shape_inference import infer
 from ..limits import SPARE_BYTES
 from .folding import FoldBudget
@@ -102,9 +103,14 @@ class Editor:
         main: Layer,
         shown_op: str | None = None,
         early: bool = False,
+        peers: bool = False,
     ) -> Layer:
-        """Replace `layers` by one fused layer, which takes the name of `main`."""
+        """Replace `layers` by one fused layer, which takes the name and module of `main`.
+
+        If they are `peers`, with equal shares of the work, it takes the module that holds them all.
+        """
         group = self.in_order(layers)
+        module = None if peers else main.module
         fused = Layer(
             main.name,
             op,
@@ -116,6 +122,7 @@ class Editor:
             sources=sources_of(main, *group),
             source_op=shown_op or main.shown_op,
             parts=tuple(part for layer in group for part in layer.parts or (layer,)),
+            module=module or common_module(layer.module for layer in group),
         )
         self.replace(group, [fused], early=early)
         return fused

@@ -44,7 +44,9 @@ def share_projections(editor: Editor) -> None:
         if len(group) > 1:
             inputs = (x, *(name for product in group for name in product.inputs[1:3]))
             outputs = [product.outputs[0] for product in group]
-            editor.fuse(group, "FusedProjections", inputs, outputs, main=group[0], early=True)
+            editor.fuse(
+                group, "FusedProjections", inputs, outputs, main=group[0], early=True, peers=True
+            )
 
 
 def _keeps_rank(add: Layer, product: Layer, editor: Editor) -> bool:

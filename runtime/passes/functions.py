@@ -33,6 +33,7 @@ def expand_function(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> l
             inputs=tuple(names[name] for name in part.inputs),
             outputs=tuple(names[name] for name in part.outputs),
             sources=layer.sources,
+            module=layer.module,
         )
         for part in body.layers
     ]

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from ...errors import BackendError, LayertapError, one_line
 from ..backends import Backend
 from ..graph import Graph, Layer, PreCompiledLayer, TensorInfo, Tensors
+from ..graph.module_paths import common_module
+from ..stopwatch import timed
 from .assignment import Placement
 from .editor import mentioned, sources_of
 
@@ -95,9 +97,10 @@ def pre_compile(
 
     ends = list(map(described, inputs)), list(map(described, outputs))
     try:
-        compiled = backend.compile_subgraph(
-            Graph(layers[0].name, *ends, list(layers), constants, opset)
-        )
+        with timed("compiling"):
+            compiled = backend.compile_subgraph(
+                Graph(layers[0].name, *ends, list(layers), constants, opset)
+            )
     except LayertapError:
         raise
     except Exception as error:
@@ -113,6 +116,7 @@ def pre_compile(
         version=1,
         sources=sources_of(*layers),
         parts=tuple(layers),
+        module=common_module(layer.module for layer in layers),
         backend=backend.name,
         pre_compiled_object=compiled,
     )

@@ -53,4 +53,5 @@ def _joined(parts: list[Layer], main: Layer, reads: Counter[str]) -> Layer:
         sources=sources_of(main, *parts),
         source_op=main.shown_op,
         parts=tuple(parts),
+        module=main.module,
     )

@@ -14,6 +14,7 @@ from ..fork_barrier import delaying_forks
 from ..passes import OptimizedNetwork
 from ..passes.assignment import BackendPreference
 from ..passes.source_nodes import join_source_nodes
+from ..stopwatch import Stopwatch, timed
 from .description import NetworkDescriber
 from .plan import ExecutionPlan, compile_plan
 from .specialise import InputShapes, specialise
@@ -21,7 +22,7 @@ from .specialise import InputShapes, specialise
 
 @dataclass(eq=False)
 class CachedPlan:
-    """A plan with its description."""
+    """A plan with its description, which other plans may share."""
 
     shapes: InputShapes
     plan: ExecutionPlan
@@ -52,7 +53,10 @@ class PlanCache:
         self._describer, self._service, self._capacity = describer, service, capacity
         self._factories: dict[Backend, WorkloadFactory] = {}
         self._plans: dict[InputShapes, CachedPlan] = {}
-        self._evicted: list[tuple[weakref.ref[CachedPlan], model.Plan]] = []
+        self._in_use: weakref.WeakSet[CachedPlan] = weakref.WeakSet()
+        """The cached plans, and the evicted ones that a working memory may still run."""
+        self._described: dict[int, model.Plan] = {}
+        """The descriptions that have not been retired, by GUID."""
         self._lock = threading.Lock()
         self._announced = False
         restart_after_fork(self._reset_locks)
@@ -71,18 +75,10 @@ class PlanCache:
             raise InputError(f"the model cannot run on {given}: {error}") from error
 
     def prepare(self, shapes: InputShapes) -> CachedPlan:
-        """Build, cache and report the plan for these shapes, unless it is cached already."""
+        """Build, cache and describe the plan for these shapes, unless it is cached already."""
         with delaying_forks(), self._lock:
             if shapes not in self._plans:
-                start_ns = now_ns()
-                placements, tensors = specialise(self._optimized, self._preference, shapes)
-                placements = join_source_nodes(self._optimized.graph, placements, tensors)
-                plan = compile_plan(self._optimized.graph, placements, tensors, self._factory)
-                described = self._describer.plan(plan, shapes, now_ns() - start_ns, self._factories)
-                self._evict()
-                self._plans[shapes] = CachedPlan(shapes, plan, described, last_used=start_ns)
-                if self._announced:
-                    self._service.report_plan(described)
+                self._add(shapes)
             return self._plans[shapes]
 
     def for_debugging(self, cached: CachedPlan) -> ExecutionPlan:
@@ -95,23 +91,25 @@ class PlanCache:
                 )
             return cached.debug_plan
 
-    def announce(self, load_ns: int) -> None:
+    def announce(self, preparation: model.Preparation) -> None:
         """Report the network and its plans for the first time, once the load has succeeded."""
-        self._describer.loaded(load_ns)
+        self._describer.loaded(preparation)
         for cached in self._plans.values():
             cached.described = replace(cached.described, network=self._describer.network)
+            self._described[cached.described.guid] = cached.described
         self._announced = True
         self.report(self._service)
 
     def report(self, service: ProfilingService) -> None:
         service.report_network(self._describer.network)
-        for cached in list(self._plans.values()):
-            service.report_plan(cached.described)
+        for described in list(self._described.values()):
+            service.report_plan(described)
 
     def close(self) -> None:
         """Drop the plans, report the unload and close the factories. Nothing may be running."""
         with self._lock:
             self._plans.clear()
+            self._described.clear()
             factories, self._factories = self._factories, {}
         if self._announced:
             self._service.report_unload(self._describer.network)
@@ -131,18 +129,31 @@ class PlanCache:
             self._factories[backend] = backend.create_workload_factory(self._id)
         return self._factories[backend]
 
-    def _evict(self) -> None:
-        """Evict the least recently used plan if the cache is full, and retire unused evictees."""
+    def _add(self, shapes: InputShapes) -> None:
+        graph, start_ns = self._optimized.graph, now_ns()
+        with Stopwatch() as watch:
+            with timed("optimising"):
+                placements, tensors = specialise(self._optimized, self._preference, shapes)
+                placements = join_source_nodes(graph, placements, tensors)
+            plan = compile_plan(graph, placements, tensors, self._factory)
+            described, sizes = self._describer.plan(plan, shapes, watch.read(), self._factories)
         if len(self._plans) >= self._capacity:
-            oldest = self._plans.pop(min(self._plans.values(), key=lambda x: x.last_used).shapes)
-            oldest.evicted = True
-            self._evicted.append((weakref.ref(oldest), oldest.described))
-            del oldest
-        # A working memory may still be running an evicted plan; it is retired once none holds it.
-        gone = [entry for entry in self._evicted if entry[0]() is None]
-        for entry in gone:
-            self._evicted.remove(entry)
-            self._service.retire_plan(entry[1])
+            oldest = min(self._plans, key=lambda key: self._plans[key].last_used)
+            self._plans.pop(oldest).evicted = True
+        cached = CachedPlan(shapes, plan, described, sizes, last_used=start_ns)
+        self._in_use.add(cached)
+        self._retire_unused()
+        if self._announced and described.guid not in self._described:
+            self._described[described.guid] = described
+            self._service.report_plan(described)
+        self._plans[shapes] = cached
+
+    def _retire_unused(self) -> None:
+        """Retire the descriptions that no plan has, and that no new plan will be given."""
+        needed = {cached.described.guid for cached in self._in_use}
+        needed.update(described.guid for described in self._describer.latest_plans())
+        for guid in self._described.keys() - needed:
+            self._service.retire_plan(self._described.pop(guid))
 
     def _reset_locks(self) -> None:
         self._lock = threading.Lock()

@@ -1,16 +1,25 @@
 """Describes a loaded network and its plans in the terms of `pipe.model`."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
+from typing import TypeVar, cast
 
 from ...pipe import model
 from ..backends import Backend, Transfer, WorkloadFactory
 from ..graph import Layer, PreCompiledLayer, Shape, Tensor, cost
 from ..graph.graph import reserve_name
 from ..passes import OptimizedNetwork
+from ..stopwatch import total_ns
 from .plan import ExecutionPlan, PlannedStage
+from .shared_description import Observation, Row, RowList, SharedDescription
 from .specialise import InputShapes
+
+T = TypeVar("T")
+
+MAX_ROW_LISTS = 64
+"""Of so many different lists of rows, those used last, the description is kept for new plans."""
 
 
 class NetworkDescriber:
@@ -24,6 +33,9 @@ class NetworkDescriber:
         )
         self._layers: dict[str, model.Layer] = {}
         self._copies: dict[tuple[str, str], model.Layer] = {}
+        self._own = set(self._graph.layers)
+        self._row_lists: dict[Hashable, RowList] = {}
+        self._shared: dict[Hashable, SharedDescription] = {}
         self._producers: dict[str, model.Layer] = {}
         self._names = dict.fromkeys((layer.name for layer in self._graph.layers), 1)
         layers = tuple(self.layer(x) for x in self._graph.layers if x in optimized.assignment)
@@ -44,60 +56,87 @@ class NetworkDescriber:
                 layer.sources,
                 tuple(dict.fromkeys(feeders)),
                 tuple(member.name for member in members),
+                layer.module,
             )
         for name in layer.writes:
             self._producers.setdefault(name, self._layers[layer.name])
         return self._layers[layer.name]
 
-    def loaded(self, load_ns: int) -> None:
-        self.network = replace(self.network, load_ns=load_ns)
+    def loaded(self, preparation: model.Preparation) -> None:
+        """Complete the network's description with the time of its load."""
+        self.network = replace(self.network, load_ns=total_ns(preparation), preparation=preparation)
+        for shared in self._shared.values():
+            shared.plan = replace(shared.plan, network=self.network)
+
+    def latest_plans(self) -> list[model.Plan]:
+        """The descriptions that a new plan may share."""
+        return [shared.plan for shared in self._shared.values()]
 
     def plan(
         self,
         plan: ExecutionPlan,
         shapes: InputShapes,
-        prepare_ns: int,
+        preparation: model.Preparation,
         factories: Mapping[Backend, WorkloadFactory],
-    ) -> model.Plan:
-        """Describe a plan, with a workload for each row."""
-        working: Counter[Backend] = Counter()
-        for planned in plan.stages:
-            if planned.backend:
-                working[planned.backend] += planned.stage.working_bytes
-        inputs = zip(self._graph.inputs, shapes, strict=True)
-        return model.Plan(
-            self._new_guid(),
-            self.network,
-            tuple(
-                self._transfer_workload(row, planned)
-                if isinstance(row, Transfer)
-                else self._layer_workload(row, planned, plan)
-                for planned in plan.stages
-                for row in planned.stage.rows
-            ),
-            tuple((info.name, shape) for info, shape in inputs if shape is not None),
-            prepare_ns,
-            tuple(model.Memory(x.name, factories[x].weight_bytes, n) for x, n in working.items()),
-        )
+    ) -> tuple[model.Plan, Mapping[str, int]]:
+        """A plan's description, an earlier one if that fits, and the values of its symbols."""
+        given = zip(self._graph.inputs, shapes, strict=True)
+        inputs = {info.name: info.shape for info, shape in given if shape is not None}
+        work = [row for planned in plan.stages for row in planned.stage.rows]
+        identity = tuple(inputs), self._identity(plan)
+        rows = self._row_lists.pop(identity, None) or self._row_list(plan, inputs, work)
+        _keep(self._row_lists, identity, rows)
 
-    def _layer_workload(
-        self, layer: Layer, planned: PlannedStage, plan: ExecutionPlan
-    ) -> model.Workload:
-        tensors, opaque = plan.tensors, isinstance(layer, PreCompiledLayer)
-        return model.Workload(
-            self._new_guid(),
-            self.layer(layer),
-            _backend_name(planned),
-            tuple(_shape(tensors[name]) for name in layer.reads),
-            tuple(_shape(tensors[name]) for name in layer.writes),
-            cost.flops(layer, tensors),
-            None if opaque else cost.traffic(layer, tensors),
-            plan.placements[layer].fallbacks,
-            planned.stage.device,
+        tensors = [plan.tensors[name] for name in rows.tensors]
+        sizes = [x.shape if x.is_static else _shape(x) for x in tensors]
+        memory = _memory(plan, factories)
+        seen = Observation(
+            rows, work, inputs, cast(list[Shape], sizes), plan.tensors, memory, preparation
         )
+        kinds = [x.dtype if x.is_static else (x.dtype, x.rank) for x in tensors]
+        key = rows, tuple(kinds), tuple(map(len, seen.shapes))
+        # Out of the table meanwhile: one that an exception leaves half refined must not stay.
+        shared = self._shared.pop(key, None)
+        if shared is None or not shared.admit(seen):
+            shared = SharedDescription(seen, self.network, self._new_guid)
+        _keep(self._shared, key, shared)
+        return shared.plan, shared.sizes
 
-    def _transfer_workload(self, row: Transfer, planned: PlannedStage) -> model.Workload:
-        """Describe a transfer as an Input, Output or MemCopy workload."""
+    def _identity(self, plan: ExecutionPlan) -> Hashable:
+        """A value that is equal for plans with the same rows, also where it joins layers."""
+        stages = tuple(
+            (
+                _backend_name(planned),
+                planned.stage.device,
+                *[
+                    x
+                    if x in self._own or isinstance(x, Transfer)
+                    else (x.op, x.outputs, x.parts or x)
+                    for x in planned.stage.rows
+                ],
+            )
+            for planned in plan.stages
+        )
+        return stages, tuple([x.fallbacks for x in plan.placements.values()])
+
+    def _row_list(
+        self, plan: ExecutionPlan, inputs: Iterable[str], work: Iterable[Layer | Transfer]
+    ) -> RowList:
+        rows = tuple(row for planned in plan.stages for row in self._rows(planned, plan))
+        operands = ((x.tensor,) if isinstance(x, Transfer) else cost.operands(x) for x in work)
+        return RowList(rows, tuple(dict.fromkeys(chain(inputs, *operands))))
+
+    def _rows(self, planned: PlannedStage, plan: ExecutionPlan) -> Iterator[Row]:
+        place = _backend_name(planned), planned.stage.device
+        for row in planned.stage.rows:
+            if isinstance(row, Transfer):
+                yield Row(self._copy(row, planned), *place, (), (row.tensor,), (row.tensor,))
+            else:
+                fallbacks = plan.placements[row].fallbacks
+                yield Row(self.layer(row), *place, fallbacks, row.reads, row.writes)
+
+    def _copy(self, row: Transfer, planned: PlannedStage) -> model.Layer:
+        """Describe a transfer as an Input, Output or MemCopy layer."""
         backend, producer = _backend_name(planned), self._producers.get(row.tensor)
         if row.tensor in self._ends[not row.inward]:
             op, name = "Input" if row.inward else "Output", row.tensor
@@ -112,19 +151,24 @@ class NetworkDescriber:
             self._copies[key] = model.Layer(
                 self._new_guid(), reserve_name(self._names, name), op, (), fed_by
             )
-        tensor = planned.segment.tensors[row.tensor]
-        shapes, size = (_shape(tensor),), 2 * tensor.nbytes if tensor.is_static else None
-        return model.Workload(
-            self._new_guid(),
-            self._copies[key],
-            backend,
-            shapes,
-            shapes,
-            0,
-            size,
-            (),
-            planned.stage.device,
-        )
+        return self._copies[key]
+
+
+def _keep(table: dict[Hashable, T], key: Hashable, value: T) -> None:
+    """Add an entry as the most recent, and drop the oldest past the limit."""
+    table[key] = value
+    if len(table) > MAX_ROW_LISTS:
+        del table[next(iter(table))]
+
+
+def _memory(
+    plan: ExecutionPlan, factories: Mapping[Backend, WorkloadFactory]
+) -> tuple[model.Memory, ...]:
+    working: Counter[Backend] = Counter()
+    for planned in plan.stages:
+        if planned.backend:
+            working[planned.backend] += planned.stage.working_bytes
+    return tuple(model.Memory(x.name, factories[x].weight_bytes, n) for x, n in working.items())
 
 
 def _backend_name(planned: PlannedStage) -> str:

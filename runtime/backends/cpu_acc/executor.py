@@ -13,6 +13,7 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils, event
 
+from ...stopwatch import count_lookup
 from .jit.compiler import show_progress
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -149,9 +150,11 @@ def _entry_point(function: Callable[..., int]) -> Any:
     signature = numba.int64(*(numba.int64,) * function.__code__.co_argcount)
     with event.install_listener("numba:compile", _Progress()):
         try:
-            return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+            compiled = numba.cfunc(signature, cache=True, error_model="numpy")(function)
         except Exception:  # There is nowhere to keep a cache, or what is kept is damaged.
-            return numba.cfunc(signature, error_model="numpy")(function)
+            compiled = numba.cfunc(signature, error_model="numpy")(function)
+    count_lookup("numba", function, hit=compiled.cache_hits > 0)
+    return compiled
 
 
 @_native_only

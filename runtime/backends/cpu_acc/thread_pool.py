@@ -10,12 +10,14 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import NDArray
 
+from ...stopwatch import timed
 from .weights import aligned_zeros
 
 _log = logging.getLogger(__name__)
 
 
 @cache
+@timed("compiling")
 def load_executor() -> ModuleType:
     """Import the executor, which brings in numba and may have to be compiled."""
     from .jit.compiler import compiler_lock

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...graph import Shape
+from ...stopwatch import timed
 from ..interface import ALIGNMENT
 from .view import View
 
@@ -48,6 +49,7 @@ class WeightCache:
 
     def get(self, key: Hashable, make: Callable[[], NDArray[Any]]) -> View:
         if key not in self._views:
-            view = self._views[key] = View.of(aligned(make()))
+            with timed("packing"):
+                view = self._views[key] = View.of(aligned(make()))
             self.nbytes += view.buffer.size
         return self._views[key]

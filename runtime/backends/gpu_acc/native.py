@@ -16,6 +16,8 @@ from numba import njit, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from ...stopwatch import count_lookup, timed
+
 Table = NDArray[np.int64]
 
 COMMAND_WORDS = 6
@@ -70,11 +72,14 @@ _call = intrinsic(_call_typer)
 
 
 def _compiled(signature: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    @timed("compiling")
     def decorate(function: Callable[..., int]) -> Any:
         try:
-            return njit(signature, nogil=True, cache=True)(function)
+            compiled = njit(signature, nogil=True, cache=True)(function)
         except (RuntimeError, OSError):  # nowhere to keep the cache
-            return njit(signature, nogil=True)(function)
+            compiled = njit(signature, nogil=True)(function)
+        count_lookup("numba", function, hit=bool(compiled.stats.cache_hits))
+        return compiled
 
     return decorate
 

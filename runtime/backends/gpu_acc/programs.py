@@ -13,6 +13,7 @@ import platformdirs
 
 from ....errors import BackendError
 from ...graph.activation import Kind
+from ...stopwatch import count_lookup, timed
 from .devices import GROUP_SIZE
 from .views import MAX_RANK
 
@@ -78,6 +79,7 @@ class ProgramCache:
 
     def get(self, program: Program) -> Any:
         with self._lock:
+            count_lookup("gpu_programs", program, hit=program in self.built)
             if program not in self.built:
                 self.built[program] = self._build(program)
             return self.built[program]
@@ -97,6 +99,7 @@ class ProgramCache:
             self.built.clear()
             self.launched.clear()
 
+    @timed("compiling")
     def _build(self, program: Program) -> Any:
         import pyopencl as cl
 

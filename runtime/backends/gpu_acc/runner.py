@@ -10,6 +10,7 @@ import pyopencl as cl
 
 from ....errors import ExecutionError, InputError
 from ....pipe.model import now_ns
+from ... import stopwatch
 from ..interface import DeviceTimes, Runner, Stamps
 from .commands import CommandList, Events
 from .context import ClBackendContext, NetworkResources
@@ -119,7 +120,8 @@ class ClRunner(Runner):
         programs = self._context.programs
         kernels = {(x.program, x.kernel): x for x in self._schedule.commands if x}
         if cold := [x for kernel, x in kernels.items() if kernel not in programs.launched]:
-            CommandList(cold, programs, self._place).run_timed(self._queues)
+            with stopwatch.timed("compiling"):
+                CommandList(cold, programs, self._place).run_timed(self._queues)
             programs.launched.update(kernels)
             self._clear_fault()
 

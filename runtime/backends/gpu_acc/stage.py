@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...graph import Layer
+from ...stopwatch import timed
 from ..arena import plan_arena
 from ..interface import Allocator, Runner, Segment, Stage, Stamps, Transfer, WorkloadFactory
 from . import operators
@@ -49,8 +50,9 @@ class ClWorkloadFactory(WorkloadFactory):
     def upload(self, key: Hashable | None, make: Callable[[], NDArray[Any]]) -> View:
         if key in self._weights:
             return self._weights[key]
-        array = np.asarray(make(), order="C")
-        allocation = self.context.memory.allocate(array.nbytes, "weights", array.ravel())
+        with timed("packing"):
+            array = np.asarray(make(), order="C")
+            allocation = self.context.memory.allocate(array.nbytes, "weights", array.ravel())
         block = Block(array.nbytes, self.context.track_allocation(self.resources, allocation))
         view = View.dense(array.shape, array.dtype, block)
         if key is not None:

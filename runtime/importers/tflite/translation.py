@@ -18,6 +18,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 from ....errors import ModelError
 from ...graph import Graph, Layer, Quantization, Tensor, TensorInfo
 from ...graph.graph import reserve_name
+from ...graph.module_paths import module_of_tflite_tensor
 from ...graph.operands import axis_of
 from ...graph.shape_inference import check_size, infer
 from .reader import FileTensor, Operator, Subgraph
@@ -95,6 +96,7 @@ class Node:
         self.name = reserve_name(
             translation.layer_names, self.outputs[0].name.split(";")[0] or "node"
         )
+        self._module = module_of_tflite_tensor(self.outputs[0].name, operator.op)
 
     def __str__(self) -> str:
         return f"layer {self.name!r} ({self._operator.op})"
@@ -230,7 +232,16 @@ class Node:
             self.name if main else reserve_name(self._translation.layer_names, f"{self.name}/{op}")
         )
         shown = self._operator.op
-        return Layer(name, op, reads, writes, attributes, sources=(self.name,), source_op=shown)
+        return Layer(
+            name,
+            op,
+            reads,
+            writes,
+            attributes,
+            sources=(self.name,),
+            source_op=shown,
+            module=self._module,
+        )
 
     def name_last_layer(self) -> None:
         """Give the last layer the operator's name, where no call of `main` has."""

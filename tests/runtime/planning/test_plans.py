@@ -29,9 +29,11 @@ def test_each_shape_has_a_plan_and_weights_are_packed_once(runtime, load):
 
 def test_the_least_recently_used_plan_makes_way(runtime, load):
     network = load(negation("n"), [Spy], max_plans=2)
-    guids = [plan_for(runtime, network, {"x": floats(n)}).guid for n in (1, 2, 1, 3, 1, 2)]
-    assert guids[0] == guids[2] == guids[4]
-    assert guids[1] != guids[5]
+    calls, made = runtime.device_spec.backend("Spy").calls, []
+    for n in (1, 2, 1, 3, 1, 2):
+        runtime.enqueue_workload(network, {"x": floats(n)})
+        made.append(calls.count(("create_workload", network)))
+    assert made == [1, 2, 2, 3, 3, 4]
 
 
 def test_shape_arithmetic_has_no_rows():

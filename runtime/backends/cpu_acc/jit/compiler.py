@@ -11,6 +11,7 @@ from typing import Any
 from llvmlite import binding
 
 from ....fork_barrier import delaying_forks
+from ....stopwatch import count_lookup, timed
 from . import disk_cache
 from .isa import InstructionSet, host_processor
 from .kernel import Kernel
@@ -24,7 +25,7 @@ def address_of(kernel: Kernel, isa: InstructionSet, variant: Mapping[str, Any]) 
     """The address of a variant's machine code, loaded from disk or compiled on first use."""
     key = (kernel, isa.name, *variant.items())
     if key not in _addresses:
-        with compiler_lock():
+        with timed("compiling"), compiler_lock():
             if key not in _addresses:
                 _addresses[key] = _load(kernel, isa, variant)
     return _addresses[key]
@@ -83,6 +84,7 @@ def _load(kernel: Kernel, isa: InstructionSet, variant: Mapping[str, Any]) -> in
     facts = (kernel.body, isa, *variant.items(), *host_processor(), binding.llvm_version_info)
     symbol = f"{kernel.body.__name__}_{disk_cache.fingerprint(facts)}"
     code = disk_cache.read(symbol)
+    count_lookup("cpu_kernels", symbol, hit=code is not None)
     if code is None:
         show_progress(f"the {kernel.body.__name__} kernel")
         try:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from .....errors import BackendError
+from ....stopwatch import count_lookup, timed
 from ..devices import in_forked_child
 from ..options import Options, TuningLevel
 from ..product import Product
@@ -57,8 +58,13 @@ class Tuner:
         Only one thread tunes at a time, so that timings do not disturb each other.
         """
         problem = self.problem(product)
+        if self.file:
+            known = self.results.get(problem)
+            count_lookup(
+                "tuning_file", problem, hit=bool(known and known.level.covers(self._level))
+            )
         if self._level is not TuningLevel.NONE:
-            with self._lock:
+            with timed("tuning"), self._lock:
                 known = self.results.get(problem)
                 if known is None or not known.level.covers(self._level):
                     self.results[problem] = self._unsaved[problem] = self._tune(product, problem)
