@@ -56,7 +56,7 @@ class ShapeFitter:
         values = flat[self._members]
         by_class = tuple(values.tolist())
         self.sizes = {symbol: by_class[index] for symbol, index in self._symbols.items()}
-        fits = np.array_equal(values[self._classes], flat) and all(
+        fits = values[self._classes].tobytes() == flat.tobytes() and all(
             _value(formula, self.sizes) == value
             for formula, value in zip(self._formulas, by_class, strict=True)
         )

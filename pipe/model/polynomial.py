@@ -1,6 +1,5 @@
 """Sizes and costs as polynomials over a plan's symbols."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -64,9 +63,10 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int | None:
     if not isinstance(size, Polynomial):
         return size
     total = 0
-    for symbols, factor in size.terms:
-        given = [values.get(symbol, -1) for symbol in symbols]
-        if min(given, default=0) < 0:
-            return None
-        total += factor * math.prod(given)
+    for symbols, term in size.terms:
+        for symbol in symbols:
+            if (value := values.get(symbol, -1)) < 0:
+                return None
+            term *= value
+        total += term
     return total

@@ -79,7 +79,7 @@ class SharedDescription:
         if len(self.sizes) > MAX_SYMBOLS:
             return False
         self._largest = tuple(
-            replace(new, working_bytes=max(new.working_bytes, old.working_bytes))
+            model.Memory(new.backend, new.weight_bytes, max(new.working_bytes, old.working_bytes))
             for new, old in zip(seen.memory, self._largest, strict=True)
         )
         if not (fits and all(map(_covers, self.plan.memory, seen.memory))):

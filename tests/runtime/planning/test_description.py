@@ -103,7 +103,7 @@ def test_500_shapes_send_a_few_descriptions_that_are_exact(case):
 def test_symbols_have_the_model_s_names():
     graph, _ = encoder()
     symbolic, _ = traffic(graph, [{"x": (2, 3, 16)}, {"x": (5, 11, 16)}])
-    first, second = symbolic.all("plans")
+    first, second = sorted(symbolic.all("plans"), key=lambda plan: plan.guid)
     assert (first.symbols, second.symbols) == ((), ("batch", "length"))
     assert second.input_shapes == (("x", (-1, -1, 16)),)
     assert str(second.workloads[-1].formulas.flops) == "16*batch*length"
@@ -111,7 +111,7 @@ def test_symbols_have_the_model_s_names():
 
 def test_an_evicted_shape_is_not_described_again_and_only_unused_descriptions_retire():
     symbolic, plans = traffic(negation("n"), vectors(1, 2, 3, 4, 1, 2, 3), [Spy], max_plans=1)
-    plain, shared = symbolic.all("plans")
+    plain, shared = sorted(symbolic.all("plans"), key=lambda plan: plan.guid)
     assert [plan.guid for plan in symbolic.all("retired")] == [plain.guid]
     assert shared.symbols == ("n",)
     assert [plan.input_shapes[0][1] for plan in plans] == [(n,) for n in (1, 2, 3, 4, 1, 2, 3)]
