@@ -62,14 +62,23 @@ class FixedShapes:
         for group in np.argsort(firsts).tolist():
             key = plan.guid, tuple(table[firsts[group]].tolist())
             if (fixed := known.pop(key, None)) is None:
-                new.append(fixed := _plan_at(plan, key[1], next(self._guids)))
+                new.append(fixed := _plan_at(plan, key[1], self._guids))
             known[key] = fixed  # now the most recent
             yield replace(select(runs, np.flatnonzero(groups == group)), plan=fixed)
 
 
-def _plan_at(plan: Plan, values: Iterable[int], guid: int) -> Plan:
+def _plan_at(plan: Plan, values: Iterable[int], guids: Iterator[int]) -> Plan:
     sizes = dict(zip(plan.symbols, values, strict=True))
-    rows = tuple(workload_at(row, sizes) for row in plan.workloads)
+    # Arm's packets tell an inference's plan only by its rows' GUIDs, so no two plans may share any.
+    guid, own = next(guids), {row.guid: next(guids) for row in plan.workloads}
+    rows = tuple(
+        replace(
+            workload_at(row, sizes),
+            guid=own[row.guid],
+            parent=None if row.parent is None else own.get(row.parent),
+        )
+        for row in plan.workloads
+    )
     shapes = input_shapes_at(plan, sizes)
     return replace(
         plan, guid=guid, workloads=rows, input_shapes=shapes, symbols=(), input_formulas=()

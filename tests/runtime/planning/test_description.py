@@ -122,6 +122,12 @@ def test_a_description_stays_while_a_cached_plan_has_it():
     assert not symbolic.all("retired")
 
 
+def test_each_fixed_plan_has_rows_of_its_own():
+    _, plans = traffic(negation("n"), vectors(2, 3, 4), [Spy])
+    guids = [row.guid for plan in plans for row in plan.workloads]
+    assert len(set(guids)) == len(guids) >= 3
+
+
 class Picky(Spy):
     """Declines for a reason that depends on the size, so each remainder has rows of its own."""
 
