@@ -31,8 +31,8 @@ class FixedShapes:
     Such a plan is announced when it first runs, and retired with the plan that it came from.
     """
 
-    def __init__(self) -> None:
-        self._guids = itertools.count(FIRST_GUID)
+    def __init__(self, guids: Iterator[int] | None = None) -> None:
+        self._guids = guids or itertools.count(FIRST_GUID)
         self._plans: dict[str, dict[_Key, Plan]] = {}
 
     def convert(self, batch: Batch) -> Batch:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...errors import CaptureError, ConfigurationError
 from ..model import Batch
-from ..wire.compact.batches import split
+from ..wire.compact import split
 from ..wire.encoder import Encoder
 from .format import FRAME, OPENING, SIGNATURE, SUFFIX, VERSION
 
@@ -83,6 +83,8 @@ class CaptureFile:
     A forked child writes a sibling file, named with its pid.
     """
 
+    symbolic_plans = True
+
     def __init__(self, path: Path, mode: str = "wb") -> None:
         self.path, self._pid = path, os.getpid()
         self._file: AppendOnlyFile | None = AppendOnlyFile(path, mode)
@@ -138,6 +140,8 @@ class CaptureFolder:
     Each file can be read by itself.
     """
 
+    symbolic_plans = True
+
     def __init__(self, folder: Path, cap_bytes: int) -> None:
         if cap_bytes < MIN_FOLDER_BYTES:
             raise ConfigurationError(
@@ -150,7 +154,7 @@ class CaptureFolder:
         self._current = self._next_file()
 
     def write(self, batch: Batch) -> None:
-        for part in split(batch, cells=self._file_bytes // 16):
+        for part in split(batch, most=self._file_bytes // 16):
             # The first frame holds the structure. Were it counted, a large network would leave
             # no room for its inferences.
             grown = self._current.size - min(self._first_frame_bytes, 2 * self._file_bytes)

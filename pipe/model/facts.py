@@ -16,8 +16,11 @@ MAX_FACTS = 256
 MAX_NOTED_FACTS = 224
 """Those that its source may give. The rest of the room is for the service's own."""
 SIZE_PREFIX = "size."
+MAX_SYMBOL_LENGTH = 200
 
-_NAME = re.compile(rf"[a-z][a-z0-9_]{{0,63}}|{re.escape(SIZE_PREFIX)}.{{1,200}}", re.DOTALL)
+_NAME = re.compile(
+    rf"[a-z][a-z0-9_]{{0,63}}|{re.escape(SIZE_PREFIX)}.{{1,{MAX_SYMBOL_LENGTH}}}", re.DOTALL
+)
 
 
 @dataclass(frozen=True, slots=True)

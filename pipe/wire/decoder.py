@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from ...errors import ProtocolError
 from ..model import Batch, Column, Counter, CounterSample
@@ -14,7 +15,16 @@ from .armnn.timeline.armnn_structure_reader import ArmNNStructureReader
 from .armnn.timeline.assembler import Assembler
 from .armnn.timeline.layertap_structure_reader import LayertapStructureReader
 from .armnn.timeline.reader import TimelineReader
-from .packets import HEADER_BYTES, MAX_COMPACT_BODY, MAX_STANDARD_BODY, Kind, ParseGuard, byte_order
+from .compact import version_1
+from .packets import (
+    HEADER_BYTES,
+    MAX_COMPACT_BODY,
+    MAX_STANDARD_BODY,
+    Kind,
+    ParseGuard,
+    byte_order,
+    checked_content,
+)
 
 Scanner = Callable[[bytes, int, tuple[int, ...]], tuple[int, Column, Column, Column]]
 
@@ -22,9 +32,10 @@ SCANNER_THRESHOLD_BYTES = 8 << 20
 
 _CAPTURES = (Kind.PERIODIC_CAPTURE, Kind.BEFORE_JOB, Kind.AFTER_JOB)
 _SELECTIONS = (Kind.PERIODIC_SELECTION, Kind.JOB_SELECTION)
+_COMPACT = (Kind.COMPACT_BATCH, Kind.COMPACT_DECLARATION)
 _FROM_A_RUNTIME = {
     *_CAPTURES, *_SELECTIONS, Kind.METADATA, Kind.COUNTER_DIRECTORY, Kind.TIMELINE_DIRECTORY,
-    Kind.TIMELINE, Kind.COMPACT_VERSION, Kind.COMPACT_BATCH,
+    Kind.TIMELINE, Kind.COMPACT_VERSION, *_COMPACT,
 }  # fmt: skip
 
 
@@ -114,8 +125,8 @@ class Decoder:
             word, size = struct.unpack_from(order + "II", data, at)
             if word not in _FROM_A_RUNTIME:
                 raise ProtocolError(f"{word:#010x} is not a packet that a runtime sends")
-            is_compact_batch = word == Kind.COMPACT_BATCH and self.is_compact
-            if size > (limit := MAX_COMPACT_BODY if is_compact_batch else MAX_STANDARD_BODY):
+            is_compact = word in _COMPACT and self.is_compact
+            if size > (limit := MAX_COMPACT_BODY if is_compact else MAX_STANDARD_BODY):
                 raise ProtocolError(f"a packet of {size} bytes is past the limit of {limit}")
             if at + HEADER_BYTES + size > len(data):
                 self._needed = HEADER_BYTES + size
@@ -153,7 +164,7 @@ class _Stream:
         self.assembler = Assembler(self.structure)
         self.timeline = TimelineReader(metadata.order, self.structure, self.assembler)
         self.counters: dict[int, Counter] = {}
-        self.compact: compact.CompactReader | None = None
+        self.compact: compact.Reader | version_1.Reader | None = None
         self.ended = self._has_standard_packets = False
         self._samples: list[CounterSample] = []
 
@@ -175,6 +186,8 @@ class _Stream:
             decode_command(kind, body, order)
         elif kind == Kind.COMPACT_VERSION:
             self._switch_to_compact(decode_command(kind, body, order).argument)
+        elif kind == Kind.COMPACT_DECLARATION:
+            self._declare(body)
         elif kind == Kind.COMPACT_BATCH:
             return self._compact_batch(body, cut_short=False)
         return None
@@ -212,16 +225,28 @@ class _Stream:
         )
 
     def _switch_to_compact(self, version: int) -> None:
-        if version != compact.VERSION or not isinstance(self.structure, LayertapStructureReader):
+        if not 1 <= version <= compact.VERSION or not isinstance(
+            self.structure, LayertapStructureReader
+        ):
             raise ProtocolError(f"version {version} of the compact encoding was never offered")
-        self.compact = compact.CompactReader(self.metadata.process, self.structure)
+        if version == 1:
+            self.compact = version_1.Reader(self.metadata.process, self.structure)
+        else:
+            self.compact = compact.Reader()
+
+    def _declare(self, body: bytes) -> None:
+        if not isinstance(self.compact, compact.Reader):
+            raise ProtocolError("a declaration came unasked")
+        content = checked_content(body)
+        self.compact.declare(int.from_bytes(content[:4], "little"), content[4:])
+        if process := self.compact.process:  # the whole of it, which the metadata may not hold
+            self.metadata = replace(self.metadata, process=process)
 
     def _compact_batch(self, body: bytes, cut_short: bool) -> Batch:
-        if self.compact is None or not isinstance(self.structure, LayertapStructureReader):
+        if self.compact is None:
             raise ProtocolError("a compact packet came unasked")
         if self.ended:
             raise ProtocolError("a batch follows the last")
-        batch = self.compact.decode(body, cut_short)
-        self.structure.forget(list(batch.retired), list(batch.unloaded))
+        batch = self.compact.decode(checked_content(body, cut_short), cut_short)
         self.ended = batch.last
         return batch

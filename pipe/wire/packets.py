@@ -1,6 +1,7 @@
 """Packet types, framing, and the limits on what a peer may send."""
 
 import struct
+import zlib
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -42,6 +43,7 @@ class Kind(IntEnum):
     # Family 44 is ours. It passes only between two layertap ends.
     COMPACT_VERSION = 0xB000_0000
     COMPACT_BATCH = 0xB001_0000
+    COMPACT_DECLARATION = 0xB002_0000
 
 
 STANDARD_KINDS = tuple(kind for kind in Kind if kind >> 26 <= 3)
@@ -66,6 +68,26 @@ def packet(kind: Kind, body: bytes = b"", order: str = "<") -> bytes:
     return struct.pack(order + "II", kind, len(body)) + body
 
 
+def checked_packet(kind: Kind, content: bytes) -> bytes:
+    """A compact packet: its body is a CRC-32, and then the content."""
+    return struct.pack("<III", kind, 4 + len(content), zlib.crc32(content)) + content
+
+
+def checked_content(body: bytes, cut_short: bool = False) -> bytes:
+    """The content of a compact packet. That of one cut short cannot be checked."""
+    content = body[4:]
+    if not cut_short and struct.pack("<I", zlib.crc32(content)) != body[:4]:
+        raise ProtocolError("a compact packet fails its checksum")
+    return content
+
+
+def check_limits(entities: int, text_bytes: int) -> None:
+    if entities > MAX_ENTITIES:
+        raise ProtocolError(f"it has more than {MAX_ENTITIES} entities loaded at once")
+    if text_bytes > MAX_TEXT_BYTES:
+        raise ProtocolError(f"its labels take more than {MAX_TEXT_BYTES >> 20} MiB")
+
+
 def byte_order(start: bytes) -> str:
     """The `struct` prefix of a stream, from its first 12 bytes."""
     for order in "<>":
@@ -87,10 +109,13 @@ class ParseGuard:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            return
         if isinstance(error, _PARSING_ERRORS):
             error = ProtocolError(
                 f"malformed {self._what} ({type(error).__name__}: {error!s:.100})"
             )
         if isinstance(error, ProtocolError):
-            where = "" if self._offset is None else f"at byte {self._offset}: "
-            raise ProtocolError(f"{where}{error}") from None
+            if self._offset is not None:
+                error = ProtocolError(f"at byte {self._offset}: {error}")
+            raise error from None

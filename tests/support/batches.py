@@ -64,6 +64,13 @@ def symbolic_plan(layers=("conv", "relu", "gemm"), network="net"):
     return replace(fixed, workloads=rows, symbols=("n",), **shapes)
 
 
+def nested_plan():
+    """A symbolic plan whose row `loop` holds `a` and `b`, and is followed by `out`."""
+    flat = symbolic_plan(("loop", "a", "b", "out"))
+    loop, a, b, out = flat.workloads
+    return replace(flat, workloads=(loop, *(replace(x, parent=loop.guid) for x in (a, b)), out))
+
+
 def inferences(plan, layer_ns, count=1, *, first=0, start_ns=10**9, gap_ns=1000, **columns):
     """Back-to-back runs. `layer_ns` is a matrix, or one number or row repeated `count` times.
 

@@ -7,17 +7,20 @@ import struct
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import fields
+from dataclasses import astuple, fields
 
 import numpy as np
 
 from layertap.pipe.model import Inferences
+from layertap.pipe.model.inferences import calls_of
 from layertap.pipe.wire.decoder import Decoder
+from layertap.pipe.wire.encoder import Encoder
 from layertap.pipe.wire.packets import Kind
 from tests.support.outside import ROOT, beside_checkout, eventually
 
 RECORDINGS = ROOT / "tests/pipe/recordings"
 SHORT_DIRECTORY = {"timeline directory is four bytes short"}
+NO_COLUMNS = "plan", "errors"
 
 
 class Kept:
@@ -61,6 +64,14 @@ def run(service, plan, count=1):
         recorder.commit()
 
 
+def encode(*sent, compact):
+    """A whole stream, in this version of the compact encoding or, for 0, in standard packets."""
+    encoder = Encoder(sent[0].process)
+    opening = encoder.metadata() + (encoder.use_compact(compact) if compact else b"")
+    opening += encoder.start_timeline()
+    return opening + b"".join(piece.data for batch in sent for piece in encoder.encode(batch))
+
+
 def decode(*pieces, scanner=None):
     decoder = Decoder()
     decoder.scanner = scanner
@@ -69,9 +80,16 @@ def decode(*pieces, scanner=None):
 
 def rows(blocks, names=None):
     """Each inference as plain values, whichever way they were grouped into blocks."""
-    names = names or [field.name for field in fields(Inferences)[1:-1]]
+    names = names or [field.name for field in fields(Inferences) if field.name not in NO_COLUMNS]
+
+    def value(block, name, index):
+        if name == "facts":
+            measured = {astuple(fact): int(column[index]) for fact, column in block.facts.items()}
+            return {fact: number for fact, number in measured.items() if number >= 0}
+        return (calls_of(block) if name == "layer_calls" else getattr(block, name))[index].tolist()
+
     return [
-        (block.plan, block.errors.get(i), *(getattr(block, name)[i].tolist() for name in names))
+        (block.plan, block.errors.get(i), *(value(block, name, i) for name in names))
         for block in blocks
         for i in range(len(block))
     ]

@@ -54,7 +54,8 @@ class ProtocolState:
         self._commands, self._encoder = CommandReader(), Encoder(parts.process)
         self._replies: deque[bytes] = deque()
         self._sampler = CounterSampler(parts.counters, parts.ring, parts.catalogue, reader)
-        self._compact = self._restart_timeline = False
+        self._compact_version = 0
+        self._restart_timeline = False
         self._metadata_due_ns = 0
         self._pieces: Iterator[Piece] | None = None
         self._written = 0
@@ -67,8 +68,8 @@ class ProtocolState:
         for command in self._commands.feed(data):
             if self.acknowledged:
                 self._handle_command(command)
-            elif command.kind == Kind.COMPACT_VERSION and command.argument >= compact.VERSION:
-                self._compact = True
+            elif command.kind == Kind.COMPACT_VERSION:
+                self._compact_version = min(command.argument, compact.VERSION)
             elif command.kind == Kind.ACKNOWLEDGE:
                 self._acknowledge()
             else:
@@ -128,8 +129,8 @@ class ProtocolState:
     def _acknowledge(self) -> None:
         self.acknowledged = True
         self._replies.append(self._sampler.directory())
-        if self._compact:
-            self._replies.append(self._encoder.use_compact())
+        if self._compact_version:
+            self._replies.append(self._encoder.use_compact(self._compact_version))
         if self._parts.timeline:
             self._activate()
 
@@ -148,9 +149,8 @@ class ProtocolState:
         """Start the timeline: all structure is sent again, and then inferences."""
         self._parts.request_structure()
         self._restart_timeline = self.timeline_on = True
+        ours = bool(self._compact_version)
         self._parts.pump.call(
-            lambda: self._queue.subscribe(
-                replay_backlog=self._compact, with_counters=self._compact
-            ),
+            lambda: self._queue.subscribe(replay_backlog=ours, with_counters=ours),
             PUMP_TIMEOUT_S,
         )

@@ -67,6 +67,8 @@ class RawCapture:
 class FileOnlySink:
     """Writes to the raw capture the standard packets that a profiler would have been sent."""
 
+    symbolic_plans = True
+
     def __init__(self, raw_capture: RawCapture, counters: CounterRegistry) -> None:
         self._raw_capture, self._counters = raw_capture, counters
         self._encoder: Encoder | None = None

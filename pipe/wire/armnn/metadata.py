@@ -1,13 +1,14 @@
 """Encodes and decodes the metadata packet, which opens a stream and identifies its process."""
 
-import functools
 import json
 import struct
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from ....errors import ProtocolError
 from ...model import Process
 from ..packets import HEADER_BYTES, MAGIC, MAX_BODY, STANDARD_KINDS, Kind, ParseGuard, packet
+from ..values import read_process, to_json
 
 OUR_INFO = "layertap"
 _VERSION_1 = 1 << 22
@@ -25,7 +26,7 @@ class Metadata:
 def encode_metadata(process: Process) -> bytes:
     """The metadata packet of a process.
 
-    The whole `Process` follows the version table as JSON, where other readers do not look.
+    The `Process` follows the version table as JSON, where other readers do not look.
     """
     offsets, pool = [], b""
     for text in (OUR_INFO, "", process.software, process.name):
@@ -35,10 +36,19 @@ def encode_metadata(process: Process) -> bytes:
     table += b"".join(struct.pack("<II", kind, _VERSION_1) for kind in STANDARD_KINDS)
     opening = MAGIC, _VERSION_1, MAX_BODY + HEADER_BYTES, process.pid
     body = struct.pack("<10I", *opening, *offsets, _FIXED_BYTES + len(pool), 0) + pool + table
-    facts = asdict(process)
-    if len(body) + len(json.dumps(facts)) > MAX_BODY:
-        facts = {key: value[:48] for key, value in facts.items() if isinstance(value, str)}
-    return packet(Kind.METADATA, body + json.dumps(facts).encode())
+    described = to_json(shortened(process, MAX_BODY - len(body)))
+    return packet(Kind.METADATA, body + described.encode())
+
+
+def shortened(process: Process, most_bytes: int) -> dict[str, Any]:
+    """The fields of a process, with as many left out or cut as it takes to fit their JSON."""
+    fields = asdict(process)
+    for key in ("resource", "settings", "service", "versions"):
+        if len(to_json(fields)) > most_bytes:
+            del fields[key]
+    if len(to_json(fields)) > most_bytes:
+        fields = {key: x[:48] if isinstance(x, str) else x for key, x in fields.items()}
+    return fields
 
 
 def decode_metadata(body: bytes, order: str, stream_id: str) -> Metadata:
@@ -56,21 +66,4 @@ def decode_metadata(body: bytes, order: str, stream_id: str) -> Metadata:
             )
         (count,) = struct.unpack_from(order + "I", body, table)
         facts = json.loads(body[table + 4 + 8 * (count >> 16) :])
-        process = Process(
-            str(facts["runtime_id"]),
-            pid,
-            str(facts["name"]),
-            str(facts["host"]),
-            str(facts["software"]),
-            _intern(tuple((str(key), str(value)) for key, value in facts.get("versions", ()))),
-        )
-        return Metadata(process, order, ours=True)
-
-
-@functools.lru_cache(maxsize=16)
-def _intern(versions: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
-    """One shared copy of equal versions.
-
-    Sinks remember thousands of processes that have gone, nearly all with the same.
-    """
-    return versions
+        return Metadata(read_process(facts | {"pid": pid}), order, ours=True)

@@ -1,115 +1,233 @@
-"""Inferences as a table of fixed-size records, each column as narrow as its values allow."""
+"""Inferences as a table of fixed-size records, each column as narrow as its values allow.
+
+A slow model's tables hold one or two inferences, so the number of numpy calls decides the speed of
+reading. Columns are therefore ordered by size, and all those of one size are read in one call.
+"""
 
 import functools
-from collections.abc import Mapping
+import itertools
+import struct
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...model import NOT_MEASURED, Inferences, Plan
+from ...model import NOT_MEASURED, Column, Fact, Inferences, Plan
+from ...model.facts import MAX_FACTS
+from .layout import PROCESS_ID
 
-Field = tuple[str, int, int]
-"""A column's name, the base added to each of its values, and their size in bytes (0 to 8)."""
+PACKET_FIGURES = 1 << 17
+"""A batch with more than this is split, to keep a packet near a megabyte at most."""
 
-_SCALARS = "sequence", "thread_id", "start_ns", "duration_ns", "wait_ns", "cpu_ns", "unmeasured"
-_TRACE_WIDTHS = {"trace_id": (16,), "parent_span_id": (8,), "trace_flags": ()}
+HEAD = struct.Struct("<4I5H2B")
+"""The table's length in bytes, its plan's id, its inferences and how many of them are timed; the
+number of columns of each of SIZES; the number of matrices, and the bytes of trace context."""
+MATRIX = struct.Struct("<BBq")
+"""A matrix's id, the size of its values, and their base."""
+SIZES = 8, 4, 2, 1, 0
+
+SEQUENCE, THREAD, START, DURATION, WAIT, CPU, TIMED = range(7)
+"""The built-in columns. Any other has the id of a declared fact."""
+OWN, GAP, CALLS = range(3)
+"""The matrices, which have a value for each row of each timed inference."""
+
+_TRACE_BYTES = 25
+_TYPES: dict[int, np.dtype[Any]] = {8: np.dtype("<i8")} | {n: np.dtype(f"<u{n}") for n in (4, 2, 1)}
+_BASE_CODES = ("b", 1 << 7), ("h", 1 << 15), ("i", 1 << 31), ("q", 1 << 63)
+_UNTIMED_ROWS_A_FIGURE = 8
 
 
-def pack_table(block: Inferences) -> tuple[list[Field], bytes]:
-    """Pack inferences into a table.
+def figures(count: int, timed: int, rows: int, facts: int) -> int:
+    """What a table counts against PACKET_FIGURES. Untimed rows take memory, though no bytes."""
+    untimed_rows = (count - timed) * (rows // _UNTIMED_ROWS_A_FIGURE)
+    return count * (PROCESS_ID + facts) + timed * rows + untimed_rows
 
-    Returns its fields and its bytes. A layer's start is stored as the gap since the previous one's
-    end, which is usually 0.
+
+def timed_mask(runs: Inferences) -> NDArray[np.bool_]:
+    """Mask of the inferences that have a time for any row."""
+    timed: NDArray[np.bool_] = (runs.layer_ns[:, :1] != NOT_MEASURED).any(axis=1)
+    if not timed.all():
+        timed = np.asarray((runs.layer_ns != NOT_MEASURED).any(axis=1))
+    return timed
+
+
+def pack_table(runs: Inferences, plan_id: int, id_of: Callable[[Fact], int]) -> bytes:
+    """Pack one inference or more. A fact that none of them has is left out."""
+    count, timed = len(runs), timed_mask(runs)
+    timed_count = int(np.count_nonzero(timed))
+    facts = dict(itertools.islice(runs.facts.items(), MAX_FACTS))
+    own = runs.sequence, runs.thread_id, runs.start_ns, runs.duration_ns, runs.wait_ns, runs.cpu_ns
+    values = np.array([*own, timed, *facts.values()], np.int64)
+    lows, highs = values.min(axis=1).tolist(), values.max(axis=1).tolist()
+    highs[START] = max(highs[START], lows[START] + 1)  # so that a record is never empty
+    kept = [(number, number) for number in range(TIMED + 1)]
+    kept += [(at, id_of(fact)) for at, fact in enumerate(facts, TIMED + 1) if highs[at] >= 0]
+    columns = [(_size(lows[at], highs[at]), number, lows[at], at) for at, number in kept]
+    columns.sort(key=lambda column: -column[0])
+    sizes, ids, bases, places = zip(*columns, strict=True)
+    offsets = values[list(places)] - np.array(bases)[:, None]
+    edges = [0, *itertools.accumulate(counts := [sizes.count(size) for size in SIZES])]
+    record = [
+        _octets(offsets[start:stop].T, size)
+        for size, start, stop in zip(SIZES, edges, edges[1:], strict=False)
+        if size and stop > start
+    ]
+    trace = runs.trace_id, runs.parent_span_id, runs.trace_flags[:, None]
+    if traced := any(part.any() for part in trace):
+        record += trace
+    matrices, rows = _pack_rows(runs, timed, timed_count) if timed_count else ([], [])
+    if timed_count == count:
+        record, rows = record + rows, []
+    codes = "".join(next(code for code, top in _BASE_CODES if -top <= x < top) for x in bases)
+    body = b"".join([
+        codes.encode(), struct.pack(f"<{len(ids)}I{codes}", *ids, *bases), *matrices,
+        *(np.concatenate(parts, axis=1).tobytes() for parts in (rows, record) if parts),
+    ])  # fmt: skip
+    shape = count, timed_count, *counts, len(matrices), _TRACE_BYTES * traced
+    return HEAD.pack(HEAD.size + len(body), plan_id, *shape) + body
+
+
+def _pack_rows(
+    runs: Inferences, timed: NDArray[np.bool_], timed_count: int
+) -> tuple[list[bytes], list[NDArray[np.uint8]]]:
+    """The descriptions and the bytes of the timed inferences' matrices.
+
+    A row's start is stored as the gap since the previous row's end, which is usually 0.
     """
-    start_ns, layer_ns, starts = block.start_ns, block.layer_ns, block.layer_start_ns
-    gaps = np.empty_like(layer_ns)
-    gaps[:, :1] = starts[:, :1] - start_ns[:, None]
+    chosen = slice(None) if timed_count == len(runs) else timed
+    own_ns, starts = runs.layer_ns[chosen], runs.layer_start_ns[chosen]
+    gaps = np.empty(own_ns.shape, np.int64)
+    gaps[:, 0] = starts[:, 0] - runs.start_ns[chosen]
     np.subtract(starts[:, 1:], starts[:, :-1], out=gaps[:, 1:])
-    gaps[:, 1:] -= layer_ns[:, :-1]
-    unmeasured = (layer_ns[:, :1] == NOT_MEASURED).any(axis=1)
-    if unmeasured.any():
-        unmeasured &= ((layer_ns == NOT_MEASURED) & (starts == NOT_MEASURED)).all(axis=1)
-        gaps[unmeasured] = 0
-    columns: dict[str, NDArray[Any]] = {
-        "sequence": block.sequence,
-        "thread_id": block.thread_id,
-        "start_ns": start_ns,
-        "duration_ns": block.duration_ns,
-        "wait_ns": block.wait_ns,
-        "cpu_ns": block.cpu_ns,
-        "unmeasured": unmeasured.astype(np.int64),
-        "layer_ns": layer_ns,
-        "gap_ns": gaps,
-    }
-    fields = [_narrowest(name, column) for name, column in columns.items()]
-    if block.trace_id.any() or block.parent_span_id.any() or block.trace_flags.any():
-        columns |= {name: getattr(block, name) for name in _TRACE_WIDTHS}
-        fields += [(name, 0, 1) for name in _TRACE_WIDTHS]
-    table = np.empty(len(block), record_type(fields, len(block.plan.workloads)))
-    for name, base, size in fields:
+    gaps[:, 1:] -= own_ns[:, :-1]
+    matrices = {OWN: own_ns, GAP: gaps}
+    if runs.layer_calls is not None:
+        matrices[CALLS] = runs.layer_calls[chosen]
+    descriptions, parts = [], []
+    for number, matrix in matrices.items():
+        low = int(matrix.min())
+        size = max(_size(low, int(matrix.max())), int(number == OWN))
+        descriptions.append(MATRIX.pack(number, size, low))
         if size:
-            table[name] = columns[name] - base if base else columns[name]
-    return fields, table.tobytes()
+            parts.append(_octets(matrix - low, size))
+    return descriptions, parts
 
 
-def _narrowest(name: str, column: NDArray[np.int64]) -> Field:
-    """The base and the smallest size that hold a column.
-
-    `start_ns` and `layer_ns` always take a byte or more, which bounds how much a packet can grow as
-    it is read.
-    """
-    low, high = (int(column.min()), int(column.max())) if column.size else (0, 0)
-    sizes = (1, 2, 4, 8) if name in ("start_ns", "layer_ns") else (0, 1, 2, 4, 8)
-    return name, low, next(size for size in sizes if high - low < 1 << 8 * size)
+def _size(low: int, high: int) -> int:
+    return (0, 1, 2, 4, 4, 8, 8, 8, 8)[((high - low).bit_length() + 7) // 8]
 
 
-@functools.lru_cache(maxsize=1024)
-def _layout(sizes: tuple[tuple[str, int], ...], rows: int) -> np.dtype[np.void]:
-    shapes = {"layer_ns": (rows,), "gap_ns": (rows,), **_TRACE_WIDTHS}
-    if not {"start_ns", "layer_ns"} <= {name for name, size in sizes if size}:
-        raise ValueError("a table stores no times")
-    return np.dtype([(name, f"<u{size}", shapes.get(name, ())) for name, size in sizes if size])
-
-
-def record_type(fields: list[Field], rows: int) -> np.dtype[np.void]:
-    """The numpy type of one record, for a plan with this many rows."""
-    if len(fields) > 32 or any(len(name) > 32 for name, _, _ in fields):
-        raise ValueError("a table has too many columns")
-    return _layout(tuple([(name, size) for name, _, size in fields]), rows)
+def _octets(values: Column, size: int) -> NDArray[np.uint8]:
+    return values.astype(_TYPES[size], order="C").view(np.uint8)
 
 
 def unpack_table(
-    plan: Plan, table: NDArray[np.void], bases: Mapping[str, int], errors: Mapping[int, str]
-) -> Inferences:
-    """Rebuild the inferences that `pack_table` packed.
+    body: bytes,
+    at: int,
+    head: tuple[int, ...],
+    plan: Plan,
+    facts: Mapping[int, Fact],
+    errors: Mapping[int, str],
+) -> Inferences | None:
+    """Rebuild the table that starts at `at`; of one that is cut short, its whole records if any."""
+    length, _, count, timed_count, *counts, matrix_count, trace_bytes = head
+    width, rows, end = sum(counts), len(plan.workloads), at + length
+    codes = body[(at := at + HEAD.size) : (at := at + width)]
+    if width > PROCESS_ID + MAX_FACTS or codes.strip(b"bhiq") or not 0 <= timed_count <= count:
+        raise ValueError("a table's columns cannot be read")
+    listed = struct.unpack_from(form := b"<%dI%b" % (width, codes), body, at)
+    ids, bases, at = listed[:width], listed[width:], at + struct.calcsize(form)
+    matrices = list(MATRIX.iter_unpack(body[at : (at := at + matrix_count * MATRIX.size)]))
+    record_bytes = 8 * counts[0] + 4 * counts[1] + 2 * counts[2] + counts[3] + trace_bytes
+    rows_bytes = rows * sum([size for _, size, _ in matrices])
+    if timed_count == count:
+        rows_at, rows_step = at + record_bytes, (record_bytes := record_bytes + rows_bytes)
+    else:
+        rows_at, rows_step, at = at, rows_bytes, at + timed_count * rows_bytes
+    if not record_bytes or not count or at + count * record_bytes > end:
+        raise ValueError("a table's records do not fit it")
+    if end > len(body):
+        whole = min(count, (len(body) - at) // record_bytes)
+        if whole <= 0:
+            return None
+        count, errors = whole, {index: name for index, name in errors.items() if index < whole}
+        timed_count = min(timed_count, count)
 
-    A slow model's tables hold one or two inferences, so the number of numpy calls decides the
-    speed.
-    """
-    count, stored = len(table), table.dtype.names or ()
-    scalars = np.zeros((len(_SCALARS), count), np.int64)
-    for index, name in enumerate(_SCALARS):
-        if name in stored:
-            scalars[index] = table[name]
-    scalars += np.array([bases[name] for name in _SCALARS], np.int64)[:, None]
-    sequence, thread_id, start_ns, duration_ns, wait_ns, cpu_ns, unmeasured = scalars
-    layer_ns = table["layer_ns"].astype(np.int64)
-    layer_ns += bases["layer_ns"]
-    starts = np.empty(layer_ns.shape, np.int64)
-    starts[:, :1], starts[:, 1:] = start_ns[:, None], layer_ns[:, :-1]
-    if "gap_ns" in stored:
-        starts += table["gap_ns"].astype(np.int64)
-    if bases["gap_ns"]:
-        starts += bases["gap_ns"]
-    np.add.accumulate(starts, axis=1, out=starts)
-    if "unmeasured" in stored or bases["unmeasured"]:
-        starts[unmeasured != 0] = NOT_MEASURED
-    trace_id, span_id, flags = [
-        table[name].astype(np.uint8) if name in stored else np.zeros((count, *width), np.uint8)
-        for name, width in _TRACE_WIDTHS.items()
-    ]
+    values, first = np.zeros((width, count), np.int64), 0
+    for size, number in zip(SIZES, counts, strict=True):
+        if size and number:
+            stored = np.ndarray((number, count), _TYPES[size], body, at, (size, record_bytes))
+            values[first : first + number] = stored
+            first, at = first + number, at + number * size
+    values += np.array(bases, np.int64).reshape(width, 1)
+    columns = dict(zip(ids, values, strict=True))
+    measured = {facts[number]: columns[number] for number in sorted(ids) if number >= PROCESS_ID}
+    if len(measured) > MAX_FACTS:
+        raise ValueError(f"a table has over {MAX_FACTS} facts")
+    if counts[0] or min(bases) < NOT_MEASURED or max(bases) >> 62 > 0:
+        for column in (columns[WAIT], columns[CPU], *measured.values()):
+            np.maximum(column, NOT_MEASURED, out=column)
+    if trace_bytes >= _TRACE_BYTES:
+        trace = np.ndarray((count, _TRACE_BYTES), np.uint8, body, at, (record_bytes, 1)).copy()
+        context = trace[:, :16], trace[:, 16:24], trace[:, 24]
+    else:
+        context = _no_trace(count)
+
+    start_ns, calls = columns[START], None
+    if not timed_count:
+        starts = own_ns = _not_measured(count, rows)
+    elif head[2] == head[3]:
+        starts, own_ns, calls = _unpack_rows(body, rows_at, rows_step, matrices, rows, start_ns)
+    else:
+        if len(timed := np.flatnonzero(columns[TIMED])) > timed_count:
+            raise ValueError("a table lacks the rows of a timed inference")
+        found = _unpack_rows(body, rows_at, rows_step, matrices, rows, start_ns[timed])
+        starts, own_ns = _spread(found[0], timed, count), _spread(found[1], timed, count)
+        calls = None if found[2] is None else _spread(found[2], timed, count)
     return Inferences(
-        plan, sequence, thread_id, start_ns, start_ns + duration_ns, wait_ns, cpu_ns, starts,
-        layer_ns, trace_id, span_id, flags, errors,
+        plan, columns[SEQUENCE], columns[THREAD], start_ns, start_ns + columns[DURATION],
+        columns[WAIT], columns[CPU], starts, own_ns, *context, errors, measured, calls,
     )  # fmt: skip
+
+
+def _unpack_rows(
+    body: bytes, at: int, step: int, matrices: list[Any], rows: int, start_ns: Column
+) -> tuple[Column, Column, Column | None]:
+    """The starts, own times and calls of the rows of the inferences that began at `start_ns`."""
+    shape, found = (len(start_ns), rows), {}
+    for number, size, base in matrices:
+        if size and number <= CALLS:
+            matrix = np.ndarray(shape, _TYPES[size], body, at, (step, size)).astype(np.int64)
+            found[number] = np.add(matrix, base, out=matrix)
+        elif number == OWN or not rows:
+            raise ValueError("a table stores no times")
+        else:
+            found[number] = base
+        at += size * rows
+    own_ns, gaps, starts = found[OWN], found[GAP], np.empty(shape, np.int64)
+    starts[:, 0], starts[:, 1:] = start_ns, own_ns[:, :-1]
+    if type(gaps) is not int or gaps:
+        starts += gaps
+    np.add.accumulate(starts, axis=1, out=starts)
+    if CALLS not in found:
+        return starts, own_ns, None
+    return starts, own_ns, np.maximum(found[CALLS], NOT_MEASURED, out=np.empty(shape, np.int64))
+
+
+def _spread(matrix: Column, timed: Column, count: int) -> Column:
+    whole = np.full((count, matrix.shape[1]), NOT_MEASURED, np.int64)
+    whole[timed] = matrix
+    return whole
+
+
+@functools.lru_cache(maxsize=256)
+def _not_measured(count: int, rows: int) -> Column:
+    """A read-only matrix that takes no memory."""
+    return np.broadcast_to(np.int64(NOT_MEASURED), (count, rows))
+
+
+@functools.lru_cache(maxsize=256)
+def _no_trace(count: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8], NDArray[np.uint8]]:
+    zeros = np.broadcast_to(np.zeros(16, np.uint8), (count, 16))
+    return zeros, zeros[:, :8], zeros[:, 0]

@@ -8,28 +8,25 @@ from contextlib import suppress
 import pytest
 
 from layertap.errors import ProtocolError
+from layertap.pipe.model.facts import size_fact
+from layertap.pipe.wire import packets as limits
 from layertap.pipe.wire.armnn.commands import CommandReader
-from layertap.pipe.wire.armnn.timeline import assembler, layertap_structure_reader
+from layertap.pipe.wire.armnn.timeline import assembler
 from layertap.pipe.wire.armnn.timeline.scanner import scan
 from layertap.pipe.wire.decoder import Decoder
 from layertap.pipe.wire.encoder import Encoder
 from layertap.pipe.wire.packets import Kind, packet
 from tests.support import batches as make
 from tests.support.armnn_streams import recording
-from tests.support.pipe import RECORDINGS, decode, joined, packets
+from tests.support.pipe import RECORDINGS, decode, encode, joined, packets
 
 
 def ours(compact, layers=("a", "b")):
-    encoder, runs = (
-        Encoder(make.process()),
-        make.inferences(make.plan(layers), 5, 3, errors={1: "E"}),
+    plain = make.inferences(make.plan(layers), 5, 3, errors={1: "E"})
+    nested = make.inferences(
+        make.nested_plan(), 5, 3, calls=[1, 0, 2, 1], facts={size_fact("n"): [1, 2, 3]}, untimed=[0]
     )
-    opening = [
-        encoder.metadata(),
-        encoder.use_compact() if compact else b"",
-        encoder.start_timeline(),
-    ]
-    return b"".join([*opening, *(piece.data for piece in encoder.encode(make.batch(runs)))])
+    return encode(make.batch(plain, nested), compact=compact)
 
 
 def damage(data, chance):
@@ -41,14 +38,16 @@ def damage(data, chance):
 
 
 @pytest.mark.parametrize("scanner", [None, scan])
-@pytest.mark.parametrize("source", ["late_activation", "periodic_counters", False, True])
+@pytest.mark.parametrize("source", ["late_activation", "periodic_counters", 0, 1, 2])
 def test_damage_never_raises_anything_else(source, scanner):
     found = packets(recording(source) if isinstance(source, str) else ours(compact=source))
     chance, refused = random.Random(0), 0
     for _ in range(150):
         at = chance.randrange(len(found))
         word, body = found[at][0], damage(found[at][1], chance)
-        if word == Kind.COMPACT_BATCH:  # with a true checksum, to reach the parser behind it
+        if word == Kind.COMPACT_DECLARATION:
+            body = body[:8] + zlib.compress(damage(zlib.decompress(found[at][1][8:]), chance))
+        if word > Kind.COMPACT_VERSION:  # with a true checksum, to reach the parser behind it
             body = struct.pack("<I", zlib.crc32(body[4:])) + body[4:]
         decoder, got = Decoder(), []
         decoder.scanner = scanner
@@ -93,18 +92,19 @@ def test_an_error_gives_the_byte_offset_and_spares_what_came_before(tail, cause,
 
 @pytest.mark.parametrize("limit", ["MAX_ENTITIES", "MAX_TEXT_BYTES"])
 @pytest.mark.parametrize(
-    "stream", [recording("simple"), ours(True, "abcdefgh")], ids=["Arm", "ours"]
+    "stream", [recording("simple"), ours(1, "abcdefgh"), ours(2, "abcdefgh")], ids=["Arm", "1", "2"]
 )
 def test_structure_past_a_limit_is_refused(monkeypatch, limit, stream):
-    monkeypatch.setattr(layertap_structure_reader, limit, 10)
+    monkeypatch.setattr(limits, limit, 10)
     with pytest.raises(ProtocolError, match="more than"):
         decode(stream)
 
 
-def test_plans_that_come_and_go_do_not_count_against_the_limit(monkeypatch):
-    monkeypatch.setattr(layertap_structure_reader, "MAX_ENTITIES", 20)
+@pytest.mark.parametrize("version", [1, 2])
+def test_plans_that_come_and_go_do_not_count_against_the_limit(monkeypatch, version):
+    monkeypatch.setattr(limits, "MAX_ENTITIES", 20)
     encoder, network = Encoder(make.process()), make.plan().network
-    pieces = [encoder.metadata(), encoder.use_compact(), encoder.start_timeline()]
+    pieces = [encoder.metadata(), encoder.use_compact(version), encoder.start_timeline()]
     for _ in range(50):
         plan = make.plan(network=network)
         batch = make.batch(make.inferences(plan, 5), retired=(plan,))
@@ -112,8 +112,9 @@ def test_plans_that_come_and_go_do_not_count_against_the_limit(monkeypatch):
     assert decode(*pieces).count == 50
 
 
-def test_a_flipped_bit_in_the_times_fails_the_checksum():
-    data = ours(compact=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_flipped_bit_in_the_times_fails_the_checksum(version):
+    data = ours(compact=version)
     with pytest.raises(ProtocolError, match="checksum"):
         decode(data[:-1] + bytes([data[-1] ^ 1]))
 
@@ -121,4 +122,4 @@ def test_a_flipped_bit_in_the_times_fails_the_checksum():
 def test_untimed_inferences_cannot_swell_without_bound(monkeypatch):
     monkeypatch.setattr(assembler, "MAX_UNTIMED_ROWS", 1)
     with pytest.raises(ProtocolError, match="untimed"):
-        decode(ours(compact=False))
+        decode(ours(compact=0))

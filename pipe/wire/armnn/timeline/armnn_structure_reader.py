@@ -5,7 +5,8 @@ from array import array
 from dataclasses import dataclass, field
 
 from ....model import Layer, Network, Plan, Workload
-from .layertap_structure_reader import StructureChanges, check_limits
+from ...packets import check_limits
+from .layertap_structure_reader import StructureChanges
 
 MAX_NETWORKS = 256
 """Arm NN never reports an unload, so past this many the longest idle counts as unloaded."""

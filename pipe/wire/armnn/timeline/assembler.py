@@ -10,7 +10,7 @@ import numpy as np
 from .....errors import ProtocolError
 from ....model import Column, Inferences, Plan
 from ..strings import unescape
-from .columns import ENDED, EXECUTION, INFERENCE, STARTED, WORKLOAD, ColumnBuilder
+from .columns import ENDED, EXECUTION, INFERENCE, STARTED, WORKLOAD, ColumnBuilder, Labels
 from .layertap_structure_reader import LayertapStructureReader, StructureReader
 from .messages import END, START
 
@@ -46,6 +46,8 @@ class _PendingInference:
     end_ns: int = UNKNOWN
     plan: int | None = None
     error: str | None = None
+    sizes: str | None = None
+    calls: str | None = None
 
 
 class Assembler:
@@ -88,8 +90,8 @@ class Assembler:
             return guid in self._executions
         elif attribute == "plan":
             run.plan = int(value)
-        elif attribute == "error":
-            run.error = unescape(value)
+        elif attribute in ("error", "sizes", "calls"):
+            setattr(run, attribute, unescape(value))
         return True
 
     def link(self, head: int, attribute: str, tail: int) -> bool:
@@ -180,8 +182,13 @@ class Assembler:
                 builder = builders[id(plan)] = ColumnBuilder(plan)
             sequence = self._sequences.get(plan.network.guid, 0)
             put_bounded(self._sequences, plan.network.guid, sequence + len(stretch))
-            error, timed = (run.error, run.plan is None) if run else (None, True)
-            builder.add(stretch, sequence, picked, error, timed)
+            if run is None:
+                builder.add(stretch, sequence, picked)
+            else:
+                named = None if run.plan is None else executed
+                builder.add(
+                    stretch, sequence, picked, Labels(named, run.error, run.sizes, run.calls)
+                )
         if sum(builder.cells for builder in builders.values()) > len(rows) + MAX_UNTIMED_ROWS:
             raise ProtocolError(f"untimed inferences of over {MAX_UNTIMED_ROWS} rows came at once")
         return tuple(builder.columns(ended, rows, owners) for builder in builders.values())

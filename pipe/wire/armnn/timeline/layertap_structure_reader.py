@@ -5,13 +5,13 @@ import json
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
-from .....errors import ProtocolError
 from ....model import Fallback, Layer, Memory, Network, Plan, Shape, Workload
-from ...packets import MAX_ENTITIES, MAX_TEXT_BYTES
+from ...packets import check_limits
+from ...values import FormulaCodec, check_parents, read_preparation, read_settings
 from ..strings import unescape
-from .structure_writer import NETWORK_DONE, PLAN_DONE
+from .structure_writer import NETWORK_DONE, PLAN_DONE, leaf_mask
 
 
 @dataclass(slots=True)
@@ -43,13 +43,6 @@ class StructureReader(Protocol):
         """Return and clear what has been loaded and unloaded since the last call."""
 
 
-def check_limits(entities: int, text_bytes: int) -> None:
-    if entities > MAX_ENTITIES:
-        raise ProtocolError(f"it has more than {MAX_ENTITIES} entities loaded at once")
-    if text_bytes > MAX_TEXT_BYTES:
-        raise ProtocolError(f"its labels take more than {MAX_TEXT_BYTES >> 20} MiB")
-
-
 @dataclass(slots=True)
 class _Node:
     """The labels and links read so far of one entity."""
@@ -73,6 +66,9 @@ class _Node:
     def each(self, key: str) -> Iterator[str]:
         keys = (f"{key}.{index}" for index in itertools.count())
         return map(self.text, itertools.takewhile(self.tags.__contains__, keys))
+
+    def parsed(self, key: str, default: object = None) -> Any:
+        return json.loads(self.text(key)) if key in self.tags else default
 
     def shapes(self, key: str) -> tuple[Shape, ...]:
         return tuple(map(_shape, json.loads(self.text(key))))
@@ -182,6 +178,7 @@ class LayertapStructureReader:
                 tuple(node.each("source")),
                 tuple(node.fed_by),
                 tuple(node.each("member")),
+                node.optional("module"),
             )
             for guid, node in nodes.items()
             if node.tags.get("type") == "layer"
@@ -191,8 +188,15 @@ class LayertapStructureReader:
     def _finish_network(self, guid: int) -> None:
         nodes, self._layers[guid] = self._take_nodes(guid)
         node, layers = nodes[guid], tuple(self._layers[guid].values())
-        facts = node.optional("weightsHash"), node.number("loadNs")
-        self.networks[guid] = Network(guid, node.text("name"), layers, *facts)
+        self.networks[guid] = Network(
+            guid,
+            node.text("name"),
+            layers,
+            node.optional("weightsHash"),
+            node.number("loadNs"),
+            read_preparation(node.parsed("preparation")),
+            read_settings(node.parsed("settings", ())),
+        )
         self._changes.networks.append(self.networks[guid])
 
     def _finish_plan(self, guid: int) -> None:
@@ -200,11 +204,14 @@ class LayertapStructureReader:
         node = nodes[guid]
         network = self.networks[int(node.tags["network"])]
         own = self._layers[network.guid]
-        workloads = tuple(
-            _workload(row_guid, row, added.get(row.parent) or own[row.parent])
+        rows = [
+            (row_guid, row, added.get(row.parent) or own[row.parent])
             for row_guid, row in nodes.items()
             if row.tags.get("type") == "workload" and row.parent is not None
-        )
+        ]
+        codec = FormulaCodec.reading(node.parsed("symbols", []), len(rows))
+        workloads = tuple(_workload(*row, codec) for row in rows)
+        check_parents(workloads)
         inputs = map(json.loads, node.each("input"))
         memory = map(json.loads, node.each("memory"))
         plan = Plan(
@@ -214,6 +221,9 @@ class LayertapStructureReader:
             tuple((str(name), _shape(shape)) for name, shape in inputs),
             node.number("prepareNs"),
             tuple(Memory(str(backend), *_shape(sizes)) for backend, *sizes in memory),
+            codec.symbols,
+            codec.read_inputs(node.parsed("inputFormulas", ())),
+            read_preparation(node.parsed("preparation")),
         )
         if guid in self.plans:
             self._by_rows.pop(_row_key(self.plans[guid]), None)
@@ -224,10 +234,11 @@ class LayertapStructureReader:
 
 
 def _row_key(plan: Plan) -> bytes:
-    return array("q", [workload.guid for workload in plan.workloads]).tobytes()
+    leaves = itertools.compress(plan.workloads, leaf_mask(plan))
+    return array("q", [workload.guid for workload in leaves]).tobytes()
 
 
-def _workload(guid: int, node: _Node, layer: Layer) -> Workload:
+def _workload(guid: int, node: _Node, layer: Layer, codec: FormulaCodec) -> Workload:
     return Workload(
         guid,
         layer,
@@ -238,4 +249,6 @@ def _workload(guid: int, node: _Node, layer: Layer) -> Workload:
         node.number("bytes"),
         tuple(Fallback(*map(str, json.loads(text))) for text in node.each("fallback")),
         node.optional("device"),
+        node.number("parent"),
+        codec.read(node.parsed("formulas")),
     )

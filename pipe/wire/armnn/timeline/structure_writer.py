@@ -1,10 +1,10 @@
 """Writes networks and plans as timeline messages: Arm NN's pattern, with our facts as labels."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import astuple
 
 from ....model import Layer, Network, Plan, Workload
+from ...values import FormulaCodec, parents_of, to_json, write_preparation
 from .messages import END, START, MessageWriter
 
 NETWORK_DONE, PLAN_DONE = "layerCount", "rowCount"
@@ -40,6 +40,8 @@ class StructureWriter:
         out.tag(guid, "name", network.name)
         out.tag(guid, "weightsHash", network.weights_hash)
         out.tag(guid, "loadNs", network.load_ns)
+        self._tag_json(guid, "preparation", write_preparation(network.preparation))
+        self._tag_json(guid, "settings", network.settings)
         self._layers[guid] = set()
         self._layers[guid] = self._add_layers(guid, network.layers)
         out.tag(guid, NETWORK_DONE, len(network.layers))
@@ -53,11 +55,17 @@ class StructureWriter:
         out.entity(guid, "plan")
         out.tag(guid, "network", plan.network.guid)
         out.tag(guid, "prepareNs", plan.prepare_ns)
-        self._tag_each(guid, "input", map(_compact_json, plan.input_shapes))
-        self._tag_each(guid, "memory", (_compact_json(astuple(use)) for use in plan.memory))
+        self._tag_each(guid, "input", map(to_json, plan.input_shapes))
+        self._tag_each(guid, "memory", (to_json(astuple(use)) for use in plan.memory))
+        codec = FormulaCodec(plan.symbols, len(plan.workloads))
+        self._tag_json(guid, "symbols", codec.symbols)
+        self._tag_json(guid, "inputFormulas", codec.write_inputs(plan.input_formulas))
+        self._tag_json(guid, "preparation", write_preparation(plan.preparation))
         self._add_layers(plan.network.guid, [workload.layer for workload in plan.workloads])
-        for workload in plan.workloads:
+        for workload, parent in zip(plan.workloads, parents_of(plan.workloads), strict=True):
             self._workload(workload, guid)
+            out.tag(workload.guid, "parent", parent)
+            self._tag_json(workload.guid, "formulas", codec.write(workload.formulas))
         out.tag(guid, PLAN_DONE, len(plan.workloads))
 
     def end(self, item: Network | Plan, time_ns: int) -> None:
@@ -83,6 +91,7 @@ class StructureWriter:
             out.tag(guid, "type", "layer")
             out.link(network, "child", guid)
             out.tag(guid, "op", layer.op)
+            out.tag(guid, "module", layer.module)
             self._tag_each(guid, "source", layer.sources)
             self._tag_each(guid, "member", layer.members)
         for guid, layer in new.items():
@@ -97,17 +106,23 @@ class StructureWriter:
         out.tag(guid, "backendId", workload.backend)
         out.link(workload.layer.guid, "child", guid)
         out.tag(guid, "plan", plan)
-        out.tag(guid, "inputShapes", _compact_json(workload.input_shapes))
-        out.tag(guid, "outputShapes", _compact_json(workload.output_shapes))
+        out.tag(guid, "inputShapes", to_json(workload.input_shapes))
+        out.tag(guid, "outputShapes", to_json(workload.output_shapes))
         out.tag(guid, "flops", workload.flops)
         out.tag(guid, "bytes", workload.bytes)
         out.tag(guid, "device", workload.device)
-        self._tag_each(guid, "fallback", (_compact_json(astuple(f)) for f in workload.fallbacks))
+        self._tag_each(guid, "fallback", (to_json(astuple(f)) for f in workload.fallbacks))
+
+    def _tag_json(self, guid: int, attribute: str, value: object) -> None:
+        if value:
+            self.messages.tag(guid, attribute, to_json(value))
 
     def _tag_each(self, guid: int, attribute: str, values: Iterable[str]) -> None:
         for index, value in enumerate(values):
             self.messages.tag(guid, f"{attribute}.{index}", value)
 
 
-def _compact_json(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"), default=int)
+def leaf_mask(plan: Plan) -> list[bool]:
+    """Whether each row has no row inside it. Only those have executions."""
+    parents = set(parents_of(plan.workloads))
+    return [row.guid not in parents for row in plan.workloads]
