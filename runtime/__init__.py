@@ -1,5 +1,6 @@
 """Load a network, run it, and know what each layer cost."""
 
+from . import ort
 from .device_spec import DeviceSpec
 from .execution.working_memory import WorkingMemHandle
 from .graph import Graph, Quantization, TensorInfo
@@ -26,4 +27,5 @@ __all__ = [
     "WorkingMemHandle",
     "load_model",
     "optimize",
+    "ort",
 ]

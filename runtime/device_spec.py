@@ -1,8 +1,10 @@
 """The registry of one runtime's backends. Nothing here is shared with another runtime."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..errors import BackendError, ConfigurationError, LayertapError, one_line
 from .backends import Backend, BackendSettings, registry
@@ -97,6 +99,14 @@ class DeviceSpec:
             if self._registered_name(name) is None:
                 raise
             return one_line(error)
+
+    def _reconfigure(self, backend_options: Mapping[str, Mapping[str, Any]]) -> None:
+        """Have later loads use these options. Networks that are loaded keep their backends."""
+        self._options = replace(self._options, backend_options=backend_options)
+        given = {name.casefold(): options for name, options in backend_options.items()}
+        for name, backend in list(self._instances.items()):
+            if backend.settings.options != given.get(name.casefold(), {}):
+                del self._instances[name]
 
     def _choose(
         self, choices: Sequence[BackendChoice] | None

@@ -5,30 +5,34 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import replace
 from typing import Any, Self
 
-from ..errors import ConfigurationError, NetworkError
+from ..errors import ConfigurationError, NetworkError, one_line
 from ..pipe import ProfilingOptions
 from ..pipe.model import now_ns
 from .device_spec import BackendChoice
 from .execution.working_memory import WorkingMemHandle
 from .graph import Graph, TensorInfo
+from .graph.metadata import ModelMetadata
 from .importers import load_model
 from .options import CreationOptions, NetworkProperties
 from .passes import optimize
 from .profiler import Profiler
 from .runtime import Runtime
-
-_DROPPED_WAIT_S = 1.0
-"""How long garbage-collecting a session may block a thread. Closing goes on in the background."""
+from .session_parts.io_binding import IOBinding
+from .session_parts.options import RunOptions, SessionOptions
+from .session_parts.profile_file import ProfileFile
+from .session_parts.providers import Providers, backends_for, in_use, with_device, with_options
+from .session_parts.values import OrtValue, unwrapped
 
 log = logging.getLogger(__name__)
 
-_PROVIDERS = {
-    **dict.fromkeys(("CPU", "Dnnl", "OpenVINO", "Xnnpack", "ACL", "ArmNN"), ("CpuAcc", "CpuRef")),
-    **dict.fromkeys(("CUDA", "Tensorrt", "ROCM", "MIGraphX", "Dml"), ("GpuAcc",)),
-}
+_DROPPED_WAIT_S = 1.0
+"""How long garbage-collecting a session may block a thread. Closing goes on in the background."""
 
 
 class InferenceSession:
@@ -41,7 +45,7 @@ class InferenceSession:
         self,
         model: str | os.PathLike[str] | bytes | Graph | Any,
         sess_options: Any = None,
-        providers: Sequence[str | tuple[str, Any]] | None = None,
+        providers: Providers | None = None,
         provider_options: Any = None,
         *,
         backends: Sequence[BackendChoice] | None = None,
@@ -55,29 +59,56 @@ class InferenceSession:
                 "the second argument is onnxruntime's SessionOptions: "
                 "give a list by keyword, as backends= or providers="
             )
-        properties = NetworkProperties(name=name)
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", None) or None
-        if backends is None and providers:
-            backends = _backends_for(providers)
-        options = CreationOptions(
+        self._model: Any = model
+        self._sess_options = sess_options
+        self._properties = NetworkProperties(name=name)
+        self._options = options = CreationOptions(
             profiling=ProfilingOptions() if profiling is None else profiling,
             threads=threads,
             backend_options=backend_options or {},
         )
-        graph = model if isinstance(model, Graph) else load_model(model, name)
-        self.runtime = Runtime(options)
+        chosen, graphs = with_options(providers, provider_options), [self._read_model()]
+        self._background: tuple[int, ThreadPoolExecutor] | None = None
+        self._profile_file: ProfileFile | None = None
+        self.runtime = Runtime(
+            replace(options, backend_options=with_device(chosen, options.backend_options))
+        )
         self._finalizer = weakref.finalize(self, _close_dropped, self.runtime)
         # At exit the telemetry flushes itself, and a daemon thread may still be running.
         self._finalizer.atexit = False
         try:
-            optimized = optimize(graph, backends, self.runtime.device_spec)
-            del graph  # weights that folding replaced can go before the packed ones come
-            self.network_id = self.runtime.load_network(optimized, properties)
+            if getattr(sess_options, "enable_profiling", False):
+                self._profile_file = ProfileFile(sess_options.profile_file_prefix)
+                self.runtime.profiling_service.add_sink(self._profile_file)
+            self._load(graphs.pop(), chosen, backends)
         except BaseException:
             self.close()
             raise
+
+    def _read_model(self) -> Graph:
+        model, options = self._model, self._sess_options
+        graph = model if isinstance(model, Graph) else load_model(model, self._properties.name)
+        self._metadata = graph.metadata
+        return options._applied_to(graph) if isinstance(options, SessionOptions) else graph
+
+    def _load(
+        self,
+        graph: Graph,
+        providers: dict[str, dict[str, str]],
+        backends: Sequence[BackendChoice] | None = None,
+    ) -> None:
+        """Make `graph` the session's network, on `backends` or else on the providers' own."""
+        backends = backends_for(providers) if backends is None else backends
+        optimized, threads = (
+            optimize(graph, backends, self.runtime.device_spec),
+            self._options.threads,
+        )
+        del graph  # weights that folding replaced can go before the packed ones come
+        self.network_id = self.runtime.load_network(optimized, self._properties)
         network = self.runtime._network(self.network_id)
+        self._providers = in_use(providers, network.backends)
         self.profiler: Profiler = network.profiler
         self._network, self._signature = weakref.ref(network), network.signature
         cores = len(os.sched_getaffinity(0))
@@ -99,14 +130,60 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """Run one inference and return the named outputs; for None, all in the model's order."""
-        if not output_names:
+        if not output_names and run_options is None:
             results = self._first_handle._repeat(input_feed)
             return self._run_all(input_feed, now_ns()) if results is None else results
         entry_ns = now_ns()
-        names = [output_names] if isinstance(output_names, str) else output_names
+        names = [output_names] if isinstance(output_names, str) else output_names or ()
         positions = [self._signature.position(name, output=True) for name in names]
-        results = self._run_all(input_feed, entry_ns)
-        return [results[position] for position in positions]
+        results = self._run_all(input_feed, entry_ns, run_options)
+        return [results[position] for position in positions] or results
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: Any = None,
+    ) -> list[OrtValue]:
+        """`run`, from and to OrtValues."""
+        feed = {name: unwrapped(value) for name, value in input_dict_ort_values.items()}
+        return [OrtValue(result) for result in self.run(output_names, feed, run_options)]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Run on another thread, and there call `callback(outputs, user_data, error)`.
+
+        `error` is empty on success. After a failure `outputs` is.
+        """
+
+        def work(feed: Mapping[str, Any]) -> None:
+            try:
+                results, message = self.run(output_names, feed, run_options), ""
+            except Exception as error:
+                results, message = [], one_line(error)
+            try:
+                callback(results, user_data, message)
+            except Exception:
+                log.exception("the callback of run_async failed")
+
+        if self._background is None or self._background[0] != os.getpid():
+            self._background = os.getpid(), ThreadPoolExecutor(len(self._handles), "run_async")
+        self._background[1].submit(copy_context().run, work, dict(input_feed))
+
+    def io_binding(self) -> IOBinding:
+        """An empty set of bound inputs and outputs, for `run_with_iobinding`."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Run on the bound inputs. Outputs that were bound to memory are written there."""
+        into = iobinding._destinations() or None
+        iobinding._take(self._run_all(iobinding._inputs, now_ns(), run_options, into))
 
     def get_inputs(self) -> list[TensorInfo]:
         return list(self._signature.inputs)
@@ -114,18 +191,61 @@ class InferenceSession:
     def get_outputs(self) -> list[TensorInfo]:
         return list(self._signature.outputs)
 
+    def get_modelmeta(self) -> ModelMetadata:
+        """What the model file says about itself, with its `custom_metadata_map`."""
+        return self._metadata
+
+    def get_providers(self) -> list[str]:
+        """The onnxruntime providers that the backends in use stand for."""
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: dict(options) for name, options in self._providers.items()}
+
+    def set_providers(
+        self, providers: Providers | None = None, provider_options: Any = None
+    ) -> None:
+        """Load the model again for other providers. If that fails, the old ones stay in use.
+
+        The session then has a new `network_id` and `profiler`.
+        """
+        chosen, old = with_options(providers, provider_options), self.network_id
+        self.runtime._require_open()
+        self.runtime.device_spec._reconfigure(with_device(chosen, self._options.backend_options))
+        self._load(self._read_model(), chosen)
+        self.runtime.unload_network(old)
+
+    def get_session_options(self) -> Any:
+        return self._sess_options or SessionOptions()
+
+    def end_profiling(self) -> str:
+        """Finish the file of `SessionOptions.enable_profiling` and give its name; "" for none."""
+        if (file := self._profile_file) is None:
+            return ""
+        self.runtime.profiling_service.flush()
+        file.close()
+        return file.path
+
     def close(self) -> None:
         """Unload the network and flush the telemetry. Garbage collection does this too."""
         self._finalizer.detach()
+        self._model = None
         self.runtime.close()
 
-    def _run_all(self, input_feed: Mapping[str, Any], entry_ns: int) -> list[Any]:
+    def _run_all(
+        self,
+        feed: Mapping[str, Any],
+        entry_ns: int,
+        run_options: Any = None,
+        into: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
         network, handle = self._network(), self._first_handle
         if network is None:
             raise NetworkError("the session is closed")
         if handle._is_busy():
             handle = self._other_handle()
-        return network.run(handle, input_feed, None, (), (), entry_ns)
+        cancellation = run_options._cancellation if isinstance(run_options, RunOptions) else None
+        return network.run(handle, feed, into, (), (), entry_ns, cancellation)
 
     def _other_handle(self) -> WorkingMemHandle:
         """An idle handle or, if all are busy, the next one round-robin."""
@@ -144,15 +264,3 @@ def _close_dropped(runtime: Runtime) -> None:
         runtime.close()
     else:
         closer.join(_DROPPED_WAIT_S)
-
-
-def _backends_for(providers: Sequence[str | tuple[str, Any]]) -> list[str]:
-    """Map onnxruntime's providers to backends. As there, the CPU is always the fallback."""
-    backends: list[str] = []
-    for provider in [providers] if isinstance(providers, str) else providers:
-        name = provider if isinstance(provider, str) else provider[0]
-        found = _PROVIDERS.get(name.removesuffix("ExecutionProvider"), ())
-        if not found:
-            log.warning("no backend stands for the provider %r, so it is passed over", name)
-        backends += found
-    return [*backends, *_PROVIDERS["CPU"]]

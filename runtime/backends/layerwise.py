@@ -12,6 +12,7 @@ from ...errors import ExecutionError, InputError, one_line
 from ...pipe.model import now_ns
 from ..graph import Layer, Tensor, Tensors
 from .interface import Runner, Segment, Stage, Stamps, Transfer, WorkloadFactory
+from .interruptible import INTERRUPTED
 
 Workload = Callable[..., Any]
 """Runs one layer, and returns an array or a tuple with one for each output.
@@ -81,12 +82,18 @@ class LayerwiseStage(Stage):
 class _Runner(Runner):
     def __init__(self, stage: LayerwiseStage, stamps: Stamps) -> None:
         self._stage, self._stamps = stage, stamps
+        self._stop = False
+
+    def interrupt(self, stop: bool) -> None:
+        self._stop = stop
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
         stage, stamps = self._stage, self._stamps
         values = stage.constants | dict(zip(stage.segment.inputs, inputs, strict=True))
         with np.errstate(all="ignore"):
             for row, step in enumerate(stage.steps):
+                if self._stop:
+                    raise ExecutionError(INTERRUPTED)
                 _run_step(step, values)
                 if timed:
                     stamps[row] = now_ns()

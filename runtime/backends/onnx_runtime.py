@@ -1,9 +1,11 @@
 """OnnxRuntime: hands whole subgraphs to onnxruntime, each as one PreCompiled layer."""
 
-import importlib.util
 import os
+import sys
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from importlib.machinery import PathFinder
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,22 @@ from .layerwise import LayerwiseFactory, Workload
 @cache
 def _onnxruntime() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read as the library loads
-    import onnxruntime
-
+    present = sys.modules.get("onnxruntime")
+    stand_ins = _take_modules() if present and present.__name__ != "onnxruntime" else {}
+    try:
+        import onnxruntime
+    finally:
+        if stand_ins:  # the program is to go on getting `layertap.runtime.ort`
+            _take_modules()
+            sys.modules.update(stand_ins)
     onnxruntime.disable_telemetry_events()
     return onnxruntime
+
+
+def _take_modules() -> dict[str, ModuleType]:
+    """Remove from `sys.modules` all that goes by onnxruntime's name."""
+    names = [name for name in list(sys.modules) if name.partition(".")[0] == "onnxruntime"]
+    return {name: sys.modules.pop(name) for name in names}
 
 
 class OnnxRuntime(Backend):
@@ -31,7 +45,7 @@ class OnnxRuntime(Backend):
     compiles_subgraphs = True
 
     def unavailable(self) -> str | None:
-        if importlib.util.find_spec("onnxruntime") is None:
+        if sys.modules.get("onnxruntime", True) is None or not PathFinder.find_spec("onnxruntime"):
             return "onnxruntime is not installed; it comes with the extra `onnxruntime`"
         return None
 

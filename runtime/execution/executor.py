@@ -11,6 +11,7 @@ from ...pipe.model import NOT_MEASURED, Column, now_ns
 from ...pipe.service.recording.records import Layout, Resolver
 from ..backends import Backend, Runner
 from ..backends.interface import DeviceTimes, Stamps
+from ..backends.interruptible import Interruptible
 from ..backends.native_entry import NativeEntry, NativeRunner
 from ..planning.plan import ExecutionPlan, PlannedStage
 
@@ -35,6 +36,7 @@ class Executor:
             runner = _runner(planned, stamps[first + 1 : last + 1])
             self._runners.append((planned, runner, first, last))
         self._on_devices = [(x.rows, runner) for x, runner, *_ in self._runners if x.stage.device]
+        self._interruptible = [x for _, x, *_ in self._runners if isinstance(x, Interruptible)]
         self._sample_every, self._count = plan.sample_every, 0
         self.times_next = True
         """Whether the stages' sampling has the rows of the next inference timed."""
@@ -50,6 +52,11 @@ class Executor:
         if len(self._runners) > 1 or not isinstance(runner, NativeRunner):
             return None
         return runner.native_entry()
+
+    def interrupt(self, stop: bool) -> None:
+        """Have a walk fail at its next layer, or no longer. Any thread may call this."""
+        for runner in self._interruptible:
+            runner.interrupt(stop)
 
     def take_sample(self) -> bool:
         """Give `times_next`, and move it on."""

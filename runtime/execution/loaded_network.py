@@ -16,6 +16,7 @@ from ..passes.assignment import BackendPreference
 from ..planning.cache import PlanCache
 from ..planning.description import NetworkDescriber
 from ..profiler import Profiler
+from .cancellation import Cancellation
 from .executor import Executor
 from .imported_buffers import ImportedBuffers
 from .repeated_call import load_native_code
@@ -39,6 +40,7 @@ class LoadedNetwork:
         service: ProfilingService,
     ) -> None:
         self.id, self.properties = network_id, properties
+        self.backends = tuple(backend.name for backend in preference.available)
         self.signature = Signature(optimized.graph, preference.available)
         self.describer = NetworkDescriber(
             optimized, properties.name or optimized.graph.name, service.new_guid
@@ -85,6 +87,7 @@ class LoadedNetwork:
         imported_inputs: Iterable[int] = (),
         imported_outputs: Iterable[int] = (),
         entry_ns: int = 0,
+        cancellation: Cancellation | None = None,
     ) -> list[Any]:
         """Run one inference on a handle, and return the outputs in the network's order.
 
@@ -93,11 +96,11 @@ class LoadedNetwork:
         plain = outputs is None and not (
             imported_inputs or imported_outputs or self._imports_inputs
         )
-        if plain and (results := handle._repeat(inputs)) is not None:
+        if plain and cancellation is None and (results := handle._repeat(inputs)) is not None:
             return results
         entry, signature = self.shared.enter(entry_ns or now_ns()), self.signature
         if plain and (ready := signature.fast_inputs(inputs)):
-            return handle._run(*ready, None, entry)
+            return handle._run(*ready, None, entry, cancellation)
         given = signature.by_position(inputs, output=False)
         into = signature.by_position({} if outputs is None else outputs, output=True)
         if self._imports_inputs:
@@ -106,7 +109,7 @@ class LoadedNetwork:
             into = self.imported_outputs.wrap(into, self.properties.output_source)
         self.imported_inputs.merge(imported_inputs, given)
         self.imported_outputs.merge(imported_outputs, into)
-        return handle._run(*signature.convert_inputs(given), into, entry)
+        return handle._run(*signature.convert_inputs(given), into, entry, cancellation)
 
     def refuse_from_callback(self) -> None:
         """Raise if called from a hook or debug callback, where an unload would deadlock."""

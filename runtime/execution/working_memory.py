@@ -11,6 +11,7 @@ from ..planning.cache import CachedPlan
 from ..planning.specialise import InputShapes
 from ..profiler_switches import RECORDING
 from ..stopwatch import Stopwatch
+from .cancellation import Cancellation
 from .executor import Executor
 from .output_buffers import Walk, walk_into_outputs
 from .repeated_call import RepeatedCall
@@ -79,6 +80,7 @@ class WorkingMemHandle:
         shapes: InputShapes,
         into: Mapping[int, Any] | None,
         entry: Entry,
+        cancellation: Cancellation | None,
     ) -> list[Any]:
         """Wait for the handle, then run one inference.
 
@@ -87,10 +89,10 @@ class WorkingMemHandle:
         if self._turn.locked() or self._queue.locked():
             asked_ns = now_ns()
             return self._in_turn(
-                lambda: self._infer(values, shapes, into, entry, now_ns() - asked_ns)
+                lambda: self._infer(values, shapes, into, entry, cancellation, now_ns() - asked_ns)
             )
         with self._turn:
-            return self._infer(values, shapes, into, entry, 0)
+            return self._infer(values, shapes, into, entry, cancellation, 0)
 
     def _in_turn(self, action: Callable[[], T]) -> T:
         """Run `action` with the handle locked, queueing behind earlier callers.
@@ -122,6 +124,7 @@ class WorkingMemHandle:
         shapes: InputShapes,
         into: Mapping[int, Any] | None,
         entry: Entry,
+        cancellation: Cancellation | None,
         wait_ns: int,
     ) -> list[Any]:
         """Run and record one inference. The caller holds the handle's lock."""
@@ -144,6 +147,8 @@ class WorkingMemHandle:
             walk = self._debug_walk(network, bound, into or {}, values)
         elif into is not None:
             walk = walk_into_outputs(network.signature, executor, into, values, None)
+        if cancellation is not None:
+            walk = cancellation.guard(executor, walk)
 
         captures = profiler._claim() if profiler._captures else ()
         if not (captures or profiler._switches[RECORDING]):

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from ...errors import ModelError
 from ...pipe.model import Preparation
 from .layer import OPSET, Layer, Strategy
+from .metadata import ModelMetadata
 from .module_paths import module_of_name
 from .tensor import Dim, Quantization, TensorInfo
 
@@ -29,6 +30,7 @@ class Graph:
     outputs: list[TensorInfo] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     constants: dict[str, NDArray[Any]] = field(default_factory=dict)
+    metadata: ModelMetadata = field(default_factory=ModelMetadata, kw_only=True)
     opset: int = OPSET
     _taken: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _preparation: Preparation | None = field(default=None, init=False, repr=False)

@@ -14,6 +14,7 @@ from onnx.numpy_helper import from_array
 from ...errors import ModelError, UnsupportedOperatorError, one_line
 from ..graph import FUSED_DOMAIN, OPSET, Graph, Layer, TensorInfo
 from ..graph.fused import FUSED_RULES
+from ..graph.metadata import ModelMetadata
 from ..graph.module_paths import module_of_node
 from ..graph.onnx_protos import tensor_of
 from .onnx_nesting import all_nodes, subgraphs, without_functions
@@ -50,6 +51,7 @@ def import_onnx(model: onnx.ModelProto, name: str, path: Path | None) -> Graph:
         graph = _import(inlined, name, WeightReader(path))
         if inlined is not model:
             graph.layers = _in_modules_of_calls(graph.layers, model.graph.node)
+        graph.metadata = _metadata(model)
         return graph
     except (
         LookupError,
@@ -59,6 +61,15 @@ def import_onnx(model: onnx.ModelProto, name: str, path: Path | None) -> Graph:
         onnx.checker.ValidationError,
     ) as error:
         raise ModelError(f"damaged: {one_line(error)}") from error
+
+
+def _metadata(model: onnx.ModelProto) -> ModelMetadata:
+    graph = model.graph
+    texts = model.producer_name, graph.name, graph.doc_string, model.domain, model.doc_string
+    producer, name, graph_description, domain, description = map(_text, texts)
+    version = model.model_version if model.HasField("model_version") else ModelMetadata.version
+    custom = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
+    return ModelMetadata(producer, name, graph_description, domain, description, version, custom)
 
 
 def _import(model: onnx.ModelProto, name: str, weights: WeightReader) -> Graph:

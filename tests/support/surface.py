@@ -7,7 +7,15 @@ import inspect
 
 import typer
 
-MODULES = ("errors", "exporters", "pipe", "pipe.model", "runtime", "runtime.backends")
+MODULES = (
+    "errors",
+    "exporters",
+    "pipe",
+    "pipe.model",
+    "runtime",
+    "runtime.backends",
+    "runtime.ort",
+)
 
 
 def _parameters(name, function):

@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Byte offsets of the fields of a plan.
 # A patch is (word's address, slot of the caller's array, offset in it).
 STEPS, STEP_COUNT, PATCHES, PATCH_COUNT, STAMPS, ROW_COUNT = range(0, 48, 8)
-POOL, SCRATCH, SCRATCH_BYTES, COUNTS_CYCLES = range(48, 80, 8)
+POOL, SCRATCH, SCRATCH_BYTES, COUNTS_CYCLES, INTERRUPTED = range(48, 88, 8)
 # Of a step. One with no kernel only stamps. The time up to its end goes to its row, unless -1.
 KERNEL, ARGUMENTS, TASKS, CHUNKS, ROW, STEP_BYTES = range(0, 48, 8)
 # Of the thread pool. What different threads write lies on different cache lines.
@@ -242,8 +242,10 @@ def run(plan: int, arrays: int, timing: int) -> int:
     for i in range(_get(plan + STEP_COUNT)):
         step = _get(plan + STEPS) + i * STEP_BYTES
         kernel, failed = _get(step + KERNEL), 0
+        if _get(plan + INTERRUPTED):
+            failed = 1
         # A caller that finds the pool taken by another works alone.
-        if _get(step + CHUNKS) > 1 and _compare_and_swap(pool + IN_USE, 0, 1):
+        elif _get(step + CHUNKS) > 1 and _compare_and_swap(pool + IN_USE, 0, 1):
             failed = _run_in_parallel(pool, plan, step)
             _set(pool + IN_USE, 0)
         elif kernel:

@@ -11,6 +11,7 @@ from ....errors import ExecutionError
 from ...graph import Layer
 from ..arena import plan_arena, rounded_up
 from ..interface import BackendSettings, Runner, Segment, Stage, Stamps, Transfer
+from ..interruptible import INTERRUPTED
 from ..native_entry import IN_NS, UNTIMED, NativeEntry
 from .batch_slicing import lower_layers
 from .lowerings.strided import copy
@@ -118,13 +119,16 @@ class _Runner(Runner):
         tables = steps.ctypes.data, len(steps), patches.ctypes.data, len(patches)
         shared = stage.pool.address, bases[stage.scratch], stage.scratch_bytes
         plan = np.array(
-            [*tables, stamps.ctypes.data, len(stage.rows), *shared, has_steady_cycle_counter()],
+            [*tables, stamps.ctypes.data, len(stage.rows), *shared, has_steady_cycle_counter(), 0],
             np.int64,
         )
         run = load_executor().run
         self._stage, self._plan, self._execute = stage, plan.ctypes.data, run.ctypes
         self._entry = NativeEntry(run.address, self._plan, has_steady_cycle_counter())
         self._stamps, self._kept = stamps, (memory, words, steps, patches, plan)
+
+    def interrupt(self, stop: bool) -> None:
+        self._kept[-1][load_executor().INTERRUPTED // 8] = stop
 
     def native_entry(self) -> NativeEntry | None:
         return self._entry
@@ -143,5 +147,5 @@ class _Runner(Runner):
             stage.pool.start()
         failed = self._execute(self._plan, id(arrays) + _TUPLE_ITEMS, IN_NS if timed else UNTIMED)
         if failed >= 0:
-            raise ExecutionError(stage.faults[failed])
+            raise ExecutionError(stage.faults.get(failed, INTERRUPTED))
         return outputs
