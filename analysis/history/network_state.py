@@ -141,7 +141,8 @@ class NetworkState:
         if (unknown := runs.fact(PLANNING) < 0).any():
             # Where planning is not timed apart, a shape's first run may have it inside its rows.
             block.records["warm_up"] |= self._first_of_shape(key, runs) & unknown
-        timed = np.asarray((runs.layer_ns >= 0).any(axis=1)) | (not setup.rows)
+        all_timed = runs.layer_ns.min(initial=0) >= 0
+        timed = np.ones(len(runs), bool) if all_timed else runs.layer_ns.max(axis=1) >= 0
         timed[list(runs.errors)] = False
         positioned = PositionedRuns(runs, block.records, setup, state.source, timed)
         self._timelines.add(positioned)

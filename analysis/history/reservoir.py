@@ -55,7 +55,8 @@ class Block:
                 [np.ones_like(p.layer_ns) if p.calls is None else p.calls for p in parts]
             )
         return cls(
-            np.concatenate([part.records for part in parts]),
+            # As plain bytes: numpy would copy a structured array field by field.
+            np.concatenate([part.records.view(np.uint8) for part in parts]).view(RECORD),
             np.concatenate([part.layer_ns for part in parts]),
             calls,
             np.concatenate([part.sizes for part in parts]),
@@ -89,7 +90,9 @@ class _SetupSamples:
         return self.parts[0]
 
     def keep(self, mask: NDArray[np.bool_]) -> None:
-        self.parts, self.draws = [self.whole().select(mask)], [self.draws[0][mask]]
+        masks = np.split(mask, np.cumsum([len(draws) for draws in self.draws[:-1]], dtype=int))
+        self.parts = [Block.joined(list(map(Block.select, self.parts, masks)))]
+        self.draws = [np.concatenate(self.draws)[mask]]
 
     def scores(self, newest: int) -> Floats:
         """Return each sample's eviction score; the lowest scores are kept.

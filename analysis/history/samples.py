@@ -64,7 +64,10 @@ class Samples:
         return len(self.records)
 
     def __getitem__(self, which: slice | NDArray[Any]) -> "Samples":
-        return replace(self, records=self.records[which])
+        if isinstance(which, slice):
+            return replace(self, records=self.records[which])
+        # `take` copies whole records, where indexing goes field by field.
+        return replace(self, records=self.records.take(np.arange(len(self))[which]))
 
     def column(self, name: str) -> NDArray[Any]:
         return self.records[name]
