@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -99,10 +100,10 @@ def _read_with_wall_time(capture: Path) -> "Iterator[Batch]":
     from ..pipe import read_capture
     from ..pipe.model import ClockAnchor
 
-    guess = None
-    for batch in read_capture(capture):
+    read, guess = partial(read_capture, capture, symbolic_plans=True), None
+    for batch in read():
         if batch.anchor is None and batch.inferences and guess is None and capture.is_file():
-            everything = (runs for other in read_capture(capture) for runs in other.inferences)
+            everything = (runs for other in read() for runs in other.inferences)
             end_ns = max(int(runs.end_ns.max(initial=0)) for runs in everything)
             guess = ClockAnchor(end_ns, capture.stat().st_mtime_ns)
         yield replace(batch, anchor=batch.anchor or guess)

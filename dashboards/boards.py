@@ -49,32 +49,41 @@ def _ratio(numerator: str, denominator: str, match: str = "") -> str:
     return f"{numerator} / {match + ' ' if match else ''}({denominator} > 0)"
 
 
-def _quantile(q: float, metric: str, by: str = "le, network") -> str:
+def _quantile(q: float, metric: str, by: str = "le, service, network") -> str:
     return f"histogram_quantile({q}, {_rate(f'{metric}_seconds_bucket', by)})"
 
 
 def _quantiles(metric: str) -> dict[str, str]:
-    return {f"{{{{network}}}} p{q * 100:g}": _quantile(q, metric) for q in (0.5, 0.99)}
+    return {f"{_NETWORK} p{q * 100:g}": _quantile(q, metric) for q in (0.5, 0.99)}
 
 
 HOSTS = "@hosts"
-"""The matchers for a metric that has no `network` label."""
+"""The matchers for a metric that has no `service` or `network` label."""
+SERVICES = "@services"
+"""Those for one that has a `service` label, but no `network`."""
 _RUNS = "inference_duration_seconds_count"
 _COMPUTE = "inference_duration_seconds_sum"
 _LAYER_TIME = "layer_duration_seconds_sum"
 _RANGE = "[$__range]"
 _EARLIER = "[$__range] offset $earlier"
-_NETWORK = "{{network}}"
-_LAYER = "{{layer}}"
+_NETWORK = "{{service}} {{network}}"
+_LAYER = "{{service}} {{layer}}"
+_BY_LAYER = "service, layer"
+"""Two services' networks of one name may be different models, so their layers are kept apart."""
+
+
+def _per_inference(metric: str, by: str, window: str = "[~]") -> str:
+    """PromQL for a counter's increase in the mean inference of each service."""
+    runs = _rate(_RUNS, "service", window)
+    return _ratio(_rate(metric, by, window), runs, "on (service) group_left ()")
 
 
 def _layer_mean(window: str) -> str:
-    """PromQL for each layer's mean time.
+    """PromQL for each layer's time in the mean inference, however often it is called in one.
 
     It groups by name alone, so that a layer which has changed backend is compared with itself.
     """
-    count = _rate("layer_duration_seconds_count", "layer", window)
-    return _ratio(_rate(_LAYER_TIME, "layer", window), count)
+    return _per_inference(_LAYER_TIME, _BY_LAYER, window)
 
 
 def _top_layers(series: str) -> str:
@@ -82,7 +91,8 @@ def _top_layers(series: str) -> str:
 
     A bare `topk` would choose anew at each step.
     """
-    return f"({series}) and on (layer) topk(10, {_rate(_LAYER_TIME, 'layer', _RANGE + ' @ end()')})"
+    costs = _rate(_LAYER_TIME, _BY_LAYER, f"{_RANGE} @ end()")
+    return f"({series}) and on ({_BY_LAYER}) topk(10, {costs})"
 
 
 def _per_layer_second(counter: str, by: str) -> str:
@@ -110,12 +120,12 @@ OVERVIEW = Board("layertap-overview", "Overview", "Rate, errors and latency of e
     ),
     (
         Panel("stack", "Rate", "reqps", "Finished inferences a second, failed ones included.",
-              {_NETWORK: _rate(_RUNS, "network")}),
+              {_NETWORK: _rate(_RUNS, "service, network")}),
         Panel("lines", "Errors", "reqps", "Failed inferences a second, by exception class.",
-              {"{{network}} {{error_type}}":
-               _rate("inference_errors_total", "network, error_type")}),
+              {"{{service}} {{network}} {{error_type}}":
+               _rate("inference_errors_total", "service, network, error_type")}),
         Panel("lines", "Concurrency", "short", "Inferences computing at once, on average.",
-              {_NETWORK: _rate(_COMPUTE, "network")}),
+              {_NETWORK: _rate(_COMPUTE, "service, network")}),
     ),
     (
         Panel("heatmap", "Distribution of compute time", "s",
@@ -124,8 +134,8 @@ OVERVIEW = Board("layertap-overview", "Overview", "Rate, errors and latency of e
         Panel("lines", "Processor share", "percentunit",
               "Of compute time, what the calling thread spent on a processor. A fall with no "
               "device in use means that something else is taking the cores.",
-              {_NETWORK: _ratio(_rate("inference_cpu_seconds_total", "network"),
-                               _rate("inference_cpu_wall_seconds_total", "network"))}),
+              {_NETWORK: _ratio(_rate("inference_cpu_seconds_total", "service, network"),
+                               _rate("inference_cpu_wall_seconds_total", "service, network"))}),
     ),
 ))
 
@@ -134,8 +144,9 @@ LAYERS = Board("layertap-layers", "Layers", "Where one network spends its time."
         Panel("bars", "Top layers", "s", "Mean time in each run, over the whole range.",
               {_LAYER: f"topk(15, {_layer_mean(_RANGE)})"}),
         Panel("bars", "Share of time", "percentunit", "Of all layers' time, over the whole range.",
-              {_LAYER: f"topk(15, {_rate(_LAYER_TIME, 'layer', _RANGE)}"
-                       f" / scalar({_rate(_LAYER_TIME, '', _RANGE)} > 0))"}),
+              {_LAYER: f"topk(15, {_rate(_LAYER_TIME, _BY_LAYER, _RANGE)}"
+                       " / on (service) group_left () "
+                       f"({_rate(_LAYER_TIME, 'service', _RANGE)} > 0))"}),
         Panel("bars", "Change against $earlier earlier", "s",
               "Mean time now, less that in an equal range earlier. Positive is slower.",
               {_LAYER: f"topk(15, {_layer_mean(_RANGE)} - {_layer_mean(_EARLIER)})"}),
@@ -148,12 +159,17 @@ LAYERS = Board("layertap-layers", "Layers", "Where one network spends its time."
     ),
     (
         Panel("lines", "Achieved FLOP/s", "flops", "Of the top ten layers, while each one runs.",
-              {_LAYER: _top_layers(_per_layer_second("layer_flops_total", "layer"))}),
+              {_LAYER: _top_layers(_per_layer_second("layer_flops_total", _BY_LAYER))}),
         Panel("lines", "Achieved bandwidth", "Bps",
               "Tensor bytes over time, of the top ten layers. Caches may serve any of them.",
-              {_LAYER: _top_layers(_per_layer_second("layer_io_bytes_total", "layer"))}),
+              {_LAYER: _top_layers(_per_layer_second("layer_io_bytes_total", _BY_LAYER))}),
+    ),
+    (
         Panel("stack", "Time by operator", "s", "In the mean inference.",
-              {"{{op}}": _ratio(_rate(_LAYER_TIME, "op"), _rate(_RUNS), "on () group_left ()")}),
+              {"{{service}} {{op}}": _per_inference(_LAYER_TIME, "service, op")}),
+        Panel("stack", "Time outside layers", "s", "In the mean inference, by its named parts.",
+              {"{{service}} {{part}}":
+               _per_inference("inference_overhead_seconds_total", "service, part")}),
     ),
 ), one_network=True)
 
@@ -169,31 +185,37 @@ BACKENDS = Board("layertap-backends", "Backends and devices", "Where layers run,
     (
         Panel("bars", "Layers that fell back", "short",
               "Layers that the preferred backend refused, for each loaded copy of a network.",
-              {"{{network}} {{op}}: {{preferred}} to {{backend}}":
-               "max by (network, op, preferred, backend) (layertap_fallback_layers{@}"
-               " / on (job, instance, network) group_left () layertap_loaded_networks{@})"},
+              {"{{service}} {{network}} {{op}}: {{preferred}} to {{backend}}":
+               "max by (service, network, op, preferred, backend) (layertap_fallback_layers{@}"
+               " / on (job, instance, service, network) group_left ()"
+               " layertap_loaded_networks{@})"},
               when_empty="None"),
         Panel("lines", "Time lost to fallback", "percentunit",
               "The share of all layers' time that is spent in such layers.",
-              {_NETWORK: _ratio(_rate("fallback_busy_seconds_total", "network"),
-                               _rate("backend_busy_seconds_total", "network"))}),
+              {_NETWORK: _ratio(_rate("fallback_busy_seconds_total", "service, network"),
+                               _rate("backend_busy_seconds_total", "service, network"))}),
     ),
     (
         Panel("stack", "Weights", "bytes", "Summed over processes, even where they share pages.",
-              {"{{network}} {{backend}}": _gauge("weight_memory_bytes", "network, backend")}),
+              {"{{service}} {{network}} {{backend}}":
+               _gauge("weight_memory_bytes", "service, network, backend")}),
         Panel("stack", "Working memory", "bytes", "Of every plan that is ready to run.",
-              {"{{network}} {{backend}}": _gauge("working_memory_bytes", "network, backend")}),
+              {"{{service}} {{network}} {{backend}}":
+               _gauge("working_memory_bytes", "service, network, backend")}),
         Panel("bars", "Load and preparation", "s", "The latest of each, on the slowest host.",
-              {"{{network}} load": _gauge("network_load_seconds", "network", "max"),
-               "{{network}} plan": _gauge("plan_prepare_seconds", "network", "max")}),
+              {"{{service}} {{network}} load":
+               _gauge("network_load_seconds", "service, network", "max"),
+               "{{service}} {{network}} plan":
+               _gauge("plan_prepare_seconds", "service, network", "max")}),
     ),
     (
         Panel("lines", "Counters: rates", "short", "Each pipe counter of increases, a second.",
-              {"{{counter}} {{device}} {{unit}}":
-               _rate("pipe_increase_total", "counter, device, unit", matchers=HOSTS)}),
+              {"{{service}} {{counter}} {{device}} {{unit}}":
+               _rate("pipe_increase_total", "service, counter, device, unit", matchers=SERVICES)}),
         Panel("lines", "Counters: levels", "short", "Each pipe counter of levels, at its highest.",
-              {"{{counter}} {{device}} {{unit}}":
-               _gauge("pipe_level", "counter, device, unit", "max", HOSTS)}, when_empty="None"),
+              {"{{service}} {{counter}} {{device}} {{unit}}":
+               _gauge("pipe_level", "service, counter, device, unit", "max", SERVICES)},
+              when_empty="None"),
     ),
 ))
 
@@ -212,9 +234,9 @@ HEALTH = Board("layertap-health", "Telemetry health", "Whether the other dashboa
         Panel("lines", "Lost inferences", "reqps", "By the stage that lost them.",
               {"{{stage}}": _rate("dropped_inferences_total", "stage", matchers=HOSTS)}),
         Panel("lines", "Inferences without layer times", "percentunit",
-              "A device's sampling passed over them. They are charged the latest measured times.",
-              {_NETWORK: _ratio(_rate("untimed_inferences_total", "network"),
-                               _rate(_RUNS, "network"))}),
+              "Sampling passed over them. Their time is split as the latest was.",
+              {_NETWORK: _ratio(_rate("untimed_inferences_total", "service, network"),
+                               _rate(_RUNS, "service, network"))}),
         Panel("lines", "Collector events", "ops", "Peers accepted, refused or cut off, and more.",
               {"{{event}}": _rate("collector_events_total", "event", matchers=HOSTS)}),
     ),

@@ -19,12 +19,14 @@ from grafana_foundation_sdk.models import common as values
 from grafana_foundation_sdk.models import dashboard as models
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from .boards import HOSTS, Board, Panel
+from .boards import HOSTS, SERVICES, Board, Panel
 
 FOLDER = Path(__file__).parent / "grafana" / "json"
 
 _SOURCE = values.DataSourceRef(type_val="prometheus", uid="${datasource}")
 _HOSTS = 'job=~"$job", instance=~"$instance"'
+_SERVICES = f'{_HOSTS}, service=~"$service"'
+_RUNS = "layertap_inference_duration_seconds_count"
 _HEIGHTS = {"stat": 4, "bars": 11}
 
 
@@ -57,7 +59,7 @@ def render(board: Board) -> str:
 
 
 def _variables(board: Board) -> list[Any]:
-    """The dashboard's template variables: data source, job, instance and network."""
+    """The dashboard's template variables: data source, job, instance, service and network."""
 
     def label(name: str, series: str, several: bool = True) -> dashboard.QueryVariable:
         variable = (
@@ -78,8 +80,10 @@ def _variables(board: Board) -> list[Any]:
         dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"),
         label("job", "layertap_processes"),
         label("instance", 'layertap_processes{job=~"$job"}').all_value(".+"),
+        # Its "All" must match the empty name too, which is in no list of values.
+        label("service", f"{_RUNS}{{{_HOSTS}}}").all_value(".*"),
     ]
-    runs = f"layertap_inference_duration_seconds_count{{{_HOSTS}}}"
+    runs = f"{_RUNS}{{{_SERVICES}}}"
     if not board.one_network:
         return [*variables, label("network", runs).all_value(".+")]
     earlier = dashboard.CustomVariable("earlier").label("Compare with").values("1h,6h,1d,7d")
@@ -99,7 +103,8 @@ def _panel(panel: Panel, board: Board) -> Any:
     network = 'network="$network"' if board.one_network else 'network=~"$network"'
     for reference, (legend, query) in zip("ABCD", panel.queries.items(), strict=False):
         query = query.replace(f"{{{HOSTS}}}", f"{{{_HOSTS}}}")
-        query = query.replace("{@}", f"{{{_HOSTS}, {network}}}")
+        query = query.replace(f"{{{SERVICES}}}", f"{{{_SERVICES}}}")
+        query = query.replace("{@}", f"{{{_SERVICES}, {network}}}")
         query = query.replace("[~]", "[$__rate_interval]")
         target = prometheus.Dataquery().ref_id(reference).datasource(_SOURCE).legend_format(legend)
         if panel.kind == "bars":

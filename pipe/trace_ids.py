@@ -5,6 +5,7 @@ inference exported twice is one trace, and an application's `random.seed` repeat
 """
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,23 +19,27 @@ Bytes = NDArray[np.uint8]
 def trace_ids(process: Process, runs: Inferences, indices: Column | slice = slice(None)) -> Bytes:
     """Trace ids as [inferences, 16] bytes: the caller's if it had one, or else a derived one."""
     given = runs.trace_id[indices]
-    own = _hashes(process, runs, indices, b"trace", 2).reshape(len(given), 16)
+    own = _hashes(process, runs, indices, b"trace", np.arange(2)).reshape(len(given), 16)
     return np.where(given.any(axis=1, keepdims=True), given, own)
 
 
-def span_ids(process: Process, runs: Inferences, indices: Column) -> Bytes:
-    """Span ids as [inferences, 1 + workloads, 8] bytes: the inference's, then each layer's."""
-    return _hashes(process, runs, indices, b"span", 1 + len(runs.plan.workloads))
+def span_ids(process: Process, runs: Inferences, parts: Sequence[int] = ()) -> Bytes:
+    """Span ids as [inferences, spans, 8] bytes: the inference's, each row's, then each part's.
+
+    `parts` numbers the spans that are no rows, from the count of rows on.
+    """
+    numbers = np.append(np.arange(-1, len(runs.plan.workloads)), np.array(parts, np.int64)) + 1
+    return _hashes(process, runs, slice(None), b"span", numbers)
 
 
 def _hashes(
-    process: Process, runs: Inferences, indices: Column | slice, purpose: bytes, count: int
+    process: Process, runs: Inferences, indices: Column | slice, purpose: bytes, numbers: Column
 ) -> Bytes:
     network = ascii((process.runtime_id, runs.plan.network.guid)).encode()
     key = np.frombuffer(hashlib.blake2s(network, digest_size=8, person=purpose).digest(), "<u8")
     seeds = _mix(key ^ runs.sequence[indices].astype(np.uint64))
     seeds = _mix(seeds ^ runs.start_ns[indices].astype(np.uint64))
-    words = _mix(seeds[:, None] + np.arange(count, dtype=np.uint64))
+    words = _mix(seeds[:, None] + numbers.astype(np.uint64))
     return words.astype("<u8")[..., None].view(np.uint8)
 
 

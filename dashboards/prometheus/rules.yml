@@ -1,32 +1,33 @@
 # A regression is a rise of the last 10 minutes over an hour that ended 30 minutes ago. It is
 # reported for about an hour, after which the new level is the baseline.
+# Every rule keeps `service`: two applications' networks of one name may be different models.
 groups:
   - name: layertap.records
     rules:
       - record: job_network:layertap_inferences:rate10m
-        expr: sum by (job, network) (rate(layertap_inference_duration_seconds_count[10m]))
+        expr: sum by (job, service, network) (rate(layertap_inference_duration_seconds_count[10m]))
       - record: job_network:layertap_inference_errors:ratio_rate10m
         expr: |
-          sum by (job, network) (rate(layertap_inference_errors_total[10m]))
+          sum by (job, service, network) (rate(layertap_inference_errors_total[10m]))
           / (job_network:layertap_inferences:rate10m > 0)
       - record: job_network:layertap_inference_duration_seconds:p99_10m
         expr: |
           histogram_quantile(0.99,
-            sum by (job, network, le) (rate(layertap_inference_duration_seconds_bucket[10m])))
+            sum by (job, service, network, le) (rate(layertap_inference_duration_seconds_bucket[10m])))
           and job_network:layertap_inferences:rate10m > 0
       - record: job_network:layertap_inference_duration_seconds:mean10m
         expr: |
-          sum by (job, network) (rate(layertap_inference_duration_seconds_sum[10m]))
+          sum by (job, service, network) (rate(layertap_inference_duration_seconds_sum[10m]))
           / (job_network:layertap_inferences:rate10m > 0)
       # By name alone, so that a layer which changes backend is still compared with itself.
       - record: job_network_layer:layertap_layer_duration_seconds:mean10m
         expr: |
-          sum by (job, network, layer) (rate(layertap_layer_duration_seconds_sum[10m]))
-          / (sum by (job, network, layer) (rate(layertap_layer_duration_seconds_count[10m])) > 0)
+          sum by (job, service, network, layer) (rate(layertap_layer_duration_seconds_sum[10m]))
+          / (sum by (job, service, network, layer) (rate(layertap_layer_duration_seconds_count[10m])) > 0)
       - record: job_network:layertap_fallback_busy_seconds:ratio_rate10m
         expr: |
-          sum by (job, network) (rate(layertap_fallback_busy_seconds_total[10m]))
-          / (sum by (job, network) (rate(layertap_backend_busy_seconds_total[10m])) > 0)
+          sum by (job, service, network) (rate(layertap_fallback_busy_seconds_total[10m]))
+          / (sum by (job, service, network) (rate(layertap_backend_busy_seconds_total[10m])) > 0)
 
   - name: layertap.alerts
     rules:
@@ -47,39 +48,44 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A network has become slower.
-          description: '{{ $labels.network }} takes {{ $value | printf "%.1f" }} times as long as it did, in the mean or at p99.'
-      # The rise must also be 5% of the whole inference, or tiny layers would never be quiet.
+          description: '{{ $labels.network }}{{ with $labels.service }} in {{ . }}{{ end }} takes {{ $value | printf "%.1f" }} times as long as it did, in the mean or at p99.'
+      # The rise, over all its calls, must also be 5% of the inferences' time, or tiny layers would
+      # never be quiet.
       - alert: LayertapLayerRegression
         expr: |
           job_network_layer:layertap_layer_duration_seconds:mean10m
           / avg_over_time(job_network_layer:layertap_layer_duration_seconds:mean10m[1h] offset 30m)
           > 1.5
           and (
-            job_network_layer:layertap_layer_duration_seconds:mean10m
-            - avg_over_time(job_network_layer:layertap_layer_duration_seconds:mean10m[1h] offset 30m)
-            > on (job, network) group_left ()
+            (
+              job_network_layer:layertap_layer_duration_seconds:mean10m
+              - avg_over_time(job_network_layer:layertap_layer_duration_seconds:mean10m[1h] offset 30m)
+            )
+            * sum by (job, service, network, layer) (rate(layertap_layer_duration_seconds_count[10m]))
+            > on (job, service, network) group_left ()
             0.05 * job_network:layertap_inference_duration_seconds:mean10m
+            * job_network:layertap_inferences:rate10m
           )
-          and on (job, network) job_network:layertap_inferences:rate10m > 0.1
+          and on (job, service, network) job_network:layertap_inferences:rate10m > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: One layer has become slower.
-          description: '{{ $labels.layer }} of {{ $labels.network }} takes {{ $value | printf "%.1f" }} times as long as it did.'
+          description: '{{ $labels.layer }} of {{ $labels.network }}{{ with $labels.service }} in {{ . }}{{ end }} takes {{ $value | printf "%.1f" }} times as long as it did.'
       - alert: LayertapBackendFallback
         expr: job_network:layertap_fallback_busy_seconds:ratio_rate10m > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: Much of a network is not on its preferred backend.
-          description: '{{ $labels.network }} spends {{ $value | humanizePercentage }} of its time in layers that fell back.'
+          description: '{{ $labels.network }}{{ with $labels.service }} in {{ . }}{{ end }} spends {{ $value | humanizePercentage }} of its time in layers that fell back.'
       - alert: LayertapInferenceErrors
         expr: job_network:layertap_inference_errors:ratio_rate10m > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: Inferences are failing.
-          description: '{{ $value | humanizePercentage }} of the inferences of {{ $labels.network }} fail.'
+          description: '{{ $value | humanizePercentage }} of the inferences of {{ $labels.network }}{{ with $labels.service }} in {{ . }}{{ end }} fail.'
       - alert: LayertapTelemetryDropped
         expr: |
           sum by (job, instance, stage) (rate(layertap_dropped_inferences_total[5m])) > 0

@@ -27,6 +27,37 @@ tests:
               summary: A network has become slower.
               description: slower takes 2.0 times as long as it did, in the mean or at p99.
 
+  - name: a small service doubles beside a busy one whose network has the same name
+    interval: 1m
+    input_series:
+      - series: 'layertap_inference_duration_seconds_count{job="j", service="shop", network="model"}'
+        values: 0+600x130
+      - series: 'layertap_inference_duration_seconds_sum{job="j", service="shop", network="model"}'
+        values: 0+6x100 612+12x30
+      - series: 'layertap_layer_duration_seconds_count{job="j", service="shop", network="model", layer="looped"}'
+        values: 0+60000x130
+      - series: 'layertap_layer_duration_seconds_sum{job="j", service="shop", network="model", layer="looped"}'
+        values: 0+3x100 309+9x30
+      - series: 'layertap_inference_duration_seconds_count{job="j", network="model"}'
+        values: 0+60000x130
+      - series: 'layertap_inference_duration_seconds_sum{job="j", network="model"}'
+        values: 0+600x130
+    alert_rule_test:
+      - alertname: LayertapLatencyRegression
+        eval_time: 125m
+        exp_alerts:
+          - exp_labels: {job: j, service: shop, network: model, severity: warning}
+            exp_annotations:
+              summary: A network has become slower.
+              description: model in shop takes 2.0 times as long as it did, in the mean or at p99.
+      - alertname: LayertapLayerRegression
+        eval_time: 125m
+        exp_alerts:
+          - exp_labels: {job: j, service: shop, network: model, layer: looped, severity: warning}
+            exp_annotations:
+              summary: One layer has become slower.
+              description: looped of model in shop takes 3.0 times as long as it did.
+
   - name: only the tail grows
     interval: 1m
     input_series:

@@ -45,54 +45,65 @@ def _family(name: str, kind: Kind, unit: str, labels: str, description: str) -> 
 
 
 COUNTER, GAUGE, SUMMARY, HISTOGRAM = Kind
-_LAYER = "network layer op backend"
-_PIPE_COUNTER = "category counter unit device core"
+_LAYER = "service network layer op backend"
+_PIPE_COUNTER = "service category counter unit device core"
 
 # fmt: off
-DURATION = _family("inference.duration", HISTOGRAM, "s", "network",
-    "Compute time of an inference, failed ones included, without any wait.")
-WAIT = _family("inference.wait", HISTOGRAM, "s", "network",
+DURATION = _family("inference.duration", HISTOGRAM, "s", "service network",
+    "Time of a whole call, failed ones included, without any wait.")
+WAIT = _family("inference.wait", HISTOGRAM, "s", "service network",
     "Time that a caller waited for its turn.")
-CPU = _family("inference.cpu", COUNTER, "s", "network",
+CPU = _family("inference.cpu", COUNTER, "s", "service network",
     "Processor time of the calling threads during those inferences where it was measured.")
-CPU_WALL = _family("inference.cpu_wall", COUNTER, "s", "network",
-    "Compute time of the inferences whose processor time was measured.")
-ERRORS = _family("inference.errors", COUNTER, "{inference}", "network error.type",
+CPU_WALL = _family("inference.cpu_wall", COUNTER, "s", "service network",
+    "Time of the inferences whose processor time was measured.")
+ERRORS = _family("inference.errors", COUNTER, "{inference}", "service network error.type",
     "Inferences that failed.")
-IN_FLIGHT = _family("inferences.in_flight", GAUGE, "{inference}", "network",
+IN_FLIGHT = _family("inferences.in_flight", GAUGE, "{inference}", "service network",
     "Inferences running now.")
-UNTIMED = _family("untimed.inferences", COUNTER, "{inference}", "network",
-    "Inferences whose layers were not timed, and are charged the latest measured times.")
+UNTIMED = _family("untimed.inferences", COUNTER, "{inference}", "service network",
+    "Inferences whose layers were not timed, and whose time is split as the latest was.")
+OVERHEAD = _family("inference.overhead", COUNTER, "s", "service network part",
+    "Time outside layers during successful inferences: inputs, planning, resume and other.")
+FACT = _family("inference.fact", SUMMARY, "", "service network fact unit",
+    "Each fact that combines by sum or mean, over the inferences where it was measured.")
+FACT_MAX = _family("inference.fact_max", GAUGE, "", "service network fact unit",
+    "The greatest value so far of each fact that combines by max.")
 
 LAYER_DURATION = _family("layer.duration", SUMMARY, "s", _LAYER,
-    "Time in a layer during successful inferences.")
+    "A layer's own time and its calls, in successful inferences.")
 LAYER_FLOPS = _family("layer.flops", COUNTER, "{operation}", _LAYER,
     "Arithmetic operations of a layer, by its shapes.")
 LAYER_BYTES = _family("layer.io", COUNTER, "By", _LAYER,
     "Size of the tensors that a layer read and wrote.")
-BACKEND_BUSY = _family("backend.busy", COUNTER, "s", "network backend device",
+BACKEND_BUSY = _family("backend.busy", COUNTER, "s", "service network backend device",
     "Time in layers, by where they ran.")
-FALLBACK_BUSY = _family("fallback.busy", COUNTER, "s", "network",
+FALLBACK_BUSY = _family("fallback.busy", COUNTER, "s", "service network",
     "Time in layers that a preferred backend refused.")
-FALLBACK_LAYERS = _family("fallback.layers", GAUGE, "{layer}", "network op preferred backend",
+FALLBACK_LAYERS = _family("fallback.layers", GAUGE, "{layer}",
+    "service network op preferred backend",
     "Layers of loaded networks that a preferred backend refused.")
 
-LOADED = _family("loaded.networks", GAUGE, "{network}", "network",
+LOADED = _family("loaded.networks", GAUGE, "{network}", "service network",
     "Copies of a network that are loaded now.")
-PLANS = _family("prepared.plans", GAUGE, "{plan}", "network",
-    "Plans, one for each set of input shapes, that are ready now.")
-LOAD = _family("network.load", GAUGE, "s", "network",
+PLANS = _family("prepared.plans", GAUGE, "{plan}", "service network",
+    "Plans that are ready now. One over symbols stands for many input shapes.")
+LOAD = _family("network.load", GAUGE, "s", "service network",
     "Time that the latest load of a network took.")
-PREPARE = _family("plan.prepare", GAUGE, "s", "network",
+PREPARE = _family("plan.prepare", GAUGE, "s", "service network",
     "Time that the latest preparation of a plan took.")
-WEIGHTS = _family("weight.memory", GAUGE, "By", "network backend",
+PREPARATION = _family("preparation", GAUGE, "s", "service network during part",
+    "The parts of the latest load of a network, and of its latest plan.")
+CACHE_LOOKUPS = _family("cache.lookups", COUNTER, "{lookup}", "service network during cache result",
+    "Hits and misses of the caches that loads and plans asked.")
+WEIGHTS = _family("weight.memory", GAUGE, "By", "service network backend",
     "Memory that holds weights.")
-WORKING = _family("working.memory", GAUGE, "By", "network backend",
-    "Working memory of the prepared plans.")
+WORKING = _family("working.memory", GAUGE, "By", "service network backend",
+    "Working memory of the prepared plans. One over symbols counts once, at its upper bound.")
 
 PIPE_INCREASE = _family("pipe.increase", COUNTER, "", _PIPE_COUNTER,
     "Each pipe counter that reports increases, summed over processes.")
-PIPE_LEVEL = _family("pipe.level", GAUGE, "", f"{_PIPE_COUNTER} pid",
+PIPE_LEVEL = _family("pipe.level", GAUGE, "", f"{_PIPE_COUNTER} pid runtime_id",
     "The latest reading of each pipe counter that reports a level.")
 
 PROCESSES = _family("processes", GAUGE, "{process}", "",
@@ -116,3 +127,6 @@ EXPORT_RETRIES = _family("otel.retries", COUNTER, "{request}", "signal",
 EXPORT_QUEUE = _family("otel.queue", GAUGE, "By", "signal",
     "Encoded telemetry that waits for the OTLP receiver.")
 # fmt: on
+
+OF_THE_EXPORTER = frozenset(FAMILIES[FAMILIES.index(SERIES) :])
+"""The metrics of the exporter's own health. All others are of the profiled processes."""

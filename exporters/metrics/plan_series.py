@@ -3,15 +3,19 @@
 from collections import Counter
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ...pipe.model import Inferences, Plan, Workload
+from ...pipe.model import Column, Inferences, Plan, Workload, facts
+from ...pipe.statistics import Attribution, Totals
 from . import catalogue
 from .table import Labels, Tables
 
 HOST = "host"
 """The `device` of a layer that the calling thread timed."""
 UNKNOWN = "unknown"
+STAND_INS = 256
+"""How many recent durations are kept to stand in for those of sampled inferences."""
+
+_OVERHEAD_FACTS = frozenset(facts.OVERHEAD.values())
 
 
 class PlanSeries:
@@ -20,11 +24,11 @@ class PlanSeries:
     Their table rows are looked up once, so that a batch costs a few array operations.
     """
 
-    def __init__(self, plan: Plan, tables: Tables) -> None:
+    def __init__(self, service: str, plan: Plan, tables: Tables) -> None:
         self.plan, self._tables = plan, tables
-        self._network = network = (plan.network.name,)
-        self._latest_ns: NDArray[np.float64] | None = None
-        self._pending = 0
+        self._network = network = (service, plan.network.name)
+        self._attribution = Attribution(plan)
+        self._stand_ins_ns: Column = np.zeros(0, np.int64)
 
         def labels(row: Workload) -> Labels:
             return (*network, row.layer.name, row.layer.op or UNKNOWN, row.backend)
@@ -41,10 +45,11 @@ class PlanSeries:
             if row.fallbacks
         )
         self._costs = []
-        for family, field in (catalogue.LAYER_FLOPS, "flops"), (catalogue.LAYER_BYTES, "bytes"):
-            known = [row for row in rows if getattr(row, field) is not None]
-            each = np.array([getattr(row, field) for row in known], np.float64)
-            self._costs.append((tables[family], tables[family].rows(map(labels, known)), each))
+        families = catalogue.LAYER_FLOPS, catalogue.LAYER_BYTES
+        for family, cost in zip(families, self._attribution.costs, strict=True):
+            known = np.flatnonzero(cost.known)
+            series = tables[family].rows(labels(rows[i]) for i in known.tolist())
+            self._costs.append((tables[family], series, known))
 
         # `rate` misses the first increase of a series unless it has seen the zero before it.
         for family in catalogue.DURATION, catalogue.UNTIMED, catalogue.FALLBACK_BUSY:
@@ -52,50 +57,55 @@ class PlanSeries:
         tables[catalogue.ERRORS].row((*network, "ExecutionError"))
 
     def add_inferences(self, runs: Inferences) -> None:
-        """Add the inferences' times, errors and layer costs to the series."""
+        """Add the inferences' times, errors, facts and layer costs to the series."""
         tables, network = self._tables, self._network
         duration_ns = np.maximum(runs.duration_ns, 0)
-        tables[catalogue.DURATION].observe(network, duration_ns)
+        tables[catalogue.DURATION].observe(
+            network, duration_ns, self._without_sampling(runs, duration_ns)
+        )
         if len(wait_ns := runs.wait_ns[runs.wait_ns >= 0]):
-            tables[catalogue.WAIT].observe(network, wait_ns)
+            tables[catalogue.WAIT].observe(network, wait_ns, wait_ns)
         if (measured := runs.cpu_ns >= 0).any():
             tables[catalogue.CPU].add(network, float(runs.cpu_ns[measured].sum()))
             tables[catalogue.CPU_WALL].add(network, float(duration_ns[measured].sum()))
         for error, count in Counter(runs.errors.values()).items():
             tables[catalogue.ERRORS].add((*network, error), count)
+        self._add_facts(runs)
+        self._add_attributed(self._attribution.add(runs))
 
-        count, total_ns = self._layer_totals(runs)
-        if not count:
-            return
-        tables[catalogue.LAYER_DURATION].add_to_rows(self._layers, total_ns)
-        tables[catalogue.LAYER_DURATION].add_to_rows(self._layers, float(count), column=1)
-        tables[catalogue.BACKEND_BUSY].add_to_rows(self._backends, total_ns)
-        tables[catalogue.FALLBACK_BUSY].add(network, total_ns[self._fell_back].sum())
-        for table, rows, each in self._costs:
-            table.add_to_rows(rows, each * count)
+    def _without_sampling(self, runs: Inferences, duration_ns: Column) -> Column:
+        """As many durations, with recent ordinary ones in place of those of sampled inferences.
 
-    def _layer_totals(self, runs: Inferences) -> tuple[int, NDArray[np.float64]]:
-        """Return how many successful inferences to count now, and each layer's total time in them.
-
-        An untimed inference counts as a copy of the latest timed one before it. If there is none,
-        as after a late attach, it is held back and counts as a copy of the first timed one.
+        Leaving those out would make the histogram's count wrong. A duration stands in only once,
+        so that a plan which is sampled throughout shows its own times, and not stale ones.
         """
-        layer_ns = np.delete(runs.layer_ns, list(runs.errors), 0) if runs.errors else runs.layer_ns
-        count = len(layer_ns)
-        timed = np.flatnonzero(layer_ns.min(axis=1, initial=0) >= 0)
-        self._tables[catalogue.UNTIMED].add(self._network, count - len(timed))
-        if self._latest_ns is None:
-            if not len(timed):
-                self._pending += count
-                return 0, np.zeros(0)
-            self._latest_ns = layer_ns[timed[0]].astype(np.float64)
+        sampled = runs.fact(facts.SAMPLED) > 0
+        ordinary_ns, sampled_ns = duration_ns[~sampled], duration_ns[sampled]
+        unused_ns = np.concatenate([self._stand_ins_ns, ordinary_ns])
+        left = max(len(unused_ns) - len(sampled_ns), 0)
+        self._stand_ins_ns = unused_ns[max(left - STAND_INS, 0) : left].copy()
+        return np.concatenate([ordinary_ns, unused_ns[left:], sampled_ns[len(unused_ns) :]])
 
-        waiting, self._pending = self._pending, 0
-        total_ns = self._latest_ns * (waiting + (timed[0] if len(timed) else count))
-        if len(timed):
-            if len(timed) == count:
-                total_ns += layer_ns.sum(axis=0)
+    def _add_facts(self, runs: Inferences) -> None:
+        for fact, column in runs.facts.items():
+            if fact in _OVERHEAD_FACTS or not len(values := column[column >= 0]):
+                continue
+            labels = (*self._network, fact.name, fact.unit)
+            if fact.combine == "max":
+                self._tables[catalogue.FACT_MAX].raise_to(labels, float(values.max()))
             else:
-                total_ns += np.diff(timed, append=count) @ layer_ns[timed]
-            self._latest_ns = layer_ns[timed[-1]].astype(np.float64)
-        return waiting + count, total_ns
+                self._tables[catalogue.FACT].summarise(labels, values)
+
+    def _add_attributed(self, totals: Totals) -> None:
+        tables, network = self._tables, self._network
+        tables[catalogue.UNTIMED].add(network, totals.untimed)
+        for part, time_ns in totals.overhead_ns.items():
+            tables[catalogue.OVERHEAD].add((*network, part), time_ns)
+        tables[catalogue.LAYER_DURATION].add_to_rows(self._layers, totals.time_ns)
+        tables[catalogue.LAYER_DURATION].add_to_rows(self._layers, totals.calls, column=1)
+        tables[catalogue.BACKEND_BUSY].add_to_rows(self._backends, totals.time_ns)
+        tables[catalogue.FALLBACK_BUSY].add(network, totals.time_ns[self._fell_back].sum())
+        costs = totals.flops, totals.bytes
+        for (table, series, known), cost in zip(self._costs, costs, strict=True):
+            # A cost is NaN where a size was not measured, and a counter must never fall.
+            table.add_to_rows(series, np.where(cost[known] > 0, cost[known], 0))

@@ -11,6 +11,8 @@ class Metrics:
     A metric holds at most `max_series` label sets, and one more for whatever comes after them.
     """
 
+    symbolic_plans = True
+
     def __init__(self, *, max_series: int = MAX_SERIES) -> None:
         self._totals = Totals(max_series)
 

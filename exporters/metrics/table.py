@@ -87,17 +87,31 @@ class Table:
         row = self.row(labels)
         self.values[row, 0] = value
 
+    def raise_to(self, labels: Labels, value: float) -> None:
+        row = self.row(labels)
+        self.values[row, 0] = max(self.values[row, 0], value)
+
+    def reset(self, prefix: Labels) -> None:
+        """Zero the series whose labels begin with these."""
+        prefix = tuple(map(exportable, prefix))
+        self.values[[row for key, row in self._rows.items() if key[: len(prefix)] == prefix]] = 0
+
+    def summarise(self, labels: Labels, values: Column) -> None:
+        """Add values to a summary's sum and count."""
+        row = self.row(labels)
+        self.values[row] += values.sum(dtype=np.float64), len(values)
+
     def add_to_rows(
         self, rows: Column, amounts: NDArray[np.float64] | float, column: int = 0
     ) -> None:
         """Add `amounts` to one column of `rows`. A row may repeat, as the overflow row does."""
         np.add.at(self.values[:, column], rows, amounts)
 
-    def observe(self, labels: Labels, times_ns: Column) -> None:
-        """Count times into a histogram."""
+    def observe(self, labels: Labels, times_ns: Column, counted_as_ns: Column) -> None:
+        """Add times to a histogram's sum, and count them in the buckets of `counted_as_ns`."""
         row = self.row(labels)
         self.values[row, 0] += times_ns.sum(dtype=np.float64)
-        self.values[row, 1:] += np.bincount(buckets_of(times_ns), minlength=len(BOUNDS_NS) + 1)
+        self.values[row, 1:] += np.bincount(buckets_of(counted_as_ns), minlength=len(BOUNDS_NS) + 1)
 
     def read(self) -> Reading:
         values = self.values[: len(self)].copy()

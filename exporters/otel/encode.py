@@ -2,15 +2,15 @@
 
 Two spans of one layer differ only in their ids, times and flags, and protobuf gives all of those a
 fixed width. So a plan's layer spans are serialised once, and each inference is a copy of those
-bytes with these fields written over by numpy. Nothing is done in Python for each layer.
+bytes with these fields written over by numpy. Only new sizes or counts of calls cost any Python
+for each layer, which joins a few serialised pieces anew.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 from opentelemetry.proto.common.v1.common_pb2 import (
     AnyValue,
     ArrayValue,
@@ -27,24 +27,27 @@ from opentelemetry.proto.trace.v1.trace_pb2 import (
 )
 
 from ... import __version__
-from ...pipe.model import Inferences, Plan, Process
+from ...pipe.model import Column, Inferences, Plan, Process
+from ...pipe.model.facts import OVERHEAD
 from ...pipe.trace_ids import Bytes, span_ids, trace_ids
 from ..names import exportable
+from ..timeline import RowTree, Timeline
 from . import attributes
-from .sampling import REASONS, SampledInferences
 from .sender import MAX_REQUEST_BYTES, EncodedRequest
 
 _SAMPLED = 1
 _NOT_REMOTE = SpanFlags.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
 """Known of a root and of a layer. Whether a caller's span was remote is not recorded."""
 _SPANS = ScopeSpans.SPANS_FIELD_NUMBER
+_INFERENCE_BYTES = 750
+"""About the size of an inference's own span, with the usual facts."""
 _SCOPE = ScopeSpans(scope=InstrumentationScope(name="layertap", version=__version__))
 
 # The fields that vary, as protobuf lays them out: each after its tag, and an id after its length.
 _HEAD = np.dtype(
     {
         "names": ["trace_id", "span_id", "parent_id", "start", "end", "flags"],
-        "formats": ["16u1", "8u1", "8u1", "<u8", "<u8", "<u4"],
+        "formats": ["16u1", "<u8", "<u8", "<u8", "<u8", "<u4"],
         "offsets": [2, 20, 30, 39, 48, 58],
     }
 )
@@ -58,49 +61,33 @@ _BLANK_HEAD = Span(
 ).SerializeToString()
 
 
-@dataclass(frozen=True, slots=True)
-class Ids:
-    """The trace ids, inference span ids and layer span ids of the sampled inferences."""
-
-    trace: Bytes
-    span: Bytes
-    layers: Bytes
+_Template = tuple[Bytes, Column, Column]
+"""Serialised layer spans, their boundaries, and the offsets of the bytes that vary."""
 
 
 class Encoder:
     """Encodes the inferences of one plan in one process as OTLP spans."""
 
     def __init__(self, process: Process, plan: Plan, resource: Mapping[str, object]) -> None:
-        self._process, self._plan = process, plan
+        self.process, self.tree = process, RowTree(plan)
         described = Resource(attributes=_key_values(resource))
         self._resource = ResourceSpans(resource=described).SerializeToString()
-        self._shared = _constant_part(attributes.inference_name(plan), attributes.of_plan(plan))
-
-    @cached_property
-    def _template(self) -> tuple[Bytes, NDArray[np.int64], NDArray[np.int64]]:
-        """The serialised layer spans, their boundaries, and the offsets of the bytes that vary."""
-        spans, heads, size = [], [], 0
-        for row in self._plan.workloads:
-            name = exportable(row.layer.name)
-            body = _BLANK_HEAD + _constant_part(name, attributes.of_layer(self._plan, row))
-            spans.append(_field(_SPANS, body))
-            size += len(spans[-1])
-            heads.append(size - len(body))
-        ends = np.cumsum([0, *map(len, spans)])
-        places = np.array(heads, np.int64)[:, None] + np.arange(_HEAD.itemsize)
-        return np.frombuffer(b"".join(spans), np.uint8), ends, places.ravel()
-
-    @property
-    def span_bytes(self) -> float:
+        self._shared = _constant_part(attributes.inference_name(plan), {})
+        self._parts = {
+            name: _constant_part(name, attributes.of_part(plan, name)) for name in OVERHEAD
+        }
+        self._layers = layers = attributes.LayerAttributes(plan)
+        self._bodies = [
+            _BLANK_HEAD + _constant_part(name, constant)
+            for name, constant in zip(layers.names, layers.constant, strict=True)
+        ]
+        template = self._make_template({}, [1] * len(self._bodies))
+        self._latest: tuple[object, _Template] = ({}, None), template
+        self.span_bytes = (len(template[0]) + _INFERENCE_BYTES) / (len(plan.workloads) + 1)
         """The approximate size of one encoded span."""
-        return (len(self._template[0]) + len(self._shared) + 250) / (len(self._plan.workloads) + 1)
-
-    def ids(self, runs: Inferences, sampled: SampledInferences) -> Ids:
-        spans = span_ids(self._process, runs, sampled.indices)
-        return Ids(trace_ids(self._process, runs, sampled.indices), spans[:, 0], spans[:, 1:])
 
     def encode(
-        self, runs: Inferences, sampled: SampledInferences, ids: Ids, offset_ns: int, max_spans: int
+        self, runs: Inferences, reasons: Iterable[str], offset_ns: int, max_spans: int
     ) -> Iterator[EncodedRequest]:
         """Yield export requests of at most `max_spans` spans and `MAX_REQUEST_BYTES`.
 
@@ -108,64 +95,94 @@ class Encoder:
         """
         pieces: list[bytes] = []
         count = size = 0
-        layers = self._layer_spans(runs, sampled, ids, offset_ns)
-        timed = runs.layer_ns[sampled.indices] >= 0
-        whole = np.asarray(timed.all(axis=1)).tolist()
-        template, ends, _ = self._template
         room = MAX_REQUEST_BYTES - len(self._resource) - 100
-        for i in range(len(sampled)):
-            own = self._inference_span(runs, sampled, ids, i, offset_ns)
-            if whole[i] and len(ends) <= max_spans and len(own) + len(template) <= room:
-                parts = [(own + layers[i].tobytes(), len(ends))]
-            else:
-                rows = np.flatnonzero(timed[i])
-                parts = [(own, 1), *((layers[i, ends[r] : ends[r + 1]].tobytes(), 1) for r in rows)]
-            for piece, spans in parts:
-                if pieces and (count + spans > max_spans or size + len(piece) > room):
-                    yield self._request(pieces, count)
-                    pieces, count, size = [], 0, 0
-                pieces.append(piece)
-                count, size = count + spans, size + len(piece)
+        for piece, spans in self._pieces(runs, reasons, offset_ns, max_spans, room):
+            if pieces and (count + spans > max_spans or size + len(piece) > room):
+                yield self._request(pieces, count)
+                pieces, count, size = [], 0, 0
+            pieces.append(piece)
+            count, size = count + spans, size + len(piece)
         if pieces:
             yield self._request(pieces, count)
 
-    def _layer_spans(
-        self, runs: Inferences, sampled: SampledInferences, ids: Ids, offset_ns: int
-    ) -> Bytes:
-        """The encoded layer spans, with a row of bytes for each sampled inference."""
-        template, _, places = self._template
-        count, layers = len(sampled), len(self._plan.workloads)
-        raw = np.tile(np.frombuffer(_BLANK_HEAD, np.uint8), (count, layers))
-        heads = raw.view(_HEAD)
-        heads["trace_id"], heads["parent_id"] = ids.trace[:, None], ids.span[:, None]
-        heads["span_id"] = ids.layers
-        heads["start"] = start_ns = runs.layer_start_ns[sampled.indices] + offset_ns
-        heads["end"] = start_ns + runs.layer_ns[sampled.indices]
-        heads["flags"] = runs.trace_flags[sampled.indices, None] | np.uint32(_SAMPLED | _NOT_REMOTE)
-        spans = np.tile(template, (count, 1))
-        spans[:, places] = raw
-        return spans
+    def _pieces(
+        self, runs: Inferences, reasons: Iterable[str], offset_ns: int, max_spans: int, room: int
+    ) -> Iterator[tuple[bytes, int]]:
+        """Each inference's spans with their count: together if they fit, or else one by one."""
+        timeline, rows = Timeline.of(self.tree, runs), len(self._bodies)
+        traces = trace_ids(self.process, runs)
+        ids = span_ids(self.process, runs, [part.number for part in timeline.parts])
+        heads = _heads(runs, timeline, traces, ids, offset_ns)
+        counts = (1 + timeline.shown.sum(axis=1)).tolist()
+        for i, described in enumerate(attributes.of_inferences(runs, reasons)):
+            shown = timeline.shown[i]
+            spans = [self._inference_span(runs, i, traces[i], ids[i, 0], described, offset_ns)]
+            for slot, part in enumerate(timeline.parts, rows):
+                if shown[slot]:
+                    spans.append(_field(_SPANS, heads[i, slot].tobytes() + self._parts[part.name]))
+            if len(spans) == counts[i]:
+                layers, ends = np.zeros(0, np.uint8), np.zeros(rows + 1, np.int64)
+            else:
+                template, ends, places = self._template(runs, i)
+                layers = template.copy()
+                layers[places] = heads[i, :rows].ravel()
+            kept = (
+                layers
+                if len(spans) + rows == counts[i]
+                else layers[shown[:rows].repeat(np.diff(ends))]
+            )
+            if counts[i] <= max_spans and sum(map(len, spans)) + len(kept) <= room:
+                yield b"".join([*spans, kept.tobytes()]), counts[i]
+            else:
+                spans += (
+                    layers[ends[r] : ends[r + 1]].tobytes() for r in np.flatnonzero(shown[:rows])
+                )
+                yield from ((span, 1) for span in spans)
+
+    def _template(self, runs: Inferences, index: int) -> _Template:
+        """The template for an inference's sizes and counts of calls. The latest is kept."""
+        calls = None if runs.layer_calls is None else runs.layer_calls[index].tolist()
+        if (key := (sizes := runs.sizes(index), calls)) != self._latest[0]:
+            self._latest = key, self._make_template(sizes, calls or [1] * len(self._bodies))
+        return self._latest[1]
+
+    def _make_template(self, sizes: Mapping[str, int], calls: list[int]) -> _Template:
+        sized = list(map(_encoded_attributes, self._layers.at(sizes)))
+        repeats = {count: _encoded_attributes(attributes.of_calls(count)) for count in set(calls)}
+        rows = zip(self._bodies, self._layers.sized, calls, strict=True)
+        bodies = [
+            b"".join((body, sized[shapes], sized[flops], sized[size], repeats[count]))
+            for body, (shapes, flops, size), count in rows
+        ]
+        spans = [_field_head(_SPANS, len(body)) + body for body in bodies]
+        ends = np.cumsum([0, *map(len, spans)])
+        heads = ends[1:] - np.array(list(map(len, bodies)), np.int64)
+        places = heads[:, None] + np.arange(_HEAD.itemsize)
+        return np.frombuffer(b"".join(spans), np.uint8), ends, places.ravel()
 
     def _inference_span(
-        self, runs: Inferences, sampled: SampledInferences, ids: Ids, i: int, offset_ns: int
+        self,
+        runs: Inferences,
+        index: int,
+        trace_id: Bytes,
+        span_id: Bytes,
+        described: attributes.Attributes,
+        offset_ns: int,
     ) -> bytes:
-        index = int(sampled.indices[i])
         start_ns = max(int(runs.start_ns[index]) + offset_ns, 0)
         parent = runs.parent_span_id[index].tobytes()
         span = Span(
-            trace_id=ids.trace[i].tobytes(),
-            span_id=ids.span[i].tobytes(),
+            trace_id=trace_id.tobytes(),
+            span_id=span_id.tobytes(),
             parent_span_id=parent if any(parent) else b"",
             start_time_unix_nano=start_ns,
             end_time_unix_nano=max(int(runs.end_ns[index]) + offset_ns, start_ns),
             flags=int(runs.trace_flags[index]) | _SAMPLED | (0 if any(parent) else _NOT_REMOTE),
-            attributes=_key_values(
-                attributes.of_inference(runs, index, REASONS[sampled.reasons[i]])
-            ),
         )
         if index in runs.errors:
             span.status.code = Status.STATUS_CODE_ERROR
-        return _field(_SPANS, self._shared + span.SerializeToString())
+        body = self._shared + span.SerializeToString() + _encoded_attributes(described)
+        return _field(_SPANS, body)
 
     def _request(self, spans: list[bytes], count: int) -> EncodedRequest:
         scope_spans = _SCOPE.SerializeToString() + b"".join(spans)
@@ -179,13 +196,46 @@ def _constant_part(name: str, facts: Mapping[str, object]) -> bytes:
     return span.SerializeToString()
 
 
+def _heads(
+    runs: Inferences, timeline: Timeline, traces: Bytes, ids: Bytes, offset_ns: int
+) -> Bytes:
+    """[inferences, slots, bytes]: the fields that vary, of every span inside an inference."""
+    raw = np.tile(np.frombuffer(_BLANK_HEAD, np.uint8), (*timeline.shown.shape, 1))
+    heads, words = raw.view(_HEAD)[..., 0], ids.view("<u8")[..., 0]
+    heads["trace_id"], heads["span_id"] = traces[:, None], words[:, 1:]
+    heads["parent_id"] = np.take_along_axis(words, timeline.parents + 1, axis=1)
+    heads["start"], heads["end"] = timeline.start_ns + offset_ns, timeline.end_ns + offset_ns
+    heads["flags"] = runs.trace_flags[:, None] | np.uint32(_SAMPLED | _NOT_REMOTE)
+    return raw
+
+
+def _encoded_attributes(described: attributes.Attributes) -> bytes:
+    """Serialise attributes as fields of a span."""
+    return b"".join(itertools.starmap(_encoded_attribute, described.items()))
+
+
+@lru_cache(maxsize=4096)
+def _encoded_attribute(key: str, value: object) -> bytes:
+    """Serialise one attribute. Most come again and again: names, shapes, costs and zeros."""
+    if not isinstance(value, int):
+        return Span(attributes=_key_values({key: value})).SerializeToString()
+    number = _field(KeyValue.VALUE_FIELD_NUMBER, AnyValue(int_value=value).SerializeToString())
+    pair = _field(KeyValue.KEY_FIELD_NUMBER, key.encode()) + number
+    return _field(Span.ATTRIBUTES_FIELD_NUMBER, pair)
+
+
 def _field(number: int, body: bytes) -> bytes:
     """Encode a serialised message as the field `number` of an enclosing message."""
-    head, length = bytearray([number << 3 | 2]), len(body)
+    return _field_head(number, len(body)) + body
+
+
+@lru_cache(maxsize=4096)
+def _field_head(number: int, length: int) -> bytes:
+    head = bytearray([number << 3 | 2])
     while length > 127:
         head.append(length & 127 | 128)
         length >>= 7
-    return bytes([*head, length]) + body
+    return bytes([*head, length])
 
 
 def _key_values(facts: Mapping[str, object]) -> list[KeyValue]:

@@ -4,14 +4,16 @@ import time
 from collections.abc import Collection
 
 import numpy as np
-from opentelemetry.sdk.resources import OTELResourceDetector
 
 from ...errors import ConfigurationError
 from ...pipe.model import Batch, Inferences, Plan, Process
+from ...pipe.model.inferences import select
+from ...pipe.trace_ids import span_ids, trace_ids
 from ..metrics import Metrics, Totals, totals_of
 from . import settings
 from .encode import Encoder
 from .push import start_pushing
+from .resources import Resources
 from .sampling import Policy, SampledInferences
 from .sender import Limits, Sender
 from .settings import SIGNALS, Signal
@@ -32,6 +34,8 @@ class OtlpExporter:
 
     `write` never waits for the receiver unless `wait` is set, which suits a capture alone.
     """
+
+    symbolic_plans = True
 
     def __init__(
         self,
@@ -62,7 +66,7 @@ class OtlpExporter:
         if sender := self._senders.get("traces"):
             self._spans = _OtlpSpanSink(policy, sender, self._totals, wait)
         if sender := self._senders.get("metrics"):
-            self._provider = start_pushing(metrics, sender)
+            self._provider = start_pushing(self._totals, sender)
 
     def write(self, batch: Batch) -> None:
         if self._feeds_metrics:
@@ -120,24 +124,16 @@ class _OtlpSpanSink(SpanSink[Encoder]):
     def __init__(self, policy: Policy, sender: Sender, totals: Totals, wait: bool) -> None:
         super().__init__(policy)
         self._sender, self._totals, self._wait = sender, totals, wait
-        self._configured = OTELResourceDetector().detect().attributes
+        self._resources = Resources()
 
     def _prepare(self, process: Process, plan: Plan) -> Encoder:
         """Make a plan's encoder. The resource is the profiled process, not the exporting one."""
-        facts = {
-            "service.name": process.name or "unknown_service",
-            "service.instance.id": process.runtime_id,
-            "host.name": process.host,
-            "process.pid": process.pid,
-            "layertap.software": process.software,
-        }
-        known = {key: value for key, value in facts.items() if value}
-        return Encoder(process, plan, {**known, **self._configured})
+        return Encoder(process, plan, self._resources.of_spans(process))
 
     def _export(
         self, prepared: Encoder, runs: Inferences, sampled: SampledInferences, offset_ns: int
     ) -> None:
-        sender, counts = self._sender, span_counts(runs, sampled)
+        sender, counts = self._sender, span_counts(prepared.tree, runs, sampled)
         # A request's worth at a time, which bounds the encoder's arrays.
         at_once = max(1, sender.limits.request_items // (len(runs.plan.workloads) + 1))
         while sampled:
@@ -148,10 +144,11 @@ class _OtlpSpanSink(SpanSink[Encoder]):
             room = np.minimum(spans + headroom, size / prepared.span_bytes)
             if taken := count_that_fit(counts[:at_once], room):
                 chosen, sampled, counts = sampled[:taken], sampled[taken:], counts[taken:]
-                ids = prepared.ids(runs, chosen)
+                traced, process = select(runs, chosen.indices), prepared.process
                 limit = sender.limits.request_items
-                sender.put(prepared.encode(runs, chosen, ids, offset_ns, limit))
-                self._totals.add_exemplars(runs, chosen.indices, ids.trace, ids.span, offset_ns)
+                sender.put(prepared.encode(traced, chosen.reason_names, offset_ns, limit))
+                ids = trace_ids(process, traced), span_ids(process, traced)[:, 0]
+                self._totals.add_exemplars(process, runs, chosen.indices, *ids, offset_ns)
             elif self._wait and not sender.dropped:
                 sender.flush(1)
             else:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from opentelemetry.sdk.metrics import Exemplar
@@ -21,21 +21,17 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from ... import __version__
 from ...pipe.fork import restart_after_fork
-from ..metrics import Metrics, totals_of
-from ..metrics.catalogue import BOUNDS_SECONDS, Family, Kind
+from ..metrics import Metrics, Totals, totals_of
+from ..metrics.catalogue import BOUNDS_SECONDS, FAMILIES, Family, Kind
 from ..metrics.table import Reading
 from . import settings
 
 
-class OtelMetricProducer(MetricProducer):
-    """Supplies the totals of `metrics` to an SDK reader, as one of its `metric_producers`.
+class TotalsProducer(MetricProducer):
+    """Supplies some metrics of `totals` as the SDK's data points."""
 
-    `metrics` must be among the sinks. Points are cumulative. With `delta`, each holds what is new
-    since the last, and the producer can then serve only one reader.
-    """
-
-    def __init__(self, metrics: Metrics, *, delta: bool = False) -> None:
-        self._totals, self._delta = totals_of(metrics), delta
+    def __init__(self, totals: Totals, delta: bool, families: Collection[Family]) -> None:
+        self._totals, self._delta, self._families = totals, delta, families
         filters = ("trace_based", "always_on", "always_off")
         chosen = settings.choice("OTEL_METRICS_EXEMPLAR_FILTER", filters, "trace_based")
         self._exemplars = chosen != "always_off"
@@ -50,7 +46,7 @@ class OtelMetricProducer(MetricProducer):
     def produce(self, timeout_millis: float = 10_000) -> Iterable[ScopeMetrics]:
         with self._lock:
             now_ns = max(time.time_ns(), self._start_ns)  # the wall clock may have been set back
-            readings = self._totals.read()
+            readings = [each for each in self._totals.read() if each.family in self._families]
             metrics = [self._metric(reading, now_ns) for reading in readings]
             self._last_read = {reading.family: reading for reading in readings}
             if self._delta:
@@ -106,3 +102,14 @@ class OtelMetricProducer(MetricProducer):
             ]
             data = Histogram(points, temporality)
         return Metric(family.name, family.description, family.unit, data)
+
+
+class OtelMetricProducer(TotalsProducer):
+    """Supplies the totals of `metrics` to an SDK reader, as one of its `metric_producers`.
+
+    `metrics` must be among the sinks. Points are cumulative. With `delta`, each holds what is new
+    since the last, and the producer can then serve only one reader.
+    """
+
+    def __init__(self, metrics: Metrics, *, delta: bool = False) -> None:
+        super().__init__(totals_of(metrics), delta, FAMILIES)

@@ -1,5 +1,6 @@
 """Decides which inferences become spans."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from ...errors import ConfigurationError
 from ...pipe.model import Column, Inferences, Process
+from ...pipe.model.facts import size_fact
 from ...pipe.trace_ids import trace_ids
 from . import settings
 
@@ -18,6 +20,7 @@ SLOW_FACTOR = 2
 SLOW_MARGIN_NS = 100_000
 """Keeps a tiny model's ordinary jitter from counting as slow."""
 MEDIAN_WINDOW = 256
+MAX_SIZE_CLASSES = 128
 
 _SAMPLERS = {
     f"{prefix}{name}": ratio
@@ -72,6 +75,10 @@ class SampledInferences:
         """Mask of the inferences that were sampled for an error or for being slow."""
         return self.reasons <= REASONS.index("slow")
 
+    @property
+    def reason_names(self) -> list[str]:
+        return [REASONS[reason] for reason in self.reasons.tolist()]
+
     def __len__(self) -> int:
         return len(self.indices)
 
@@ -84,7 +91,7 @@ class Sampler:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._recent_ns: Column = np.zeros(0, np.int64)
+        self._recent_ns: dict[bytes, Column] = {}
 
     def sample(self, process: Process, runs: Inferences, want_first: bool) -> SampledInferences:
         """Choose which of `runs` to trace. `want_first` adds the first that may be traced."""
@@ -112,9 +119,28 @@ class Sampler:
         latency_ns = runs.duration_ns + np.maximum(runs.wait_ns, 0)
         if self._policy.slow_ns is not None:
             return latency_ns >= self._policy.slow_ns
-        seen_ns = np.concatenate([self._recent_ns, latency_ns])
-        # The oldest are the measure, so that a batch which is slow throughout is seen to be.
-        usual_ns = np.sort(seen_ns[:MEDIAN_WINDOW])
-        median_ns = int(usual_ns[(len(usual_ns) - 1) // 2])
-        self._recent_ns = seen_ns[-MEDIAN_WINDOW:].copy()
-        return latency_ns > max(SLOW_FACTOR * median_ns, median_ns + SLOW_MARGIN_NS)
+        slow = np.zeros(len(runs), bool)
+        for size_class, members in _size_classes(runs):
+            recent_ns = self._recent_ns.pop(size_class, latency_ns[:0])
+            seen_ns = np.concatenate([recent_ns, latency_ns[members]])
+            # The oldest are the measure, so that a batch which is slow throughout is seen to be.
+            usual_ns = np.sort(seen_ns[:MEDIAN_WINDOW])
+            median_ns = int(usual_ns[(len(usual_ns) - 1) // 2])
+            limit_ns = max(SLOW_FACTOR * median_ns, median_ns + SLOW_MARGIN_NS)
+            slow[members] = latency_ns[members] > limit_ns
+            self._recent_ns[size_class] = seen_ns[-MEDIAN_WINDOW:].copy()
+            if len(self._recent_ns) > MAX_SIZE_CLASSES:
+                del self._recent_ns[next(iter(self._recent_ns))]
+        return slow
+
+
+def _size_classes(runs: Inferences) -> Iterator[tuple[bytes, Column | slice]]:
+    """Group inferences whose sizes are alike, to half a power of two: a long input is not slow."""
+    if not runs.plan.symbols:
+        yield b"", slice(None)
+        return
+    sizes = np.column_stack([runs.fact(size_fact(symbol)) for symbol in runs.plan.symbols])
+    steps = (2 * np.log2(np.maximum(sizes, 1))).astype(np.uint8)
+    classes, groups = np.unique(steps, axis=0, return_inverse=True)
+    for group, size_class in enumerate(classes):
+        yield size_class.tobytes(), np.flatnonzero(groups == group)

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Column, Inferences, Plan, Process
+from ...pipe.model.inferences import select
+from ..timeline import RowTree, Timeline
 from .sampling import Policy, SampledInferences, Sampler
 
 Prepared = TypeVar("Prepared")
@@ -31,6 +33,8 @@ class _Process(Generic[Prepared]):
 
 class SpanSink(ABC, Generic[Prepared]):
     """Samples each batch, and hands the chosen inferences to a subclass."""
+
+    symbolic_plans = True
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -81,9 +85,9 @@ class SpanSink(ABC, Generic[Prepared]):
             del self._processes[batch.process.runtime_id]
 
 
-def span_counts(runs: Inferences, sampled: SampledInferences) -> Column:
-    """How many spans each sampled inference makes: its own, and one for each timed layer."""
-    counts: Column = 1 + (runs.layer_ns[sampled.indices] >= 0).sum(axis=1)
+def span_counts(tree: RowTree, runs: Inferences, sampled: SampledInferences) -> Column:
+    """How many spans each sampled inference makes: its own, and those of its rows and parts."""
+    counts: Column = 1 + Timeline.of(tree, select(runs, sampled.indices)).shown.sum(axis=1)
     return counts
 
 

@@ -1,6 +1,7 @@
 """The sink that makes spans with an application's own tracer provider."""
 
 import time
+from dataclasses import dataclass
 
 import numpy as np
 from opentelemetry import trace
@@ -9,17 +10,22 @@ from opentelemetry.context import Context
 from ... import __version__
 from ...errors import ConfigurationError
 from ...pipe.model import Inferences, Plan, Process
+from ...pipe.model.inferences import select
 from ..metrics import Metrics, catalogue, totals_of
-from ..names import exportable
+from ..timeline import INFERENCE, RowTree, Timeline
 from . import attributes
-from .attributes import Attributes
-from .sampling import REASONS, Policy, SampledInferences
+from .sampling import Policy, SampledInferences
 from .spans import SpanSink, count_that_fit, span_counts
 
-_Layers = list[tuple[str, Attributes]]
+
+@dataclass(frozen=True, slots=True)
+class _Prepared:
+    process: Process
+    tree: RowTree
+    layers: attributes.LayerAttributes
 
 
-class TracerExporter(SpanSink[_Layers]):
+class TracerExporter(SpanSink[_Prepared]):
     """A sink whose spans pass through `provider`: its sampler, processors and exporters.
 
     The SDK does much Python work for each span, and inferences wait for the GIL meanwhile. So at
@@ -48,55 +54,72 @@ class TracerExporter(SpanSink[_Layers]):
     def close(self) -> None:
         """Do nothing: every span has already been handed to the provider."""
 
-    def _prepare(self, process: Process, plan: Plan) -> _Layers:
-        return [
-            (exportable(row.layer.name), attributes.of_layer(plan, row)) for row in plan.workloads
-        ]
+    def _prepare(self, process: Process, plan: Plan) -> _Prepared:
+        return _Prepared(process, RowTree(plan), attributes.LayerAttributes(plan))
 
     def _export(
-        self, prepared: _Layers, runs: Inferences, sampled: SampledInferences, offset_ns: int
+        self, prepared: _Prepared, runs: Inferences, sampled: SampledInferences, offset_ns: int
     ) -> None:
         """Make spans for as many inferences as a token bucket allows; count the rest as lost."""
         now = time.monotonic()
         earned = max(now - self._refilled_at, 1e-9) * self._rate
         self._tokens, self._refilled_at = min(self._tokens + earned, self._rate), now
-        counts = span_counts(runs, sampled)
+        counts = span_counts(prepared.tree, runs, sampled)
         taken = count_that_fit(counts, self._tokens)
-        made = 0
-        for i in range(taken):
-            index = int(sampled.indices[i])
-            span = self._make_spans(prepared, runs, index, REASONS[sampled.reasons[i]], offset_ns)
-            if span.trace_flags.sampled:
+        runs, made = select(runs, sampled.indices[:taken]), 0
+        timeline = Timeline.of(prepared.tree, runs)
+        for i, described in enumerate(attributes.of_inferences(runs, sampled[:taken].reason_names)):
+            span = self._tracer.start_span(
+                attributes.inference_name(runs.plan),
+                _caller_context(runs, i),
+                attributes=described,
+                start_time=int(runs.start_ns[i]) + offset_ns,
+            )
+            if i in runs.errors:
+                span.set_status(trace.StatusCode.ERROR)
+            if span.is_recording():
+                self._make_children(span, prepared.layers, runs, timeline, i, offset_ns)
+            span.end(int(runs.end_ns[i]) + offset_ns)
+            if (context := span.get_span_context()).trace_flags.sampled:
                 made += int(counts[i])
-                trace_id = np.frombuffer(span.trace_id.to_bytes(16), np.uint8)[None]
-                span_id = np.frombuffer(span.span_id.to_bytes(8), np.uint8)[None]
-                self._totals.add_exemplars(runs, np.array([index]), trace_id, span_id, offset_ns)
+                trace_id = np.frombuffer(context.trace_id.to_bytes(16), np.uint8)[None]
+                span_id = np.frombuffer(context.span_id.to_bytes(8), np.uint8)[None]
+                self._totals.add_exemplars(
+                    prepared.process, runs, np.array([i]), trace_id, span_id, offset_ns
+                )
         self._tokens -= max(made, taken)
         self._count(made, int(counts[taken:].sum()))
 
-    def _make_spans(
-        self, layers: _Layers, runs: Inferences, index: int, reason: str, offset_ns: int
-    ) -> trace.SpanContext:
-        span = self._tracer.start_span(
-            attributes.inference_name(runs.plan),
-            _caller_context(runs, index),
-            attributes=attributes.of_plan(runs.plan) | attributes.of_inference(runs, index, reason),
-            start_time=int(runs.start_ns[index]) + offset_ns,
-        )
-        if index in runs.errors:
-            span.set_status(trace.StatusCode.ERROR)
-        if span.is_recording():
-            inside = trace.set_span_in_context(span, Context())
-            starts_ns = (runs.layer_start_ns[index] + offset_ns).tolist()
-            rows = zip(layers, starts_ns, runs.layer_ns[index].tolist(), strict=True)
-            for (name, facts), start_ns, duration_ns in rows:
-                if duration_ns >= 0:
-                    child = self._tracer.start_span(
-                        name, inside, attributes=facts, start_time=start_ns
-                    )
-                    child.end(start_ns + duration_ns)
-        span.end(int(runs.end_ns[index]) + offset_ns)
-        return span.get_span_context()
+    def _make_children(
+        self,
+        whole: trace.Span,
+        layers: attributes.LayerAttributes,
+        runs: Inferences,
+        timeline: Timeline,
+        index: int,
+        offset_ns: int,
+    ) -> None:
+        """Make the spans of one inference's rows and parts."""
+        sized, rows = layers.at(runs.sizes(index)), len(layers.names)
+        parents = timeline.parents[index].tolist()
+        inside, enclosing = {INFERENCE: trace.set_span_in_context(whole, Context())}, set(parents)
+        for slot in np.flatnonzero(timeline.shown[index]).tolist():
+            if slot < rows:
+                name, described = layers.names[slot], dict(layers.constant[slot])
+                for formula in layers.sized[slot]:
+                    described |= sized[formula]
+                if runs.layer_calls is not None:
+                    described |= attributes.of_calls(runs.layer_calls.item(index, slot))
+            else:
+                name = timeline.parts[slot - rows].name
+                described = attributes.of_part(runs.plan, name)
+            start_ns = timeline.start_ns.item(index, slot) + offset_ns
+            span = self._tracer.start_span(
+                name, inside[parents[slot]], attributes=described, start_time=start_ns
+            )
+            span.end(timeline.end_ns.item(index, slot) + offset_ns)
+            if slot in enclosing:
+                inside[slot] = trace.set_span_in_context(span, Context())
 
     def _count(self, made: int, lost: int) -> None:
         self._totals.count(catalogue.EXPORTED, ("traces",), made)

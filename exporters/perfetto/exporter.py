@@ -2,32 +2,44 @@
 
 import contextlib
 import io
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 from perfetto.trace_builder.proto_builder import TraceProtoBuilder
 
 from ...errors import CaptureError
 from ...pipe.fork import restart_after_fork
-from ...pipe.model import Batch, Inferences, Plan, Workload
-from ..names import exportable
-from .packet_template import fill_template, fits_template
+from ...pipe.model import Batch
+from ..timeline import INFERENCE
+from .packet_template import Template, templates_of
+from .slices import Slices, annotate, begin_event
 from .tracks import ProcessTracks, Tracks
 
 PACKETS_PER_WRITE = 16_384
 BULK_PAYS_FROM = 8
-"""How many inferences of one plan a batch needs for a template to be worth making."""
+"""How many like inferences of one plan a batch needs for a template to be worth making."""
+
+
+@dataclass(slots=True)
+class _Begun:
+    """A slice that has not ended yet, and from when it has room for another inside it."""
+
+    track: int
+    device: str | None
+    free_ns: int
+    end_ns: int
 
 
 class PerfettoExporter:
     """A sink that writes the file `path`. A forked child writes `NAME.PID.SUFFIX` beside it."""
+
+    symbolic_plans = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._first_path = self._path = Path(path).absolute()
@@ -57,35 +69,34 @@ class PerfettoExporter:
             raise CaptureError(self._failure)
         if self._closed:
             return
-        runtime_id = batch.process.runtime_id
-        if runtime_id not in self._processes:
+        instance = batch.process.instance or batch.process.runtime_id
+        if instance not in self._processes:
             if not (batch.inferences or batch.counters or batch.dropped):
                 return
             # One offset for good: a renewed anchor would move slices onto each other.
             offset_ns = batch.anchor.offset_ns if batch.anchor else 0
-            self._processes[runtime_id] = self._tracks.process(batch.process, offset_ns)
-        process = self._processes[runtime_id]
+            self._processes[instance] = self._tracks.process(batch.process, offset_ns)
+        process, owner = self._processes[instance], batch.process.runtime_id
 
-        layers = {runs: _layer_events(runs.plan) for runs in batch.inferences}
+        blocks = list(map(Slices, batch.inferences))
         order = [
-            (start_ns, index, runs)
-            for runs in batch.inferences
-            for index, start_ns in enumerate(runs.start_ns.tolist())
+            (start_ns, index, slices)
+            for slices in blocks
+            for index, start_ns in enumerate(slices.runs.start_ns.tolist())
         ]
         order.sort(key=lambda entry: entry[0])
-        in_bulk = {runs: fits_template(runs) for runs in layers if len(runs) >= BULK_PAYS_FROM}
-        at_once = PACKETS_PER_WRITE // (2 + 2 * max(map(len, layers.values()), default=0)) + 1
+        templates = {slices: templates_of(slices, BULK_PAYS_FROM) for slices in blocks}
+        at_once = PACKETS_PER_WRITE // max((x.first_argument for x in blocks), default=1) + 1
         for first in range(0, len(order), at_once):
-            self._add_inferences(process, order[first : first + at_once], layers, in_bulk)
+            self._add_inferences(process, order[first : first + at_once], templates)
             self._flush()
         for sample in batch.counters:
-            event = self._event(
-                process, self._tracks.counter(process, sample.counter), sample.time_ns
-            )
+            track = self._tracks.counter(process, owner, sample.counter)
+            event = self._event(process, track, sample.time_ns)
             event.type = TrackEvent.TYPE_COUNTER
             event.double_counter_value = sample.value * sample.counter.multiplier
         if batch.anchor and (dropped := sum(batch.dropped.values())):
-            track = self._tracks.counter(process, "dropped inferences")
+            track = self._tracks.counter(process, owner, "dropped inferences")
             event = self._event(process, track, order[0][0] if order else batch.anchor.stamp_ns)
             event.type, event.counter_value = TrackEvent.TYPE_COUNTER, dropped
         self._flush()
@@ -98,82 +109,67 @@ class PerfettoExporter:
     def _add_inferences(
         self,
         process: ProcessTracks,
-        order: list[tuple[int, int, Inferences]],
-        layers: Mapping[Inferences, list[Any]],
-        in_bulk: Mapping[Inferences, NDArray[np.bool_]],
+        order: list[tuple[int, int, Slices]],
+        templates: Mapping[Slices, Mapping[int, Template]],
     ) -> None:
         """Encode inferences, from a template where one fits and else one by one.
 
         Packets keep their order, which settles a tie between one slice's end and another's start.
         """
-        by_template: dict[tuple[Inferences, int, bool], dict[int, int]] = defaultdict(dict)
-        for start_ns, index, runs in order:
-            if runs not in in_bulk or not in_bulk[runs][index]:
-                self._add_inference(process, runs, index, layers[runs])
+        by_template: dict[tuple[Template, int], dict[int, int]] = defaultdict(dict)
+        for start_ns, index, slices in order:
+            if (template := templates[slices].get(index)) is None:
+                self._add_inference(process, slices, index)
                 continue
-            thread, end_ns = runs.thread_id.item(index), runs.end_ns.item(index)
-            track = self._tracks.lane(process, thread, start_ns, end_ns)
+            thread, end_ns = slices.runs.thread_id.item(index), slices.runs.end_ns.item(index)
+            track = self._tracks.lane(process, thread, start_ns, max(end_ns, start_ns))
             self._serialise_pending()
-            by_template[runs, track, runs.cpu_ns.item(index) >= 0][len(self._pieces)] = index
+            by_template[template, track][len(self._pieces)] = index
             self._pieces.append(b"")
-        for (runs, track, has_cpu_time), indices in by_template.items():
-            template = partial(_template_packets, runs.plan, layers[runs], track, has_cpu_time)
-            encoded = fill_template(template, runs, list(indices.values()), process.offset_ns)
+        for (template, track), indices in by_template.items():
+            encoded = template.fill(list(indices.values()), track, process.offset_ns)
             for place, piece in zip(indices, encoded, strict=True):
                 self._pieces[place] = piece
 
-    def _add_inference(
-        self, process: ProcessTracks, runs: Inferences, index: int, layers: list[Any]
-    ) -> None:
-        """Encode one inference. Layers that overlap or ran on a device get separate tracks."""
-        plan, thread = runs.plan, int(runs.thread_id[index])
-        start_ns = int(runs.start_ns[index])
+    def _add_inference(self, process: ProcessTracks, slices: Slices, index: int) -> None:
+        """Encode one inference. Rows that overlap or ran on a device get separate tracks."""
+        runs, numbers = slices.runs, slices.numbers[index].tolist()
+        thread, start_ns = int(runs.thread_id[index]), int(runs.start_ns[index])
         end_ns = max(int(runs.end_ns[index]), start_ns)
         wait_ns = max(int(runs.wait_ns[index]), 0)
         track = self._tracks.lane(process, thread, start_ns - wait_ns, end_ns)
         if wait_ns:
-            self._slice(
-                process, track, _begin_event("wait", "wait", {}), start_ns - wait_ns, start_ns
+            self._event(process, track, start_ns - wait_ns).MergeFrom(
+                begin_event("wait", "wait", {})
             )
+            self._event(process, track, start_ns).type = TrackEvent.TYPE_SLICE_END
 
-        cpu_ns = int(runs.cpu_ns[index])
-        facts = {
-            "sequence": int(runs.sequence[index]),
-            "cpu_ns": cpu_ns if cpu_ns >= 0 else None,
+        whole, trace_id = self._event(process, track, start_ns), runs.trace_id[index].tobytes()
+        slices.begin(whole, INFERENCE, numbers)
+        texts = {
             "error": runs.errors.get(index),
-            "trace_id": runs.trace_id[index].tobytes().hex()
-            if runs.trace_id[index].any()
-            else None,
+            "trace_id": trace_id.hex() if any(trace_id) else None,
         }
-        whole = self._event(process, track, start_ns)
-        whole.MergeFrom(_begin_event(plan.network.name, "inference", facts))
+        annotate(whole, texts)
 
-        free_ns, linked = start_ns, False
-        times = runs.layer_start_ns[index].tolist(), runs.layer_ns[index].tolist()
-        for row, begin_event, from_ns, duration_ns in zip(
-            plan.workloads, layers, *times, strict=True
-        ):
-            if duration_ns < 0:
+        begun, linked = [_Begun(track, None, start_ns, end_ns)], False
+        for slot, begins in itertools.islice(slices.events(index), 1, None):
+            if not begins:
+                ended = begun.pop()
+                self._event(process, ended.track, ended.end_ns).type = TrackEvent.TYPE_SLICE_END
                 continue
-            to_ns = from_ns + duration_ns
-            if row.device is None and free_ns <= from_ns and to_ns <= end_ns:
-                self._slice(process, track, begin_event, from_ns, free_ns := to_ns)
-                continue
-            aside = self._tracks.lane(process, row.device or thread, from_ns, to_ns)
-            event = self._slice(process, aside, begin_event, from_ns, to_ns)
-            if row.device and not linked and from_ns >= start_ns:  # an arrow to the device
+            around, device = begun[-1], slices.devices[slot]
+            from_ns, to_ns = numbers[slot], numbers[slices.time_column(slot, False)]
+            if device == around.device and around.free_ns <= from_ns and to_ns <= around.end_ns:
+                track, around.free_ns = around.track, to_ns
+            else:
+                track = self._tracks.lane(process, device or thread, from_ns, to_ns)
+            slices.begin(event := self._event(process, track, from_ns), slot, numbers)
+            begun.append(_Begun(track, device, from_ns, to_ns))
+            if device and not linked and from_ns >= start_ns:  # an arrow to the device
                 self._flows, linked = self._flows + 1, True
                 whole.flow_ids.append(self._flows)
                 event.terminating_flow_ids.append(self._flows)
-        self._event(process, track, end_ns).type = TrackEvent.TYPE_SLICE_END
-
-    def _slice(
-        self, process: ProcessTracks, track: int, begin_event: Any, start_ns: int, end_ns: int
-    ) -> Any:
-        event = self._event(process, track, start_ns)
-        event.MergeFrom(begin_event)
-        self._event(process, track, end_ns).type = TrackEvent.TYPE_SLICE_END
-        return event
 
     def _event(self, process: ProcessTracks, track: int, stamp_ns: int) -> Any:
         packet = self._packet()
@@ -208,39 +204,3 @@ class PerfettoExporter:
             self.close()
             self._failure = f"cannot write {self._path}: {error.strerror}"
             raise CaptureError(self._failure) from error
-
-
-def _template_packets(
-    plan: Plan, layers: list[Any], track: int, has_cpu_time: bool, number: int
-) -> bytes:
-    """The packets of one inference in which every varying number is `number`."""
-    facts = {"sequence": number, "cpu_ns": number if has_cpu_time else None}
-    end, builder = TrackEvent(type=TrackEvent.TYPE_SLICE_END), TraceProtoBuilder()
-    inside = (event for begin_event in layers for event in (begin_event, end))
-    for event in (_begin_event(plan.network.name, "inference", facts), *inside, end):
-        packet = builder.trace.packet.add(timestamp=number, trusted_packet_sequence_id=1)
-        packet.track_event.MergeFrom(event)
-        packet.track_event.track_uuid = track
-    return bytes(builder.serialize())
-
-
-def _layer_events(plan: Plan) -> list[Any]:
-    """The begin event of each of a plan's layers."""
-
-    def facts(row: Workload) -> Mapping[str, str | int | None]:
-        return {"op": row.layer.op, "backend": row.backend, "flops": row.flops, "bytes": row.bytes}
-
-    return [_begin_event(row.layer.name, "layer", facts(row)) for row in plan.workloads]
-
-
-def _begin_event(name: str, category: str, facts: Mapping[str, str | int | None]) -> Any:
-    """A slice's begin event, with `facts` as its debug annotations."""
-    event = TrackEvent(
-        type=TrackEvent.TYPE_SLICE_BEGIN, name=exportable(name), categories=[category]
-    )
-    for key, value in facts.items():
-        if isinstance(value, str):
-            event.debug_annotations.add(name=key, string_value=exportable(value))
-        elif value is not None and value < 2**63:
-            event.debug_annotations.add(name=key, int_value=value)
-    return event

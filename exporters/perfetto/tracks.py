@@ -33,7 +33,8 @@ class ProcessTracks:
     offset_ns: int
     lanes: dict[int | str, list[_Lane]] = field(default_factory=dict)
     """By thread id or device name."""
-    counters: dict[Counter | str, int] = field(default_factory=dict)
+    counters: dict[tuple[str, Counter | str], int] = field(default_factory=dict)
+    """By runtime id and counter, as each service of a process has its own."""
 
 
 class Tracks:
@@ -49,8 +50,8 @@ class Tracks:
         self._tids: set[int] = set()
 
     def process(self, process: Process, offset_ns: int) -> ProcessTracks:
-        # Perfetto would merge two processes with one id, as containers' first processes have.
         """Declare a process's track, under a pid that is unique in the trace."""
+        # Perfetto would merge two processes with one id, as containers' first processes have.
         ids = itertools.count(process.pid % PID_LIMIT or PID_LIMIT, PID_LIMIT)
         pid = next(pid for pid in ids if pid not in self._pids)
         if pid >= 2**31:
@@ -58,7 +59,7 @@ class Tracks:
         self._pids.add(pid)
         track = self._declare()
         track.process.pid = pid
-        track.process.process_name = exportable(process.name)
+        track.process.process_name = exportable(process.service or process.name)
         track.process.process_labels.append(exportable(f"{process.host} pid {process.pid}".strip()))
         return ProcessTracks(track.uuid, pid, offset_ns)
 
@@ -80,9 +81,9 @@ class Tracks:
         lanes.append(_Lane(track.uuid, end_ns))
         return lanes[-1].uuid
 
-    def counter(self, process: ProcessTracks, counter: Counter | str) -> int:
+    def counter(self, process: ProcessTracks, runtime_id: str, counter: Counter | str) -> int:
         """The uuid of a counter's track, which is declared at its first use."""
-        if counter not in process.counters:
+        if (runtime_id, counter) not in process.counters:
             track = self._declare()
             track.parent_uuid = process.uuid
             track.counter.SetInParent()
@@ -94,8 +95,8 @@ class Tracks:
                 track.name = exportable(" / ".join(filter(None, parts)))
                 if counter.units:
                     track.counter.unit_name = exportable(counter.units)
-            process.counters[counter] = track.uuid
-        return process.counters[counter]
+            process.counters[runtime_id, counter] = track.uuid
+        return process.counters[runtime_id, counter]
 
     def _declare(self) -> Any:
         track = self._add_packet().track_descriptor

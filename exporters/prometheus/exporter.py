@@ -9,7 +9,7 @@ from ..metrics.table import Reading
 from ..metrics.totals import MAX_SERIES
 from ..server import Server
 from .exposition import Exposition
-from .layout import SAMPLES, family_name, label_names, sample_values
+from .layout import SAMPLES, family_name, label_names, labels_of, sample_values
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Metric
@@ -77,7 +77,7 @@ def _client_metric(reading: Reading) -> "Metric":
         for place, found in reading.exemplars.items()
     }
     for row, values in enumerate(sample_values(reading).tolist()):
-        labels = dict(zip(names, reading.labels[row], strict=True))
+        labels = labels_of(names, reading.labels[row])
         for column, (suffix, bound) in enumerate(SAMPLES[family.kind]):
             own = labels | {"le": bound} if bound else labels
             exemplar = exemplars.get((row, column))

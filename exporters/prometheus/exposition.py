@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ..metrics.catalogue import Family, Kind
 from ..metrics.table import Exemplar, Labels, Reading
 from ..metrics.totals import Totals
-from .layout import SAMPLES, UNITS, family_name, label_names, sample_values
+from .layout import SAMPLES, UNITS, family_name, label_names, labels_of, sample_values
 from .negotiation import OPENMETRICS, negotiate
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
@@ -67,7 +67,7 @@ def _series(reading: Reading) -> Iterator[str]:
     name, kind = family_name(reading.family), reading.family.kind
     names = label_names(reading.family)
     for values in reading.labels:
-        pairs = zip(names, values, strict=True)
+        pairs = labels_of(names, values).items()
         labels = ",".join(f'{key}="{value.translate(_ESCAPES)}"' for key, value in pairs)
         for suffix, bound in SAMPLES[kind]:
             inside = f'{labels},le="{bound}"' if bound else labels

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..metrics.catalogue import BOUNDS_SECONDS, Family, Kind
-from ..metrics.table import Reading
+from ..metrics.table import Labels, Reading
 
 UNITS = {"s": "seconds", "By": "bytes"}
 
@@ -34,6 +34,18 @@ def family_name(family: Family) -> str:
 
 def label_names(family: Family) -> list[str]:
     return [label.replace(".", "_") for label in family.labels]
+
+
+def labels_of(names: list[str], values: Labels) -> dict[str, str]:
+    """The labels of one series.
+
+    An empty `service` is left out. That is the same to Prometheus, and a reader that matches all
+    of a sample's labels, as `get_sample_value` does, need not know of it.
+    """
+    labels = dict(zip(names, values, strict=True))
+    if labels.get("service") == "":
+        del labels["service"]
+    return labels
 
 
 def sample_values(reading: Reading) -> NDArray[np.float64]:

@@ -2,11 +2,13 @@
 
 import os
 
+import numpy as np
 import pytest
 
 from layertap.pipe import ProfilingOptions, ProfilingService, Stages, read_capture
+from layertap.runtime import Graph, InferenceSession
 from tests.support.batches import AWKWARD_NAMES
-from tests.support.otlp import Receiver, Reply
+from tests.support.otlp import Receiver, Reply, attributes
 from tests.support.outside import layertap
 from tests.support.perfetto import engine
 from tests.support.prometheus import Samples, check_metrics
@@ -46,6 +48,36 @@ def test_one_capture_goes_to_all_three(capture, tmp_path):
         assert sum(span.end_time_unix_nano - span.start_time_unix_nano for span in spans) == ns
         seconds = Samples.parse(text.read_bytes()).total("layer_duration_seconds_sum", layer=name)
         assert seconds == pytest.approx(ns / 1e9)
+
+
+def test_a_named_application_with_changing_shapes(tmp_path, monkeypatch):
+    graph, capture, trace = Graph("model"), tmp_path / "capture", tmp_path / "trace"
+    x = graph.add_input("x", ("n", 8))
+    graph.add_output(graph.add_layer("MatMul", x, np.eye(8, dtype=np.float32), name="dense"))
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "shop")
+    with InferenceSession(graph, profiling=ProfilingOptions(record=capture)) as session:
+        for n in range(1, 41):
+            session.run(None, {"x": np.ones((n, 8))})
+    monkeypatch.delenv("OTEL_SERVICE_NAME")
+    with Receiver() as receiver:
+        outputs = ["--perfetto", trace, "--prometheus=-", "--otlp", receiver.url]
+        found = Samples.parse(layertap("export", capture, *outputs).stdout.encode())
+
+    flops = [2 * n * 8 * 8 for n in range(1, 41)]
+    assert found.total("layer_flops_total", service="shop", layer="dense") == sum(flops)
+    assert found.total("preparation_seconds", during="load") == pytest.approx(
+        found.total("network_load_seconds")
+    )
+    dense = [attributes(span) for span in receiver.spans() if span.name == "dense"]
+    assert sorted(each["layertap.flops"] for each in dense) == flops
+    assert attributes(receiver.resource_spans()[0].resource)["service.name"] == "shop"
+    with engine(trace) as query:
+        for part in "inputs", "planning":
+            seconds = found.total("inference_overhead_seconds_total", part=part)
+            spans = [span for span in receiver.spans() if span.name == part]
+            ns = sum(span.end_time_unix_nano - span.start_time_unix_nano for span in spans)
+            assert query(f"select sum(dur) ns from slice where name = '{part}'") == [(ns,)]
+            assert ns == round(seconds * 1e9) > 0
 
 
 def test_a_file_of_arms_own_packets_ends_when_it_was_last_written(tmp_path):

@@ -37,7 +37,7 @@ def test_the_json_is_what_the_generator_writes():
 def test_every_panel_is_described_placed_and_follows_the_variables(board):
     document = json.loads(render(board))
     variables = [variable["name"] for variable in document["templating"]["list"]]
-    assert variables[:4] == ["datasource", "job", "instance", "network"]
+    assert variables[:5] == ["datasource", "job", "instance", "service", "network"]
     cells = []
     for panel in document["panels"]:
         assert panel["description"]

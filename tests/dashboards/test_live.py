@@ -3,6 +3,7 @@
 import bisect
 import json
 import math
+import os
 import re
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from tests.support.prometheus import check_metrics, get, prometheus
 VARIABLES = {
     "$job": "layertap",
     "$instance": ".+",
+    "$service": ".*",
     "$network": "live",
     "$earlier": "2s",
     "$__range": "1m",
@@ -47,8 +49,10 @@ def live(tmp_path):
         server = stack.enter_context(prometheus(tmp_path, [collector.url], [rules]))
         command = [sys.executable, "-m", "tests.dashboards.workload", address]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": ROOT}
+        named = os.environ | {"OTEL_SERVICE_NAME": "shop"}
         workers = [
-            stack.enter_context(subprocess.Popen([*command, n], **pipes)) for n in ("1", "999")
+            stack.enter_context(subprocess.Popen([*command, n], env=named, **pipes))
+            for n in ("1", "999")
         ]
         assert [worker.stdout.readline() for worker in workers] == [b"running\n"] * 2
         yield SimpleNamespace(**locals())

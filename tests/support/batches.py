@@ -18,6 +18,7 @@ from layertap.pipe.model import (
     Process,
     Workload,
 )
+from layertap.pipe.model.facts import INPUTS, PLANNING, RESUME
 from layertap.pipe.model.structure import with_formulas
 
 ANCHOR = ClockAnchor(stamp_ns=0, unix_ns=1_800_000_000 * 10**9)
@@ -69,6 +70,36 @@ def nested_plan():
     flat = symbolic_plan(("loop", "a", "b", "out"))
     loop, a, b, out = flat.workloads
     return replace(flat, workloads=(loop, *(replace(x, parent=loop.guid) for x in (a, b)), out))
+
+
+def tree_plan(parents, network="net"):
+    """`parents` maps each layer's name to that of an earlier one, or None. Modules are `m.NAME`."""
+    flat, rows = plan(list(parents), network), {}
+    for row in flat.workloads:
+        name = row.layer.name
+        parent = parents[name] and rows[parents[name]].guid
+        rows[name] = replace(row, layer=replace(row.layer, module=f"m.{name}"), parent=parent)
+    return replace(flat, workloads=tuple(rows.values()))
+
+
+def looping(count=1):
+    """Runs of a Loop whose body ran 3 times, a branch that was not taken, and a last layer."""
+    parents = {"loop": None, "a": "loop", "b": "loop", "skipped": None, "last": None}
+    runs = inferences(
+        tree_plan(parents, "looping"), [10, 300, 60, 0, 5], count, calls=[1, 3, 3, 0, 1]
+    )
+    runs.layer_start_ns[:, 2] = runs.layer_start_ns[:, 1] + 100  # after the first call of a
+    return runs
+
+
+def whole_calls(count=1):
+    """Calls of two stages, x and y: inputs 30, planning 50, resume 20 and 60, and other 40."""
+    parts = {INPUTS: 30, PLANNING: 50, RESUME: 80}
+    runs = inferences(plan(["x", "y"], "whole"), 100, count, facts=parts)
+    runs.start_ns[:] -= 100
+    runs.layer_start_ns[:, 1] += 25
+    runs.end_ns[:] += 100
+    return runs
 
 
 def inferences(plan, layer_ns, count=1, *, first=0, start_ns=10**9, gap_ns=1000, **columns):

@@ -1,14 +1,37 @@
 """The running totals, as a scrape shows them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from layertap.exporters import Metrics
-from layertap.pipe.model import NOT_MEASURED, Counter, CounterSample, Fallback, Memory
-from tests.support.batches import batch, inferences, plan, process
-from tests.support.prometheus import Samples
+from layertap.exporters.metrics import totals_of
+from layertap.exporters.prometheus.exposition import Exposition
+from layertap.pipe import ProfilingOptions, ProfilingService
+from layertap.pipe.model import (
+    NOT_MEASURED,
+    Counter,
+    CounterSample,
+    Fact,
+    Fallback,
+    Memory,
+    Preparation,
+    RowTimes,
+)
+from layertap.pipe.model.facts import GC, SAMPLED, size_fact
+from tests.support.batches import (
+    batch,
+    inferences,
+    looping,
+    plan,
+    process,
+    symbolic_plan,
+    whole_calls,
+)
+from tests.support.prometheus import Samples, check_metrics
 
 
 def after(*batches, metrics=None):
@@ -53,20 +76,19 @@ def test_known_series_start_from_zero_and_unmeasured_ones_are_absent():
 
 
 @given(st.lists(st.lists(st.sampled_from(["timed", "untimed", "failed"]), max_size=6), max_size=5))
-def test_untimed_inferences_are_charged_the_latest_times_however_they_are_batched(groups):
+def test_untimed_inferences_keep_their_own_time_however_they_are_batched(groups):
     chain, times = plan(["only"]), iter(range(1000, 10**6, 1000))
-    batches, charged = [], []
+    batches, took_ns, kinds = [], [], [kind for group in groups for kind in group]
     for group in groups:
         ns = np.array([next(times) for _ in group], np.int64).reshape(-1, 1)
         untimed = [i for i, kind in enumerate(group) if kind == "untimed"]
         errors = {i: "Oops" for i, kind in enumerate(group) if kind == "failed"}
         batches.append(batch(inferences(chain, ns, untimed=untimed, errors=errors)))
-        charged += [None if i in untimed else t for i, t in enumerate(ns.flat) if i not in errors]
+        took_ns += [t for i, t in enumerate(ns.flat) if i not in errors]
     found = after(batch(plans=(chain,)), *batches)
 
-    assert found.total("untimed_inferences_total") == charged.count(None)
-    latest = next(filter(None, charged), None)
-    expected = [latest := t or latest for t in charged] if latest else []
+    assert found.total("untimed_inferences_total") == kinds.count("untimed")
+    expected = took_ns if "timed" in kinds else []
     assert found.total("layer_duration_seconds_count") == len(expected)
     assert found.total("layer_duration_seconds_sum") == pytest.approx(sum(expected) / 1e9)
 
@@ -140,3 +162,108 @@ def test_names_of_any_length_or_encoding_stay_distinct_and_bounded():
     found = after(batch(inferences(plan(names), 1)), batch(inferences(plan(names), 1)))
     series = found.named("layer_duration_seconds_count")
     assert [(len(each.labels["layer"]), each.value) for each in series] == [(500, 2)] * 2 + [(9, 2)]
+
+
+def test_two_pods_with_one_model_and_one_pid_stay_apart():
+    held, batches = Counter(1, "Gpu", "Held", absolute=True), []
+    for count, service in enumerate(["shop", "shop", "search", ""], 1):
+        pod = replace(process(1), runtime_id=str(count), instance=str(count), service=service)
+        runs, level = inferences(plan(network="model"), 10, count), CounterSample(held, 0, count)
+        batches.append(batch(runs, process=pod, counters=(level,)))
+    found = after(*batches)
+    counts = {
+        x.labels.get("service"): x.value for x in found.named("inference_duration_seconds_count")
+    }
+    assert counts == {"shop": 3, "search": 3, None: 4}
+    assert [each.value for each in found.named("pipe_level", pid="1")] == [1, 2, 3, 4]
+    assert found.total("processes") == 4
+
+
+def test_the_services_of_one_process_count_as_one():
+    metrics = Metrics()
+    for _ in range(50):
+        metrics.write(batch(plans=(plan(),), process=ProfilingService().process))
+    assert [Samples.of(metrics).total(name) for name in ("processes", "loaded_networks")] == [1, 50]
+
+
+def test_the_parts_and_the_layers_add_up_to_the_whole_calls():
+    found = after(batch(whole_calls(10)))
+    parts = {x.labels["part"]: x.value for x in found.named("inference_overhead_seconds_total")}
+    assert parts == pytest.approx({"inputs": 3e-7, "planning": 5e-7, "resume": 8e-7, "other": 4e-7})
+    whole = sum(parts.values()) + found.total("layer_duration_seconds_sum")
+    assert whole == pytest.approx(found.total("inference_duration_seconds_sum"))
+    assert found.total("inference_fact_count") is None
+
+
+def test_any_fact_is_a_metric_by_its_way_of_combining():
+    peak, metrics = Fact("peak", "By", "max"), Metrics(max_series=3)
+    facts = {GC: [5, -1, 7], Fact("depth", "", "mean"): [1, 2, 6], peak: [3, 9, 4], Fact("no"): -1}
+    later = inferences(plan(), 10, facts={peak: 8} | {Fact(f"f{i}"): 1 for i in range(9)})
+    found = after(batch(inferences(plan(), 10, 3, facts=facts), later), metrics=metrics)
+    sums, counts = (found.named(f"inference_fact_{name}") for name in ("sum", "count"))
+    assert {a.labels["fact"]: (a.value, b.value) for a, b in zip(sums, counts, strict=True)} == {
+        "gc_ns": (12, 2), "depth": (9, 3), "f0": (1, 1), "__overflow__": (8, 8)
+    }  # fmt: skip
+    assert found.total("inference_fact_max", fact="peak", unit="By") == 9
+    check_metrics(Exposition(totals_of(metrics)).render())
+
+
+def test_sampled_inferences_count_but_do_not_move_the_quantiles():
+    chain, sampled = plan(["only"]), np.arange(100) % 10 == 0
+    runs = inferences(chain, np.where(sampled, 10**6, 1000)[:, None], facts={SAMPLED: sampled})
+    found = after(
+        batch(runs.between(0, 90)), batch(runs.between(90, 91)), batch(runs.between(91, 100))
+    )
+    assert found.total("inference_duration_seconds_bucket", le="1e-06") == 100
+    assert found.total("inference_duration_seconds_count") == 100
+    assert found.total("inference_duration_seconds_sum") == pytest.approx(10.09e-3)
+    assert found.total("inference_fact_sum", fact="sampled") == 10
+
+
+def test_a_plan_that_is_sampled_throughout_shows_its_own_times():
+    chain = plan(["only"])
+    dense = inferences(chain, 10**6, 50, facts={SAMPLED: 1})
+    found = after(batch(inferences(chain, 1000, 2)), batch(dense))
+    buckets = [found.total("inference_duration_seconds_bucket", le=x) for x in ("1e-06", "0.001")]
+    assert buckets == [4, 52]
+
+
+def test_loads_and_plans_show_their_parts_and_count_lookups_once():
+    def loaded(*parts_ns):
+        chain = plan(preparation=Preparation((("packing", 1000),), (("kernels", 1, 0),)))
+        load = Preparation(parts_ns, (("kernels", 4, 2),))
+        return replace(chain, network=replace(chain.network, preparation=load))
+
+    first, second = loaded(("parsing", 3000), ("tuning", 7000)), loaded(("parsing", 2000))
+    found = after(batch(plans=(first,), last=True), batch(plans=(first, second)))
+    parts = {
+        (x.labels["during"], x.labels["part"]): x.value for x in found.named("preparation_seconds")
+    }
+    assert parts == {("load", "parsing"): 2e-6, ("load", "tuning"): 0, ("plan", "packing"): 1e-6}
+    assert found.total("cache_lookups_total", during="load", cache="kernels", result="hit") == 8
+    assert found.total("cache_lookups_total", during="plan", result="hit") == 2
+    assert found.total("cache_lookups_total", result="miss") == 4
+
+
+def test_a_plan_over_symbols_costs_by_its_sizes_and_holds_its_memory_once():
+    chain, metrics = replace(symbolic_plan(), memory=(Memory("CpuAcc", 100, 10),)), Metrics()
+    with ProfilingService(ProfilingOptions(sinks=[metrics])) as service:
+        recorder = service.recorder(chain)
+        for n in range(1, 101):
+            recorder.note(size_fact("n"), n)
+            recorder.report(0, 100, RowTimes([0, 10, 20], [10, 10, 10]))
+        service.flush()
+        found = Samples.of(metrics)
+    assert found.total("layer_flops_total", layer="relu") == 2000 * 5050
+    assert found.total("layer_io_bytes_total", layer="relu") == 32 * 5050 + 400
+    assert found.total("inference_fact_sum", fact="size.n") == 5050
+    gauges = "prepared_plans", "working_memory_bytes", "weight_memory_bytes"
+    assert [found.total(name) for name in gauges] == [1, 10, 100]
+    assert after(batch(inferences(chain, 10))).total("layer_flops_total") == 0  # no size given
+
+
+def test_rows_count_their_calls_and_their_own_time():
+    found = after(batch(looping(2)))
+    assert [x.value for x in found.named("layer_duration_seconds_count")] == [2, 6, 6, 0, 2]
+    assert found.total("layer_flops_total", layer="a") == 6000
+    assert found.total("backend_busy_seconds_total") == pytest.approx(750e-9)

@@ -16,9 +16,20 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from layertap.errors import ConfigurationError
 from layertap.exporters import Metrics, OtlpExporter, TracerExporter
 from layertap.exporters.metrics import catalogue, totals_of
-from layertap.pipe.model import ClockAnchor, Fallback
+from layertap.pipe.model import ClockAnchor, Fact, Fallback
+from layertap.pipe.model.facts import SAMPLED, size_fact
 from layertap.pipe.trace_ids import trace_ids
-from tests.support.batches import ANCHOR, AWKWARD_NAMES, batch, inferences, plan, process
+from tests.support.batches import (
+    ANCHOR,
+    AWKWARD_NAMES,
+    batch,
+    inferences,
+    looping,
+    plan,
+    process,
+    symbolic_plan,
+    whole_calls,
+)
 from tests.support.otlp import Receiver, Request, attributes
 
 
@@ -232,3 +243,70 @@ def test_the_provider_gets_a_bounded_rate_with_failures_first():
         each for each in totals_of(metrics).read() if each.family is catalogue.EXPORT_DROPPED
     ]
     assert (lost.labels, lost.values.sum()) == ([("traces", "rate_limit")], 97 * 4)
+
+
+def intervals(got, parent):
+    """The children's names, with their starts from the parent's and their lengths."""
+    times = [(x.start_time_unix_nano, x.end_time_unix_nano, x.name) for x in got.children(parent)]
+    return [(name, a - parent.start_time_unix_nano, b - a) for a, b, name in sorted(times)]
+
+
+def test_the_parts_of_a_call_are_spans_around_its_layers(export):
+    got = export([batch(whole_calls(2))], sample_ratio=1)
+    assert len({span.span_id for span in got.spans()}) == 14
+    for whole in got.inferences():
+        assert intervals(got, whole) == [
+            ("inputs", 0, 30), ("planning", 30, 50), ("x", 100, 100), ("resume", 200, 20),
+            ("y", 225, 100), ("resume", 325, 60),
+        ]  # fmt: skip
+        assert [attributes(whole)[f"layertap.{x}_ns"] for x in ("resume", "other")] == [80, 40]
+    assert {attributes(x).get("layertap.part") for x in got.spans() if x.name == "inputs"} == {
+        "inputs"
+    }
+
+
+def test_any_fact_is_an_attribute_where_it_was_measured(export):
+    facts = {Fact("tokens"): [2**40, -1], SAMPLED: [1, 0], Fact("network"): 5}
+    got = export([batch(inferences(plan(), 10, 2, facts=facts))], sample_ratio=1)
+    keys = "layertap.tokens", "layertap.sampled", "layertap.network"
+    found = [list(map(attributes(span).get, keys)) for span in got.inferences()]
+    assert found == [[2**40, 1, "net"], [None, 0, "net"]]
+
+
+def test_shapes_and_costs_follow_from_each_inferences_sizes(export):
+    runs = inferences(symbolic_plan(), 10, 4, facts={size_fact("n"): [3, 3, 1000, -1]})
+    got = export([batch(runs)], sample_ratio=1)
+    shapes = [attributes(whole)["layertap.input_shapes"] for whole in got.inferences()]
+    assert shapes == ["input=3x8", "input=3x8", "input=1000x8", "input=-1x8"]
+    keys = "layertap.output_shapes", "layertap.flops", "layertap.bytes"
+    found = [list(map(attributes(got.children(x)[1]).get, keys)) for x in got.inferences()]
+    assert found == [*[["3x8", 6000, 100]] * 2, ["1000x8", 2 * 10**6, 32004], ["-1x8", None, None]]
+
+
+def test_a_long_input_is_slow_only_beside_others_of_its_length(export):
+    lengths = np.array([8, 8, 8, 8, 8, 100, 100, 8, 100])
+    layer_ns = (lengths * [1, 1, 1, 1, 1, 1, 1, 3, 3] * 10**5)[:, None]
+    runs = inferences(symbolic_plan(["only"]), layer_ns, facts={size_fact("n"): lengths})
+    assert reasons(export([batch(runs)], sample_ratio=0)) == {0: "first", 7: "slow", 8: "slow"}
+
+
+def test_rows_nest_repeat_and_are_left_out_where_they_did_not_run(export):
+    got = export([batch(looping())])
+    (whole,) = got.inferences()
+    assert intervals(got, whole) == [("loop", 0, 370), ("last", 370, 5)]
+    loop = got.children(whole)[0]
+    assert intervals(got, loop) == [("a", 10, 300), ("b", 310, 60)]
+    found = [attributes(span) for span in (loop, *got.children(loop))]
+    assert [x.get("layertap.calls") for x in found] == [None, 3, 3]
+    assert [x["layertap.module"] for x in found] == ["m.loop", "m.a", "m.b"]
+
+
+def test_an_application_that_names_itself_has_its_own_resource(monkeypatch):
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "collector")
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "service.version=9,node=n,pod=ours")
+    pod = replace(process(1), service="shop", resource=(("pod", "a"),), instance="one")
+    resource = attributes(
+        through_otlp([batch(inferences(plan(), 10), process=pod)]).resource_spans()[0].resource
+    )
+    keys = "service.name", "service.instance.id", "pod", "node", "service.version"
+    assert list(map(resource.get, keys)) == ["shop", "one", "a", "n", None]

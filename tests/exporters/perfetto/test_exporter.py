@@ -8,11 +8,27 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 
 from layertap.errors import CaptureError
 from layertap.exporters import PerfettoExporter
-from layertap.pipe.model import Counter, CounterSample
-from tests.support.batches import ANCHOR, AWKWARD_NAMES, batch, inferences, plan, process
+from layertap.pipe.model import Counter, CounterSample, Fact
+from layertap.pipe.model.facts import size_fact
+from tests.support.batches import (
+    ANCHOR,
+    AWKWARD_NAMES,
+    batch,
+    inferences,
+    looping,
+    plan,
+    process,
+    symbolic_plan,
+    whole_calls,
+)
 from tests.support.perfetto import engine
 
 ON_DEVICE = {name: {"device": "gpu 0"} for name in ("k1", "k2")}
+
+
+def sized(count):
+    facts = {size_fact("n"): range(1, count + 1), Fact("tokens"): [7, -1] * (count // 2)}
+    return inferences(symbolic_plan(["s"], "sized"), 10, count, facts=facts)
 
 
 @pytest.fixture(scope="module")
@@ -88,10 +104,60 @@ def test_a_missing_folder_and_a_full_disk_are_named(tmp_path):
 def test_encoding_in_bulk_gives_the_very_same_packets(tmp_path, monkeypatch):
     many = inferences(plan(["a", "b"]), 1000, 3000, errors={7: "E"}, untimed=[9])
     many.cpu_ns[::3], many.wait_ns[11], many.thread_id[20:40:2] = -1, 5, 77
-    news, traces = batch(many, inferences(plan(["c"], "other"), 300, 50)), []
+    other = inferences(plan(["c"], "other"), 300, 50)
+    news, traces = batch(many, other, looping(20), whole_calls(20), sized(20)), []
     for least in (1, 10**9):
         monkeypatch.setattr("layertap.exporters.perfetto.exporter.BULK_PAYS_FROM", least)
         with closing(PerfettoExporter(tmp_path / "trace")) as exporter:
             exporter.write(news)
         traces.append((tmp_path / "trace").read_bytes())
     assert traces[0] != traces[1] and Trace.FromString(traces[0]) == Trace.FromString(traces[1])
+
+
+@pytest.fixture(scope="module")
+def calls(tmp_path_factory):
+    """Three services of one process, each with enough inferences to be encoded in bulk."""
+    path = tmp_path_factory.mktemp("perfetto") / "calls.pftrace"
+    with closing(PerfettoExporter(path)) as exporter:
+        for i, runs in enumerate([whole_calls(20), looping(20), sized(20)]):
+            service = replace(process(), runtime_id=str(i), instance="one", service="shop")
+            runs.thread_id[:] = 50 + i
+            exporter.write(batch(runs, runs.between(0, 0), process=service))
+    with engine(path) as query:
+        yield query
+
+
+def children(query, parent):
+    return query(
+        "select s.name, s.ts - p.ts offset_ns, s.dur, count(*) n from slice s join slice p"
+        f" on s.parent_id = p.id where p.name = '{parent}' group by 1, 2, 3 order by 2"
+    )
+
+
+def arguments(query, name, key):
+    sql = f"select extract_arg(arg_set_id, 'debug.{key}') x from slice where name = '{name}'"
+    return [value for (value,) in query(f"{sql} order by ts")]
+
+
+def test_the_parts_of_a_call_lie_around_its_layers(calls):
+    assert children(calls, "whole") == [
+        ("inputs", 0, 30, 20), ("planning", 30, 50, 20), ("x", 100, 100, 20),
+        ("resume", 200, 20, 20), ("y", 225, 100, 20), ("resume", 325, 60, 20),
+    ]  # fmt: skip
+    assert arguments(calls, "whole", "other_ns") == [40] * 20
+    assert calls("select name from process where pid > 0") == [("shop",)]
+
+
+def test_rows_nest_repeat_and_are_left_out_where_they_did_not_run(calls):
+    assert children(calls, "looping") == [("loop", 0, 370, 20), ("last", 370, 5, 20)]
+    assert children(calls, "loop") == [("a", 10, 300, 20), ("b", 310, 60, 20)]
+    assert (arguments(calls, "a", "calls"), arguments(calls, "a", "module")) == (
+        [3] * 20,
+        ["m.a"] * 20,
+    )
+
+
+def test_facts_and_the_costs_that_follow_from_sizes_are_arguments(calls):
+    assert arguments(calls, "sized", "tokens") == [7, None] * 10
+    assert arguments(calls, "sized", "size_n") == list(range(1, 21))
+    assert arguments(calls, "s", "flops") == list(range(1000, 21000, 1000))
