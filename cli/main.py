@@ -11,12 +11,13 @@ import typer
 from .. import __version__
 from ..errors import LayertapError, one_line
 from ..text import printable
-from . import collect, demo, devices, diff, explain, export, report, run, top, tune
+from . import collect, demo, devices, diff, explain, export, record, report, run, top, tune
 from .output.log_format import PrintableFormatter
 
 # A command's module imports what is heavy inside its function, so that --help answers at once.
 COMMANDS = (
     run.run,
+    record.record,
     collect.collect,
     report.report,
     explain.explain,
@@ -48,7 +49,9 @@ def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_layertap)
     for command in COMMANDS:
-        app.command()(command)
+        # What follows record's command is that command's, with or without `--`.
+        own_options = {"allow_interspersed_args": command is not record.record}
+        app.command(context_settings=own_options)(command)
     return app
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.outside import ROOT, missing, program
 
-PACKAGES = ("analysis", "cli", "dashboards", "exporters", "pipe", "runtime")
+PACKAGES = ("analysis", "cli", "dashboards", "exporters", "pipe", "runtime", "taps")
 
 
 def run(*command, **options):

@@ -144,6 +144,8 @@ def _load_sentence(load: dict[str, Any]) -> str:
 
 def _notes(network: dict[str, Any]) -> Iterable[str]:
     """The footnotes of a network's table: fallbacks, and whether layer times were sampled."""
+    if why := network.get("layers_not_timed"):
+        yield f"Only whole calls were timed: {why}."
     declined = defaultdict(list)
     for layer in network["layers"]:
         for fallback in layer["fallbacks"]:

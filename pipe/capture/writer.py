@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -132,6 +133,12 @@ class CaptureFile:
                 if not file.size and self._pid == os.getpid():
                     file.append(OPENING.pack(SIGNATURE, VERSION))
             file.close()
+
+
+def new_capture_in(folder: Path) -> CaptureFile:
+    """A capture in a folder that many processes share, named so that it sorts by its start."""
+    started = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
+    return CaptureFile(folder / f"{started}-{os.getpid()}-{os.urandom(3).hex()}{SUFFIX}", "xb")
 
 
 class CaptureFolder:

@@ -23,7 +23,7 @@ from .recording.call_recorder import CallRecorder
 from .recording.catalogue import Catalogue
 from .recording.pump import Pump
 from .recording.recorder import Recorder
-from .recording.ring import BEGUN, UNRECORDED, Ring
+from .recording.ring import BEGUN, RUNNING, UNRECORDED, BulkSource, Ring
 
 log = logging.getLogger(__name__)
 
@@ -209,6 +209,14 @@ class ProfilingService:
     ) -> CallRecorder:
         """For the runtime: a recorder of whole calls."""
         return CallRecorder(*self._recording(), plan, row_groups, sampling, sizes)
+
+    def _add_source(self, source: BulkSource) -> None:
+        """For the taps: have the pump take inferences from `source` at each turn."""
+        self._ring.sources.append(source)
+
+    def _set_in_flight(self, network: Network, count: int) -> None:
+        """For the taps: say how many of a network's inferences are running."""
+        self._catalogue.counts_of(network)[RUNNING] = count
 
     def _recording(self) -> tuple[Ring, Catalogue]:
         """Where a new recorder writes: nowhere that is read, if profiling is off or over."""

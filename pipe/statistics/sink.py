@@ -10,6 +10,7 @@ import numpy as np
 
 from ..model import Batch, Column, Fact, Inferences, Network, Plan, Workload
 from ..model.facts import MAX_FACTS, SAMPLED
+from ..model.structure import WHY_NO_LAYERS
 from .attribution import OVERHEAD_PARTS, Attribution, successful
 from .histograms import Histograms
 from .open_plans import OpenPlans, ends_plans
@@ -147,6 +148,7 @@ class _NetworkTally:
         self._overhead_ns: Counter[str] = Counter()
         self._facts: dict[Fact, _FactTally] = {}
         self._load: LoadStatistics | None = None
+        self._why_no_layers: str | None = None
         self._succeeded = self._failed = self._total_ns = 0
 
     def add(self, runs: Inferences, runtime_id: str) -> None:
@@ -199,6 +201,7 @@ class _NetworkTally:
             overhead_ns={part: self._overhead_ns.get(part) for part in OVERHEAD_PARTS},
             facts={fact.name: x.summary(fact) for fact, x in self._facts.items() if x.measured},
             load=self._load,
+            layers_not_timed=None if layers else self._why_no_layers,
         )
 
     def _latency_ns(self, fraction: float) -> int | None:
@@ -208,6 +211,7 @@ class _NetworkTally:
     def _open_plan(self, plan: Plan) -> _OpenPlan:
         """Find a plan's rows, creating those that are new to the network."""
         self._load = _load_of(plan.network) or self._load
+        self._why_no_layers = dict(plan.network.settings).get(WHY_NO_LAYERS, self._why_no_layers)
         names = {workload.guid: workload.layer.name for workload in plan.workloads}
         indices: list[int] = []
         anchor: tuple[int, ...] = ()

@@ -74,6 +74,8 @@ class NetworkStatistics:
     """The time outside layers, as `inputs`, `planning`, `resume` and `other`."""
     facts: Mapping[str, FactStatistics] = field(default_factory=dict)
     load: LoadStatistics | None = None
+    layers_not_timed: str | None = None
+    """Why its source times calls only as a whole, if it says."""
 
 
 def outside_layers(network: Mapping[str, Any]) -> dict[str, int]:

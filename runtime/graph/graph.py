@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ...errors import ModelError
 from ...pipe.model import Preparation
+from ...pipe.module_paths import module_of_name
 from .layer import OPSET, Layer, Strategy
 from .metadata import ModelMetadata
-from .module_paths import module_of_name
 from .tensor import Dim, Quantization, TensorInfo
 
 

@@ -12,10 +12,10 @@ from onnx import AttributeProto, GraphProto, NodeProto
 from onnx.numpy_helper import from_array
 
 from ...errors import ModelError, UnsupportedOperatorError, one_line
+from ...pipe.module_paths import module_of_node
 from ..graph import FUSED_DOMAIN, OPSET, Graph, Layer, TensorInfo
 from ..graph.fused import FUSED_RULES
 from ..graph.metadata import ModelMetadata
-from ..graph.module_paths import module_of_node
 from ..graph.onnx_protos import tensor_of
 from .onnx_nesting import all_nodes, subgraphs, without_functions
 from .onnx_weights import WeightReader

@@ -7,8 +7,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ...errors import ModelError
+from ...pipe.module_paths import common_module
 from ..graph import FUSED_DOMAIN, Graph, Layer, Tensor
-from ..graph.module_paths import common_module
 from ..graph.shape_inference import infer
 from ..limits import SPARE_BYTES
 from .folding import FoldBudget

@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from ...errors import BackendError, LayertapError, one_line
+from ...pipe.module_paths import common_module
 from ..backends import Backend
 from ..graph import Graph, Layer, PreCompiledLayer, TensorInfo, Tensors
-from ..graph.module_paths import common_module
 from ..stopwatch import timed
 from .assignment import Placement
 from .editor import mentioned, sources_of

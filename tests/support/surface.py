@@ -15,6 +15,7 @@ MODULES = (
     "runtime",
     "runtime.backends",
     "runtime.ort",
+    "taps",
 )
 
 

@@ -103,6 +103,7 @@ function renderNetwork(network, findings) {
   byId("layers-note").textContent = [
     matching ? "A trend is the median over time. Choose a layer to chart it above." : "No layer matches.",
     matching > MAX_ROWS ? `Showing ${MAX_ROWS} of ${count(matching)}: search to see others.` : "",
+    network.layers_not_timed ? `Only whole calls were timed: ${printable(network.layers_not_timed)}.` : "",
     shape ? `Figures are from ${count(shape.sampled)} sampled inferences of this shape.` : "",
     sampled ? `Layers were timed in ${count(sampled)} inferences, which that may have slowed; the charts show those.` : "",
   ].join(" ");

@@ -1,10 +1,12 @@
 """Everything that one service delivers to: sinks, files and profilers."""
 
+import logging
 import os
 import time
 from pathlib import Path
 
-from ...capture.writer import CaptureFile, sibling
+from ....errors import CaptureError
+from ...capture.writer import CaptureFile, new_capture_in, sibling
 from ...sink import Sink, close_sink
 from ...transport import Trust
 from ..options import ProfilingOptions, addresses_of
@@ -14,7 +16,11 @@ from .protocol_state import ServiceParts
 from .raw_capture import FileOnlySink, RawCapture
 from .sink_feed import SinkFeed
 
+log = logging.getLogger(__name__)
+
 CLOSE_TIMEOUT_S = 30.0
+OUTPUT_VARIABLE = "LAYERTAP_OUTPUT"
+"""Names a folder in which every service writes a capture of its own. `layertap record` sets it."""
 
 
 class Destinations:
@@ -52,6 +58,11 @@ class Destinations:
         self._raw_capture = RawCapture(*self._raw_capture_paths)
         if self._record is not None:
             self.sinks.append(CaptureFile(self._record))
+        if folder := os.environ.get(OUTPUT_VARIABLE):
+            try:
+                self.sinks.append(new_capture_in(Path(folder)))
+            except CaptureError as error:  # the program did not ask for it, so it must not fail
+                log.warning("%s: %s", OUTPUT_VARIABLE, error)
 
     def start(self, parts: ServiceParts) -> None:
         """Give each destination a queue and a thread, and start the pump."""

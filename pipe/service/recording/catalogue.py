@@ -43,8 +43,12 @@ class Catalogue:
 
     def records_of(self, plan: Plan, layout: Layout) -> PlanRecords:
         """The `PlanRecords` that all like recorders of a plan share, created on first use."""
-        counts = self._network_counts.setdefault(plan.network.guid, array("q", [0, 0]))
+        counts = self.counts_of(plan.network)
         return self._records.setdefault((plan.guid, layout), PlanRecords(plan, layout, counts))
+
+    def counts_of(self, network: Network) -> "array[int]":
+        """A network's NEXT_SEQUENCE and RUNNING, created on first use."""
+        return self._network_counts.setdefault(network.guid, array("q", [0, 0]))
 
     def in_flight(self) -> dict[int, int]:
         """How many inferences are running now, by network GUID."""

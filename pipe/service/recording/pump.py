@@ -132,7 +132,7 @@ class Pump:
         """Offer what the ring holds. `asked` is for a flush, which reads the evidence afresh."""
         # Endings are read before the ring, so a plan's inferences never arrive after its end.
         added = self._catalogue.update()
-        drained_blocks, count = self._ring.drain(wanted=bool(self._subscribers))
+        drained_blocks, count = self._ring.drain(bool(self._subscribers), flush=asked)
         live = self._catalogue.live_with(block.plan for block in drained_blocks)
         lost = self._ring.lost
         self._ring.lost -= lost

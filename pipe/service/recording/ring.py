@@ -41,6 +41,16 @@ class Stager(Protocol):
     def discard(self) -> None: ...
 
 
+class BulkSource(Protocol):
+    """Keeps a bounded queue of its own, of which it makes columns on the pump's thread."""
+
+    def take(self, flush: bool) -> tuple[list[Inferences], int]:
+        """Its finished inferences, and how many it dropped. A `flush` may wait for a device."""
+
+    def discard(self) -> None:
+        """Forget what is queued, in a forked child."""
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class PlanRecords:
     """The records of one plan in one layout, so that they stack into a matrix."""
@@ -74,8 +84,8 @@ class Ring:
     """
 
     __slots__ = (
-        "capacity", "counts", "epoch", "filled", "lost", "outcomes", "stagers", "used", "wake",
-        "wake_at", "watchers",
+        "capacity", "counts", "epoch", "filled", "lost", "outcomes", "sources", "stagers", "used",
+        "wake", "wake_at", "watchers",
     )  # fmt: skip
 
     def __init__(self, capacity: int) -> None:
@@ -83,6 +93,7 @@ class Ring:
         self.outcomes = {"Exception": FIRST_ERROR}
         self.counts = array("q", [0, 0, 0])
         self.stagers: dict[Stager, None] = {}
+        self.sources: list[BulkSource] = []
         self.reset()
 
     def reset(self) -> None:
@@ -96,6 +107,8 @@ class Ring:
         self.set_watchers(())
         for stager in self.stagers.copy():
             stager.discard()
+        for source in self.sources:
+            source.discard()
 
     def set_watchers(self, watchers: tuple[JobWatcher, ...]) -> None:
         self.counts[WATCHED] = len(watchers)
@@ -123,7 +136,7 @@ class Ring:
             return FIRST_ERROR
         return self.outcomes.setdefault(error_type, FIRST_ERROR + len(self.outcomes))
 
-    def drain(self, wanted: bool) -> tuple[list[Inferences], int]:
+    def drain(self, wanted: bool, flush: bool = False) -> tuple[list[Inferences], int]:
         """Empty the ring. Returns its inferences if they are `wanted`, and how many there were."""
         for stager in self.stagers.copy():
             stager.spill(force=True)
@@ -135,6 +148,13 @@ class Ring:
             if wanted and (len(table) or unstamped):
                 names = {outcome: name for name, outcome in self.outcomes.copy().items()}
                 blocks.append(to_inferences(records.plan, records.layout, table, unstamped, names))
+        for source in self.sources:
+            taken, lost = source.take(flush)
+            finished = sum(map(len, taken))
+            self.counts[BEGUN] += finished + lost
+            self.lost += lost
+            count += finished
+            blocks += taken if wanted else ()
         if self.used > self.wake_at:
             self.wake()
         return blocks, count

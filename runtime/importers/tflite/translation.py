@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike, NDArray
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from ....errors import ModelError
+from ....pipe.module_paths import module_of_tflite_tensor
 from ...graph import Graph, Layer, Quantization, Tensor, TensorInfo
 from ...graph.graph import reserve_name
-from ...graph.module_paths import module_of_tflite_tensor
 from ...graph.operands import axis_of
 from ...graph.shape_inference import check_size, infer
 from .reader import FileTensor, Operator, Subgraph

@@ -3,8 +3,8 @@
 import onnx
 import pytest
 
+from layertap.pipe.module_paths import module_of_node, module_of_tflite_tensor
 from layertap.runtime import InferenceSession, load_model
-from layertap.runtime.graph.module_paths import module_of_node, module_of_tflite_tensor
 from tests.support.networks import floats, parsed
 
 SCOPES = "pkg.torch.onnx.name_scopes"

@@ -1,0 +1,89 @@
+"""Turns on onnxruntime's profiling for one run, which its C API can do and its Python cannot."""
+
+import ctypes
+import json
+import os
+import tempfile
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ...pipe.model import now_ns
+from ..recording.rows import Timing
+from .nodes import NodeReader
+
+API_VERSION = 25
+ENABLE_PROFILING = 415
+"""The place of `RunOptionsEnableProfiling` in `OrtApi`, a table that only ever grows."""
+HIDDEN_NS_A_NODE = 2500
+"""What profiling adds inside each node's own time."""
+
+
+def libraries(onnxruntime: ModuleType) -> list[Path]:
+    """The wheel's C library, and then the Python extension that makes the `RunOptions`."""
+    folder = Path(onnxruntime.__path__[0], "capi")
+    return [*folder.glob("libonnxruntime.so*"), *folder.glob("onnxruntime_pybind11_state*.so")]
+
+
+class RunProfiling:
+    """Makes `RunOptions` whose runs write a profile."""
+
+    def __init__(self, onnxruntime: ModuleType) -> None:
+        table = ctypes.POINTER(ctypes.c_void_p)
+        found = libraries(onnxruntime)
+        if not found or not found[0].name.startswith("lib"):
+            raise LookupError("this build has no libonnxruntime.so")
+        get_base = ctypes.CFUNCTYPE(table)(("OrtGetApiBase", ctypes.CDLL(str(found[0]))))
+        if not (api := ctypes.CFUNCTYPE(table, ctypes.c_uint32)(get_base()[0])(API_VERSION)):
+            raise LookupError(f"its C API is older than version {API_VERSION}")
+        # It returns at once, so the GIL is kept: getting it back can take milliseconds.
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
+        self._enable, self._new_options = signature(api[ENABLE_PROFILING]), onnxruntime.RunOptions
+        in_memory = os.access("/dev/shm", os.W_OK)
+        self.folder = "/dev/shm" if in_memory else tempfile.gettempdir()
+
+    def options(self, prefix: str) -> Any:
+        options = self._new_options()
+        # pybind11 keeps the address of the C++ object just after the Python object's header.
+        native = ctypes.c_void_p.from_address(id(options) + object.__basicsize__)
+        if self._enable(native, os.fsencode(prefix)):
+            raise LookupError("it refused to profile a run")
+        return options
+
+
+class ProfiledRun:
+    """The `Sample` of a run that is given `options`.
+
+    Each has a private folder for its profile, so threads and forks cannot meet, and nothing
+    outlives the call.
+    """
+
+    def __init__(self, profiling: RunProfiling, nodes: NodeReader) -> None:
+        began_ns = now_ns()
+        self._nodes, self._profile = nodes, b""
+        self._folder = f"{profiling.folder}/layertap-{os.urandom(8).hex()}"
+        self.options = profiling.options(f"{self._folder}/run")
+        os.mkdir(self._folder, 0o700)  # noqa: PTH102
+        self.cost_ns = now_ns() - began_ns
+
+    def stop(self) -> None:
+        began_ns = now_ns()
+        try:
+            for name in os.listdir(self._folder):  # noqa: PTH208
+                path = f"{self._folder}/{name}"
+                with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                    os.unlink(path)  # noqa: PTH108
+                    self._profile = file.readall()
+        finally:
+            os.rmdir(self._folder)  # noqa: PTH106
+        self.cost_ns += now_ns() - began_ns
+
+    def timings(self, start_ns: int, end_ns: int) -> list[Timing]:
+        if not self._profile:
+            raise LookupError("onnxruntime wrote no profile")
+        timings = self._nodes.read(
+            json.loads(self._profile.decode(errors="replace"), strict=False), start_ns
+        )
+        in_nodes_ns = sum(timing.own_ns for timing in timings)
+        self.cost_ns += max(end_ns - start_ns - in_nodes_ns, 0) + HIDDEN_NS_A_NODE * len(timings)
+        return timings

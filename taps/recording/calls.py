@@ -1,0 +1,230 @@
+"""The calling thread's side of a tapped model: it times a call, and queues seven values."""
+
+import logging
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from time import thread_time_ns
+from typing import Any
+
+from ...pipe.model import NOT_MEASURED, Fact, now_ns
+from ...pipe.service.recording.caller import current_span, this_thread
+from ..injection.environment import tell_of_error
+from .budget import Budget
+from .plans import Declared, Inputs
+from .rows import DeviceClock, Sample
+
+log = logging.getLogger(__name__)
+
+SIGNATURE, START, END, THREAD, CPU, SPAN, DETAIL, FIELDS = range(8)
+"""The place of each value in a queued call."""
+
+MAX_QUEUED_CALLS = 1 << 16
+MAX_QUEUED_SAMPLES = 256
+MAX_SIGNATURES = 4096
+MAX_GROUPS = 32
+"""Calls of any further kind are counted and timed, without their shapes or layers."""
+MAX_INPUTS = 512
+MAX_FAILED_SAMPLES = 3
+"""After so many in a row, a model's layers are no longer timed."""
+
+_MAX_QUEUED_VALUES = MAX_QUEUED_CALLS * FIELDS
+_NO_KEYWORDS: dict[str, Any] = {}
+_modules = sys.modules
+
+
+@dataclass(slots=True)
+class Detail:
+    """What only some calls have."""
+
+    sample: Sample | None = None
+    clock: DeviceClock | None = None
+    error_type: str | None = None
+
+
+class CallGroup:
+    """A model's calls that have the same inputs and ranks. They share a plan and a budget."""
+
+    __slots__ = ("_pattern", "budget")
+
+    def __init__(self, share: float) -> None:
+        self.budget = Budget(share)
+        self._pattern: list[int] | None = None
+        """For each size of each input: its constant value, or below 0 the number of its class."""
+
+    def admit(self, inputs: Inputs) -> None:
+        """Ask for a sample at once if a size varies, or two differ, for the first time.
+
+        Without one, the plan could not describe the call. It happens twice a size at most.
+        """
+        sizes = [size for _, shape in inputs for size in shape]
+        classes: dict[tuple[int, int], int] = {}
+        pattern = [
+            new if old == new else classes.setdefault((old, new), -2 - len(classes))
+            for old, new in zip(self._pattern or sizes, sizes, strict=True)
+        ]
+        if pattern != self._pattern:
+            self._pattern, self.budget.countdown = pattern, 0
+
+
+class TappedModel:
+    """One loaded model of another runtime, and the queue of its calls."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: Mapping[str, object],
+        *,
+        declared: Declared | None = None,
+        load_ns: int | None = None,
+        why_no_layers: str | None = None,
+    ) -> None:
+        self.name, self.settings = name, dict(settings)
+        self.declared, self.load_ns = declared or {}, load_ns
+        self.why_no_layers = why_no_layers
+        """None while the tap can time layers."""
+        self.why_none_yet: str | None = None
+        """Why a sample could not be taken, though a later one may be."""
+        self.is_unloaded = False
+        self.queue: list[Any] = []
+        self.signatures: dict[Hashable, Signature] = {}
+        """By a key of the tap's choosing, which is cheap to make from a call's arguments."""
+        self.running = self.lost = self.queued_samples = self.failed_samples = 0
+        self.reset(0)
+
+    def reset(self, share: float) -> None:
+        """Start sampling afresh, with this budget."""
+        self.share = share
+        self._groups: dict[Hashable, CallGroup] = {}
+        self.unknown = Signature(self, CallGroup(0), (), {})
+        """For a call whose inputs the tap cannot read."""
+        self.signatures.clear()
+
+    def add_signature(
+        self,
+        key: Hashable,
+        inputs: Inputs,
+        kind: Hashable = None,
+        facts: Mapping[Fact, int] | None = None,
+    ) -> "Signature":
+        """The signature of a call with new inputs. Calls of another `kind` get another plan."""
+        group_key = kind, *((name, len(shape)) for name, shape in inputs)
+        if group_key not in self._groups and len(self._groups) < MAX_GROUPS:
+            self._groups.setdefault(group_key, CallGroup(self.share))
+        group = self._groups.get(group_key)
+        if group is None or len(inputs) > MAX_INPUTS:
+            signature = self.unknown
+        else:
+            group.admit(inputs)
+            signature = Signature(self, group, inputs, facts or {})
+        if len(self.signatures) >= MAX_SIGNATURES:
+            self.signatures.clear()
+        self.signatures[key] = signature
+        return signature
+
+    def unload(self) -> None:
+        """Note that the model is gone. The pump reports it, after the last calls."""
+        self.is_unloaded = True
+
+    def note_failed_sample(self, error: Exception) -> None:
+        log.debug("the layers of %s could not be timed", self.name, exc_info=error)
+        self.failed_samples += 1
+        if self.failed_samples >= MAX_FAILED_SAMPLES:
+            self.why_no_layers = f"sampling failed: {error}"
+            tell_of_error(f"timing the layers of {self.name} was given up", error)
+
+
+class Signature:
+    """The input shapes and facts of a call, worked out once for all calls that have them."""
+
+    __slots__ = ("budget", "facts", "group", "inputs", "model", "sizes")
+
+    def __init__(
+        self, model: TappedModel, group: CallGroup, inputs: Inputs, facts: Mapping[Fact, int]
+    ) -> None:
+        self.model, self.group, self.inputs, self.facts = model, group, inputs, facts
+        self.budget = group.budget
+        self.sizes: Mapping[str, int] = {}
+        """The values that it gives the symbols of its plan. The pump keeps this up to date."""
+
+    def start_sample(self, start: Callable[..., Sample | None], *arguments: Any) -> Any:
+        """Call `start` for a sample, if one may be taken. Ask once the countdown is 0 or less."""
+        model, sample = self.model, None
+        allowed = model.share and not model.why_no_layers and self is not model.unknown
+        if allowed and model.queued_samples < MAX_QUEUED_SAMPLES:
+            try:
+                sample = start(*arguments)
+            except Exception as error:
+                model.note_failed_sample(error)
+        if sample is None:
+            self.budget.skip()
+        else:
+            self.budget.spend()
+        return sample
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any] = _NO_KEYWORDS,
+        detail: Detail | None = None,
+    ) -> Any:
+        """Make a call and record it. Its result or its exception passes through."""
+        model, budget = self.model, self.budget
+        budget.countdown = left = budget.countdown - 1
+        model.running += 1
+        cpu_ns = NOT_MEASURED if left & budget.cpu_mask else thread_time_ns()
+        start_ns = now_ns()
+        try:
+            return function(*arguments, **keywords)
+        except BaseException as error:
+            detail = detail or Detail()
+            detail.error_type = type(error).__name__
+            raise
+        finally:
+            end_ns = now_ns()
+            model.running -= 1
+            if cpu_ns >= 0:
+                cpu_ns = thread_time_ns() - cpu_ns
+            if detail is not None:
+                self._stop(detail)
+            span = current_span() if "opentelemetry.trace" in _modules else None
+            if len(model.queue) < _MAX_QUEUED_VALUES:
+                model.queue += self, start_ns, end_ns, this_thread.id, cpu_ns, span, detail
+            else:
+                model.lost += 1
+
+    def begin(self, detail: Detail | None = None) -> Callable[[str | None], None]:
+        """Begin an asynchronous call. Returns what ends it on any thread, given an error's name."""
+        model, thread_id = self.model, this_thread.id
+        span = current_span() if "opentelemetry.trace" in _modules else None
+        self.budget.countdown -= 1
+        model.running += 1
+        start_ns = now_ns()
+
+        def end(error_type: str | None) -> None:
+            end_ns, more = now_ns(), detail or Detail()
+            model.running -= 1
+            more.error_type = error_type
+            self._stop(more)
+            if len(model.queue) < _MAX_QUEUED_VALUES:
+                model.queue += self, start_ns, end_ns, thread_id, NOT_MEASURED, span, more
+            else:
+                model.lost += 1
+
+        return end
+
+    def _stop(self, detail: Detail) -> None:
+        if detail.clock is not None:
+            try:
+                detail.clock.stop()
+            except Exception as error:  # the device has failed, and the program will hear of it
+                detail.clock, detail.error_type = None, detail.error_type or type(error).__name__
+        if detail.sample is not None:
+            try:
+                detail.sample.stop()
+                self.model.queued_samples += 1
+            except Exception as error:
+                detail.sample = None
+                if detail.error_type is None:
+                    self.model.note_failed_sample(error)

@@ -1,0 +1,290 @@
+"""The pump's side of a tapped model: it turns the queued calls into plans and columns."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...pipe import ProfilingService
+from ...pipe.model import NOT_MEASURED, Column, Inferences, Layer, Network, Plan, facts
+from ...pipe.model.structure import WHY_NO_LAYERS
+from ...pipe.service.recording.caller import NO_SPAN
+from .budget import SHIFT_WINDOW
+from .calls import (
+    DETAIL,
+    FIELDS,
+    SIGNATURE,
+    SPAN,
+    START,
+    CallGroup,
+    Detail,
+    Signature,
+    TappedModel,
+)
+from .plans import PlanBuilder, Totals, totals_of
+from .rows import Row
+
+DEVICE_TIMEOUT_S = 5.0
+
+
+class Calls:
+    """The calls of one turn of the pump, as columns."""
+
+    def __init__(self, values: list[Any], first_sequence: int) -> None:
+        count = len(values) // FIELDS
+        self.sequence = np.arange(first_sequence, first_sequence + count)
+        self.start_ns, self.end_ns, self.thread_id, self.cpu_ns = (
+            np.fromiter(values[field::FIELDS], np.int64, count) for field in range(START, SPAN)
+        )
+        self.wait_ns = np.full(count, NOT_MEASURED, np.int64)
+        self.spans: list[bytes | None] = values[SPAN::FIELDS]
+        details: list[Detail | None] = values[DETAIL::FIELDS]
+        self.details = {at: x for at, x in enumerate(details) if x} if any(details) else {}
+        signatures: list[Signature] = values[SIGNATURE::FIELDS]
+        numbers = {signature: at for at, signature in enumerate(dict.fromkeys(signatures))}
+        self.signatures = list(numbers)
+        self.kinds = np.zeros(count, np.int64)
+        """Which of `signatures` each call has."""
+        if len(numbers) > 1:
+            self.kinds = np.fromiter(map(numbers.__getitem__, signatures), np.int64, count)
+        self.totals: dict[int, Totals] = {}
+        """The rows of the sampled calls, by the call's index; likewise `sizes`."""
+        self.sizes: dict[int, Mapping[str, int]] = {}
+        self.sampled = np.zeros(count, np.int64)
+
+    def signature(self, index: int) -> Signature:
+        return self.signatures[int(self.kinds[index])]
+
+
+class ModelReporter:
+    """Reports one model to a service. Only the pump's thread uses it, but for `structure`.
+
+    Each group of calls has a plan with rows. A call that this plan cannot describe, because no
+    sample has had such inputs, goes to a second plan that has only the inputs.
+    """
+
+    def __init__(self, model: TappedModel, service: ProfilingService) -> None:
+        self.model, self._service = model, service
+        self.network: Network | None = None
+        self.sequence = 0
+        self._layers: dict[str, Layer] = {}
+        self._builders: dict[tuple[CallGroup, bool], PlanBuilder] = {}
+        self._device_end_ns: dict[int, int] = {}
+
+    def structure(self) -> list[Plan]:
+        return [builder.plan for builder in list(self._builders.values()) if builder.plan]
+
+    def take(self, flush: bool) -> list[Any]:
+        """Remove the queued calls, up to the first on which a device is still working."""
+        queue, deadline = self.model.queue, time.monotonic() + flush * DEVICE_TIMEOUT_S
+        self.model.queued_samples = 0
+        values = queue[:]
+        if any(details := values[DETAIL::FIELDS]):
+            for index, detail in enumerate(details):
+                if detail and not _is_done(detail, deadline):
+                    del values[index * FIELDS :]
+                    break
+        del queue[: len(values)]
+        return values
+
+    def columns(self, values: list[Any]) -> list[Inferences]:
+        """The calls as inferences. Any new network or plan is reported."""
+        calls = Calls(values, self.sequence)
+        for index, detail in calls.details.items():
+            self._resolve(calls, index, detail)
+        self._update_budgets(calls)
+        self._learn_from_samples(calls)
+        for signature in calls.signatures:
+            if self._builder(signature, True).sizes_for(signature.inputs) is None:
+                self._builder(signature, False).observe(signature.inputs, {})
+        self._rebuild_plans()
+        members: dict[PlanBuilder, list[int]] = defaultdict(list)
+        for kind, signature in enumerate(calls.signatures):
+            members[self._place(signature)].append(kind)
+        return [_inferences(calls, builder, kinds) for builder, kinds in members.items()]
+
+    def _resolve(self, calls: Calls, index: int, detail: Detail) -> None:
+        """Read a call's device clock, and its sample."""
+        if detail.clock is not None:
+            # Work that was queued behind the thread's last call waited for it.
+            thread, entry_ns = int(calls.thread_id[index]), int(calls.start_ns[index])
+            start_ns = max(entry_ns, self._device_end_ns.get(thread, 0))
+            end_ns = start_ns + detail.clock.elapsed_ns()
+            self._device_end_ns = {thread: end_ns}
+            calls.start_ns[index], calls.end_ns[index] = start_ns, end_ns
+            calls.wait_ns[index], calls.cpu_ns[index] = start_ns - entry_ns, NOT_MEASURED
+        if (sample := detail.sample) is None or detail.error_type is not None:
+            return
+        began_ns = time.thread_time_ns()
+        try:
+            timings = sample.timings(int(calls.start_ns[index]), int(calls.end_ns[index]))
+        except Exception as error:
+            self.model.note_failed_sample(error)
+        else:
+            self.model.failed_samples = 0
+            if timings:
+                calls.totals[index] = totals_of(timings)
+        calls.sampled[index] = sample.cost_ns > 0
+        # Fitting the shapes and encoding the rows cost about as much again as reading them.
+        calls.signature(index).budget.charge(
+            sample.cost_ns + 2 * (time.thread_time_ns() - began_ns)
+        )
+
+    def _update_budgets(self, calls: Calls) -> None:
+        ordinary, durations_ns = calls.sampled == 0, calls.end_ns - calls.start_ns
+        ordinary[[index for index, x in calls.details.items() if x.error_type]] = False
+        for group in dict.fromkeys(signature.group for signature in calls.signatures):
+            is_member = np.array([signature.group is group for signature in calls.signatures])
+            if len(mine := np.flatnonzero(is_member[calls.kinds] & ordinary)):
+                some = mine[:: max(len(mine) // SHIFT_WINDOW, 1)]
+                shapes = (calls.signatures[kind] for kind in calls.kinds[some].tolist())
+                latest = zip(shapes, durations_ns[some].tolist(), strict=True)
+                group.budget.update(len(mine), float(durations_ns[mine].mean()), latest)
+
+    def _learn_from_samples(self, calls: Calls) -> None:
+        """Have the plans describe the samples, and note each sample's sizes in their terms."""
+        for _ in range(2):
+            for index, totals in calls.totals.items():
+                signature = calls.signature(index)
+                calls.sizes[index] = self._builder(signature, True).observe(
+                    signature.inputs, totals
+                )
+            if not self._rebuild_plans():  # otherwise the symbols may have changed
+                return
+
+    def _rebuild_plans(self) -> bool:
+        """Replace the plans that are out of date. Returns whether there were any."""
+        stale = [builder for builder in self._builders.values() if builder.is_stale]
+        if stale and self.network is None:
+            self.network = self._describe([row for builder in stale for row in builder.rows])
+            self._service.report_network(self.network)
+        for builder in stale:
+            assert self.network is not None
+            if builder.plan is not None:
+                self._service.retire_plan(builder.plan)
+            plan = builder.build(self.network, self._layer_of, self._service.new_guid)
+            self._service.report_plan(plan)
+        return bool(stale)
+
+    def _describe(self, rows: Sequence[Row]) -> Network:
+        model = self.model
+        why = model.why_no_layers or (model.why_none_yet if model.share else "the budget is 0")
+        settings = model.settings | ({WHY_NO_LAYERS: why} if why and not rows else {})
+        return Network(
+            self._service.new_guid(),
+            model.name,
+            tuple({row.name: self._layer_of(row) for row in rows}.values()),
+            load_ns=model.load_ns,
+            settings=tuple((name, str(value)[:255]) for name, value in settings.items()),
+        )
+
+    def _layer_of(self, row: Row) -> Layer:
+        if row.name not in self._layers:
+            guid = self._service.new_guid()
+            self._layers[row.name] = Layer(guid, row.name, row.op, row.sources, module=row.module)
+        return self._layers[row.name]
+
+    def _builder(self, signature: Signature, with_rows: bool) -> PlanBuilder:
+        if (key := (signature.group, with_rows)) not in self._builders:
+            self._builders[key] = PlanBuilder(self.model.declared)
+        return self._builders[key]
+
+    def _place(self, signature: Signature) -> PlanBuilder:
+        """The builder whose plan describes a signature. Its sizes there are left in `sizes`."""
+        for with_rows in True, False:
+            builder = self._builder(signature, with_rows)
+            if (sizes := builder.sizes_for(signature.inputs)) is not None:
+                signature.sizes = sizes
+                return builder
+        raise AssertionError("the plan without rows has seen all inputs")
+
+
+def _is_done(detail: Detail, deadline: float) -> bool:
+    """Whether a call's device has finished, or failed, by the deadline."""
+    try:
+        while detail.clock is not None and not detail.clock.is_done():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.001)
+    except Exception as error:
+        detail.clock, detail.error_type = None, detail.error_type or type(error).__name__
+    return True
+
+
+def _inferences(calls: Calls, builder: PlanBuilder, kinds: list[int]) -> Inferences:
+    """The calls of these signatures, as runs of the builder's plan."""
+    plan = builder.plan
+    assert plan is not None
+    mine = np.flatnonzero(np.isin(calls.kinds, kinds))
+    kind_of = calls.kinds[mine]
+    detailed = {
+        index: int(np.searchsorted(mine, index))
+        for index in calls.details
+        if calls.kinds[index] in kinds
+    }
+    sampled = {index: place for index, place in detailed.items() if index in calls.totals}
+
+    def column(values: Iterator[int]) -> Column:
+        return np.fromiter(values, np.int64)[kind_of]
+
+    given = dict.fromkeys(fact for kind in kinds for fact in calls.signatures[kind].facts)
+    noted = {facts.SAMPLED: calls.sampled[mine]}
+    for fact in given:
+        noted[fact] = column(x.facts.get(fact, NOT_MEASURED) for x in calls.signatures)
+    for symbol in plan.symbols:
+        sizes = column(x.sizes.get(symbol, NOT_MEASURED) for x in calls.signatures)
+        for index, place in sampled.items():
+            sizes[place] = calls.sizes[index].get(symbol, NOT_MEASURED)
+        noted[facts.size_fact(symbol)] = sizes
+
+    starts, own, repeats = _row_times(
+        plan, len(mine), {at: calls.totals[i] for i, at in sampled.items()}
+    )
+    spans = np.zeros((len(mine), len(NO_SPAN)), np.uint8)
+    if any(calls.spans):
+        joined = b"".join([calls.spans[index] or NO_SPAN for index in mine.tolist()])
+        spans = np.frombuffer(joined, np.uint8).reshape(spans.shape)
+    start_ns, end_ns = calls.start_ns[mine], calls.end_ns[mine]
+    errors = {place: calls.details[index].error_type for index, place in detailed.items()}
+    return Inferences(
+        plan,
+        sequence=calls.sequence[mine],
+        thread_id=calls.thread_id[mine],
+        start_ns=start_ns,
+        end_ns=end_ns,
+        wait_ns=calls.wait_ns[mine],
+        cpu_ns=np.minimum(calls.cpu_ns[mine], end_ns - start_ns),
+        layer_start_ns=starts,
+        layer_ns=own,
+        trace_id=spans[:, 8:24],
+        parent_span_id=spans[:, 24:],
+        trace_flags=spans[:, 0],
+        errors={place: name[:200] for place, name in errors.items() if name},
+        facts=noted,
+        layer_calls=repeats,
+    )
+
+
+def _row_times(
+    plan: Plan, count: int, samples: Mapping[int, Totals]
+) -> tuple[Column, Column, Column | None]:
+    """The rows' starts, own times and calls in `count` inferences, of which some were sampled."""
+    shape = count, len(plan.workloads)
+    if not samples:  # this takes no memory, however many rows there are
+        unmeasured = np.broadcast_to(np.int64(NOT_MEASURED), shape)
+        return unmeasured, unmeasured, None
+    starts, own = np.full((2, *shape), NOT_MEASURED, np.int64)
+    repeats = None
+    for place, totals in samples.items():
+        first_ns = next(iter(totals.values())).start_ns
+        rows = [totals.get(workload.layer.name) for workload in plan.workloads]
+        starts[place] = [row.start_ns if row else first_ns for row in rows]
+        own[place] = [row.own_ns if row else 0 for row in rows]
+        calls = [row.calls if row else 0 for row in rows]
+        if repeats is None and calls.count(1) < len(calls):
+            repeats = np.where(own < 0, NOT_MEASURED, 1)
+        if repeats is not None:
+            repeats[place] = calls
+    return starts, own, repeats
