@@ -19,6 +19,9 @@ MAX_FILL_BYTES = 1 << 30
 MAX_WEIGHT_EXPANSION = 100
 """The largest ratio of unpacked weights to the bytes stored for them, beyond SPARE_BYTES."""
 
+MAX_REGION_SAMPLES = 4096
+"""The most samples that RoiAlign takes along one side of a bin."""
+
 MAX_RANK = 32
 MAX_LAYERS = 1_000_000
 """The most layers in a network, counted after functions have been inlined."""

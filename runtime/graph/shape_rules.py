@@ -11,6 +11,7 @@ import numpy as np
 
 from . import operands
 from .layer import Layer
+from .resampling import resized_axes
 from .tensor import Shape, Tensors
 from .window import Window
 
@@ -192,6 +193,14 @@ def _shape(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] |
     return [(len(shapes[0][layer.attributes.get("start") : layer.attributes.get("end")]),)]
 
 
+def _resize(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
+    names = [layer.input(2), layer.input(3)]
+    if any(name and tensors[name].value is None for name in names):
+        return None
+    scales, sizes = (tensors[name].value if name else None for name in names)
+    return [tuple(axis.new for axis in resized_axes(layer, shapes[0], None, scales, sizes))]
+
+
 def _dynamic_quantize(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
     return [shapes[0], (), ()]
 
@@ -226,6 +235,7 @@ _RULES: dict[str, ShapeRule] = {
     "Slice": _slice,
     "Gather": _gather,
     " ".join(f"Reduce{kind}" for kind in REDUCTIONS.split()): _reduce,
+    "Resize": _resize,
     "Shape": _shape,
     "DynamicQuantizeLinear": _dynamic_quantize,
 }

@@ -6,6 +6,7 @@ batch_slicing  takes a large batch through a run of layers one slice at a time
 lowerings/     turn a layer into steps: layouts, packed weights, block sizes
 program        the steps, and each tensor as a strided view
 kernels/       what a step runs, written in the language of jit/
+suppression    non-maximum suppression, compiled for CpuRef to call
 executor       the numba loop that walks a stage's tables, helped by thread_pool
 """
 

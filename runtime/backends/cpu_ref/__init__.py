@@ -12,10 +12,19 @@ from . import (
     arithmetic,
     containers,
     control_flow,
+    draws,
+    functions,
+    indexing,
+    layout,
     movement,
     onnx_reference,
     quantised,
     recurrent,
+    reductions,
+    regions,
+    sampling,
+    selection,
+    signals,
     windows,
 )
 
@@ -23,11 +32,20 @@ KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     **arithmetic.KERNELS,
     **containers.KERNELS,
     **movement.KERNELS,
+    **draws.KERNELS,
+    **functions.KERNELS,
+    **indexing.KERNELS,
+    **layout.KERNELS,
+    **reductions.KERNELS,
+    **regions.KERNELS,
+    **sampling.KERNELS,
+    **selection.KERNELS,
+    **signals.KERNELS,
     **recurrent.KERNELS,
     **quantised.KERNELS,
     **windows.KERNELS,
 }
-"""Kernel makers for the operators that are common, or slow or wrong in `onnx.reference`.
+"""Kernel makers for every operator that models are known to use.
 
 A maker returns None to leave a case to `onnx.reference`.
 """

@@ -1,4 +1,4 @@
-"""Elementwise operators, products, reductions and normalisation."""
+"""Arithmetic, comparisons, products and the common normalisations."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def _is_ordinary(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" and dtype.isbuiltin == 1
 
 
-def _widened(x: Array) -> Array:
+def widened(x: Array) -> Array:
     """Cast narrow floats to float32, since half precision is too coarse to sum in."""
     return x.astype(np.float32) if x.dtype.itemsize < 4 and x.dtype.kind not in "biu" else x
 
@@ -31,18 +31,9 @@ def _divide(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b  # ONNX rounds towards zero, numpy downwards
 
 
-def _erf(x: Array) -> Array:
-    values = map(math.erf, x.astype(np.float64).flat)
-    return np.fromiter(values, np.float64, x.size).reshape(x.shape).astype(x.dtype)
-
-
 def _clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     x = x if low is None else np.maximum(x, low.reshape(()))
     return x if high is None else np.minimum(x, high.reshape(()))
-
-
-def _sigmoid(x: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-_widened(x))), x.dtype)
 
 
 def _cast(layer: Layer) -> Workload | None:
@@ -71,22 +62,9 @@ def _softmax(layer: Layer) -> Workload:
     axis = layer.attributes.get("axis", -1)
 
     def run(x: Array) -> Array:
-        wide = _widened(x)
+        wide = widened(x)
         powers = np.exp(wide - wide.max(axis, keepdims=True, initial=-np.inf))
         return np.asarray(powers / powers.sum(axis, keepdims=True), x.dtype)
-
-    return run
-
-
-def _reduce_mean(layer: Layer) -> Workload:
-    get = layer.attributes.get
-
-    def run(x: Array, axes: Array | None = None) -> Array:
-        chosen = () if axes is None else tuple(axes.ravel().tolist())
-        if not chosen and get("noop_with_empty_axes"):
-            return x
-        total = _widened(x).sum(chosen or None, keepdims=bool(get("keepdims", 1)))
-        return np.asarray(total / (x.size // max(1, total.size)), x.dtype)
 
     return run
 
@@ -95,7 +73,7 @@ def _layer_norm(layer: Layer) -> Workload:
     get = layer.attributes.get
 
     def run(x: Array, scale: Array, bias: Array | None = None) -> tuple[Array, ...]:
-        wide, axes = _widened(x), tuple(range(axis_of(get("axis", -1), x.ndim), x.ndim))
+        wide, axes = widened(x), tuple(range(axis_of(get("axis", -1), x.ndim), x.ndim))
         count = math.prod(x.shape[axes[0] :])
         mean = wide.sum(axes, keepdims=True) / count
         centred = wide - mean
@@ -121,7 +99,7 @@ def _lrn(layer: Layer) -> Workload:
     get, size = layer.attributes.get, layer.attributes["size"]
 
     def run(x: Array) -> Array:
-        squares, channels = np.square(_widened(x)), x.shape[1]
+        squares, channels = np.square(widened(x)), x.shape[1]
         total = np.zeros_like(squares)
         for shift in range(-min((size - 1) // 2, channels), min(size // 2, channels) + 1):
             first, end = max(0, shift), channels + min(0, shift)
@@ -140,7 +118,6 @@ _WITHOUT_ATTRIBUTES: dict[str, Workload] = {
     "Clip": _clip,
     "Div": _divide,
     "Equal": np.equal,
-    "Erf": _erf,
     "Exp": np.exp,
     "Floor": np.floor,
     "Greater": np.greater,
@@ -155,10 +132,8 @@ _WITHOUT_ATTRIBUTES: dict[str, Workload] = {
     "Neg": np.negative,
     "Not": np.logical_not,
     "Or": np.logical_or,
-    "Pow": lambda x, power: np.power(x, power).astype(x.dtype),
     "Reciprocal": np.reciprocal,
     "Relu": lambda x: np.maximum(x, x.dtype.type(0)),
-    "Sigmoid": _sigmoid,
     "Sqrt": np.sqrt,
     "Sub": np.subtract,
     "Tanh": np.tanh,
@@ -178,6 +153,5 @@ KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     "Gemm": _gemm,
     "LayerNormalization": _layer_norm,
     "LRN": _lrn,
-    "ReduceMean": _reduce_mean,
     "Softmax": _softmax,
 }

@@ -29,6 +29,11 @@ def _decline_reason(domain: str, op: str, version: int) -> str | None:
     return None
 
 
+def _root_cause(error: BaseException) -> BaseException:
+    """The error that began it. The evaluator wraps many in one that lists only the types."""
+    return _root_cause(error.__cause__) if error.__cause__ else error
+
+
 def workload(layer: Layer, tensors: Tensors) -> Workload:
     """A function that runs the layer, as a model of one node, on the reference evaluator."""
     from onnx.reference import ReferenceEvaluator
@@ -44,6 +49,9 @@ def workload(layer: Layer, tensors: Tensors) -> Workload:
 
     def run(*inputs: Any) -> tuple[Any, ...]:
         feeds = {name: value for name, value in zip(operands, inputs, strict=True) if name}
-        return tuple(evaluator.run(None, feeds))
+        try:
+            return tuple(evaluator.run(None, feeds))
+        except Exception as error:
+            raise _root_cause(error) from None
 
     return run

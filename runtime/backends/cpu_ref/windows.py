@@ -9,7 +9,7 @@ import numpy as np
 
 from ...graph import Layer, Shape, Window
 from ..layerwise import Workload
-from .arithmetic import Array, always
+from .arithmetic import Array, always, widened
 
 _Index = tuple[Any, ...]
 
@@ -120,6 +120,40 @@ def _average_pool(layer: Layer) -> Workload:
     return run
 
 
+def _lp_pool(layer: Layer) -> Workload:
+    p = layer.attributes.get("p", 2)
+
+    def run(x: Array) -> Array:
+        total = pooled(abs(widened(x)) ** p, Window.of(layer, x.shape[2:]), np.add, 0)
+        return np.asarray(total ** (1 / p), x.dtype)
+
+    return run
+
+
+def _max_unpool(layer: Layer) -> Workload:
+    def run(x: Array, indices: Array, shape: Array | None = None) -> Array:
+        sizes = Window.of_transposed(layer, x.shape[2:], tuple(layer.attributes["kernel_shape"]))
+        y = np.zeros((*x.shape[:2], *sizes.output) if shape is None else shape.tolist(), x.dtype)
+        y.reshape(-1)[indices.ravel()] = x.ravel()
+        return y
+
+    return run
+
+
+def _columns_to_image(layer: Layer) -> Workload:
+    def run(x: Array, image_shape: Array, block_shape: Array) -> Array:
+        sizes, block = tuple(image_shape.tolist()), tuple(block_shape.tolist())
+        window, front = Window.of(layer, sizes, block), (len(x), x.shape[1] // math.prod(block))
+        blocks = widened(x).reshape(*front, *block, *window.output)
+        blocks = np.moveaxis(blocks, range(2, 2 + len(block)), range(-len(block), 0))
+        y = np.zeros((*front, *sizes), blocks.dtype)
+        for tap, windows, places in _taps(window, window.output, sizes):
+            y[places] += blocks[tap][windows]
+        return y.astype(x.dtype, copy=False)
+
+    return run
+
+
 def _global_average(x: Array) -> Array:
     total = x.sum(tuple(range(2, x.ndim)), np.promote_types(x.dtype, np.float32), keepdims=True)
     return np.asarray(total / math.prod(x.shape[2:]), x.dtype)
@@ -127,9 +161,12 @@ def _global_average(x: Array) -> Array:
 
 KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     "AveragePool": _average_pool,
+    "Col2Im": _columns_to_image,
     "Conv": _convolution,
     "ConvTranspose": _convolution,
     "GlobalAveragePool": always(_global_average),
     "GlobalMaxPool": always(lambda x: x.max(tuple(range(2, x.ndim)), keepdims=True)),
+    "LpPool": _lp_pool,
     "MaxPool": _max_pool,
+    "MaxUnpool": _max_unpool,
 }
