@@ -15,6 +15,13 @@ class Cause(StrEnum):
     BACKEND_FALLBACK = "backend_fallback"
     LOCK_WAIT = "lock_wait"
     MODEL_CHANGED = "model_changed"
+    GC_PAUSE = "gc_pause"
+    REPLANNING = "replanning"
+    INPUT_CONVERSION = "input_conversion"
+    INPUT_VALUES = "input_values"
+    CONFIG_CHANGED = "config_changed"
+    MEMORY_PRESSURE = "memory_pressure"
+    UNEXPLAINED = "unexplained"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +38,16 @@ class Finding:
     previous_backend: str | None = None
     reason: str | None = None
     """Why the preferred backend declined the layer."""
+    advice: str = ""
+    """One concrete step to take."""
+    kind: str | None = None
+    """A finer cause, such as `quota` for contention; None if there is no evidence of one."""
     network: str = ""
+    service: str = ""
     onset_inference: int | None = None
     onset_unix_ns: int | None = None
     ended_inference: int | None = None
+    ended_unix_ns: int | None = None
 
 
 def ranked(findings: Iterable[Finding]) -> list[dict[str, Any]]:

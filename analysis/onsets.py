@@ -26,6 +26,7 @@ def with_onset(finding: Finding, samples: Samples, onset: int) -> Finding:
         evidence += ("It began when the network was loaded anew.",)
     return replace(
         finding,
+        service=new.process.service,
         evidence=(*evidence, *version_changes(old, new)),
         onset_inference=int(samples.column("position")[onset]),
         onset_unix_ns=int(samples.column("time_ns")[onset]) if new.wall_clock else None,

@@ -84,6 +84,8 @@ def collect(
         heap.use_one_arena()
 
         from .. import exporters
+        from ..analysis.history.sink import History
+        from ..exporters.findings import FindingPublisher
         from ..exporters.metrics import catalogue, totals_of
         from ..exporters.otel import settings
         from ..exporters.prometheus.exposition import Exposition
@@ -91,7 +93,9 @@ def collect(
         from ..exporters.server import Server
         from ..pipe import Collector, Tls
 
-        metrics, views = exporters.Metrics(max_series=max_series), LiveViews()
+        history = History()
+        metrics, views = exporters.Metrics(max_series=max_series), LiveViews(history)
+        findings = FindingPublisher(history, totals_of(metrics))
         server = Server(http, Exposition(totals_of(metrics)).scrape, views.routes())
         stack.callback(server.close)
         sinks: list[Sink] = [metrics, views]
@@ -137,4 +141,5 @@ def collect(
             with contextlib.suppress(queue.Empty):
                 stops.get(timeout=1)
                 return
+            findings.poll()
             heap.release_free_pages()

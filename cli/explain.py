@@ -19,21 +19,24 @@ def explain(
             help="Show one inference, by its trace id or its number.",
         ),
     ] = None,
+    since: history_source.Since = None,
+    until: history_source.Until = None,
     as_json: history_source.AsJson = False,
 ) -> None:
     """Find what got slower, since when, and why."""
     from ..analysis.explain_json import explanation, found_inferences
+    from ..analysis.history.time_range import TimeRange
     from ..analysis.history.timelines import InferenceQuery
     from .output.findings import print_explanation, print_inference
     from .output.table import console
 
     wanted = None if trace is None else InferenceQuery.parse(trace)
+    span = TimeRange.parse(since, until)
     if live := history_source.is_url(capture):
-        answer = history_source.fetch_json(
-            capture, "explain.json", "findings", {"trace": trace} if trace else {}
-        )
+        query = ({"trace": trace} if trace else {}) | (span.as_query() if span else {})
+        answer = history_source.fetch_json(capture, "explain.json", "findings", query)
     else:
-        snapshot = history_source.read_history(capture, wanted)
+        snapshot = history_source.read_history(capture, wanted, span)
         answer = explanation(snapshot)
         answer |= {"inferences": found_inferences(snapshot)} if wanted else {}
     if wanted and not answer["inferences"]:

@@ -2,13 +2,14 @@
 
 import threading
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...pipe.model import Batch, Inferences
 from ...pipe.model.inferences import concatenate
 from ...pipe.statistics.open_plans import ends_plans
 from .network_state import NetworkHistory, NetworkState
 from .recent import RecentRuns, cells
+from .time_range import TimeRange
 from .timelines import MAX_KEPT, InferenceQuery, Timeline
 
 MAX_NETWORKS = 128
@@ -27,6 +28,19 @@ class Snapshot:
     forgotten_networks: int
     profiler_cpu_ns: int | None
     """The CPU time of the sources' telemetry threads, if they report it."""
+
+    def during(self, span: TimeRange) -> "Snapshot":
+        """Return the samples and timelines of a range. `statistics` stay those of all time."""
+        networks = (
+            replace(
+                network,
+                samples=network.samples[span.holds(network.samples.column("time_ns"))],
+                timelines=tuple(t for t in network.timelines if span.holds(t.time_ns)),
+                found=tuple(t for t in network.found if span.holds(t.time_ns)),
+            )
+            for network in self.networks
+        )
+        return replace(self, networks=tuple(n for n in networks if len(n.samples)))
 
 
 class History:

@@ -13,11 +13,17 @@ from ...errors import CaptureError
 
 if TYPE_CHECKING:
     from ...analysis.history.sink import Snapshot
+    from ...analysis.history.time_range import TimeRange
     from ...analysis.history.timelines import InferenceQuery
 
 HELP = "A capture file, a recorded folder, or a collector's URL."
 Capture = Annotated[str, typer.Argument(metavar="CAPTURE", help=HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+Since = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="Start at 2026-12-25T13:30, 13:30, or an age such as 15m."),
+]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Stop at this time or age.")]
 
 MAX_ANSWER_BYTES = 256 << 20
 
@@ -33,8 +39,10 @@ def capture_path(capture: str) -> Path:
     return Path(capture)
 
 
-def read_history(capture: str, wanted: "InferenceQuery | None" = None) -> "Snapshot":
-    """Read a whole capture into a history, keeping the timelines of any `wanted` inference."""
+def read_history(
+    capture: str, wanted: "InferenceQuery | None" = None, span: "TimeRange | None" = None
+) -> "Snapshot":
+    """Read a capture, or its `span`, into a history, with the timelines of `wanted` inferences."""
     from ...analysis.history.sink import History
     from ...pipe import read_capture
 
@@ -43,7 +51,7 @@ def read_history(capture: str, wanted: "InferenceQuery | None" = None) -> "Snaps
         raise CaptureError(f"{capture}: no such file; for a collector, give http://{capture}")
     history = History(wanted)
     for batch in read_capture(path, symbolic_plans=True):
-        history.write(batch)
+        history.write(span.of_batch(batch) if span else batch)
     return history.snapshot()
 
 

@@ -83,6 +83,8 @@ FALLBACK_BUSY = _family("fallback.busy", COUNTER, "s", "service network",
 FALLBACK_LAYERS = _family("fallback.layers", GAUGE, "{layer}",
     "service network op preferred backend",
     "Layers of loaded networks that a preferred backend refused.")
+FINDING_COST = _family("finding.cost", GAUGE, "s", "service network cause layer",
+    "Time that each lasting finding of a collector adds to an inference.")
 
 LOADED = _family("loaded.networks", GAUGE, "{network}", "service network",
     "Copies of a network that are loaded now.")

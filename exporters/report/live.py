@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ...analysis.explain_json import explanation, found_inferences
 from ...analysis.history import samples_json
 from ...analysis.history.sink import History, Snapshot
+from ...analysis.history.time_range import TimeRange
 from ...analysis.history.timelines import InferenceQuery
 from ...analysis.top import Activity
 from ...pipe.model import Batch
@@ -29,8 +30,8 @@ class LiveViews:
 
     symbolic_plans = True
 
-    def __init__(self) -> None:
-        self._history, self._activity = History(), Activity()
+    def __init__(self, history: History | None = None) -> None:
+        self._history, self._activity = history or History(), Activity()
         self._report = ThrottledView(self._history, document)
         self._explanation = ThrottledView(self._history, explanation)
         self._samples = ThrottledView(self._history, _samples)
@@ -55,7 +56,11 @@ class LiveViews:
         return "text/html; charset=utf-8", render_html(self._report.get(), "Collector", live=True)
 
     def _explain(self, query: _Query) -> tuple[str, bytes]:
-        answer = self._explanation.get()
+        span = TimeRange.parse(query.get("since"), query.get("until"))
+        if span:
+            answer = explanation(self._history.snapshot().during(span))
+        else:
+            answer = self._explanation.get()
         if "trace" in query:
             snapshot = self._history.snapshot(InferenceQuery.parse(query["trace"]))
             answer = answer | {"inferences": found_inferences(snapshot)}
