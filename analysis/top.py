@@ -1,5 +1,6 @@
 """The last minute of every process, network and layer, second by second: what `top` shows."""
 
+import itertools
 import math
 import threading
 import time
@@ -13,6 +14,7 @@ from ..pipe.model import Batch, Column, Inferences, Plan, Process, Workload
 from ..pipe.model.structure import workload_at
 from ..pipe.statistics.attribution import OVERHEAD_PARTS, Attribution
 from ..pipe.statistics.open_plans import OpenPlans, ends_plans
+from ..pipe.statistics.phases import PHASES, by_phase
 from ..pipe.statistics.row_costs import Floats
 
 SECONDS = 60
@@ -142,20 +144,22 @@ class Activity:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._lock = threading.Lock()
-        self._networks: dict[tuple[str, int], _NetworkActivity] = {}
+        self._networks: dict[tuple[str, int, str | None], _NetworkActivity] = {}
+        """By process, network and phase: a generator's prefill and decode are shown apart."""
         self._dropped = self._evicted_at = 0
 
     def write(self, batch: Batch) -> None:
         now, runtime_id = int(self._clock()), batch.process.runtime_id
         with self._lock:
             self._dropped += sum(batch.dropped.values())
-            for runs in filter(len, batch.inferences):
-                key = runtime_id, runs.plan.network.guid
-                if key not in self._networks:
-                    self._networks[key] = _NetworkActivity(
-                        batch.process, runs.plan.network.name, now
-                    )
-                self._networks[key].add(runs, now)
+            for whole in filter(len, batch.inferences):
+                network = whole.plan.network
+                for phase, runs in by_phase(whole):
+                    key = runtime_id, network.guid, phase
+                    if key not in self._networks:
+                        name = f"{network.name} ({phase})" if phase else network.name
+                        self._networks[key] = _NetworkActivity(batch.process, name, now)
+                    self._networks[key].add(runs, now)
             if ends_plans(batch):
                 self._end(batch, now)
             self._evict(now)
@@ -169,8 +173,8 @@ class Activity:
         processes: dict[str, dict[str, Any]] = {}
         with self._lock:
             self._evict(now)
-            for (runtime_id, guid), network in self._networks.items():
-                known, network_id = network.process, f"{runtime_id}/{guid}"
+            for (runtime_id, guid, phase), network in self._networks.items():
+                known, network_id = network.process, f"{runtime_id}/{guid}{phase or ''}"
                 process_id = known.instance or runtime_id  # a process may have many services
                 process = {"id": process_id, "name": known.name, "pid": known.pid, "networks": []}
                 processes.setdefault(process_id, process | {"service": known.service})
@@ -184,9 +188,9 @@ class Activity:
         runtime_id, unloaded = batch.process.runtime_id, {n.guid for n in batch.unloaded}
         guids = unloaded | {plan.network.guid for plan in batch.retired}
         if batch.last:
-            guids = {guid for owner, guid in self._networks if owner == runtime_id}
-        for guid in guids:
-            if network := self._networks.get((runtime_id, guid)):
+            guids = {guid for owner, guid, _ in self._networks if owner == runtime_id}
+        for guid, phase in itertools.product(guids, (None, *PHASES)):
+            if network := self._networks.get((runtime_id, guid, phase)):
                 network.plans.close_ended(batch)
                 if batch.last or guid in unloaded:
                     network.ended = now

@@ -29,7 +29,8 @@ def demo(
     from ..exporters.report.page import render_html
     from ..pipe import Collector
     from .output.findings import print_findings
-    from .output.table import console, print_report
+    from .output.layer_table import print_report
+    from .output.table import console
 
     try:
         folder.mkdir(parents=True, exist_ok=True)

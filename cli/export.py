@@ -1,9 +1,10 @@
-"""`layertap export`: turns a capture into a Perfetto trace, OTLP or Prometheus text."""
+"""`layertap export`: turns a capture into a Perfetto trace, pprof, OTLP or Prometheus text."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -28,22 +29,31 @@ def export(
     prometheus: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the totals as Prometheus text.")
     ] = None,
+    pprof: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a profile for pprof or Pyroscope.")
+    ] = None,
     otlp: otlp_options.Endpoint = None,
     otlp_protocol: otlp_options.Protocol = None,
     sample_ratio: otlp_options.SampleRatio = None,
     slow_seconds: otlp_options.SlowSeconds = None,
 ) -> None:
-    """Convert a capture for Perfetto, OpenTelemetry or Prometheus."""
-    if perfetto is None and prometheus is None and otlp is None:
-        raise typer.BadParameter("give --perfetto FILE, --otlp URL or --prometheus FILE")
-    if perfetto and prometheus and perfetto.resolve() == prometheus.resolve():
-        raise typer.BadParameter("--perfetto and --prometheus name the same file")
+    """Convert a capture for Perfetto, pprof, OpenTelemetry or Prometheus."""
+    files = {"--perfetto": perfetto, "--pprof": pprof, "--prometheus": prometheus}
+    given = {flag: path.resolve() for flag, path in files.items() if path is not None}
+    if not given and otlp is None:
+        raise typer.BadParameter(
+            "give --perfetto FILE, --pprof FILE, --otlp URL or --prometheus FILE"
+        )
+    for first, second in combinations(given, 2):
+        if given[first] == given[second]:
+            raise typer.BadParameter(f"{first} and {second} name the same file")
     if history_source.is_url(capture):
         raise CaptureError(f"{capture}: a collector is exported by the folder of its --record")
     path = history_source.capture_path(capture)
 
     from .. import exporters
     from ..exporters.metrics import totals_of
+    from ..exporters.pprof import PprofProfile
     from ..exporters.prometheus.exposition import Exposition
 
     metrics, sender, inferences = exporters.Metrics(), None, 0
@@ -51,6 +61,9 @@ def export(
     with stop_signals() as stops, contextlib.ExitStack() as stack:
         if prometheus is not None:
             totals = stack.enter_context(writing(prometheus))
+        if pprof is not None:
+            profile_file = stack.enter_context(writing(pprof))
+            sinks.append(profile := PprofProfile())
         if perfetto is not None:
             trace = exporters.PerfettoExporter(stack.enter_context(writing(perfetto)))
             sinks.append(stack.enter_context(contextlib.closing(trace)))
@@ -68,6 +81,8 @@ def export(
         metrics.close()
         if prometheus is not None:
             totals.write_bytes(Exposition(totals_of(metrics)).render())
+        if pprof is not None:
+            profile_file.write_bytes(profile.render())
         while sender is not None and not sender.loss and not sender.drain(1):
             if not stops.empty():
                 raise typer.Exit(128 + stops.get())

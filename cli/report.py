@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from ..text import printable
-from .inputs import history_source
+from .inputs import history_source, table_options
 from .output.atomic_files import STANDARD_OUTPUT, writing
 
 
@@ -19,6 +19,13 @@ def report(
     csv: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the layers for a spreadsheet.")
     ] = None,
+    by: table_options.By = None,
+    top: table_options.Top = None,
+    sort: table_options.Sort = None,
+    find: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Show the layers and nodes that have this in a name."),
+    ] = None,
     as_json: history_source.AsJson = False,
 ) -> None:
     """Show what each layer cost."""
@@ -27,10 +34,12 @@ def report(
     if as_json and STANDARD_OUTPUT in (html, csv):
         raise typer.BadParameter("--json already takes the standard output")
 
+    from ..analysis.groups import with_groups
     from ..exporters.report.document import document
     from ..exporters.report.page import render_html
     from ..exporters.report.spreadsheet import render_csv
-    from .output.table import print_report
+    from .output.layer_rows import Selection
+    from .output.layer_table import print_report
 
     answer: dict[str, Any]
     if history_source.is_url(capture):
@@ -42,9 +51,9 @@ def report(
     if csv:
         _write(csv, render_csv(answer))
     if as_json:
-        history_source.print_json(answer)
+        history_source.print_json(with_groups(answer, by) if by else answer)
     elif not html and not csv:
-        print_report(answer)
+        print_report(answer, asked=Selection(by, top, sort, find))
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -15,6 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import ConfigurationError
+from .inputs import table_options
 from .output.atomic_files import refuse_to_overwrite_capture, replacing
 from .process.signals import stop_signals
 
@@ -69,18 +70,23 @@ def run(
         str | None,
         typer.Option(metavar="TEXT", help="The network's name. Default: the file's stem."),
     ] = None,
+    by: table_options.By = None,
+    top: table_options.Top = None,
+    sort: table_options.Sort = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Run a model, and show what each layer cost."""
     if seconds is not None and math.isnan(seconds):
         raise typer.BadParameter("nan is not a time", param_hint="--seconds")
 
+    from ..analysis.groups import with_groups
     from ..pipe import ProfilingOptions, Sink
     from ..pipe.statistics import Statistics
     from ..runtime import InferenceSession
     from .inputs.model_inputs import feeds_for
     from .output.deferred_capture import DeferredCaptureFile
-    from .output.table import print_report
+    from .output.layer_rows import Selection
+    from .output.layer_table import print_report
 
     _check_targets(model, inputs or [], output, record)
     statistics = Statistics()
@@ -106,10 +112,11 @@ def run(
         if output and results is not None:
             _save_npz(output, dict(zip(names, results, strict=True)))
     finally:  # the timings stand even if the outputs cannot be kept
+        answer = statistics.to_json()
         if as_json:
-            print(json.dumps(statistics.to_json(), indent=2))
+            print(json.dumps(with_groups(answer, by) if by else answer, indent=2))
         else:
-            print_report(statistics.to_json())
+            print_report(answer, asked=Selection(by, top, sort))
     if stopped_by:
         raise typer.Exit(128 + stopped_by)
 

@@ -10,6 +10,7 @@ import typer
 
 from ..errors import CaptureError
 from .inputs import history_source
+from .inputs.table_options import Grouping
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -33,6 +34,9 @@ def top(
     once: Annotated[
         bool, typer.Option("--once", help="Print every level and exit, as in a pipe.")
     ] = False,
+    by: Annotated[
+        Grouping | None, typer.Option(case_sensitive=False, help="Add the layers up by this.")
+    ] = None,
 ) -> None:
     """Watch processes, networks and layers live."""
     if url and listen:
@@ -48,10 +52,10 @@ def top(
         )
     ):
         if output.is_terminal and sys.stdin.isatty() and not once:
-            _watch(source, read, output)
+            _watch(source, read, output, by)
         else:
             time.sleep(_LISTEN_SECONDS if listen else 0)
-            _print_all(source, read, output)
+            _print_all(source, read, output, by)
 
 
 @contextlib.contextmanager
@@ -83,14 +87,14 @@ def _own_collector(addresses: list[str]) -> Iterator[tuple[str, _ReadActivity]]:
         yield f"listening on {', '.join(collector.addresses)}", activity.read
 
 
-def _watch(source: str, read: _ReadActivity, output: "Console") -> None:
+def _watch(source: str, read: _ReadActivity, output: "Console", by: str | None) -> None:
     """Run the interactive screen until the user quits."""
     from rich.live import Live
 
     from .inputs.keyboard import keyboard
     from .output.top_screen import Screen
 
-    screen, activity = Screen(source), read(None)
+    screen, activity = Screen(source, by=by), read(None)
     with keyboard() as keys, Live(console=output, screen=True, auto_refresh=False) as live:
         typed: list[str] = []
         while "q" not in typed:
@@ -104,7 +108,7 @@ def _watch(source: str, read: _ReadActivity, output: "Console") -> None:
             typed = typed or keys(_REFRESH_SECONDS)
 
 
-def _print_all(source: str, read: _ReadActivity, output: "Console") -> None:
+def _print_all(source: str, read: _ReadActivity, output: "Console", by: str | None) -> None:
     """Print the processes, their networks and their layers once."""
     from .output.top_screen import Screen
 
@@ -113,5 +117,5 @@ def _print_all(source: str, read: _ReadActivity, output: "Console") -> None:
     for process in activity["processes"]:
         output.print(Screen(source, [process["id"]]).render(activity, width, None))
         for network in process["networks"]:
-            screen = Screen(source, [process["id"], network["id"]])
+            screen = Screen(source, [process["id"], network["id"]], by)
             output.print(screen.render(read(network["id"]), width, None))

@@ -8,7 +8,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ...text import UNMEASURED, duration, printable
+from ...analysis.groups import group_names
+from ...text import UNMEASURED, duration, listed, printable
 
 Entry = dict[str, Any]
 
@@ -17,7 +18,8 @@ _HEADER_AND_FOOTER_LINES = 5
 _MIN_WIDTH_FOR_OP = 76
 _NOT_A_LAYER: Entry = {"op": "", "backend": "", "flops": None, "bytes": None}
 _NOT_A_LAYER |= dict.fromkeys(("fallbacks", "sources", "input_shapes"), ())
-_KEYS = "↑↓ move  enter open  ← back  s sort  r reverse  q quit"
+_KEYS = "↑↓ move  enter open  ← back  s sort  r reverse  g group  q quit"
+_GROUPINGS = (None, "op", "module", "backend")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,8 @@ class Screen:
     source: str
     path: list[str] = field(default_factory=list)
     """The ids of what has been opened."""
+    by: str | None = None
+    """What a network's layers are added up by, if anything."""
     chosen: str | None = None
     sorts: list[str] = field(default_factory=lambda: ["busy", "busy", "share"])
     reverse: bool = False
@@ -81,6 +85,8 @@ class Screen:
         steps |= {"home": -len(entries), "end": len(entries)}
         if key == "back" and self.path:
             self.chosen = self.path.pop()
+        elif key == "g":
+            self.by = _GROUPINGS[(_GROUPINGS.index(self.by) + 1) % len(_GROUPINGS)]
         elif key == "r":
             self.reverse = not self.reverse
         elif key == "s" and level < len(_COLUMNS):
@@ -122,7 +128,7 @@ class Screen:
             if not (found := [entry for entry in entries if entry["id"] == opened]):
                 break
             trail += found
-            entries = found[0].get("networks") or _layer_entries(found[0])
+            entries = found[0].get("networks") or _layer_entries(found[0], self.by)
         del self.path[len(trail) :]
         if entries:
             key = self.sorts[len(trail)]
@@ -140,6 +146,8 @@ class Screen:
         level, cursor = len(self.path), self._cursor(entries)
         columns, (trend, trend_title) = _COLUMNS[level], _TRENDS[level]
         columns = tuple(c for c in columns if c.key != "op" or width >= _MIN_WIDTH_FOR_OP)
+        if self.by:
+            columns = tuple(c for c in columns if c.key not in ("op", "backend"))
         spare = width - sum(column.width + 2 for column in columns)
         longest = max(len(printable(_name(entry))) for entry in entries)
         name_width = max(min(longest, spare * 2 // 3), 9)
@@ -149,9 +157,10 @@ class Screen:
 
         table = Table(box=None, pad_edge=False, header_style="bold")
         for column in columns:
+            title = self.by.title() if self.by and column.title == "Layer" else column.title
             arrow = "↓↑"[bool(column.write) == self.reverse] * (column.key == self.sorts[level])
             table.add_column(
-                column.title + arrow,
+                title + arrow,
                 width=column.width or name_width,
                 justify="right" if column.write else "left",
                 no_wrap=True,
@@ -207,9 +216,14 @@ def _with_totals(process: Entry) -> Entry:
     }
 
 
-def _layer_entries(network: Entry) -> list[Entry]:
-    """A network's layers, and then the parts of its calls that are outside layers."""
+def _layer_entries(network: Entry, by: str | None) -> list[Entry]:
+    """A network's layers or their groups, and then the parts of its calls outside layers."""
     layers, parts = network.get("layers") or (), network.get("overhead") or ()
+    if by:
+        members: dict[str, list[Entry]] = {}
+        for name, layer in zip(group_names(layers, by), layers, strict=True):
+            members.setdefault(name, []).append(layer)
+        layers = [_group_entry(name, mine, network["count"]) for name, mine in members.items()]
     return [
         *(layer | {"id": f"{layer['backend']}/{layer['name']}"} for layer in layers),
         *(
@@ -217,6 +231,24 @@ def _layer_entries(network: Entry) -> list[Entry]:
             for part in parts
         ),
     ]
+
+
+def _group_entry(name: str, layers: Sequence[Entry], inferences: int) -> Entry:
+    """The sum of some layers. Its times are those of an inference, however many calls that has."""
+    calls = [layer["count"] / max(inferences, 1) for layer in layers]
+
+    def added(means_ns: Sequence[int | None]) -> float | None:
+        known = [ns * n for ns, n in zip(means_ns, calls, strict=True) if ns is not None]
+        return sum(known) if known else None
+
+    shares = [layer["share"] for layer in layers if layer["share"] is not None]
+    return _NOT_A_LAYER | {
+        "name": name,
+        "members": listed([layer["name"] for layer in layers], 5),
+        "share": sum(shares) if shares else None,
+        "mean_ns": added([layer["mean_ns"] for layer in layers]),
+        "means_ns": list(map(added, zip(*(layer["means_ns"] for layer in layers), strict=True))),
+    }
 
 
 def _layer_details(layer: Entry, width: int) -> Group:
@@ -227,6 +259,7 @@ def _layer_details(layer: Entry, width: int) -> Group:
     facts = {
         "Runs as": layer["backend"] and f"{layer['op'] or 'an unknown op'} on {layer['backend']}",
         "Declined": "; ".join(f"by {f['backend']}: {f['reason']}" for f in layer["fallbacks"]),
+        "Layers": layer.get("members"),
         "Module": layer.get("module"),
         "Inside": layer.get("parent"),
         "Nodes": ", ".join(layer["sources"]),

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..model.structure import WHY_NO_LAYERS
 from .attribution import OVERHEAD_PARTS, Attribution, successful
 from .histograms import Histograms
 from .open_plans import OpenPlans, ends_plans
+from .phases import PHASES, by_phase
 from .row_costs import Floats
 from .summary import FactStatistics, LayerStatistics, LoadStatistics, NetworkStatistics
 
@@ -45,19 +46,25 @@ class Statistics:
         with self._lock:
             if name not in self._networks:
                 self._networks[name] = _NetworkTally()
-            self._networks[name].add(inferences, runtime_id)
+            tally = self._networks[name]
+            tally.add(inferences, runtime_id)
+            for phase, runs in by_phase(inferences):
+                if phase:
+                    tally.phases[phase].add(runs, runtime_id)
 
     def retire(self, plan: Plan, runtime_id: str = "") -> None:
         """Let go of a plan that will not run again. Its figures stay."""
         with self._lock:
             if tally := self._networks.get(plan.network.name):
-                tally.plans.close(runtime_id, plan)
+                for each in (tally, *tally.phases.values()):
+                    each.plans.close(runtime_id, plan)
 
     def end(self, batch: Batch) -> None:
         """Let go of all the plans that end with this batch."""
         with self._lock:
             for tally in self._networks.values():
-                tally.plans.close_ended(batch)
+                for each in (tally, *tally.phases.values()):
+                    each.plans.close_ended(batch)
 
     def close(self) -> None:
         """Do nothing: the figures stay readable."""
@@ -143,6 +150,7 @@ class _NetworkTally:
         self._rows: dict[tuple[str, str], _Row] = {}
         self._sums = np.zeros((0, 6))
         self.plans: OpenPlans[_OpenPlan] = OpenPlans()
+        self.phases: dict[str, _NetworkTally] = defaultdict(_NetworkTally)
         self._layers, self._durations = Histograms(), Histograms()
         self._kinds = Histograms.address(np.array([_ORDINARY, _SAMPLED]))
         self._overhead_ns: Counter[str] = Counter()
@@ -202,6 +210,7 @@ class _NetworkTally:
             facts={fact.name: x.summary(fact) for fact, x in self._facts.items() if x.measured},
             load=self._load,
             layers_not_timed=None if layers else self._why_no_layers,
+            phases={p: self.phases[p].summary(name) for p in PHASES if p in self.phases},
         )
 
     def _latency_ns(self, fraction: float) -> int | None:

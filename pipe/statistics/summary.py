@@ -76,6 +76,8 @@ class NetworkStatistics:
     load: LoadStatistics | None = None
     layers_not_timed: str | None = None
     """Why its source times calls only as a whole, if it says."""
+    phases: Mapping[str, "NetworkStatistics"] = field(default_factory=dict)
+    """For a text generator, the same figures of its `prefill` and its `decode` calls alone."""
 
 
 def outside_layers(network: Mapping[str, Any]) -> dict[str, int]:

@@ -19,7 +19,7 @@ from layertap.exporters.server import Server
 from layertap.pipe import ProfilingOptions, ProfilingService, Stages
 from tests.support import batches
 from tests.support.outside import eventually, free_port, layertap
-from tests.support.whole_calls import at_lengths, looping_calls
+from tests.support.whole_calls import at_lengths, generation, looping_calls
 
 PLAN = batches.plan(["small", "[bold]\x1b[2J", "large"])
 
@@ -180,3 +180,17 @@ def test_on_a_terminal_it_takes_keys_and_leaves_it_as_it_was(leave):
 def test_with_no_collector_it_says_what_to_do():
     done = layertap("top", f"127.0.0.1:{free_port()}")
     assert (done.returncode, "start layertap collect" in done.stderr) == (1, True)
+
+
+def test_a_generator_has_a_line_for_each_phase_and_its_layers_add_up_by_group():
+    session = Session()
+    session.activity = Activity(lambda: session.now)
+    session.activity.write(batches.batch(generation()))
+    session.now += 1
+    assert [row[:5] for row in session.rows("open")] == [
+        ["net", "(prefill)", "2.0", "660", "µs"],
+        ["net", "(decode)", "18.0", "33.5", "µs"],
+    ]
+    assert session.rows("down", "open", "g")[0][:4] == ["MatMul", "26.0", "µs", "77.6%"]
+    assert session.rows("g")[0][:3] == ["model.layers.*.mlp.up", "12.0", "µs"]
+    assert "Layers    up0, up1, up2" in session.lines("open")

@@ -4,7 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from layertap.pipe.model.facts import INPUTS, MINOR_FAULTS, PLANNING, RESUME, size_fact
+from layertap.pipe.model.facts import (
+    DECODE_TOKENS,
+    INPUTS,
+    MINOR_FAULTS,
+    PLANNING,
+    PREFILL_TOKENS,
+    RESUME,
+    size_fact,
+)
 from tests.support import batches
 
 
@@ -53,3 +61,37 @@ def looping_calls(count=20):
         plan, [1000, 4000, 0], count, calls=[1, 4, 0], facts={MINOR_FAULTS: 3}
     )
     return with_parts(runs, inputs=2000, planning=1500, resume=1000, other=500)
+
+
+def transformer(blocks=3, network="net"):
+    """A plan over `n`: an embedding, blocks of attention, a view and an MLP, and a bare head."""
+    kinds = {"embed": ("Gather", "model.embed")}
+    for i in range(blocks):
+        block = f"model.layers.{i}"
+        kinds[f"attend{i}"] = "Attention", f"{block}.attn"
+        kinds[f"view{i}"] = "Reshape", f"{block}.attn"
+        kinds[f"up{i}"] = "MatMul", f"{block}.mlp.up"
+        kinds[f"down{i}"] = "MatMul", f"{block}.mlp.down"
+    kinds["head"] = "MatMul", None
+    plan = batches.symbolic_plan(list(kinds), network)
+    rows = tuple(
+        replace(row, layer=replace(row.layer, op=op, module=module))
+        for row, (op, module) in zip(plan.workloads, kinds.values(), strict=True)
+    )
+    described = replace(plan.network, layers=tuple(row.layer for row in rows))
+    return replace(plan, network=described, workloads=rows)
+
+
+def token_ns(blocks=3):
+    """What each row of `transformer` takes for one token."""
+    return np.array([1000, *[2000, 0, 4000, 3000] * blocks, 5000])
+
+
+def generation(prompts=(10, 30), steps=9, blocks=3, **columns):
+    """For each prompt, a prefill of that many tokens and `steps` calls of decode."""
+    prefill = np.array([[n, *[0] * steps] for n in prompts]).ravel()
+    facts = {PREFILL_TOKENS: prefill, DECODE_TOKENS: prefill == 0}
+    runs = at_lengths(
+        transformer(blocks), prefill.clip(1), token_ns(blocks), facts=facts, **columns
+    )
+    return with_parts(runs, inputs=500)

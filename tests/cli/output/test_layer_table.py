@@ -3,7 +3,7 @@ from dataclasses import replace
 
 from rich.console import Console
 
-from layertap.cli.output.table import print_report
+from layertap.cli.output.layer_table import print_report
 from layertap.pipe.model import Fallback, Preparation
 from layertap.pipe.model.facts import SAMPLED
 from layertap.pipe.statistics import Statistics
