@@ -6,7 +6,7 @@ from ....errors import ConfigurationError
 from ....pipe.cgroups import usable_cores
 from ...graph import Layer, Tensors
 from ..interface import Backend, BackendSettings, Segment, Stage, WorkloadFactory
-from .jit import INSTRUCTION_SETS, host_instruction_set
+from .jit import EXTENDED_SETS, host_instruction_set
 from .lowerings import decline
 from .program import CpuConfig, Program
 from .stage import CpuStage
@@ -14,13 +14,13 @@ from .thread_pool import ThreadPool
 from .weights import WeightCache
 
 MAX_THREADS = 1024
-_SWITCHES = ("winograd", "slice_batches")
+_SWITCHES = {"winograd": True, "slice_batches": True, "fast_math": False}
 
 
 class CpuAcc(Backend):
     """The native CPU backend.
 
-    Its options are `instruction_set` and the switches `winograd` and `slice_batches`, both on.
+    Its options are `instruction_set` and the switches `winograd`, `slice_batches` and `fast_math`.
     """
 
     name = "CpuAcc"
@@ -33,8 +33,8 @@ class CpuAcc(Backend):
         for switch in _SWITCHES:
             if not isinstance(options.get(switch, True), bool):
                 raise ConfigurationError(f"CpuAcc's option {switch!r} must be True or False")
-        if options.get("instruction_set", "portable") not in list(INSTRUCTION_SETS):
-            known = ", ".join(INSTRUCTION_SETS)
+        if options.get("instruction_set", "portable") not in list(EXTENDED_SETS):
+            known = ", ".join(EXTENDED_SETS)
             raise ConfigurationError(f"CpuAcc's option 'instruction_set' must be one of {known}")
         if threads is not None and not 1 <= threads <= MAX_THREADS:
             raise ConfigurationError(f"CpuAcc takes 1 to {MAX_THREADS} threads, not {threads}")
@@ -44,8 +44,8 @@ class CpuAcc(Backend):
     def config(self) -> CpuConfig:
         """The options, with the defaults for this machine filled in."""
         options = self.settings.options
-        isa = INSTRUCTION_SETS.get(options.get("instruction_set", "")) or host_instruction_set()
-        switches = {switch: options.get(switch, True) for switch in _SWITCHES}
+        isa = EXTENDED_SETS.get(options.get("instruction_set", "")) or host_instruction_set()
+        switches = {switch: options.get(switch, default) for switch, default in _SWITCHES.items()}
         return CpuConfig(isa, self.settings.threads or usable_cores(), **switches)
 
     def describe(self) -> str:

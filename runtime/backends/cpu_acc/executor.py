@@ -166,7 +166,7 @@ def _run_chunks(pool: int, thread: int) -> None:
     threads = _get(pool + THREADS)
     for turn in range(threads):
         owner = (thread + turn) % threads
-        unclaimed = pool + UNCLAIMED + owner * LINE
+        unclaimed, finished = pool + UNCLAIMED + owner * LINE, 0
         while _get(unclaimed):
             left = _get(unclaimed)
             if left and _compare_and_swap(unclaimed, left, left - 1):
@@ -177,7 +177,9 @@ def _run_chunks(pool: int, thread: int) -> None:
                 scratch = _get(plan + SCRATCH) + thread * _get(plan + SCRATCH_BYTES)
                 if _call_kernel(_get(step + KERNEL), _get(step + ARGUMENTS), first, end, scratch):
                     _set(pool + FAILED, 1)
-                _add(pool + UNFINISHED, -1)
+                finished += 1
+        if finished:  # counted together, as every thread contends for that word
+            _add(pool + UNFINISHED, -finished)
 
 
 @_native_only

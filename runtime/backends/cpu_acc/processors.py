@@ -1,7 +1,29 @@
-"""How the processors keep time."""
+"""How large the processors' caches are, and how they keep time."""
 
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
+
+
+class CacheSizes(NamedTuple):
+    """The bytes of a core's data caches. The defaults are for a machine that does not say."""
+
+    level_1: int = 32 << 10
+    level_2: int = 512 << 10
+
+
+@cache
+def cache_sizes(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> CacheSizes:
+    """The sizes that Linux reports for the first core."""
+    sizes = {}
+    for index in folder.glob("index*"):
+        with suppress(OSError, ValueError):
+            level, kind, size = ((index / x).read_text().strip() for x in ("level", "type", "size"))
+            kibibytes = int(size.removesuffix("K"))
+            if level in ("1", "2") and kind != "Instruction" and kibibytes:
+                sizes[f"level_{level}"] = kibibytes << 10
+    return CacheSizes(**sizes)
 
 
 @cache

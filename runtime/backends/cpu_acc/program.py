@@ -34,6 +34,7 @@ class CpuConfig:
     threads: int
     winograd: bool
     slice_batches: bool
+    fast_math: bool
 
 
 class Step(NamedTuple):

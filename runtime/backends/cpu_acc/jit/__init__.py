@@ -5,12 +5,13 @@ and branches therefore unroll and specialise; `Code.range` and `Code.when` remai
 """
 
 from .code import Code, Span, Variable, Words
-from .isa import INSTRUCTION_SETS, InstructionSet, host_instruction_set
+from .isa import EXTENDED_SETS, INSTRUCTION_SETS, InstructionSet, host_instruction_set
 from .kernel import Float, Int, Kernel, kernel, routine
 from .value import BOOL, FLOAT32, INT32, INT64, DType, Value, fma, where
 
 __all__ = [
     "BOOL",
+    "EXTENDED_SETS",
     "FLOAT32",
     "INSTRUCTION_SETS",
     "INT32",

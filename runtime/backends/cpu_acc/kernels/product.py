@@ -62,7 +62,7 @@ def multiply(
     isa = k.isa
     tiles = k.variable((count + isa.tile_rows - 1) // isa.tile_rows)
     ahead = k.variable(next_panel)
-    pace = (2 * _UNROLL * isa.panel - 1) // tiles.value + 1
+    pace = (4 * _UNROLL * isa.panel // _prefetches(k) - 1) // tiles.value + 1
     row = k.variable(0)
     for _ in k.repeat(lambda: row.value < count):
         # The last few tiles share their rows evenly: a very low one would waste the processor.
@@ -92,6 +92,11 @@ def multiply(
     Epilogue(epilogue).finish(out, out_rows, count, columns)
 
 
+def _prefetches(k: Code) -> int:
+    """How many lines of the next panel each turn of the inner loop asks for."""
+    return max(2, k.isa.panel // 8)
+
+
 def _accumulate_tile(
     k: Code, x: _Operands, indices: list[Value], vectors: int, ahead: Variable, pace: Value
 ) -> list[list[Value]]:
@@ -104,11 +109,12 @@ def _accumulate_tile(
     odd_sums = [[k.variable(b.like(0)) for b in bias] for _ in indices] if is_small else sums
     rows = [x.a + x.a_rows[index] for index in indices]
     weights = k.variable(x.panel)
+    lines = [(index, line) for index in indices for line in range(0, 4 * lanes * vectors, 64)]
     with k.when(x.residual.differs(0)):
-        for index in indices:
-            k.prefetch(x.residual + x.residual_rows[index])
-    for index in indices:
-        k.prefetch(x.out + x.out_rows[index])
+        for index, line in lines:
+            k.prefetch(x.residual + x.residual_rows[index], line)
+    for index, line in lines:
+        k.prefetch(x.out + x.out_rows[index], line)
 
     def advance(offset: Value, steps: int) -> None:
         panel = weights.value
@@ -125,9 +131,10 @@ def _accumulate_tile(
         start = x.taps[tap]
         unrolled_end = start + (x.depth & -_UNROLL) * 4
         for offset in k.range(start, unrolled_end, 4 * _UNROLL):
-            k.prefetch(ahead.value)
-            k.prefetch(ahead.value, pace)
-            ahead.value += 2 * pace
+            for _ in range(_prefetches(k) // 2):
+                k.prefetch(ahead.value)
+                k.prefetch(ahead.value, pace)
+                ahead.value += 2 * pace
             advance(offset, _UNROLL)
         for offset in k.range(unrolled_end, start + x.depth * 4, 4):
             advance(offset, 1)

@@ -3,10 +3,12 @@
 import itertools
 import operator
 
+import numpy as np
+
 from ....graph import Activation, Layer, Shape, Window
 from ..program import Program
 from ..view import View
-from . import depthwise, small_conv, winograd
+from . import bfloat16, depthwise, small_conv, winograd
 from .images import image, output_image, padded
 from .product import multiply, packed_bias, packed_filters
 from .rule import Lowering
@@ -20,6 +22,10 @@ def _convolution(program: Program, layer: Layer) -> None:
     out = output_image(program, layer.outputs[0])
     if depthwise.applies(layer, window, filters.shape):
         depthwise.lower(program, layer, window, x, residual, out)
+    elif layer.attributes.get("group", 1) == 1 and bfloat16.applies(
+        program, filters[0].size, len(filters)
+    ):
+        _in_bfloat16(program, layer, window, x, residual, out)
     elif tile := winograd.tile_side(program, layer, window, filters.shape):
         winograd.lower(program, layer, window, x, residual, out, tile)
     else:
@@ -38,6 +44,36 @@ def tap_offsets(counts: Shape, steps: Shape) -> list[int]:
     return [sum(map(operator.mul, place, steps)) for place in places]
 
 
+def window_rows(x: View, window: Window) -> tuple[View, list[int]]:
+    """A padded image as a product's left side: a row for each output, and the taps' offsets."""
+    outer, item = x.rank - len(window.kernel) - 1, x.dtype.itemsize
+    depth, pixel_strides = x.shape[-1], x.strides[outer:-1]
+    counts, steps = window.kernel, tuple(map(operator.mul, pixel_strides, window.dilations))
+    if steps[-1] == item * depth:  # the taps across lie end to end, so they are one long tap
+        depth, counts = depth * counts[-1], counts[:-1]
+    moves = map(operator.mul, pixel_strides, window.strides)
+    rows = x.strided((*x.shape[:outer], *window.output, depth), (*x.strides[:outer], *moves, item))
+    return rows, tap_offsets(counts, steps)
+
+
+def _in_bfloat16(
+    program: Program, layer: Layer, window: Window, x: View, residual: View | None, out: View
+) -> None:
+    rows, taps = window_rows(padded(program, x, window.before, window.after), window)
+    filters = program.value(layer.inputs[1])
+    bfloat16.multiply(
+        program,
+        rows,
+        layer.inputs[1:2],
+        lambda: np.moveaxis(filters, 1, -1).reshape(len(filters), -1).T,
+        out,
+        taps=taps,
+        bias=packed_bias(program, layer.input(2), len(filters)),
+        residual=residual,
+        activation=Activation.after(layer),
+    )
+
+
 def _direct(
     program: Program, layer: Layer, window: Window, x: View, residual: View | None, out: View
 ) -> None:
@@ -47,13 +83,7 @@ def _direct(
     """
     groups = layer.attributes.get("group", 1)
     x = in_groups(padded(program, x, window.before, window.after), groups)
-    depth, pixel_strides = x.shape[-1], x.strides[2:-1]
-    counts, steps = window.kernel, tuple(map(operator.mul, pixel_strides, window.dilations))
-    if steps[-1] == 4 * depth:  # the taps across lie end to end, so they are one long tap
-        depth, counts = depth * counts[-1], counts[:-1]
-    moves = map(operator.mul, pixel_strides, window.strides)
-    rows = x.strided((*x.shape[:2], *window.output, depth), (*x.strides[:2], *moves, 4))
-    taps = tap_offsets(counts, steps)
+    rows, taps = window_rows(x, window)
     if small_conv.applies(program, layer, rows, taps, out):
         small_conv.lower(program, layer, rows, taps, out)
         return

@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from ..kernels.product import pack
 from ..program import Program
 from ..view import View
 from ..weights import aligned_zeros, pack_in_panels
+from . import bfloat16
 from .product import multiply, packed_bias
 from .rule import ALL_BUT_FIRST_INPUT, Lowering
 from .strided import apply, with_dense_rows
@@ -23,20 +25,29 @@ def _dense_layer(program: Program, layer: Layer) -> None:
     x = with_dense_rows(program, program.view(layer.inputs[0]))
     residual = with_dense_rows(program, program.view(layer.input(3))) if layer.input(3) else None
     out = program.output(layer.outputs[0])
-    weights = _constant_panels(program, [layer.inputs[1]])
     bias = packed_bias(program, layer.input(2), out.shape[-1])
     activation = Activation.after(layer)
-    multiply(program, x, weights, out, bias=bias, residual=residual, activation=activation)
+    _times_constants(
+        program, x, layer.inputs[1:2], out, bias=bias, residual=residual, activation=activation
+    )
 
 
-def _constant_panels(program: Program, names: Sequence[str]) -> View:
-    """Join constant matrices side by side, and pack them in panels."""
+def _times_constants(
+    program: Program, x: View, names: Sequence[str], out: View, **ending: Any
+) -> None:
+    """Multiply by constant matrices that are joined side by side."""
 
-    def packed() -> NDArray[np.float32]:
+    def joined() -> NDArray[np.float32]:
         parts = [program.value(name) for name in names]
-        return pack_in_panels(np.hstack(parts) if parts[1:] else parts[0], program.isa.panel)
+        return np.hstack(parts) if parts[1:] else parts[0]
 
-    return program.packed("panels", names, packed)
+    if bfloat16.applies(program, x.shape[-1], out.shape[-1]):
+        bfloat16.multiply(program, x, names, joined, out, **ending)
+    else:
+        panels = program.packed(
+            "panels", names, lambda: pack_in_panels(joined(), program.isa.panel)
+        )
+        multiply(program, x, panels, out, **ending)
 
 
 def _projections(program: Program, layer: Layer) -> None:
@@ -53,7 +64,7 @@ def _projections(program: Program, layer: Layer) -> None:
 
     out = View.dense((*x.shape[:-1], edges[-1]), FLOAT32)
     bias = program.packed(("biases", *widths), biases, joined_bias)
-    multiply(program, x, _constant_panels(program, layer.inputs[1::2]), out, bias=bias)
+    _times_constants(program, x, layer.inputs[1::2], out, bias=bias)
     for name, start, end in zip(layer.outputs, edges, edges[1:], strict=False):
         program.bind(name, out.sliced(out.rank - 1, range(start, end)))
 

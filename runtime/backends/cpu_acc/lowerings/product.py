@@ -14,15 +14,10 @@ from ..kernels.epilogue import activate
 from ..program import Program
 from ..view import View
 from ..weights import aligned_zeros, pack_in_panels
+from .blocking import level_1_budget, level_2_budget, row_shares
 
-LEVEL_1_BYTES = 12_000
-LEVEL_2_BYTES = 200_000
-"""How much of the left side a block may have, for it to stay in that cache as panels go by."""
-
-_FEW_WEIGHTS = 5_000
-"""How many weights stay in the first-level cache beside the rows."""
-_MAX_DEPTH = 1024
-"""Longer rows are multiplied in parts, unless all of them fit the cache."""
+_MIN_BLOCK_ROWS = 48
+"""Rows so long that fewer fit the cache are multiplied in parts, unless that is all of them."""
 _SHARED_LINES_BYTES = 64
 """Groups whose channels lie this close are worked through together."""
 
@@ -82,15 +77,13 @@ def multiply(
     """
     rows, depth = math.prod(out.shape[batch_rank:-1]), a.shape[-1]
     panel_bytes = 4 * program.isa.panel * depth * len(taps)
-    if (
-        rows * _new_values_per_row(a, taps) * 4 <= LEVEL_2_BYTES
-        or _new_values_per_row(a, taps) <= _MAX_DEPTH
-    ):
+    longest, fresh = level_2_budget() // (4 * _MIN_BLOCK_ROWS), _new_values_per_row(a, taps)
+    if fresh <= longest or rows * fresh * 4 <= level_2_budget():
         parts = [(a, taps)]
     elif len(taps) > 1:
         parts = [(a, [tap]) for tap in taps]
     else:
-        size = rounded_up(-(-depth // -(-depth // _MAX_DEPTH)), 16)
+        size = rounded_up(-(-depth // -(-depth // longest)), 16)
         parts = [
             (a.sliced(a.rank - 1, range(depth)[i : i + size]), taps) for i in range(0, depth, size)
         ]
@@ -133,9 +126,8 @@ def _step(
         return [view, program.offsets(view.shape[batch_rank:-1], view.strides[batch_rank:-1])]
 
     together = items if batch and 0 < a.strides[batch_rank - 1] <= _SHARED_LINES_BYTES else 1
-    budget = LEVEL_1_BYTES if terms * columns * together <= _FEW_WEIGHTS else LEVEL_2_BYTES
-    fitting = budget // (4 * max(1, _new_values_per_row(a, taps)) * together)
-    block_rows = _block_rows(program, rows, fitting, items * panels)
+    row_bytes = 4 * max(1, _new_values_per_row(a, taps)) * together
+    block_rows = _block_rows(program, items, rows, row_bytes, 4 * terms * together, columns)
     program.call(
         kernels.product,
         items * -(-rows // block_rows) * panels,
@@ -159,10 +151,20 @@ def _step(
     )
 
 
-def _block_rows(program: Program, rows: int, fitting: int, tasks_per_block: int) -> int:
-    """The rows in a block: about `fitting`, evenly cut, with enough blocks for every thread."""
-    height, threads = program.isa.tile_rows, program.config.threads
-    blocks = max(1, round(rows / max(2 * height, fitting)))
-    if threads > 1:
-        blocks = max(blocks, -(-4 * threads // tasks_per_block))
+def _block_rows(
+    program: Program, items: int, rows: int, row_bytes: int, column_bytes: int, columns: int
+) -> int:
+    """The rows in a block: as many as suit the caches, evenly cut, and shared among the threads."""
+    height, weight_bytes = program.isa.tile_rows, column_bytes * columns
+    if weight_bytes <= level_1_budget() * 5 // 3:
+        fitting = level_1_budget() // row_bytes
+    elif weight_bytes <= level_2_budget():
+        # The weights cost little to read again, so a block's results stay in the cache too.
+        fitting = level_2_budget() // 4 // (row_bytes + 4 * columns)
+    else:
+        fitting = level_2_budget() // row_bytes
+    threads, panels = -(-program.config.threads // items), -(-columns // program.isa.panel)
+    shares = row_shares(threads, rows, height, row_bytes, weight_bytes, panels)
+    fitting = max(2 * height, fitting) * shares
+    blocks = shares * max(1, (rows + fitting // 2) // fitting)
     return rounded_up(-(-rows // blocks), height)

@@ -11,6 +11,7 @@ from ...arena import rounded_up
 from ..jit import FLOAT32
 from ..kernels import product
 from ..kernels.winograd import winograd_blocks, winograd_input, winograd_output
+from ..processors import cache_sizes
 from ..program import Program
 from ..view import View
 from ..weights import aligned_zeros
@@ -22,8 +23,8 @@ _WEIGHT_TRANSFORMS = {
     4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
 }
 _MIN_CHANNELS = 16
-_BLOCK_BYTES = 360_000
-"""The budget for a block's planes, so that they stay in the second-level cache."""
+_CACHE_SHARE = 0.69
+"""How much of the second-level cache a block's planes may take."""
 _MIN_TILES = 9
 """With fewer tiles, reading the enlarged weights takes longer than the products that they save."""
 
@@ -101,8 +102,9 @@ def lower(
     )
     # An odd count of cache lines to a plane spreads the planes over the cache.
     in_bytes, out_bytes = (rounded_up(4 * channels) | 64 for channels in (depth, columns))
-    block = _BLOCK_BYTES // (positions * (in_bytes + out_bytes)) // isa.tile_rows * isa.tile_rows
-    if block < 3 * isa.tile_rows or weights.buffer.size > 4 * _BLOCK_BYTES:
+    budget = int(_CACHE_SHARE * cache_sizes().level_2)
+    block = budget // (positions * (in_bytes + out_bytes)) // isa.tile_rows * isa.tile_rows
+    if block < 3 * isa.tile_rows or weights.buffer.size > 4 * budget:
         block = 9 * isa.tile_rows
     blocks = -(-tiles // block)
     is_fused = blocks >= threads

@@ -1,7 +1,7 @@
 """The integer operations on vectors that the quantised kernels share.
 
-Products are taken of 16-bit operands with their zero points already subtracted. The quicker
-instruction on bytes that x86 has, `pmaddubsw`, saturates its sums and so gives wrong results.
+These products are of 16-bit operands with their zero points already subtracted, which is exact for
+any weights. The quicker ones of bytes are in `kernels.narrow`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,18 +9,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...jit import INT32, Code, InstructionSet, Value, where
-from ...jit.isa import host_processor
+from ...jit.isa import host_has
 from ...jit.value import call_named, llvm_type
 
 INT8, INT16, UINT8 = map(np.dtype, ("int8", "int16", "uint8"))
 BYTES = frozenset({INT8, UINT8})
 
 _PAIRWISE = {
-    "avx512": ("+avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
-    "avx2": ("+avx2", "llvm.x86.avx2.pmadd.wd"),
-    "portable": ("+sse2", "llvm.x86.sse2.pmadd.wd"),
+    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
 }
-"""The instruction that multiplies pairs and adds each pair up, and the feature that it needs."""
+"""By a vector's lanes, the instruction that sums pairs of products, and the feature it needs."""
 
 _ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float32 to a whole number, which is then in its lowest bits."""
@@ -28,15 +28,15 @@ _ROUNDER = 1.5 * 2**23
 
 def products_per_lane(isa: InstructionSet) -> int:
     """How many products go into one 32-bit lane at a time. NEON widens them singly."""
-    return 2 if isa.name in _PAIRWISE else 1
+    return 1 if "neon" in isa.features else 2
 
 
 def dot(k: Code, a: Value, b: Value) -> Value:
     """A vector of int32, each the sum of `products_per_lane` neighbouring products of int16."""
     if products_per_lane(k.isa) == 1:
         return a.to(INT32) * b.to(INT32)
-    (feature, name), lanes = _PAIRWISE[k.isa.name], a.lanes // 2
-    if feature in host_processor()[1].split(","):
+    (feature, name), lanes = _PAIRWISE[k.isa.lanes], a.lanes // 2
+    if host_has(feature):
         sums = call_named(k.builder, name, llvm_type(INT32, lanes), a.llvm, b.llvm)
         return Value(k.builder, sums, INT32, lanes)
     products = a.to(INT32) * b.to(INT32)

@@ -15,7 +15,8 @@ from ...program import Program
 from ...view import Order, View, channels_last
 from ..rule import Lowering
 from ..strided import dense
-from .panels import Array, dense_panels, depthwise_panels, panels_at_run_time
+from .byte_product import BytePanels, byte_panels, convolve_bytes, multiply_bytes
+from .panels import SMALL_WEIGHTS, Array, dense_panels, depthwise_panels, panels_at_run_time
 from .product import FEW_ROWS, Destination, multiply, multiply_few_rows
 from .widening import widened, windowed
 
@@ -36,11 +37,25 @@ def _destination(p: Program, layer: Layer, order: Order, whole: bool = False) ->
     return Destination(y.transposed(order), residual)
 
 
+def _byte_panels(p: Program, layer: Layer, few_rows: bool) -> BytePanels | None:
+    """The weights for the byte product, unless the layer is too small to repay its set-up."""
+    w = p.tensors[layer.inputs[1]]
+    is_tiny = w.size <= SMALL_WEIGHTS and few_rows
+    return None if w.value is None or is_tiny else byte_panels(p, layer)
+
+
 def _convolution(p: Program, layer: Layer) -> None:
     x, w = p.view(layer.inputs[0]), p.value(layer.inputs[1])
     window, groups = Window.of(layer, x.shape[2:], w.shape[2:]), layer.attributes.get("group", 1)
     is_pointwise = groups == 1 == math.prod(window.kernel) == math.prod(window.strides)
-    if is_pointwise and not any(window.before + window.after) and x.size // x.shape[1] <= FEW_ROWS:
+    few_pixels = (
+        is_pointwise and not any(window.before + window.after) and x.size // x.shape[1] <= FEW_ROWS
+    )
+    if groups == 1 and (panels := _byte_panels(p, layer, few_pixels)):
+        to = _destination(p, layer, channels_last(x.rank))
+        convolve_bytes(p, layer, window, _zero_points(p, layer), panels, to)
+        return
+    if few_pixels:
         _few_pixels(p, layer)
         return
     starts, taps = windowed(p, x, _zero_points(p, layer), window)
@@ -135,6 +150,10 @@ def _matmul(p: Program, layer: Layer) -> None:
     matrices, (depth, columns) = math.prod(w.dims[:-2]), w.dims[-2:]
     rows, zero_points = x.size // depth // matrices, _zero_points(p, layer)
     few_rows = matrices == 1 and rows <= FEW_ROWS
+    if matrices == 1 and (panels := _byte_panels(p, layer, few_rows)):
+        to = _destination(p, layer, range(x.rank), whole=True)
+        multiply_bytes(p, layer, x, zero_points, panels, to)
+        return
     if w.value is None:
         weights = panels_at_run_time(p, layer)
     else:

@@ -50,7 +50,7 @@ def dense_panels(
     as_bytes = few_rows or p.tensors[layer.inputs[1]].size > SMALL_WEIGHTS
 
     def pack() -> Array:
-        steps = _centred_weights(p, layer)
+        steps = centred_weights(p, layer)
         narrow = as_bytes and -128 <= steps.min() <= steps.max() < 128
         steps = arrange(steps.astype(INT8) if narrow else steps)
         steps = pad_to_multiple(pad_to_multiple(steps, 2, depth * UNROLL), 3, panel)
@@ -68,7 +68,7 @@ def depthwise_panels(p: Program, layer: Layer) -> View:
     depth, panel = products_per_lane(p.isa), p.isa.panel
 
     def pack() -> Array:
-        steps = _centred_weights(p, layer)
+        steps = centred_weights(p, layer)
         steps = pad_to_multiple(pad_to_multiple(steps.reshape(len(steps), -1), 0, panel), 1, depth)
         cut = steps.reshape(1, len(steps) // panel, panel, -1, 1, depth)
         return cut[:, :, depthwise_order(p.isa)].transpose(0, 1, 3, 4, 2, 5)
@@ -89,7 +89,7 @@ def panels_at_run_time(p: Program, layer: Layer) -> View:
     return panels
 
 
-def _centred_weights(p: Program, layer: Layer) -> NDArray[np.int16]:
+def centred_weights(p: Program, layer: Layer) -> NDArray[np.int16]:
     """The weights less their zero points."""
     axis, w = CHANNEL_AXIS[layer.op.removeprefix("Quantised")], p.value(layer.inputs[1])
     steps: NDArray[np.int16] = np.moveaxis(w, axis, -1) - layer.attributes["weight_zero"]

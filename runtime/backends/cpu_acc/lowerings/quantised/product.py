@@ -12,7 +12,7 @@ from ...kernels.quantised.few_rows import few_rows_product
 from ...kernels.quantised.matmul import integer_product
 from ...program import Program
 from ...view import View
-from ..product import LEVEL_1_BYTES, LEVEL_2_BYTES
+from ..blocking import level_1_budget, level_2_budget
 from ..strided import with_dense_rows
 from .panels import SMALL_WEIGHTS, packed, pad_to_multiple
 
@@ -74,7 +74,7 @@ def multiply(
         group_steps=[2 * group_steps[0], y.dtype.itemsize * group_steps[1]],
         depthwise=depthwise,
         activation=Activation.after(layer).kind,
-        **_output_arguments(p, layer, to.residual, rows, (groups, columns)),
+        **output_arguments(p, layer, to.residual, rows, (groups, columns)),
     )
 
 
@@ -95,7 +95,7 @@ def multiply_few_rows(
         x=x,
         sources=p.offsets(x.shape[:-1], x.strides[:-1]),
         zero_points=zero_points,
-        zero_point_offsets=_item_offsets(p, zero_points, rows),
+        zero_point_offsets=item_offsets(p, zero_points, rows),
         rows=rows,
         depth=x.shape[-1],
         run=run,
@@ -106,11 +106,11 @@ def multiply_few_rows(
         dtype=x.dtype,
         weight_dtype=weights.dtype,
         activation=Activation.after(layer).kind,
-        **_output_arguments(p, layer, to.residual, rows, (1, y.shape[-1])),
+        **output_arguments(p, layer, to.residual, rows, (1, y.shape[-1])),
     )
 
 
-def _item_offsets(p: Program, values: View, rows: int) -> View:
+def item_offsets(p: Program, values: View, rows: int) -> View:
     """Each row's offset into `values`, which has one value in all or one for each batch item."""
     step = values.strides[0] if values.size > 1 else 0
     return p.offsets((values.size, -(-rows // values.size)), (step, 0))
@@ -124,14 +124,15 @@ def _block_rows(p: Program, rows: int, fresh: int, weights_stay: bool, tasks_per
     height, threads = p.isa.tile_rows, p.config.threads
     tiles = -(-rows // height)
     blocks = -(
-        -tiles // max(4, (LEVEL_1_BYTES if weights_stay else LEVEL_2_BYTES) // fresh // height)
+        -tiles
+        // max(4, (level_1_budget() if weights_stay else level_2_budget()) // fresh // height)
     )
     if threads > 1 and tasks_per_block < 4 * threads:
         blocks = max(blocks, 4 * threads)
     return -(-tiles // blocks) * height
 
 
-def _output_arguments(
+def output_arguments(
     p: Program, layer: Layer, residual: View | None, rows: int, shape: tuple[int, int]
 ) -> dict[str, Any]:
     """The kernel's arguments that turn sums into the result: int32, bytes or floats."""
@@ -158,5 +159,5 @@ def _output_arguments(
     parameters = float(activation.alpha), float(activation.beta)
     return {
         "result": "floats",
-        "finishing": [bias, factors, residual, *parameters, scales, _item_offsets(p, scales, rows)],
+        "finishing": [bias, factors, residual, *parameters, scales, item_offsets(p, scales, rows)],
     }

@@ -134,7 +134,7 @@ def test_dynamic_ranges_at_their_edges(x):
     ],
 )
 def test_the_inner_loop_is_as_planned(monkeypatch, name, triple, processor, multiply, stack):
-    monkeypatch.setattr(vector_ops, "host_processor", lambda: (processor, "+avx2,+avx512bw"))
+    monkeypatch.setattr(vector_ops, "host_has", lambda feature: True)
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     isa, variant = (

@@ -1,0 +1,205 @@
+"""The products of bytes and of bfloat16.
+
+A thread first packs a band of rows into its scratch: it joins each row's taps, and converts them.
+It then takes the band through panels of weights, and finishes each tile of sums as it comes.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from ...jit import FLOAT32, INT32, Code, DType, Int, Value, Words, kernel, routine, where
+from ..epilogue import ACTIVATIONS
+from ..quantised.matmul import OutputWriter, Result
+from ..quantised.vector_ops import UINT8, overlapping_indices
+from .dots import DOTS, Dot
+from .sums import TileSums
+
+Conversion = Literal["none", "flip_sign", "bfloat16"]
+
+_UINT16, _UINT32 = np.dtype("uint16"), np.dtype("uint32")
+
+_Finish = Callable[[Value, Value], None]
+"""Takes a row's index and its sums for one panel."""
+
+
+def _to_bfloat16(x: Value) -> Value:
+    """The bits of the nearest bfloat16, with ties to even. A NaN stays one."""
+    bits = x.view(_UINT32)
+    return (where(x.equals(x), bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000) >> 16).to(_UINT16)
+
+
+@routine
+def pack_rows(
+    k: Code,
+    target: Int,
+    stride: Int,
+    depth: Int,
+    x: Int,
+    starts: Words,
+    count: Int,
+    taps: Words,
+    tap_count: Int,
+    run: Int,
+    *,
+    conversion: Conversion,
+    lanes: int,
+    step: int,
+) -> None:
+    """Copy `count` rows, each a `run` of values at every tap, and pad them to `depth` bytes."""
+    dtype, size = (FLOAT32, 2) if conversion == "bfloat16" else (UINT8, 1)
+    for row in k.range(0, count):
+        start, packed = x + starts[row], target + row * stride
+        k.store(packed + depth - step, k.constant(0, UINT8, step))
+        for tap in k.range(0, tap_count):
+            source, part = start + taps[tap], packed + tap * run * size
+            for index in overlapping_indices(k, 0, run, lanes):
+                values = k.load(source, dtype, lanes, offset=index * dtype.itemsize)
+                if conversion != "none":
+                    values = _to_bfloat16(values) if conversion == "bfloat16" else values ^ 0x80
+                k.store(part, values, offset=index * size)
+
+
+def _multiply(
+    k: Code,
+    dot: Dot,
+    left: Words,
+    right: Words,
+    grid: Words,
+    finisher: Callable[[Value], _Finish],
+    fetch_row: Callable[[Value, Value], None],
+) -> None:
+    """Run the tasks of a product. A task is a band of rows and a group of panels.
+
+    - `left` is [pack_rows, x, starts, taps, tap count, run, rows, depth, stride].
+    - `right` is [weights, panels].
+    - `grid` is [bands, groups, the panels that share the result's cache lines].
+
+    `finisher` is given a panel's index. `fetch_row` is given that and a row's, ahead of finishing.
+    """
+    rows, depth, stride, panels = left[6], left[7], left[8], right[1]
+    bands, groups, together = grid[0], grid[1], grid[2]
+    tile, panel_bytes = TileSums(k, dot, depth, stride), depth * dot.panel
+    unit = tile.low_rows if dot.is_amx else dot.rows
+    units, strips = (rows + unit - 1) // unit, (panels + together - 1) // together
+    with tile.prepared():
+        for task in k.tasks():
+            band, group = task // groups, task % groups
+            first, end = ((units * (band + i) // bands * unit).at_most(rows) for i in range(2))
+            low, high = (strips * (group + i) // groups * together for i in range(2))
+            with k.when((first < end) & (low < high)):
+                source = left[1], left[2] + first * 8, end - first, left[3], left[4], left[5]
+                k.call(left[0], k.scratch, stride, depth, *source)
+                for panel in k.range(low, high.at_most(panels)):
+                    weights, finish = right[0] + panel * panel_bytes, finisher(panel)
+                    tile.prefetch_during(end - first, weights + panel_bytes)
+                    next_row = k.variable(first)
+                    for _ in k.repeat(lambda: next_row.value < end):  # noqa: B023 - called at once
+                        start = next_row.value
+                        is_tall = end - start > max(tile.low_rows, 2)
+                        stop = start + where(is_tall, start.like(dot.rows), tile.low_rows)
+                        next_row.value = stop = stop.at_most(end)
+                        for row in k.range(start, stop):
+                            fetch_row(panel, row)
+                        for tall in k.branches(is_tall):
+                            packed = k.scratch + (start - first) * stride
+                            tile.multiply(dot.rows if tall else tile.low_rows, packed, weights)
+                        for row in k.range(start, stop):
+                            place = (row - start) * (4 * dot.panel)
+                            finish(row, k.load(tile.address, dot.sums, dot.panel, offset=place))
+
+
+@kernel
+def byte_product(
+    k: Code,
+    left: Words,
+    right: Words,
+    grid: Words,
+    column_sums: Int,
+    zero_points: Int,
+    zero_point_offsets: Words,
+    y: Int,
+    targets: Words,
+    columns: Int,
+    finishing: Words,
+    *,
+    dot: str,
+    dtype: DType,
+    per_row: bool,
+    result: Result,
+    activation: str,
+) -> None:
+    """Multiply 8-bit rows by int8 weights, with the very results of `integer_product`.
+
+    The rows keep their zero point, which is taken off afterwards by way of the weights'
+    `column_sums`. There is one in all, unless `per_row`.
+    """
+    how, item = DOTS[dot], 1 if result == "bytes" else 4
+    shift = int(np.iinfo(how.left).min - np.iinfo(dtype).min)
+
+    def finisher(panel: Value) -> _Finish:
+        column, writer = panel * how.panel, OutputWriter(finishing, panel, result, activation)
+        totals = k.load(column_sums, INT32, how.panel, offset=column * 4)
+
+        def excess(offset: Value | int) -> Value:
+            return totals * (k.load(zero_points, dtype, offset=offset).to(INT32) + shift)
+
+        common = excess(0)
+
+        def finish(row: Value, sums: Value) -> None:
+            sums -= excess(zero_point_offsets[row]) if per_row else common
+            writer.store(sums, row, y, targets[row] + column * item, columns - column)
+
+        return finish
+
+    def fetch_row(panel: Value, row: Value) -> None:
+        place = targets[row] + panel * how.panel * item
+        for line in range(0, how.panel * item if item > 1 else 0, 64):
+            k.prefetch(y + place, line)
+
+    _multiply(k, how, left, right, grid, finisher, fetch_row)
+
+
+@kernel
+def bfloat16_product(
+    k: Code,
+    left: Words,
+    right: Words,
+    grid: Words,
+    bias: Int,
+    out: Int,
+    out_rows: Words,
+    residual: Int,
+    residual_rows: Words,
+    columns: Int,
+    parameters: Words,
+    *,
+    dot: str,
+    activation: str,
+    has_residual: bool,
+) -> None:
+    """out = activation(rows @ weights + bias + residual), with both factors in bfloat16."""
+    how, alpha, beta = DOTS[dot], parameters.real(0), parameters.real(1)
+
+    def finisher(panel: Value) -> _Finish:
+        place = panel * (4 * how.panel)
+        shift = k.load(bias, FLOAT32, how.panel, offset=place)
+        mask = k.mask(columns - panel * how.panel, how.panel)
+
+        def finish(row: Value, sums: Value) -> None:
+            sums += shift
+            if has_residual:
+                source = residual + residual_rows[row]
+                sums += k.load(source, FLOAT32, how.panel, offset=place, mask=mask)
+            values = ACTIVATIONS[activation](sums, alpha, beta)
+            k.store(out + out_rows[row], values, offset=place, mask=mask)
+
+        return finish
+
+    def fetch_row(panel: Value, row: Value) -> None:
+        for base, rows in [(out, out_rows), (residual, residual_rows)][: 1 + has_residual]:
+            for line in range(0, 4 * how.panel, 64):
+                k.prefetch(base + rows[row] + panel * (4 * how.panel), line)
+
+    _multiply(k, how, left, right, grid, finisher, fetch_row)

@@ -1,0 +1,32 @@
+"""How a product's rows are cut into blocks, for the caches and for the threads."""
+
+from ..processors import cache_sizes
+
+
+def level_1_budget() -> int:
+    """How many bytes of rows a block may have, to stay in that cache as weights go by."""
+    return cache_sizes().level_1 * 3 // 8
+
+
+def level_2_budget() -> int:
+    """The same for the second-level cache."""
+    return cache_sizes().level_2 * 3 // 8
+
+
+def row_shares(
+    threads: int, rows: int, height: int, row_bytes: int, weight_bytes: int, strips: int
+) -> int:
+    """Among how many threads the rows are divided. It divides `threads`; the rest divide columns.
+
+    A thread reads its share of the rows and its share of the weights from beyond its own caches,
+    and the sum is least where the two are alike. The columns come in `strips`, which must divide
+    about evenly.
+    """
+    for shares in (n for n in range(1, threads) if threads % n == 0):
+        groups = threads // shares
+        is_even = -(-strips // groups) * groups <= 1.2 * strips
+        if is_even and rows * row_bytes * threads <= 2 * shares**2 * weight_bytes:
+            return shares
+        if rows <= shares * height:
+            return shares
+    return threads
