@@ -44,12 +44,16 @@ def export(model, path, exporter):
     )
     pasts, presents = ([f"{x}.{end}" for end in ends] for x in ("past_key_values", "present"))
     inputs, outputs = ["input_ids", "attention_mask", "position_ids", *pasts], ["logits", *presents]
-    new, whole, cached = {0: "batch", 1: "tokens"}, {0: "batch", 1: "total"}, {0: "batch", 2: "past"}
+    new, whole, cached = (
+        {0: "batch", 1: "tokens"},
+        {0: "batch", 1: "total"},
+        {0: "batch", 2: "past"},
+    )
     if exporter == "dynamo":
         options = {"dynamic_shapes": (new, whole, new, [cached] * len(ends)), "opset_version": 18}
     else:
         axes = dict(zip(inputs, [new, whole, new, *[cached] * len(ends)], strict=True))
-        axes |= {"logits": new} | dict.fromkeys(presents, {0: "batch", 2: "total"})
+        axes |= {"logits": new} | {name: {0: "batch", 2: "total"} for name in presents}
         options = {"dynamic_axes": axes, "opset_version": 17}
     torch.onnx.export(
         Decoder(model).eval(),

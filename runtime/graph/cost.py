@@ -71,7 +71,10 @@ _RULES: dict[str, _Rule] = {
     "MatMul FusedMatMul MatMulInteger QLinearMatMul QuantisedMatMul": _matmul,
     "Gemm": _gemm,
     "FusedProjections": _projections,
-    "FusedAttention": _attention,
+    "FusedAttention FusedGroupedAttention": _attention,
+    "FusedGate": _per_output(2),
+    "FusedRotary": _per_output(3),
+    "FusedRmsNorm": _per_output(4),
     "AveragePool LpPool MaxPool QuantisedPool": _pool,
     "ArgMax ArgMin GlobalAveragePool GlobalMaxPool QuantisedMean "
     + " ".join(f"Reduce{kind}" for kind in REDUCTIONS.split()): lambda _, x, y: x[0].size,

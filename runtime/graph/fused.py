@@ -70,6 +70,23 @@ def _attention(layer: Layer, tensors: Tensors) -> list[Shape] | None:
     q, k, v = (tensors[name].dims for name in layer.inputs[:3])
     if not (len(q) == len(k) == len(v) in (3, 4) and q[:-2] == k[:-2] == v[:-2]):
         return None
+    return _attended(layer, tensors)
+
+
+def _grouped_attention(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """FusedGroupedAttention(q, k, v, mask?) is FusedAttention with fewer heads of keys and values.
+
+    q is [B, H, M, D], k [B, G, D, N] and v [B, G, N, E]. Consecutive heads of q share one of k
+    and v: H / G of them, which is the attribute `group_size`. The mask broadcasts to [B, H, M, N].
+    """
+    q, k, v = (tensors[name].dims for name in layer.inputs[:3])
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] and k[:2] == v[:2]):
+        return None
+    return _attended(layer, tensors) if q[1] == layer.attributes["group_size"] * k[1] else None
+
+
+def _attended(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    q, k, v = (tensors[name].dims for name in layer.inputs[:3])
     scores = (*q[:-1], k[-1])
     mask = tensors[layer.inputs[3]].dims if layer.input(3) else ()
     fits = q[-1] == k[-2] and k[-1] == v[-2] and np.broadcast_shapes(mask, scores) == scores
@@ -81,11 +98,40 @@ def _activation(layer: Layer, tensors: Tensors) -> list[Shape] | None:
     return [tensors[layer.inputs[0]].dims]
 
 
+def _gate(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """FusedGate(a, b) = activation(a) * b, for a and b of one shape, as in a gated MLP."""
+    a, b = (tensors[name].dims for name in layer.inputs)
+    return [a] if a == b else None
+
+
+def _rms_norm(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """FusedRmsNorm(x, scale) = x / sqrt(mean(x * x) + epsilon) * scale, over the last axis.
+
+    The scale is a constant vector as long as that axis.
+    """
+    x, scale = (tensors[name].dims for name in layer.inputs)
+    return [x] if x and x[-1:] == scale else None
+
+
+def _rotary(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """FusedRotary(x, cos, sin) = x * cos + concat(-second half of x, first half of x) * sin.
+
+    The halves are of the last axis, which cos and sin have whole. They broadcast along the others.
+    """
+    x, *tables = (tensors[name].dims for name in layer.inputs)
+    fits = all(table[-1:] == x[-1:] and np.broadcast_shapes(table, x) == x for table in tables)
+    return [x] if fits else None
+
+
 FUSED_RULES: dict[str, FusedRule] = {
     "FusedConv": _convolution,
     "FusedMatMul": _matmul,
     "FusedProjections": _projections,
     "FusedAttention": _attention,
+    "FusedGroupedAttention": _grouped_attention,
     "FusedActivation": _activation,
+    "FusedGate": _gate,
+    "FusedRmsNorm": _rms_norm,
+    "FusedRotary": _rotary,
     **QUANTISED_RULES,
 }

@@ -18,22 +18,29 @@ from .assignment import BackendPreference, Placement, require_backends
 from .attention import recognise_attention
 from .batch_norm import fold_batch_norms
 from .canonicalise import canonicalise_graph, fold_remaining
+from .decoders import recognise_gates, recognise_rms_norms, recognise_rotary_embeddings
 from .editor import Editor
 from .epilogues import fuse_convolutions, fuse_products, share_projections
 from .folding import is_foldable, reads_only_shape
+from .grouped_attention import group_attention
 from .layer_norm import recognise_layer_norms
-from .layout import absorb_padding, merge_transposes, remove_identities
+from .layout import absorb_padding, merge_transposes, remove_identities, unflatten_transposes
 from .partition import partition
 from .quantised import fuse_quantised
 
 PASSES: tuple[Callable[[Editor], None], ...] = (
     remove_identities,
     recognise_layer_norms,
+    recognise_rms_norms,
+    recognise_rotary_embeddings,
+    unflatten_transposes,
     merge_transposes,
     recognise_activations,
     recognise_attention,
+    group_attention,
     fuse_quantised,
     fold_remaining,
+    recognise_gates,
     absorb_padding,
     fold_batch_norms,
     fuse_convolutions,

@@ -7,6 +7,9 @@ import numpy as np
 
 from ..graph import Layer, operands
 from .editor import Editor, is_op, sources_of
+from .patterns import Pattern, matches
+
+_FLATTENED_TRANSPOSE: Pattern = ("Reshape", ("Transpose", ("Reshape", "x")))
 
 
 def remove_identities(editor: Editor) -> None:
@@ -26,6 +29,30 @@ def _changes_nothing(layer: Layer, editor: Editor) -> bool:
         training = editor.constant(layer.input(2)) if layer.input(2) else np.False_
         return training is not None and not training and editor.is_closed([layer], layer.outputs[0])
     return is_op(layer, "Identity")
+
+
+def unflatten_transposes(editor: Editor) -> None:
+    """Swap the last two axes directly, where an exporter flattens the others around that."""
+    for last in editor.layers("Reshape"):
+        match = next(matches(editor, last.outputs[0], _FLATTENED_TRANSPOSE), None)
+        if match is None or list(match.layers[1].attributes.get("perm", ())) != [0, 2, 1]:
+            continue
+        x, transpose = match.tensors["x"], match.layers[1]
+        before, flat, after = (
+            editor.tensors[n].shape for n in (x, *transpose.inputs, *last.outputs)
+        )
+        if not (before and flat and after) or None in before or before[-2:] != flat[1:]:
+            continue
+        order = [*range(len(before) - 2), len(before) - 1, len(before) - 2]
+        if after == tuple(before[axis] for axis in order):
+            direct = transpose.clone(
+                inputs=(x,),
+                outputs=last.outputs,
+                attributes={"perm": order},
+                sources=sources_of(transpose, *match.layers),
+            )
+            editor.replace(match.layers, [direct])
+    editor.prune()
 
 
 def merge_transposes(editor: Editor) -> None:

@@ -7,6 +7,7 @@ from . import (
     attention,
     conv_transpose,
     convolution,
+    decoders,
     einsum,
     elementwise,
     indexing,
@@ -24,6 +25,7 @@ from .rule import Lowering
 LOWERINGS: dict[str, Lowering] = {
     **attention.LOWERINGS,
     **convolution.LOWERINGS,
+    **decoders.LOWERINGS,
     **einsum.LOWERINGS,
     **elementwise.LOWERINGS,
     **indexing.LOWERINGS,

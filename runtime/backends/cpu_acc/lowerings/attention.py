@@ -1,29 +1,88 @@
-"""Lowers FusedAttention to one call of the attention kernel."""
+"""Lowers attention to one call of a kernel: one for many queries, another for a few."""
 
 import math
+from typing import Any
 
 from ....graph import Layer
 from ...arena import rounded_up
 from ..kernels.attention import attention
+from ..kernels.decode_attention import decode_attention
 from ..kernels.product import multiply
 from ..program import Program
+from ..view import View
 from .product import epilogue
 from .rule import Lowering
 from .strided import with_dense_rows
 
 _BLOCK_TILES = 4
+_FEW_QUERIES = 4
+"""With no more queries than this, packing the keys and values would cost more than it saves."""
 
 
 def _attention(program: Program, layer: Layer) -> None:
     q, k, v = map(program.view, layer.inputs[:3])
-    q, isa = with_dense_rows(program, q), program.isa
-    heads, queries, length = q.shape[:-2], q.shape[-2], k.shape[-1]
+    q, lanes = with_dense_rows(program, q), program.isa.lanes
+    length = k.shape[-1]
     mask = program.view(layer.inputs[3]) if layer.input(3) else program.zeros(length)
     mask = with_dense_rows(program, mask.broadcast((*mask.shape[:-1], length)))
-    mask = mask.broadcast((*heads, queries, length))
+    mask = mask.broadcast((*q.shape[:-1], length))
     # With the heads inside the tokens, the Transpose and Reshape that follow are free.
     out = program.output(layer.outputs[0], (0, 2, 1, 3) if q.rank == 4 else None)
+    if group_size := layer.attributes.get("group_size"):
+        q, mask, out = (_in_groups(view, group_size) for view in (q, mask, out))
+        k, v = (_shared_by_group(view, group_size) for view in (k, v))
+    common = {
+        "heads": program.offsets(q.shape[:-2], *(x.strides[:-2] for x in (q, k, v, mask, out))),
+        "queries": q.shape[-2],
+        "scale": layer.attributes.get("scale", 1.0),
+        "hides_below": layer.attributes.get("hides_below", -math.inf),
+        "zero_masked_rows": int(layer.attributes.get("zero_masked_rows", False)),
+    }
+    in_vectors = q.shape[-1] % lanes == 0 and v.shape[-1] % lanes == 0
+    if in_vectors and k.strides[-2] == v.strides[-1] == 4 and q.shape[-2] <= _FEW_QUERIES:
+        _few_queries(program, q, k, v, mask, out, common)
+    else:
+        _many_queries(program, q, k, v, mask, out, common)
 
+
+def _in_groups(view: View, size: int) -> View:
+    """[batch, heads, ...] as [batch, groups, heads of a group, ...]."""
+    (batch, heads, *rest), (outer, step, *inner) = view.shape, view.strides
+    return view.strided((batch, heads // size, size, *rest), (outer, size * step, step, *inner))
+
+
+def _shared_by_group(view: View, size: int) -> View:
+    """[batch, groups, ...] as [batch, groups, heads of a group, ...], the same for each head."""
+    shape, strides = view.shape, view.strides
+    return view.strided((*shape[:2], size, *shape[2:]), (*strides[:2], 0, *strides[2:]))
+
+
+def _few_queries(
+    program: Program, q: View, k: View, v: View, mask: View, out: View, common: dict[str, Any]
+) -> None:
+    lanes, (depth, length), width = program.isa.lanes, k.shape[-2:], v.shape[-1]
+    program.need_scratch(4 * (length + lanes))
+    program.call(
+        decode_attention,
+        math.prod(q.shape[:-1]),
+        mask.size * (2 + (depth + width) / lanes),
+        length=length,
+        depth=depth,
+        width=width,
+        q=[q, q.strides[-2]],
+        keys=[k, k.strides[-1]],
+        values=[v, v.strides[-2]],
+        mask=[mask, mask.strides[-2]],
+        out=[out, out.strides[-2]],
+        vectors=next(count for count in range(8, 0, -1) if width % (count * lanes) == 0),
+        **common,
+    )
+
+
+def _many_queries(
+    program: Program, q: View, k: View, v: View, mask: View, out: View, common: dict[str, Any]
+) -> None:
+    isa, queries, length = program.isa, q.shape[-2], k.shape[-1]
     block_rows = _BLOCK_TILES * isa.tile_rows
     row_bytes = rounded_up(4 * length) | 64  # an odd count of lines spreads over the cache
     keys_at = block_rows * row_bytes
@@ -31,11 +90,9 @@ def _attention(program: Program, layer: Layer) -> None:
     program.need_scratch(values_at + 4 * length * rounded_up(v.shape[-1], isa.panel))
     program.call(
         attention,
-        math.prod(heads) * -(-queries // block_rows),
+        math.prod(q.shape[:-2]) * -(-queries // block_rows),
         mask.size * (2 + (q.shape[-1] + v.shape[-1]) / isa.lanes / 2),
         multiply=program.address(multiply),
-        heads=program.offsets(heads, *(view.strides[:-2] for view in (q, k, v, mask, out))),
-        queries=queries,
         block_rows=block_rows,
         q=q,
         q_rows=program.offsets((queries,), q.strides[-2:-1]),
@@ -43,15 +100,13 @@ def _attention(program: Program, layer: Layer) -> None:
         values=[v, *v.shape[-2:], *v.strides[-2:], values_at],
         mask=mask,
         mask_stride=mask.strides[-2],
-        scale=layer.attributes.get("scale", 1.0),
-        hides_below=layer.attributes.get("hides_below", -math.inf),
-        zero_masked_rows=int(layer.attributes.get("zero_masked_rows", False)),
         score_rows=program.offsets((block_rows,), (row_bytes,)),
         out=out,
         out_rows=program.offsets((queries,), out.strides[-2:-1]),
         zeros=program.zeros(isa.panel),
         epilogue=epilogue(program),
+        **common,
     )
 
 
-LOWERINGS = {"FusedAttention": Lowering(_attention)}
+LOWERINGS = dict.fromkeys(("FusedAttention", "FusedGroupedAttention"), Lowering(_attention))

@@ -119,7 +119,7 @@ _GROUP_NORM = Lowering(_group_norm, check=_check_group_norm)
 
 LOWERINGS = {
     **dict.fromkeys(("LogSoftmax", "Softmax"), Lowering(_softmax)),
-    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _LAYER_NORM),
+    **dict.fromkeys(("FusedRmsNorm", "LayerNormalization", "RMSNormalization"), _LAYER_NORM),
     **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), _GROUP_NORM),
     "LRN": Lowering(_local_response, check=_check_local_response),
     "LpNormalization": Lowering(_lp_norm, check=_check_lp_norm),
