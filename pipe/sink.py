@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection
 from typing import Protocol, runtime_checkable
 
+from ..errors import CaptureError
 from .arguments import require
 from .model import Batch
 
@@ -15,6 +16,10 @@ class Sink(Protocol):
     def write(self, batch: Batch) -> None: ...
 
     def close(self) -> None: ...
+
+
+class CountedLossError(CaptureError):
+    """A sink could not write a batch and has counted the loss, so its next batch must not."""
 
 
 def close_sink(sink: Sink) -> bool:

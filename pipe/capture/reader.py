@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,14 +13,17 @@ from ..fixed_shapes import FixedShapes
 from ..model import Batch, Process
 from ..wire.decoder import SCANNER_THRESHOLD_BYTES, Decoder
 from ..wire.packets import byte_order
-from .format import FRAME, OPENING, SIGNATURE, SUFFIX, VERSION
-from .source import CHUNK_BYTES, Source
+from .format import OPENING, SIGNATURE, SUFFIX, VERSION
+from .frames import Damage, find_header
+from .source import Source
+from .stream_reader import read_streams
+from .version_1 import read_version_1
 
 log = logging.getLogger(__name__)
 
 GATORD_SIGNATURE = b"ARMNN_V1\n"
-MAX_STREAMS = 4096
-"""Processes that one file may have running at once."""
+SEARCHED_BYTES = 1 << 20
+"""How far into a file whose opening is damaged the first frame is looked for."""
 _MISTAKEN_FOR_CAPTURES = {
     rb"version https://git-lfs": "a Git LFS pointer",
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page",
@@ -30,14 +33,14 @@ _MISTAKEN_FOR_CAPTURES = {
     rb"\0\0\x01\0\0\0\0\0": "a profiler's commands, the incoming half of a capture",
 }
 
-Reader = Callable[[Source], Generator[Batch, None, bool]]
-"""Yields batches, and returns whether the file was cut short."""
+Reader = Callable[[Source, Damage], Iterator[Batch]]
+"""Yields a file's batches, and notes what was wrong with it."""
 
 
 def read_capture(path: str | os.PathLike[str], *, symbolic_plans: bool = False) -> Iterator[Batch]:
     """The batches of a file, or of a folder's files as one history, in bounded memory.
 
-    A file that was cut short gives its whole inferences, and logs a warning. Unless
+    A file that is damaged or cut short gives its whole inferences, and logs a warning. Unless
     `symbolic_plans`, a plan over symbols comes as one plan for each set of sizes that it ran with.
     """
     batches = _read_batches(Path(path).expanduser())
@@ -46,14 +49,29 @@ def read_capture(path: str | os.PathLike[str], *, symbolic_plans: bool = False) 
 
 def _read_batches(path: Path) -> Iterator[Batch]:
     running: dict[str, Process] = {}
-    for file in _captures_in(path) if path.is_dir() else [path]:
-        for batch in _read_file(file, optional=file != path):
-            running[batch.process.runtime_id] = batch.process
-            if batch.last:
-                del running[batch.process.runtime_id]
-            yield batch
+    for batch in _read_folder(path) if path.is_dir() else _read_file(path, optional=False):
+        running[batch.process.runtime_id] = batch.process
+        if batch.last:
+            del running[batch.process.runtime_id]
+        yield batch
     for process in running.values():
         yield Batch(process, last=True)
+
+
+def _read_folder(folder: Path) -> Iterator[Batch]:
+    """Yield the batches of every file. One that cannot be read is an error only if none can."""
+    errors, empty = [], True
+    for file in _captures_in(folder):
+        try:
+            for batch in _read_file(file, optional=True):
+                empty = False
+                yield batch
+        except CaptureError as error:
+            errors.append(error)
+    if errors and empty:
+        raise errors[0]
+    for each in errors:
+        log.warning("%s; the rest of that file was left out", each)
 
 
 def _captures_in(folder: Path) -> list[Path]:
@@ -82,12 +100,15 @@ def _read_file(path: Path, optional: bool) -> Iterator[Batch]:
     An `optional` file may be missing or empty: a running collector deletes old files, and may not
     have written to its newest.
     """
+    damage, empty = Damage(), True
     try:
         with path.open("rb") as file:
             source = Source(file)
             if optional and SIGNATURE.startswith(source.peek(OPENING.size)[:-1]):
                 return
-            cut_short = yield from _reader_for(source.peek(64))(source)
+            for batch in _choose_reader(source)(source, damage):
+                empty = False
+                yield batch
     except OSError as error:
         if not (optional and isinstance(error, FileNotFoundError)):
             raise CaptureError(f"{path}: {error.strerror or error}") from None
@@ -95,14 +116,35 @@ def _read_file(path: Path, optional: bool) -> Iterator[Batch]:
         damaged = "it is damaged " if isinstance(error, ProtocolError) else ""
         raise CaptureError(f"{path}: {damaged}{error}") from None
     else:
-        if cut_short or source.truncated:
+        if damage.first_offset is not None:
+            where = f"damaged from byte {damage.first_offset} on"
+            if empty:
+                raise CaptureError(f"{path}: it is {where}, and nothing in it can be read")
+            log.warning(
+                "%s is %s: %d bytes were passed over, and at least %d inferences are lost",
+                *(path, where, damage.skipped_bytes, damage.inferences),
+            )
+        if damage.cut_short or source.truncated:
             log.warning("%s was cut short: only its whole inferences were read", path)
+
+
+def _choose_reader(source: Source) -> Reader:
+    """The reader for a file, by its opening or else, should that be damaged, by its frames."""
+    try:
+        return _reader_for(source.peek(64))
+    except CaptureError:
+        if find_header(source.peek(SEARCHED_BYTES)) < 0:
+            raise
+    return read_streams
 
 
 def _reader_for(start: bytes) -> Reader:
     """The reader for a file that starts with these bytes. Raises if it is not a capture."""
     if start.startswith(SIGNATURE):
-        return _read_frames
+        version = OPENING.unpack_from(start)[1] if len(start) >= OPENING.size else VERSION
+        if version not in (1, VERSION):
+            raise CaptureError(f"its format is version {version}; this layertap reads 1 and 2")
+        return read_streams if version == VERSION else read_version_1
     with suppress(ProtocolError):
         byte_order(start.removeprefix(GATORD_SIGNATURE))
         return _read_packets
@@ -112,7 +154,7 @@ def _reader_for(start: bytes) -> Reader:
     raise CaptureError("it is not a capture" if start else "the file is empty")
 
 
-def _read_packets(source: Source) -> Generator[Batch, None, bool]:
+def _read_packets(source: Source, damage: Damage) -> Iterator[Batch]:
     """Read a bare stream of packets, as Arm NN and gatord write."""
     if source.peek(len(GATORD_SIGNATURE)) == GATORD_SIGNATURE:
         source.read(len(GATORD_SIGNATURE))
@@ -127,33 +169,4 @@ def _read_packets(source: Source) -> Generator[Batch, None, bool]:
     if decoder.metadata is None:
         raise CaptureError("it was cut short before its first packet ended")
     yield from decoder.finish(salvage=True)
-    return decoder.inside_packet
-
-
-def _read_frames(source: Source) -> Generator[Batch, None, bool]:
-    """Read our own format, whose frames interleave the streams of many processes."""
-    if len(opening := source.read(OPENING.size)) < OPENING.size:
-        return True
-    if (version := OPENING.unpack(opening)[1]) != VERSION:
-        raise CaptureError(f"its format is version {version}, and this layertap reads {VERSION}")
-    decoders: dict[int, Decoder] = {}
-    while header := source.read(FRAME.size):
-        if len(header) < FRAME.size or not any(header):  # a power cut can leave zeros
-            return True
-        number, size = FRAME.unpack(header)
-        decoder = decoders.pop(number) if number in decoders else Decoder()
-        decoders[number] = decoder  # now the most recent
-        if len(decoders) > MAX_STREAMS:
-            del decoders[next(iter(decoders))]
-        decoder.offset = source.offset
-        while size and (data := source.read(min(size, CHUNK_BYTES))):
-            size -= len(data)
-            yield from decoder.feed(data)
-        if size:
-            yield from decoder.finish(salvage=True)
-            return True
-        if decoder.inside_packet:
-            raise ProtocolError(f"at byte {decoder.offset}: a packet runs past its frame")
-        if decoder.has_ended:
-            del decoders[number]
-    return False
+    damage.cut_short = decoder.inside_packet

@@ -22,6 +22,8 @@ class Source:
     def __init__(self, file: io.BufferedReader) -> None:
         self.offset = 0
         self.truncated = False
+        self.end_at_damage = False
+        """Set by a reader that checks its own data: damaged gzip data then only ends the file."""
         self._file = file
         gzipped = file.peek(2)[:2] == b"\x1f\x8b"
         self._stream = gzip.GzipFile(fileobj=file) if gzipped else file
@@ -44,7 +46,9 @@ class Source:
         except EOFError:
             self.truncated = True
         except (gzip.BadGzipFile, zlib.error) as error:
-            raise CaptureError(f"its gzip data is damaged ({error})") from None
+            if not self.end_at_damage:
+                raise CaptureError(f"its gzip data is damaged ({error})") from None
+            self.truncated = True
         self.offset += size - missing
         measurable = self._measurable and self.offset > EXPANSION_GRACE_BYTES
         if measurable and self.offset > MAX_EXPANSION * self._file.tell():

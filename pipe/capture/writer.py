@@ -1,23 +1,17 @@
-"""Sinks that record batches: into one file, or into a folder of files under a size cap."""
+"""The sink that records batches in one file."""
 
-import itertools
 import os
-import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-from ...errors import CaptureError, ConfigurationError
+from ...errors import CaptureError
 from ..model import Batch
-from ..wire.compact import split
-from ..wire.encoder import Encoder
-from .format import FRAME, OPENING, SIGNATURE, SUFFIX, VERSION
-
-MIN_FOLDER_BYTES = 64 << 10
-MAX_FILE_BYTES = 64 << 20
-FILES_PER_FOLDER = 8
-_NUMBERED = re.compile(rf"capture-(\d+){re.escape(SUFFIX)}")
+from ..sink import CountedLossError
+from .format import OPENING, SIGNATURE, SUFFIX, UNWRITTEN, VERSION, pack_frame
+from .stream_writer import StreamWriter
 
 
 def sibling(path: Path, mark: object) -> Path:
@@ -46,6 +40,11 @@ class AppendOnlyFile:
             raise CaptureError(f"cannot write {self.path}: {error.strerror}") from error
         self.size += len(data)
 
+    def overwrite(self, offset: int, data: bytes) -> None:
+        """Replace bytes in place, which takes no more room. A pipe is left as it is."""
+        with suppress(OSError):
+            os.pwrite(self._file.fileno(), data, offset)
+
     def truncate(self, size: int) -> None:
         self.size = size
         with suppress(OSError):
@@ -56,147 +55,89 @@ class AppendOnlyFile:
         self._file.close()
 
 
-@dataclass(slots=True)
-class _Stream:
-    """One process's encoder within a file, and the networks and plans declared there so far."""
-
-    number: int
-    encoder: Encoder
-    networks: set[int] = field(default_factory=set)
-    plans: set[int] = field(default_factory=set)
-
-    def with_structure(self, batch: Batch) -> Batch:
-        """The batch, plus any plans and networks that it uses and this file has not declared."""
-        ran = [block.plan for block in batch.inferences if block.plan.guid not in self.plans]
-        plans = {plan.guid: plan for plan in (*batch.plans, *ran)}
-        owners = [plan.network for plan in plans.values() if plan.network.guid not in self.networks]
-        networks = {network.guid: network for network in (*batch.networks, *owners)}
-        self.plans.update(plans)
-        self.plans.difference_update(plan.guid for plan in batch.retired)
-        self.networks.update(networks)
-        self.networks.difference_update(network.guid for network in batch.unloaded)
-        return replace(batch, networks=tuple(networks.values()), plans=tuple(plans.values()))
-
-
 class CaptureFile:
     """A sink that writes the batches of any number of processes to one capture file.
 
-    A forked child writes a sibling file, named with its pid.
+    What a full disk refuses is counted in the file's first frame, which is rewritten in place, and
+    from there moves to the process's next batch that fits. A forked child writes a sibling file,
+    named with its pid. `make_room` is told the size of each write before it is made.
     """
 
     symbolic_plans = True
 
-    def __init__(self, path: Path, mode: str = "wb") -> None:
-        self.path, self._pid = path, os.getpid()
+    def __init__(
+        self, path: Path, mode: str = "wb", make_room: Callable[[int], object] = lambda size: None
+    ) -> None:
+        self.path, self._pid, self._make_room = path, os.getpid(), make_room
         self._file: AppendOnlyFile | None = AppendOnlyFile(path, mode)
-        self._numbers = itertools.count(1)
-        self._streams: dict[str, _Stream] = {}
-
-    @property
-    def size(self) -> int:
-        return self._file.size if self._file else 0
+        self._start()
 
     def write(self, batch: Batch) -> None:
         if self._pid != os.getpid():
             self.close()
-            self._pid, self._streams = os.getpid(), {}
-        if self._file is None and batch.inferences:  # a child that runs nothing leaves no file
+            self._pid = os.getpid()
+        if self._file is None:
+            if not batch.inferences:  # a child that runs nothing leaves no file
+                return
             self._file = AppendOnlyFile(sibling(self.path, self._pid))
-        if self._file is not None:
-            self.append(self.encode(batch))
-
-    def encode(self, batch: Batch) -> bytes:
-        """The batch as a frame, which must be passed to `append` before the next is encoded."""
-        key, pieces = batch.process.runtime_id, []
-        if (stream := self._streams.pop(key, None)) is None:
-            stream = _Stream(next(self._numbers), encoder := Encoder(batch.process))
-            pieces = [encoder.metadata(), encoder.use_compact(), encoder.start_timeline()]
-        encoded = stream.encoder.encode(stream.with_structure(batch))
-        payload = b"".join([*pieces, *(piece.data for piece in encoded)])
+            self._start()
+        key = batch.process.runtime_id
+        if owed := self._unwritten_by_process.pop(key, 0):
+            dropped = {**batch.dropped, "write": batch.dropped.get("write", 0) + owed}
+            position = batch.position and max(batch.position - owed, 0)
+            batch = replace(batch, dropped=dropped, position=position)
+        # A failed write may have held declarations, so the stream is kept only after a good one.
+        stream = self._streams.pop(key, None) or self._new_stream(batch)
+        try:
+            self._append(stream.encode(batch) + (stream.end() if batch.last else b""))
+        except CaptureError as error:
+            lost = batch.inference_count + sum(batch.dropped.values())
+            if not batch.last:
+                self._unwritten_by_process[key] = lost
+            self._count_unwritten(lost - owed)
+            raise CountedLossError(str(error)) from error
+        self._count_unwritten(-owed)
         if not batch.last:
             self._streams[key] = stream
-        opening = b"" if self.size else OPENING.pack(SIGNATURE, VERSION)
-        return opening + FRAME.pack(stream.number, len(payload)) + payload
-
-    def append(self, frame: bytes) -> None:
-        assert self._file is not None
-        try:
-            self._file.append(frame)
-        except CaptureError:
-            self._streams.clear()  # the frame may have held declarations, so each starts afresh
-            raise
 
     def close(self) -> None:
-        if (file := self._file) is not None:
+        if self._file is not None:
+            if self._pid == os.getpid():
+                with suppress(CaptureError):
+                    self._append(b"".join(stream.end() for stream in self._streams.values()))
+            self._file.close()
             self._file = None
-            with suppress(CaptureError):
-                if not file.size and self._pid == os.getpid():
-                    file.append(OPENING.pack(SIGNATURE, VERSION))
-            file.close()
+
+    def _start(self) -> None:
+        self._streams: dict[str, StreamWriter] = {}
+        self._unwritten_by_process: dict[str, int] = {}
+        self.size = self.unwritten = 0
+        # Random, so that the streams of files that were joined stay apart.
+        self._last_number = int.from_bytes(os.urandom(4))
+        with suppress(CaptureError):
+            self._append(b"")
+
+    def _new_stream(self, batch: Batch) -> StreamWriter:
+        self._last_number = (self._last_number + 1) % 2**32
+        return StreamWriter(self._last_number, batch.process)
+
+    def _append(self, frames: bytes) -> None:
+        assert self._file is not None
+        if not self._file.size:
+            opening = OPENING.pack(SIGNATURE, VERSION)
+            self._file.append(opening + pack_frame(0, UNWRITTEN, self.unwritten))
+        if frames:
+            self._make_room(len(frames))
+            self._file.append(frames)
+        self.size = self._file.size
+
+    def _count_unwritten(self, change: int) -> None:
+        self.unwritten += change
+        if change and self._file is not None and self._file.size:
+            self._file.overwrite(OPENING.size, pack_frame(0, UNWRITTEN, self.unwritten))
 
 
 def new_capture_in(folder: Path) -> CaptureFile:
     """A capture in a folder that many processes share, named so that it sorts by its start."""
     started = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
     return CaptureFile(folder / f"{started}-{os.getpid()}-{os.urandom(3).hex()}{SUFFIX}", "xb")
-
-
-class CaptureFolder:
-    """A sink that writes numbered capture files, and deletes the oldest to stay under a cap.
-
-    Each file can be read by itself.
-    """
-
-    symbolic_plans = True
-
-    def __init__(self, folder: Path, cap_bytes: int) -> None:
-        if cap_bytes < MIN_FOLDER_BYTES:
-            raise ConfigurationError(
-                f"the cap on recordings must be {MIN_FOLDER_BYTES} bytes or more"
-            )
-        self._folder, self._cap_bytes = folder, cap_bytes
-        self._file_bytes = min(cap_bytes // FILES_PER_FOLDER, MAX_FILE_BYTES)
-        self._older: dict[Path, int] = {}
-        self._first_frame_bytes = 0
-        self._current = self._next_file()
-
-    def write(self, batch: Batch) -> None:
-        for part in split(batch, most=self._file_bytes // 16):
-            # The first frame holds the structure. Were it counted, a large network would leave
-            # no room for its inferences.
-            grown = self._current.size - min(self._first_frame_bytes, 2 * self._file_bytes)
-            if grown >= self._file_bytes:
-                finished, self._current = self._current, self._next_file()
-                finished.close()
-            frame = self._current.encode(part)
-            self._make_room(len(frame))
-            self._current.append(frame)
-            self._first_frame_bytes = self._first_frame_bytes or len(frame)
-
-    def close(self) -> None:
-        unused = not self._current.size
-        self._current.close()
-        if unused and self._older:
-            self._current.path.unlink(missing_ok=True)
-
-    def _next_file(self) -> CaptureFile:
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            matches = ((_NUMBERED.fullmatch(path.name), path) for path in self._folder.iterdir())
-            numbered = sorted((int(match[1]), path) for match, path in matches if match)
-            self._older = {path: path.stat().st_size for _, path in numbered}
-        except OSError as error:
-            cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-            raise CaptureError(f"cannot record in {self._folder}: {cause}") from error
-        self._first_frame_bytes = 0
-        number = numbered[-1][0] + 1 if numbered else 1
-        return CaptureFile(self._folder / f"capture-{number:08}{SUFFIX}", "xb")
-
-    def _make_room(self, size: int) -> None:
-        while (
-            self._older and sum(self._older.values()) + self._current.size + size > self._cap_bytes
-        ):
-            oldest = next(iter(self._older))
-            del self._older[oldest]
-            with suppress(OSError):
-                oldest.unlink()

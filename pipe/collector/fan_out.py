@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..fixed_shapes import FixedShapes, takes_symbols
 from ..model import Batch
-from ..sink import Sink, close_sink
+from ..sink import CountedLossError, Sink, close_sink
 from .deduplication import Deduplicator
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class FanOut:
             sink.write(batch)
         except Exception as error:
             self.sink_errors += 1
-            if not batch.last:
+            if not (batch.last or isinstance(error, CountedLossError)):
                 self._missed[key] = batch.inference_count + sum(batch.dropped.values())
             if index not in self._failing:
                 log.warning("%s is losing inferences: %s", type(sink).__name__, error)

@@ -2,7 +2,9 @@
 
 import gzip
 import itertools
+import re
 import tempfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ from google.protobuf.message import DecodeError
 from layertap.cli.inputs.model_inputs import feeds_for
 from layertap.errors import LayertapError
 from layertap.pipe import ProfilingOptions, read_capture
+from layertap.pipe.capture.format import FIELDS, HEADER_BYTES, pack_frame
+from layertap.pipe.capture.frames import find_header
 from layertap.pipe.statistics import Statistics
 from layertap.pipe.wire.armnn.commands import CommandReader
 from layertap.pipe.wire.armnn.timeline.scanner import scan
@@ -29,7 +33,7 @@ from layertap.runtime.planning import plan
 from tests.support import batches as make
 from tests.support.guard_pages import guard_pages
 from tests.support.outside import ROOT
-from tests.support.pipe import RECORDINGS
+from tests.support.pipe import RECORDINGS, encode, version_1_stream
 from tests.support.random_layers import Case
 from tests.support.random_operators import FAMILIES
 from tests.support.tflite_cases import CASES
@@ -49,6 +53,36 @@ def flip_bytes(data, random):
         patch = random.choice([random.randbytes(1), word[:1], word])
         changed[at : at + len(patch)] = patch
     return bytes(changed[: random.randrange(len(changed))] if random.random() < 0.1 else changed)
+
+
+def change_frame(data, random):
+    """Damage behind a capture's checksums: in a frame's header, its body or its unzipped text."""
+    start = find_header(data, random.randrange(len(data) + 1))
+    if start < 0 or random.random() < 0.2:
+        return flip_bytes(data, random)
+    _, *fields, size, _ = FIELDS.unpack_from(data, start)
+    end = start + HEADER_BYTES + size
+    body = data[start + HEADER_BYTES : end]
+    if random.random() < 0.2:
+        fields[random.randrange(3)] = random.choice(AWKWARD) % 2**32
+    else:
+        try:
+            body = zlib.compress(change_json(zlib.decompress(body), random))
+        except zlib.error:
+            body = flip_bytes(body, random)
+    return data[:start] + pack_frame(*fields, body) + data[end:]
+
+
+def change_json(data, random):
+    """Damage that leaves JSON valid: a number or a string becomes another value."""
+    values = list(re.finditer(rb'"[^"]*"(?! ?:)|-?\b\d[\d.]*', data))
+    if not values or random.random() < 0.1:
+        return flip_bytes(data, random)
+    chosen = random.choice(values)
+    others = b"null", b"[]", b"{}", b'""', b"[[1]]", b"1e999", b"NaN", b"0.5", b'"\\ud800"'
+    number = b"%d" % random.choice(AWKWARD)
+    value = random.choice([random.choice(others), random.choice(values)[0], number])
+    return data[: chosen.start()] + value + data[chosen.end() :]
 
 
 def change_numbers(data, random):
@@ -140,7 +174,7 @@ def _files(*patterns, under=RECORDINGS):
 
 def _captures():
     files = _files("*.ltap", "forwarded.bin", "simple.runtime.bin")
-    return [*files, gzip.compress(files[0], mtime=0)]
+    return [*files, *(gzip.compress(file, mtime=0) for file in files[:2])]
 
 
 def _standard_streams():
@@ -154,15 +188,7 @@ def _standard_streams():
 
 
 def _streams():
-    """The standard ones, and our compact one, which a capture holds in frames."""
-    from layertap.pipe.capture.format import FRAME, OPENING
-
-    (recorded, *_), at, ours = _files("*.ltap"), OPENING.size, b""
-    while at < len(recorded):
-        size = FRAME.unpack_from(recorded, at)[1]
-        at += FRAME.size + size
-        ours += recorded[at - size : at]
-    return [ours, *_standard_streams()]
+    return [version_1_stream(), encode(*make.every_feature(), compact=2), *_standard_streams()]
 
 
 def _onnx_models():
@@ -185,7 +211,7 @@ TARGETS = {
     "wire": Target(wire, _streams),
     "scanner": Target(partial(wire, scanner=scan), _standard_streams),
     "commands": Target(commands, lambda: _files("*.profiler.bin", "to-client*.bin")),
-    "capture": Target(_in_a_file(capture), _captures),
+    "capture": Target(_in_a_file(capture), _captures, change_frame),
     "tuning": Target(_in_a_file(tuning), lambda: _files("*.json", under=ROOT / "tests/runtime")),
     "onnx": Target(model, _onnx_models, change_numbers),
     "tflite": Target(model, lambda: [bytes(case()) for case in list(CASES.values())[::5]]),

@@ -9,6 +9,7 @@ from layertap.pipe.model import (
     NOT_MEASURED,
     Batch,
     ClockAnchor,
+    Fact,
     Formulas,
     Inferences,
     Layer,
@@ -18,7 +19,7 @@ from layertap.pipe.model import (
     Process,
     Workload,
 )
-from layertap.pipe.model.facts import INPUTS, PLANNING, RESUME
+from layertap.pipe.model.facts import INPUTS, PLANNING, RESUME, size_fact
 from layertap.pipe.model.structure import with_formulas
 
 ANCHOR = ClockAnchor(stamp_ns=0, unix_ns=1_800_000_000 * 10**9)
@@ -152,6 +153,20 @@ def batch(*runs, announce=True, **fields):
         usual["plans"] = tuple({run.plan.guid: run.plan for run in runs}.values())
         usual["networks"] = tuple({p.network.guid: p.network for p in usual["plans"]}.values())
     return Batch(**usual | fields)
+
+
+def every_feature():
+    """Two batches with sizes, nested and repeated rows, facts, a failure, a trace and a loss."""
+    facts = {size_fact("n"): [2, 3, 4], Fact("words", "{word}", "max", "Words."): [7, -1, 9]}
+    times, calls = [[10, 300, 60, 5], [0] * 4, [20, 400, 0, 70_000]], [1, 3, 3, 1]
+    extra = {"errors": {1: "ValueError"}, "parents": {2: (7, 8, 1)}, "wait_ns": 5}
+    runs = inferences(nested_plan(), times, calls=calls, facts=facts, **extra)
+    who = replace(process(), service="shop", resource=(("k8s.pod.name", "shop-0"),))
+    untimed = inferences(runs.plan, 9, first=3, untimed=[0], facts={size_fact("n"): 5})
+    return (
+        batch(runs, process=who, dropped={"ring": 2}),
+        batch(untimed, process=who, announce=False, unloaded=(runs.plan.network,), last=True),
+    )
 
 
 AWKWARD_NAMES = ('say "hi"', "two\nlines", "back\\slash\\n", "畳み込み é 🙂", "100%b {x} # y,z=")

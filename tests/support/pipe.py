@@ -11,6 +11,8 @@ from dataclasses import astuple, fields
 
 import numpy as np
 
+from layertap.pipe.capture.format import OPENING
+from layertap.pipe.capture.version_1 import FRAME
 from layertap.pipe.model import Inferences
 from layertap.pipe.model.inferences import calls_of
 from layertap.pipe.wire.decoder import Decoder
@@ -160,6 +162,16 @@ class Profiler:
         self.listener.close()
         if self.connection:
             self.connection.close()
+
+
+def version_1_stream():
+    """What the first release sent to its collector: the stored capture, without its frames."""
+    recorded, at, stream = (RECORDINGS / "version-1.ltap").read_bytes(), OPENING.size, b""
+    while at < len(recorded):
+        size = FRAME.unpack_from(recorded, at)[1]
+        at += FRAME.size + size
+        stream += recorded[at - size : at]
+    return stream
 
 
 def probe_command(*arguments):

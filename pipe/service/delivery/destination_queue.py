@@ -1,15 +1,18 @@
 """One destination's bounded queue of batches. When it is full, it drops and counts inferences."""
 
+import collections
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from ...model import Batch, Counter, Inferences, Process
+from ...model import Batch, Counter, Process
 from ..counters import CounterReader
 from ..recording.catalogue import LoadedStructure
 from ..recording.pump import DrainResult
+from .backlog import Backlog
+from .footprint import held_bytes
 
 QUEUE_RINGS = 4
 """A queue may hold this many times `ring_bytes`: as columns, a ring's records double in size."""
@@ -29,11 +32,6 @@ class Accounting:
     """Run while nobody listened, or with the timeline off."""
     pending: int = 0
     """Queued. A flush brings it to 0."""
-
-
-def _size_bytes(inferences: tuple[Inferences, ...]) -> int:
-    """An estimate of the memory that a batch of these inferences holds."""
-    return 2048 + sum(2048 + len(block) * 80 + 2 * block.layer_ns.nbytes for block in inferences)
 
 
 class DestinationQueue:
@@ -59,10 +57,10 @@ class DestinationQueue:
         self._subscribed = self._with_counters = False
         self._announced = LoadedStructure()
         self._announced_in_flight: Mapping[int, int] | None = None
-        self._unreported_drops: dict[str, int] = {}
-        self._queue: deque[Batch] = deque()
-        self._backlog: deque[DrainResult] = deque()
-        self._queue_bytes = self._backlog_bytes = self._queued = self._completed = 0
+        self._unreported_drops = collections.Counter[str]()
+        self._queue: deque[tuple[Batch, int]] = deque()
+        self._backlog = Backlog(ring_bytes)
+        self._queue_bytes = self._queued = self._completed = 0
         self._run = self._written = self._dropped = self._pending = 0
         self._own_cpu_ns = self._reported_cpu_ns = 0
 
@@ -81,15 +79,14 @@ class DestinationQueue:
             self._subscribed, self._with_counters = True, with_counters
             self._announced, self._announced_in_flight = LoadedStructure(), None
             self._counters.resend_all()
-            for earlier in self._backlog if replay_backlog else ():
+            backlog = self._backlog.take()
+            for earlier in backlog if replay_backlog else ():
                 self._enqueue(replace(earlier, live=self._announced), replaying=True)
-            self._backlog.clear()
-            self._backlog_bytes = 0
 
     def unsubscribe(self) -> None:
         with self._changed:
             self._subscribed = False
-            self._unreported_drops = {}
+            self._unreported_drops.clear()
 
     def offer(self, drained: DrainResult, last: bool = False) -> None:
         """Queue what the pump drained.
@@ -101,22 +98,7 @@ class DestinationQueue:
             if self._subscribed:
                 self._enqueue(drained, last=last)
             elif self._keeps_backlog and drained.run:
-                self._add_to_backlog(drained)
-
-    def _add_to_backlog(self, drained: DrainResult) -> None:
-        """Keep inferences for a late subscriber. Past `ring_bytes`, the oldest are discarded."""
-        kept = DrainResult(
-            drained.anchor,
-            drained.position,
-            LoadedStructure(),
-            LoadedStructure(),
-            drained.inferences,
-            drained.lost,
-        )
-        self._backlog.append(kept)
-        self._backlog_bytes += _size_bytes(kept.inferences)
-        while self._backlog_bytes > self._ring_bytes and len(self._backlog) > 1:
-            self._backlog_bytes -= _size_bytes(self._backlog.popleft().inferences)
+                self._backlog.add(drained)
 
     def _enqueue(
         self, drained: DrainResult, *, replaying: bool = False, last: bool = False
@@ -129,8 +111,10 @@ class DestinationQueue:
             return
         batch = self._build_batch(drained, replaying, last)
         if batch is not None:
-            self._queue.append(batch)
-            self._queue_bytes += _size_bytes(batch.inferences)
+            # A description is charged to the batch that ends it, which is the last to hold it.
+            size = held_bytes(batch.inferences, batch.retired, batch.unloaded)
+            self._queue.append((batch, size))
+            self._queue_bytes += size
             self._pending += count
             self._queued += 1
             self._reported_cpu_ns += batch.telemetry_cpu_ns or 0
@@ -139,7 +123,7 @@ class DestinationQueue:
     def _count_dropped(self, drop_point: str, count: int) -> None:
         if count:
             self._dropped += count
-            self._unreported_drops[drop_point] = self._unreported_drops.get(drop_point, 0) + count
+            self._unreported_drops[drop_point] += count
 
     def _build_batch(self, drained: DrainResult, replaying: bool, last: bool) -> Batch | None:
         """The batch of all that is new to this destination; None if nothing is.
@@ -154,7 +138,8 @@ class DestinationQueue:
         for plan in ran.values():
             networks.setdefault(plan.network.guid, plan.network)
         self._announced = live = LoadedStructure(networks, plans) if replaying else live
-        drops, self._unreported_drops = self._unreported_drops, {}
+        drops = dict(self._unreported_drops)
+        self._unreported_drops.clear()
         totals = drained.totals if self._with_counters else {}
         batch = Batch(
             self._process,
@@ -183,20 +168,25 @@ class DestinationQueue:
     def peek(self) -> Batch | None:
         """The oldest batch. It stays queued, and counts against the bound, until `complete`."""
         with self._changed:
-            return self._queue[0] if self._queue else None
+            return self._queue[0][0] if self._queue else None
 
-    def complete(self, written: int | None = None, drop_point: str = "write") -> None:
+    def complete(self, written: int | None = None, *, report: bool = True) -> None:
         """Remove the oldest batch.
 
-        If only `written` of its inferences went, the rest are dropped.
+        If only `written` of its inferences went, the rest are dropped. With `report`, a later
+        batch tells of them and, if nothing went, of the drops that this one was to tell.
         """
         with self._changed:
-            batch = self._queue.popleft()
+            batch, size = self._queue.popleft()
             count = batch.inference_count
-            self._queue_bytes -= _size_bytes(batch.inferences)
+            self._queue_bytes -= size
             self._pending -= count
-            self._written += count if written is None else written
-            self._count_dropped(drop_point, 0 if written is None else count - written)
+            lost = 0 if written is None else count - written
+            self._written += count - lost
+            self._dropped += lost
+            if report and lost:
+                self._unreported_drops["write"] += lost
+                self._unreported_drops.update({} if written else batch.dropped)
             self._completed += 1
             self._own_cpu_ns = time.thread_time_ns()
             self._changed.notify_all()

@@ -6,7 +6,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from ...fixed_shapes import FixedShapes, takes_symbols
-from ...sink import Sink, close_sink
+from ...sink import CountedLossError, Sink, close_sink
 from .destination_queue import DestinationQueue
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class SinkFeed:
                 log.warning("%s is losing inferences: %s", self.name, error)
                 log.debug("it raised", exc_info=True)
             self._failing = True
-            self.queue.complete(0)
+            self.queue.complete(0, report=not isinstance(error, CountedLossError))
         else:
             self._failing = False
             self.queue.complete()

@@ -10,7 +10,7 @@ import pytest
 
 from layertap.errors import CaptureError
 from layertap.pipe import read_capture
-from layertap.pipe.capture import CaptureFile, CaptureFolder, reader
+from layertap.pipe.capture import CaptureFile, CaptureFolder, stream_reader
 from layertap.pipe.service import Accounting
 from layertap.pipe.wire.packets import Kind, packet
 from tests.support import batches as make
@@ -46,7 +46,20 @@ def test_version_1_opens_for_good():
     assert got.batches[0].anchor == make.ANCHOR
 
 
-@pytest.mark.parametrize("source", SOURCES)
+def test_version_2_opens_for_good():
+    got = Kept(read_capture(RECORDINGS / "version-2.ltap", symbolic_plans=True))
+    (plan,), (block, untimed) = got.all("plans"), got.all("inferences")
+    loop, a, _, out = plan.workloads
+    assert (plan.symbols, a.parent, str(out.formulas.flops)) == (("n",), loop.guid, "4000*n")
+    assert block.layer_ns.tolist() == [[10, 300, 60, 5], [-1] * 4, [20, 400, 0, 70_000]]
+    assert (block.layer_calls[0].tolist(), untimed.layer_ns.max()) == ([1, 3, 3, 1], -1)
+    assert (block.fact("words").tolist(), untimed.sizes(0)) == ([7, -1, 9], {"n": 5})
+    assert (block.errors, block.trace_id[2, -1], block.wait_ns[0]) == ({1: "ValueError"}, 7, 5)
+    assert (got.dropped, got.batches[0].process.service) == ({"ring": 2, "write": 11}, "shop")
+    assert got.batches[0].anchor == make.ANCHOR
+
+
+@pytest.mark.parametrize("source", [*SOURCES, "version-2.ltap"])
 def test_any_capture_may_be_gzipped(tmp_path, source):
     (path := tmp_path / "no suffix").write_bytes(gzip.compress((RECORDINGS / source).read_bytes()))
     assert rows(read(path).all("inferences")) == rows(read(RECORDINGS / source).all("inferences"))
@@ -70,9 +83,10 @@ def test_a_file_cut_anywhere_gives_its_whole_inferences(tmp_path, caplog, source
 def test_a_cut_inside_a_batch_loses_only_the_last_inference(tmp_path):
     file = CaptureFile(path := tmp_path / "run.ltap")
     file.write(make.batch(make.inferences(make.plan(), 5, 200)))
+    data = path.read_bytes()
     file.close()
-    path.write_bytes(path.read_bytes()[:-1])
-    assert read(path).count == 199
+    path.write_bytes(data[:-1])
+    assert (read(path).count, read(path).dropped) == (199, {"damaged": 1})
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -98,7 +112,7 @@ def test_damage_gives_a_capture_error_or_nothing(tmp_path, source):
         (b"\n<!DOCTYPE html><title>404</title>", "web page"),
         (b"\x08\x08\x12\x07pytorch", "ONNX model"),
         ((RECORDINGS / "gatord/to-client.bin").read_bytes(), "incoming half"),
-        (b"LAYERTAP" + struct.pack("<I", 2), "version 2"),
+        (b"LAYERTAP" + struct.pack("<I", 3), "version 3"),
         (None, "No such file"),
     ],
 )
@@ -117,7 +131,7 @@ def test_a_gzip_bomb_is_refused(tmp_path):
 
 
 def test_processes_that_never_ended_do_not_crowd_out_one_that_goes_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_STREAMS", 2)
+    monkeypatch.setattr(stream_reader, "MAX_STREAMS", 2)
     file, runs = CaptureFile(path := tmp_path / "run.ltap"), make.inferences(make.plan(), 5)
     for pid in (1, 2, 1, 3, 1, 4, 1):
         file.write(make.batch(runs, process=make.process(pid)))

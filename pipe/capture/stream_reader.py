@@ -1,0 +1,145 @@
+"""Turns a capture's frames into batches, and counts the inferences that damage took.
+
+A frame that needs a lost declaration waits for the next copy of it, as do those after it.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...errors import ProtocolError
+from ..model import Batch, Process
+from ..wire import compact
+from ..wire.packets import ParseGuard
+from .format import BATCH, END, UNWRITTEN
+from .frames import Damage, Frame, FrameFinder
+from .source import Source
+
+MAX_STREAMS = 4096
+"""Processes that one file may have running at once."""
+MAX_WAITING_BYTES = 64 << 20
+"""The frames that wait for a declaration, together. Past this, they count as damaged."""
+
+_FRAME_COST = 256
+_NOBODY = Process("unknown", 0, "unknown")
+
+
+def read_streams(source: Source, damage: Damage) -> Iterator[Batch]:
+    """The batches of a file in version 2, with its losses as `dropped`."""
+    source.end_at_damage = True
+    reader = _FileReader(damage)
+    for frame in FrameFinder(source, damage):
+        yield from reader.read(frame)
+    yield from reader.finish()
+
+
+class _FileReader:
+    """Gives each frame to its stream, within the bounds for the whole file."""
+
+    def __init__(self, damage: Damage) -> None:
+        self._damage = damage
+        self._streams: dict[int, _Stream] = {}
+        self._waiting_bytes = self._unwritten = self._ownerless = 0
+        self._latest = _NOBODY
+
+    def read(self, frame: Frame) -> Iterator[Batch]:
+        if frame.content == UNWRITTEN:
+            self._unwritten += frame.tally
+            return
+        stream = self._streams.pop(frame.stream, None) or _Stream()
+        before = stream.waiting_bytes
+        yield from stream.read(frame, MAX_WAITING_BYTES - self._waiting_bytes + before)
+        self._waiting_bytes += stream.waiting_bytes - before
+        if frame.content == END:
+            yield from self._end(stream)
+            return
+        self._streams[frame.stream] = stream  # now the most recent
+        if len(self._streams) > MAX_STREAMS:
+            yield from self._end(self._streams.pop(next(iter(self._streams))))
+
+    def finish(self) -> Iterator[Batch]:
+        """Yield what still waits, then the losses that the file does not tie to a process."""
+        for stream in self._streams.values():
+            yield from self._end(stream)
+        lost = {"write": self._unwritten, "damaged": self._ownerless}
+        if dropped := {point: count for point, count in lost.items() if count}:
+            yield Batch(self._latest, dropped=dropped)
+
+    def _end(self, stream: "_Stream") -> Iterator[Batch]:
+        self._waiting_bytes -= stream.waiting_bytes
+        yield from stream.decode_waiting(room=0)
+        missing = max(stream.tally - stream.counted, 0)
+        self._damage.inferences += stream.damaged + missing
+        if stream.process is None:
+            self._ownerless += missing
+            return
+        self._latest = stream.process
+        if missing:
+            yield Batch(stream.process, dropped={"damaged": missing})
+
+
+class _Stream:
+    """One process within a file."""
+
+    def __init__(self) -> None:
+        self.tally = self.counted = self.damaged = self.waiting_bytes = 0
+        self._reader = compact.Reader()
+        self._waiting: deque[Frame] = deque()
+        self._awaited: int | None = None
+
+    @property
+    def process(self) -> Process | None:
+        return self._reader.process
+
+    def read(self, frame: Frame, room: int) -> Iterator[Batch]:
+        """Yield the batches that this frame makes readable. `room` bounds those that wait."""
+        self.tally = max(self.tally, frame.tally)
+        if frame.body is None or frame.content == END:
+            return
+        if frame.content == BATCH:
+            self._waiting.append(frame)
+            self.waiting_bytes += len(frame.body) + _FRAME_COST
+        elif not frame.cut_short:
+            self._declare(frame.content, frame.body, frame.offset)
+        yield from self.decode_waiting(room)
+
+    def decode_waiting(self, room: int) -> Iterator[Batch]:
+        """Decode batches in order, up to one that lacks a declaration and has room to wait."""
+        while self._waiting and (self._awaited is None or self.waiting_bytes > room):
+            frame, self._awaited = self._waiting[0], None
+            assert frame.body is not None
+            batch = None
+            try:
+                batch = self._reader.decode(frame.body, frame.cut_short)
+            except compact.UndeclaredError as error:
+                if self.waiting_bytes <= room:
+                    self._awaited = error.number
+                    return
+            except ProtocolError as error:
+                if not frame.cut_short:
+                    raise ProtocolError(f"at byte {frame.offset}: {error}") from None
+            self._waiting.popleft()
+            self.waiting_bytes -= len(frame.body) + _FRAME_COST
+            if batch is not None:
+                yield from self._count(batch, frame.tally)
+
+    def _declare(self, number: int, body: bytes, offset: int) -> None:
+        with ParseGuard("declaration", offset):
+            try:
+                self._reader.declare(number, body)
+            except compact.UndeclaredError:
+                return  # a plan whose network was lost: the two are repeated together
+        if number == self._awaited:
+            self._awaited = None
+
+    def _count(self, batch: Batch, tally: int) -> Iterator[Batch]:
+        """Yield the batch with any gap before it as dropped, unless it was read already."""
+        gap = tally - self.counted - batch.inference_count - sum(batch.dropped.values())
+        if gap < 0:
+            return
+        self.counted, self.damaged = tally, self.damaged + gap
+        if gap:
+            dropped = {**batch.dropped, "damaged": batch.dropped.get("damaged", 0) + gap}
+            position = batch.position and max(batch.position - gap, 0)
+            batch = replace(batch, dropped=dropped, position=position)
+        yield batch
