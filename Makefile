@@ -5,13 +5,18 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint benchmark fuzz install constraints clean
+.PHONY: demo test torch lint benchmark fuzz install constraints clean
 
 demo: install
 	$(BIN)/layertap demo
 
 test: .venv/with-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# For the PyTorch tap's tests. It stands apart, as pip's usual build of it is several GB.
+torch: install
+	$(INSTALL) pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

@@ -28,6 +28,7 @@ class TapEntry(NamedTuple):
 
 TAPS = {
     "onnxruntime": TapEntry("onnx_runtime", ("onnxruntime",)),
+    "torch": TapEntry("pytorch", ("torch",)),
 }
 
 

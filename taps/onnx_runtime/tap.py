@@ -13,6 +13,7 @@ from ...pipe.model import Fallback, Shape, now_ns
 from ..injection.environment import tell_of_error
 from ..injection.proofs import why_unproved
 from ..recording.calls import Detail, Signature, TappedModel
+from ..recording.generation import CACHE, token_facts
 from ..recording.tap_service import tap_service
 from .nodes import CPU_PROVIDER, NodeReader, backend_name
 from .run_profiling import ProfiledRun, RunProfiling, libraries
@@ -149,9 +150,12 @@ class Tap:
         try:
             shapes = {str(name): _shape(value) for name, value in feed.items()}
             key = *shapes, *shapes.values()
-            return model.signatures.get(key) or model.add_signature(
-                key, tuple(sorted(shapes.items()))
-            )
+            if signature := model.signatures.get(key):
+                return signature
+            inputs, facts = tuple(sorted(shapes.items())), {}
+            if cache := shapes.get(f"{CACHE}.0.key"):
+                facts = token_facts(inputs, cache[-2])
+            return model.add_signature(key, inputs, tuple(map(bool, facts.values())), facts)
         except Exception:  # the session will say what is wrong with them
             return model.unknown
 

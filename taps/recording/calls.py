@@ -137,13 +137,15 @@ class TappedModel:
 class Signature:
     """The input shapes and facts of a call, worked out once for all calls that have them."""
 
-    __slots__ = ("budget", "facts", "group", "inputs", "model", "sizes")
+    __slots__ = ("budget", "device", "facts", "group", "inputs", "model", "sizes")
 
     def __init__(
         self, model: TappedModel, group: CallGroup, inputs: Inputs, facts: Mapping[Fact, int]
     ) -> None:
         self.model, self.group, self.inputs, self.facts = model, group, inputs, facts
         self.budget = group.budget
+        self.device: Any = None
+        """What a tap needs to time these calls by a device's clock, if it must."""
         self.sizes: Mapping[str, int] = {}
         """The values that it gives the symbols of its plan. The pump keeps this up to date."""
 

@@ -1,0 +1,1 @@
+"""The tap for PyTorch: it stands in for `Module.__call__`, and stores nothing in a module."""
