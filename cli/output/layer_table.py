@@ -16,6 +16,7 @@ from .layer_rows import Line, Selection, choose_lines
 from .table import MAX_INDENTS, bar, cells, console, plain_table
 
 _BAR_FROM_WIDTH = 100
+_MAX_NODE_SENTENCES = 10
 _TITLES = {"op": "Op", "module": "Module", "backend": "Backend"}
 
 
@@ -40,6 +41,8 @@ def print_report(
                 "", _heading(name.capitalize(), phase) + _token_rate(name, phase), sep="\n"
             )
             output.print(_table(phase, asked, bars))
+        for sentence in _node_sentences(network, asked.find) if asked.find else ():
+            output.print(printable(sentence))
         if load := network.get("load"):
             output.print(Text(printable(_load_sentence(load)), "dim"))
         for note in _notes(network):
@@ -107,6 +110,22 @@ def _table(network: dict[str, Any], asked: Selection, bars: bool) -> Table:
     return table
 
 
+def _node_sentences(network: dict[str, Any], text: str) -> Iterable[str]:
+    """Say what became of the model's nodes that have `text` in their name, and no row of it."""
+    fused = (
+        (f"fused into {x['name']}", [node for node in x["sources"] if node != x["name"]])
+        for x in network["layers"]
+    )
+    found = [
+        f"{listed(matching)}: {reason}."
+        for reason, nodes in (*network.get("omitted", {}).items(), *fused)
+        if (matching := [node for node in nodes if text.casefold() in node.casefold()])
+    ]
+    yield from found[:_MAX_NODE_SENTENCES]
+    if len(found) > _MAX_NODE_SENTENCES:
+        yield f"Nodes of {counted(len(found) - _MAX_NODE_SENTENCES, 'more layer')} match too."
+
+
 def _load_sentence(load: dict[str, Any]) -> str:
     """How long the latest load took, in which parts, and what its caches had."""
     parts = ", ".join(f"{name} {duration(ns)}" for name, ns in load["parts_ns"].items() if ns)
@@ -119,9 +138,13 @@ def _load_sentence(load: dict[str, Any]) -> str:
 
 
 def _notes(network: dict[str, Any]) -> Iterable[str]:
-    """The footnotes of a network's table: fallbacks, and whether layer times were sampled."""
+    """Say what became of the nodes that have `text` in their name, and no row of their own."""
     if why := network.get("layers_not_timed"):
         yield f"Only whole calls were timed: {why}."
+    for error in network.get("errors", ()):
+        place = f" in {error['layer']}" if error["layer"] else ""
+        reason = f": {error['reason']}" if error["reason"] else ""
+        yield f"{error['count']:,} failed with {error['type']}{place}{reason}"
     declined = defaultdict(list)
     for layer in network["layers"]:
         for fallback in layer["fallbacks"]:

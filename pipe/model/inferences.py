@@ -14,11 +14,31 @@ Column = NDArray[np.int64]
 
 NOT_MEASURED = -1
 """Stands in a column for a figure that the source did not measure."""
+MAX_REASON_LENGTH = 400
 
 _ARRAYS = (
     "sequence", "thread_id", "start_ns", "end_ns", "wait_ns", "cpu_ns", "layer_start_ns",
     "layer_ns", "trace_id", "parent_span_id", "trace_flags",
 )  # fmt: skip
+
+
+class Failure(str):
+    """The name of an exception's class, as `Inferences.errors` has it, with the error's message.
+
+    It compares as the name alone, which is what metrics are labelled by.
+    """
+
+    reason: str
+
+    def __new__(cls, name: str, reason: str = "") -> "Failure":
+        failure = super().__new__(cls, name)
+        failure.reason = reason[:MAX_REASON_LENGTH]
+        return failure
+
+
+def reason_of(error: str) -> str:
+    """The message of one of `Inferences.errors`; empty if its source gave none."""
+    return error.reason if isinstance(error, Failure) else ""
 
 
 class RowTimes(NamedTuple):

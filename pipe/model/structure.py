@@ -60,6 +60,8 @@ class Network:
     """The parts of `load_ns`."""
     settings: Settings = ()
     """How this network is set up, where that is not the same for its whole process."""
+    omitted: tuple[tuple[str, str], ...] = ()
+    """Each node of the model file that is in no layer, with the reason."""
 
 
 @dataclass(frozen=True, slots=True)

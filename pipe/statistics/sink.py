@@ -3,23 +3,31 @@
 import math
 import threading
 from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ..model import Batch, Column, Fact, Inferences, Network, Plan, Workload
 from ..model.facts import MAX_FACTS, SAMPLED
+from ..model.inferences import reason_of
 from ..model.structure import WHY_NO_LAYERS
 from .attribution import OVERHEAD_PARTS, Attribution, successful
 from .histograms import Histograms
 from .open_plans import OpenPlans, ends_plans
 from .phases import PHASES, by_phase
 from .row_costs import Floats
-from .summary import FactStatistics, LayerStatistics, LoadStatistics, NetworkStatistics
+from .summary import (
+    ErrorStatistics,
+    FactStatistics,
+    LayerStatistics,
+    LoadStatistics,
+    NetworkStatistics,
+)
 
 _TIME, _CALLS, _MEASURED, _FLOPS, _BYTES, _UNATTRIBUTED = range(6)
 _ORDINARY, _SAMPLED = range(2)
+_MAX_ERROR_KINDS = 16
 
 
 class Statistics:
@@ -72,7 +80,10 @@ class Statistics:
     def networks(self) -> list[NetworkStatistics]:
         """Every network that has run, in the order of their first inferences."""
         with self._lock:
-            return [tally.summary(name) for name, tally in self._networks.items()]
+            return [
+                replace(tally.summary(name), omitted=tally.omitted_by_reason())
+                for name, tally in self._networks.items()
+            ]
 
     def to_json(self) -> dict[str, Any]:
         """What `run --json` and `report --json` print, ready for `json.dumps`."""
@@ -157,11 +168,13 @@ class _NetworkTally:
         self._facts: dict[Fact, _FactTally] = {}
         self._load: LoadStatistics | None = None
         self._why_no_layers: str | None = None
+        self._errors: Counter[tuple[str, str | None, str | None]] = Counter()
+        self._omitted: tuple[tuple[str, str], ...] = ()
         self._succeeded = self._failed = self._total_ns = 0
 
     def add(self, runs: Inferences, runtime_id: str) -> None:
         plan = self.plans.get(runtime_id, runs.plan, self._open_plan)
-        self._failed += len(runs.errors)
+        self._add_failures(runs)
         runs, waiting = successful(runs), plan.attribution.waiting
         totals = plan.attribution.add(runs)
         self._succeeded += totals.inferences
@@ -174,6 +187,17 @@ class _NetworkTally:
         for fact, column in runs.all_facts.items():
             if fact in self._facts or len(self._facts) < MAX_FACTS:
                 self._facts.setdefault(fact, _FactTally()).add(column)
+
+    def _add_failures(self, runs: Inferences) -> None:
+        self._failed += len(runs.errors)
+        for index, error in runs.errors.items():
+            unfinished = runs.layer_ns[index] < 0
+            row = int(unfinished.argmax()) if unfinished.any() and not unfinished.all() else None
+            layer = None if row is None else runs.plan.workloads[row].layer.name
+            key = str(error), layer, reason_of(error) or None
+            self._errors[key] = self._errors.pop(key, 0) + 1
+            if len(self._errors) > _MAX_ERROR_KINDS:
+                del self._errors[next(iter(self._errors))]
 
     def _add_to_histograms(self, plan: _OpenPlan, runs: Inferences) -> None:
         kinds = self._kinds[np.where(runs.fact(SAMPLED) > 0, _SAMPLED, _ORDINARY)]
@@ -211,7 +235,14 @@ class _NetworkTally:
             load=self._load,
             layers_not_timed=None if layers else self._why_no_layers,
             phases={p: self.phases[p].summary(name) for p in PHASES if p in self.phases},
+            errors=tuple(ErrorStatistics(*key, n) for key, n in self._errors.most_common()),
         )
+
+    def omitted_by_reason(self) -> dict[str, list[str]]:
+        nodes = defaultdict(list)
+        for node, reason in self._omitted:
+            nodes[reason].append(node)
+        return dict(nodes)
 
     def _latency_ns(self, fraction: float) -> int | None:
         ordinary, sampled = self._durations.quantile(fraction, 2)
@@ -220,6 +251,7 @@ class _NetworkTally:
     def _open_plan(self, plan: Plan) -> _OpenPlan:
         """Find a plan's rows, creating those that are new to the network."""
         self._load = _load_of(plan.network) or self._load
+        self._omitted = plan.network.omitted
         self._why_no_layers = dict(plan.network.settings).get(WHY_NO_LAYERS, self._why_no_layers)
         names = {workload.guid: workload.layer.name for workload in plan.workloads}
         indices: list[int] = []

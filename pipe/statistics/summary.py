@@ -55,6 +55,17 @@ class LoadStatistics:
 
 
 @dataclass(frozen=True, slots=True)
+class ErrorStatistics:
+    """The inferences that failed in one way."""
+
+    type: str
+    layer: str | None
+    """The first row that did not finish. Unknown if none finished, as when none was timed."""
+    reason: str | None
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
 class NetworkStatistics:
     """All networks of one name. Times are those of the whole calls that succeeded."""
 
@@ -78,6 +89,10 @@ class NetworkStatistics:
     """Why its source times calls only as a whole, if it says."""
     phases: Mapping[str, "NetworkStatistics"] = field(default_factory=dict)
     """For a text generator, the same figures of its `prefill` and its `decode` calls alone."""
+    errors: tuple[ErrorStatistics, ...] = ()
+    """The latest few kinds of failure, the commonest first."""
+    omitted: Mapping[str, list[str]] = field(default_factory=dict)
+    """The nodes of the model file that have no row, by reason."""
 
 
 def outside_layers(network: Mapping[str, Any]) -> dict[str, int]:

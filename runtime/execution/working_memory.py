@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-from ...errors import NetworkError
+from ...errors import NetworkError, one_line
 from ...pipe.model import NOT_MEASURED, facts, now_ns
+from ...pipe.model.inferences import Failure
 from ..planning.cache import CachedPlan
 from ..planning.specialise import InputShapes
 from ..profiler_switches import RECORDING
@@ -167,7 +168,8 @@ class WorkingMemHandle:
                 results = walk(values, timed)
                 resolve = executor.device_times() if timed else None
             except BaseException as error:
-                recorder.end_call(timed, NOT_MEASURED, error_type=type(error).__name__)
+                failure = Failure(type(error).__name__, one_line(error))
+                recorder.end_call(timed, NOT_MEASURED, error_type=failure)
                 raise
             try:
                 self._after_success(network, bound)

@@ -25,6 +25,7 @@ from .folding import is_foldable, reads_only_shape
 from .grouped_attention import group_attention
 from .layer_norm import recognise_layer_norms
 from .layout import absorb_padding, merge_transposes, remove_identities, unflatten_transposes
+from .omitted import omitted_nodes
 from .partition import partition
 from .quantised import fuse_quantised
 
@@ -64,6 +65,8 @@ class OptimizedNetwork:
     weights_hash: str
     _preparation: Preparation | None = None
     """The time that importing and optimising it took."""
+    _omitted: tuple[tuple[str, str], ...] = ()
+    """The nodes that no backend runs, each with the reason."""
 
     def __repr__(self) -> str:
         return f"<OptimizedNetwork {self.graph.name!r} for {', '.join(self.backends)}>"
@@ -104,6 +107,7 @@ def _optimize(graph: Graph, preference: BackendPreference) -> OptimizedNetwork:
         {x.layer: x.fallbacks for x in placements if x.fallbacks},
         tensors,
         _weights_hash(graph),
+        _omitted=omitted_nodes(graph, (x.layer for x in placements if x.backend)),
     )
 
 

@@ -39,7 +39,9 @@ class NetworkDescriber:
         self._producers: dict[str, model.Layer] = {}
         self._names = dict.fromkeys((layer.name for layer in self._graph.layers), 1)
         layers = tuple(self.layer(x) for x in self._graph.layers if x in optimized.assignment)
-        self.network = model.Network(new_guid(), name, layers, optimized.weights_hash)
+        self.network = model.Network(
+            new_guid(), name, layers, optimized.weights_hash, omitted=optimized._omitted
+        )
 
     def layer(self, layer: Layer) -> model.Layer:
         """The description of a layer, made on first use.

@@ -3,9 +3,13 @@
 import csv
 import io
 
+import numpy as np
 import pytest
 
 from layertap.analysis.groups import folded_paths
+from layertap.errors import ExecutionError
+from layertap.pipe import ProfilingOptions
+from layertap.runtime import Graph, InferenceSession
 from tests.cli.test_investigating import answer, command
 from tests.support import batches
 from tests.support.incidents import recorded
@@ -90,3 +94,30 @@ def test_prefill_and_decode_are_told_apart(tmp_path):
     rows = csv.DictReader(io.StringIO(command("report", capture, "--csv", "-")))
     split = {row["layer"]: (row["prefill_total_ns"], row["decode_total_ns"]) for row in rows}
     assert (split["head"], split["(inputs)"]) == (("200000", "90000"), ("1000", "9000"))
+
+
+@pytest.mark.parametrize("backend", ["CpuAcc", "CpuRef"])
+def test_a_real_capture_says_what_became_of_each_node_and_why_a_call_failed(tmp_path, backend):
+    graph, capture = Graph("model"), tmp_path / "run.ltap"
+    x, ids = graph.add_input("x", ("n", 8)), graph.add_input("ids", (1,), np.int64)
+    weight = graph.add_layer("Neg", np.eye(8, dtype=np.float32), name="node_negate")
+    y = graph.add_layer(
+        "MatMul", graph.add_layer("Identity", x, name="node_same"), weight, name="dense"
+    )
+    y = graph.add_layer("Relu", y, name="node_relu")
+    y = graph.add_layer("Reshape", y, graph.add_layer("Shape", x, name="node_size"), name="view")
+    graph.add_output(graph.add_layer("Gather", y, ids, name="pick"))
+    options = ProfilingOptions(record=capture)
+    with InferenceSession(graph, backends=[backend], profiling=options) as session:
+        session.run(None, {"x": np.ones((2, 8)), "ids": np.array([1])})
+        with pytest.raises(ExecutionError) as raised:
+            session.run(None, {"x": np.ones((2, 8)), "ids": np.array([9])})
+    text = command("report", capture, "--find", "node_")
+    for sentence in (
+        "negate: folded into a",
+        "same: removed",
+        "relu: fused into dense",
+        "size: worked out",
+    ):
+        assert f"node_{sentence}" in text
+    assert f"1 failed with ExecutionError in pick: {raised.value}" in text

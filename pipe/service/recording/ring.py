@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from ...model import Column, Inferences, Plan
+from ...model.inferences import Failure, reason_of
 from .records import FIRST_ERROR, Layout, Unstamped, to_inferences
 
 T = TypeVar("T")
@@ -90,7 +91,7 @@ class Ring:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.outcomes = {"Exception": FIRST_ERROR}
+        self.outcomes = {("Exception", ""): FIRST_ERROR}
         self.counts = array("q", [0, 0, 0])
         self.stagers: dict[Stager, None] = {}
         self.sources: list[BulkSource] = []
@@ -130,11 +131,16 @@ class Ring:
         return True
 
     def outcome_of(self, error_type: str) -> int:
-        """The outcome code of an exception's name. Past MAX_ERROR_TYPES, that of "Exception"."""
-        error_type = str(error_type)[:200]
-        if error_type not in self.outcomes and len(self.outcomes) >= MAX_ERROR_TYPES:
+        """The outcome code of an exception's name. Past MAX_ERROR_TYPES, that of "Exception".
+
+        A `Failure` keeps its reason while under half of the codes are taken.
+        """
+        key = str(error_type)[:200], reason_of(error_type)
+        if key not in self.outcomes and len(self.outcomes) >= MAX_ERROR_TYPES // 2:
+            key = key[0], ""
+        if key not in self.outcomes and len(self.outcomes) >= MAX_ERROR_TYPES:
             return FIRST_ERROR
-        return self.outcomes.setdefault(error_type, FIRST_ERROR + len(self.outcomes))
+        return self.outcomes.setdefault(key, FIRST_ERROR + len(self.outcomes))
 
     def drain(self, wanted: bool, flush: bool = False) -> tuple[list[Inferences], int]:
         """Empty the ring. Returns its inferences if they are `wanted`, and how many there were."""
@@ -146,7 +152,7 @@ class Ring:
             table, unstamped = self._take_records(records)
             count += len(table) + len(unstamped)
             if wanted and (len(table) or unstamped):
-                names = {outcome: name for name, outcome in self.outcomes.copy().items()}
+                names = {code: Failure(*key) for key, code in self.outcomes.copy().items()}
                 blocks.append(to_inferences(records.plan, records.layout, table, unstamped, names))
         for source in self.sources:
             taken, lost = source.take(flush)

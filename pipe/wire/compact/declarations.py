@@ -10,6 +10,7 @@ import json
 import zlib
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import asdict, astuple, fields
+from sys import intern
 from typing import Any
 
 from ....errors import ConfigurationError, ProtocolError
@@ -60,7 +61,8 @@ def write_network(network: Network) -> bytes:
         preparation=write_preparation(network.preparation),
         settings=network.settings,
     )
-    return _pack(head, layers=[_write_layer(layer) for layer in network.layers])
+    layers = [_write_layer(layer) for layer in network.layers]
+    return _pack(head, layers=layers, omitted=network.omitted)
 
 
 def write_plan(plan: Plan, network_id: int, shared: Container[int]) -> bytes:
@@ -108,7 +110,7 @@ def _present(**given: Any) -> Fields:
     return {k: v for k, v in given.items() if v or not (v is None or isinstance(v, tuple | list))}
 
 
-def _pack(head: Fields, **lists: Sequence[Fields]) -> bytes:
+def _pack(head: Fields, **lists: Sequence[object]) -> bytes:
     lines = [head] + [
         {key: items[at : at + _ITEMS_A_LINE]}
         for key, items in lists.items()
@@ -134,6 +136,7 @@ class Declaration:
         if not self._whole:
             raise ValueError("a declaration is cut short")
         self._most_entities = most_entities
+        self._omitted: list[tuple[str, str]] = []
         head = self._next_line() or {}
         match head["kind"]:
             case "process" if self.text_bytes > MAX_PROCESS_BYTES:
@@ -158,8 +161,9 @@ class Declaration:
     def _items(self) -> Iterable[tuple[list[Fields], list[Fields]]]:
         """The layers and the rows of each further line, until there are too many."""
         while line := self._next_line():
+            self._omitted += ((str(node), intern(why)) for node, why in line.get("omitted", []))
             layers, rows = line.get("layers", []), line.get("rows", [])
-            self.entities += len(layers) + len(rows)
+            self.entities += len(layers) + len(rows) + len(line.get("omitted", []))
             if self.entities > self._most_entities:
                 return
             yield layers, rows
@@ -173,6 +177,7 @@ class Declaration:
             optional_int64(head.get("load_ns")),
             read_preparation(head.get("preparation")),
             read_settings(head.get("settings", ())),
+            tuple(self._omitted),
         )
 
     def _read_plan(self, head: Fields, network: Network) -> Plan | None:

@@ -18,6 +18,7 @@ from ...model import (
     Plan,
     Process,
 )
+from ...model.inferences import Failure
 from ..packets import MAX_ENTITIES, MAX_TEXT_BYTES, ParseGuard, check_limits
 from ..values import natural
 from . import layout
@@ -95,7 +96,7 @@ class Reader:
             notes = json.loads(text) if text else {}
             blocks: list[Inferences] = []
             try:
-                blocks += self._read_tables(body, at, tables, notes.get("errors", ()))
+                blocks += self._read_tables(body, at, tables, notes)
             except (struct.error, ValueError):
                 if not cut_short:
                     raise
@@ -117,11 +118,13 @@ class Reader:
             return self._with_notes(batch, notes) if notes or self._unannounced else batch
 
     def _read_tables(
-        self, body: bytes, at: int, tables: int, errors: list[Any]
+        self, body: bytes, at: int, tables: int, notes: dict[str, Any]
     ) -> Iterator[Inferences]:
         failed: dict[int, dict[int, str]] = {}
-        for table, index, name in errors:
-            failed.setdefault(table, {})[natural(index)] = str(name)
+        reasons = {at: str(text) for text, places in notes.get("reasons", ()) for at in places}
+        for place, (table, index, name) in enumerate(notes.get("errors", ())):
+            error = Failure(str(name), reasons.get(place, ""))
+            failed.setdefault(table, {})[natural(index)] = error
         total = 0
         for table in range(tables):
             head = HEAD.unpack_from(body, at)

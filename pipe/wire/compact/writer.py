@@ -4,13 +4,16 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...model import Batch, Counter, Fact, Network, Plan, Process
+from ...model import Batch, Counter, Fact, Inferences, Network, Plan, Process
+from ...model.inferences import reason_of
 from ..values import to_json
 from . import declarations, layout
 from .tables import pack_table
 
 MAX_DECLARED_FACTS = 4096
 """Past so many the oldest are forgotten, and declared again if they return."""
+
+_MAX_REASONS = 16
 
 
 @dataclass(slots=True)
@@ -56,6 +59,7 @@ class Writer:
                 for table, runs in enumerate(blocks)
                 for index, name in runs.errors.items()
             ],
+            "reasons": _reasons(blocks),
         }
         samples = [
             layout.SAMPLE.pack(self._counter(sample.counter), sample.time_ns, sample.value)
@@ -129,3 +133,12 @@ def _header(batch: Batch, *counts: int) -> bytes:
     )
     times = (anchor.stamp_ns, anchor.unix_ns) if anchor else (0, 0)
     return layout.HEADER.pack(flags, *times, position or 0, cpu_ns or 0, *counts)
+
+
+def _reasons(blocks: list[Inferences]) -> list[tuple[str, list[int]]]:
+    """The first few messages of the failures, each with the places in `errors` that it is of."""
+    places: dict[str, list[int]] = {}
+    for place, error in enumerate(error for runs in blocks for error in runs.errors.values()):
+        if reason := reason_of(error):
+            places.setdefault(reason, []).append(place)
+    return list(places.items())[:_MAX_REASONS]
