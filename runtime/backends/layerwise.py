@@ -40,7 +40,7 @@ class _Step:
     workload: Workload
     operands: tuple[str, ...]
     planned: tuple[tuple[str, Tensor], ...]
-    """The outputs whose shapes later stages count on."""
+    """The outputs whose types, and shapes if they are static, later stages count on."""
     last_reads: tuple[str, ...]
 
 
@@ -58,7 +58,7 @@ class LayerwiseStage(Stage):
         for layer, workload in zip(segment.layers[::-1], workloads[::-1], strict=True):
             last_reads = tuple({*layer.reads, *layer.writes} - needed)
             needed.update(last_reads)
-            planned = tuple((n, tensors[n]) for n in layer.writes if tensors[n].is_static)
+            planned = tuple((n, tensors[n]) for n in layer.writes if tensors[n].dtype is not None)
             operands = (*layer.inputs, *layer.captures)
             self.steps.append(_Step(layer, workload, operands, planned, last_reads))
         self.steps.reverse()
@@ -116,10 +116,18 @@ def _run_step(step: _Step, values: dict[str, Any]) -> None:
     # Native kernels further on trust the planned shapes.
     for name, planned in step.planned:
         value = values[name] = np.asarray(values.get(name), planned.dtype)
-        if value.shape != planned.shape:
+        if planned.is_static and value.shape != planned.shape:
             raise ExecutionError(f"{layer!r} gave shape {value.shape}, not {planned.shape}")
     for name in step.last_reads:
         values.pop(name, None)
+
+
+def _owned(value: Any) -> Any:
+    """A copy of a tensor, a sequence or a map. A map holds only numbers and text."""
+    if isinstance(value, list):
+        return [x.copy() if type(x) is dict else _owned(x) for x in value]
+    is_tensor = isinstance(value, np.ndarray | np.generic)
+    return np.array(value, order="C") if is_tensor else copy.copy(value)
 
 
 def _copy_out(name: str, value: Any, into: Any) -> Any:
@@ -128,8 +136,7 @@ def _copy_out(name: str, value: Any, into: Any) -> Any:
     The result itself may be a view of an input, a weight or another result.
     """
     if into is None:
-        is_tensor = isinstance(value, np.ndarray | np.generic)
-        return np.array(value, order="C") if is_tensor else copy.deepcopy(value)
+        return _owned(value)
     if (into.shape, into.dtype) != (value.shape, value.dtype):
         raise InputError(
             f"output {name!r} is {value.dtype} {value.shape}, "

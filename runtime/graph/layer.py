@@ -55,6 +55,11 @@ class Layer:
         return tuple(filter(None, self.outputs))
 
     @property
+    def qualified_op(self) -> str:
+        """The operator's key in tables: its name, after its domain if that is a foreign one."""
+        return self.op if self.domain in ("", FUSED_DOMAIN) else f"{self.domain}.{self.op}"
+
+    @property
     def shown_op(self) -> str:
         """The operator's name as users see it."""
         return self.source_op or self.op

@@ -22,7 +22,7 @@ _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 def check_operand_shapes(layer: Layer, tensors: Tensors) -> None:
     """Raise ValueError for an operand of the wrong shape, once all input shapes are static."""
-    rule = _RULES.get(f"{layer.domain}.{layer.op}" if layer.domain else layer.op)
+    rule = _RULES.get(layer.qualified_op)
     if rule is None or not all(tensors[name].is_static for name in layer.reads):
         return
     shapes = {slot: tensors[name].dims for slot, name in enumerate(layer.inputs) if name}

@@ -65,7 +65,7 @@ def infer_fused(layer: Layer, tensors: Tensors, typed: Tensors) -> dict[str, Ten
 
 def _by_rule(layer: Layer, tensors: Tensors) -> list[Shape] | None:
     """The output shapes from `shape_rules`; None if no rule applies."""
-    rule = None if layer.domain else SHAPE_RULES.get(layer.op)
+    rule = SHAPE_RULES.get(layer.qualified_op)
     inputs = [tensors[name] for name in layer.inputs if name]
     if rule is None or not inputs or not all(tensor.is_static for tensor in inputs):
         return None

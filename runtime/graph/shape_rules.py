@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from . import operands
+from .forest import forest_of
 from .layer import Layer
 from .resampling import resized_axes
 from .tensor import Shape, Tensors
@@ -201,6 +202,13 @@ def _resize(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] 
     return [tuple(axis.new for axis in resized_axes(layer, shapes[0], None, scales, sizes))]
 
 
+def _trees(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
+    (rows, columns), forest = shapes[0], forest_of(layer)
+    if columns < forest.columns:
+        raise ValueError(f"the trees read {forest.columns} features, and a row has {columns}")
+    return [(rows, forest.targets)]
+
+
 def _dynamic_quantize(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
     return [shapes[0], (), ()]
 
@@ -237,6 +245,7 @@ _RULES: dict[str, ShapeRule] = {
     " ".join(f"Reduce{kind}" for kind in REDUCTIONS.split()): _reduce,
     "Resize": _resize,
     "Shape": _shape,
+    "ai.onnx.ml.TreeEnsemble ai.onnx.ml.TreeEnsembleRegressor": _trees,
     "DynamicQuantizeLinear": _dynamic_quantize,
 }
 SHAPE_RULES = {op: rule for ops, rule in _RULES.items() for op in ops.split()}

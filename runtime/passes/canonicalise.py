@@ -8,6 +8,7 @@ from ..graph.graph import reserve_name
 from ..graph.opsets import upgrade_opset
 from ..graph.shape_inference import check_size, infer
 from ..limits import MAX_LAYERS
+from .classical import expand_classical
 from .editor import Editor, is_op
 from .folding import FoldBudget, can_fold, fold
 from .functions import expand_function
@@ -60,7 +61,8 @@ def _canonical_layers(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) ->
 
     It is lazy, since each layer may need the types of those before it.
     """
-    for step in expand_qlinear(layer, graph, tensors):
+    expand = expand_classical if layer.domain == "ai.onnx.ml" else expand_qlinear
+    for step in expand(layer, graph, tensors):
         for upgraded in upgrade_opset(step, graph, tensors):
             for part in expand_function(upgraded, graph, tensors):
                 yield from upgrade_opset(part, graph, tensors) if part is not upgraded else [part]

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from layertap.runtime import Graph, InferenceSession, load_model, optimize
 
@@ -36,6 +36,30 @@ def parsed(text, opset=17, domains="", **constants):
         array = np.asarray(value, np.float32 if isinstance(value, float) else None)
         model.graph.initializer.append(numpy_helper.from_array(array, name))
     return model
+
+
+def one_node(op, inputs, outputs=1, opset=21, constant=(), ml_opset=3, **attributes):
+    """A model of one node, and its feed. The slots in `constant` are initializers."""
+    domain, _, op = op.rpartition(".")
+    names = ["" if x is None else f"x{slot}" for slot, x in enumerate(inputs)]
+    feed = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
+    weights = [numpy_helper.from_array(feed.pop(names[i]), names[i]) for i in constant if names[i]]
+    for name, value in attributes.items():
+        attributes[name] = numpy_helper.from_array(value) if type(value) is np.ndarray else value
+    results = [f"y{slot}" for slot in range(outputs)]
+    graph = helper.make_graph(
+        [helper.make_node(op, names, results, "node", domain=domain, **attributes)],
+        op,
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in feed.items()
+        ],
+        [onnx.ValueInfoProto(name=name) for name in results],
+        weights,
+    )
+    versions = {domain: ml_opset if domain == "ai.onnx.ml" else 1} | {"": opset}
+    opsets = [helper.make_opsetid(*entry) for entry in versions.items()]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), feed
 
 
 def by_onnxruntime(model, feeds):

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import FUSED_DOMAIN, Layer, Tensors
+from ...graph import Layer, Tensors
 from ..interface import Backend, WorkloadFactory
 from ..layerwise import LayerwiseFactory, Workload
 from . import (
     arithmetic,
+    classical,
     containers,
     control_flow,
     draws,
+    encoders,
     functions,
     indexing,
     layout,
@@ -25,12 +27,15 @@ from . import (
     sampling,
     selection,
     signals,
+    text,
     windows,
 )
 
 KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     **arithmetic.KERNELS,
+    **classical.KERNELS,
     **containers.KERNELS,
+    **encoders.KERNELS,
     **movement.KERNELS,
     **draws.KERNELS,
     **functions.KERNELS,
@@ -41,6 +46,7 @@ KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     **sampling.KERNELS,
     **selection.KERNELS,
     **signals.KERNELS,
+    **text.KERNELS,
     **recurrent.KERNELS,
     **quantised.KERNELS,
     **windows.KERNELS,
@@ -90,9 +96,7 @@ def reference_workload(layer: Layer, tensors: Tensors) -> Workload:
 
 
 def _own_kernel(layer: Layer) -> Workload | None:
-    prepare = KERNELS.get(
-        layer.op if layer.domain in ("", FUSED_DOMAIN) else f"{layer.domain}.{layer.op}"
-    )
+    prepare = KERNELS.get(layer.qualified_op)
     return prepare(layer) if prepare else None
 
 

@@ -1,6 +1,6 @@
-"""Sequences, optional values and maps.
+"""Sequences and optional values.
 
-A sequence is a list, a map is a dict, and an optional value is itself or None.
+A sequence is a list, and an optional value is itself or None.
 """
 
 from collections.abc import Callable
@@ -60,26 +60,6 @@ def _element(optional: Any) -> Any:
     return optional
 
 
-def _zip_map(layer: Layer) -> Workload:
-    labels = layer.attributes.get("classlabels_strings") or layer.attributes["classlabels_int64s"]
-    return lambda x: [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
-
-
-def _category_mapper(layer: Layer) -> Workload:
-    get = layer.attributes.get
-    texts, numbers = layer.attributes["cats_strings"], layer.attributes["cats_int64s"]
-
-    def run(x: Array) -> Array:
-        if x.dtype.kind == "i":
-            keys, found, absent, dtype = numbers, texts, get("default_string", "_Unused"), "O"
-        else:
-            keys, found, absent, dtype = texts, numbers, get("default_int64", -1), "int64"
-        table = dict(zip(keys, found, strict=True))
-        return np.array([table.get(key, absent) for key in x.flat], dtype).reshape(x.shape)
-
-    return run
-
-
 KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     "ConcatFromSequence": _concatenate,
     "Optional": always(lambda x=None: (x,)),
@@ -92,6 +72,4 @@ KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     "SequenceInsert": always(_insert),
     "SequenceLength": always(lambda sequence: np.array(len(sequence), np.int64)),
     "SplitToSequence": _split,
-    "ai.onnx.ml.CategoryMapper": _category_mapper,
-    "ai.onnx.ml.ZipMap": _zip_map,
 }

@@ -21,12 +21,13 @@ _PLACE = (1 << 32) - 1
 """A key's low half. Its high half is the value's rank, so the least key is the first to go."""
 
 
-def _rank(x: Value) -> Value:
-    """An int32 in the order of the values, with NaN above all."""
-    if x.dtype != FLOAT32:
+def rank(x: Value) -> Value:
+    """An integer in the order of the values, with NaN above all. It is int32 but for float64."""
+    if x.dtype.kind != "f":
         return x.to(INT32)
-    bits = (x + 0).view(INT32)  # -0 becomes 0
-    return where(x.equals(x), bits ^ ((bits >> 31) & 0x7FFFFFFF), 0x7FFFFFFF)
+    bits = (x + 0).view(INT32 if x.dtype == FLOAT32 else INT64)  # -0 becomes 0
+    top = np.iinfo(bits.dtype).max
+    return where(x.equals(x), bits ^ ((bits >> top.bit_length()) & top), top)
 
 
 def _sink(k: Code, heap: Words, size: Value, start: Value | int, key: Value) -> None:
@@ -70,7 +71,7 @@ def top_k(
     heap, item, lanes = Words(k, k.scratch), dtype.itemsize, k.isa.lanes
 
     def merit(value: Value) -> Value:
-        return _rank(value) if largest else ~_rank(value)
+        return rank(value) if largest else ~rank(value)
 
     for task in k.tasks():
         row = x + task * size * item
@@ -143,7 +144,7 @@ def suppress(
             with k.when(_any(k, passes(span.load(row, fill=-np.inf)))):
                 for i in k.range(span.index, (span.index + lanes).at_most(size)):
                     score = k.load(row, offset=i * 4)
-                    heap[waiting.value] = ((~_rank(score)).to(INT64) << 32) | i
+                    heap[waiting.value] = ((~rank(score)).to(INT64) << 32) | i
                     waiting.value += passes(score).to(INT64)
         _heapify(k, heap, waiting.value)
         for _ in k.repeat(lambda a=waiting, b=count: (a.value > 0) & (b.value < most)):  # type: ignore[misc]

@@ -19,6 +19,7 @@ from . import (
     recurrent,
     reduction,
     resize,
+    trees,
 )
 from .rule import Lowering
 
@@ -37,6 +38,7 @@ LOWERINGS: dict[str, Lowering] = {
     **recurrent.LOWERINGS,
     **reduction.LOWERINGS,
     **resize.LOWERINGS,
+    **trees.LOWERINGS,
     **conv_transpose.LOWERINGS,
 }
 
@@ -45,7 +47,7 @@ def decline(layer: Layer, tensors: Tensors) -> str | None:
     """Why a layer cannot be lowered; None if it can."""
     if (layer.domain, layer.op) == (FUSED_DOMAIN, "FusedSteps"):
         return None
-    lowering = LOWERINGS.get(layer.op) if layer.domain in ("", FUSED_DOMAIN) else None
+    lowering = LOWERINGS.get(layer.qualified_op)
     if lowering is None:
         return f"it has no kernel for {layer.op}"
     return lowering.decline(layer, tensors)
@@ -58,7 +60,7 @@ def lower(program: Program, layer: Layer) -> None:
             lower(program, part)
     elif any(program.tensors[name].size for name in layer.writes):
         try:
-            LOWERINGS[layer.op].lower(program, layer)
+            LOWERINGS[layer.qualified_op].lower(program, layer)
         except ValueError as error:
             raise BackendError(f"CpuAcc cannot prepare {layer!r}: {error}") from error
     else:

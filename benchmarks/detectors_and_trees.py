@@ -1,0 +1,76 @@
+"""Detectors and a forest, as their frameworks export them, against onnxruntime.
+
+python -m benchmarks.detectors_and_trees [NAME ...]
+"""
+
+import argparse
+from functools import partial
+
+import numpy as np
+
+from layertap.runtime import InferenceSession
+
+from .exports import exported
+from .models import FOLDER, sample_inputs
+from .peers import onnxruntime_session
+from .timing import interleaved, machine, table_head, table_row
+
+CASES = {
+    # name: the script that exports it, its file, and the rows to feed a forest
+    "rt_detr": ("rt_detr", "rt_detr", None),
+    "yolo_nms": ("yolo", "yolo_nms", None),
+    **{
+        f"{file}:{rows}": ("forest", file, rows)
+        for file in ("forest", "forest_tensors")
+        for rows in (1, 100)
+    },
+}
+
+
+def as_array(result):
+    """ZipMap's list of maps as a matrix, and a tensor as it is."""
+    return np.array([[*row.values()] for row in result]) if isinstance(result, list) else result
+
+
+def compare(name, threads, seconds):
+    script, file, rows = CASES[name]
+    path = exported(script, f"{file}.onnx", FOLDER)
+    peer = onnxruntime_session(path, threads)
+    feed = sample_inputs(peer.get_inputs())
+    if rows:
+        feed = dict.fromkeys(feed, np.load(FOLDER / "forest_rows.npy")[:rows])
+    with InferenceSession(path, threads=threads) as session:
+        results = [map(as_array, x.run(None, feed)) for x in (session, peer)]
+        error = max(abs(a - b).max() / max(abs(b).max(), 1) for a, b in zip(*results, strict=True))
+        rivals = {"us": partial(session.run, None, feed), "ort": partial(peer.run, None, feed)}
+        us, theirs = interleaved(rivals, seconds).values()
+        layers = session.profiler.statistics().layers
+    native = sum(x.total_ns for x in layers if x.backend == "CpuAcc")
+    share = native / sum(x.total_ns for x in layers)
+    return (
+        f"{us * 1e3:.3f}",
+        f"{theirs * 1e3:.3f}",
+        f"{us / theirs:.2f}",
+        f"{share:.0%}",
+        f"{error:.0e}",
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.detectors_and_trees")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--seconds", type=float, default=3.0, help="of measuring, for each row")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(CASES):
+        parser.error(f"{min(unknown)!r} is not one of {', '.join(CASES)}")
+    print(machine(), end="\n\n")
+    titles = "layertap ms", "onnxruntime ms", "Over onnxruntime", "On CpuAcc", "Error"
+    print(table_head("Model", "Threads", *titles))
+    for name in options.names or CASES:
+        for threads in options.threads:
+            print(table_row(name, threads, *compare(name, threads, options.seconds)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
