@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from ..errors import ConfigurationError, NetworkError, one_line
 from ..pipe import ProfilingOptions
+from ..pipe.cgroups import usable_cores
 from ..pipe.model import now_ns
 from .device_spec import BackendChoice
 from .execution.working_memory import WorkingMemHandle
@@ -111,7 +112,7 @@ class InferenceSession:
         self._providers = in_use(providers, network.backends)
         self.profiler: Profiler = network.profiler
         self._network, self._signature = weakref.ref(network), network.signature
-        cores = len(os.sched_getaffinity(0))
+        cores = usable_cores()
         more = (network.create_handle() for _ in range(1, cores // (threads or cores)))
         self._handles = [network.default_handle, *more]  # each takes memory only once it is used
         self._first_handle = network.default_handle

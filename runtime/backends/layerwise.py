@@ -76,10 +76,12 @@ class LayerwiseStage(Stage):
         return peak
 
     def create_runner(self, stamps: Stamps) -> Runner:
-        return _Runner(self, stamps)
+        return LayerwiseRunner(self, stamps)
 
 
-class _Runner(Runner):
+class LayerwiseRunner(Runner):
+    """Runs the workloads of a `LayerwiseStage` in turn."""
+
     def __init__(self, stage: LayerwiseStage, stamps: Stamps) -> None:
         self._stage, self._stamps = stage, stamps
         self._stop = False

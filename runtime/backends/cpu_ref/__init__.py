@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ....pipe.cgroups import usable_cores
 from ...graph import Layer, Tensors
-from ..interface import Backend, WorkloadFactory
+from ..interface import Backend, Segment, Stage, WorkloadFactory
 from ..layerwise import LayerwiseFactory, Workload
 from . import (
     arithmetic,
@@ -30,6 +31,7 @@ from . import (
     text,
     windows,
 )
+from .blas_threads import BlasLimitedStage
 
 KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     **arithmetic.KERNELS,
@@ -78,10 +80,17 @@ class CpuRef(Backend):
         return onnx_reference.decline_reason(layer)
 
     def create_workload_factory(self, network_id: int) -> WorkloadFactory:
-        return _Factory()
+        return _Factory(self.settings.threads or usable_cores())
 
 
 class _Factory(LayerwiseFactory):
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def compile(self, segment: Segment) -> Stage:
+        workloads = [self.create_workload(layer, segment.tensors) for layer in segment.layers]
+        return BlasLimitedStage(segment, workloads, self._threads)
+
     def create_workload(self, layer: Layer, tensors: Tensors) -> Workload:
         return reference_workload(layer, tensors)
 

@@ -6,7 +6,7 @@ and branches therefore unroll and specialise; `Code.range` and `Code.when` remai
 
 from .code import Code, Span, Variable, Words
 from .isa import EXTENDED_SETS, INSTRUCTION_SETS, InstructionSet, host_instruction_set
-from .kernel import Float, Int, Kernel, kernel, routine
+from .kernel import Float, Int, Kernel, flushing_kernel, kernel, routine
 from .value import BOOL, FLOAT32, INT32, INT64, DType, Value, fma, where
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Value",
     "Variable",
     "Words",
+    "flushing_kernel",
     "fma",
     "host_instruction_set",
     "kernel",

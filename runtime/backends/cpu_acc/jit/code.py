@@ -93,6 +93,7 @@ class Code:
     def __init__(self, function: Any, isa: InstructionSet) -> None:
         self.isa = isa
         self.builder = ir.IRBuilder(function.append_basic_block())
+        self.before_return: Callable[[], None] = lambda: None
 
     def constant(self, number: float, dtype: DType = INT64, lanes: int = 1) -> Value:
         return Value(self.builder, None, dtype, lanes).like(number)
@@ -248,6 +249,7 @@ class Code:
 
     def return_value(self, result: Index) -> None:
         """Leave the function. It must be the last statement of the body, or of a `when`."""
+        self.before_return()
         self.builder.ret(self._integer(result).llvm)
 
     def fail_if(self, condition: Value) -> None:
@@ -256,7 +258,7 @@ class Code:
         `Program.may_fail` gives the message.
         """
         with self.when(condition):
-            self.builder.ret(self.constant(1).llvm)
+            self.return_value(1)
 
     def _integer(self, value: Index) -> Value:
         return value if isinstance(value, Value) else self.constant(value)

@@ -1,11 +1,11 @@
 """softmax(scale * q @ k + mask) @ v, with the scores never leaving one core's cache."""
 
-from ..jit import Code, Float, Int, Span, Value, Words, fma, kernel, where
+from ..jit import Code, Float, Int, Span, Value, Words, flushing_kernel, fma, where
 from .normalisation import exponentials
 from .product import pack_panel
 
 
-@kernel
+@flushing_kernel
 def attention(
     k: Code,
     multiply: Int,

@@ -8,7 +8,19 @@ the rows of its window; a plain product has one.
 from itertools import chain
 from typing import NamedTuple
 
-from ..jit import FLOAT32, Code, Int, Value, Variable, Words, fma, kernel, routine, where
+from ..jit import (
+    FLOAT32,
+    Code,
+    Int,
+    Value,
+    Variable,
+    Words,
+    flushing_kernel,
+    fma,
+    kernel,
+    routine,
+    where,
+)
 from .epilogue import Epilogue
 
 _UNROLL = 4
@@ -169,7 +181,7 @@ def _store_partial(k: Code, x: _Operands, indices: list[Value], sums: list[list[
         _store(k, x, indices, sums, k.mask(spare, k.isa.lanes) if is_ragged else None)
 
 
-@kernel
+@flushing_kernel
 def product(
     k: Code,
     multiply: Int,

@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from ..jit import INT32, Code, Int, Span, Value, Words, fma, kernel, where
+from ..jit import INT32, Code, Int, Span, Value, Words, flushing_kernel, fma, where
 from .maths import sigmoid, tanh
 
 Cell = Literal["LSTM", "GRU", "GRU, reset first", "RNN"]
 
 
-@kernel
+@flushing_kernel
 def recurrence(
     k: Code,
     multiply: Int,

@@ -1,10 +1,10 @@
 """An unrolled convolution for few terms and channels, where the product's loops cost most."""
 
-from ..jit import FLOAT32, Code, Int, Words, fma, kernel
+from ..jit import FLOAT32, Code, Int, Words, flushing_kernel, fma
 from .epilogue import Epilogue
 
 
-@kernel
+@flushing_kernel
 def small_convolution(
     k: Code,
     x: Int,

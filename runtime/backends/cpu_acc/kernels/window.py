@@ -6,7 +6,7 @@ row of the output.
 
 import math
 
-from ..jit import BOOL, FLOAT32, Code, Int, Words, fma, kernel, where
+from ..jit import BOOL, FLOAT32, Code, Int, Words, flushing_kernel, fma, kernel, where
 from .epilogue import Epilogue
 from .reduction import larger
 
@@ -16,7 +16,7 @@ def window_columns(outputs: int, taps: int, stride: int, dilation: int) -> list[
     return sorted({i * stride + tap * dilation for i in range(outputs) for tap in range(taps)})
 
 
-@kernel
+@flushing_kernel
 def depthwise(
     k: Code,
     x: Int,

@@ -2,11 +2,16 @@
 
 Each tile of the image is transformed, multiplied by transformed weights at each of its positions,
 and transformed back. In between, a tile is one plane of channels for each position.
+
+The transforms would spread a NaN or an infinity over its whole tile. So a pixel with a NaN is taken
+as zeros, and the outputs that read it are set to NaN afterwards. A tile that still does not come
+out finite is done again by plain sums.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
-from ..jit import FLOAT32, Code, Int, Value, Words, fma, kernel, where
+from ..jit import BOOL, FLOAT32, Code, Int, Value, Words, flushing_kernel, fma, where
 from .epilogue import Epilogue
 
 _Transform = Callable[[Sequence[Value]], list[Value]]
@@ -73,7 +78,7 @@ def _planes(k: Code, planes: Words, tile: Value, size: int) -> tuple[Value, Valu
     return where(shared.equals(0), own, shared) + tile * tile_bytes, planes[2]
 
 
-@kernel
+@flushing_kernel
 def winograd_input(
     k: Code,
     image: Words,
@@ -81,26 +86,69 @@ def winograd_input(
     channels: Int,
     zeros: Int,
     planes: Words,
+    nan_pixels: Words,
     *,
     size: int,
 ) -> None:
-    """Transform input tiles into planes. A task is a tile of `size` by `size` inputs."""
+    """Transform input tiles into planes. A task is a tile of `size` by `size` inputs.
+
+    Each tile's word of `nan_pixels` gets a bit for each of its pixels that has a NaN.
+    """
     lanes = k.isa.lanes
     for tile in k.tasks():
         pixels = _pixels(k, image, grid, tile, size, zeros)
         target, plane_bytes = _planes(k, planes, tile, size)
-        for c in k.overlapping_offsets(channels, lanes):
+        dropped, is_due = k.variable(0), k.variable(k.constant(1, BOOL))
+        for _ in k.repeat(lambda: is_due.value):  # noqa: B023 - called within the iteration
+            poison = k.variable(k.constant(0, FLOAT32, lanes))
+            for c in k.overlapping_offsets(channels, lanes):
 
-            def read(i: int, j: int, pixels: Words = pixels, c: Value = c) -> Value:
-                return k.load(pixels[i * size + j], FLOAT32, lanes, offset=c)
+                def read(i: int, j: int, pixels: Words = pixels, c: Value = c) -> Value:
+                    return k.load(pixels[i * size + j], FLOAT32, lanes, offset=c)
 
-            column = _transform_2d(k, _input_transform, size, read)
-            for j in range(size):
-                for i, value in enumerate(column(j)):
-                    k.store(target + c, value, offset=(i * size + j) * plane_bytes)
+                column = _transform_2d(k, _input_transform, size, read)
+                for j in range(size):
+                    for i, value in enumerate(column(j)):
+                        if {i, j} <= {0, size - 1}:  # between them, the corners meet every pixel
+                            poison.value += value
+                        k.store(target + c, value, offset=(i * size + j) * plane_bytes)
+            before = dropped.value
+            with k.when(_has_nan(k, poison.value)):
+                dropped.value |= _drop_nan_pixels(k, pixels, size * size, channels, zeros)
+            is_due.value = dropped.value.differs(before)
+        nan_pixels[tile] = dropped.value
 
 
-@kernel
+def _has_nan(k: Code, vector: Value) -> Value:
+    return (
+        k.reduce_lanes(where(vector.equals(vector), vector.like(0), 1), Value.__add__).lane(0) > 0
+    )
+
+
+def _drop_nan_pixels(k: Code, pixels: Words, count: int, channels: Value, zeros: Value) -> Value:
+    """Point each pixel that has a NaN at `zeros`, and return a word with a bit for each."""
+    dropped = k.variable(0)
+    for index in k.range(0, count):
+        total = k.variable(k.constant(0, FLOAT32, k.isa.lanes))
+        for c in k.overlapping_offsets(channels, k.isa.lanes):
+            total.value += abs(k.load(pixels[index], FLOAT32, k.isa.lanes, offset=c))
+        with k.when(_has_nan(k, total.value)):
+            pixels[index] = zeros
+            dropped.value |= k.constant(1) << index
+    return dropped.value
+
+
+def _restore_nans(k: Code, outputs: Words, side: int, channels: Value, dropped: Value) -> None:
+    """Fill with NaN each output pixel whose window has one of the `dropped` input pixels."""
+    size, nans = side + 2, k.constant(math.nan, FLOAT32, k.isa.lanes)
+    window = sum(0b111 << (line * size) for line in range(3))
+    for index in k.range(0, side * side):
+        with k.when(((dropped >> (index // side * size + index % side)) & window).differs(0)):
+            for c in k.overlapping_offsets(channels, k.isa.lanes):
+                k.store(outputs[index], nans, offset=c)
+
+
+@flushing_kernel
 def winograd_output(
     k: Code,
     image: Words,
@@ -109,6 +157,7 @@ def winograd_output(
     channels: Int,
     zeros: Int,
     planes: Words,
+    nan_pixels: Words,
     bias: Int,
     epilogue: Words,
     direct: Words,
@@ -149,6 +198,8 @@ def winograd_output(
                         value = k.load(sums + (n * side + x) * 4) + k.load(bias + n * 4)
                         value += k.load(addends[y * side + x] + n * 4)
                         k.store(pixels[y * side + x] + n * 4, ending.clip(value))
+        with k.when(nan_pixels[tile].differs(0)):
+            _restore_nans(k, pixels, side, channels, nan_pixels[tile])
         ending.finish(0, pixels, side * side, channels)
 
 
@@ -157,7 +208,6 @@ def _convolve_row(
 ) -> Value:
     """One row of a tile by plain sums, as [channels][side] at the address that is given back.
 
-    The transforms spread an infinity or a NaN over its whole tile, so such a tile is done again.
     Here the pixels are the panel, which lets the filters be read as the model has them.
     """
     multiply, filters, filter_rows, depth, panel_at, sums_at, sum_rows, plain = (
@@ -176,7 +226,7 @@ def _convolve_row(
     return sums
 
 
-@kernel
+@flushing_kernel
 def winograd_blocks(
     k: Code,
     forward: Words,

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ....graph import Activation, Layer, Shape, Window
 from ...arena import rounded_up
-from ..jit import FLOAT32
+from ..jit import FLOAT32, INT64
 from ..kernels import product
 from ..kernels.winograd import winograd_blocks, winograd_input, winograd_output
 from ..processors import cache_sizes
@@ -65,7 +65,7 @@ def _image_arguments(view: View | None, pads: Shape = (0, 0)) -> list[Any]:
 
 
 def _fallback_arguments(program: Program, name: str, side: int, panel_at: int) -> list[Any]:
-    """The arguments for redoing by plain sums a tile that has an infinity or a NaN.
+    """The arguments for redoing by plain sums a tile that has an infinity.
 
     Its scratch comes last, from `panel_at` on.
     """
@@ -117,6 +117,7 @@ def lower(
     )
     in_at, out_at = out_bytes, out_bytes + is_fused * block * positions * in_bytes
     shared = {"grid": grid, "zeros": zeros, "size": side + 2}
+    shared["nan_pixels"] = View.dense((tiles,), INT64)
     forward = {"image": source, "channels": depth}
     backward = {
         "image": _image_arguments(out),

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from layertap.pipe import cgroups
 from layertap.pipe.cgroups import usable_cores
 from layertap.runtime import CreationOptions, Graph, InferenceSession, Runtime, optimize
 
@@ -126,3 +127,10 @@ def test_the_default_size_follows_affinity_and_quota(tmp_path, monkeypatch, grou
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == cores
+
+
+def test_a_session_has_no_more_callers_at_once_than_the_quota_has_room_for(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda root: 4.5)
+    with InferenceSession(network(), threads=2) as session:
+        assert len(session._handles) == 2

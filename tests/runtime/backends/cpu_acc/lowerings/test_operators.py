@@ -1,5 +1,6 @@
 """Random layers against onnxruntime, on CpuAcc alone and with every buffer behind guard pages."""
 
+import platform
 from contextlib import nullcontext
 
 import numpy as np
@@ -98,6 +99,31 @@ def test_winograd_keeps_what_is_not_finite_within_its_window(poison):
     found = run(case)
     case.check(found)
     assert np.count_nonzero(~np.isfinite(found[0])) == 16 * 9
+
+
+@pytest.mark.parametrize(("side", "threads"), [(18, 1), (7, 1), (18, 3)])
+def test_winograd_among_scattered_nans_and_infinities(side, threads):
+    case = Case(0)
+    x = case.values([2, 20, side, side])
+    for poison in [np.nan] * (side // 2) + [np.inf, -np.inf]:
+        x[tuple(case.rng.integers(x.shape))] = poison
+    x[0, :2, 0, 0] = np.inf, -np.inf
+    y = case.node("Conv", case.given(x), case.weights(24, 20, 3, 3), pads=[1] * 4)
+    case.outputs = [y]
+    (found,), (wanted,) = run(case, guard_pages(at_end=True), threads), case.expected()
+    np.testing.assert_allclose(found, wanted, atol=1e-3)
+    assert 0.2 < np.isfinite(found).mean() < 0.9
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 is slow on subnormals")
+def test_products_flush_subnormals_and_leave_the_callers_mode_alone():
+    case, x = Case(0), np.full([8, 8], 1e-40, "f4")
+    given, large = case.given(x), case.constant(np.full([8, 8], 1e30, "f4"))
+    case.outputs = [case.node(op, given, large) for op in ("MatMul", "Mul")]
+    product, elementwise = run(case)
+    assert not product.any()
+    np.testing.assert_array_equal(elementwise, x * np.float32(1e30))
+    assert elementwise.all()
 
 
 def test_winograd_can_be_switched_off():
