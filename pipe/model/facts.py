@@ -98,6 +98,17 @@ THROTTLED = Fact("throttled_ns", "ns", "sum",
     "Time that the process's control group was stopped for exceeding its CPU quota.")
 STEAL = Fact("steal_ns", "ns", "sum",
     "Time that the hypervisor withheld a busy processor.")
+
+GPU_MEMORY = Fact("gpu_memory_bytes", "By", "max",
+    "Memory of the GPU that holds this runtime's weights and working memory.")
+GPU_FREE_MEMORY = Fact("gpu_free_memory_bytes", "By", "mean",
+    "Memory of the GPU that no process uses.")
+GPU_CLOCK = Fact("gpu_clock_hz", "Hz", "mean",
+    "Clock of the GPU's multiprocessors.")
+GPU_POWER_THROTTLED = Fact("gpu_power_throttled", "{inference}", "sum",
+    "1 if the GPU had lowered its clock to stay within its power limit.")
+GPU_THERMAL_THROTTLED = Fact("gpu_thermal_throttled", "{inference}", "sum",
+    "1 if the GPU had lowered its clock because it was too hot.")
 # fmt: on
 
 OVERHEAD = {"inputs": INPUTS, "planning": PLANNING, "resume": RESUME}

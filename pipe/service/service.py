@@ -16,7 +16,7 @@ from .counters import ArmNNCounters, CounterHandle, CounterRegistry
 from .delivery.destination_queue import Accounting
 from .delivery.destinations import Destinations
 from .delivery.protocol_state import PUMP_TIMEOUT_S, ServiceParts
-from .evidence import Evidence
+from .evidence import Evidence, Source
 from .identity import this_process
 from .options import ProfilingOptions
 from .recording.call_recorder import CallRecorder
@@ -79,6 +79,7 @@ class ProfilingService:
         self._destinations = Destinations(self.options)
         self._pump: Pump | None = None
         self._evidence: Evidence | None = None
+        self._device_evidence: list[Source] = []
         self._started = self._closed = False
 
     def __enter__(self) -> Self:
@@ -210,6 +211,10 @@ class ProfilingService:
         """For the runtime: a recorder of whole calls."""
         return CallRecorder(*self._recording(), plan, row_groups, sampling, sizes)
 
+    def _add_evidence(self, source: Source) -> None:
+        """For a backend: have the pump ask `source` for facts about its device."""
+        self._device_evidence.append(source)
+
     def _add_source(self, source: BulkSource) -> None:
         """For the taps: have the pump take inferences from `source` at each turn."""
         self._ring.sources.append(source)
@@ -265,7 +270,7 @@ class ProfilingService:
             if (service := this()) is not None:
                 service._request_structure()
 
-        self._evidence = Evidence()
+        self._evidence = Evidence(self._device_evidence)
         self._pump = Pump(self._ring, self._catalogue, self._counters, self._evidence)
         parts = ServiceParts(
             self.process,

@@ -1,22 +1,26 @@
 """GpuAcc on whatever OpenCL device there is, checked against onnxruntime and guard pages."""
 
 import contextlib
+import dataclasses
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 from onnx import helper, numpy_helper
 
 from layertap.runtime import CreationOptions, Graph, InferenceSession, Runtime, optimize
-from layertap.runtime.backends.gpu_acc import GpuAcc
+from layertap.runtime.backends.gpu_acc import GpuAcc, backend
 
 from .guard_pages import guarded
 from .networks import assert_close, by_onnxruntime
 from .outside import missing
 
+OCLGRIND = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
+
 
 def need_device():
-    backend = GpuAcc()
-    return missing(reason) if (reason := backend.unavailable()) else backend.device
+    gpu = GpuAcc()
+    return missing(reason) if (reason := gpu.unavailable()) else gpu.device
 
 
 def settings(**options):
@@ -27,6 +31,14 @@ def settings(**options):
 
 def gpu_runtime(**options):
     return Runtime(CreationOptions(backend_options=settings(**options)))
+
+
+@contextlib.contextmanager
+def reporting(**limits):
+    """The real device, with some of the properties of another."""
+    device = dataclasses.replace(need_device(), **limits)
+    with mock.patch.object(backend, "choose_device", return_value=device):
+        yield device
 
 
 def gpu_session(model, profiling=None, backends=("GpuAcc",), **options):

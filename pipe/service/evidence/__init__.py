@@ -5,6 +5,6 @@ among the inferences that ran meanwhile. So these facts are exact in sum for a t
 little else, and estimates for a single inference. Only garbage collections are timed one by one.
 """
 
-from .sources import Evidence
+from .sources import Evidence, Source
 
-__all__ = ["Evidence"]
+__all__ = ["Evidence", "Source"]

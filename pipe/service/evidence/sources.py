@@ -23,7 +23,9 @@ MIN_INTERVAL_NS = 100_000_000
 class Evidence:
     """The sources of one service."""
 
-    def __init__(self) -> None:
+    def __init__(self, devices: Sequence[Source] = ()) -> None:
+        """`devices` is the service's own list, which backends add to at any time."""
+        self._devices = devices
         self._threads, self._machine = ThreadCounters(), (Throttling(), Steal())
         self._cheap: list[Source] = [collection_log()]
         self._dear: list[Source] = [self._threads, *self._machine]
@@ -42,7 +44,10 @@ class Evidence:
             return ()
         sources, calls = self._cheap, Calls.of(blocks)
         if force or now_ns() >= self._due_ns:
-            sources, self._due_ns = sources + self._dear, now_ns() + MIN_INTERVAL_NS
+            sources, self._due_ns = (
+                [*sources, *self._dear, *self._devices],
+                now_ns() + MIN_INTERVAL_NS,
+            )
         found: dict[Fact, Column] = {}
         for source in sources:
             try:

@@ -75,6 +75,9 @@ class GpuAcc(Backend):
 
     def register_counters(self, service: "ProfilingService") -> None:
         totals, memory = self.context.totals, self.context.memory
+        from .evidence import GpuEvidence
+
+        service._add_evidence(GpuEvidence(self.device, memory))
         counters = (
             ("Kernel launches", "Kernels run by inferences", "launches", lambda: totals.launches),
             ("Bytes to device", "Copied from the host", "bytes", lambda: totals.bytes_to_device),

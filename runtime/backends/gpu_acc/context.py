@@ -61,7 +61,7 @@ class ClBackendContext(BackendContext):
             self.queue = cl.CommandQueue(self.cl_context)
             """For the application's device arrays. Inferences have queues of their own."""
             self.memory = DeviceMemory(self.cl_context, device, options.memory_limit)
-        self.programs = ProgramCache(self.cl_context, options.fast_math)
+        self.programs = ProgramCache(self.cl_context, device, options.fast_math)
         self.tuner = Tuner(OpenDevice(device, self.cl_context, self.memory, self.programs), options)
         self.totals = CounterTotals()
         self._lock = threading.Lock()

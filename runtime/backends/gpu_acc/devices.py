@@ -18,7 +18,12 @@ FORKED_MESSAGE = (
 _KINDS = {"gpu": 1 << 2, "accelerator": 1 << 3, "cpu": 1 << 1}
 """cl_device_type bits, in order of preference."""
 
-_FP_INF_NAN = 1 << 1
+_FP_INF_NAN, _FP_CORRECTLY_ROUNDED_DIVIDE_SQRT = 1 << 1, 1 << 7
+
+_LOADER_HINT = (
+    "pyopencl's loader finds only the drivers that /etc/OpenCL/vendors lists; to use another, set "
+    "OCL_ICD_FILENAMES to its library, such as libmali.so or libnvidia-opencl.so.1"
+)
 
 _opened_in: int | None = None
 
@@ -46,6 +51,9 @@ class Device:
     ampere: bool
     """An NVIDIA GPU of compute capability 8.0 or later, which has cp.async and tf32."""
     handle: Any = None
+    rounds_correctly: bool = False
+    """Whether it can be asked to round quotients and square roots correctly."""
+    nvidia_pci_address: str | None = None
 
     def describe(self) -> str:
         return (
@@ -70,7 +78,9 @@ def choose_device(wanted: str | None) -> Device:
     ]
     if int(index) >= len(found):
         present = ", ".join(f"{device.name} ({device.kind})" for device in devices)
-        raise BackendError(f"no OpenCL device matches {wanted!r}; there are: {present}")
+        raise BackendError(
+            f"no OpenCL device matches {wanted!r}; there are: {present}. {_LOADER_HINT}"
+        )
     return found[int(index)]
 
 
@@ -91,7 +101,8 @@ def list_devices() -> list[Device]:
         platforms = []
     if not platforms:
         raise BackendError(
-            "no OpenCL driver is installed: install your GPU's, or layertap[pocl] for the CPU"
+            "no OpenCL driver is installed: install your GPU's, or layertap[pocl] for the CPU. "
+            + _LOADER_HINT
         )
     _opened_in = os.getpid()
     devices, faults = [], []
@@ -153,4 +164,10 @@ def _query_device(handle: Any) -> Device:
         largest_group=_largest_group(handle),
         ampere=nvidia and handle.compute_capability_major_nv >= 8,
         handle=handle,
+        rounds_correctly=bool(handle.single_fp_config & _FP_CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        nvidia_pci_address=_pci_address(handle) if nvidia else None,
     )
+
+
+def _pci_address(handle: Any) -> str:
+    return f"{handle.pci_domain_id_nv:08x}:{handle.pci_bus_id_nv:02x}:{handle.pci_slot_id_nv:02x}.0"

@@ -1,7 +1,6 @@
 """Assembles OpenCL programs from the `.cl` files, builds them and caches them."""
 
 import functools
-import hashlib
 import threading
 import warnings
 from collections.abc import Iterable
@@ -14,7 +13,7 @@ import platformdirs
 from ....errors import BackendError
 from ...graph.activation import Kind
 from ...stopwatch import count_lookup, timed
-from .devices import GROUP_SIZE
+from .devices import GROUP_SIZE, Device
 from .views import MAX_RANK
 
 ACTIVATIONS: tuple[str, ...] = get_args(Kind)
@@ -47,11 +46,6 @@ def enum_macros(prefix: str, names: Iterable[str]) -> dict[str, int]:
     return {f"{prefix}_{name.upper()}": number for number, name in enumerate(names)}
 
 
-def source_hash(*files: str) -> str:
-    """Return a short hash of the named `.cl` files. Tuning files are keyed by it."""
-    return hashlib.sha256("".join(map(_read, files)).encode()).hexdigest()[:16]
-
-
 @functools.cache
 def _read(name: str) -> str:
     return (resources.files(__package__) / "kernels" / f"{name}.cl").read_text("utf-8")
@@ -63,13 +57,15 @@ class ProgramCache:
     On disk, NVIDIA's driver and PoCL cache by source themselves; pyopencl does it for the rest.
     """
 
-    def __init__(self, cl_context: Any, fast_math: bool) -> None:
+    def __init__(self, cl_context: Any, device: Device, fast_math: bool) -> None:
         self._cl_context = cl_context
         # Not -cl-fast-relaxed-math: masks and open bounds are infinite.
         self._options = [
             "-cl-std=CL1.2",
             "-w",
             *["-cl-mad-enable", "-cl-denorms-are-zero"] * fast_math,
+            *["-cl-fp32-correctly-rounded-divide-sqrt", "-DROUNDS_CORRECTLY"]
+            * device.rounds_correctly,
         ]
         self._lock = threading.Lock()
         self._largest_groups: dict[tuple[Program, str], int] = {}

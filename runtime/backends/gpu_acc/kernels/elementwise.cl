@@ -5,6 +5,17 @@
     if (get_global_id(0) >= walk.size) return;                                                    \
     const int4 at = locate(walk, get_global_id(0))
 
+// OpenCL's pow may be off by 16 ulp. Multiplying is no worse for small whole exponents or for
+// powers of two, and is exact where the result can be.
+INLINE float power(float a, float b) {
+    if (b == 0.5f && a > 0.0f) return root(a);
+    if (b != rint(b) || fabs(b) > (as_uint(a) << 9 ? 16.0f : 127.0f)) return pow(a, b);
+    float result = 1.0f, square = a;
+    for (int bits = fabs(b); bits; bits >>= 1, square *= square)
+        if (bits & 1) result *= square;
+    return b >= 0.0f ? result : isnormal(result) ? quotient(1.0f, result) : pow(a, b);
+}
+
 INLINE T arithmetic(int op, T a, T b) {
     switch (op) {
     case OP_ADD: return a + b;
@@ -15,8 +26,8 @@ INLINE T arithmetic(int op, T a, T b) {
     case OP_NEG: return -a;
     case OP_ABS: return a < 0 ? -a : a;
 #if FLOATING
-    case OP_DIV: return a / b;
-    case OP_POW: return b == 2.0f ? a * a : pow(a, b);
+    case OP_DIV: return quotient(a, b);
+    case OP_POW: return power(a, b);
     case OP_PRELU: return a < 0.0f ? a * b : a;
     case OP_CEIL: return ceil(a);
     case OP_COS: return cos(a);
@@ -24,10 +35,10 @@ INLINE T arithmetic(int op, T a, T b) {
     case OP_EXP: return exp(a);
     case OP_FLOOR: return floor(a);
     case OP_LOG: return log(a);
-    case OP_RECIPROCAL: return 1.0f / a;
+    case OP_RECIPROCAL: return quotient(1.0f, a);
     case OP_ROUND: return rint(a);
     case OP_SIN: return sin(a);
-    case OP_SQRT: return sqrt(a);
+    case OP_SQRT: return root(a);
 #endif
     default: return a;
     }

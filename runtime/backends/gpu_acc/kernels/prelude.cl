@@ -1,4 +1,4 @@
-// What every program starts with: how tensors are passed, and the activation functions.
+// What every program starts with: how tensors are passed, division, and the activation functions.
 
 // A tensor is a buffer and an offset in elements. An absent one is a null buffer.
 #define INPUT(type, name) __global const type *restrict name, const long name##_at
@@ -13,6 +13,27 @@
 #define PTX __asm__ volatile
 #define ROLLED _Pragma("unroll 1")
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+
+// OpenCL lets a quotient be off by 2.5 ulp and a root by 3, so that floor(6 / 3) may be 1. Where
+// the device cannot round them correctly, a Newton step on the exact residual makes them exact.
+#if ROUNDS_CORRECTLY
+INLINE float quotient(float a, float b) { return a / b; }
+INLINE float root(float x) { return sqrt(x); }
+#else
+INLINE float corrected(float rough, float step) {
+    return step != 0.0f && isfinite(rough + step) ? rough + step : rough;
+}
+
+INLINE float quotient(float a, float b) {
+    const float rough = a / b;
+    return corrected(rough, fma(-rough, b, a) / b);
+}
+
+INLINE float root(float x) {
+    const float rough = sqrt(x);
+    return corrected(rough, fma(-rough, rough, x) / (2.0f * rough));
+}
+#endif
 
 typedef struct {
     int kind;

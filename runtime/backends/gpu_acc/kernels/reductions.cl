@@ -45,10 +45,10 @@ INLINE float shared_fold(int fold, float value, __local float *values, const Tea
     return value;
 }
 
-// out = (scale * fold(x ^ power)) ^ (1 / root), where a power of 1 takes |x| and 0 takes x itself.
+// out = fold(x ^ power) / count, or its root. A power of 1 takes |x|, and 0 takes x itself.
 KERNEL(GROUP) reduce(OUTPUT(float, out), INPUT(float, x), const Walk rows, const Team team,
-                     const Walk row, const int fold, const int power, const int root,
-                     const float scale) {
+                     const Walk row, const int fold, const int power, const int takes_root,
+                     const float count) {
     __local float values[GROUP];
     const int4 at = locate(rows, min(ROW, rows.size - 1));
     float result = neutral(fold);
@@ -56,8 +56,8 @@ KERNEL(GROUP) reduce(OUTPUT(float, out), INPUT(float, x), const Walk rows, const
         const float value = x[x_at + at.s1 + locate(row, i).s0];
         result = folded(fold, result, power == 2 ? value * value : power ? fabs(value) : value);
     }
-    result = scale * shared_fold(fold, result, values, team);
-    if (MEMBER == 0 && ROW < rows.size) out[out_at + at.s0] = root == 2 ? sqrt(result) : result;
+    result = quotient(shared_fold(fold, result, values, team), count);
+    if (MEMBER == 0 && ROW < rows.size) out[out_at + at.s0] = takes_root ? root(result) : result;
 }
 
 // softmax(scale * x + mask). `steps` are the strides of out, x and mask along the row.

@@ -85,5 +85,8 @@ KERNEL(GROUP) pool(INPUT(float, x), OUTPUT(float, out), const Sweep p, const int
             if (INSIDE(iy, ix))
                 result = average ? result + PIXEL(iy, ix) : fmax(result, PIXEL(iy, ix));
         }
-    SET_QUAD(out, DENSE(at.y, at.x), average ? result / (float)max(count, 1) : result);
+    if (average && count)
+        result = (float4)(quotient(result.x, count), quotient(result.y, count),
+                          quotient(result.z, count), quotient(result.w, count));
+    SET_QUAD(out, DENSE(at.y, at.x), result);
 }

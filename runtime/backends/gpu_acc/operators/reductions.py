@@ -21,7 +21,7 @@ _MANY_ELEMENTS = 1 << 20
 class _Reduction(NamedTuple):
     fold: str
     power: int = 0
-    root: int = 1
+    root: bool = False
     mean: bool = False
 
 
@@ -32,7 +32,7 @@ _REDUCTIONS = {
     "ReduceMin": _Reduction("min"),
     "ReduceProd": _Reduction("product"),
     "ReduceL1": _Reduction("sum", power=1),
-    "ReduceL2": _Reduction("sum", power=2, root=2),
+    "ReduceL2": _Reduction("sum", power=2, root=True),
     "ReduceSumSquare": _Reduction("sum", power=2),
     "GlobalAveragePool": _Reduction("sum", mean=True),
     "GlobalMaxPool": _Reduction("max"),
@@ -77,7 +77,7 @@ def _reduce(builder: Builder, layer: Layer) -> View:
     axes = range(2, x.rank) if pools else operands.reduced_axes(layer, builder.tensors) or ()
     out = View.ordered(tuple(1 if i in axes else n for i, n in enumerate(x.shape)), x.order)
     row = x.transposed(axes)
-    function = _FOLDS.index(how.fold), how.power, how.root, 1 / row.size if how.mean else 1.0
+    function = _FOLDS.index(how.fold), how.power, how.root, float(row.size if how.mean else 1)
     _launch(builder, "reduce", (out, x), axes, walk(row), *function)
     return out.viewed(*builder.output_shape(layer))
 

@@ -1,4 +1,4 @@
-"""The tuning file: what each configuration cost on one device, driver and kernel source."""
+"""The tuning file: what each configuration cost on one device and driver."""
 
 import contextlib
 import fcntl
@@ -16,7 +16,6 @@ import platformdirs
 
 from ..devices import Device
 from ..options import TuningLevel
-from ..programs import source_hash
 from ..tiles import Config, Problem
 from .file_format import (
     ArmFileError,
@@ -28,9 +27,15 @@ from .file_format import (
 
 log = logging.getLogger(__name__)
 
+_KERNELS = "4014e7af3271c956"
+"""Names the family of kernels that can run a file's configurations.
+
+Changing it sets every user's results aside, so it stays for as long as they all still run.
+"""
+
 
 class TuningIdentity(NamedTuple):
-    """The device, driver and kernel source hash for which tuning results are valid."""
+    """The device, driver and family of kernels for which tuning results are valid."""
 
     device: str
     driver: str
@@ -38,8 +43,7 @@ class TuningIdentity(NamedTuple):
 
     @classmethod
     def of(cls, device: Device) -> Self:
-        files = "prelude", "product", "gemm_scalar", "gemm_tensor", "gemm", "split_k"
-        return cls(device.name, device.driver, source_hash(*files))
+        return cls(device.name, device.driver, _KERNELS)
 
     @property
     def default_path(self) -> Path:

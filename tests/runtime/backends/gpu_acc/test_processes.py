@@ -4,8 +4,8 @@ import os
 import subprocess
 import sys
 
-from tests.support.opencl import need_device
-from tests.support.outside import ROOT
+from tests.support.opencl import OCLGRIND, need_device
+from tests.support.outside import ROOT, missing
 
 PREAMBLE = """
 import os, signal, sys, threading
@@ -49,6 +49,15 @@ attempt()
 """)
     assert "GpuAcc is unavailable: pyopencl cannot be imported" in lines[0]
     assert "GpuAcc is unavailable: no OpenCL driver is installed" in lines[1]
+    assert "set OCL_ICD_FILENAMES to its library" in lines[1]
+
+
+def test_a_driver_that_is_not_registered_is_found_as_the_message_says(tmp_path):
+    if not OCLGRIND.exists():
+        missing("needs Oclgrind: apt-get install oclgrind")
+    script = "from tests.support.opencl import need_device; print(need_device().name)"
+    (name,) = python(script, OCL_ICD_VENDORS=str(tmp_path), OCL_ICD_FILENAMES=str(OCLGRIND))
+    assert "Oclgrind" in name
 
 
 def test_a_child_forked_before_opencl_works_and_one_forked_after_is_told_why_not():

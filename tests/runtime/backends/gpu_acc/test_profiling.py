@@ -1,12 +1,14 @@
 """Device time: true, on the host's clock, sampled, and in every exporter."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from layertap.exporters import OtlpExporter, PerfettoExporter, PrometheusExporter
 from layertap.pipe import ProfilingOptions
 from layertap.runtime.backends.gpu_acc.commands import on_host_clock
-from tests.support.opencl import Net, dense_net, gpu_session, need_device
+from tests.support.opencl import Net, dense_net, gpu_session, need_device, reporting
 from tests.support.otlp import Receiver, attributes
 from tests.support.outside import free_port
 from tests.support.perfetto import engine
@@ -87,3 +89,30 @@ def test_device_rows_and_counters_reach_every_exporter(tmp_path):
     assert [attributes(span)["layertap.device"] for span in spans] == [need_device().name] * 3
     with engine(trace) as query:
         assert query("select sum(dur) from slice where name = 'dense'") == [(total_ns["dense"],)]
+
+
+def facts_of_an_inference():
+    net = dense_net()
+    with gpu_session(net) as session:
+        session.run(None, net.feed)
+        return {name: fact.value for name, fact in session.profiler.statistics().facts.items()}
+
+
+def test_an_nvidia_cards_clock_and_throttling_are_facts():
+    hot_card = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetHandleByPciBusId": {"0:1:0.0": "card"}.__getitem__,
+        "nvmlDeviceGetCurrentClocksEventReasons": lambda _: 0x20,
+        "nvmlDeviceGetMemoryInfo": lambda _: mock.Mock(free=5 << 30),
+        "nvmlDeviceGetClockInfo": lambda *_: 1200,
+    }
+    with reporting(nvidia_pci_address="0:1:0.0"), mock.patch.multiple("pynvml", **hot_card):
+        found = facts_of_an_inference()
+    assert (found["gpu_clock_hz"], found["gpu_free_memory_bytes"]) == (1.2e9, 5 << 30)
+    assert (found["gpu_thermal_throttled"], found["gpu_power_throttled"]) == (1, 0)
+
+
+def test_a_card_that_nvml_does_not_know_has_only_its_memory():
+    with reporting(nvidia_pci_address="ffff:ff:1f.0"):
+        found = facts_of_an_inference()
+    assert found["gpu_memory_bytes"] > 40 * 36 * 4 and "gpu_clock_hz" not in found

@@ -4,11 +4,9 @@ so hides a missing barrier."""
 import os
 import subprocess
 import sys
-from pathlib import Path
 
+from tests.support.opencl import OCLGRIND
 from tests.support.outside import ROOT, missing
-
-DRIVER = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
 
 PROGRAM = """
 import sys
@@ -44,9 +42,9 @@ gpu.run(net.giving(net.add_layer("Softmax", net.random(1, 9))), net.feed)
 
 
 def test_no_work_item_races_another_or_strays_from_local_memory(tmp_path):
-    if not DRIVER.exists():
+    if not OCLGRIND.exists():
         missing("needs Oclgrind: apt-get install oclgrind")
-    (tmp_path / "oclgrind.icd").write_text(f"{DRIVER}\n")
+    (tmp_path / "oclgrind.icd").write_text(f"{OCLGRIND}\n")
     settings = {
         "OCL_ICD_VENDORS": str(tmp_path),
         "OCLGRIND_DATA_RACES": "1",

@@ -182,3 +182,12 @@ def test_no_content_gives_more_than_a_clear_refusal(tmp_path, data):
             read(path)
         except ValueError as error:
             assert len(str(error)) < 400
+
+
+def test_the_first_releases_results_are_used_and_found_at_the_same_place(tmp_path):
+    document = json.loads((HERE / "tuning-v1.json").read_text()) | {"kernels": "4014e7af3271c956"}
+    (path := tmp_path / "t.json").write_text(json.dumps(document))
+    card = dataclasses.replace(need_device(), name=document["device"], driver=document["driver"])
+    identity = TuningIdentity.of(card)
+    assert len(TuningFile(path, identity).load()) == len(document["results"])
+    assert identity.default_path.name == "nvidia-h100-80gb-hbm3-1292db93.json"
