@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-_EVENTS = ("accepted", "refused", "cut_off", "replayed", "sink_errors")
+_EVENTS = ("accepted", "refused", "cut_off", "replayed", "sink_errors", "unfinished")
 
 
 def _parse_size(text: str) -> int:
@@ -72,6 +72,13 @@ def collect(
         bool, _access_option("Allow TCP beyond loopback without TLS.", None, "--insecure")
     ] = False,
     max_clients: Annotated[int, _access_option("Serve this many processes at once.", "N")] = 512,
+    armnn: Annotated[
+        str,
+        typer.Option(
+            metavar="auto|timeline|counters",
+            help="Time Arm NN's layers when that looks safe, always, or never.",
+        ),
+    ] = "auto",
 ) -> None:
     """Gather timings from running processes for Prometheus, OpenTelemetry and reports."""
     record_bytes = _parse_size(record_size)
@@ -126,6 +133,7 @@ def collect(
             tls=tls,
             insecure=insecure,
             max_clients=max_clients,
+            armnn=armnn,
         )
 
         def events() -> dict[tuple[str, ...], float]:
@@ -133,13 +141,17 @@ def collect(
             return {(event,): getattr(health, event) for event in _EVENTS}
 
         totals_of(metrics).watch(catalogue.COLLECTOR_EVENTS, events)
+        server.problem = lambda: collector.health().recording_error
         collector.start()
         stack.callback(collector.close)
         _log.info("listening on %s", ", ".join(collector.addresses))
         _log.info("serving the live report and /metrics at %s", server.url)
+        unrecorded = 0
         while True:
             with contextlib.suppress(queue.Empty):
                 stops.get(timeout=1)
                 return
+            counted, unrecorded = unrecorded, collector.health().unrecorded
+            totals_of(metrics).add_dropped("write", unrecorded - counted)
             findings.poll()
             heap.release_free_pages()

@@ -56,6 +56,8 @@ class Server(ThreadingTCPServer):
         self.url = f"http://[{host}]:{port}" if match["ipv6"] else f"http://{host}:{port}"
         self.local = ipaddress.ip_address(host).is_loopback
         self.scrape, self.routes = scrape, routes
+        self.problem: Callable[[], str | None] = lambda: None
+        """Says what `/healthz` is to report as wrong, if anything."""
         self._slots = threading.BoundedSemaphore(MAX_CONNECTIONS)
         self._thread: threading.Thread | None = threading.Thread(
             target=self.serve_forever, args=(0.1,), name="layertap-http", daemon=True
@@ -110,10 +112,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self) -> tuple[HTTPStatus, tuple[str, bytes]]:
         path, _, query = self.path.partition("?")
+        path = path.rstrip("/") or "/"
         try:
             if path == "/metrics":
                 return HTTPStatus.OK, self.server.scrape(self.headers.get("Accept", ""))
             if path == "/healthz":
+                if problem := self.server.problem():
+                    return _plain(HTTPStatus.SERVICE_UNAVAILABLE, problem)
                 return _plain(HTTPStatus.OK, "ok")
             if path not in self.server.routes:
                 return _plain(HTTPStatus.NOT_FOUND, "no such page; try /metrics")

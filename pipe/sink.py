@@ -21,6 +21,10 @@ class Sink(Protocol):
 class CountedLossError(CaptureError):
     """A sink could not write a batch and has counted the loss, so its next batch must not."""
 
+    def __init__(self, message: str, inferences: int = 0) -> None:
+        super().__init__(message)
+        self.inferences = inferences
+
 
 def close_sink(sink: Sink) -> bool:
     """Close a sink and return whether that worked. A failure is logged, never raised."""

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from ...pipe.model.structure import ENQUEUE
 from ...text import counted, duration
 from ..findings import Cause, Finding
 from ..history.comparable_ranges import NormalisedSamples, baseline_medians
@@ -35,6 +36,8 @@ def compare(
     before: NormalisedSamples, after: NormalisedSamples, stayed: Sequence[tuple[RowGroup, RowGroup]]
 ) -> Iterator[Finding]:
     """Yield a finding for each slower layer among those that `stayed` on their backend."""
+    if _only_enqueued(before) or _only_enqueued(after):
+        return
     old, new = (
         replace(
             whole,
@@ -57,7 +60,7 @@ def compare(
 
 def scan(part: NormalisedSamples) -> Iterator[Finding]:
     """Find each layer whose time rose relative to the control layers, and when it did."""
-    if len(part.rows) < 2:
+    if len(part.rows) < 2 or _only_enqueued(part):
         return
     usual_ns = baseline_medians(part.layer_ns)
     shifts = np.log(part.layer_ns / usual_ns)
@@ -91,7 +94,7 @@ def compare_stalls(before: NormalisedSamples, after: NormalisedSamples) -> Findi
     usual_ns = np.median(before.layer_ns, axis=0)
     stalls_ns = after.layer_ns - usual_ns
     stalled = stalls_ns.sum(axis=1) > usual_ns.sum() / 2
-    if stalled.sum() < 12:
+    if stalled.sum() < 12 or _only_enqueued(after):
         return None
     hits = np.bincount(stalls_ns[stalled].argmax(axis=1))
     column, row = hits.argmax(), after.rows[hits.argmax()]
@@ -125,6 +128,11 @@ def without_side_effects(
         if f.delta_ns
         > lost_ns * (_COLD_CACHE_SHARE if f.layer == first_layer else _SIDE_EFFECT_SHARE)
     ]
+
+
+def _only_enqueued(samples: NormalisedSamples) -> bool:
+    """Whether any row was timed by its enqueueing. Its work then shows in whichever row waits."""
+    return any(row.device == ENQUEUE for row in samples.rows)
 
 
 def _finding(changes: LayerChanges, column: int, how: str = "") -> Finding:

@@ -141,6 +141,8 @@ def _notes(network: dict[str, Any]) -> Iterable[str]:
     """Say what became of the nodes that have `text` in their name, and no row of their own."""
     if why := network.get("layers_not_timed"):
         yield f"Only whole calls were timed: {why}."
+    if queued := sorted({x["backend"] for x in network["layers"] if x.get("enqueue_only")}):
+        yield f"Times on {' and '.join(queued)} are of queueing the work, not of doing it."
     for error in network.get("errors", ()):
         place = f" in {error['layer']}" if error["layer"] else ""
         reason = f": {error['reason']}" if error["reason"] else ""

@@ -88,7 +88,7 @@ groups:
           description: '{{ $value | humanizePercentage }} of the inferences of {{ $labels.network }}{{ with $labels.service }} in {{ . }}{{ end }} fail.'
       - alert: LayertapTelemetryDropped
         expr: |
-          sum by (job, instance, stage) (rate(layertap_dropped_inferences_total[5m])) > 0
+          sum by (job, instance, stage) (rate(layertap_dropped_inferences_total{stage!="timeline_off"}[5m])) > 0
           or sum by (job, instance, signal, reason) (rate(layertap_otel_dropped_total[5m])) > 0
         for: 10m
         labels: {severity: warning}

@@ -37,7 +37,7 @@ class CaptureFolder:
         self._first_write_bytes = 0
 
     def write(self, batch: Batch) -> None:
-        failure = None
+        failures: list[CountedLossError] = []
         for part in split(batch, most=self._file_bytes // 16):
             # The first write holds the structure. Were it counted, a large network would leave
             # no room for its inferences.
@@ -47,11 +47,11 @@ class CaptureFolder:
             try:
                 self._current.write(part)
             except CountedLossError as error:
-                failure = error  # the other parts must be counted too
+                failures.append(error)  # the other parts must be counted too
             else:
                 self._first_write_bytes = self._first_write_bytes or self._current.size
-        if failure is not None:
-            raise failure
+        if failures:
+            raise CountedLossError(str(failures[0]), sum(each.inferences for each in failures))
 
     def close(self) -> None:
         self._current.close()
@@ -59,8 +59,12 @@ class CaptureFolder:
             self._current.path.unlink(missing_ok=True)
 
     def _rotate(self) -> None:
-        """Go on in a new file, unless the disk is too full to open it and count losses there."""
-        following = self._next_file()
+        """Go on in a new file, unless the disk is too full to start one."""
+        try:
+            following = self._next_file()
+        except CaptureError:
+            self._older.pop(self._current.path, None)
+            return
         self._older.pop(self._current.path, None)
         if following.size:
             self._current.close()

@@ -95,7 +95,7 @@ class CaptureFile:
             if not batch.last:
                 self._unwritten_by_process[key] = lost
             self._count_unwritten(lost - owed)
-            raise CountedLossError(str(error)) from error
+            raise CountedLossError(str(error), batch.inference_count) from error
         self._count_unwritten(-owed)
         if not batch.last:
             self._streams[key] = stream

@@ -7,53 +7,27 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from ...errors import ConfigurationError, ProtocolError
-from ..arguments import check_paths, check_sizes
+from ..arguments import check_paths, check_sizes, require
 from ..capture import CaptureFolder
 from ..sink import Sink, check_sinks
 from ..transport import Tls, Trust, parse_addresses
 from ..transport.address import PathName
 from ..transport.sockets import Listener, WakeupSocket, tune_tcp
 from ..wire.decoder import SCANNER_THRESHOLD_BYTES, Scanner
+from .armnn_governor import RISKS, ArmNNMode
+from .conversation import Conversation
 from .fan_out import FanOut
+from .health import Health, RateLimitedWarnings
 from .peer import Peer, drain_until_closed
 
 log = logging.getLogger(__name__)
 
 FINAL_READ_TIMEOUT_S = 2.0
-
-
-@dataclass(frozen=True, slots=True)
-class Health:
-    """A collector's own counts. `peers` is those connected now; the others are totals."""
-
-    peers: int
-    accepted: int
-    refused: int
-    cut_off: int
-    bytes_received: int
-    inferences: int
-    replayed: int
-    """Inferences that came a second time, and were left out."""
-    sink_errors: int
-
-
-class _RateLimitedWarnings:
-    """Logs each distinct warning once a minute. A refused peer retries four times a second."""
-
-    def __init__(self) -> None:
-        self._until: dict[str, float] = {}
-
-    def __call__(self, message: str) -> None:
-        now = time.monotonic()
-        self._until = {text: until for text, until in self._until.items() if until > now}
-        if message not in self._until and len(self._until) < 100:
-            self._until[message] = now + 60
-            log.warning("%s", message)
+ARMNN_TICK_S = 0.05
 
 
 class Collector:
@@ -61,6 +35,7 @@ class Collector:
 
     `record` is a folder of captures, kept under `record_bytes`. `allow_users` admits others than
     this user and root to Unix sockets. Peers past `max_clients` wait in the kernel's queue.
+    `armnn` is what programs on Arm NN are asked for: "auto", "timeline" or "counters".
     """
 
     def __init__(
@@ -74,6 +49,7 @@ class Collector:
         tls: Tls | None = None,
         insecure: bool = False,
         max_clients: int = 512,
+        armnn: str = "auto",
     ) -> None:
         self._addresses_to_bind = parse_addresses(addresses)
         if not self._addresses_to_bind:
@@ -83,14 +59,15 @@ class Collector:
         check_sizes(record_bytes=record_bytes, max_clients=max_clients)
         self._trust = Trust(self._addresses_to_bind, allow_users, tls, insecure, server=True)
         self._record, self._record_bytes = record, int(record_bytes)
-        self._max_clients = max_clients
+        require(armnn in tuple(ArmNNMode), "armnn", "auto, timeline or counters", armnn)
+        self._max_clients, self._armnn = max_clients, ArmNNMode(armnn)
         self._fan_out = FanOut(sinks)
         self._listeners: list[Listener] = []
         self._peers: dict[Peer, None] = {}
-        self._accepted = self._refused = self._cut_off = self._bytes = 0
+        self._accepted = self._refused = self._cut_off = self._bytes = self._unfinished = 0
         self._accepting = self._closing = self._scanner_requested = False
         self._accept_after = 0.0
-        self._warn = _RateLimitedWarnings()
+        self._warn = RateLimitedWarnings()
         self._scanner: Scanner | None = None
         self._thread = threading.Thread(target=self._run, name="layertap-collector", daemon=True)
 
@@ -108,8 +85,9 @@ class Collector:
     def health(self) -> Health:
         counts = len(self._peers), self._accepted, self._refused, self._cut_off, self._bytes
         fan_out = self._fan_out
+        totals = fan_out.inferences, fan_out.deduplicator.replayed, fan_out.sink_errors
         return Health(
-            *counts, fan_out.inferences, fan_out.deduplicator.replayed, fan_out.sink_errors
+            *counts, *totals, self._unfinished, fan_out.unrecorded, fan_out.recording_error
         )
 
     def start(self) -> Self:
@@ -129,6 +107,8 @@ class Collector:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._wakeup.socket, selectors.EVENT_READ)
         self._thread.start()
+        if "gatord" in self.addresses:
+            log.warning("%s. Stopping this collector aborts Arm NN up to 21.08", RISKS[self._armnn])
         return self
 
     def close(self) -> None:
@@ -147,13 +127,18 @@ class Collector:
         try:
             while not self._closing:
                 self._update_accepting()
-                for key, _ in self._selector.select(timeout=1):
+                armnn = [peer for peer in self._peers if peer.conversation.is_armnn]
+                for key, _ in self._selector.select(ARMNN_TICK_S if armnn else 1):
                     if isinstance(key.data, Peer):
                         self._read(key.data)
                     elif isinstance(key.data, Listener):
                         self._accept(key.data)
                     else:  # a forked child's `close` wakes this thread too
                         self._wakeup.clear()
+                for peer in armnn:
+                    with suppress(OSError, ProtocolError):  # the next read finds what is wrong
+                        peer.conversation.queue_replies()
+                        peer.send_replies()
                 for peer in [peer for peer in self._peers if peer.handshake_timed_out]:
                     self._read(peer)  # its metadata may be waiting, unread
                     if peer in self._peers and peer.handshake_timed_out:
@@ -195,7 +180,7 @@ class Collector:
             self._warn(f"cannot accept on {listener.text}: {error}")
             self._accept_after = time.monotonic() + 1
             return
-        peer = Peer(connection, listener.text, listener.address.is_local)
+        peer = Peer(connection, listener.text, Conversation(listener.address.is_local, self._armnn))
         try:
             self._trust.check(connection)
             self._accepted += 1
@@ -223,6 +208,9 @@ class Collector:
             self._disconnect(peer, f"near byte {peer.conversation.decoder.offset}: {error!r}")
         else:
             if peer.hung_up:
+                if peer.conversation.lacks_end and not self._closing:
+                    self._unfinished += 1
+                    self._warn(f"{peer} went without its end: its last inferences may be missing")
                 self._remove_peer(peer).close()
             elif peer.bytes_received > SCANNER_THRESHOLD_BYTES:
                 self._attach_scanner(peer)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..capture import CaptureFolder
 from ..fixed_shapes import FixedShapes, takes_symbols
 from ..model import Batch
 from ..sink import CountedLossError, Sink, close_sink
@@ -18,6 +19,8 @@ class FanOut:
     def __init__(self, sinks: Sequence[Sink]) -> None:
         self.sinks, self.deduplicator = list(sinks), Deduplicator()
         self.inferences = self.sink_errors = 0
+        self.unrecorded = 0
+        self.recording_error: str | None = None
         self._fixed_shapes = FixedShapes()
         self._missed: dict[tuple[int, str], int] = {}
         self._failing: set[int] = set()
@@ -43,7 +46,10 @@ class FanOut:
             sink.write(batch)
         except Exception as error:
             self.sink_errors += 1
-            if not (batch.last or isinstance(error, CountedLossError)):
+            if isinstance(error, CountedLossError):
+                self.unrecorded += error.inferences
+                self.recording_error = str(error)
+            elif not batch.last:
                 self._missed[key] = batch.inference_count + sum(batch.dropped.values())
             if index not in self._failing:
                 log.warning("%s is losing inferences: %s", type(sink).__name__, error)
@@ -52,3 +58,5 @@ class FanOut:
         else:
             if batch.inferences:
                 self._failing.discard(index)
+                if isinstance(sink, CaptureFolder):
+                    self.recording_error = None

@@ -22,8 +22,8 @@ HANDSHAKE_TIMEOUT_S = 10.0
 class Peer:
     """Moves bytes between one runtime's socket and its `Conversation`."""
 
-    def __init__(self, connection: socket.socket, where: str, local: bool) -> None:
-        self.socket, self.conversation = connection, Conversation(local)
+    def __init__(self, connection: socket.socket, where: str, conversation: Conversation) -> None:
+        self.socket, self.conversation = connection, conversation
         self.bytes_received = 0
         self.hung_up = False
         self.refused = False

@@ -15,6 +15,9 @@ SymbolicShape = tuple[Size, ...]
 Settings = tuple[tuple[str, str], ...]
 """Names and values of what was configured, such as `("threads", "4")`."""
 
+ENQUEUE = "enqueue only"
+"""The `device` of a row whose time is that of queueing its work, and not of doing it."""
+
 WHY_NO_LAYERS = "layers_not_timed"
 """The setting of a network that says why its calls are timed only as a whole."""
 

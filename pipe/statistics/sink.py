@@ -11,7 +11,7 @@ import numpy as np
 from ..model import Batch, Column, Fact, Inferences, Network, Plan, Workload
 from ..model.facts import MAX_FACTS, SAMPLED
 from ..model.inferences import reason_of
-from ..model.structure import WHY_NO_LAYERS
+from ..model.structure import ENQUEUE, WHY_NO_LAYERS
 from .attribution import OVERHEAD_PARTS, Attribution, successful
 from .histograms import Histograms
 from .open_plans import OpenPlans, ends_plans
@@ -125,6 +125,7 @@ class _Row:
             fallbacks=self.workload.fallbacks,
             module=layer.module,
             parent=self.parent,
+            enqueue_only=self.workload.device == ENQUEUE,
         )
 
 

@@ -31,6 +31,8 @@ class LayerStatistics:
     module: str | None = None
     parent: str | None = None
     """The name of the layer inside which it runs."""
+    enqueue_only: bool = False
+    """Its time is that of queueing its work on a device, and not of doing it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,6 +73,17 @@ class Decoder:
         return isinstance(structure, ArmNNStructureReader) and structure.lacks_structure
 
     @property
+    def armnn_workloads(self) -> int:
+        """How many workloads real Arm NN has declared."""
+        structure = self._stream and self._stream.structure
+        return structure.workload_count if isinstance(structure, ArmNNStructureReader) else 0
+
+    @property
+    def has_timeline(self) -> bool:
+        """Whether a timeline directory has come, as it does whenever the timeline starts."""
+        return bool(self._stream and self._stream.has_timeline)
+
+    @property
     def has_ended(self) -> bool:
         """Whether the runtime sent its last batch, which only the compact encoding marks."""
         return bool(self._stream and self._stream.ended)
@@ -165,7 +176,7 @@ class _Stream:
         self.timeline = TimelineReader(metadata.order, self.structure, self.assembler)
         self.counters: dict[int, Counter] = {}
         self.compact: compact.Reader | version_1.Reader | None = None
-        self.ended = self._has_standard_packets = False
+        self.ended = self.has_timeline = self._has_standard_packets = False
         self._samples: list[CounterSample] = []
 
     def read(self, kind: Kind, body: bytes) -> Batch | None:
@@ -176,6 +187,7 @@ class _Stream:
             self.timeline.read(body, 0, len(body))
         elif kind == Kind.TIMELINE_DIRECTORY:
             self.timeline.directory(body)
+            self.has_timeline = True
         elif kind == Kind.COUNTER_DIRECTORY:
             self.counters = decode_directory(body, order, self.metadata.ours)
         elif kind in _CAPTURES:

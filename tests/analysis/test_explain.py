@@ -6,6 +6,7 @@ import pytest
 from layertap.analysis.explain import explain
 from layertap.analysis.explain_json import explanation
 from layertap.pipe.model import NOT_MEASURED, Fallback
+from layertap.pipe.model.structure import ENQUEUE
 from tests.support import batches
 from tests.support.incidents import (
     HEAVIEST,
@@ -249,3 +250,11 @@ def test_a_device_that_works_while_the_thread_sleeps_is_no_contention():
     answer = explanation(history_of(in_turn((plan, times_ns, columns))).snapshot())
     assert [f["layer"] for f in answer["findings"]] == [NAMES[HEAVIEST]]
     assert answer["standing"] == []
+
+
+@pytest.mark.parametrize(("device", "count"), [(None, 1), (ENQUEUE, 0)])
+def test_no_layer_is_blamed_by_enqueue_times(device, count):
+    times_ns = noisy(0)
+    times_ns[1000:, HEAVIEST] *= 2
+    plan = batches.plan(NAMES, rows={NAMES[0]: {"device": device}})
+    assert len(blamed(findings_in((plan, times_ns)))) == count

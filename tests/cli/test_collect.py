@@ -1,8 +1,10 @@
 """`layertap collect` as a process: what it serves, how it stops, and what it refuses."""
 
 import json
+import resource
 import signal
 import socket
+import urllib.error
 
 import pytest
 import trustme
@@ -17,6 +19,7 @@ from tests.support.outside import eventually, free_port, layertap
 from tests.support.prometheus import get, scrape
 
 RUNS = "inference_duration_seconds_count"
+DROPPED = "dropped_inferences_total"
 
 
 def run(stages, count):
@@ -137,3 +140,26 @@ def test_sizes():
         3 << 29,
         2000,
     ]
+
+
+def test_a_full_disk_shows_in_the_metrics_and_in_the_health(tmp_path):
+    address, usual = tmp_path / "s", resource.getrlimit(resource.RLIMIT_FSIZE)
+    with (
+        collecting("--listen", address, "--record", tmp_path / "record") as collector,
+        ProfilingService(ProfilingOptions(address=address)) as service,
+    ):
+        stages = Stages(service, "net", ["only"])
+        assert service.wait_for_profiler(60)
+        resource.prlimit(collector.pid, resource.RLIMIT_FSIZE, (100, usual[1]))
+        run(stages, 30)
+        service.flush()
+        eventually(lambda: scrape(collector.url).total(DROPPED, stage="write") == 30)
+        with pytest.raises(urllib.error.HTTPError, match="503") as refusal:
+            get(f"{collector.url}/healthz")
+        with refusal.value as answer:
+            assert b"cannot write" in answer.read()
+        resource.prlimit(collector.pid, resource.RLIMIT_FSIZE, usual)
+        run(stages, 1)
+        service.close()
+        eventually(lambda: scrape(collector.url).total(RUNS) == 31)
+        assert get(f"{collector.url}/healthz/") == b"ok\n"

@@ -22,7 +22,7 @@ class Timeline:
         opening = dict(packets(recording("simple")))
         wanted = Kind.METADATA, Kind.COUNTER_DIRECTORY, Kind.TIMELINE_DIRECTORY
         self.opening = joined((word, opening[word]) for word in wanted) + self.out.take()
-        self.layers, self.workloads = {}, {}
+        self.layers, self.workloads, self.backend = {}, {}, "CpuRef"
 
     def define(self, *names):
         """The first and last are the input and the output."""
@@ -34,15 +34,17 @@ class Timeline:
         self.workloads[network] = {guid: next(self.guids) for guid in list(layers)[1:-1]}
         return network
 
-    def report(self, network, again=False):
+    def report(self, network, again=False, links=None):
+        """`links` are the pairs of layers that are connected, if they are no chain."""
         out, own = self.out, self.workloads[network]
         out.entity(network, "network")
-        for before, guid in itertools.pairwise([None, *self.layers[network]]):
+        links = links or list(itertools.pairwise(self.layers[network]))
+        for guid in self.layers[network]:
             out.entity(guid)
             out.tag(guid, "name", self.layers[network][guid])
             out.tag(guid, "type", "layer")
             out.link(network, "child", guid)
-            if before is not None:
+            for before in (source for source, target in links if target == guid):
                 out.link(before, "connection", guid)
             for workload in (own.values() if again else [own[guid]]) if guid in own else ():
                 self._workload(guid, workload)
@@ -75,7 +77,7 @@ class Timeline:
 
     def _workload(self, layer, workload):
         self.out.entity(workload, "workload")
-        self.out.tag(workload, "backendId", "CpuRef")
+        self.out.tag(workload, "backendId", self.backend)
         self.out.link(layer, "child", workload)
 
 

@@ -1,5 +1,5 @@
 // Runs a chain of layers on real Arm NN, with profiling on but the timeline left to the profiler.
-// Usage: armnn_chain INFERENCES
+// Usage: armnn_chain LAYERS INFERENCES PAUSE_MS. Any call that fails ends it with an exception.
 #include <armnn/ArmNN.hpp>
 
 #include <chrono>
@@ -21,9 +21,10 @@ int main(int, char** argv)
     INetworkPtr network = INetwork::Create();
     const TensorInfo info({1, 4}, DataType::Float32);
     IConnectableLayer* last = network->AddInputLayer(0, "input");
-    for (IConnectableLayer* next : {network->AddActivationLayer({}, "sigmoid"),
-                                    network->AddSoftmaxLayer({}, "softmax"),
-                                    network->AddOutputLayer(0, "output")}) {
+    for (int index = 0, count = std::stoi(argv[1]); index <= count; ++index) {
+        const std::string name = "sigmoid" + std::to_string(index);
+        IConnectableLayer* next = index < count ? network->AddActivationLayer({}, name.c_str())
+                                                : network->AddOutputLayer(0, "output");
         last->GetOutputSlot(0).SetTensorInfo(info);
         last->GetOutputSlot(0).Connect(next->GetInputSlot(0));
         last = next;
@@ -32,8 +33,9 @@ int main(int, char** argv)
     runtime->LoadNetwork(id, Optimize(*network, {Compute::CpuRef}, runtime->GetDeviceSpec()));
 
     float in[4] = {1, 2, 3, 4}, out[4];
-    for (int left = std::stoi(argv[1]); left > 0; --left) {
-        LetTheSenderCatchUp(30);
+    for (int left = std::stoi(argv[2]); left > 0; --left) {
+        LetTheSenderCatchUp(std::stoi(argv[3]));
         runtime->EnqueueWorkload(id, {{0, ConstTensor(info, in)}}, {{0, Tensor(info, out)}});
     }
+    LetTheSenderCatchUp(300);
 }

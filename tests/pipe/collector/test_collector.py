@@ -18,7 +18,7 @@ from layertap.pipe.wire.packets import Kind
 from tests.support import batches as make
 from tests.support.armnn_streams import Timeline, recording, transcribe
 from tests.support.outside import eventually
-from tests.support.pipe import Kept, packets, rows, run
+from tests.support.pipe import Kept, encode, packets, rows, run
 
 
 @pytest.fixture
@@ -157,7 +157,7 @@ def test_a_sink_that_raises_stops_no_other(stack, address, kept, start):
 
 def test_a_big_endian_peer_is_answered_in_its_order(collector, kept, dial):
     (client := dial()).sendall(transcribe(recording("simple"), ">", 8))
-    assert [word for word, _ in packets(client.recv(99), ">")] == [Kind.ACKNOWLEDGE, Kind.ACTIVATE]
+    assert [word for word, _ in packets(client.recv(99), ">")] == [Kind.ACKNOWLEDGE]
     eventually(lambda: kept.count == 3)
     assert kept.batches[-1].anchor is not None
 
@@ -176,6 +176,14 @@ def test_an_undeclared_network_is_asked_for_again(collector, dial):
     assert client.recv(999).endswith(
         Command(Kind.DEACTIVATE).encode() + Command(Kind.ACTIVATE).encode()
     )
+
+
+def test_a_process_that_dies_is_said_to_lack_its_end(collector, kept, dial, start, caplog):
+    start(address=collector.addresses).close()
+    (client := dial()).sendall(encode(make.batch(make.inferences(make.plan(), 5)), compact=2))
+    client.shutdown(socket.SHUT_WR)
+    eventually(lambda: [batch.last for batch in kept.batches].count(True) == 2)
+    assert collector.health().unfinished == caplog.text.count("went without its end") == 1
 
 
 def test_it_never_closes_first_on_arm_nn(collector, kept, dial):

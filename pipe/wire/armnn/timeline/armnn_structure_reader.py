@@ -2,9 +2,11 @@
 
 import itertools
 from array import array
+from collections import Counter
 from dataclasses import dataclass, field
 
 from ....model import Layer, Network, Plan, Workload
+from ....model.structure import ENQUEUE
 from ...packets import check_limits
 from .layertap_structure_reader import StructureChanges
 
@@ -14,11 +16,14 @@ MAX_PLANS = 16
 KEPT_BOUNDARY_WORKLOADS = 256
 """An input or output layer gains a workload on every inference. Only the latest are kept."""
 FIRST_SYNTHETIC_GUID = 1 << 60
+UNNAMED = "<Unnamed>"
+ENQUEUEING_BACKENDS = ("GpuAcc", "GpuFsa")
+"""Their workloads return once their work is queued, which is all that the timeline times."""
 
 
 @dataclass(slots=True)
 class _Layer:
-    name: str = "<Unnamed>"
+    name: str = UNNAMED
     fed_by: dict[int, None] = field(default_factory=dict)
     feeds: bool = False
     networks: set[int] = field(default_factory=set)
@@ -40,7 +45,9 @@ class _Network:
     layers: dict[int, Layer] = field(default_factory=dict)
     names: dict[str, int] = field(default_factory=dict)
     built: Network | None = None
-    plans: dict[tuple[int, ...], Plan] = field(default_factory=dict)
+    plans: dict[tuple[int, ...], tuple[Plan, list[int]]] = field(default_factory=dict)
+    """By the layers that ran: the plan, and the places of those that are its rows."""
+    constants: set[int] = field(default_factory=set)
 
 
 class ArmNNStructureReader:
@@ -62,6 +69,10 @@ class ArmNNStructureReader:
         self._layers_to_trim: set[int] = set()
         self._changes = StructureChanges()
         self._links = self._text_bytes = 0
+
+    @property
+    def workload_count(self) -> int:
+        return len(self._backends)
 
     def tag(self, guid: int, attribute: str, value: str) -> None:
         if attribute == "backendId":
@@ -92,7 +103,7 @@ class ArmNNStructureReader:
         if guid in self._networks:
             network = self._networks[guid]
             self._changes.unloaded.append(self._build(guid))
-            self._changes.retired += network.plans.values()
+            self._changes.retired += (plan for plan, _ in network.plans.values())
             del self._networks[guid]
             for child in network.children:
                 self._release(child, guid)
@@ -104,18 +115,42 @@ class ArmNNStructureReader:
         self._networks[network] = state  # now the most recently used
         guids = array("q", workloads).tolist()
         owners = self._owners(guids)
-        rows = [row for row, owner in enumerate(owners) if owner in state.children]
-        order = tuple(owner for owner in owners if owner is not None and owner in state.children)
-        plan = state.plans.get(order)
-        if plan is None and len(state.plans) < MAX_PLANS and self._is_complete_run(state, order):
-            built = self._build(network)
-            plan_rows = (
-                Workload(next(self._guids), state.layers[layer], self._backends[guids[row]])
-                for row, layer in zip(rows, order, strict=True)
+        # A workload whose layer a cut-off report never reached stands for that layer.
+        layers = [
+            guid if owner is None and guid in self._first_owners else owner
+            for guid, owner in zip(guids, owners, strict=True)
+        ]
+        rows = [
+            row
+            for row, layer in enumerate(layers)
+            if layer in state.children or layer == guids[row]
+        ]
+        order = tuple(layer for row in rows if (layer := layers[row]) is not None)
+        if order not in state.plans:
+            if len(state.plans) >= MAX_PLANS or not self._is_complete_run(state, order):
+                return None
+            backends = [self._backends[guids[row]] for row in rows]
+            state.plans[order] = self._make_plan(network, order, backends)
+        plan, places = state.plans[order]
+        return plan, [rows[place] for place in places] if len(places) < len(guids) else None
+
+    def _make_plan(
+        self, network: int, order: tuple[int, ...], backends: list[str]
+    ) -> tuple[Plan, list[int]]:
+        """A new plan for the layers that ran, and the places in `order` of those that it keeps."""
+        state, built = self._networks[network], self._build(network)
+        places = [place for place, guid in enumerate(order) if guid not in state.constants]
+        rows = tuple(
+            Workload(
+                next(self._guids),
+                state.layers.get(order[place]) or Layer(order[place], f"<layer {place}>"),
+                backends[place],
+                device=ENQUEUE if backends[place] in ENQUEUEING_BACKENDS else None,
             )
-            plan = state.plans[order] = Plan(next(self._guids), built, tuple(plan_rows))
-            self._changes.plans.append(plan)
-        return None if plan is None else (plan, rows if len(rows) < len(guids) else None)
+            for place in places
+        )
+        self._changes.plans.append(plan := Plan(next(self._guids), built, rows))
+        return plan, places
 
     def take_changes(self, last: bool) -> StructureChanges:
         """Return and clear the changes, after evicting networks and workloads past the limits.
@@ -158,8 +193,8 @@ class ArmNNStructureReader:
         if len(set(owners)) == len(owners):
             return owners
         paired: dict[int, int | None] = {}
-        for guid in set(owners):
-            if guid is not None and self._layers[guid].shares_workloads:
+        for guid, count in Counter(owners).items():
+            if guid is not None and (count > 1 or self._layers[guid].shares_workloads):
                 paired |= self._match_by_guid(guid)
         return [paired.get(each, owner) for each, owner in zip(workloads, owners, strict=True)]
 
@@ -173,7 +208,7 @@ class ArmNNStructureReader:
         if each < 2 or not layer.networks:
             return {}
         children = self._networks[min(layer.networks)].children
-        layers = [child for child in children if self._layers[child].shares_workloads]
+        layers = [child for child in children if self._layers[child].shares_workloads] or [guid]
         places = (index % each for index in itertools.count())
         return {
             workload: layers[place] if place < len(layers) else None  # it was cut short
@@ -190,15 +225,33 @@ class ArmNNStructureReader:
     def _build(self, guid: int) -> Network:
         """The `Network` of this GUID, which is created and announced on the first call."""
         state = self._networks[guid]
+        state.constants |= self._unnamed_constants(state)
         for child in state.children:
-            if child not in state.layers:
+            if child not in state.layers and child not in state.constants:
                 layer = self._layers[child]
-                name = _unique(layer.name, state.names)
-                state.layers[child] = Layer(child, name, fed_by=tuple(layer.fed_by))
+                fed_by = tuple(each for each in layer.fed_by if each not in state.constants)
+                state.layers[child] = Layer(child, _unique(layer.name, state.names), fed_by=fed_by)
         if state.built is None:
             state.built = Network(guid, state.name, tuple(state.layers.values()))
             self._changes.networks.append(state.built)
         return state.built
+
+    def _unnamed_constants(self, state: _Network) -> set[int]:
+        """The layers that only hold weights, which later versions of Arm NN run as workloads.
+
+        Like inputs they read nothing. But their workloads are made by the load, and so are older
+        than those of the layers after them.
+        """
+        layers = {guid: self._layers[guid] for guid in state.children}
+        inner = (it.workloads[0] for it in layers.values() if it.workloads and not it.boundary)
+        newest = max(inner, default=-1)
+        return {
+            guid
+            for guid, it in layers.items()
+            if it.name == UNNAMED
+            and not it.fed_by
+            and (it.shares_workloads or (it.workloads and it.workloads[0] < newest))
+        }
 
     def _release(self, guid: int, network: int) -> None:
         layer = self._layers[guid]

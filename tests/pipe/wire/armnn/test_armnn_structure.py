@@ -8,6 +8,8 @@ import tracemalloc
 import pytest
 
 from layertap.pipe import read_capture
+from layertap.pipe.model.structure import ENQUEUE
+from layertap.pipe.statistics import Statistics
 from layertap.pipe.wire.armnn.timeline import armnn_structure_reader
 from layertap.pipe.wire.armnn.timeline.scanner import scan
 from layertap.pipe.wire.decoder import Decoder
@@ -109,14 +111,37 @@ def test_a_report_that_links_all_to_all_is_undone(read, timeline, earlier_report
     assert len({block.plan.network.name for block in got.all("inferences")}) == copies
 
 
-def test_a_report_that_is_cut_off_keeps_the_layers_that_it_reached(read, timeline):
+@pytest.mark.parametrize("kept_packets", [2, 10])
+def test_a_report_that_is_cut_off_numbers_the_layers_that_it_missed(read, timeline, kept_packets):
     names = ["in", *(f"layer{index}" for index in range(30)), "out"]
     network = timeline.load(timeline.define(*names))
-    report = joined(packets(timeline.report(network, again=True))[:10])
+    report = joined(packets(timeline.report(network, again=True))[:kept_packets])
     got = read(timeline.opening, report, *timeline.infer(network))
     ((known,), (times,)) = row_names(got), got.column("layer_ns")
-    assert 5 < len(known) < 30
-    assert list(zip(known, times, strict=True)) == [(n, 10 + 10 * names.index(n)) for n in known]
+    named = sum(name in names for name in known)
+    assert kept_packets <= named < 30
+    assert known == (*names[:named], *(f"<layer {place}>" for place in range(named, 31)))
+    assert times == list(range(10, 320, 10))
+
+
+def test_unnamed_constants_are_folded_away_and_an_unnamed_input_is_not(read, timeline):
+    layers = timeline.define("<Unnamed>", "<Unnamed>", "dense", "<Unnamed>")
+    network, (given, weights, dense, result) = timeline.load(layers), layers
+    report = timeline.report(network, links=[(given, dense), (weights, dense), (dense, result)])
+    got = read(timeline.opening, report, *timeline.infer(network), *timeline.infer(network))
+    assert row_names(got) == [("<Unnamed>", "dense", "<Unnamed>_2")] * 2
+    assert got.column("layer_ns") == [[10, 30, 40]] * 2
+    assert [x.fed_by for x in got.all("networks")[0].layers] == [(), (given,), (dense,)]
+
+
+def test_gpu_rows_are_marked_as_enqueue_times(read, timeline):
+    timeline.backend = "GpuAcc"
+    network = timeline.load(timeline.define(*NAMES))
+    got = read(timeline.opening, timeline.report(network), *timeline.infer(network))
+    assert {row.device for row in got.all("plans")[0].workloads} == {ENQUEUE}
+    statistics = Statistics()
+    statistics.write(got.batches[0])
+    assert all(layer.enqueue_only for layer in statistics.networks()[0].layers)
 
 
 def test_threads_that_interleave_are_told_apart(read, timeline):
