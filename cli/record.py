@@ -60,7 +60,7 @@ def record(
     except ConfigurationError as error:
         raise typer.BadParameter(str(error), param_hint="--budget") from None
     taps = environment.selected_taps()
-    settings = {environment.BUDGET_VARIABLE: budget}
+    settings = {environment.BUDGET_VARIABLE: budget, environment.PYTHON_VARIABLE: sys.executable}
     if runtime:
         settings[environment.RUNTIME_VARIABLE] = runtime.value
     if connect:

@@ -2,7 +2,7 @@
 
 - `injection/`: how the taps get into a process, and the proof that a tap works on a build.
 - `recording/`: what all taps share: the queue of calls, the sampling budget, and the plans.
-- `onnx_runtime/`: a tap.
+- `onnx_runtime/`, `pytorch/`, `open_vino/`, `litert/`: a tap each.
 
 Every process under `layertap record` imports this package, so importing it loads nothing heavy.
 """

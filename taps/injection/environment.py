@@ -11,6 +11,8 @@ from ...errors import ConfigurationError, one_line
 TAPS_VARIABLE = "LAYERTAP_TAPS"
 BUDGET_VARIABLE = "LAYERTAP_BUDGET"
 RUNTIME_VARIABLE = "LAYERTAP_RUNTIME"
+PYTHON_VARIABLE = "LAYERTAP_PYTHON"
+"""Names the launcher's interpreter, which has all of layertap's dependencies."""
 NOTES_VARIABLE = "LAYERTAP_NOTES"
 """Names the launcher's folder, in which a process leaves a file for each thing it has to say."""
 
@@ -29,6 +31,15 @@ class TapEntry(NamedTuple):
 TAPS = {
     "onnxruntime": TapEntry("onnx_runtime", ("onnxruntime",)),
     "torch": TapEntry("pytorch", ("torch",)),
+    "openvino": TapEntry("open_vino", ("openvino",)),
+    "litert": TapEntry(
+        "litert",
+        (
+            "ai_edge_litert.interpreter",
+            "ai_edge_litert.compiled_model",
+            "tflite_runtime.interpreter",
+        ),
+    ),
 }
 
 

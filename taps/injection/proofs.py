@@ -12,7 +12,7 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
@@ -32,6 +32,10 @@ runpy.run_path(startup)["import_layertap"]("taps.injection.proofs").prove_here(*
 
 class ProofError(Exception):
     """The mechanism ran, but did not give what it should."""
+
+
+class CompilerError(Exception):
+    """The mechanism's native code could not be compiled."""
 
 
 def require(holds: object, otherwise: str) -> None:
@@ -64,39 +68,62 @@ def why_unproved(
 
 def prove_here(tap: str, module: str) -> None:
     """Run a tap's proof in this process, and print the verdict. The child process calls this."""
+    # OpenVINO would report this import to its makers.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     try:
         package = f"{__name__.rsplit('.', 2)[0]}.{environment.TAPS[tap].package}"
         import_module(f"{package}.proof").prove(import_module(module))
-        failure = ""
-    except Exception as error:
-        failure = one_line(error)
-    print(f"\n{_MARK}{json.dumps(failure)}", flush=True)
+        verdict = "", True
+    except Exception as error:  # a full disk or a missing compiler says nothing about the build
+        is_passing = isinstance(error, CompilerError) or getattr(error, "errno", None)
+        verdict = one_line(error), not is_passing
+    print(f"\n{_MARK}{json.dumps(verdict)}", flush=True)
     os._exit(0)  # a runtime's own shutdown is no part of the proof
 
 
-def _verdict(tap: str, module: str, version: str, files: Iterable[Path]) -> str:
-    """Why the proof failed, or "". Of processes that start together, one runs it for all."""
-    ours = Path(__file__).parents[1] / environment.TAPS[tap].package
-    stats = [(str(x), x.stat().st_size, x.stat().st_mtime_ns) for x in (*files, *ours.glob("*.py"))]
-    key = hashlib.sha256(repr((module, version, sys.version, sorted(stats))).encode()).hexdigest()
+def remembered(name: str, key: object, work_out: Callable[[], tuple[str, bool]]) -> str:
+    """The text that the user's cache has for a key, or else `work_out`'s, kept if it is final.
+
+    Of processes that start together, one works it out for all.
+    """
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     folder = os.environ.get(FOLDER_VARIABLE) or Path(cache, "layertap", "proofs")
-    path = Path(folder, f"{tap}-{key[:24]}.json")
+    path = Path(folder, f"{name}-{digest[:24]}.json")
     with ExitStack() as stack:
         kept = None
-        with suppress(OSError, ValueError):  # without a cache, each process has to prove it
+        with suppress(OSError, ValueError):  # without a cache, each process has to work it out
             path.parent.mkdir(parents=True, exist_ok=True)
             kept = stack.enter_context(path.open("a+"))
             fcntl.lockf(kept, fcntl.LOCK_EX)
             kept.seek(0)
-            if isinstance(failure := json.loads(kept.read()), str):
-                return failure
-        failure, is_final = _run_child(tap, module)
+            if isinstance(text := json.loads(kept.read()), str):
+                return text
+        text, is_final = work_out()
         if kept is not None and is_final:
             with suppress(OSError):
                 kept.truncate(0)
-                os.write(kept.fileno(), json.dumps(failure).encode())
-        return failure
+                os.write(kept.fileno(), json.dumps(text).encode())
+        return text
+
+
+def child_environment() -> dict[str, str]:
+    """The environment for a child of ours, which is not tapped and reports to nobody."""
+    kept = FOLDER_VARIABLE, environment.PYTHON_VARIABLE
+    environ = {
+        name: value
+        for name, value in os.environ.items()
+        if name in kept or not name.startswith(("LAYERTAP_", "OTEL_", "INTEL_LIBITT"))
+    }
+    return environ | {environment.TAPS_VARIABLE: "off", "ORT_DISABLE_TELEMETRY": "1"}
+
+
+def _verdict(tap: str, module: str, version: str, files: Iterable[Path]) -> str:
+    """Why the proof failed, or ""."""
+    ours = Path(__file__).parents[1] / environment.TAPS[tap].package
+    stats = [(str(x), x.stat().st_size, x.stat().st_mtime_ns) for x in (*files, *ours.glob("*.py"))]
+    key = module, version, sys.version, sorted(stats)
+    return remembered(tap, key, lambda: _run_child(tap, module))
 
 
 def _run_child(tap: str, module: str) -> tuple[str, bool]:
@@ -105,20 +132,17 @@ def _run_child(tap: str, module: str) -> tuple[str, bool]:
         return "this program embeds Python, and has no interpreter to run it with", False
     startup = Path(__file__).with_name("startup") / "sitecustomize.py"
     arguments = json.dumps([str(startup), list(map(str, sys.path)), tap, module])
-    environ = {k: v for k, v in os.environ.items() if not k.startswith(("LAYERTAP_", "OTEL_"))}
-    environ.pop("PYTHONPATH", None)
-    environ |= {environment.TAPS_VARIABLE: "off", "ORT_DISABLE_TELEMETRY": "1"}
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", _CHILD, arguments], stdin=subprocess.DEVNULL,
-            capture_output=True, env=environ, timeout=TIMEOUT_S,
+            capture_output=True, env=child_environment(), timeout=TIMEOUT_S,
         )  # fmt: skip
     except (OSError, subprocess.TimeoutExpired) as error:
         return getattr(error, "strerror", None) or f"it took over {TIMEOUT_S} s", False
     _, found, rest = done.stdout.decode(errors="replace").rpartition(_MARK)
     if found:
-        failure = str(json.loads(rest.splitlines()[0]))
-        return failure, not failure.startswith("[Errno")
+        failure, is_final = json.loads(rest.splitlines()[0])
+        return failure, is_final
     crashes = signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE
     if -done.returncode in crashes:
         return f"it crashed with {signal.Signals(-done.returncode).name}", True

@@ -12,6 +12,7 @@ from typing import Any
 from ...pipe.model import Fallback, Shape, now_ns
 from ..injection.environment import tell_of_error
 from ..injection.proofs import why_unproved
+from ..injection.wrapping import Method, wrap_methods
 from ..recording.calls import Detail, Signature, TappedModel
 from ..recording.generation import CACHE, token_facts
 from ..recording.tap_service import tap_service
@@ -19,16 +20,14 @@ from .nodes import CPU_PROVIDER, NodeReader, backend_name
 from .run_profiling import ProfiledRun, RunProfiling, libraries
 
 KNOWN_VERSIONS = (1, 25), 1
-HOST_PROVIDERS = frozenset(
-    ("CPU", "Azure", "Dnnl", "OpenVINO", "Xnnpack", "ACL", "ArmNN", "QNN", "VitisAI", "CoreML")
+ENQUEUEING_PROVIDERS = frozenset(
+    ("CUDA", "Tensorrt", "NvTensorRTRTX", "ROCM", "MIGraphX", "CANN", "WebGpu", "Dml")
 )
-"""Providers whose nodes have finished when they return. The others only enqueue their work."""
+"""Their nodes return before the work is done, so the profile has only the time to enqueue it."""
 _SESSION_OPTIONS = (
     "intra_op_num_threads", "inter_op_num_threads", "execution_mode", "graph_optimization_level",
 )  # fmt: skip
 _shape_of = attrgetter("shape")
-
-Method = Callable[..., Any]
 
 
 def attach(onnxruntime: ModuleType) -> None:
@@ -36,7 +35,7 @@ def attach(onnxruntime: ModuleType) -> None:
     version, files = onnxruntime.__version__, libraries(onnxruntime)
     why_not = why_unproved("onnxruntime", "onnxruntime", version, KNOWN_VERSIONS, files)
     tap_service.versions["onnxruntime"] = version
-    tap, kind = Tap(onnxruntime, why_not), onnxruntime.InferenceSession
+    tap = Tap(onnxruntime, why_not)
     wrappers: dict[str, Callable[[Method], Method]] = {
         "_create_inference_session": tap.wrap_load,
         "run": tap.wrap_run,
@@ -45,9 +44,7 @@ def attach(onnxruntime: ModuleType) -> None:
         "run_with_ortvaluevector": functools.partial(tap.wrap_other_run, feed=""),
         "run_async": tap.wrap_run_async,
     }
-    for name, wrap in wrappers.items():
-        if (plain := getattr(kind, name, None)) is not None:
-            setattr(kind, name, functools.wraps(plain)(wrap(plain)))
+    wrap_methods(onnxruntime.InferenceSession, wrappers)
 
 
 class TappedSession(TappedModel):
@@ -121,13 +118,13 @@ class Tap:
             end = find_signature(self, input_feed).begin()
 
             def finished(results: Any, data: Any, error: str) -> Any:
-                end("Fail" if error else None)
+                end("Fail" if error else None, None)
                 return callback(results, data, error)
 
             try:
                 return plain(self, output_names, input_feed, finished, user_data, run_options)
             except BaseException as error:
-                end(type(error).__name__)
+                end(type(error).__name__, None)
                 raise
 
         find_signature = self._signature
@@ -183,6 +180,8 @@ class Tap:
         for name in _SESSION_OPTIONS:
             settings[name] = getattr(value := getattr(options, name), "name", value)
         why_not = self._why_no_layers
+        if devices := ENQUEUEING_PROVIDERS.intersection(backends):
+            why_not = f"on {min(devices)}, onnxruntime times only the enqueueing of a node"
         if options.enable_profiling:
             why_not = "the program has turned on the session's own profiling"
         model = TappedSession(

@@ -122,6 +122,9 @@ class TappedModel:
         self.signatures[key] = signature
         return signature
 
+    def poll(self) -> None:
+        """Queue any calls that have ended unseen. The pump calls this before it takes them."""
+
     def unload(self) -> None:
         """Note that the model is gone. The pump reports it, after the last calls."""
         self.is_unloaded = True
@@ -196,16 +199,20 @@ class Signature:
             else:
                 model.lost += 1
 
-    def begin(self, detail: Detail | None = None) -> Callable[[str | None], None]:
-        """Begin an asynchronous call. Returns what ends it on any thread, given an error's name."""
+    def begin(self, detail: Detail | None = None) -> Callable[[str | None, int | None], None]:
+        """Begin an asynchronous call. Returns what ends it, on any thread.
+
+        That takes the name of any error, and the call's duration if it did not end just now.
+        """
         model, thread_id = self.model, this_thread.id
         span = current_span() if "opentelemetry.trace" in _modules else None
         self.budget.countdown -= 1
         model.running += 1
         start_ns = now_ns()
 
-        def end(error_type: str | None) -> None:
-            end_ns, more = now_ns(), detail or Detail()
+        def end(error_type: str | None, duration_ns: int | None) -> None:
+            end_ns = now_ns() if duration_ns is None else start_ns + duration_ns
+            more = detail or Detail()
             model.running -= 1
             more.error_type = error_type
             self._stop(more)

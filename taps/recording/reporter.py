@@ -79,6 +79,7 @@ class ModelReporter:
     def take(self, flush: bool) -> list[Any]:
         """Remove the queued calls, up to the first on which a device is still working."""
         queue, deadline = self.model.queue, time.monotonic() + flush * DEVICE_TIMEOUT_S
+        self.model.poll()
         self.model.queued_samples = 0
         values = queue[:]
         if any(details := values[DETAIL::FIELDS]):

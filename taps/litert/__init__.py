@@ -1,0 +1,1 @@
+"""The tap for LiteRT: it wraps `invoke`, and samples through the profiler that XNNPACK asks."""

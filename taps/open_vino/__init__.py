@@ -1,0 +1,1 @@
+"""The tap for OpenVINO: it wraps infer requests, and samples through Intel's ITT interface."""
