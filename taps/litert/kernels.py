@@ -119,7 +119,9 @@ class KernelRows:
         if graph.outside is None or graph.outside:
             left, sources = graph.outside or (), tuple(x.name for x in graph.outside or ())
             ops = ", ".join(dict.fromkeys(x.op for x in left))
-            fallbacks = (Fallback(BACKEND, f"it leaves the model's {ops} to LiteRT"),) if left else ()
+            fallbacks = (
+                (Fallback(BACKEND, f"it leaves the model's {ops} to LiteRT"),) if left else ()
+            )
             rest = Row(self._prefix + OUTSIDE, None, "LiteRT", None, sources, fallbacks)
             timings.append(Timing(rest, min(start_ns, end_ns), end_ns - start_ns))
         return timings
