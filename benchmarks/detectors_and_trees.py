@@ -27,9 +27,18 @@ CASES = {
 }
 
 
-def as_array(result):
-    """ZipMap's list of maps as a matrix, and a tensor as it is."""
-    return np.array([[*row.values()] for row in result]) if isinstance(result, list) else result
+def difference(ours, theirs, in_any_order):
+    """The largest difference between two results, over the largest value.
+
+    Detections whose scores nearly tie may change places, so each is compared with the nearest.
+    """
+    if isinstance(theirs, list):  # ZipMap's
+        ours, theirs = (np.array([[*row.values()] for row in x]) for x in (ours, theirs))
+    if in_any_order:
+        gaps = abs(ours[..., None, :] - theirs[..., None, :, :]).max(-1).min(-1)
+    else:
+        gaps = abs(ours - theirs)
+    return gaps.max() / max(abs(theirs).max(), 1)
 
 
 def compare(name, threads, seconds):
@@ -40,8 +49,8 @@ def compare(name, threads, seconds):
     if rows:
         feed = dict.fromkeys(feed, np.load(FOLDER / "forest_rows.npy")[:rows])
     with InferenceSession(path, threads=threads) as session:
-        results = [map(as_array, x.run(None, feed)) for x in (session, peer)]
-        error = max(abs(a - b).max() / max(abs(b).max(), 1) for a, b in zip(*results, strict=True))
+        pairs = zip(session.run(None, feed), peer.run(None, feed), strict=True)
+        error = max(difference(*pair, in_any_order=not rows) for pair in pairs)
         rivals = {"us": partial(session.run, None, feed), "ort": partial(peer.run, None, feed)}
         us, theirs = interleaved(rivals, seconds).values()
         layers = session.profiler.statistics().layers

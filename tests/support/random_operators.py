@@ -325,9 +325,62 @@ def resize(c):
     return c.node("Resize", c.tensor(shape), "", *target, **attributes)
 
 
+def grid_sample(c):
+    rank, batch, c.special = c.pick(2, 2, 3), c.int(1, 2), False
+    x = c.tensor([batch, c.pick(*CHANNELS), *c.ints(2, 7, rank)])
+    return c.node(
+        "GridSample",
+        x,
+        c.tensor([batch, *c.ints(1, 5, rank), rank]),
+        mode=c.pick(*("nearest", "linear", "cubic")[: 5 - rank]),
+        padding_mode=c.pick("zeros", "border", "reflection"),
+        align_corners=c.int(0, 1),
+    )
+
+
+def roi_align(c):
+    count, c.special = c.int(1, 5), False
+    corners = np.sort(c.rng.uniform(-4, 24, [count, 2, 2]), 1).reshape(count, 4).astype("f4")
+    return c.node(
+        "RoiAlign",
+        c.tensor([2, c.pick(*CHANNELS), *c.ints(1, 11, 2)]),
+        c.tensor(None, value=corners),
+        c.constant(c.ints(0, 1, count)),
+        mode=c.pick("avg", "max"),
+        coordinate_transformation_mode=c.pick("half_pixel", "output_half_pixel"),
+        output_height=c.int(1, 4),
+        output_width=c.int(1, 4),
+        sampling_ratio=c.int(0, 2),
+        spatial_scale=0.5,
+    )
+
+
+def scatter(c):
+    shape, kind, c.special = c.shape(), c.pick("float32", "int64"), False
+    x, axis = c.tensor(shape, kind), c.int(0, len(shape) - 1)
+    reduction = c.pick("none", "add", "mul", "max", "min")
+    if c.chance():
+        sizes = np.array(shape[: axis + 1])
+        indices = c.tensor(None, value=c.rng.integers(-sizes, sizes, [2, 3, len(sizes)]))
+        updates = c.tensor([2, 3, *shape[axis + 1 :]], kind)
+        return c.node("ScatterND", x, indices, updates, reduction=reduction)
+    sizes = [c.int(1, size) for size in shape]
+    indices = c.rng.integers(-shape[axis], shape[axis], sizes).astype(c.pick("int32", "int64"))
+    operands = c.constant(indices), c.tensor(sizes, kind)
+    return c.node("ScatterElements", x, *operands, axis=axis, reduction=reduction)
+
+
+def top_k(c):
+    shape, c.special = c.shape(), False
+    axis, x = c.int(0, len(shape) - 1), c.tensor(shape, c.pick("float32", "int32"))
+    count = c.constant([c.int(1, shape[axis])])
+    return c.node("TopK", x, count, outputs=2, axis=axis, largest=c.int(0, 1))
+
+
 FAMILIES = [
     *(convolution, depthwise, winograd, transposed_convolution, pool),
     *(dense_layer, matmul, gemm, deep_product, einsum, recurrence, attention),
     *(unary, arithmetic, logic_and_casts, reduction, normalisation),
     *(movement, transposition, gather, resize),
+    *(grid_sample, roi_align, scatter, top_k),
 ]

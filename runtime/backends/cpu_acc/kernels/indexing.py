@@ -3,7 +3,7 @@
 from ..jit import INT64, Code, DType, Int, Value, Words, fma, kernel, where
 
 
-def _checked(k: Code, index: Value, size: Value) -> Value:
+def checked_index(k: Code, index: Value, size: Value) -> Value:
     """An index with negative values wrapped around. One out of range fails the step."""
     index = index.to(INT64)
     k.fail_if((index < -size) | (index >= size))
@@ -36,7 +36,7 @@ def gather(
             source = k.variable(x + outer * outer_stride)
             for axis in k.range(0, axis_count):
                 offset = outer * indices_stride + (i * axis_count + axis) * index_type.itemsize
-                index = _checked(k, k.load(indices, index_type, offset=offset), axes[2 * axis])
+                index = checked_index(k, k.load(indices, index_type, offset=offset), axes[2 * axis])
                 source.value += index * axes[2 * axis + 1]
             if item is None:
                 k.copy(out + (base + i) * size, source.value, size)
@@ -66,7 +66,7 @@ def gather_elements(
     for task in k.tasks():
         for i in k.range(0, size):
             place = task * size + i
-            index = _checked(
+            index = checked_index(
                 k, k.load(indices + place * index_type.itemsize, index_type), axis_size
             )
             value = k.load(x + rows[task] + i * stride + index * axis_stride, item)

@@ -1,12 +1,12 @@
 """Kernels that run along the middle axis of a dense [outer, size, inner] tensor."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ..jit import INT64, Code, DType, Int, Span, Value, kernel, where
+from ..jit import INT32, INT64, Code, DType, Int, Span, Value, kernel, where
 from . import maths
 
 COLUMN_VECTORS = 4
@@ -92,19 +92,53 @@ def reduce_columns(
 
 @kernel
 def arg_extreme(
-    k: Code, x: Int, out: Int, size: Int, inner: Int, last: Int, *, largest: bool, dtype: DType
+    k: Code,
+    x: Int,
+    out: Int,
+    size: Int,
+    inner: Int,
+    *,
+    last: bool,
+    largest: bool,
+    dtype: DType,
+    in_rows: bool,
 ) -> None:
-    """ArgMax and ArgMin. The first NaN wins, as in numpy. A task is (outer, inner)."""
+    """ArgMax and ArgMin: find the extreme, then where it is. NaN wins, as in numpy.
+
+    A task is a row where `inner` is 1, and else (outer, a vector of inner).
+    """
+    rule, lanes, item = REDUCTIONS["Max" if largest else "Min"], k.isa.lanes, dtype.itemsize
+    neutral, nowhere = rule.neutral(dtype), -1 if last else np.iinfo(INT32).max
+    choose, groups = larger if last else smaller, (inner + lanes - 1) // lanes
     for task in k.tasks():
-        line = x + (task // inner * size * inner + task % inner) * dtype.itemsize
-        best, place = k.variable(k.load(line, dtype)), k.variable(0)
-        for i in k.range(1, size):
-            value, held = k.load(line, dtype, offset=i * inner * dtype.itemsize), best.value
-            wins = value > held if largest else value < held
-            wins |= value.equals(held) & last.differs(0) | value.differs(value) & held.equals(held)
-            with k.when(wins):
-                best.value, place.value = value, i
-        k.store(out, place.value.to(INT64), offset=task * 8)
+        outer, column = (
+            (task, k.constant(0)) if in_rows else (task // groups, task % groups * lanes)
+        )
+        line = x + outer * size * inner * item
+        columns = Span(k, column, lanes, k.mask((inner - column).at_most(lanes), lanes))
+
+        def vectors(line: Value = line, columns: Span = columns) -> Iterator[tuple[Value, Value]]:
+            """Loop along the axis, giving values and their places."""
+            if not in_rows:
+                for i in k.range(0, size):
+                    yield columns.load(line + i * inner * item, dtype), i.to(INT32)
+                return
+            for span in k.spans(size):
+                places = k.vector(range(lanes), INT32) + span.index.to(INT32)
+                yield span.load(line, dtype, neutral), span.fill_masked(places, nowhere)
+
+        best = k.variable(k.constant(neutral, dtype, lanes))
+        for values, _ in vectors():
+            best.value = rule.combine(best.value, values)
+        extreme = k.reduce_lanes(best.value, rule.combine) if in_rows else best.value
+        place = k.variable(k.constant(nowhere, INT32, lanes))
+        for values, places in vectors():
+            wins = values.equals(extreme) | values.differs(values)
+            place.value = choose(place.value, where(wins, places, nowhere))
+        if in_rows:
+            k.store(out, k.reduce_lanes(place.value, choose).lane(0).to(INT64), offset=task * 8)
+        else:
+            columns.store(out + outer * inner * 8, place.value.to(INT64))
 
 
 @kernel

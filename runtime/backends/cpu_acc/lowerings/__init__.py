@@ -19,6 +19,9 @@ from . import (
     recurrent,
     reduction,
     resize,
+    sampling,
+    scatter,
+    selection,
     trees,
 )
 from .rule import Lowering
@@ -38,6 +41,9 @@ LOWERINGS: dict[str, Lowering] = {
     **recurrent.LOWERINGS,
     **reduction.LOWERINGS,
     **resize.LOWERINGS,
+    **sampling.LOWERINGS,
+    **scatter.LOWERINGS,
+    **selection.LOWERINGS,
     **trees.LOWERINGS,
     **conv_transpose.LOWERINGS,
 }

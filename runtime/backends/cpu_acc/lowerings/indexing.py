@@ -41,10 +41,11 @@ def _gather_slices(
         index_type=indices.dtype,
         item=bits_of(x.dtype) if size == x.dtype.itemsize else None,
     )
-    program.may_fail(_out_of_range(x.shape[axes.start : axes.stop]))
+    program.may_fail(out_of_range(x.shape[axes.start : axes.stop]))
 
 
-def _out_of_range(sizes: tuple[int, ...]) -> str:
+def out_of_range(sizes: tuple[int, ...]) -> str:
+    """The message of a step that fails on an index."""
     return f"an index is out of range for a size of {' by '.join(map(str, sizes))}"
 
 
@@ -95,7 +96,7 @@ def _gather_elements(program: Program, layer: Layer) -> None:
         index_type=indices.dtype,
         item=bits_of(x.dtype),
     )
-    program.may_fail(_out_of_range(x.shape[axis : axis + 1]))
+    program.may_fail(out_of_range(x.shape[axis : axis + 1]))
 
 
 def _check(layer: Layer, tensors: Tensors) -> str | None:

@@ -81,17 +81,24 @@ def _arg_extreme(program: Program, layer: Layer) -> None:
     out = fold.reduced(axes, INT64)
     program.call(
         kernels.arg_extreme,
-        out.size,
-        x.size * 2,
+        fold.outer * -(-fold.inner // program.isa.lanes),
+        x.size // 2,
         x=fold.view,
         out=out,
         size=fold.size,
         inner=fold.inner,
-        last=layer.attributes.get("select_last_index", 0),
+        last=bool(layer.attributes.get("select_last_index")),
+        in_rows=bool(fold.inner == 1),
         largest=layer.op == "ArgMax",
         dtype=x.dtype,
     )
     _bind_result(program, layer, out)
+
+
+def _check_count(layer: Layer, tensors: Tensors) -> str | None:
+    shape = tensors[layer.inputs[0]].dims
+    size = shape[operands.axis_of(layer.attributes.get("axis", 0), len(shape))]
+    return None if size < 1 << 31 else "it counts places in 32 bits"
 
 
 def _summed_axis(layer: Layer, tensors: Tensors) -> int:
@@ -124,6 +131,6 @@ LOWERINGS = {
     },
     **{f"Reduce{kind}": _ALSO_FOR_INTEGERS for kind in ("Max", "Min", "Prod", "Sum")},
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), Lowering(_global_pool)),
-    **dict.fromkeys(("ArgMax", "ArgMin"), Lowering(_arg_extreme, NUMBERS)),
+    **dict.fromkeys(("ArgMax", "ArgMin"), Lowering(_arg_extreme, NUMBERS, check=_check_count)),
     "CumSum": Lowering(_cumulative_sum, NUMBERS, ALL_BUT_FIRST_INPUT),
 }
