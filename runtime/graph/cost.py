@@ -68,7 +68,7 @@ _RULES: dict[str, _Rule] = {
     "ConvTranspose QuantisedConvTranspose": lambda _, x, y: (
         2 * x[0].size * math.prod(x[1].dims[1:])
     ),
-    "MatMul FusedMatMul MatMulInteger QLinearMatMul QuantisedMatMul": _matmul,
+    "MatMul FusedMatMul MatMulInteger QLinearMatMul QuantisedMatMul QuantisedBlockMatMul": _matmul,
     "Gemm": _gemm,
     "FusedProjections": _projections,
     "FusedAttention FusedGroupedAttention": _attention,
@@ -88,7 +88,7 @@ _RULES: dict[str, _Rule] = {
     "HardSwish LeakyRelu Less Log Max Min Mul Neg Pow PRelu Reciprocal Relu Round Sigmoid Sin "
     "Softplus Sqrt Sub Sum Swish Tanh Where": _per_output(1),
     "Cast Concat DepthToSpace Expand Flatten Gather Identity Pad Reshape Slice SpaceToDepth Split "
-    "Squeeze Tile Transpose Unsqueeze": _per_output(0),
+    "FusedCacheUpdate Squeeze Tile Transpose Unsqueeze": _per_output(0),
 }
 _FLOPS = {op: rule for ops, rule in _RULES.items() for op in ops.split()}
 

@@ -123,6 +123,30 @@ def _rotary(layer: Layer, tensors: Tensors) -> list[Shape] | None:
     return [x] if fits else None
 
 
+def _cache_update(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """FusedCacheUpdate(pieces..., indices, updates) = ScatterND(Concat(pieces), indices, updates).
+
+    The Concat is along the attribute `axis`, which is not negative.
+    """
+    axis, pieces = layer.attributes["axis"], [tensors[name].dims for name in layer.inputs[:-2]]
+    before, after = pieces[0][:axis], pieces[0][axis + 1 :]
+    fits = all(piece == (*before, piece[axis], *after) for piece in pieces)
+    return [(*before, sum(piece[axis] for piece in pieces), *after)] if fits else None
+
+
+def _block_matmul(layer: Layer, tensors: Tensors) -> list[Shape] | None:
+    """QuantisedBlockMatMul(x, w, scale, zero_point?, bias?, residual?) is FusedMatMul of float32 x.
+
+    The weights are (w - zero_point) * scale. w [K, N] has 4 or 8 bits, and each run of
+    `block_size` of its rows shares one row of the scale and of the zero point.
+    """
+    x, w, scale = layer.inputs[:3]
+    shape, (depth, columns) = _product(x, w, layer.input(4), tensors), tensors[w].dims
+    blocks = (-(-depth // layer.attributes["block_size"]), columns)
+    fits = all(_absent_or(name, blocks, tensors) for name in (scale, layer.input(3)))
+    return [shape] if fits and shape and _absent_or(layer.input(5), shape, tensors) else None
+
+
 FUSED_RULES: dict[str, FusedRule] = {
     "FusedConv": _convolution,
     "FusedMatMul": _matmul,
@@ -130,8 +154,10 @@ FUSED_RULES: dict[str, FusedRule] = {
     "FusedAttention": _attention,
     "FusedGroupedAttention": _grouped_attention,
     "FusedActivation": _activation,
+    "FusedCacheUpdate": _cache_update,
     "FusedGate": _gate,
     "FusedRmsNorm": _rms_norm,
     "FusedRotary": _rotary,
+    "QuantisedBlockMatMul": _block_matmul,
     **QUANTISED_RULES,
 }

@@ -155,6 +155,11 @@ def _per_item(layer: Layer, tensors: Tensors) -> list[Shape] | None:
     return [x, x[:1], x[:1]]
 
 
+def rounds_state(layer: Layer) -> bool:
+    """Whether an LSTM puts its hidden state through DynamicQuantizeLinear before each product."""
+    return layer.source_op == "DynamicQuantizeLSTM"
+
+
 QUANTISED_RULES: dict[str, _Rule] = {
     **{f"Quantised{op}": partial(_product, op) for op in ("Conv", "ConvTranspose", "MatMul")},
     "QuantisedBinary": _binary,

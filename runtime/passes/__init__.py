@@ -18,7 +18,12 @@ from .assignment import BackendPreference, Placement, require_backends
 from .attention import recognise_attention
 from .batch_norm import fold_batch_norms
 from .canonicalise import canonicalise_graph, fold_remaining
-from .decoders import recognise_gates, recognise_rms_norms, recognise_rotary_embeddings
+from .decoders import (
+    fuse_cache_updates,
+    recognise_gates,
+    recognise_rms_norms,
+    recognise_rotary_embeddings,
+)
 from .editor import Editor
 from .epilogues import fuse_convolutions, fuse_products, share_projections
 from .folding import is_foldable, reads_only_shape
@@ -39,9 +44,10 @@ PASSES: tuple[Callable[[Editor], None], ...] = (
     recognise_activations,
     recognise_attention,
     group_attention,
+    fuse_cache_updates,
+    recognise_gates,
     fuse_quantised,
     fold_remaining,
-    recognise_gates,
     absorb_padding,
     fold_batch_norms,
     fuse_convolutions,
@@ -92,7 +98,7 @@ def optimize(
 @timed("optimising")
 def _optimize(graph: Graph, preference: BackendPreference) -> OptimizedNetwork:
     try:
-        editor = canonicalise_graph(graph)
+        editor = canonicalise_graph(graph, preference.is_preferred)
         _rewrite(editor)
         result, tensors = editor.finish(), editor.tensors
         placements = partition(result, _assign(result, tensors, preference), tensors)

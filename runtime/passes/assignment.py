@@ -7,6 +7,7 @@ from ...errors import BackendError, UnsupportedOperatorError, one_line
 from ...pipe.model import Fallback
 from ..backends import Backend
 from ..graph import FUSED_DOMAIN, Layer, Tensors
+from ..graph.shape_inference import UNKNOWN
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,14 @@ class BackendPreference:
     @property
     def available(self) -> list[Backend]:
         return [backend for backend, absent in self.backends if absent is None]
+
+    def is_preferred(self, layer: Layer, tensors: Tensors) -> bool:
+        """Whether the first available backend takes a layer whose outputs may not be typed yet."""
+        backend = next(iter(self.available), None)
+        if backend is None or (layer.domain == FUSED_DOMAIN and not backend.takes_fused_layers):
+            return False
+        known = {name: tensors.get(name, UNKNOWN) for name in (*layer.reads, *layer.writes)}
+        return _ask(backend, layer, known, planning=False) is None
 
     def place(self, layer: Layer, tensors: Tensors, planning: bool) -> Placement | None:
         """Find the first backend that takes a layer; None if its parts must be placed instead."""

@@ -9,14 +9,16 @@ from ..graph.opsets import upgrade_opset
 from ..graph.shape_inference import check_size, infer
 from ..limits import MAX_LAYERS
 from .classical import expand_classical
-from .editor import Editor, is_op
+from .contrib import expand_contrib, is_contrib
+from .editor import Editor, Preferred, is_op
 from .folding import FoldBudget, can_fold, fold
 from .functions import expand_function
+from .half_precision import Widener, needs_widening
 from .quantised import expand_qlinear
 from .symbolic import SymbolicSizes
 
 
-def canonicalise_graph(original: Graph) -> Editor:
+def canonicalise_graph(original: Graph, is_preferred: Preferred) -> Editor:
     """Canonicalise a copy of the graph, and return an editor on it.
 
     DequantizeLinear of a constant stays unfolded, for the quantised passes to find.
@@ -36,9 +38,10 @@ def canonicalise_graph(original: Graph) -> Editor:
         symbols.name_unknown_sizes(info.name, forget=True)
     names: dict[str, int] = {}
     kept, budget = [], FoldBudget.for_weights(graph.constants.values())
+    widener = Widener(graph, tensors) if needs_widening(original, is_preferred) else None
     for source in original.layers:
         _check_connections(source, tensors)
-        for layer in _canonical_layers(source, graph, tensors):
+        for layer in _canonical_layers(source, graph, tensors, widener, is_preferred):
             tensors.update(infer(layer, tensors))
             if not is_op(layer, "DequantizeLinear") and _fold_into(tensors, layer, budget):
                 continue
@@ -51,21 +54,32 @@ def canonicalise_graph(original: Graph) -> Editor:
         raise ModelError(f"nothing makes its output {missing[0]!r}")
     graph._unique_name("")  # reserves the names of the layers that were folded away, too
     graph.layers = kept
-    editor = Editor(graph, tensors, budget)
+    editor = Editor(graph, tensors, budget, is_preferred)
     editor.prune()
     return editor
 
 
-def _canonical_layers(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> Iterator[Layer]:
-    """Yield the layer's canonical form: QLinear and functions expanded, opsets upgraded.
+def _canonical_layers(
+    layer: Layer,
+    graph: Graph,
+    tensors: dict[str, Tensor],
+    widener: Widener | None,
+    is_preferred: Preferred,
+) -> Iterator[Layer]:
+    """Yield the layer's canonical form: in the graph's opset, in float32, and expanded.
 
     It is lazy, since each layer may need the types of those before it.
     """
     expand = expand_classical if layer.domain == "ai.onnx.ml" else expand_qlinear
     for step in expand(layer, graph, tensors):
         for upgraded in upgrade_opset(step, graph, tensors):
-            for part in expand_function(upgraded, graph, tensors):
-                yield from upgrade_opset(part, graph, tensors) if part is not upgraded else [part]
+            if is_contrib(upgraded) and is_preferred(upgraded, tensors):
+                yield upgraded
+                continue
+            for wide in widener.rewrite(upgraded) if widener else [upgraded]:
+                expand = expand_contrib if is_contrib(wide) else expand_function
+                for part in expand(wide, graph, tensors):
+                    yield from [part] if part is wide else upgrade_opset(part, graph, tensors)
 
 
 def fold_remaining(editor: Editor) -> None:

@@ -90,6 +90,24 @@ def _kept_of_last_axis(layer: Layer, size: int, editor: Editor) -> range | None:
     return range(size)[starts[0] : ends[0]] if is_last else None
 
 
+def fuse_cache_updates(editor: Editor) -> None:
+    """Fuse a ScatterND with the Concat that grows its data, which saves a copy of the cache."""
+    for last in editor.layers("ScatterND"):
+        match = next(matches(editor, last.outputs[0], ("ScatterND", ("Concat",))), None)
+        if match and last.attributes.get("reduction", "none") == "none":
+            grow = match.layers[1]
+            if grow.attributes["axis"] >= 0 and grow.outputs[0] not in last.inputs[1:]:
+                inputs = (*grow.inputs, *last.inputs[1:])
+                editor.fuse(
+                    match.layers,
+                    "FusedCacheUpdate",
+                    inputs,
+                    last.outputs,
+                    grow.attributes,
+                    main=last,
+                )
+
+
 def recognise_gates(editor: Editor) -> None:
     """Replace `activation(x @ a) * (x @ b)`'s activation and Mul by a FusedGate.
 

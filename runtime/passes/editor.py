@@ -1,23 +1,29 @@
 """`Editor`: rewrites a graph while keeping each tensor's producer and readers up to date."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ...errors import ModelError
 from ...pipe.module_paths import common_module
-from ..graph import FUSED_DOMAIN, Graph, Layer, Tensor
+from ..graph import FUSED_DOMAIN, Graph, Layer, Tensor, Tensors
 from ..graph.shape_inference import infer
 from ..limits import SPARE_BYTES
 from .folding import FoldBudget
+
+Preferred = Callable[[Layer, Tensors], bool]
+"""Tells whether the first available backend takes a layer as it is."""
 
 
 class Editor:
     """The editing operations that passes use. `finish` writes the result back to `graph`."""
 
-    def __init__(self, graph: Graph, tensors: dict[str, Tensor], budget: FoldBudget) -> None:
+    def __init__(
+        self, graph: Graph, tensors: dict[str, Tensor], budget: FoldBudget, is_preferred: Preferred
+    ) -> None:
+        self.is_preferred = is_preferred
         self.graph, self.tensors, self.budget = graph, tensors, budget
         self.outputs = {info.name for info in graph.outputs}
         held = sum(x.nbytes for x in tensors.values() if x.value is not None)

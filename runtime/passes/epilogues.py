@@ -25,10 +25,8 @@ def fuse_products(editor: Editor) -> None:
         if operands is None:
             continue
         (weights, bias), group = operands, [product]
-        add = editor.sole_reader(product.outputs[0])
-        if not bias and add and is_op(add, "Add") and _keeps_rank(add, product, editor):
-            bias = _bias(other_operand(add, product.outputs[0]), weights, editor)
-            group += [add] if bias else []
+        if not bias:
+            group, bias = bias_after(product, weights, editor)
         group, residual, attributes = epilogue(group, editor)
         inputs = (product.inputs[0], weights, bias, residual)
         editor.fuse(group, "FusedMatMul", inputs, group[-1].outputs, attributes, main=product)
@@ -47,6 +45,15 @@ def share_projections(editor: Editor) -> None:
             editor.fuse(
                 group, "FusedProjections", inputs, outputs, main=group[0], early=True, peers=True
             )
+
+
+def bias_after(product: Layer, weights: str, editor: Editor) -> tuple[list[Layer], str]:
+    """The product with the Add of a bias that follows it, and that bias; else alone, and ""."""
+    add = editor.sole_reader(product.outputs[0])
+    if add and is_op(add, "Add") and _keeps_rank(add, product, editor):
+        bias = _bias(other_operand(add, product.outputs[0]), weights, editor)
+        return [product, add] if bias else [product], bias
+    return [product], ""
 
 
 def _keeps_rank(add: Layer, product: Layer, editor: Editor) -> bool:

@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import numpy as np
+from ml_dtypes import bfloat16
+
 from ..graph import Layer
 from .editor import Editor, is_op
 
@@ -51,10 +54,14 @@ def _match(editor: Editor, tensor: str, pattern: Pattern, so_far: Match) -> Iter
             yield from _operands(editor, layer.inputs, pattern[1:], inside)
             if layer.op in _COMMUTATIVE:
                 yield from _operands(editor, layer.inputs[::-1], pattern[1:], inside)
-    elif (value := _number(editor, tensor)) is not None and math.isclose(
-        value, pattern, rel_tol=2e-5
-    ):
+    elif (value := _number(editor, tensor)) is not None and _stands_for(value, pattern):
         yield so_far
+
+
+def _stands_for(value: float, number: float) -> bool:
+    """Whether a constant is the number, as nearly as float32 or a half precision can hold it."""
+    halves = (float(half(number)) for half in (np.float16, bfloat16))
+    return math.isclose(value, number, rel_tol=2e-5) or value in halves
 
 
 def _number(editor: Editor, tensor: str) -> float | None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...graph import Layer
+from ...graph.quantised import rounds_state
 from ..layerwise import Workload
 from .arithmetic import Array
 
@@ -37,12 +38,21 @@ def _activations(layer: Layer) -> Iterator[Function]:
         yield partial(function, *(next(x, d) for x, d in zip(given, defaults, strict=False)))
 
 
+def _in_256_steps(x: Array) -> Any:
+    """The values that DynamicQuantizeLinear stands for."""
+    low = x.min(initial=0)
+    scale = (x.max(initial=0) - low) / 255 or 1
+    zero = np.rint(-low / scale)
+    return (np.clip(np.rint(x / scale) + zero, 0, 255) - zero) * scale
+
+
 class _Cell:
     """The recurrent cell of one direction. `step` maps x @ W + Wb, h and c to the new (h, c)."""
 
     def __init__(self, layer: Layer, functions: list[Function], r: Array, rb: Any, p: Any) -> None:
         self._get, self._functions = layer.attributes.get, functions
         self._r, self._rb, self._p = r.T, rb, p
+        self._rounded = _in_256_steps if rounds_state(layer) else np.asarray
         self.step = getattr(self, f"_{layer.op.lower()}")
 
     def _apply(self, index: int, x: Any) -> Any:
@@ -62,7 +72,7 @@ class _Cell:
         return (1 - update) * self._apply(1, xn + hn) + update * h, c
 
     def _lstm(self, x: Array, h: Array, c: Array) -> tuple[Any, Any]:
-        i, o, f, g = np.split(x + h @ self._r + self._rb, 4, 1)
+        i, o, f, g = np.split(x + self._rounded(h) @ self._r + self._rb, 4, 1)
         pi, po, pf = np.split(self._p, 3)
         admit = self._apply(0, i + pi * c)
         keep = 1 - admit if self._get("input_forget") else self._apply(0, f + pf * c)

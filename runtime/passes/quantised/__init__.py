@@ -6,6 +6,7 @@ group that no rule here takes is still right: it runs in float32 between its two
 """
 
 from ..editor import Editor
+from .blocks import fuse_block_products
 from .dynamic import fuse_integer_products, recognise_ranges
 from .elementwise import fuse_binaries, fuse_lookups, move_stored_values
 from .products import fuse_products
@@ -16,6 +17,7 @@ __all__ = ["expand_qlinear", "fuse_quantised"]
 
 _STEPS = (
     recognise_ranges,
+    fuse_block_products,
     fuse_products,
     fuse_integer_products,
     fuse_binaries,

@@ -40,7 +40,7 @@ def test_the_timeline_lists_the_members_and_times_only_the_whole():
 
 def test_it_takes_what_earlier_backends_declined():
     model = model_of(
-        "a = Relu (x)  b = com.microsoft.QuickGelu (a)  y = Tanh (b)",
+        'a = Relu (x)  b = com.microsoft.CDist <metric = "euclidean"> (a, a)  y = Tanh (b)',
         domains=', "com.microsoft": 1',
     )
     rows = rows_when_checked(model, X, ["CpuAcc", "CpuRef", "OnnxRuntime"])

@@ -164,7 +164,7 @@ def test_one_error_lists_every_unsupported_operator():
 
 
 def test_the_error_names_the_backend_for_onnxruntime_s_operators():
-    text = "g (float[2] x) => (float[2] y) { y = com.microsoft.Gelu (x) }"
+    text = "g (float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.Inverse (x) }"
     with pytest.raises(UnsupportedOperatorError, match="add the backend OnnxRuntime"):
         run(parsed(text, domains=', "com.microsoft": 1'))
 

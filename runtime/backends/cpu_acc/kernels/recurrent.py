@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..jit import INT32, Code, Int, Span, Value, Words, flushing_kernel, fma, where
+from ..jit import FLOAT32, INT32, Code, Int, Span, Value, Words, flushing_kernel, fma, where
 from .maths import sigmoid, tanh
 
 Cell = Literal["LSTM", "GRU", "GRU, reset first", "RNN"]
@@ -26,6 +26,7 @@ def recurrence(
     plain: Words,
     *,
     cell: Cell,
+    rounds_state: bool,
 ) -> None:
     """Run a recurrent cell over all time steps.
 
@@ -54,7 +55,12 @@ def recurrence(
         for step in k.range(0, steps):
             time = where(backwards.equals(0), step, steps - 1 - step)
             given = inputs + time * inputs_step
-            times(state, state_rows, range(2 if cell == "GRU, reset first" else count))
+            if rounds_state:
+                spare = k.scratch + count * gate_bytes
+                _round_state(k, (state, state_rows), (spare, gate_rows), batch, size)
+                times(spare, gate_rows, range(count))
+            else:
+                times(state, state_rows, range(2 if cell == "GRU, reset first" else count))
             if cell == "GRU, reset first":
                 for i in k.range(0, batch):
                     sums, own = k.scratch + gate_rows[i], given + i * count * gate_bytes
@@ -78,6 +84,25 @@ def recurrence(
                     new = _cell(cell, span, mine, theirs, old, memory + state_rows[i], is_live)
                     span.store(state + state_rows[i], where(is_live, new, old))
                     span.store(target, where(is_live, new, 0))
+
+
+def _round_state(
+    k: Code, source: tuple[Value, Words], target: tuple[Value, Words], batch: Value, size: Value
+) -> None:
+    """Copy rows, rounded to the values that DynamicQuantizeLinear would stand for."""
+    low, high = (k.variable(k.constant(0, FLOAT32, k.isa.lanes)) for _ in range(2))
+    for i in k.range(0, batch):
+        for span in k.spans(size):
+            x = span.load(source[0] + source[1][i])
+            low.value, high.value = low.value.at_most(x), high.value.at_least(x)
+    least = k.reduce_lanes(low.value, Value.at_most)
+    width = k.reduce_lanes(high.value, Value.at_least) - least
+    scale = where(width > 0, width / 255, 1)
+    zero = (-least / scale).intrinsic("rint")
+    for i in k.range(0, batch):
+        for span in k.spans(size):
+            steps = (span.load(source[0] + source[1][i]) / scale).intrinsic("rint")
+            span.store(target[0] + target[1][i], steps.clip(-zero, 255 - zero) * scale)
 
 
 def _cell(

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from ....graph import Activation, Layer, Tensors
 from ..jit import BOOL, Value, fma
 from ..kernels import formulas
 from ..kernels.epilogue import ACTIVATIONS
+from ..kernels.halves import FROM_HALF, TO_HALF
 from ..program import Program
 from ..view import View
-from .rule import ALL_BUT_FIRST_INPUT, COMPUTABLE, INTEGERS, NUMBERS, Lowering
+from .rule import ALL_BUT_FIRST_INPUT, COMPUTABLE, INTEGERS, MOVABLE, NUMBERS, Lowering
 from .strided import apply
 
 _FORMULAS = (
@@ -87,13 +89,22 @@ def _cast(program: Program, layer: Layer) -> None:
     x, name = program.view(layer.inputs[0]), layer.outputs[0]
     if x.dtype == program.tensors[name].dtype:
         program.bind(name, x)
+        return
+    out, bits = output_like(program, name, [x]), np.dtype("uint16")
+    if x.dtype.name in FROM_HALF:
+        apply(program, FROM_HALF[x.dtype.name], out, replace(x, dtype=bits), cycles=1)
+    elif out.dtype.name in TO_HALF:
+        apply(program, TO_HALF[out.dtype.name], replace(out, dtype=bits), x, cycles=1)
     else:
-        apply(program, formulas.identity, output_like(program, name, [x]), x)
+        apply(program, formulas.identity, out, x)
 
 
 def _check_cast(layer: Layer, tensors: Tensors) -> str | None:
-    dtype = tensors[layer.outputs[0]].dtype
-    return None if dtype in COMPUTABLE else f"it cannot cast to {dtype}"
+    source, dtype = tensors[layer.inputs[0]].dtype, tensors[layer.outputs[0]].dtype
+    # By way of float32, a float64 would be rounded twice.
+    to_half = dtype in MOVABLE and source in COMPUTABLE - {np.dtype("float64")}
+    fits = dtype in COMPUTABLE or dtype == source or to_half
+    return None if fits else f"it cannot cast to {dtype}"
 
 
 def activate(program: Program, activation: Activation, x: View, out: View) -> None:
@@ -149,7 +160,7 @@ LOWERINGS = {
     **dict.fromkeys(formulas.BITWISE_FORMULAS, Lowering(_formula, INTEGERS | {BOOL})),
     **dict.fromkeys(formulas.ANY_TYPE_FORMULAS, Lowering(_formula, COMPUTABLE)),
     **dict.fromkeys(("Max", "Min", "Sum"), Lowering(_variadic, NUMBERS)),
-    **dict.fromkeys(("Cast", "CastLike"), Lowering(_cast, COMPUTABLE, check=_check_cast)),
+    **dict.fromkeys(("Cast", "CastLike"), Lowering(_cast, MOVABLE, check=_check_cast)),
     **dict.fromkeys(_ACTIVATIONS.split(), Lowering(_activation)),
     "Mean": Lowering(_variadic),
     "Pow": Lowering(_power, NUMBERS, check=_check_power),

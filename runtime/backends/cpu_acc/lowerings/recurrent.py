@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Layer, Tensors
+from ....graph.quantised import rounds_state
 from ...arena import rounded_up
 from ..jit import FLOAT32, INT32
 from ..kernels import product
@@ -80,6 +81,7 @@ def _recurrence(program: Program, layer: Layer) -> None:
         zeros=program.zeros(2),
         plain=epilogue(program),
         cell="GRU, reset first" if resets_first else layer.op,
+        rounds_state=rounds_state(layer),
     )
     program.may_fail(f"a sequence length is not between 0 and {steps}")
     for name, view in zip(layer.outputs, (out, state, memory), strict=False):

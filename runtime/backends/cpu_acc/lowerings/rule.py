@@ -4,6 +4,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from ....graph import Layer, Tensors
 from ..jit import BOOL, FLOAT32, DType
@@ -13,7 +14,7 @@ FLOATS = frozenset({FLOAT32})
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 NUMBERS = FLOATS | INTEGERS | {np.dtype("float64")}
 COMPUTABLE = NUMBERS | {BOOL}
-MOVABLE = COMPUTABLE | {np.dtype("float16")}
+MOVABLE = COMPUTABLE | {np.dtype("float16"), np.dtype(bfloat16)}
 
 MAX_AXIS_LENGTH = 1 << 24
 _DISTANCES = ("strides", "dilations", "pads", "output_padding")

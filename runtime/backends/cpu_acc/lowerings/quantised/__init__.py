@@ -1,7 +1,11 @@
 """The lowerings of the quantised operators, whose arithmetic `graph.quantised` defines."""
 
-from . import conv_matmul, conversions, elementwise, windows
+from . import blocks, conv_matmul, conversions, elementwise, windows
 
 LOWERINGS = (
-    conversions.LOWERINGS | elementwise.LOWERINGS | conv_matmul.LOWERINGS | windows.LOWERINGS
+    blocks.LOWERINGS
+    | conversions.LOWERINGS
+    | elementwise.LOWERINGS
+    | conv_matmul.LOWERINGS
+    | windows.LOWERINGS
 )
