@@ -11,6 +11,11 @@ NO_OP, NO_MODULE = "(unknown op)", "(no module)"
 MAX_DEPTH = 32
 """A longer module path keeps the rest of its parts in the last one."""
 
+_VIEW_OPS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Slice"}
+_VIEW_OPS |= {"Split", "Expand"}
+_FREE_SHARE = 0.0005
+"""One of `_VIEW_OPS` that takes less of the time than this has moved no data to speak of."""
+
 _Path = tuple[str, ...]
 
 
@@ -70,6 +75,14 @@ def enclosing(module: str) -> list[str]:
     """Return the paths from the outermost module down to this one: `a`, `a.b`, `a.b.c`."""
     parts = module.split(".", MAX_DEPTH - 1)
     return [".".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
+
+
+def free_views(layers: Sequence[Layer]) -> set[int]:
+    """Return the ids of the layers that only give a tensor another shape, if there are several."""
+    most_ns = _FREE_SHARE * sum(layer["total_ns"] or 0 for layer in layers)
+    views = (x for x in layers if x["op"] in _VIEW_OPS and not x["fallbacks"])
+    free = {id(layer) for layer in views if (layer["total_ns"] or 0) < most_ns}
+    return free if len(free) > 1 else set()
 
 
 def with_groups(report: dict[str, Any], by: str) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def demo(
     """See it all work, with no model and no server."""
     from ..analysis.history.sink import History
     from ..exporters.report.document import document
-    from ..exporters.report.page import render_html
+    from ..exporters.report.page import PageData, render_html
     from ..pipe import Collector
     from .output.findings import print_findings
     from .output.layer_table import print_report
@@ -58,7 +58,7 @@ def demo(
 
     output.print("\n2. A careless export of it is deployed. What changed?\n", style="bold")
     run(after, REGRESSED_LAYER)
-    report = document(history.snapshot())
+    report = PageData(history.snapshot()).whole()
     print_findings(report["findings"], output)
     with replacing(page) as draft:
         draft.write_bytes(render_html(report, "Demo"))

@@ -1,6 +1,7 @@
 """`layertap diff`: two runs side by side, and a gate for CI."""
 
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -8,6 +9,7 @@ import typer
 from ..errors import CaptureError
 from ..text import UNMEASURED, duration, listed, printable
 from .inputs import history_source
+from .output.atomic_files import STANDARD_OUTPUT, write_and_tell
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -31,18 +33,29 @@ def diff(
         int,
         typer.Option(metavar="N", min=0, help="Show the N layers that changed most; 0 for all."),
     ] = 15,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page that needs no network.")
+    ] = None,
     as_json: history_source.AsJson = False,
 ) -> None:
     """Compare two runs, layer by layer."""
     limit = None if fail_above is None else _parse_percent(fail_above)
+    if as_json and html == STANDARD_OUTPUT:
+        raise typer.BadParameter("--json already takes the standard output")
 
     from ..analysis.diff import diff as compare
 
-    answer = compare(_read_samples(before), _read_samples(after))
+    sides = _read_samples(before), _read_samples(after)
+    answer = compare(*sides)
     try:
+        if html:
+            from ..exporters.report.page import comparison_data, render_html
+
+            title = f"A: {before}, B: {after}"
+            write_and_tell(html, render_html(comparison_data(answer, *sides), title))
         if as_json:
             history_source.print_json(answer)
-        else:
+        elif not html:
             _print(answer, rows)
     finally:  # the verdict stands even if a reader, such as head, has left
         if limit is not None:

@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from ..text import printable
+from ..errors import CaptureError
 from .inputs import history_source, table_options
-from .output.atomic_files import STANDARD_OUTPUT, writing
+from .output.atomic_files import STANDARD_OUTPUT, write_and_tell
 
 
 def report(
@@ -26,6 +26,8 @@ def report(
         str | None,
         typer.Option(metavar="TEXT", help="Show the layers and nodes that have this in a name."),
     ] = None,
+    since: history_source.Since = None,
+    until: history_source.Until = None,
     as_json: history_source.AsJson = False,
 ) -> None:
     """Show what each layer cost."""
@@ -35,29 +37,36 @@ def report(
         raise typer.BadParameter("--json already takes the standard output")
 
     from ..analysis.groups import with_groups
+    from ..analysis.history.time_range import TimeRange
     from ..exporters.report.document import document
-    from ..exporters.report.page import render_html
+    from ..exporters.report.page import PageData, render_html
     from ..exporters.report.spreadsheet import render_csv
     from .output.layer_rows import Selection
     from .output.layer_table import print_report
 
-    answer: dict[str, Any]
-    if history_source.is_url(capture):
-        answer, title = history_source.fetch_json(capture, "report.json", "profiler"), capture
-    else:
-        answer, title = document(history_source.read_history(capture)), Path(capture).resolve().name
+    span, snapshot = TimeRange.parse(since, until), None
+    if not history_source.is_url(capture):
+        snapshot = history_source.read_history(capture, span=span)
+    elif span:
+        raise CaptureError(
+            "a collector keeps no totals by time: give --since and --until the folder of its "
+            f"--record, or drag over a range at {capture}"
+        )
     if html:
-        _write(html, render_html(answer, title))
+        if snapshot:
+            data, title = PageData(snapshot).whole(), Path(capture).resolve().name
+        else:
+            data, title = history_source.fetch_json(capture, "page.json", "details"), capture
+        write_and_tell(html, render_html(data, title))
+        if not csv and not as_json:
+            return
+    if snapshot:
+        answer = document(snapshot)
+    else:
+        answer = history_source.fetch_json(capture, "report.json", "profiler")
     if csv:
-        _write(csv, render_csv(answer))
+        write_and_tell(csv, render_csv(answer))
     if as_json:
         history_source.print_json(with_groups(answer, by) if by else answer)
-    elif not html and not csv:
+    elif not csv:
         print_report(answer, asked=Selection(by, top, sort, find))
-
-
-def _write(path: Path, content: bytes) -> None:
-    with writing(path) as draft:
-        draft.write_bytes(content)
-    if path != STANDARD_OUTPUT:
-        typer.echo(printable(f"Wrote {path}"), err=True)

@@ -8,9 +8,20 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import typer
+
 from ...errors import CaptureError, ConfigurationError
+from ...text import printable
 
 STANDARD_OUTPUT = Path("-")
+
+
+def write_and_tell(path: Path, content: bytes) -> None:
+    """Write a file as `writing` does, and say so on standard error."""
+    with writing(path) as draft:
+        draft.write_bytes(content)
+    if path != STANDARD_OUTPUT:
+        typer.echo(printable(f"Wrote {path}"), err=True)
 
 
 @contextlib.contextmanager

@@ -6,15 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...analysis.groups import enclosing, group_names
+from ...analysis.groups import enclosing, free_views, group_names
 from ...text import counted
 from ..inputs.table_options import DEFAULT_TOP, LONG_TABLE
 from .table import depths
-
-_VIEW_OPS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Slice"}
-_VIEW_OPS |= {"Split", "Expand"}
-_FREE_SHARE = 0.0005
-"""One of `_VIEW_OPS` that takes less of the time than this has moved no data to speak of."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +56,7 @@ def choose_lines(
         lines = [_sum(name, mine) for name, mine in _grouped(found, asked.by).items()]
         shown, rest = _cut(lines, asked, "total", "more group")
     else:
-        free = set() if asked.top == 0 or asked.find else _free_views(found)
+        free = set() if asked.top == 0 or asked.find else free_views(found)
         kept = [layer for layer in found if id(layer) not in free]
         lines = [_sum(x["name"], [x], n) for x, n in zip(kept, depths(kept), strict=True)]
         shown, rest = _cut(lines, asked, "order", "more layer")
@@ -89,14 +84,6 @@ def _grouped(layers: Sequence[dict[str, Any]], by: str) -> dict[str, list[dict[s
     for name, layer in zip(group_names(layers, by), layers, strict=True):
         members.setdefault(name, []).append(layer)
     return members
-
-
-def _free_views(layers: Sequence[dict[str, Any]]) -> set[int]:
-    """Return the ids of the layers that only give a tensor another shape, if there are several."""
-    most_ns = _FREE_SHARE * sum(layer["total_ns"] or 0 for layer in layers)
-    views = (x for x in layers if x["op"] in _VIEW_OPS and not x["fallbacks"])
-    free = {id(layer) for layer in views if (layer["total_ns"] or 0) < most_ns}
-    return free if len(free) > 1 else set()
 
 
 def _costliest(lines: Sequence[Line], top: int | None) -> set[int]:
@@ -145,6 +132,8 @@ def _module_lines(layers: Sequence[dict[str, Any]], asked: Selection) -> list[Li
                 found += [replace(line, depth=depth), *below(line.name, depth + 1)]
             else:
                 left.append(line)
+        if found and path in own:
+            found.append(_sum("(its own layers)", own[path], depth))
         if left and (found or path is None):
             rest = [layer for line in left for layer in line.layers]
             found.append(_sum(f"({counted(len(left), 'more module')})", rest, depth))

@@ -1,6 +1,5 @@
-"""Builds the JSON of `layertap report`, which is also the only input of the HTML page."""
+"""Builds the JSON of `layertap report`."""
 
-import timeit
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -15,9 +14,10 @@ from ...analysis.history.sink import Snapshot
 from ...analysis.history.timelines import Timeline
 from ...analysis.inference_json import describe, overhead_of
 from ...analysis.statistics.change_points import ratios, window_edges
-from ...pipe.model import Column, now_ns
+from ...pipe.model import Column
 from ...pipe.model.facts import WAIT
 from ...pipe.statistics.attribution import OVERHEAD_PARTS
+from .provenance import profiler_cost, provenance
 
 MAX_SHAPES = 8
 MAX_TRENDS = 500
@@ -38,7 +38,7 @@ def document(snapshot: Snapshot) -> dict[str, Any]:
             brief | _network(network, blamed)
             for brief, network in zip(explained["networks"], snapshot.networks, strict=True)
         ],
-        "profiler": _profiler(snapshot),
+        "profiler": profiler_cost(snapshot),
     }
 
 
@@ -50,23 +50,19 @@ def _network(network: NetworkHistory, blamed: set[tuple[str, str]]) -> dict[str,
         statistics.layers, key=lambda x: ((network.name, x.name) not in blamed, -(x.total_ns or 0))
     )
     charted = [(layer.name, layer.backend) for layer in ranking[:MAX_TRENDS]]
+    every = [(layer.name, layer.backend) for layer in statistics.layers]
     whole = asdict(statistics)
     whole["layers"] = [_with_rates(layer) for layer in whole["layers"]]
 
     steady = [t for t in network.timelines if not t.warm_up] or list(network.timelines)
     slowest = steady[: max(min(_TIMELINE_ROWS // max(len(ranking), 1), _MAX_TIMELINES), 1)]
-    sources = list(samples.sources.values())
     return {
         **whole,
         "sampled": len(samples),
-        "weights_hashes": sorted(
-            {s.weights_hash for s in samples.setups.values() if s.weights_hash}
-        ),
-        "processes": len({s.process.instance or s.process.runtime_id for s in sources}),
-        "latest_process": asdict(sources[-1].process),
-        "settings": sources[-1].settings,
+        **provenance(samples),
         "windows": _windows(samples, charted),
-        "shapes": _shapes(samples, charted),
+        "shapes": _shapes(samples, every, charted),
+        "shapes_seen": len({samples.shapes[i].shape_text for i in samples.shape_ids()}),
         "typical": next(describe(network, _typical(steady, samples)), None),
         "slowest": list(describe(network, slowest)),
     }
@@ -122,7 +118,9 @@ def _windows(samples: Samples, charted: Sequence[_Key]) -> dict[str, Any] | None
     }
 
 
-def _shapes(samples: Samples, charted: Sequence[_Key]) -> list[dict[str, Any]]:
+def _shapes(
+    samples: Samples, every: Sequence[_Key], charted: Sequence[_Key]
+) -> list[dict[str, Any]]:
     """The commonest input shapes, each with figures of its own, from the samples alone."""
     by_text: dict[str, list[int]] = {}
     for shape_id in samples.shape_ids():
@@ -130,13 +128,15 @@ def _shapes(samples: Samples, charted: Sequence[_Key]) -> list[dict[str, Any]]:
     if len(by_text) < 2:
         return []
     commonest = list(by_text.items())[:MAX_SHAPES]
-    return [_shape(text, samples.having("shape", ids), charted) for text, ids in commonest]
+    return [_shape(text, samples.having("shape", ids), every, charted) for text, ids in commonest]
 
 
-def _shape(text: str, samples: Samples, charted: Sequence[_Key]) -> dict[str, Any]:
+def _shape(
+    text: str, samples: Samples, every: Sequence[_Key], charted: Sequence[_Key]
+) -> dict[str, Any]:
     """The figures of the samples of one input shape."""
     rows = {(r.name, r.backend): r for i in samples.setup_ids() for r in samples.setups[i].rows}
-    keys = [key for key in charted if key in rows]
+    keys = [key for key in every if key in rows]
     figures = Samples.layer_ns, Samples.layer_calls, Samples.layer_flops, Samples.layer_bytes
     matrices = (_by_key(samples, keys, figure).T for figure in figures)
     layers = []
@@ -147,7 +147,7 @@ def _shape(text: str, samples: Samples, charted: Sequence[_Key]) -> dict[str, An
     overhead_ns: Counter[str] = Counter()
     for mine in samples.groups("setup").values():
         overhead_ns.update({p: round(ns.sum()) for p, ns in overhead_of(samples[mine]).items()})
-    windows = _windows(samples, keys) or {}
+    windows = _windows(samples, [key for key in charted if key in rows]) or {}
     del windows["mean_ns"]  # the exact totals span all shapes
     return {
         "shape": text,
@@ -193,23 +193,13 @@ def _quantiles(times_ns: np.ndarray, edges: Column) -> list[list[list[int | None
     levels = []
     for part in np.split(times_ns, edges[1:-1]):
         known = (~np.isnan(part)).sum(axis=0)
-        ranks = (known * np.array([[0.5], [0.9]])).astype(np.int64).clip(0, len(part) - 1)
-        levels.append(np.take_along_axis(np.sort(part, axis=0), ranks, axis=0))
+        ranks = (known - 1).clip(0) * np.array([[0.5], [0.9]])
+        ordered, below = np.sort(part, axis=0), ranks.astype(np.int64)
+        low, high = (
+            np.take_along_axis(ordered, at, 0) for at in (below, np.ceil(ranks).astype(int))
+        )
+        levels.append(low + (high - low) * (ranks - below))
     return [
         [[round(ns) if ns >= 0 else None for ns in column] for column in quantile]
         for quantile in np.stack(levels, axis=-1).tolist()
     ]
-
-
-def _profiler(snapshot: Snapshot) -> dict[str, Any]:
-    """The profiler's own overhead, and its counts of lost data."""
-    networks = [network.statistics for network in snapshot.networks]
-    return {
-        "dropped": snapshot.dropped,
-        "forgotten_networks": snapshot.forgotten_networks,
-        "inference_ns": sum(network.total_ns or 0 for network in networks),
-        "background_cpu_ns": snapshot.profiler_cpu_ns,
-        "stamps": sum(n.inferences + sum(layer.measured for layer in n.layers) for n in networks),
-        # Timed here and now, through Python: more than a stamp costs in compiled code.
-        "stamp_ns": round(min(timeit.repeat(now_ns, number=200, repeat=5)) / 200 * 1e9),
-    }

@@ -4,7 +4,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ...analysis.explain_json import explanation, found_inferences
 from ...analysis.history import samples_json
@@ -14,7 +14,7 @@ from ...analysis.history.timelines import InferenceQuery
 from ...analysis.top import Activity
 from ...pipe.model import Batch
 from .document import document
-from .page import render_html
+from .page import PageData, render_html
 
 if TYPE_CHECKING:
     from ..server import Route
@@ -23,6 +23,7 @@ _REUSE_FACTOR = 4
 """An answer is reused for this many times as long as it took, so that viewers cannot swamp us."""
 
 _Query = Mapping[str, str]
+_View = TypeVar("_View")
 
 
 class LiveViews:
@@ -35,10 +36,14 @@ class LiveViews:
         self._report = ThrottledView(self._history, document)
         self._explanation = ThrottledView(self._history, explanation)
         self._samples = ThrottledView(self._history, _samples)
+        self._page_data = ThrottledView(self._history, PageData)
+        self._started_unix_ms = time.time_ns() // 1_000_000
+        self._connected: set[str] = set()
 
     def write(self, batch: Batch) -> None:
         self._history.write(batch)
         self._activity.write(batch)
+        (self._connected.discard if batch.last else self._connected.add)(batch.process.runtime_id)
 
     def close(self) -> None:
         """Do nothing: the pages stay readable."""
@@ -46,6 +51,7 @@ class LiveViews:
     def routes(self) -> dict[str, "Route"]:
         return {
             "/": self._page,
+            "/page.json": self._renewal,
             "/report.json": lambda _: _json(self._report.get()),
             "/explain.json": self._explain,
             "/profile.json": lambda _: _json(self._samples.get()),
@@ -53,7 +59,17 @@ class LiveViews:
         }
 
     def _page(self, _: _Query) -> tuple[str, bytes]:
-        return "text/html; charset=utf-8", render_html(self._report.get(), "Collector", live=True)
+        return "text/html; charset=utf-8", render_html(self._live_data(None), "Collector")
+
+    def _renewal(self, query: _Query) -> tuple[str, bytes]:
+        """The data of one `network` for the `live` page, or else of all, for a file."""
+        if "live" in query:
+            return _json(self._live_data(query.get("network")))
+        return _json(self._page_data.get().whole())
+
+    def _live_data(self, network: str | None) -> dict[str, Any]:
+        collector = {"started_unix_ms": self._started_unix_ms, "connected": bool(self._connected)}
+        return self._page_data.get().of_one(network) | {"collector": collector}
 
     def _explain(self, query: _Query) -> tuple[str, bytes]:
         span = TimeRange.parse(query.get("since"), query.get("until"))
@@ -67,16 +83,16 @@ class LiveViews:
         return _json(answer)
 
 
-class ThrottledView:
+class ThrottledView(Generic[_View]):
     """A view of the history that is cached, to bound the processor time spent on computing it."""
 
-    def __init__(self, history: History, view: Callable[[Snapshot], dict[str, Any]]) -> None:
+    def __init__(self, history: History, view: Callable[[Snapshot], _View]) -> None:
         self._history, self._view = history, view
         self._lock = threading.Lock()
-        self._answer: dict[str, Any] = {}
+        self._answer: _View
         self._stale_at = 0.0
 
-    def get(self) -> dict[str, Any]:
+    def get(self) -> _View:
         with self._lock:
             if time.monotonic() >= self._stale_at:
                 began = time.thread_time()
