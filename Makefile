@@ -28,7 +28,7 @@ benchmark: .venv/with-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
 fuzz: .venv/with-test .venv/with-fuzz
-	for target in wire scanner commands capture tuning onnx tflite; do \
+	for target in wire scanner commands capture profile tuning onnx tflite; do \
 		$(BIN)/python -m tests.fuzz $$target build/fuzz/$$target -max_total_time=600 || exit; \
 	done
 

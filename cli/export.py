@@ -112,10 +112,10 @@ def _read_with_wall_time(capture: Path) -> "Iterator[Batch]":
 
     Arm NN's files hold no wall time, so they are taken to end when they were last written.
     """
-    from ..pipe import read_capture
     from ..pipe.model import ClockAnchor
+    from ..taps.profiles import read_recording
 
-    read, guess = partial(read_capture, capture, symbolic_plans=True), None
+    read, guess = partial(read_recording, capture), None
     for batch in read():
         if batch.anchor is None and batch.inferences and guess is None and capture.is_file():
             everything = (runs for other in read() for runs in other.inferences)

@@ -61,7 +61,6 @@ def top(
 @contextlib.contextmanager
 def _remote_collector(url: str) -> Iterator[tuple[str, _ReadActivity]]:
     """Yield a title, and a function that reads the activity of the collector at `url`."""
-    url = url if history_source.is_url(url) else f"http://{url}"
 
     def read(opened: str | None) -> dict[str, Any]:
         return history_source.fetch_json(

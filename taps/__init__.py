@@ -3,6 +3,7 @@
 - `injection/`: how the taps get into a process, and the proof that a tap works on a build.
 - `recording/`: what all taps share: the queue of calls, the sampling budget, and the plans.
 - `onnx_runtime/`, `pytorch/`, `open_vino/`, `litert/`: a tap each.
+- `profiles/`: readers of the profile files that runtimes write themselves.
 
 Every process under `layertap record` imports this package, so importing it loads nothing heavy.
 """

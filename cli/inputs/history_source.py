@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ...analysis.history.time_range import TimeRange
     from ...analysis.history.timelines import InferenceQuery
 
-HELP = "A capture file, a recorded folder, or a collector's URL."
+HELP = "A capture or another runtime's profile, a folder of them, or a collector's HOST:PORT."
 Capture = Annotated[str, typer.Argument(metavar="CAPTURE", help=HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 Since = Annotated[
@@ -26,10 +26,14 @@ Since = Annotated[
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="Stop at this time or age.")]
 
 MAX_ANSWER_BYTES = 256 << 20
+_HOST_AND_PORT = re.compile(r"([\w.-]*|\[[\da-fA-F:.]+\]):\d{1,5}(/(metrics/?)?)?")
 
 
 def is_url(source: str) -> bool:
-    return source.lower().startswith(("http://", "https://"))
+    """Whether this names a collector: as a URL, or as HOST:PORT if there is no such file."""
+    if source.lower().startswith(("http://", "https://")):
+        return True
+    return bool(_HOST_AND_PORT.fullmatch(source)) and not Path(source).exists()
 
 
 def capture_path(capture: str) -> Path:
@@ -44,13 +48,11 @@ def read_history(
 ) -> "Snapshot":
     """Read a capture, or its `span`, into a history, with the timelines of `wanted` inferences."""
     from ...analysis.history.sink import History
-    from ...pipe import read_capture
+    from ...taps.profiles import read_recording
 
     path = capture_path(capture)
-    if re.fullmatch(r"[\w.-]+:\d+/?", capture) and not path.exists():
-        raise CaptureError(f"{capture}: no such file; for a collector, give http://{capture}")
     history = History(wanted)
-    for batch in read_capture(path, symbolic_plans=True):
+    for batch in read_recording(path):
         history.write(span.of_batch(batch) if span else batch)
     return history.snapshot()
 
@@ -66,10 +68,10 @@ def fetch_json(
 
     # Not urllib, which would take a loopback address to a proxy, and follow redirects.
     try:
-        parts = urlsplit(url)
+        parts = urlsplit(url if "://" in url else f"http://{url}")
         kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        connection = kind(parts.hostname or "", parts.port, timeout=seconds)
-        folder = parts.path.removesuffix("/metrics").rstrip("/")
+        connection = kind(parts.hostname or "127.0.0.1", parts.port, timeout=seconds)
+        folder = parts.path.rstrip("/").removesuffix("/metrics")
         try:
             connection.request("GET", f"{folder}/{route}?{urlencode(query or {})}")
             response = connection.getresponse()

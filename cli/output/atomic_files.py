@@ -69,7 +69,8 @@ def refuse_to_overwrite_capture(path: Path) -> None:
     An output can name one by accident, as through a shell's * or in a folder that is being read.
     """
     from ...pipe import read_capture
+    from ...taps.profiles import is_profile
 
     with contextlib.suppress(CaptureError, OSError):
-        if path.is_file() and next(read_capture(path), None) is not None:
+        if is_profile(path) or (path.is_file() and next(read_capture(path), None) is not None):
             raise ConfigurationError(f"{path} is a capture, and was left as it is")

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...pipe.model import Formulas, Layer, Network, Plan, Shape, Workload
+import numpy as np
+
+from ...pipe.model import NOT_MEASURED, Column, Formulas, Layer, Network, Plan, Shape, Workload
 from ...pipe.model.structure import shape_at, with_formulas
 from ...pipe.shape_fitting import ShapeFitter
 from .rows import Row, Shapes, Timing
@@ -167,3 +169,26 @@ class PlanBuilder:
             else:
                 shapes += _like(first.input_shapes, reads) + _like(first.output_shapes, writes)
         return shapes
+
+
+def row_times(
+    plan: Plan, count: int, samples: Mapping[int, Totals]
+) -> tuple[Column, Column, Column | None]:
+    """The rows' starts, own times and calls in `count` inferences, of which some were sampled."""
+    shape = count, len(plan.workloads)
+    if not samples:  # this takes no memory, however many rows there are
+        unmeasured = np.broadcast_to(np.int64(NOT_MEASURED), shape)
+        return unmeasured, unmeasured, None
+    starts, own = np.full((2, *shape), NOT_MEASURED, np.int64)
+    repeats = None
+    for place, totals in samples.items():
+        first_ns = next(iter(totals.values())).start_ns
+        rows = [totals.get(workload.layer.name) for workload in plan.workloads]
+        starts[place] = [row.start_ns if row else first_ns for row in rows]
+        own[place] = [row.own_ns if row else 0 for row in rows]
+        calls = [row.calls if row else 0 for row in rows]
+        if repeats is None and calls.count(1) < len(calls):
+            repeats = np.where(own < 0, NOT_MEASURED, 1)
+        if repeats is not None:
+            repeats[place] = calls
+    return starts, own, repeats

@@ -23,7 +23,7 @@ from .calls import (
     Signature,
     TappedModel,
 )
-from .plans import PlanBuilder, Totals, totals_of
+from .plans import PlanBuilder, Totals, row_times, totals_of
 from .rows import Row
 
 DEVICE_TIMEOUT_S = 5.0
@@ -240,7 +240,7 @@ def _inferences(calls: Calls, builder: PlanBuilder, kinds: list[int]) -> Inferen
             sizes[place] = calls.sizes[index].get(symbol, NOT_MEASURED)
         noted[facts.size_fact(symbol)] = sizes
 
-    starts, own, repeats = _row_times(
+    starts, own, repeats = row_times(
         plan, len(mine), {at: calls.totals[i] for i, at in sampled.items()}
     )
     spans = np.zeros((len(mine), len(NO_SPAN)), np.uint8)
@@ -266,26 +266,3 @@ def _inferences(calls: Calls, builder: PlanBuilder, kinds: list[int]) -> Inferen
         facts=noted,
         layer_calls=repeats,
     )
-
-
-def _row_times(
-    plan: Plan, count: int, samples: Mapping[int, Totals]
-) -> tuple[Column, Column, Column | None]:
-    """The rows' starts, own times and calls in `count` inferences, of which some were sampled."""
-    shape = count, len(plan.workloads)
-    if not samples:  # this takes no memory, however many rows there are
-        unmeasured = np.broadcast_to(np.int64(NOT_MEASURED), shape)
-        return unmeasured, unmeasured, None
-    starts, own = np.full((2, *shape), NOT_MEASURED, np.int64)
-    repeats = None
-    for place, totals in samples.items():
-        first_ns = next(iter(totals.values())).start_ns
-        rows = [totals.get(workload.layer.name) for workload in plan.workloads]
-        starts[place] = [row.start_ns if row else first_ns for row in rows]
-        own[place] = [row.own_ns if row else 0 for row in rows]
-        calls = [row.calls if row else 0 for row in rows]
-        if repeats is None and calls.count(1) < len(calls):
-            repeats = np.where(own < 0, NOT_MEASURED, 1)
-        if repeats is not None:
-            repeats[place] = calls
-    return starts, own, repeats

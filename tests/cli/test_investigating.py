@@ -150,7 +150,7 @@ def test_a_report_replaces_an_older_one_or_goes_to_the_standard_output(tmp_path,
 def test_a_slip_in_a_captures_name_is_pointed_out(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     capture = recorded(tmp_path / "run.ltap", regression())
-    for name, cause in (("", "name is empty"), ("localhost:1", "give http://localhost:1")):
+    for name, cause in (("", "name is empty"), ("localhost:1", "no collector answers")):
         with pytest.raises(LayertapError, match=cause):
             command("diff", name, capture, "--fail-above", "5%")
 

@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 
 from layertap.cli.inputs.model_inputs import feeds_for
 from layertap.errors import LayertapError
-from layertap.pipe import ProfilingOptions, read_capture
+from layertap.pipe import ProfilingOptions
 from layertap.pipe.capture.format import FIELDS, HEADER_BYTES, pack_frame
 from layertap.pipe.capture.frames import find_header
 from layertap.pipe.statistics import Statistics
@@ -30,6 +30,7 @@ from layertap.runtime import InferenceSession, load_model, optimize
 from layertap.runtime.backends.gpu_acc.tuning.heuristics import Heuristics
 from layertap.runtime.backends.gpu_acc.tuning.tuning_file import TuningFile, TuningIdentity
 from layertap.runtime.planning import plan
+from layertap.taps.profiles import read_recording
 from tests.support import batches as make
 from tests.support.guard_pages import guard_pages
 from tests.support.outside import ROOT
@@ -144,7 +145,7 @@ def _in_a_file(read):
 
 def capture(path):
     statistics = Statistics()
-    for batch in read_capture(path):
+    for batch in read_recording(path):
         statistics.write(batch)
     statistics.to_json()
 
@@ -175,6 +176,10 @@ def _files(*patterns, under=RECORDINGS):
 def _captures():
     files = _files("*.ltap", "forwarded.bin", "simple.runtime.bin")
     return [*files, *(gzip.compress(file, mtime=0) for file in files[:2])]
+
+
+def _profiles():
+    return list(map(gzip.decompress, _files("*.gz", under=ROOT / "tests/taps/profiles")))
 
 
 def _standard_streams():
@@ -212,6 +217,7 @@ TARGETS = {
     "scanner": Target(partial(wire, scanner=scan), _standard_streams),
     "commands": Target(commands, lambda: _files("*.profiler.bin", "to-client*.bin")),
     "capture": Target(_in_a_file(capture), _captures, change_frame),
+    "profile": Target(_in_a_file(capture), _profiles, change_json),
     "tuning": Target(_in_a_file(tuning), lambda: _files("*.json", under=ROOT / "tests/runtime")),
     "onnx": Target(model, _onnx_models, change_numbers),
     "tflite": Target(model, lambda: [bytes(case()) for case in list(CASES.values())[::5]]),
