@@ -1,6 +1,6 @@
 """Compares two histories: the time that each layer lost, how sure that is, and the causes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +10,21 @@ from ..errors import CaptureError
 from ..pipe.model import Column
 from ..pipe.model.facts import INPUTS
 from ..text import listed
-from .causes import cpu_contention, input_shape, layer_slower, lock_wait
+from .causes import diagnose
+from .change import Change
+from .detection_limits import detection_limits
+from .explain import RESTART_CAUTION
 from .findings import Cause, Finding, ranked
-from .history.samples import Samples
-from .onsets import version_changes
+from .history.samples import Floats, Samples
+from .layer_comparison import LayerComparison
 from .row_matching import RowPair
-from .run_comparison import Comparison, compare
 from .statistics.intervals import FLOOR_QUANTILE, median_difference
 
-_ENVIRONMENT_CAUSES = (Cause.CPU_CONTENTION, Cause.LOCK_WAIT)
+_NOT_OF_THE_BUILD = (
+    Cause.CPU_CONTENTION, Cause.LOCK_WAIT, Cause.GC_PAUSE, Cause.MEMORY_PRESSURE, Cause.UNEXPLAINED,
+    Cause.CONFIG_CHANGED,
+)  # fmt: skip
+"""The causes whose cost may be the machine's doing, and so does not trip the gate by itself."""
 
 
 def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[str, Any]:
@@ -35,15 +41,12 @@ def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[st
     for old_name, name in names:
         sides = before[old_name].steady(), after[name].steady()
         old, new = map(_latest_build, sides)
-        comparison = compare(old, new)
-        versions = tuple(version_changes(old.source_at(-1), new.source_at(-1)))
-        found = [
-            replace(finding, network=name, evidence=finding.evidence + versions)
-            for finding in _findings(comparison, old, new)
-        ]
+        change = Change(old, new, RESTART_CAUTION)
+        service = change.after.source.process.service
+        found = [replace(f, network=name, service=service) for f in diagnose(change)]
         findings += found
         replaced = [len(sides[0]) > len(old), len(sides[1]) > len(new)]
-        networks.append({"name": name, "replaced": replaced, **_network_json(comparison, found)})
+        networks.append({"name": name, "replaced": replaced, **_network_json(change, found)})
     return {
         "findings": ranked(findings),
         "networks": networks,
@@ -57,62 +60,46 @@ def _latest_build(samples: Samples) -> Samples:
     sources, firsts = np.unique(samples.column("source"), return_index=True)
     newest = samples.having("source", sources[samples.column("time_ns")[firsts].argmax()])
     builds = {samples.setups[i].build for i in newest.setup_ids()}
-    return samples.having("setup", [i for i, s in samples.setups.items() if s.build in builds])
+    alike = [i for i, x in samples.sources.items() if x.settings == newest.source_at(0).settings]
+    setups = [i for i, setup in samples.setups.items() if setup.build in builds]
+    return samples.having("setup", setups).having("source", alike)
 
 
-def _findings(comparison: Comparison, old: Samples, new: Samples) -> Iterator[Finding]:
-    """Yield the findings of every cause, charging no lost time to two of them."""
-    found = comparison.findings()
-    layers = [finding for finding in found if finding.cause == Cause.LAYER_SLOWER]
-    yield from (finding for finding in found if finding.cause != Cause.LAYER_SLOWER)
-    explained_ns = sum(finding.delta_ns for finding in found)
-    contention = cpu_contention.compare_off_cpu(old, new, explained_ns)
-    if not contention and comparison.same_shape and not comparison.build_changed:
-        contention = cpu_contention.compare_wall_time(
-            comparison.before, comparison.after, explained_ns
-        )
-    contention_or_wait = list(filter(None, [contention, lock_wait.compare(old, new)]))
-    yield from contention_or_wait
-
-    mixed = len(old.shape_ids()) + len(new.shape_ids()) > 2
-    if comparison.resized_input:
-        # The time off the CPU is in the medians as well, and is charged only once.
-        grown = input_shape.compare(old, new)
-        own_ns = grown.delta_ns - explained_ns
-        if contention and own_ns > 0:
-            own_ns = max(own_ns - contention.delta_ns, 0)
-        yield replace(grown, delta_ns=own_ns)
-    elif comparison.same_shape and mixed and input_shape.mix_grew(old, new):
-        yield input_shape.compare(old, new)
-    if layers:
-        yield from layer_slower.without_side_effects(
-            layers, contention_or_wait, comparison.after.rows[0].name
-        )
-
-
-def _network_json(comparison: Comparison, findings: list[Finding]) -> dict[str, Any]:
-    old, new = comparison.before, comparison.after
-    whole = median_difference(*(ns.clip(1).astype(float) for ns in _call_ns(comparison)))
+def _network_json(change: Change, findings: list[Finding]) -> dict[str, Any]:
+    comparison = change.layers
+    assert comparison is not None
+    whole = median_difference(*_at_one_size(comparison, _call_ns(comparison)))
     layers = [_layer_json(pair) for pair in comparison.pairs]
     return {
         **whole,
         "sure_slowdown": _sure_loss_ns(comparison, findings, whole) / whole["before_ns"],
-        "samples": [len(old), len(new)],
-        "shapes": [side.samples.shape.shape_text for side in (old, new)],
+        "samples": [len(comparison.before), len(comparison.after)],
+        "shapes": [shape.shape_text for shape in comparison.shapes],
+        "detectable": whole["interval_ns"] and detection_limits(change),
+        "configuration": {name: list(values) for name, values in change.configuration.items()},
         "added": [layer["name"] for layer in layers if layer["before_ns"] is None],
         "removed": [layer["name"] for layer in layers if layer["after_ns"] is None],
         "layers": sorted(layers, key=lambda layer: -layer["delta_ns"]),
     }
 
 
-def _call_ns(comparison: Comparison) -> list[Column]:
+def _call_ns(comparison: LayerComparison) -> list[Column]:
     """Return each side's whole calls; or its run times, if one side timed no more than those."""
-    sides = comparison.before.samples, comparison.after.samples
+    sides = comparison.before, comparison.after
     whole = all((side.fact(INPUTS) >= 0).any() for side in sides)
     return [side.column("duration_ns") if whole else side.run_ns() for side in sides]
 
 
-def _sure_loss_ns(comparison: Comparison, findings: list[Finding], whole: dict[str, Any]) -> float:
+def _at_one_size(comparison: LayerComparison, times_ns: list[Column]) -> list[Floats]:
+    """Return each side's times as if all had the compared shape. Unmeasured ones are left out."""
+    return [
+        (ns.clip(1) * scale)[ns >= 0] for ns, scale in zip(times_ns, comparison.scales, strict=True)
+    ]
+
+
+def _sure_loss_ns(
+    comparison: LayerComparison, findings: list[Finding], whole: dict[str, Any]
+) -> float:
     """Return the slowdown that `--fail-above` may act on.
 
     It is the larger of the loss that findings attribute to the model, its input or its backends,
@@ -120,10 +107,10 @@ def _sure_loss_ns(comparison: Comparison, findings: list[Finding], whole: dict[s
     """
     if whole["interval_ns"] is None:
         return 0
-    sides = comparison.before.samples, comparison.after.samples
+    sides = comparison.before, comparison.after
 
     def floor_rise_ns(times_ns: list[Column]) -> float:
-        old, new = (ns[ns >= 0] for ns in times_ns)
+        old, new = _at_one_size(comparison, times_ns)
         if not len(old) or not len(new):
             return np.inf
         return float(np.quantile(new, FLOOR_QUANTILE) - np.quantile(old, FLOOR_QUANTILE))
@@ -132,9 +119,9 @@ def _sure_loss_ns(comparison: Comparison, findings: list[Finding], whole: dict[s
     overall_ns = min(
         floor_ns, floor_rise_ns([side.cpu_ns() for side in sides]), *whole["interval_ns"]
     )
-    caused_ns: float = sum(f.delta_ns for f in findings if f.cause not in _ENVIRONMENT_CAUSES)
+    caused_ns: float = sum(f.delta_ns for f in findings if f.cause not in _NOT_OF_THE_BUILD)
     # Gains elsewhere may make up for a loss. A machine that merely ran faster does not.
-    if comparison.build_changed:
+    if sides[0].setup.build != sides[1].setup.build:
         caused_ns = min(caused_ns, max(whole["delta_ns"], floor_ns))
     return float(max(caused_ns, overall_ns, 0))
 

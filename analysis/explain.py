@@ -1,30 +1,30 @@
-"""Searches a network's history for regressions, and gives each its cause and its onset."""
+"""Searches a network's history for regressions, and gives each its cause and its onset.
+
+Each new epoch is compared with the one before it. Within an epoch, the two sides of each signal's
+change point are compared. Either way, the table of causes judges the difference.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from .causes import cpu_contention, input_shape, layer_slower, lock_wait
-from .findings import Finding
-from .history.comparable_ranges import (
-    normalise,
-    split_by_replica,
-    split_by_shapes,
-    with_repeated_shapes,
-)
+from .causes import diagnose
+from .change import Change
+from .findings import Cause, Finding
+from .history.epochs import split_by_epoch, split_by_replica
 from .history.network_state import NetworkHistory
 from .history.samples import Samples
-from .onsets import with_onset
-from .run_comparison import compare
-from .statistics.change_points import MIN_SERIES
+from .onsets import with_change_point, with_end, with_onset
+from .signals import Signal, signals
+from .statistics.change_points import MIN_SERIES, ChangePoint, find_rises, refined
 
-_MAX_BUILDS = 32
-_MIN_PART_SAMPLES = 4
-_WELL_BEFORE = 0.8
-"""A layer whose onset is below this share of the contention's onset slowed down on its own."""
+RESTART_CAUTION = 1.3
+"""Another process has its memory laid out otherwise, which moves single layers."""
+_MAX_EPOCHS = 32
+_NOT_FROM_ANY_SIGNAL = Cause.INPUT_SHAPE, Cause.MODEL_CHANGED, Cause.CONFIG_CHANGED
 _COMPARED_SAMPLES = 1024
-"""Samples on each side of a change of build that are compared."""
 
 
 def explain(history: NetworkHistory) -> list[Finding]:
@@ -32,11 +32,11 @@ def explain(history: NetworkHistory) -> list[Finding]:
 
     Replicas that ran side by side are searched apart, and a change that they share is one finding.
     """
-    replicas = split_by_replica(history.samples)
+    replicas = split_by_replica(history.calls)
     found: dict[tuple[object, ...], dict[int, list[Finding]]] = {}
     for number, replica in enumerate(replicas):
         for finding in _explain_replica(replica):
-            key = finding.cause, finding.layer, finding.backend
+            key = finding.cause, finding.layer, finding.backend, finding.service
             found.setdefault(key, {}).setdefault(number, []).append(finding)
     findings = []
     for by_replica in found.values():
@@ -55,49 +55,60 @@ def explain(history: NetworkHistory) -> list[Finding]:
     return findings
 
 
-def _explain_replica(replica: Samples) -> Iterator[Finding]:
-    """Yield the findings of one replica: first between its builds, then within each build."""
-    builds = replica.by_build()
-    for build in builds[1:][-_MAX_BUILDS:]:
-        yield from _explain_new_build(replica, build)
-    for build in builds[-_MAX_BUILDS:]:
-        parts = [part for part in split_by_shapes(build) if len(part.steady()) >= _MIN_PART_SAMPLES]
-        yield from input_shape.scan_new_shapes(parts)
-        for part in parts:
-            yield from input_shape.scan_mix(part.steady())
-        repeated = (with_repeated_shapes(part.steady()) for part in parts)
-        normalised = [normalise(part) for part in repeated if len(part) >= MIN_SERIES]
-        layers = [finding for scaled in normalised for finding in layer_slower.scan(scaled)]
-        contention_or_wait = [
-            *lock_wait.scan(build.steady()),
-            *cpu_contention.scan(build.steady(), normalised, layers),
-        ]
-        yield from contention_or_wait
-        # What began well before the contention or the waiting is no side effect of them.
-        early = min((f.onset_inference or 0 for f in contention_or_wait), default=0) * _WELL_BEFORE
-        yield from (f for f in layers if (f.onset_inference or 0) < early)
-        if later := [f for f in layers if (f.onset_inference or 0) >= early]:
-            yield from layer_slower.without_side_effects(
-                later, contention_or_wait, build.setup.rows[0].name
+def _explain_replica(replica: Samples) -> list[Finding]:
+    epochs = split_by_epoch(replica)[-_MAX_EPOCHS:]
+    findings = _explain_epoch(epochs[0].steady())
+    for earlier, epoch in pairwise(epochs):
+        own = _explain_epoch(epoch.steady())
+        if earlier.source_at(-1) is not epoch.source_at(0) or len(earlier) >= MIN_SERIES:
+            # What began later within the epoch must not be laid to its start.
+            onset = min((f.onset_inference or 0 for f in own), default=np.inf)
+            start = epoch[: max(int((epoch.column("position") < onset).sum()), MIN_SERIES)]
+            before, after = (
+                earlier.steady()[-_COMPARED_SAMPLES:],
+                start.steady()[:_COMPARED_SAMPLES],
             )
+            change = Change(before, after, RESTART_CAUTION)
+            findings = [_ended_by(finding, change, epoch) for finding in findings]
+            findings += [with_onset(f, epoch, 0, earlier.source_at(-1)) for f in diagnose(change)]
+        findings += own
+    return findings
 
 
-def _explain_new_build(replica: Samples, build: Samples) -> Iterator[Finding]:
-    """Yield what a change of model or backends cost, against the build that ran just before."""
-    onset = int(np.argmax(replica.column("setup") == build.column("setup")[0]))
-    earlier = max(
-        replica[:onset][-_COMPARED_SAMPLES:].by_build(), key=lambda b: b.column("time_ns")[-1]
-    )
-    same_source = earlier.column("source")[-1] == build.column("source")[0]
-    repeats = len(earlier.shape_ids()) < len(earlier)
-    if same_source and (earlier.column("warm_up").all() or not repeats):
-        return  # traffic of mixed shapes has only just begun
-    before, after = earlier.steady(), build[:_COMPARED_SAMPLES].steady()
-    comparison = compare(before, after)
-    found = comparison.findings()
-    if comparison.resized_input:
-        grown = input_shape.compare(before, after)
-        grown = replace(grown, delta_ns=grown.delta_ns - sum(f.delta_ns for f in found))
-        found += input_shape.if_costly(grown, before)
-    for finding in found:
-        yield with_onset(finding, replica, onset)
+def _ended_by(finding: Finding, change: Change, epoch: Samples) -> Finding:
+    """Return the finding, as ended if the new epoch wins most of its cost back."""
+    mended = change.left_ns([]) < -finding.delta_ns / 2 or finding.delta_ns <= 0
+    return with_end(finding, epoch, 0) if mended and finding.ended_inference is None else finding
+
+
+def _explain_epoch(epoch: Samples) -> list[Finding]:
+    """Return each finding as its own signal dates it, or else from where it costs the most."""
+    found: dict[tuple[Cause, str | None], Finding] = {}
+    general: list[Finding] = []
+    for signal, point in _change_points(epoch):
+        if (Cause.LAYER_SLOWER, signal.layer) in found:
+            continue
+        before, after = (_in_epoch(epoch, signal.samples, x) for x in (point.before, point.after))
+        build = None if signal.layer is None else signal.samples.setup.build
+        for finding in diagnose(Change(before, after, point.caution, build)):
+            dated = with_change_point(finding, signal.samples, point)
+            if signal.causes is None:
+                general += [dated] * (finding.cause not in _NOT_FROM_ANY_SIGNAL)
+            elif finding.cause in signal.causes and finding.layer in (None, signal.layer):
+                found.setdefault((finding.cause, finding.layer), dated)
+    for finding in sorted(general, key=lambda f: (f.ended_inference is not None, -f.delta_ns)):
+        found.setdefault((finding.cause, finding.layer), finding)
+    return list(found.values())
+
+
+def _change_points(epoch: Samples) -> Iterator[tuple[Signal, ChangePoint]]:
+    for signal in signals(epoch) if len(epoch) >= MIN_SERIES else ():
+        for point in find_rises(len(signal.samples), signal.levels, signal.threshold, signal.trend):
+            yield signal, refined(point, signal.values)
+
+
+def _in_epoch(epoch: Samples, samples: Samples, side: slice) -> Samples:
+    """Return the range of the epoch that a range of some of its samples spans."""
+    index = epoch.column("index")
+    first, last = (int(np.argmax(index == i)) for i in samples.column("index")[side][[0, -1]])
+    return epoch[first : last + 1]

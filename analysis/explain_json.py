@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from .detection_limits import limits_within
 from .explain import explain
 from .findings import Finding, ranked
+from .history.epochs import split_by_epoch, split_by_replica
 from .history.sink import Snapshot
 from .inference_json import OUTLIER_FACTOR, describe
-from .persistent_overheads import persistent_overheads
-from .statistics.change_points import MIN_SERIES
+from .standing_costs import standing_costs
 
 
 def explanation(snapshot: Snapshot) -> dict[str, Any]:
@@ -20,13 +21,18 @@ def explanation(snapshot: Snapshot) -> dict[str, Any]:
     for network in snapshot.networks:
         found = explain(network)
         findings += found
-        constant += persistent_overheads(network, found)
+        limits = None
+        if replicas := split_by_replica(network.calls):
+            epochs = [epoch.steady() for epoch in split_by_epoch(max(replicas, key=len))]
+            constant += standing_costs(network.statistics, epochs[-1], found)
+            limits = limits_within(max(epochs, key=len))
         slow = (t for t in network.timelines if not t.warm_up)
         networks.append(
             {
                 "name": network.name,
                 "inferences": network.statistics.inferences,
-                "too_few": len(network.samples.steady()) < MIN_SERIES,
+                "too_few": limits is None,
+                "detectable": limits,
                 "outliers": [
                     {key: value for key, value in timeline.items() if key != "layers"}
                     for timeline in describe(network, slow)

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
+from ..text import duration
+
 
 class Cause(StrEnum):
     """Why time was lost. The file of the same name in `causes/` detects each."""
@@ -48,6 +50,11 @@ class Finding:
     onset_unix_ns: int | None = None
     ended_inference: int | None = None
     ended_unix_ns: int | None = None
+
+
+def from_to(old_ns: float, new_ns: float) -> str:
+    """Format a change of time for a finding's sentence: `from 1.20 ms to 3.00 ms`."""
+    return f"from {duration(old_ns)} to {duration(new_ns)}"
 
 
 def ranked(findings: Iterable[Finding]) -> list[dict[str, Any]]:

@@ -1,44 +1,49 @@
-"""Dates a finding: the inference and the time at which it began, and what else changed then."""
+"""Dates a finding: the inference and the time at which it began and ended."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from .findings import Cause, Finding
-from .history.samples import Floats, Samples
+from .history.samples import Samples
 from .history.setups import Source
-from .statistics.change_points import ChangePoint, refine_onset
+from .statistics.change_points import ChangePoint
 
 
-def with_change_point(
-    finding: Finding, samples: Samples, change: ChangePoint, series: Floats
-) -> Finding:
-    """Return the finding with the onset, and the end if any, of a change point in `series`."""
+def with_change_point(finding: Finding, samples: Samples, change: ChangePoint) -> Finding:
+    """Return the finding with the onset, and the end if any, of a change point."""
     if change.ended is not None:
-        finding = replace(finding, ended_inference=int(samples.column("position")[change.ended]))
-    return with_onset(finding, samples, refine_onset(change, series))
+        finding = with_end(finding, samples, change.ended)
+    if change.gradual:
+        summary = finding.summary.replace(" became ", " gradually became ", 1)
+        finding = replace(finding, summary=summary)
+    onset = change.onset
+    return with_onset(finding, samples, onset, samples.source_at(max(onset - 1, 0)))
 
 
-def with_onset(finding: Finding, samples: Samples, onset: int) -> Finding:
-    """Return the finding dated at sample `onset`, with any reload or new version as evidence."""
-    old, new = samples.source_at(max(onset - 1, 0)), samples.source_at(onset)
-    evidence = finding.evidence
-    if old is not new and finding.cause != Cause.MODEL_CHANGED:
+def with_onset(finding: Finding, samples: Samples, onset: int, earlier: Source) -> Finding:
+    """Return the finding dated at sample `onset`. `earlier` ran the inference before it."""
+    source, evidence = samples.source_at(onset), finding.evidence
+    if earlier is not source and finding.cause not in (Cause.MODEL_CHANGED, Cause.CONFIG_CHANGED):
         evidence += ("It began when the network was loaded anew.",)
+    if earlier.process.host != source.process.host:
+        evidence += (
+            f"The host changed as well, from {earlier.process.host} to {source.process.host}.",
+        )
+    position, unix_ns = _date(samples, onset)
     return replace(
         finding,
-        service=new.process.service,
-        evidence=(*evidence, *version_changes(old, new)),
-        onset_inference=int(samples.column("position")[onset]),
-        onset_unix_ns=int(samples.column("time_ns")[onset]) if new.wall_clock else None,
+        evidence=evidence,
+        service=source.process.service,
+        onset_inference=position,
+        onset_unix_ns=unix_ns,
     )
 
 
-def version_changes(before: Source, after: Source) -> Iterator[str]:
-    """Yield a sentence for each difference in host, software or library version."""
-    old, new = (
-        {"host": s.process.host, "software": s.process.software, **dict(s.process.versions)}
-        for s in (before, after)
-    )
-    for name in old:
-        if name in new and old[name] != new[name]:
-            yield f"The {name} changed as well, from {old[name]} to {new[name]}."
+def with_end(finding: Finding, samples: Samples, end: int) -> Finding:
+    """Return the finding as having ended at sample `end`."""
+    position, unix_ns = _date(samples, end)
+    return replace(finding, ended_inference=position, ended_unix_ns=unix_ns)
+
+
+def _date(samples: Samples, index: int) -> tuple[int, int | None]:
+    unix_ns = int(samples.column("time_ns")[index]) if samples.source_at(index).wall_clock else None
+    return int(samples.column("position")[index]), unix_ns

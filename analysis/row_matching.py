@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from .history.samples import Floats
 from .history.setups import Row
 
@@ -16,12 +14,11 @@ class RowGroup:
     rows: tuple[Row, ...]
     main: Row
     """The most expensive row, which gives the group its name and backend."""
+    columns: list[int]
+    """The rows' places in their plan."""
     times_ns: Floats
     """The sum of the rows' times in each sample."""
-
-    @property
-    def median_ns(self) -> float:
-        return float(np.median(self.times_ns))
+    median_ns: float
 
     @property
     def flops(self) -> int | None:
@@ -34,6 +31,13 @@ class RowPair:
 
     before: RowGroup | None
     after: RowGroup | None
+
+    @property
+    def moved(self) -> bool:
+        """Whether both runs have these nodes, on different backends."""
+        return bool(
+            self.before and self.after and self.before.main.backend != self.after.main.backend
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,24 +8,48 @@ from itertools import pairwise
 import numpy as np
 
 from ...text import counted, duration, listed
+from ..change import Change
 from ..findings import Cause, Finding
-from ..history.setups import Row
-from ..row_matching import RowGroup, RowPair, is_copy, unmatched
+from ..layer_comparison import LayerComparison
+from ..row_matching import RowGroup, is_copy, unmatched
 from ..statistics.intervals import beyond_noise
 
 Move = tuple[RowGroup, RowGroup]
 """The same nodes before and after they changed backend."""
 
 
-def compare(moves: Sequence[Move], growth: float) -> Iterator[Finding]:
+def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
+    """Report the layers that moved. The costliest is also charged with the new boundaries."""
+    if change.layers is None:
+        return
+    moves = sorted(_slower_moves(change.layers), key=lambda finding: -finding.delta_ns)
+    if moves:
+        yield _with_boundary_costs(moves[0], change, change.layers)
+        yield from moves[1:]
+
+
+def bordering_layers(layers: LayerComparison) -> set[str]:
+    """Return the names of the layers that moved, and of those that run just before or after."""
+    moved = {new.main.name for _, new in layers.moved}
+    order = [row.name for row in layers.rows[1] if not is_copy(row)]
+    return {name for pair in pairwise(order) if moved.intersection(pair) for name in pair}
+
+
+def advice_for(layer: str, backend: str, reason: str | None) -> str:
+    if reason:
+        return f"Export the model so that {backend} accepts {layer}: {reason.rstrip('.')}."
+    return f"Check with `layertap devices` that {backend} is there, and put it in the backends."
+
+
+def _slower_moves(layers: LayerComparison) -> Iterator[Finding]:
     """Yield a finding for each declined layer, and one for each set that moved with no reason.
 
     Layers that moved between the same backends with no reason on record share a cause, such as
-    another list of backends, so their gains offset their losses. `growth` is the factor by which a
-    new input shape slowed the layers that did not move.
+    another list of backends, so their gains offset their losses.
     """
+    growth = layers.growth
     groups: dict[tuple[str, str, int | None], list[Move]] = defaultdict(list)
-    for index, (old, new) in enumerate(moves):
+    for index, (old, new) in enumerate(layers.moved):
         own_group = index if _reason(old, new) else None
         groups[old.main.backend, new.main.backend, own_group].append((old, new))
     for group in groups.values():
@@ -33,28 +57,23 @@ def compare(moves: Sequence[Move], growth: float) -> Iterator[Finding]:
             np.sum([side.times_ns for side in sides], axis=0) for sides in zip(*group, strict=True)
         )
         if beyond_noise(before_ns * growth, after_ns):
-            yield _finding(group, float(np.median(before_ns)), float(np.median(after_ns)), growth)
+            medians_ns = (float(np.median(ns)) * layers.to_mean for ns in (before_ns, after_ns))
+            yield _finding(group, growth, *medians_ns)
 
 
-def with_boundary_costs(
-    move: Finding, neighbours: list[Finding], pairs: Sequence[RowPair]
-) -> Finding:
-    """Return `move` with the cost of new copies between backends and of slower `neighbours`."""
-    added, removed = unmatched(pairs, copies=True)
-    copies_ns = round(sum(s.median_ns for s in added) - sum(s.median_ns for s in removed))
-    costs = {"copies between backends": copies_ns}
-    for neighbour in neighbours:
-        costs[f"{neighbour.layer}, which now borders on another backend"] = neighbour.delta_ns
+def _with_boundary_costs(move: Finding, change: Change, layers: LayerComparison) -> Finding:
+    """Return `move` with the cost of new copies between backends, and of slower neighbours."""
+    added, removed = unmatched(layers.pairs, copies=True)
+    copies_ns = sum(s.median_ns for s in added) - sum(s.median_ns for s in removed)
+    costs = {"copies between backends": round(copies_ns * layers.to_mean)}
+    neighbours = bordering_layers(layers)
+    for slower in change.slower_layers.found:
+        if (name := layers.stayed[slower.column][1].main.name) in neighbours:
+            costs[f"{name}, which now borders on another backend"] = round(slower.loss_ns)
     costs = {where: ns for where, ns in costs.items() if ns > 0}
     facts = [f"Another {duration(ns)} goes into {where}." for where, ns in costs.items()]
     delta_ns = move.delta_ns + sum(costs.values())
     return replace(move, delta_ns=delta_ns, evidence=(*move.evidence, *facts))
-
-
-def adjacent_layers(rows: Sequence[Row], names: set[str]) -> set[str]:
-    """Return the named layers and those that run just before or after them."""
-    order = [row.name for row in rows if not is_copy(row)]
-    return {name for pair in pairwise(order) if names.intersection(pair) for name in pair}
 
 
 def _reason(old: RowGroup, new: RowGroup) -> str | None:
@@ -68,7 +87,7 @@ def _layer_count(move: Move) -> int:
     return max(len(side.rows) for side in move) if whole else 1
 
 
-def _finding(group: list[Move], before_ns: float, after_ns: float, growth: float) -> Finding:
+def _finding(group: list[Move], growth: float, before_ns: float, after_ns: float) -> Finding:
     def loss_ns(move: Move) -> float:
         return move[1].median_ns - growth * move[0].median_ns
 
@@ -96,4 +115,5 @@ def _finding(group: list[Move], before_ns: float, after_ns: float, growth: float
         new.backend,
         previous_backend=old.backend,
         reason=reason,
+        advice=advice_for(new.name, old.backend, reason),
     )

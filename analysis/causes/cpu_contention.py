@@ -1,123 +1,121 @@
-"""Detects `Cause.CPU_CONTENTION`: the thread is preempted, or all layers slowed down alike."""
+"""Detects `Cause.CPU_CONTENTION`: the thread is kept from running, and by what."""
 
-import math
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
 
+from ...pipe.model import facts
 from ...text import duration
-from ..findings import Cause, Finding
-from ..history.comparable_ranges import NormalisedSamples, normalise
-from ..history.samples import Floats, Samples
-from ..onsets import with_change_point
-from ..statistics.change_points import (
-    find_rise,
-    log_means,
-    ratios,
-)
-from . import layer_slower
+from ..change import Change, claimed_ns
+from ..findings import Cause, Finding, from_to
+from ..window import Window
 
-MIN_OFF_CPU = 0.15
-"""The smallest rise that is reported in the share of its time that the thread is off the CPU."""
-MIN_SLOWDOWN = 0.35
-"""The smallest slowdown of all layers that is reported, as a natural logarithm (42%).
+MIN_SHARE = 0.15
+"""The smallest cost that is reported, as a share of an inference."""
 
-It is high because no other evidence tells such a slowdown from ordinary drift.
-"""
+ADVICE = {
+    "neighbour": "Find the busy process with `top`, and move it or this one to other cores.",
+    "quota": "Raise the CPU limit, or use no more threads than the limit has cores.",
+    "gil": "Move the busy Python thread to another process; `py-spy dump` shows which it is.",
+    "affinity": "Widen the affinity mask again, or use no more threads than it has cores.",
+    "steal": "Move to a machine with dedicated cores, or one that has not run out of CPU credits.",
+    None: "Look for a busy process on the same core, a CPU quota, or a busy Python thread.",
+}
+_HEADLINES = {
+    "neighbour": "Something else is using the CPU",
+    "quota": "The process has run into its CPU quota",
+    "gil": "Another Python thread holds the GIL",
+    "affinity": "The thread may use fewer processors",
+    "steal": "The hypervisor is withholding the processor",
+    None: "Something else is using the CPU",
+}
+_MEASURES = {
+    facts.RUN_QUEUE: "in the run queue",
+    facts.THROTTLED: "throttled",
+    facts.STEAL: "stolen by the hypervisor",
+    facts.RESUME: "waiting for the GIL",
+}
 
 
-def compare_off_cpu(before: Samples, after: Samples, explained_ns: float) -> Finding | None:
-    """Report contention if the thread spends a larger share of its time off the CPU.
+def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
+    """Report preemption, waits that no layer accounts for, and a smaller affinity mask."""
+    before, after = change.before, change.after
+    if _threads(after) > _threads(before):
+        return  # its own new threads compete with it, which `config_changed` reports
+    # Without the run queue, being blocked includes preemption, which grows with the work.
+    scale = 1 if after.has(facts.RUN_QUEUE) else max(_working_ns(after) / _working_ns(before), 1)
+    blocked_ns = change.added(lambda window: window.blocked_ns, scale)
+    blocked_ns = max(blocked_ns - change.slower_layers.waiting_ns, 0)
+    paused_ns = claimed_ns(found, Cause.GC_PAUSE, Cause.MEMORY_PRESSURE)
+    added_ns = measured_ns = change.preemption_ns + max(blocked_ns - paused_ns, 0)
+    left_ns = change.left_ns(found) - change.slower_layers.loss_ns
 
-    `explained_ns` is the loss an inference that other findings already account for.
-    """
-    if not before.column("clocked_ns").any():
-        return None
-    old, new = (side.ratio("off_cpu_ns", "clocked_ns") for side in (before, after))
-    mean_ns = after.mean_run_ns()
-    delta_ns = mean_ns * (new - old) / max(1 - old, 0.01) - explained_ns
-    if new - old < MIN_OFF_CPU or delta_ns < MIN_OFF_CPU * (mean_ns - explained_ns):
-        return None
-    return Finding(
+    narrower = (after.allowed_cpus or 0) < (before.allowed_cpus or 0) and after.allowed_cpus
+    if narrower and (_threads(before) > narrower or measured_ns):
+        added_ns = max(added_ns, change.left_ns(found))
+    elif _threads(after) > 1 and measured_ns > left_ns / 10:
+        added_ns = max(added_ns, left_ns)  # the rest is the wait for preempted worker threads
+    if claimed_ns(found, Cause.GC_PAUSE):  # the collecting thread may have taken the core
+        added_ns = min(added_ns, left_ns)
+    if not change.matters(added_ns, MIN_SHARE):
+        return
+
+    kind = "affinity" if narrower else _kind(change, measured_ns)
+    old, new = (w.off_cpu_ns.mean() / max(w.run_ns.mean(), 1) for w in (before, after))
+    detail = f"the thread is off the CPU for {new:.0%} of the time, against {old:.0%} before"
+    if narrower:
+        detail = f"{after.allowed_cpus:g}, down from {before.allowed_cpus:g}"
+    elif not new:
+        detail = f"the thread is ready but not running for {1 - 1 / after.stretch:.0%} of the time"
+    yield Finding(
         Cause.CPU_CONTENTION,
-        round(delta_ns),
-        f"Something else is using the CPU: the thread is kept off it for {new:.0%} of the time, "
-        f"up from {old:.0%}, which costs {duration(delta_ns)} an inference.",
-        (
-            f"Of {duration(mean_ns)} of wall time in a mean inference, "
-            f"{duration(mean_ns * (1 - new))} is CPU time.",
-            "Look for a busy process on the same core, a CPU quota, or a busy Python thread.",
-        ),
+        round(added_ns),
+        f"{_HEADLINES[kind]}: {detail}, which costs {duration(added_ns)} an inference.",
+        tuple(_evidence(change)),
+        advice=ADVICE[kind],
+        kind=kind,
     )
 
 
-def compare_wall_time(
-    before: NormalisedSamples, after: NormalisedSamples, explained_ns: float
-) -> Finding | None:
-    """Report contention if the network slowed down by far more than `explained_ns`."""
-    old_ns, new_ns = _mean_durations(before).mean(), _mean_durations(after).mean()
-    if new_ns < (old_ns + explained_ns) * math.exp(MIN_SLOWDOWN):
+def _kind(change: Change, added_ns: float) -> str | None:
+    """Return the most specific kind that the facts show to account for a third of the loss."""
+
+    def rise_ns(fact: facts.Fact) -> float:
+        return change.after.calls.mean(fact) - change.before.calls.mean(fact)
+
+    for kind, fact in ("quota", facts.THROTTLED), ("gil", facts.RESUME), ("steal", facts.STEAL):
+        if rise_ns(fact) > added_ns / 3:
+            return kind
+    if not change.after.has(facts.RUN_QUEUE):
         return None
-    delta_ns = new_ns - old_ns - explained_ns
-    evidence = [f"A mean inference went from {duration(old_ns)} to {duration(new_ns)}."]
-    if not after.samples.column("clocked_ns").any():
-        evidence.append("This source gives no CPU time, so contention is inferred, not measured.")
-    else:
-        old, new = (side.samples.ratio("off_cpu_ns", "clocked_ns") for side in (before, after))
-        evidence += [
-            f"The thread was off the CPU for {new:.0%} of the time, against {old:.0%} before.",
-            "Look for a shared core or cache, a lower clock speed, or other cores that are busy.",
-        ]
-    if len(after.rows) < 2:
-        evidence.append("With one layer alone, a slower layer would look just the same.")
-    return Finding(
-        Cause.CPU_CONTENTION,
-        round(delta_ns),
-        f"The whole network became {delta_ns / (old_ns + explained_ns):.0%} slower and no layer "
-        "stands out, which points to the machine.",
-        tuple(evidence),
+    # A wait that is spread over the layers, or lies outside them, is Python's wait for the GIL.
+    return "neighbour" if change.preemption_ns > 2 * added_ns / 3 else "gil"
+
+
+def _evidence(change: Change) -> Iterator[str]:
+    before, after = change.before, change.after
+    yield (
+        f"A mean run went {from_to(before.run_ns.mean(), after.run_ns.mean())}, "
+        f"and its working time {from_to(_working_ns(before), _working_ns(after))}."
     )
+    for fact, words in _MEASURES.items():
+        old_ns, new_ns = before.calls.mean(fact), after.calls.mean(fact)
+        if new_ns - old_ns > after.run_ns.mean() / 100:
+            yield f"Its time {words} went {from_to(old_ns, new_ns)}."
+    if after.has(facts.VOLUNTARY_SWITCHES):
+        lost, given = (
+            [f"{window.calls.mean(fact):.2f}" for window in (after, before)]
+            for fact in (facts.INVOLUNTARY_SWITCHES, facts.VOLUNTARY_SWITCHES)
+        )
+        yield (
+            f"In each, the thread loses its processor {lost[0]} times and gives it up {given[0]} "
+            f"times, against {lost[1]} and {given[1]} before."
+        )
 
 
-def scan(
-    samples: Samples, normalised: Iterable[NormalisedSamples], layers: list[Finding]
-) -> Iterator[Finding]:
-    """Find when contention began: by CPU time if that shows it, and otherwise by wall time.
-
-    The loss of the slower `layers` is left out. If one layer takes nearly all of the stalls, the
-    finding is a `Cause.LAYER_SLOWER` instead.
-    """
-    explained_ns = sum(finding.delta_ns for finding in layers)
-    off_ns, clocked_ns = samples.column("off_cpu_ns"), samples.column("clocked_ns")
-    off_cpu = partial(ratios, off_ns, clocked_ns)
-    if change := find_rise(len(samples), off_cpu, MIN_OFF_CPU, overlap=0.25):
-        before, after = samples[change.before], samples[change.after]
-        if found := compare_off_cpu(before, after, explained_ns):
-            if not layers and before.shape == after.shape:
-                found = layer_slower.compare_stalls(normalise(before), normalise(after)) or found
-            yield with_change_point(found, samples, change, off_ns / clocked_ns.clip(1))
-            return
-    for part in normalised:
-        yield from _scan_wall_time(part, explained_ns)
+def _working_ns(window: Window) -> float:
+    return max(float((window.run_ns - window.blocked_ns - window.preempted_ns).mean()), 1)
 
 
-def _scan_wall_time(part: NormalisedSamples, explained_ns: float) -> Iterator[Finding]:
-    means_ns = _mean_durations(part)
-    levels = partial(log_means, means_ns)
-    if change := find_rise(len(part), levels, MIN_SLOWDOWN):
-        before, after = part[change.before], part[change.after]
-        if found := compare_wall_time(before, after, explained_ns):
-            if not explained_ns:
-                found = layer_slower.compare_stalls(before, after) or found
-            yield with_change_point(found, part.samples, change, means_ns)
-
-
-def _mean_durations(part: NormalisedSamples) -> Floats:
-    """Return, for each sample, the mean run time of the inferences since the sample before.
-
-    Those means would mix input shapes, so with several shapes each sample's own time is returned.
-    """
-    samples = part.samples
-    if len(samples.shape_ids()) > 1:
-        return part.run_ns
-    means_ns: Floats = samples.total_run_ns().clip(1) / samples.column("count").clip(1)
-    return means_ns
+def _threads(window: Window) -> int:
+    """Return the threads of an inference; 1 if the source does not say."""
+    text = window.source.settings.get("threads", "")
+    return int(text) if text.isdecimal() else 1

@@ -1,101 +1,62 @@
 """Detects `Cause.INPUT_SHAPE`: the input grew, or large inputs became more frequent."""
 
-import math
-from collections.abc import Iterator
-from functools import partial
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ...text import duration, size_text
-from ..findings import Cause, Finding
-from ..history.samples import Floats, Samples
-from ..history.setups import SizedSetup
-from ..onsets import with_change_point, with_onset
-from ..statistics.change_points import find_rise, log_means
+from ..change import MIN_SHARE, Change
+from ..findings import Cause, Finding, from_to
+from ..history.samples import Samples
+from ..statistics.change_points import ratios, window_edges
+from ..statistics.intervals import p_of_rise
+from ..window import BLOCKS
 
-MIN_GROWTH = 0.1
-"""The smallest relative growth that is reported, in the inputs' size and in an inference's time."""
+_SIGNIFICANCE = 0.005
+_MAX_SHAPES_NAMED = 3
 
 
-def compare(before: Samples, after: Samples) -> Finding:
-    """Report the change of input shapes and its cost. The caller decides whether it matters."""
-    old_ns, new_ns = before.typical_ns(), after.typical_ns()
-    old, new = (dict(side.shape.input_shapes) for side in (before, after))
-    growth = _work(after).mean() / _work(before).mean()
-    change = "The mix of input shapes changed"
-    if old != new:
-        changed = [name for name in old | new if old.get(name) != new.get(name)]
-        old_text, new_text = _shapes_text(before, changed), _shapes_text(after, changed)
-        change = f"The input changed from {old_text} to {new_text}"
-    return Finding(
+def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
+    """Report what the cost model expects the later sizes to add."""
+    if change.size_cost_ns < MIN_SHARE * change.before.latency_ns.mean():
+        return
+    blocks = [
+        ratios(ns, np.ones(len(ns)), window_edges(len(ns), BLOCKS)) for ns in change.expected_ns
+    ]
+    before, after = change.before.modelled, change.after.modelled
+    apart = change.expected_ns[1].min() > change.expected_ns[0].max()
+    if not apart and p_of_rise(*blocks) > _SIGNIFICANCE:
+        return
+    old, new = (
+        _middle(side, ns) for side, ns in zip((before, after), change.expected_ns, strict=True)
+    )
+    what = "The mix of input shapes became heavier"
+    if changed := [name for name in old | new if old.get(name) != new.get(name)]:
+        what = (
+            f"The input changed from {_text(before, old, changed)} to {_text(after, new, changed)}"
+        )
+    old_ns = change.before.latency_ns.mean()
+    yield Finding(
         Cause.INPUT_SHAPE,
-        round(new_ns - old_ns),
-        f"{change}, and an inference went from {duration(old_ns)} to {duration(new_ns)}.",
+        round(change.size_cost_ns),
+        f"{what}, which takes an inference {from_to(old_ns, change.baseline_ns)}.",
         (
-            f"The commonest input is now {after.shape.shape_text}.",
-            f"Going by shapes alone, an inference has {growth:.1f} times as much to do.",
+            f"Going by sizes alone, an inference has "
+            f"{change.after.work.mean() / change.before.work.mean():.1f} times as much to do.",
+            f"The mean latency is now {duration(change.after.latency_ns.mean())}.",
         ),
+        advice="Find the caller that sends the larger inputs, and cap or split them.",
     )
 
 
-def scan_new_shapes(parts: list[Samples]) -> Iterator[Finding]:
-    """Find where larger shapes replaced smaller ones. Consecutive rises are one finding."""
-    sizes = [_work(part).mean() for part in parts]
-    first = 0
-    for index, (size, next_size) in enumerate(pairwise([*sizes, 0.0])):
-        if next_size > size:
-            continue
-        if index > first:
-            grown = compare(parts[first].steady(), parts[index].steady())
-            yield from (with_onset(f, parts[first + 1], 0) for f in if_costly(grown, parts[first]))
-        first = index + 1
+def _middle(samples: Samples, expected_ns: np.ndarray) -> dict[str, tuple[int, ...]]:
+    """Return the input shapes of the sample whose expected time is the median."""
+    return dict(samples.shape_at(int(np.argsort(expected_ns)[len(samples) // 2])).input_shapes)
 
 
-def scan_mix(samples: Samples) -> Iterator[Finding]:
-    """Find when the larger of several interleaved shapes became more frequent."""
-    work = _work(samples)
-    if change := find_rise(len(work), partial(log_means, work), MIN_GROWTH):
-        before = samples[change.before]
-        for finding in if_costly(compare(before, samples[change.after]), before):
-            yield with_change_point(finding, samples, change, work)
-
-
-def if_costly(grown: Finding, before: Samples) -> list[Finding]:
-    """Return `[grown]` if it costs more than `MIN_GROWTH` of an inference, and otherwise `[]`."""
-    return [grown] if grown.delta_ns > MIN_GROWTH * before.median_ns() else []
-
-
-def mix_grew(old: Samples, new: Samples) -> bool:
-    """Whether the mean input size rose significantly.
-
-    It counts input elements, not FLOPs, so that a larger model does not pass for a larger input.
-    """
-    sizes = [side.per_shape(_input_elements) for side in (old, new)]
-    chance = 3 * np.sqrt(sum(size.var() / len(size) for size in sizes))
-    growth = sizes[1].mean() - sizes[0].mean()
-    return bool(growth > max(chance, MIN_GROWTH * sizes[0].mean()))
-
-
-def _work(samples: Samples) -> Floats:
-    """Return each inference's amount of work, which follows from shapes and not from timing.
-
-    It is the FLOPs plus the bytes of all rows, or the input elements if those are unknown.
-    """
-    work = np.empty(len(samples))
-    for setup_id, mine in samples.groups("setup").items():
-        setup, runs = samples.setups[setup_id], samples[mine]
-        work[mine] = setup.flops.total(runs) + setup.bytes.total(runs)
-    unknown = work <= 0
-    work[unknown] = samples[unknown].per_shape(_input_elements).clip(1)
-    return work
-
-
-def _input_elements(sized: SizedSetup) -> int:
-    return sum(math.prod(shape) for _, shape in sized.input_shapes)
-
-
-def _shapes_text(samples: Samples, names: list[str]) -> str:
-    """Format the commonest shapes of the named inputs, such as `mostly 1x128`."""
-    sizes = (size_text(shape) for name, shape in samples.shape.input_shapes if name in names)
-    return "mostly " * (len(samples.shape_ids()) > 1) + (", ".join(dict.fromkeys(sizes)) or "none")
+def _text(samples: Samples, shapes: dict[str, tuple[int, ...]], names: list[str]) -> str:
+    """Format the shapes of the named inputs, such as `typically 1x128`."""
+    sizes = list(dict.fromkeys(size_text(shapes[name]) for name in names if name in shapes))
+    return "typically " * (len(samples.shape_ids()) > 1) + (
+        ", ".join(sizes[:_MAX_SHAPES_NAMED]) or "none"
+    )

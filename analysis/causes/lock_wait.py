@@ -1,41 +1,26 @@
 """Detects `Cause.LOCK_WAIT`: callers queue for their turn at the network."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 from ...pipe.model.facts import WAIT
 from ...text import duration
+from ..change import Change
 from ..findings import Cause, Finding
-from ..history.samples import Samples
-from ..onsets import with_change_point
-from ..statistics.change_points import find_rise, log_means
 
-MIN_WAIT = 0.1
-"""The smallest rise in waiting that is reported, as a share of an inference's time."""
+ADVICE = "Give each calling thread a working-memory handle of its own, or run more processes."
 
 
-def compare(before: Samples, after: Samples) -> Finding | None:
-    """Report queueing if the mean wait rose by half, and by `MIN_WAIT` of an inference."""
-    old_ns, new_ns = (side.mean(WAIT) for side in (before, after))
-    if new_ns - old_ns < max(MIN_WAIT * before.typical_ns(), old_ns / 2):
-        return None
-    return Finding(
-        Cause.LOCK_WAIT,
-        round(new_ns - old_ns),
-        f"Callers wait for their turn at the network, {duration(new_ns)} on average, "
-        f"up from {duration(old_ns)}.",
-        (
-            f"Once started, an inference takes {duration(after.typical_ns())}; "
-            f"it took {duration(before.typical_ns())} before.",
-            "Threads that each have a working-memory handle do not wait for one another.",
-        ),
-    )
-
-
-def scan(samples: Samples) -> Iterator[Finding]:
-    """Find when callers began to wait longer."""
-    waited_ns, busy_ns = samples.total(WAIT), samples.total_run_ns()
-    levels = partial(log_means, 1 + waited_ns / busy_ns.clip(1))
-    change = find_rise(len(samples), levels, MIN_WAIT)
-    if change and (found := compare(samples[change.before], samples[change.after])):
-        yield with_change_point(found, samples, change, waited_ns / busy_ns.clip(1))
+def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
+    """Report the rise in waiting, beyond what slower calls bring to a queue of the same length."""
+    old_ns, new_ns = (window.call_ns.mean() for window in (change.before, change.after))
+    added_ns = change.added(lambda window: window.mean(WAIT), new_ns / max(old_ns, 1))
+    if change.matters(added_ns):
+        waits = [duration(window.calls.mean(WAIT)) for window in (change.before, change.after)]
+        yield Finding(
+            Cause.LOCK_WAIT,
+            round(added_ns),
+            f"Callers wait for their turn at the network, {waits[1]} on average, "
+            f"up from {waits[0]}.",
+            (f"Once started, an inference takes {duration(new_ns)}; it took {duration(old_ns)}.",),
+            advice=ADVICE,
+        )

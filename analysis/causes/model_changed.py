@@ -1,46 +1,59 @@
 """Detects `Cause.MODEL_CHANGED`: other weights, or layers that were added, removed or resized."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ...text import counted, duration, listed
+from ..change import Change
 from ..findings import Cause, Finding
-from ..history.samples import Samples
-from ..row_matching import RowGroup, RowPair, unmatched
+from ..row_matching import unmatched
 
 
-def compare(
-    before: Samples,
-    after: Samples,
-    pairs: Sequence[RowPair],
-    resized: list[tuple[RowGroup, RowGroup]],
-    growth: float,
-) -> Finding | None:
-    """Report how the model differs between two runs, if it does.
-
-    `resized` are the layers whose FLOPs changed. `growth` is the factor by which a new input shape
-    slowed the layers that both runs have.
-    """
-    old, new = (side.setup.weights_hash for side in (before, after))
-    added, removed = unmatched(pairs, copies=False)
-    facts = []
-    if old and new and old != new:
-        facts.append(f"the weights' hash went from {old[:12]} to {new[:12]}")
-    for verb, sides in (("added", added), ("removed", removed)):
-        if names := [s.main.name for s in sides]:
-            facts.append(f"{counted(len(names), 'layer')} {verb} ({listed(names)})")
+def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
+    """Report how the model differs, at the cost of the layers that came, went or were resized."""
+    layers = change.layers
+    if layers is None or change.before.source is change.after.source:
+        return  # one loaded network may have other rows for other sizes, but it is the same model
+    old, new = (shape.setup.weights_hash for shape in layers.shapes)
+    added, removed = unmatched(layers.pairs, copies=False)
+    slower = {slower.column for slower in change.slower_layers.found}
+    same_input = layers.shapes[0].input_shapes == layers.shapes[1].input_shapes
     # Rows that are fused otherwise differ in their arithmetic without any change of model.
-    resized = [(a, b) for a, b in resized if a.main.sources == b.main.sources]
-    if resized:
-        names = [b.main.name for _, b in resized]
-        facts.append(f"{counted(len(names), 'layer')} resized ({listed(names)})")
+    resized = [
+        (a, b)
+        for column, (a, b) in enumerate(layers.stayed)
+        if same_input and column not in slower and a.main.sources == b.main.sources
+        if None not in (a.flops, b.flops) and a.flops != b.flops
+    ]
+    retrained = [
+        b
+        for a, b in (*layers.stayed, *layers.moved)
+        if a.main.sources == b.main.sources and a.main.weights_hash and b.main.weights_hash
+        if a.main.weights_hash != b.main.weights_hash
+    ]
+    groups = {
+        "added": added,
+        "removed": removed,
+        "resized": [b for _, b in resized],
+        "with other weights": retrained,
+    }
+    facts = (
+        [f"the weights' hash went from {old[:12]} to {new[:12]}"]
+        if old and new and old != new
+        else []
+    )
+    for verb, sides in groups.items():
+        if names := [side.main.name for side in sides]:
+            facts.append(f"{counted(len(names), 'layer')} {verb} ({listed(names)})")
     if not facts:
-        return None
-    delta_ns = sum(s.median_ns for s in added) - growth * sum(s.median_ns for s in removed)
+        return
+    delta_ns = sum(s.median_ns for s in added) - layers.growth * sum(s.median_ns for s in removed)
     delta_ns += sum(b.median_ns - a.median_ns for a, b in resized)
-    old_ns, new_ns = (side.median_ns() for side in (before, after))
-    return Finding(
+    old_ns, new_ns = (window.calls.median_ns() for window in (change.before, change.after))
+    yield Finding(
         Cause.MODEL_CHANGED,
-        round(delta_ns),
+        round(delta_ns * layers.to_mean * change.before.stretch),
         f"The model changed: {'; '.join(facts)}.",
         (f"A median inference went from {duration(old_ns)} to {duration(new_ns)}.",),
+        advice="If it was not meant to, roll the model back. "
+        "`layertap diff OLD NEW --fail-above 5%` catches a slower one in CI.",
     )

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...pipe.model import NOT_MEASURED, Batch, Column, Inferences, Network
-from ...pipe.model.facts import PLANNING
 from ...pipe.statistics import NetworkStatistics, Statistics
-from .fact_columns import FactTable, padded, sizes_of
+from .fact_columns import FactTable, padded
 from .reservoir import MAX_SAMPLES, Block, Reservoir
 from .samples import BEFORE_RUN, RECORD, TOTALS, Samples
 from .setups import Setup, Source
@@ -18,7 +16,7 @@ from .timelines import MAX_KEPT, InferenceQuery, PositionedRuns, Timeline, Timel
 WARM_UP_INFERENCES = 3
 """The first inferences of a loaded network are warm-up."""
 
-_KNOWN_PLANS = _KNOWN_SHAPES = 4096
+_KNOWN_PLANS = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,10 +25,17 @@ class NetworkHistory:
 
     statistics: NetworkStatistics
     samples: Samples
+    """A sample of the inferences whose layers were timed."""
     timelines: tuple[Timeline, ...]
     """The inferences that were kept whole, the slowest first."""
     found: tuple[Timeline, ...]
     """The inferences that matched the query."""
+    with_untimed: Samples | None = None
+
+    @property
+    def calls(self) -> Samples:
+        """`samples`, and a sample of the inferences that were timed only as a whole."""
+        return self.samples if self.with_untimed is None else self.with_untimed
 
     @property
     def name(self) -> str:
@@ -72,7 +77,6 @@ class NetworkState:
         self._timelines = Timelines()
         self._sources: dict[tuple[str, int], _SourceState] = {}
         self._setup_ids: dict[tuple[int, int], int] = {}
-        self._shapes_seen: dict[int, None] = {}
         self._sources_seen = self._position = 0
 
     def add(self, batch: Batch, plans: Sequence[Inferences]) -> list[PositionedRuns]:
@@ -104,11 +108,13 @@ class NetworkState:
 
     def snapshot(self, query: InferenceQuery | None, recent: list[Timeline]) -> NetworkHistory:
         sources = {p.source_id: p.source for p in self._sources.values()}
-        samples = self._reservoir.samples(sources, self._facts)
+        samples, calls = self._reservoir.samples(sources, self._facts, untimed=True), None
+        if samples.column("untimed").any():
+            samples, calls = self._reservoir.samples(sources, self._facts, untimed=False), samples
         (statistics,) = self.statistics.networks()
         kept = self._timelines.kept()
         found = [*self.found, *recent, *(t for t in kept if query and query.matches(t))]
-        return NetworkHistory(statistics, samples, kept, slowest_first(found)[:MAX_KEPT])
+        return NetworkHistory(statistics, samples, kept, slowest_first(found)[:MAX_KEPT], calls)
 
     def _source(self, batch: Batch, network: Network, first_sequence: int) -> _SourceState:
         """Find a source, or start to track it. If there are too many, forget the unsampled."""
@@ -138,28 +144,15 @@ class NetworkState:
         if len(self._setup_ids) > _KNOWN_PLANS:
             del self._setup_ids[next(iter(self._setup_ids))]
 
-        if (unknown := runs.fact(PLANNING) < 0).any():
-            # Where planning is not timed apart, a shape's first run may have it inside its rows.
-            block.records["warm_up"] |= self._first_of_shape(key, runs) & unknown
         all_timed = runs.layer_ns.min(initial=0) >= 0
         timed = np.ones(len(runs), bool) if all_timed else runs.layer_ns.max(axis=1) >= 0
-        timed[list(runs.errors)] = False
-        positioned = PositionedRuns(runs, block.records, setup, state.source, timed)
+        succeeded = np.ones(len(runs), bool)
+        succeeded[list(runs.errors)] = False
+        block.records["untimed"] = ~timed
+        positioned = PositionedRuns(runs, block.records, setup, state.source, timed & succeeded)
         self._timelines.add(positioned)
-        self._reservoir.add(setup_id, block.select(timed))
+        self._reservoir.add(setup_id, block.select(succeeded))
         return positioned
-
-    def _first_of_shape(self, plan_key: tuple[int, int], runs: Inferences) -> NDArray[np.bool_]:
-        """Return a mask of the runs that are the first of their plan to have their sizes."""
-        sizes, new = sizes_of(runs), np.zeros(len(runs), bool)
-        firsts = np.unique(sizes, axis=0, return_index=True)[1].tolist() if sizes.size else [0]
-        for first in firsts:
-            shape = hash((plan_key, *sizes[first].tolist()))
-            new[first] = self._shapes_seen.pop(shape, True) is not None
-            self._shapes_seen[shape] = None
-            if len(self._shapes_seen) > _KNOWN_SHAPES:
-                del self._shapes_seen[next(iter(self._shapes_seen))]
-        return new
 
 
 def _time_addends(runs: Inferences) -> Column:

@@ -2,6 +2,7 @@
 
 An inference's chance of staying falls with the square root of its age. So the latest hundredth of
 a history holds a tenth of the samples, and a change of a minute ago shows after a week's running.
+Inferences that were timed only as a whole have as much room again, so they displace no others.
 """
 
 from collections.abc import Mapping, Sequence
@@ -103,6 +104,9 @@ class _SetupSamples:
         scores: Floats = np.concatenate(self.draws) * np.sqrt(np.maximum(age, 0) + 1)
         return scores
 
+    def untimed(self) -> NDArray[np.bool_]:
+        return np.concatenate([part.records["untimed"] for part in self.parts])
+
 
 class Reservoir:
     """A bounded sample of one network's inferences.
@@ -113,7 +117,9 @@ class Reservoir:
     def __init__(self) -> None:
         self._by_setup: dict[int, _SetupSamples] = {}
         self._ids: dict[Setup, int] = {}
-        self._next_id = self._size = self._widest = self._most_facts = self._newest = 0
+        self._next_id = self._widest = self._most_facts = self._newest = 0
+        self._sizes = np.zeros(2, np.int64)
+        """How many samples are timed, and how many untimed."""
         self._random = np.random.default_rng(0)  # the same capture gives the same answer
 
     def __contains__(self, setup_id: int) -> bool:
@@ -138,13 +144,13 @@ class Reservoir:
         records["setup"] = setup_id
         stored.parts.append(block)
         stored.draws.append(self._random.random(len(records)))
-        self._size += len(records)
+        self._sizes += np.bincount(records["untimed"], minlength=2)
         self._newest = int(records["position"].max(initial=self._newest))
         self._most_facts = max(self._most_facts, len(block.facts) + block.sizes.shape[1])
         width = max(self._widest, _LAYER_TIMES_PER_FACT * self._most_facts, 1)
         samples = min(max(_MAX_LAYER_TIMES // width, _MIN_SAMPLES), MAX_SAMPLES)
         setups = max(_MAX_SETUP_ROWS // max(self._widest, 1), _MIN_SETUPS)
-        if self._size > samples * 1.5 or len(self._by_setup) > setups * 1.5:
+        if self._sizes.max() > samples * 1.5 or len(self._by_setup) > setups * 1.5:
             self._downsample(samples, setups)
         elif len(stored.parts) > _MIN_SAMPLES:
             stored.whole()
@@ -153,10 +159,13 @@ class Reservoir:
         parts = (part for stored in self._by_setup.values() for part in stored.parts)
         return {source for part in parts for source in part.records["source"].tolist()}
 
-    def samples(self, sources: Mapping[int, Source], table: FactTable) -> Samples:
-        """Return a snapshot of the samples, which later additions do not change."""
-        setups = {i: stored.setup for i, stored in self._by_setup.items()}
+    def samples(self, sources: Mapping[int, Source], table: FactTable, untimed: bool) -> Samples:
+        """Return a snapshot, with or without the `untimed`, which later additions do not change."""
         blocks = {i: stored.whole() for i, stored in self._by_setup.items()}
+        if not untimed:
+            blocks = {i: block.select(~block.records["untimed"]) for i, block in blocks.items()}
+            blocks = {i: block for i, block in blocks.items() if len(block.records)}
+        setups = {i: self._by_setup[i].setup for i in blocks}
         shapes: dict[SizedSetup, int] = {}
         for i, block in blocks.items():
             sized = (SizedSetup(setups[i], tuple(values)) for values in block.sizes.tolist())
@@ -192,14 +201,19 @@ class Reservoir:
         )
 
     def _downsample(self, samples: int, setups: int) -> None:
-        """Keep at most `samples` samples, of at most the `setups` commonest setups."""
-        scores = {i: stored.scores(self._newest) for i, stored in self._by_setup.items()}
-        every = np.concatenate(list(scores.values()))
-        limit = np.partition(every, samples)[samples] if len(every) > samples else np.inf
-        sizes = {i: int((mine < limit).sum()) for i, mine in scores.items()}
-        commonest = sorted(sizes, key=lambda i: (-sizes[i], -i))[:setups]
-        self._by_setup = {i: self._by_setup[i] for i in sorted(commonest) if sizes[i]}
+        """Keep at most `samples` samples of each kind, of at most the `setups` commonest setups."""
+        scores = np.concatenate([stored.scores(self._newest) for stored in self._by_setup.values()])
+        kinds = {i: stored.untimed() for i, stored in self._by_setup.items()}
+        untimed, kept = np.concatenate(list(kinds.values())), np.ones(len(scores), bool)
+        for kind in untimed, ~untimed:
+            if len(mine := scores[kind]) > samples:
+                kept[kind] = mine < np.partition(mine, samples)[samples]
+        stops = np.cumsum([len(mine) for mine in kinds.values()])
+        masks = dict(zip(kinds, np.split(kept, stops[:-1]), strict=True))
+        sizes = {i: np.bincount(kinds[i][mask], minlength=2) for i, mask in masks.items()}
+        commonest = sorted(sizes, key=lambda i: (-sizes[i].sum(), -i))[:setups]
+        self._by_setup = {i: self._by_setup[i] for i in sorted(commonest) if sizes[i].any()}
         for i, stored in self._by_setup.items():
-            stored.keep(scores[i] < limit)
+            stored.keep(masks[i])
         self._ids = {stored.setup: i for i, stored in self._by_setup.items()}
-        self._size = sum(sizes[i] for i in self._by_setup)
+        self._sizes = sum((sizes[i] for i in self._by_setup), np.zeros(2, np.int64))

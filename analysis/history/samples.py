@@ -1,6 +1,6 @@
 """Sampled inferences of a network, as columns: their times, sizes, facts and rows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +34,7 @@ RECORD = np.dtype(
         ("slot", np.int32),  # the row in its setup's matrices
         ("index", np.int32),  # the place in the columns of facts
         ("warm_up", np.bool_),
+        ("untimed", np.bool_),  # timed only as a whole, as under sampling
         ("duration_ns", np.int64),  # of the whole call
         *((name, np.int64) for name in TOTALS),
     ]
@@ -152,18 +153,22 @@ class Samples:
         ids, which = np.unique(self.column("shape"), return_inverse=True)
         return np.array([measure(self.shapes[i]) for i in ids.tolist()], float)[which]
 
+    def builds(self) -> NDArray[np.int64]:
+        """Return a hash of each sample's model and backends."""
+        ids, which = np.unique(self.column("setup"), return_inverse=True)
+        return np.array([self.setups[i].build for i in ids.tolist()], np.int64)[which]
+
     def by_build(self) -> list["Samples"]:
-        """Split by model and backends, in order of first appearance."""
-        builds: dict[tuple[int, int], list[int]] = {}
-        costs: dict[object, dict[float, int]] = {}
-        for setup_id, mine in sorted(self.groups("setup").items(), key=lambda item: item[1][0]):
-            build, variant = self.setups[setup_id].build, 0
-            # Other FLOPs for the same input mean another model, even with the same weights.
-            for input_shapes, flops in dict(self[mine]._flops_by_input()).items():
-                seen = costs.setdefault((build, input_shapes), {})
-                variant = max(variant, seen.setdefault(flops, len(seen)))
-            builds.setdefault((build, variant), []).append(setup_id)
-        return [self.having("setup", ids) for ids in builds.values()]
+        """Split the samples that have layer times by model and backends, the commonest first."""
+        timed = self[~self.column("untimed")]
+        builds = timed.builds()
+        return sorted((timed[builds == build] for build in np.unique(builds)), key=len)[::-1]
+
+    def thinned(self, most: int) -> "Samples":
+        """Return at most `most` evenly spaced samples. Their `TOTALS` are then not complete."""
+        if len(self) <= most:
+            return self
+        return self[np.linspace(0, len(self) - 1, most).astype(np.intp)]
 
     def layer_ns(self) -> Floats:
         """Return the rows' own times as [samples, rows]. The samples must share a build."""
@@ -214,11 +219,6 @@ class Samples:
         """Return the median run time."""
         return float(np.median(self.run_ns()))
 
-    def typical_ns(self) -> float:
-        """Return the mean of each shape's median run time, weighted by its number of samples."""
-        run_ns, groups = self.run_ns(), self.groups("shape").values()
-        return sum(float(np.median(run_ns[mine])) * len(mine) for mine in groups) / len(self)
-
     def _commonest(self, name: str) -> list[int]:
         ids, counts = np.unique(self.column(name), return_counts=True)
         return [int(i) for i in ids[np.argsort(-counts, kind="stable")]]
@@ -234,9 +234,3 @@ class Samples:
         for setup_id, mine in self.groups("setup").items():
             matrix[mine] = values(setup_id, self[mine])
         return matrix
-
-    def _flops_by_input(self) -> Iterator[tuple[object, float]]:
-        """Yield the input shapes and total FLOPs of each shape. The samples must share a setup."""
-        each = self[np.unique(self.column("shape"), return_index=True)[1]]
-        for index, flops in enumerate(self.setup.flops.total(each).tolist()):
-            yield each.shape_at(index).input_shapes, flops

@@ -38,7 +38,9 @@ def from_json(document: dict[str, Any]) -> Samples:
         document = _from_first_form(document)
     records = np.zeros(len(document["columns"]["index"]), RECORD)
     for name in RECORD.names or ():
-        records[name] = document["columns"][name]
+        records[name] = (
+            document["columns"].get(name, 0) if name == "untimed" else document["columns"][name]
+        )
     setups = {int(i): _setup(**setup) for i, setup in document["setups"].items()}
     matrices, calls = (
         {int(i): np.array(matrix, np.float32) for i, matrix in document[key].items()}

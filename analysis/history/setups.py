@@ -30,6 +30,7 @@ class Row:
     device: str | None = None
     formulas: Formulas | None = None
     """Its FLOPs and bytes over the setup's symbols. Its shapes are not kept."""
+    weights_hash: str | None = None
 
     def at(self, sizes: dict[str, int]) -> "Row":
         """Return the row with its costs worked out for these sizes."""
@@ -65,6 +66,7 @@ class Setup:
                 None if w.parent is None else names.get(w.parent),
                 w.device,
                 w.formulas and Formulas(flops=w.formulas.flops, bytes=w.formulas.bytes),
+                w.layer.weights_hash,
             )
             for w in plan.workloads
         )
@@ -142,3 +144,9 @@ class Source:
     def settings(self) -> dict[str, str]:
         """How it is set up: its process's settings, overridden by the network's own."""
         return dict(self.process.settings + self.network_settings)
+
+    @property
+    def configuration(self) -> dict[str, str]:
+        """Its settings, and the versions of its software and processor."""
+        software = {"software": self.process.software} if self.process.software else {}
+        return software | dict(self.process.versions) | self.settings

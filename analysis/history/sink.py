@@ -35,12 +35,13 @@ class Snapshot:
             replace(
                 network,
                 samples=network.samples[span.holds(network.samples.column("time_ns"))],
+                with_untimed=network.calls[span.holds(network.calls.column("time_ns"))],
                 timelines=tuple(t for t in network.timelines if span.holds(t.time_ns)),
                 found=tuple(t for t in network.found if span.holds(t.time_ns)),
             )
             for network in self.networks
         )
-        return replace(self, networks=tuple(n for n in networks if len(n.samples)))
+        return replace(self, networks=tuple(n for n in networks if len(n.calls)))
 
 
 class History:

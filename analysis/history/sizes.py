@@ -38,7 +38,10 @@ def log_sizes(*sides: Sizes) -> list[Floats]:
     dimensions = [{key for key in side if isinstance(key, tuple)} for side in sides]
     if any(each != dimensions[0] for each in dimensions) and dimensions[0].intersection(keys):
         keys.remove(ELEMENTS)
-    return [np.log(np.column_stack([side[key] for key in keys]).clip(1)) for side in sides]
+    joined = {key: np.concatenate([side[key] for side in sides]) for key in keys}
+    distinct = {column.tobytes(): column for column in joined.values()}
+    matrix = np.log(np.column_stack(list(distinct.values())).clip(1))
+    return np.split(matrix, np.cumsum([len(side[ELEMENTS]) for side in sides[:-1]], dtype=int))
 
 
 def work_of(samples: Samples, sizes: Sizes) -> Floats:

@@ -1,12 +1,11 @@
 """Finds the change point at which a series rose: as a step, as a ramp, or for a while.
 
-The series is cut into windows, and every such shape is fitted to the windows' levels. Noise on a
-shared machine comes in bursts, so tests that assume independent samples cannot be trusted.
-The best shape is accepted only if the windows after it lie clearly above those before.
+The series is cut into windows, and every such shape is fitted to the windows' levels by least
+squares. A change point is only a candidate: the causes test the two sides of it.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 
@@ -18,19 +17,25 @@ from ..history.samples import Floats
 WINDOWS = 48
 _COARSE_WINDOWS = (16, 8)
 """Window counts to try next, for a rise that the noise in small windows hides."""
+_RECENT = 6
+"""The last of so many parts of a series is also searched by itself."""
 _MIN_WINDOWS = 3
 """The fewest windows on each side of a change point."""
 _MIN_SAMPLES = 2
 """The fewest samples in a window."""
-MIN_SERIES = 2 * _MIN_WINDOWS * _MIN_SAMPLES
+_MIN_SIDE = _MIN_WINDOWS * _MIN_SAMPLES
+MIN_SERIES = 2 * _MIN_SIDE
 """The shortest series in which a change point can be found."""
 _STEP_PREFERENCE = 0.8
 """A ramp or a transient wins only if it leaves less than this share of a plain step's error."""
 _SHORT_SIDE = 0.2
 """A side with less than this share of the windows may be noise, so its threshold is higher."""
-_MAX_THRESHOLD_FACTOR = 2.5
+_MAX_CAUTION = 2.5
 _MIN_TRANSIENT = 40
 """The fewest samples in a rise that has ended. Shorter ones show among the slowest timelines."""
+
+_Shape = tuple[int, int, int]
+"""The windows in which a rise starts, is complete, and ends."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +50,10 @@ class ChangePoint:
     gradual: bool
     ended: int | None
     """Where the series fell back, if it did."""
-    threshold_factor: float
+    caution: float
     """What to multiply the usual threshold by. It is above 1 for a short or transient rise."""
+    window: int
+    """How many samples `onset` may be off by."""
 
 
 def window_edges(samples: int, windows: int = WINDOWS) -> Column:
@@ -83,50 +90,75 @@ def log_means(values: Floats, edges: Column) -> Floats:
     return np.log(ratios(values, np.ones(len(values)), edges))
 
 
-def find_rise(
-    samples: int, levels: Callable[[Column], Floats], threshold: float, overlap: float = 0.1
-) -> ChangePoint | None:
-    """Return the change point at which a series rose by at least `threshold`, if there is one.
+def find_rises(
+    samples: int, levels: Callable[[Column], Floats], threshold: float, trend: Floats | None = None
+) -> list[ChangePoint]:
+    """Return where a series rose by at least `threshold`: by the best shape, and as a plain step.
 
-    `samples` is the length of the series, and `levels` maps window edges to their levels.
-    `overlap` is the share of each side's windows that may lie at the other side's level.
+    `samples` is the length of the series, and `levels` maps window edges to their levels. `trend`
+    has [samples, terms] that the series may follow without that being a change, such as its sizes.
     """
-    if samples < MIN_SERIES:
-        return None
-    for windows in (WINDOWS, *_COARSE_WINDOWS):
+    points: list[ChangePoint] = []
+    for windows in (WINDOWS, *_COARSE_WINDOWS) if samples >= MIN_SERIES else ():
         edges = window_edges(samples, windows)
-        if change := _find_in_windows(levels(edges), edges, threshold, overlap):
-            return change
-    return None
+        found = levels(edges)
+        if trend is not None:
+            found = _detrended(found, medians(trend, edges))
+        points += _find_in_windows(found, edges, threshold)
+        if any(point.ended is None for point in points):
+            return points
+    if trend is None and samples >= _RECENT * MIN_SERIES:
+        # A change of a moment ago fills too few of those windows.
+        edges = np.append(0, samples - window_edges(samples // _RECENT)[::-1])
+        recent = _find_in_windows(levels(edges)[1:], edges[1:], threshold * _MAX_CAUTION)
+        points += [replace(point, caution=_MAX_CAUTION) for point in recent if point.ended is None]
+    return points
 
 
-def refine_onset(change: ChangePoint, values: Floats) -> int:
-    """Return the sample at which a step began. `change.onset` is only accurate to a window."""
+def refined(change: ChangePoint, values: Floats) -> ChangePoint:
+    """Return a step with its onset at the very sample, where `find_rises` gives only the window."""
     if change.gradual:
-        return change.onset
+        return change
     old, new = values[change.before], values[change.after]
     low, high = np.median(old), np.median(new)
     if high - low > (new.mean() - old.mean()) / 2:
         votes = values.clip(low, high) - (low + high) / 2
     else:  # the rise lies in rare large values
         votes = values - (old.mean() + new.mean()) / 2
-    reach = 2 * len(values) // (len(window_edges(len(values))) - 1)
-    first = max(change.onset - reach, 0)
-    votes = votes[first : min(change.onset + reach, change.after.stop)]
-    return first + int(np.argmin(np.cumsum(votes) - votes))
+    reach = 2 * change.window
+    first = max(change.onset - reach, change.before.start + _MIN_SIDE)
+    votes = votes[first : min(change.onset + reach, change.after.stop - _MIN_SIDE) + 1]
+    onset = first + int(np.argmin(np.cumsum(votes) - votes))
+    sides = slice(change.before.start, onset), slice(onset, change.after.stop)
+    return replace(change, before=sides[0], onset=onset, after=sides[1])
 
 
-def _find_in_windows(
-    levels: Floats, edges: Column, threshold: float, overlap: float
-) -> ChangePoint | None:
-    """Fit the best shape to the windows' levels, and return it if the rise is large and clear."""
+def _detrended(levels: Floats, terms: Floats) -> Floats:
+    """Remove the trend's part of the levels, fitted together with the step that suits them best."""
+    count, fits = len(levels), []
+    for start in range(_MIN_WINDOWS, count - _MIN_WINDOWS + 1):
+        design = np.column_stack([np.ones(count), np.arange(count) >= start, terms])
+        weights = np.linalg.lstsq(design, levels)[0]
+        if weights[1] > 0:
+            fits.append((np.abs(levels - design @ weights).sum(), start, terms @ weights[2:]))
+    return np.asarray(levels - min(fits)[2] if fits else np.zeros(count))
+
+
+def _find_in_windows(levels: Floats, edges: Column, threshold: float) -> Iterator[ChangePoint]:
+    """Fit shapes to the windows' levels, and yield those whose rise is large and clear."""
     # Caches and clocks settle: windows above the early level, at the very start, are warm-up.
     settled = int(np.argmax(levels <= np.median(levels[: len(levels) // 2]) + threshold / 2))
-    levels, edges = levels[settled:], edges[settled:]
-    count = len(levels)
-    if count < 2 * _MIN_WINDOWS or np.ptp(levels) < threshold:
-        return None
-    start, full, end = _best_shape(levels)
+    early, levels, edges = levels[:settled], levels[settled:], edges[settled:]
+    if len(levels) >= 2 * _MIN_WINDOWS and np.ptp(levels) >= threshold:
+        for shape in dict.fromkeys(_best_shapes(levels)):
+            if point := _if_clear(shape, levels, edges, threshold, early):
+                yield point
+
+
+def _if_clear(
+    shape: _Shape, levels: Floats, edges: Column, threshold: float, early: Floats
+) -> ChangePoint | None:
+    (start, full, end), count = shape, len(levels)
     gradual = full > start
     if gradual:
         start_stop = max(start, _MIN_WINDOWS)
@@ -136,11 +168,12 @@ def _find_in_windows(
     before, after = levels[:start_stop], levels[full:end]
 
     shorter = min(len(before), len(after)) if not gradual else (end - start) // 2
-    threshold_factor = min(max(_SHORT_SIDE * count / max(shorter, 1), 1), _MAX_THRESHOLD_FACTOR)
-    threshold_factor = _MAX_THRESHOLD_FACTOR if end < count else threshold_factor
+    caution = min(max(_SHORT_SIDE * count / max(shorter, 1), 1), _MAX_CAUTION)
     rise = np.median(after) - np.median(before)
-    gap = np.quantile(after, overlap) - np.quantile(before, 1 - overlap)
-    if rise < threshold * threshold_factor or gap < rise / 3:
+    returned = len(early) > count / 16 and abs(np.median(early) - np.median(after)) < rise / 2
+    if end < count or returned:  # a series that goes back and forth may do so by itself
+        caution = _MAX_CAUTION
+    if rise < threshold * caution or np.quantile(after, 0.25) <= np.quantile(before, 0.75):
         return None
     at = edges.tolist()
     if end < count and at[end] - at[start] < _MIN_TRANSIENT:
@@ -151,12 +184,13 @@ def _find_in_windows(
         after=slice(at[full], at[end]),
         gradual=gradual,
         ended=at[end] if end < count else None,
-        threshold_factor=threshold_factor,
+        caution=caution,
+        window=at[1] - at[0],
     )
 
 
-def _best_shape(levels: Floats) -> tuple[int, int, int]:
-    """Return the windows in which the best-fitting rise starts, is complete, and ends."""
+def _best_shapes(levels: Floats) -> list[_Shape]:
+    """Return the shape that fits best, and then the best lasting step."""
     padded = np.concatenate([levels[1:2], levels, levels[-2:-1]])
     smooth = np.median([padded[:-2], padded[1:-1], padded[2:]], axis=0)  # drops lone spikes
     smooth -= smooth.mean()
@@ -171,8 +205,8 @@ def _best_shape(levels: Floats) -> tuple[int, int, int]:
     jump = smooth[step + 1] - smooth[step - 2]
     rise = np.median(smooth[full - 1 :]) - np.median(smooth[: start + 1])
     if full > start and jump > 0.6 * rise:
-        return step, step, end
-    return start, full, end
+        start = full = step
+    return [(start, full, end), (step, step, len(levels))]
 
 
 @lru_cache(maxsize=4)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..history.samples import Floats
 
-MAX_KNOTS = 10
+_MAX_KNOTS, _TRENDING_KNOTS = 10, 3
 _SAMPLES_PER_KNOT = 8
 _MAX_SIZES = 4
 _MAX_FITTED = 1024
@@ -31,14 +31,15 @@ class CostModel:
     """[terms, rows]"""
 
     @classmethod
-    def fit(cls, log_sizes: Floats, log_ns: Floats, max_knots: int = MAX_KNOTS) -> "CostModel":
-        """Fit [samples, rows] of times to [samples, sizes]. Both are logarithms."""
+    def fit(cls, log_sizes: Floats, log_ns: Floats) -> "CostModel":
+        """Fit [samples, rows] of times to [samples, sizes]: logarithms, in the order of time."""
         chosen = _spread_over(log_sizes)
         log_sizes, log_ns = log_sizes[chosen], log_ns[chosen]
         columns = _independent_columns(log_sizes)
         if not columns:
             return cls({}, np.quantile(log_ns, [_QUANTILE], axis=0))
-        count = min(max(len(log_ns) // _SAMPLES_PER_KNOT // len(columns), 2), max_knots)
+        count = min(max(len(log_ns) // _SAMPLES_PER_KNOT // len(columns), 2), _MAX_KNOTS)
+        count = _TRENDING_KNOTS if is_trending(log_sizes) else count
         knots = {column: _knots(log_sizes[:, column], count) for column in columns}
         terms = _terms(knots, log_sizes)
         penalty = np.diag([0, *[_RIDGE] * (terms.shape[1] - 1)])
@@ -53,6 +54,17 @@ class CostModel:
     def log_ns(self, log_sizes: Floats) -> Floats:
         """Return the logarithms of the expected times, as [samples, rows]."""
         return _product(_terms(self.knots, log_sizes), self.coefficients)
+
+
+def is_trending(log_sizes: Floats) -> bool:
+    """Whether sizes keep growing, as in one long generation.
+
+    A flexible line could then follow the passing of time as well, and hide a regression.
+    """
+    steps = np.diff(log_sizes, axis=0)
+    return bool(
+        ((steps > 0).sum(axis=0) > len(steps) / 4).any() and (steps < 0).sum(axis=0).max() < 2
+    )
 
 
 def _spread_over(log_sizes: Floats) -> np.ndarray:

@@ -1,15 +1,14 @@
-"""The difference between the medians of two series of times, with its confidence interval."""
+"""Confidence intervals and significance tests for the difference between two sets of times."""
 
 from typing import Any
 
 import numpy as np
+from scipy.special import bdtrc, stdtr, stdtrit
 
 from ..history.samples import Floats
 from .change_points import medians, window_edges
 
 _BLOCKS = 10
-_T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
-"""Student's t for 95%, from one degree of freedom up."""
 FLOOR_QUANTILE = 0.1
 """The quantile that represents the fastest runs. Noise only adds time, so they have the least."""
 
@@ -28,7 +27,7 @@ def median_difference(before_ns: Floats | None, after_ns: Floats | None) -> dict
     ]
     interval_ns = None
     if (fewest := min(map(len, blocks))) > 1:
-        error_ns = _T_95[fewest - 2] * np.sqrt(sum(b.var(ddof=1) / len(b) for b in blocks))
+        error_ns = stdtrit(fewest - 1, 0.975) * np.sqrt(sum(b.var(ddof=1) / len(b) for b in blocks))
         interval_ns = [round(delta_ns - error_ns), round(delta_ns + error_ns)]
     return {
         "before_ns": old_ns,
@@ -42,3 +41,19 @@ def beyond_noise(before_ns: Floats, after_ns: Floats) -> bool:
     """Whether a rise is significant, or even the fastest runs are slower than the old median."""
     low_ns, _ = median_difference(before_ns, after_ns)["interval_ns"] or (0, 0)
     return bool(low_ns > 0 or np.quantile(after_ns, FLOOR_QUANTILE) > np.median(before_ns))
+
+
+def p_of_rise(before: Floats, after: Floats) -> float:
+    """Return the p-value of Welch's test that the mean rose. Give it the means of long blocks."""
+    if (fewest := min(len(before), len(after))) < 2:
+        return 1.0
+    error = np.sqrt(sum(side.var(ddof=1) / len(side) for side in (before, after)))
+    return float(stdtr(fewest - 1, (before.mean() - after.mean()) / max(error, 1e-9)))
+
+
+def p_of_more_events(before: np.ndarray, after: np.ndarray) -> float:
+    """Return the p-value of the conditional binomial test that a mask is true more often."""
+    events = int(before.sum()), int(after.sum())
+    if not events[1]:
+        return 1.0
+    return float(bdtrc(events[1] - 1, sum(events), len(after) / (len(before) + len(after))))

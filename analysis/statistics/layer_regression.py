@@ -1,236 +1,200 @@
 """Tests whether a layer itself became slower, or only slowed down with the machine.
 
 The other layers of the same inference are the control group. They ran on the same core at nearly
-the same time, so whatever slowed the machine slowed them too, though not all by the same factor.
-Shifts and machine factors are natural logarithms of a time over its baseline.
+the same time, so whatever slowed the machine slowed them too, though not all by the same factor:
+a neighbour that fills the cache may double two layers and spare the rest. So each layer gets a
+synthetic control, the mix of the others that best follows its ups and downs.
+
+A residual is the natural logarithm of a time over the time that the cost model expects.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import stdtr, stdtrit
 
-from ..history.comparable_ranges import NormalisedSamples
-from ..history.samples import Floats, Samples
-from ..history.setups import Row
-from .change_points import lower_terciles, window_edges
+from ..history.samples import Floats
+from .change_points import lower_terciles, medians, window_edges
 
-MIN_RISE = 0.15
-"""The threshold for a regression, as a logarithm (16%). Layers drift by less as memory moves."""
-MIN_SHARE = 0.001
-"""The smallest loss that is reported, as a share of an inference."""
-MIN_LOSS_NS = 40
-"""The smallest loss that is reported, because clocks tick in steps of tens of nanoseconds."""
+MIN_RISE = 0.16
+"""The smallest rise that is reported, as a logarithm (17%)."""
+DRIFT = 0.09
+"""The rise that the null hypothesis allows, since layers drift as their memory moves."""
+FALSE_DISCOVERY_RATE = 0.05
+MIN_SAMPLES = 4
+NOTABLE_SHARE = 0.009
+"""A row with less of the time needs twice the rise: such rows are many, and caches sway them."""
 
-_MIN_SAMPLES = 4
-_MIN_CONTROLS = 7
-_MACHINE_STATE_BAND = 0.08
-"""Inferences whose machine factors are this close ran with the machine in the same state."""
-_MAX_SENSITIVITY = 1.5
-"""A change in the machine may move one layer by this many times more than it moves the rest."""
-_MIN_SPREADS = 3
-_MIN_STANDARD_ERRORS = 5
-_MEMORY_BOUND_FLOPS_PER_BYTE = 4
-"""A layer with a lower arithmetic intensity counts as memory-bound."""
-_SMALL_LOSS = 0.02
-_NOISY_FACTOR, _CONTENDED_FACTOR = 3, 1.5
-"""What the threshold is multiplied by for a noisy layer, and on a contended core."""
-_DISPATCH_NS, _COLD_DISPATCH_NS = 5_000, 30_000
-"""How much the call from Python varies, with warm and cold caches. It is timed in the first row."""
-_STEADY_SAMPLES = 30
-_SHORTEST_STALL_NS = 100_000
-_OFF_CPU_SHARE = 0.1
+_WINDOWS, _FINE_WINDOWS = 12, 64
+_MIN_CONTROLS, _MAX_PREDICTORS = 7, 24
+_MAX_TESTED = 128
+_MACHINE_PRIOR, _LAYER_PRIOR = 0.4, 0.25
+"""The prior standard deviations of a row's response to the machine, and to any one other row."""
+_MAX_SWING = 5
+"""A control's shift counts up to this many standard deviations. More is its own regression."""
+_MIN_SPREADS, _MIN_WANDERS = 2.5, 4
+"""A rise must be this many times the spread among the controls, and that of the row's levels."""
+_MIN_STALL_NS = 100_000
 
 
 @dataclass(frozen=True, slots=True)
-class LayerChanges:
-    """How each row's time changed between two sets of samples, and which rows regressed."""
+class LayerShifts:
+    """How each row's residual changed between two sets of samples."""
 
-    before: NormalisedSamples
-    after: NormalisedSamples
-    before_ns: Floats
-    delta_ns: Floats
+    excess: Floats
     """Each row's change, with the machine's own change taken out."""
-    machine_shift: float
-    """The logarithm of the factor by which the median control layer changed."""
-    off_cpu_ns: float
-    """The rise in an inference's time off the processor; NaN if unknown."""
+    machine: float
+    """The change of the median control layer."""
+    detectable: Floats
+    """The smallest `excess` that would be called a regression."""
     regressed: NDArray[np.bool_]
 
 
-def control_layers(typical_ns: Floats) -> NDArray[np.intp]:
-    """Return the indices of the control layers: the more expensive half, and at least seven.
+def relative_to_machine(residuals: Floats, usual_ns: Floats) -> Floats:
+    """Return [samples, rows] of residuals, less each row's response to the machine.
 
-    Very short layers are left out because they hardly respond to the state of the machine.
+    That is fitted to the steps between windows, of which a lasting change distorts only one.
     """
-    return np.argsort(-typical_ns)[: max(len(typical_ns) // 2, _MIN_CONTROLS)]
+    machine, edges = _machine_factors(residuals, usual_ns), window_edges(len(residuals))
+    relative = residuals - machine[:, None]
+    x, y = (np.diff(lower_terciles(series, edges), axis=0) for series in (machine, relative))
+    y = y.clip(-2 * np.abs(x[:, None]), 2 * np.abs(x[:, None]))
+    sensitivity = np.einsum("i,ij->j", x, y) / (x @ x + MIN_RISE**2)
+    return np.asarray(relative - machine[:, None] * sensitivity)
 
 
-def machine_factors(shifts: Floats, controls: NDArray[np.intp]) -> Floats:
-    """Return how much slower the machine ran: the control layers' median shift, on the last axis.
+def without_stalls(times_ns: Floats, expected_ns: Floats, stalled_ns: Floats) -> Floats:
+    """Return [samples, rows] of times, less the time for which each sample was stopped.
 
-    With an even number of control layers, it is the lower of the two in the middle.
+    A stall is long and strikes few rows, so it is taken from those that overran the most.
     """
-    middle = (len(controls) - 1) // 2
-    return np.partition(shifts[..., controls], middle, axis=-1)[..., middle]
-
-
-def machine_sensitivity(relative: Floats, machine_factor: Floats) -> float:
-    """Return the slope of a row's relative time against the machine factor.
-
-    It is the median over the steps of the machine factor between windows. A lasting change in the
-    row distorts at most one of those steps.
-    """
-    edges = window_edges(len(machine_factor))
-    steps, responses = (
-        np.diff(lower_terciles(machine_factor, edges)),
-        np.diff(lower_terciles(relative, edges)),
-    )
-    marked = np.abs(steps) > _MACHINE_STATE_BAND / 2
-    if marked.sum() < 2:
-        return 0.0
-    slopes = np.append(responses[marked] / steps[marked], 0)
-    return float(np.clip(np.median(slopes), -1, _MAX_SENSITIVITY))
-
-
-def added_contention_ns(before: Samples, after: Samples) -> float:
-    """Return the rise in a mean inference's time off the CPU, or 0 if the rise is small."""
-    old, new = (side.ratio("off_cpu_ns", "clocked_ns") for side in (before, after))
-    return (new - old) * after.mean_run_ns() if new - old > _OFF_CPU_SHARE else 0
+    (hit,) = np.nonzero(stalled_ns > _MIN_STALL_NS)
+    overruns = times_ns[hit] - expected_ns[hit]
+    largest = -np.sort(-overruns, axis=1)
+    levels = (largest.cumsum(axis=1) - stalled_ns[hit, None]) / np.arange(1, largest.shape[1] + 1)
+    level = levels.max(axis=1, keepdims=True, initial=_MIN_STALL_NS)
+    own_ns = times_ns.copy()
+    own_ns[hit] -= (overruns - level).clip(0)
+    return own_ns
 
 
 def find_regressions(
-    before: NormalisedSamples,
-    after: NormalisedSamples,
-    contention_ns: float,
-    threshold_factor: float = 1,
-) -> LayerChanges:
-    """Test each row for a regression between two sets of samples that have the same rows.
+    before: Floats, after: Floats, usual_ns: Floats, margin: Floats
+) -> LayerShifts:
+    """Test each row's residuals for a rise. `margin` is what else may have added to each.
 
-    `contention_ns` is the time off the CPU that began together with the change. `threshold_factor`
-    multiplies `MIN_RISE`.
+    The rises are tested with Student's t, at a false discovery rate over all rows.
     """
-    on_cpu = [side[~_preempted(side)] for side in (before, after)]
-    enough = all(len(a) >= _samples_needed(b) for a, b in zip(on_cpu, (before, after), strict=True))
-    first, second = on_cpu if enough else (before, after)
+    machine, levels = zip(*(_levels(side, usual_ns) for side in (before, after)), strict=True)
+    shift = float(np.median(machine[1]) - np.median(machine[0]))
+    raw = np.median(levels[1], axis=0) - np.median(levels[0], axis=0)
+    controls = _control_layers(usual_ns)
+    # The rows' responses are learnt within each side, and say little of a larger slowdown.
+    margin = margin + _MACHINE_PRIOR * max(shift - max(map(np.ptp, machine)), 0)
 
-    usual_ns = np.median(first.layer_ns, axis=0)
-    controls = control_layers(usual_ns)
-    shifts = [np.log(side.layer_ns / usual_ns) for side in (first, second)]
-    machine_factor = [machine_factors(side, controls) for side in shifts]
-    comparable = _same_machine_state(*machine_factor)
-    old, new = (
-        np.median(side[mine], axis=0) for side, mine in zip(shifts, comparable, strict=True)
+    excess, error, wander = raw.copy(), np.full(len(raw), np.inf), np.zeros(len(raw))
+    predictors = [np.column_stack([m, x]) for m, x in zip(machine, levels, strict=True)]
+    notable = usual_ns >= NOTABLE_SHARE * usual_ns.sum()
+    margin = margin + MIN_RISE * ~notable
+    priority = usual_ns * np.maximum(notable * MIN_RISE, raw * (raw > MIN_RISE))
+    for row in np.argsort(-priority)[: min(np.count_nonzero(priority), _MAX_TESTED)].tolist():
+        excess[row], error[row], wander[row] = _against_synthetic_control(
+            predictors, row + 1, [0, *np.argsort(-usual_ns)[:_MAX_TESTED] + 1]
+        )
+    # The more the machine slowed, the less the rows' own noise says of how they respond to it.
+    spread = max(_spread(excess[controls]), _spread(raw[controls]) * min(2 * abs(shift), 1))
+    least = np.maximum(MIN_RISE, np.maximum(_MIN_SPREADS * spread, _MIN_WANDERS * wander)) + margin
+
+    freedom = max(sum(len(window_edges(len(side), _WINDOWS)) - 2 for side in (before, after)), 1)
+    p_values = stdtr(freedom, (DRIFT + margin - excess) / error)
+    tested = np.isfinite(error)
+    regressed = (
+        (excess > least)
+        & (raw + abs(shift) > DRIFT + margin)
+        & _discoveries(p_values, tested.sum())
     )
-    machine_shift = float(machine_factors(new - old, controls))
-    excess = new - old - machine_shift
-    before_ns = usual_ns * np.exp(old)
-    delta_ns = before_ns * np.expm1(excess)
-
-    # Order statistics, so that up to a quarter of the control layers may have regressed too.
-    spread = np.sort(np.abs(excess[controls]))[(len(controls) - 1) * 3 // 4]
-    loss = delta_ns / before_ns.sum()
-    noisy = memory_bound(after.rows, controls) & (loss < _SMALL_LOSS)
-    noisy |= delta_ns < contention_ns / 2  # contention evicts some layers' caches more
-    noisy[0] |= delta_ns[0] < _COLD_DISPATCH_NS
-    if after.samples.ratio("off_cpu_ns", "clocked_ns") > 2 * _OFF_CPU_SHARE:
-        threshold_factor = max(threshold_factor, _CONTENDED_FACTOR)
-    threshold = MIN_RISE * np.maximum(threshold_factor, _NOISY_FACTOR * noisy)
-    regressed = excess > np.maximum(
-        np.hypot(threshold, _MAX_SENSITIVITY * machine_shift), _MIN_SPREADS * spread
-    )
-    regressed &= (loss > MIN_SHARE * np.where(noisy, _NOISY_FACTOR, 1)) & (delta_ns > MIN_LOSS_NS)
-    regressed[0] &= delta_ns[0] > _DISPATCH_NS
-    regressed &= min(len(before), len(after)) >= _MIN_SAMPLES
-    relative = [
-        (shifts[i][:, regressed] - machine_factor[i][:, None])[comparable[i]] for i in (0, 1)
-    ]
-    regressed[regressed] = _significant(relative[0], relative[1], excess[regressed])
-
-    off_cpu_ns = _off_cpu_rise_ns(first.samples[comparable[0]], second.samples[comparable[1]])
-    # A layer longer than a time slice is interrupted in every run, and a short one in few.
-    stalled = regressed & (delta_ns > _SHORTEST_STALL_NS)
-    stalled &= not off_cpu_ns < delta_ns.sum(where=regressed) / 2
-    if stalled.any() and _scheduler_may_explain(before, after, stalled):
-        regressed &= ~stalled
-    return LayerChanges(before, after, before_ns, delta_ns, machine_shift, off_cpu_ns, regressed)
+    critical = -stdtrit(freedom, FALSE_DISCOVERY_RATE / max(tested.sum(), 1))
+    detectable = np.maximum(least, DRIFT + margin + critical * error)
+    return LayerShifts(excess, shift, detectable, regressed)
 
 
-def memory_bound(rows: tuple[Row, ...], controls: NDArray[np.intp]) -> NDArray[np.bool_]:
-    """Return a mask of the memory-bound layers, which need a higher threshold.
+def _against_synthetic_control(
+    sides: list[Floats], column: int, candidates: list[int]
+) -> tuple[float, float, float]:
+    """Return a column's shift that the others do not predict, its standard error, and its wander.
 
-    They are noisier on a shared host. The mask is empty if half or more of the control layers are
-    memory-bound, because the machine factor then includes that noise.
+    Their weights come from ridge regression on the variation within each side, so that the shift
+    itself has no say in them. Column 0 is the machine factor.
     """
-    on_memory = np.array(
-        [(row.flops or 0) < _MEMORY_BOUND_FLOPS_PER_BYTE * (row.bytes or 0) for row in rows]
-    )
-    return np.where(on_memory[controls].mean() < 0.5, on_memory, False)
+    others = [other for other in candidates if other != column]
+    sides = [side[:, [column, *others]] for side in sides]
+    centres = [np.median(side, axis=0) for side in sides]
+    within = np.vstack([side - centre for side, centre in zip(sides, centres, strict=True)])
+    limits = 1e-3 + 3 * np.sqrt(_variance(within))
+    within = within.clip(-limits, limits)
+    likeness = np.abs(np.einsum("i,ij->j", within[:, 0], within)) / np.linalg.norm(
+        within, axis=0
+    ).clip(1e-9)
+    likeness[:2] = np.inf
+    used = np.argsort(-likeness, kind="stable")[1 : 2 + min(len(within) // 8, _MAX_PREDICTORS)]
+    x, y = within[:, used], within[:, 0]
+
+    noise = y.var() + 1e-6
+    priors = np.diag([_MACHINE_PRIOR**-2, *[_LAYER_PRIOR**-2] * (len(used) - 1)])
+    for _ in range(2):  # the second round knows how much of the noise the controls explain
+        covariance = np.linalg.inv(x.T @ x / noise + priors)
+        weights = covariance @ x.T @ y / noise
+        noise = (y - x @ weights).var() + 1e-6
+
+    moved = (centres[1] - centres[0])[used]
+    swings = np.append(np.inf, _MAX_SWING * x[:, 1:].std(axis=0))
+    own_moves = moved - (counted := moved.clip(-swings, swings))
+    left = [side[:, 0] - side[:, used] @ weights for side in sides]
+    coarse = [medians(side, window_edges(2 * len(side), _WINDOWS) // 2) for side in left]
+    excess = np.median(coarse[1]) - np.median(coarse[0]) + own_moves @ weights
+    variances = [_variance(side) for side in coarse]
+    scatter = sum(1.5 * v / len(side) for v, side in zip(variances, coarse, strict=True))
+    error = np.sqrt(scatter + counted @ covariance @ counted + 1e-9)
+    return float(excess), float(error), float(np.sqrt(np.mean(variances)))
 
 
-def _significant(old: Floats, new: Floats, excess: Floats) -> NDArray[np.bool_]:
-    """Return a mask of the columns that are higher throughout `new`, by far more than chance."""
-    if not len(excess):
-        return np.zeros(0, bool)
-    old_levels, new_levels = (
-        lower_terciles(side, window_edges(len(side), 8)) for side in (old, new)
-    )
-    gap = np.quantile(new_levels, 0.15, axis=0) - np.quantile(old_levels, 0.85, axis=0)
-    # A median's standard error, judged by the lower half, which stalls leave alone.
-    errors = [
-        np.ptp(np.quantile(s, [0.1, 0.5], axis=0), axis=0) / len(s) ** 0.5 for s in (old, new)
-    ]
-    # Noise only adds time, and comes and goes. A slower layer has lost even its best runs.
-    floors = np.quantile(new, 0.1, axis=0) - np.quantile(old, 0.1, axis=0)
-    clear: NDArray[np.bool_] = (gap > excess / 3) & (floors > excess / 2)
-    clear &= excess > _MIN_STANDARD_ERRORS * np.hypot(errors[0], errors[1])
-    return clear
+def _machine_factors(residuals: Floats, usual_ns: Floats) -> Floats:
+    """Return how much slower the machine ran in each sample: the control layers' lower median."""
+    controls = _control_layers(usual_ns)
+    middle = (len(controls) - 1) // 2
+    return np.partition(residuals[:, controls], middle, axis=1)[:, middle]
 
 
-def _samples_needed(side: NormalisedSamples | Floats) -> int:
-    """Return how many samples a subset must have to represent `side`."""
-    return min(max(2 * _MIN_SAMPLES, len(side) // 20), len(side))
+def _control_layers(usual_ns: Floats) -> NDArray[np.intp]:
+    """Return the indices of the more expensive half of the rows, and of at least seven.
 
-
-def _preempted(side: NormalisedSamples) -> NDArray[np.bool_]:
-    """Return a mask of the inferences that were off the CPU for more than `_OFF_CPU_SHARE`."""
-    limit_ns: Floats = _OFF_CPU_SHARE * side.samples.column("duration_ns")
-    return side.samples.off_cpu_ns() > limit_ns
-
-
-def _same_machine_state(first: Floats, second: Floats) -> list[NDArray[np.bool_]]:
-    """Return a mask for each side of the inferences that have comparable machine factors.
-
-    It selects the fastest state that both sides saw, or the inferences nearest to that state.
+    Very short layers are left out because they hardly respond to the state of the machine.
     """
-    floors = [np.sort(side)[_samples_needed(side) // 2] for side in (first, second)]
-    distances = [np.abs(side - max(floors)) for side in (first, second)]
-    return [d <= max(_MACHINE_STATE_BAND, np.sort(d)[_samples_needed(d) - 1]) for d in distances]
+    return np.argsort(-usual_ns)[: max(len(usual_ns) // 2, _MIN_CONTROLS)]
 
 
-def _off_cpu_rise_ns(before: Samples, after: Samples) -> float:
-    """Return the rise in the median time off the CPU, or NaN if CPU time was not measured."""
-    known = [off[~np.isnan(off)] for off in (s.off_cpu_ns() for s in (before, after))]
-    return float(np.median(known[1]) - np.median(known[0])) if all(map(len, known)) else np.nan
+def _levels(residuals: Floats, usual_ns: Floats) -> tuple[Floats, Floats]:
+    """Return each window's machine factor, and its rows' residuals relative to the machine."""
+    machine, edges = (
+        _machine_factors(residuals, usual_ns),
+        window_edges(len(residuals), _FINE_WINDOWS),
+    )
+    return lower_terciles(machine, edges), lower_terciles(residuals - machine[:, None], edges)
 
 
-def _scheduler_may_explain(
-    before: NormalisedSamples, after: NormalisedSamples, suspects: NDArray[np.bool_]
-) -> bool:
-    """Whether the suspects' loss could be preemptions that happened to land on them."""
-    usual_ns = np.median(before.layer_ns, axis=0)
-    old_ns, new_ns = before.layer_ns.mean(axis=0), after.layer_ns.mean(axis=0)
-    later_ns = np.median(after.layer_ns, axis=0)
-    others_ns = usual_ns[~suspects].sum()
-    as_long = usual_ns > 0.7 * usual_ns[suspects].max()
-    if not (as_long & (later_ns - usual_ns < (later_ns - usual_ns)[suspects].min() / 3)).any():
-        # No row of their length was spared, so the short ones must tell, by their means.
-        rate = new_ns[suspects].sum() / usual_ns[suspects].sum() - 1
-        too_brief_to_tell = others_ns * len(after) * rate < 200 * _SHORTEST_STALL_NS
-        if too_brief_to_tell or (new_ns - old_ns)[~suspects].sum() > others_ns * rate / 3:
-            return True
-    # Time slices can keep step with inferences, and strike one place for a while, but they slip.
-    contended = new_ns[~suspects].sum() > 1.2 * others_ns
-    midway_ns = (usual_ns + later_ns) / 2
-    struck = (after.layer_ns > midway_ns)[:, suspects].all(axis=1)
-    return bool(contended and (len(after) < _STEADY_SAMPLES or struck.mean() < 0.95))
+def _spread(shifts: Floats) -> float:
+    """Return the upper quartile of the shifts' sizes, which a few regressions do not move."""
+    return float(np.sort(np.abs(shifts))[(len(shifts) - 1) * 3 // 4])
+
+
+def _variance(levels: Floats) -> Floats:
+    """Estimate each column's variance from its mean absolute deviation, which resists bursts."""
+    return np.asarray(np.pi / 2 * np.abs(levels - np.median(levels, axis=0)).mean(axis=0) ** 2)
+
+
+def _discoveries(p_values: Floats, tests: int) -> NDArray[np.bool_]:
+    """Return a mask of the p-values that the Benjamini-Hochberg procedure accepts."""
+    ordered = np.sort(p_values)
+    limits = FALSE_DISCOVERY_RATE * np.arange(1, len(ordered) + 1).clip(0, tests) / max(tests, 1)
+    return np.asarray(p_values <= ordered[ordered <= limits].max(initial=-1))

@@ -79,6 +79,8 @@ PREFILL_TOKENS = Fact("prefill_tokens", "{token}", "sum",
     "Tokens that a generator read in a call that starts its sequences; 0 in its other calls.")
 DECODE_TOKENS = Fact("decode_tokens", "{token}", "sum",
     "Tokens that a generator read in a call that continues from a cache; 0 in its other calls.")
+ABNORMAL_VALUES = Fact("abnormal_values", "{value}", "sum",
+    "Values in the inputs that are NaN, infinite or subnormal.")
 
 RUN_QUEUE = Fact("run_queue_ns", "ns", "sum",
     "Time that the calling thread was ready to run but had no processor.")

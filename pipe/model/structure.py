@@ -38,6 +38,8 @@ class Layer:
     """The layers inside a PreCompiled layer. They have no times of their own."""
     module: str | None = None
     """The dotted path of the model's module that it belongs to: `encoder.layer.0.attention`."""
+    weights_hash: str | None = None
+    """A hash of the constants that it reads."""
 
 
 @dataclass(frozen=True, slots=True)

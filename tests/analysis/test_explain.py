@@ -188,9 +188,9 @@ def test_a_fallback_that_was_always_there_is_a_constant_cost():
     stream = in_turn((batches.plan(NAMES, rows={"layer3": DECLINED}), noisy(0)))
     answer = explanation(history_of(stream).snapshot())
     assert answer["findings"] == []
-    assert [(cost["layer"], cost["reason"]) for cost in answer["standing"]] == [
-        ("layer3", "dilation 9")
-    ]
+    (cost,) = (cost for cost in answer["standing"] if cost["cause"] == "backend_fallback")
+    assert (cost["layer"], cost["reason"]) == ("layer3", "dilation 9")
+    assert "dilation 9" in cost["advice"]
 
 
 def test_waiting_for_the_lock_is_a_cause_of_its_own():
@@ -217,7 +217,7 @@ def test_more_arithmetic_with_the_same_weights_is_no_change_of_input():
     assert "4.0 times the arithmetic" in finding.evidence[0]
 
 
-def test_a_new_version_is_evidence():
+def test_a_new_version_is_the_cause_of_the_layer_that_it_slowed():
     later_ns = noisy(1, 500)
     later_ns[:, MIDDLING] *= 2
     stream = in_turn((PLAN, noisy(0, 500)), (PLAN, later_ns), new_processes=True)
@@ -226,7 +226,9 @@ def test_a_new_version_is_evidence():
         for batch, version in zip(stream, ("0.61", "0.62"), strict=True)
     )
     (finding,) = explain(history_of(versioned).snapshot().networks[0])
-    assert any("numba" in fact and "0.61 to 0.62" in fact for fact in finding.evidence)
+    assert (finding.cause, finding.advice) == ("config_changed", "Set numba back to 0.61.")
+    assert "numba from 0.61 to 0.62" in finding.summary
+    assert NAMES[MIDDLING] in finding.evidence[-1]
 
 
 def test_each_worker_of_a_pool_is_judged_by_its_own_past():

@@ -47,7 +47,9 @@ def both_ways(batch):
 )
 def test_findings_are_those_of_a_plan_for_each_shape(lengths, slower, expected, planned):
     symbolic, fixed = (explanation(s) for s in both_ways(traffic(lengths, slower, planned)))
-    assert [(f["cause"], f["layer"]) for f in symbolic["findings"]] == expected
+    found = [(f["cause"], f["layer"]) for f in symbolic["findings"]]
+    begins_to_plan = planned and len(set(lengths[:600])) == 1 and len(set(lengths)) > 2
+    assert found == [("replanning", None)] * begins_to_plan + expected
     assert (symbolic["findings"], symbolic["standing"]) == (fixed["findings"], fixed["standing"])
 
 
@@ -64,7 +66,8 @@ def test_inputs_that_became_dearer_fail_the_gate_and_blame_neither_layer_nor_mac
     runs = at_lengths(PLAN, [16] * 100, np.full(16, 1000))
     old, new = (history_of([batches.batch(with_parts(runs, ns))]) for ns in (0, 256_000))
     answer = diff(*({"net": side.snapshot().networks[0].samples} for side in (old, new)))
-    assert (answer["findings"], answer["networks"][0]["sure_slowdown"]) == ([], 1)
+    assert [finding["cause"] for finding in answer["findings"]] == ["input_conversion"]
+    assert answer["networks"][0]["sure_slowdown"] == 1
 
 
 def test_an_outlier_that_was_planned_says_so():

@@ -222,6 +222,7 @@ def _read_layer(layer: Fields) -> Layer:
         tuple(map(int64, layer.get("fed_by", ()))),
         tuple(map(str, layer.get("members", ()))),
         optional_text(layer.get("module")),
+        optional_text(layer.get("weights_hash")),
     )
 
 

@@ -92,11 +92,11 @@ def test_a_new_length_costs_no_object_for_each_row(sink):
     assert counts[0] == counts[1]
 
 
-@pytest.mark.parametrize(("planning", "expected"), [(None, [4, 6]), ([0] * 4 + [900] * 4, [])])
-def test_a_new_length_is_warm_up_only_if_planning_may_be_in_its_rows(planning, expected):
+@pytest.mark.parametrize("planning", [None, [0] * 4 + [900] * 4])
+def test_a_new_length_is_no_warm_up(planning):
     runs = at_lengths(batches.symbolic_plan("a"), [1, 1, 1, 1, 2, 2, 3, 1], 10)
     samples = samples_of(batches.batch(with_parts(runs, planning=planning)))
-    assert np.flatnonzero(samples.column("warm_up")).tolist() == [0, 1, 2, *expected]
+    assert np.flatnonzero(samples.column("warm_up")).tolist() == [0, 1, 2]
 
 
 class Watched(Network):

@@ -1,0 +1,50 @@
+"""Detects `Cause.MEMORY_PRESSURE`: inferences stop for page faults."""
+
+from collections.abc import Iterator, Sequence
+
+from ...pipe.model.facts import MAJOR_FAULTS, MINOR_FAULTS
+from ...text import duration
+from ..change import Change, claimed_ns
+from ..findings import Cause, Finding
+from .layer_slower import where_time_went
+
+_MINOR_FAULT_NS, _MAJOR_FAULT_NS = 8_000, 5_000_000
+"""The most that one fault is taken to cost, with the cold caches that it leaves."""
+
+
+def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
+    """Report page faults if they have at least tripled, and are enough to explain the loss."""
+    # A conversion, a plan and another backend all touch fresh memory, and are the real cause.
+    if claimed_ns(found, Cause.INPUT_CONVERSION, Cause.REPLANNING, Cause.BACKEND_FALLBACK):
+        return
+    scale = 3 * max(change.growth, 1)
+    minor = change.added(lambda window: window.mean(MINOR_FAULTS), scale)
+    major = change.added(lambda window: window.mean(MAJOR_FAULTS), scale)
+    most_ns = minor * _MINOR_FAULT_NS + major * _MAJOR_FAULT_NS
+    if not most_ns or change.configuration:
+        return
+    layers_ns = change.slower_layers.loss_ns
+    lost_ns = max(change.left_ns(found) - change.preemption_ns, layers_ns)
+    added_ns = min(lost_ns, most_ns * change.after.stretch)
+    in_layers = 0 < layers_ns < 2 * added_ns
+    if not in_layers and (added_ns < lost_ns / 2 or not change.matters(added_ns)):
+        return
+    from_disk = major * _MAJOR_FAULT_NS > most_ns / 2
+    fact, kind = (MAJOR_FAULTS, "major") if from_disk else (MINOR_FAULTS, "minor")
+    yield Finding(
+        Cause.MEMORY_PRESSURE,
+        round(added_ns),
+        f"An inference has {change.after.calls.mean(fact):,.1f} {kind} page faults, up from "
+        f"{change.before.calls.mean(fact):,.1f}, which costs {duration(added_ns)}.",
+        (
+            "Its pages are read from disk."
+            if from_disk
+            else "Its memory is mapped anew each time.",
+            *where_time_went(change),
+        ),
+        advice="Raise the process's memory limit, so that the model stays in memory."
+        if from_disk
+        else "Keep freed memory mapped: set MALLOC_MMAP_THRESHOLD_ and MALLOC_TRIM_THRESHOLD_ to "
+        "1073741824, and look for code that trims or unmaps memory between calls.",
+        kind=kind,
+    )

@@ -1,0 +1,130 @@
+"""The series of an epoch that are searched for change points, and the causes that each may show."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ..pipe.model import Column, facts
+from .change import SLOW_FACTOR
+from .findings import Cause
+from .history.samples import Floats, Samples
+from .history.sizes import log_sizes, sizes_of, work_of
+from .layer_comparison import log_ns, stalled_ns
+from .slower_layers import MIN_LOSS_SHARE
+from .statistics.change_points import (
+    MIN_SERIES,
+    log_means,
+    lower_terciles,
+    ratios,
+    window_edges,
+)
+from .statistics.cost_model import CostModel, is_trending
+from .statistics.layer_regression import MIN_RISE, relative_to_machine, without_stalls
+from .window import working_ns
+
+_MIN_PART = 0.015
+"""The smallest rise in a part of the latency that is looked into, as a share of a call."""
+_MIN_GROWTH = 0.08
+_MIN_SLOW_SHARE = 0.005
+_MAX_SUSPECTS = 16
+_MAX_BUILDS = 3
+_FAULT_NS = 2_000
+
+_PARTS = {
+    Cause.LOCK_WAIT: facts.WAIT,
+    Cause.REPLANNING: facts.PLANNING,
+    Cause.INPUT_CONVERSION: facts.INPUTS,
+    Cause.GC_PAUSE: facts.GC,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Signal:
+    """A value for each of `samples`, whose rise dates the findings of `causes`."""
+
+    samples: Samples
+    values: Floats
+    levels: Callable[[Column], Floats]
+    """Gives the level of each window, from the windows' edges."""
+    threshold: float
+    causes: Collection[Cause] | None = None
+    """None for a signal of the whole call, which any cause may raise."""
+    layer: str | None = None
+    trend: Floats | None = None
+
+
+def signals(epoch: Samples) -> Iterator[Signal]:
+    """Yield an epoch's signals, those that point to a single cause first."""
+    sizes = sizes_of(epoch)
+    (logs,), work = log_sizes(sizes), work_of(epoch, sizes)
+    trend = _trend(logs, work)
+    if trend is None:  # steady growth, as of a generator's cache, is no incident
+        yield Signal(epoch, work, partial(log_means, work), _MIN_GROWTH, {Cause.INPUT_SHAPE})
+
+    own_ns = working_ns(epoch)
+    expected_ns = np.exp(CostModel.fit(logs, np.log(own_ns)[:, None]).log_ns(logs)[:, 0])
+    count = epoch.column("count")
+
+    def share(total: Column, measured: Column, causes: Collection[Cause]) -> Signal:
+        def levels(edges: Column) -> Floats:
+            return np.log1p(ratios(total, measured * expected_ns, edges))
+
+        return Signal(epoch, total / measured.clip(1) / expected_ns, levels, _MIN_PART, causes)
+
+    for cause, fact in _PARTS.items():
+        yield share(epoch.total(fact), epoch.measured(fact), {cause})
+    yield share(epoch.column("off_cpu_ns"), count, {Cause.CPU_CONTENTION})
+    faults = epoch.total(facts.MINOR_FAULTS) + 100 * epoch.total(facts.MAJOR_FAULTS)
+    yield share(faults * _FAULT_NS, epoch.measured(facts.MINOR_FAULTS), {Cause.MEMORY_PRESSURE})
+    for build in epoch.by_build()[:_MAX_BUILDS]:
+        yield from _layer_signals(build)
+
+    pace = np.log(own_ns / expected_ns)
+    yield Signal(epoch, pace, partial(lower_terciles, pace), _MIN_GROWTH, trend=trend)
+    latency = (
+        (epoch.column("busy_ns") + epoch.total(facts.WAIT)).clip(1) / count.clip(1) / expected_ns
+    )
+    yield Signal(epoch, latency, partial(log_means, latency), _MIN_GROWTH, trend=trend)
+    overrun = epoch.column("duration_ns") / expected_ns
+    slow = (overrun > SLOW_FACTOR * np.median(overrun)).astype(float)
+    levels = partial(ratios, slow, np.ones(len(slow)))
+    yield Signal(epoch, slow, levels, _MIN_SLOW_SHARE)
+
+
+def _layer_signals(build: Samples) -> Iterator[Signal]:
+    """Yield the residuals, against the control layers, of the rows that rose by the most time."""
+    rows = build.setup.rows
+    if len(rows) < 2 or len(build) < MIN_SERIES:
+        return
+    sizes, times_ns = sizes_of(build), build.layer_ns()
+    (logs,) = log_sizes(sizes)
+    expected_ns = np.exp(CostModel.fit(logs, log_ns(times_ns)).log_ns(logs))
+    usual_ns = expected_ns.mean(axis=0)
+    # A wait that lasts may be a layer's own, so only the preemption that was measured is taken out.
+    preempted = build.mean(facts.RUN_QUEUE) * build.column("count").sum()
+    preempted = min(preempted / max(build.column("off_cpu_ns").sum(), 1), 1)
+    own_ns = without_stalls(times_ns, expected_ns, stalled_ns(build, 0) * preempted)
+    residuals = log_ns(own_ns) - np.log(expected_ns)
+    residuals = relative_to_machine(residuals, usual_ns)
+
+    levels = lower_terciles(residuals, window_edges(len(build)))
+    lowest = np.minimum.accumulate(np.maximum(levels[:-1], levels[1:]))
+    rises = np.sort(levels[1:] - lowest, axis=0)[-min(3, len(lowest))]
+    loss_ns = usual_ns * np.expm1(rises) * (rises > MIN_RISE)
+    suspects = np.argsort(-loss_ns)[:_MAX_SUSPECTS]
+    trend = _trend(logs, work_of(build, sizes))
+    causes = Cause.LAYER_SLOWER, Cause.MEMORY_PRESSURE, Cause.INPUT_VALUES
+    for column in suspects[loss_ns[suspects] > MIN_LOSS_SHARE * usual_ns.sum()].tolist():
+        series = residuals[:, column]
+        levels_of = partial(lower_terciles, series)
+        yield Signal(build, series, levels_of, 0.8 * MIN_RISE, causes, rows[column].name, trend)
+
+
+def _trend(logs: Floats, work: Floats) -> Floats | None:
+    """Return the terms that a time may follow if sizes keep growing, and otherwise None."""
+    if not is_trending(logs):
+        return None
+    size = logs[:, np.ptp(logs, axis=0).argmax()]
+    return np.column_stack([size, np.exp(size - size.max())])

@@ -1,0 +1,167 @@
+"""Finds the layers that lost time in a change: in every inference, or in stalls now and then."""
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..pipe.model import facts
+from .history.samples import Floats
+from .layer_comparison import LayerComparison
+from .statistics.change_points import ratios, window_edges
+from .statistics.intervals import p_of_rise
+from .statistics.layer_regression import MIN_RISE, LayerShifts
+from .window import BLOCKS, Window
+
+if TYPE_CHECKING:
+    from .change import Change
+
+MIN_LOSS_SHARE = 0.002
+"""The smallest loss that is reported, as a share of an inference."""
+_MOST = 0.7
+_MAX_WAITING_ROWS = 3
+_SLICE_NS = 3e6
+"""About the time for which the scheduler gives a core to another process."""
+_SIDE_EFFECT = 0.35
+"""Whatever interrupts inferences also empties the caches. If it doubles their latency, a layer may
+slow down by this power of two."""
+
+
+@dataclass(frozen=True, slots=True)
+class SlowerLayer:
+    """A row that lost time, by its place in `LayerComparison.stayed`."""
+
+    column: int
+    loss_ns: float
+    """In a mean inference."""
+    waiting: bool
+    """Whether the thread was blocked for that time."""
+    stalls: bool
+    """Whether only some inferences lost it."""
+
+
+@dataclass(frozen=True, slots=True)
+class SlowerLayers:
+    """The rows that lost time, the most first, and the test's figures for all rows."""
+
+    found: list[SlowerLayer] = field(default_factory=list)
+    shifts: LayerShifts | None = None
+
+    @property
+    def loss_ns(self) -> float:
+        return sum(layer.loss_ns for layer in self.found)
+
+    @property
+    def waiting_ns(self) -> float:
+        return sum(layer.loss_ns for layer in self.found if layer.waiting)
+
+
+def find_slower_layers(change: "Change") -> SlowerLayers:
+    """Return the layers that lost time by themselves, whatever else happened to the process."""
+    layers = change.layers
+    if layers is None or not layers.testable:
+        return SlowerLayers()
+    blocked_ns = change.added(_blocked_in_layers_ns)
+    waiting = _waiting_rows(change, layers, blocked_ns)
+    everywhere = change.matters(blocked_ns) and not waiting
+    shares = [0 if everywhere else _blocked_share(w) for w in (change.before, change.after)]
+    own_ns = layers.own_ns(shares)
+
+    old_ns, new_ns = (_interruptions_ns(w, everywhere) for w in (change.before, change.after))
+    at_onset_ns = min(new_ns.mean() - old_ns.mean(), new_ns[:2].mean() - old_ns[-2:].mean())
+    side_effect = _SIDE_EFFECT * math.log1p(np.clip(at_onset_ns / change.baseline_ns, 0, 3))
+    shifts = layers.shifts(own_ns, side_effect + MIN_RISE * (change.caution - 1))
+    # The cost is for the machine at its faster pace: the rest is the machine's own.
+    loss_ns = layers.usual_ns * np.expm1(shifts.excess) * math.exp(min(shifts.machine, 0))
+    notable = loss_ns > MIN_LOSS_SHARE * layers.usual_ns.sum()
+
+    unmeasured = not change.after.calls.column("clocked_ns").any()
+    beyond_ns = _beyond_share_ns(layers, own_ns, any_row=False)
+    found = {}
+    for column in np.flatnonzero(shifts.regressed & notable).tolist():
+        waits = column in waiting or loss_ns[column] / 2 < blocked_ns < 2 * loss_ns[column]
+        if (
+            unmeasured
+            and layers.usual_ns[column] > _SLICE_NS / 4
+            and beyond_ns[column] < loss_ns[column] / 2
+        ):
+            continue  # a long row is preempted in most runs, and the short ones only in their means
+        stretch = 1 if waits else change.before.stretch
+        found[column] = SlowerLayer(column, float(loss_ns[column]) * stretch, waits, stalls=False)
+    for column, ns in (_stalling_row(change, layers, own_ns) | waiting).items():
+        if column not in found or found[column].loss_ns < ns / 2:
+            found[column] = SlowerLayer(column, ns, column in waiting, _is_rare(layers, column))
+    return SlowerLayers(sorted(found.values(), key=lambda layer: -layer.loss_ns), shifts)
+
+
+def _waiting_rows(change: "Change", layers: LayerComparison, blocked_ns: float) -> dict[int, float]:
+    """Return the loss of the few rows that hold most of the added `blocked_ns`, if a few do."""
+    if not change.matters(blocked_ns):
+        return {}
+    measured = change.after.has(facts.RUN_QUEUE)
+    own_ns = _beyond_share_ns(layers, layers.times_ns, any_row=measured)
+    # Time slices can keep step with inferences, and so strike the same few rows for a while.
+    few = np.argsort(-own_ns)[: min(_MAX_WAITING_ROWS if measured else 1, len(own_ns) // 2)]
+    few = few[own_ns[few] > blocked_ns / 5]
+    if own_ns[few].sum() < _MOST * blocked_ns:
+        return {}
+    return {column: min(float(own_ns[column]), blocked_ns) for column in few.tolist()}
+
+
+def _stalling_row(
+    change: "Change", layers: LayerComparison, own_ns: list[Floats]
+) -> dict[int, float]:
+    """Return the loss of a row that holds most of a rise in the tail, on the processor."""
+    if change.tail is None:
+        return {}
+    # A worker thread that is preempted stalls a layer too, and that is not measured.
+    loss_ns = _beyond_share_ns(layers, own_ns, change.after.source.settings.get("threads") == "1")
+    column = int(loss_ns.argmax())
+    overruns = [
+        ratios(own[:, column], expected[:, column], window_edges(len(own), BLOCKS))
+        for own, expected in zip(own_ns, layers.expected_ns, strict=True)
+    ]
+    if loss_ns[column] < _MOST * change.tail.added_ns or p_of_rise(*overruns) > 0.01:
+        return {}
+    return {column: float(loss_ns[column])} if _is_rare(layers, column) else {}
+
+
+def _beyond_share_ns(layers: LayerComparison, times_ns: list[Floats], any_row: bool) -> Floats:
+    """Return each row's added mean time, less what it would have lost at the other rows' rate.
+
+    If the others are too brief to have met with a few stalls, the row gets 0, unless `any_row`.
+    """
+    old, new = (
+        t.mean(axis=0) / e.mean(axis=0) for t, e in zip(times_ns, layers.expected_ns, strict=True)
+    )
+    usual_ns = layers.usual_ns
+    added_ns, others_ns = (new - old) * usual_ns, usual_ns.sum() - usual_ns
+    own_ns = added_ns - usual_ns * ((added_ns.sum() - added_ns) / others_ns).clip(0)
+    telling = others_ns * len(layers.after) * added_ns / usual_ns > 8 * _SLICE_NS
+    return np.where(any_row | telling, own_ns, 0)
+
+
+def _is_rare(layers: LayerComparison, column: int) -> bool:
+    """Whether a row's median overrun is far below its mean."""
+    overruns_ns = layers.times_ns[1][:, column] - layers.expected_ns[1][:, column]
+    return bool(np.median(overruns_ns) < overruns_ns.mean() / 3)
+
+
+def _blocked_in_layers_ns(window: Window) -> Floats:
+    elsewhere_ns = np.maximum(window.mean(facts.RESUME), window.mean(facts.GC))
+    return np.asarray((window.blocked_ns - elsewhere_ns).clip(0))
+
+
+def _interruptions_ns(window: Window, blocked: bool) -> Floats:
+    parts = facts.WAIT, facts.INPUTS, facts.PLANNING, facts.RESUME, facts.GC
+    named_ns = np.sum([window.mean(part) for part in parts], axis=0)
+    return np.asarray(named_ns + window.preempted_ns + blocked * _blocked_in_layers_ns(window))
+
+
+def _blocked_share(window: Window) -> float:
+    """Return the share of the time off the processor in which the thread is known to be blocked."""
+    off_cpu_ns = window.off_cpu_ns.mean()
+    if not window.has(facts.RUN_QUEUE):  # with so much, time slices may strike a row in every run
+        return float(off_cpu_ns < window.run_ns.mean() / 4)
+    return min(float(window.blocked_ns.mean() / max(off_cpu_ns, 1)), 1)
