@@ -206,7 +206,7 @@ class ProfilingService:
         return handle
 
     def _call_recorder(
-        self, plan: Plan, row_groups: Sequence[int], sampling: bool, sizes: Mapping[str, int]
+        self, plan: Plan, row_groups: Sequence[int], sampling: bool, sizes: memoryview
     ) -> CallRecorder:
         """For the runtime: a recorder of whole calls."""
         return CallRecorder(*self._recording(), plan, row_groups, sampling, sizes)

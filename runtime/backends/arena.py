@@ -3,8 +3,10 @@
 import bisect
 import heapq
 from collections.abc import Iterable
+from functools import reduce
 from typing import Protocol, TypeVar
 
+from ..graph.sizes import example, is_symbolic, larger
 from .interface import ALIGNMENT
 
 
@@ -24,15 +26,50 @@ def rounded_up(size: int, alignment: int = ALIGNMENT) -> int:
 
 
 def plan_arena(buffers: Iterable[B], alignment: int = ALIGNMENT) -> tuple[dict[B, int], int]:
-    """Lay out buffers by best fit. Return each one's offset, and the arena's size."""
+    """Lay out buffers by best fit. Return each one's offset, and the arena's size.
+
+    Symbolic sizes are laid out as their examples are, and the offsets are then expressions.
+    """
+    by_start = sorted(buffers, key=lambda buffer: buffer.first_step)
+    offsets, total = _best_fit(by_start, alignment)
+    if is_symbolic(buffer.size for buffer in by_start):
+        return _stacked(offsets, alignment)
+    return offsets, total
+
+
+def _stacked(examples: dict[B, int], alignment: int) -> tuple[dict[B, int], int]:
+    """Put each buffer just above those that lie below it in `examples` while it is live."""
+    below: dict[B, list[B]] = {}
+    live: list[B] = []
+    for buffer, offset in examples.items():
+        live = [other for other in live if other.last_step >= buffer.first_step]
+        at = bisect.bisect(live, offset, key=examples.__getitem__)
+        below[buffer] = live[at - 1 : at]
+        if at < len(live):
+            below[live[at]].append(buffer)
+        live.insert(at, buffer)
+    offsets: dict[B, int] = {}
+    ends: dict[B, int] = {}
+    for buffer in sorted(examples, key=examples.__getitem__):
+        offsets[buffer] = _highest(ends[other] for other in below[buffer])
+        ends[buffer] = offsets[buffer] + rounded_up(buffer.size, alignment)
+    covered = {other for others in below.values() for other in others}
+    return offsets, _highest(end for buffer, end in ends.items() if buffer not in covered)
+
+
+def _highest(ends: Iterable[int]) -> int:
+    return reduce(larger, sorted(dict.fromkeys(ends), key=example, reverse=True) or [0])
+
+
+def _best_fit(buffers: list[B], alignment: int) -> tuple[dict[B, int], int]:
     offsets: dict[B, int] = {}
     gaps: list[tuple[int, int]] = []
     live: list[tuple[int, int, int]] = []
     total = 0
-    for buffer in sorted(buffers, key=lambda buffer: buffer.first_step):
+    for buffer in buffers:
         while live and live[0][0] < buffer.first_step:
             _release(gaps, *heapq.heappop(live)[1:])
-        size = rounded_up(max(1, buffer.size), alignment)
+        size = rounded_up(max(1, example(buffer.size)), alignment)
         fitting = [(end - start, start, end) for start, end in gaps if end - start >= size]
         if fitting:
             _, start, end = min(fitting)

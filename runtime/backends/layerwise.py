@@ -10,9 +10,11 @@ import numpy as np
 
 from ...errors import ExecutionError, InputError, one_line
 from ...pipe.model import now_ns
-from ..graph import Layer, Tensor, Tensors
+from ..graph import Layer, Shape, Tensor, Tensors
+from ..graph.sizes import is_symbolic, larger
 from .interface import Runner, Segment, Stage, Stamps, Transfer, WorkloadFactory
 from .interruptible import INTERRUPTED
+from .resizable import Registers, SymbolicSegment
 
 Workload = Callable[..., Any]
 """Runs one layer, and returns an array or a tuple with one for each output.
@@ -53,6 +55,17 @@ class LayerwiseStage(Stage):
         read = {*segment.outputs, *(name for layer in segment.layers for name in layer.reads)}
         self.constants: dict[str, Any] = {"": None}
         self.constants |= {n: tensors[n].value for n in read if tensors[n].value is not None}
+        self.formulas: dict[str, slice] = {}
+        self.shapes: dict[str, slice] = {}
+        """The registers with the symbolic shapes of the results; likewise with `formulas`."""
+        if isinstance(segment, SymbolicSegment):
+            made = {name for layer in segment.layers for name in layer.writes}
+            for name in read - made - {*segment.inputs}:
+                if (formula := tensors[name]._formula) is not None:
+                    self.formulas[name] = segment.tape.block(formula.flat)
+            for name in made:
+                if tensors[name].is_static and is_symbolic(tensors[name].dims):
+                    self.shapes[name] = segment.tape.block(tensors[name].dims)
         self.steps: list[_Step] = []
         needed = {*segment.outputs, *self.constants}
         for layer, workload in zip(segment.layers[::-1], workloads[::-1], strict=True):
@@ -71,7 +84,7 @@ class LayerwiseStage(Stage):
             for name, tensor in step.planned:
                 live[name] = tensor.nbytes
                 held += tensor.nbytes
-            peak = max(peak, held)
+            peak = larger(peak, held)
             held -= sum(live.pop(name, 0) for name in step.last_reads)
         return peak
 
@@ -84,19 +97,28 @@ class LayerwiseRunner(Runner):
 
     def __init__(self, stage: LayerwiseStage, stamps: Stamps) -> None:
         self._stage, self._stamps = stage, stamps
-        self._stop = False
+        self._stop, self._constants = False, stage.constants
+        self._shapes: dict[str, Shape] = {}
+
+    def resize(self, registers: Registers) -> None:
+        stage, tensors = self._stage, self._stage.segment.tensors
+        self._shapes = {name: tuple(registers[block]) for name, block in stage.shapes.items()}
+        self._constants = stage.constants | {
+            name: np.array(registers[block], tensors[name].dtype).reshape(tensors[name].dims)
+            for name, block in stage.formulas.items()
+        }
 
     def interrupt(self, stop: bool) -> None:
         self._stop = stop
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
         stage, stamps = self._stage, self._stamps
-        values = stage.constants | dict(zip(stage.segment.inputs, inputs, strict=True))
+        values = self._constants | dict(zip(stage.segment.inputs, inputs, strict=True))
         with np.errstate(all="ignore"):
             for row, step in enumerate(stage.steps):
                 if self._stop:
                     raise ExecutionError(INTERRUPTED)
-                _run_step(step, values)
+                _run_step(step, values, self._shapes)
                 if timed:
                     stamps[row] = now_ns()
         results = []
@@ -107,7 +129,7 @@ class LayerwiseRunner(Runner):
         return results
 
 
-def _run_step(step: _Step, values: dict[str, Any]) -> None:
+def _run_step(step: _Step, values: dict[str, Any], shapes: dict[str, Shape]) -> None:
     layer = step.layer
     try:
         result = step.workload(*[values[name] for name in step.operands])
@@ -118,8 +140,8 @@ def _run_step(step: _Step, values: dict[str, Any]) -> None:
     # Native kernels further on trust the planned shapes.
     for name, planned in step.planned:
         value = values[name] = np.asarray(values.get(name), planned.dtype)
-        if planned.is_static and value.shape != planned.shape:
-            raise ExecutionError(f"{layer!r} gave shape {value.shape}, not {planned.shape}")
+        if planned.is_static and value.shape != (shape := shapes.get(name, planned.shape)):
+            raise ExecutionError(f"{layer!r} gave shape {value.shape}, not {shape}")
     for name in step.last_reads:
         values.pop(name, None)
 

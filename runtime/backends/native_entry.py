@@ -20,6 +20,9 @@ class NativeEntry:
     state: int
     counts_cycles: bool
     """Whether a tick is one of the processor's cycle counter, or else a nanosecond."""
+    resize: tuple[int, int] = (0, 0)
+    """A C function `int64 resize(state)` and its state, if `Resizable.resize` has a native form.
+    It gives 0 for success, and otherwise the runner must be resized from Python."""
 
 
 @runtime_checkable

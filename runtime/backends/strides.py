@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..graph import Shape
+from ..graph.sizes import same
 
 
 class Shaped:
@@ -28,9 +29,9 @@ def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape
     """
     loops: list[tuple[int, Shape]] = []
     for size, steps in zip(shape, zip(*strides, strict=True), strict=True):
-        if size == 1:
+        if same(size, 1):
             continue
-        if loops and loops[-1][1] == tuple([step * size for step in steps]):
+        if loops and all(map(same, loops[-1][1], [step * size for step in steps])):
             size *= loops.pop()[0]
         loops.append((size, steps))
     return loops
@@ -46,7 +47,7 @@ def reshape_strides(shape: Shape, strides: Shape, wanted: Shape, unit: int = 1) 
     runs = merged_axes(shape, [strides])
     found, left, stride = [], 1, unit
     for size in reversed(wanted):
-        if left == 1 and size != 1:
+        while not same(size, 1) and runs and left == 1 and size != 1:
             left, (stride,) = runs.pop()
         if left % size:
             return None

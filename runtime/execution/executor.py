@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from ..backends import Backend, Runner
 from ..backends.interface import DeviceTimes, Stamps
 from ..backends.interruptible import Interruptible
 from ..backends.native_entry import NativeEntry, NativeRunner
+from ..backends.resizable import Registers, Resizable
+from ..graph.sizes import example
 from ..planning.plan import ExecutionPlan, PlannedStage
 
 Observer = Callable[[PlannedStage, Sequence[Any]], None]
@@ -52,6 +54,15 @@ class Executor:
         if len(self._runners) > 1 or not isinstance(runner, NativeRunner):
             return None
         return runner.native_entry()
+
+    def resize(self, registers: Registers) -> None:
+        """Make the runners of a plan over symbols ready for new sizes."""
+        for planned, runner, *_ in self._runners:
+            try:
+                cast(Resizable, runner).resize(registers)
+            except MemoryError as error:
+                size = registers[self.plan.working_registers][self.plan.stages.index(planned)]
+                raise _no_room(size) from error
 
     def interrupt(self, stop: bool) -> None:
         """Have a walk fail at its next layer, or no longer. Any thread may call this."""
@@ -127,11 +138,14 @@ def _runner(planned: PlannedStage, stamps: Stamps) -> Runner:
     except LayertapError:
         raise
     except MemoryError as error:
-        size = planned.stage.working_bytes
-        raise ExecutionError(f"there is no room for {size:,} bytes of working memory") from error
+        raise _no_room(example(planned.stage.working_bytes)) from error
     except Exception as error:
         name = planned.backend.name if planned.backend else "the runtime"
         raise BackendError(f"{name} could not set up its memory: {one_line(error)}") from error
+
+
+def _no_room(size: int) -> ExecutionError:
+    return ExecutionError(f"there is no room for {size:,} bytes of working memory")
 
 
 def _row_times(

@@ -15,6 +15,7 @@ from ..passes import OptimizedNetwork
 from ..passes.assignment import BackendPreference
 from ..planning.cache import PlanCache
 from ..planning.description import NetworkDescriber
+from ..planning.likely_shapes import likely_shapes, with_batch_of_one
 from ..profiler import Profiler
 from .cancellation import Cancellation
 from .executor import Executor
@@ -63,12 +64,14 @@ class LoadedNetwork:
         restart_after_fork(self._reset_locks)
 
     def prepare_likely_plan(self) -> None:
-        """Build the first plan at load time if only the batch size may be free, taking it as 1."""
-        declared = [info.shape for info in self.signature.inputs]
-        if any(x is None or not all(isinstance(n, int) for n in x[1:]) for x in declared):
+        """Build the first plan at load time, for a batch of 1 and, if it can, for any length."""
+        inputs = self.signature.inputs
+        if (shapes := with_batch_of_one(inputs)) is None:
+            for shapes in likely_shapes(inputs):
+                self.plans.prepare_over_symbols(shapes)
             return
-        shapes = tuple(tuple(n if isinstance(n, int) else 1 for n in x or ()) for x in declared)
-        with suppress(*(() if list(shapes) == declared else (ModelError,))):
+        is_certain = list(shapes) == [info.shape for info in inputs]
+        with suppress(*(() if is_certain else (ModelError,))):
             plan = self.plans.prepare(shapes).plan
             Executor.unrecorded(plan)  # working memory that cannot be had fails the load
 

@@ -10,7 +10,7 @@ from ...errors import InputError, one_line
 from ...text import listed
 from ..backends import Backend
 from ..graph import Graph, Shape, TensorInfo
-from ..planning.specialise import InputShapes
+from ..planning.sizes import InputShapes
 
 Binding = str | int
 """An input's or output's name, or its position among the network's inputs or outputs."""

@@ -9,9 +9,10 @@ from ...errors import NetworkError, one_line
 from ...pipe.model import NOT_MEASURED, facts, now_ns
 from ...pipe.model.inferences import Failure
 from ..planning.cache import CachedPlan
-from ..planning.specialise import InputShapes
+from ..planning.sizes import InputShapes
 from ..profiler_switches import RECORDING
 from ..stopwatch import Stopwatch
+from .bound_sizes import BoundSizes
 from .cancellation import Cancellation
 from .executor import Executor
 from .output_buffers import Walk, walk_into_outputs
@@ -32,18 +33,23 @@ class _PlanMemory:
         self, network: SharedState, cached: CachedPlan, locks: tuple[threading.Lock, threading.Lock]
     ) -> None:
         self.cached, plan = cached, cached.plan
+        self.sizes = BoundSizes(cached)
         self.recorder = network.service._call_recorder(
-            cached.described, plan.row_groups, plan.sample_every > 1, cached.sizes
+            cached.described, plan.row_groups, plan.sample_every > 1, self.sizes.described
         )
         self.executor = Executor(plan, self.recorder.stamps)
-        self.debugger: Executor | None = None
+        self.debugger: tuple[InputShapes, Executor] | None = None
         self.bind_locks(network, locks)
 
     def bind_locks(
         self, network: SharedState, locks: tuple[threading.Lock, threading.Lock]
     ) -> None:
         """Make the native form of the call, which takes the handle's locks itself."""
-        self.repeated = RepeatedCall.of(network, self.executor, self.recorder, locks)
+        self.repeated = RepeatedCall.of(network, self.executor, self.recorder, self.sizes, locks)
+
+    def bind(self, shapes: InputShapes) -> bool:
+        """Get ready for these shapes, if this memory can run them."""
+        return not self.cached.evicted and self.sizes.bind(shapes, self.executor)
 
 
 def _decline(feed: object) -> None:
@@ -131,11 +137,11 @@ class WorkingMemHandle:
         """Run and record one inference. The caller holds the handle's lock."""
         if (network := self._network) is None:
             raise NetworkError(f"network {self.network_id} has been unloaded")
+        bound = self._ready_for(shapes)
         ready_ns, planning_ns, (entry_ns, entry_cpu_ns) = now_ns(), 0, entry
         if (latest := self._latest) is not None:  # its native repeats have left no such mark
             latest.cached.last_used = ready_ns - 1
-        bound = self._bound.get(shapes)
-        if bound is None or bound.cached.evicted:
+        if bound is None:
             self._latest, self._repeat, latest = None, _decline, None
             with Stopwatch() as watch:
                 bound = self._bind(network, shapes)
@@ -145,9 +151,10 @@ class WorkingMemHandle:
         executor, recorder, profiler = bound.executor, bound.recorder, network.profiler
         walk: Walk = executor.walk
         if debugging := network.debug_callback is not None:
-            walk = self._debug_walk(network, bound, into or {}, values)
+            walk = self._debug_walk(network, bound, shapes, into or {}, values)
         elif into is not None:
-            walk = walk_into_outputs(network.signature, executor, into, values, None)
+            planned = bound.sizes.output_shapes(network.signature.output_names)
+            walk = walk_into_outputs(network.signature, executor, planned, into, values, None)
         if cancellation is not None:
             walk = cancellation.guard(executor, walk)
 
@@ -189,27 +196,43 @@ class WorkingMemHandle:
             repeated.notice_imports()
             self._latest, self._repeat = bound, repeated.function
 
+    def _ready_for(self, shapes: InputShapes) -> _PlanMemory | None:
+        """The working memory that can run these shapes, if there is one, made ready for them."""
+        if (bound := self._bound.get(shapes)) is not None and bound.bind(shapes):
+            return bound
+        for bound in reversed(self._bound.values()):
+            if bound.sizes.sizes is not None and bound.bind(shapes):
+                return bound
+        return None
+
     def _bind(self, network: SharedState, shapes: InputShapes) -> _PlanMemory:
         """Set up working memory for new shapes, dropping the least recently used past the limit."""
         network.signature.check_shapes(shapes)
         cached, kept = network.plans.get(shapes), {}
-        room = _KEPT_BYTES - cached.plan.working_bytes
+        room = _KEPT_BYTES - sum(cached.rooms)
         for other in sorted(self._bound.values(), key=lambda x: -x.cached.last_used):
-            room -= other.cached.plan.working_bytes
+            room -= sum(other.cached.rooms)
             if room >= 0 and not other.cached.evicted:
                 kept[other.cached.shapes] = other
         self._bound = kept
-        kept[shapes] = _PlanMemory(network, cached, (self._turn, self._queue))
-        return kept[shapes]
+        bound = kept[cached.shapes] = _PlanMemory(network, cached, (self._turn, self._queue))
+        bound.sizes.bind(shapes, bound.executor)
+        return bound
 
     def _debug_walk(
-        self, network: SharedState, bound: _PlanMemory, into: Mapping[int, Any], values: list[Any]
+        self,
+        network: SharedState,
+        bound: _PlanMemory,
+        shapes: InputShapes,
+        into: Mapping[int, Any],
+        values: list[Any],
     ) -> Walk:
-        if bound.debugger is None:
-            bound.debugger = Executor.unrecorded(network.plans.for_debugging(bound.cached))
+        if bound.debugger is None or bound.debugger[0] != shapes:
+            bound.debugger = shapes, Executor.unrecorded(network.plans.for_debugging(shapes))
         return walk_into_outputs(
             network.signature,
-            bound.debugger,
+            bound.debugger[1],
+            bound.sizes.output_shapes(network.signature.output_names),
             into,
             values,
             partial(self._run_callback, network.call_debug_callback),

@@ -6,11 +6,10 @@ layers, the parts run in its place. So a backend may rely on what each rule chec
 
 from collections.abc import Callable
 
-import numpy as np
-
 from .layer import Layer
 from .quantised import QUANTISED_RULES
 from .shape_rules import convolution_shape
+from .sizes import broadcast_shapes
 from .tensor import Shape, Tensors
 
 FusedRule = Callable[[Layer, Tensors], list[Shape] | None]
@@ -89,7 +88,7 @@ def _attended(layer: Layer, tensors: Tensors) -> list[Shape] | None:
     q, k, v = (tensors[name].dims for name in layer.inputs[:3])
     scores = (*q[:-1], k[-1])
     mask = tensors[layer.inputs[3]].dims if layer.input(3) else ()
-    fits = q[-1] == k[-2] and k[-1] == v[-2] and np.broadcast_shapes(mask, scores) == scores
+    fits = q[-1] == k[-2] and k[-1] == v[-2] and broadcast_shapes(mask, scores) == scores
     return [(*q[:-1], v[-1])] if fits else None
 
 
@@ -119,7 +118,7 @@ def _rotary(layer: Layer, tensors: Tensors) -> list[Shape] | None:
     The halves are of the last axis, which cos and sin have whole. They broadcast along the others.
     """
     x, *tables = (tensors[name].dims for name in layer.inputs)
-    fits = all(table[-1:] == x[-1:] and np.broadcast_shapes(table, x) == x for table in tables)
+    fits = all(table[-1:] == x[-1:] and broadcast_shapes(table, x) == x for table in tables)
     return [x] if fits else None
 
 

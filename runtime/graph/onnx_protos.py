@@ -8,6 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from .layer import FUSED_DOMAIN, OPSET, Layer
+from .sizes import Size
 from .tensor import Tensor, Tensors
 
 IR_VERSION = 10
@@ -42,9 +43,8 @@ def type_of(tensor: Tensor) -> onnx.TypeProto:
     """The tensor's TypeProto; an empty one if its type is unknown."""
     if tensor.dtype is None:
         return tensor.onnx_type or onnx.TypeProto()
-    return helper.make_tensor_type_proto(
-        helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.shape
-    )
+    shape = tensor.shape and [str(n) if isinstance(n, Size) else n for n in tensor.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
 
 
 def tensor_of(onnx_type: onnx.TypeProto) -> Tensor:

@@ -7,10 +7,9 @@ as the product of two operands before anyone noticed.
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from .layer import Layer
 from .operands import axis_of
+from .sizes import broadcast_shapes
 from .tensor import Shape, Tensors
 
 _Allowed = dict[int, list[Shape]]
@@ -45,7 +44,7 @@ def _conversion(layer: Layer, shapes: dict[int, Shape]) -> _Allowed:
 
 def _within(shape: Shape, whole: Shape) -> list[Shape]:
     """The valid shapes of an operand that must broadcast to `whole` without enlarging it."""
-    return [shape if np.broadcast_shapes(shape, whole) == whole else whole]
+    return [shape if broadcast_shapes(shape, whole) == whole else whole]
 
 
 def _optimiser(layer: Layer, shapes: dict[int, Shape]) -> _Allowed:

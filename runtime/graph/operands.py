@@ -5,19 +5,44 @@ ValueError for one that makes no sense.
 """
 
 from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 
 from .layer import Layer
+from .sizes import Indices, indices, is_symbolic
+from .sizes.symbols import LARGEST
 from .tensor import Shape, Tensors
 
 
 def integers(layer: Layer, slot: int, tensors: Tensors) -> list[int] | None:
-    """The flattened constant at an input slot; an empty list if the input is left out."""
+    """The flattened constant at an input slot; an empty list if the input is left out.
+
+    In a plan over symbols it may hold symbolic sizes.
+    """
     if not layer.input(slot):
         return []
-    value = tensors[layer.inputs[slot]].value
-    if value is not None and value.dtype.kind not in "iu":
-        raise ValueError(f"input {slot} must hold integers, not {value.dtype}")
+    tensor = tensors[layer.inputs[slot]]
+    value = tensor._formula if tensor.value is None else tensor.value
+    if value is not None and np.dtype(tensor.dtype).kind not in "iu":
+        raise ValueError(f"input {slot} must hold integers, not {tensor.dtype}")
     return None if value is None else list(value.ravel().tolist())
+
+
+def range_bounds(layer: Layer, tensors: Tensors) -> list[int] | None:
+    """Range's start, limit and step; None unless all are known and whole, and the step is not 0."""
+    bounds = []
+    for tensor in (tensors[name] for name in layer.inputs):
+        value = tensor._formula if tensor.value is None else tensor.value
+        if value is None or value.ndim:
+            return None
+        bound = value.item()
+        if isinstance(bound, float) and bound.is_integer() and abs(bound) < 1 << 23:
+            bound = int(bound)
+        if not (isinstance(bound, int) or is_symbolic([bound])):
+            return None
+        bounds.append(bound)
+    return bounds if len(bounds) == 3 and bounds[2] else None
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -53,7 +78,7 @@ def reduced_axes(layer: Layer, tensors: Tensors) -> Shape | None:
     return tuple(range(rank))
 
 
-def slice_ranges(layer: Layer, tensors: Tensors) -> list[range] | None:
+def slice_ranges(layer: Layer, tensors: Tensors) -> list[Any] | None:
     """The indices that Slice keeps, along every axis."""
     starts, ends, axes, steps = (integers(layer, slot, tensors) for slot in range(1, 5))
     if starts is None or ends is None or axes is None or steps is None:
@@ -63,16 +88,32 @@ def slice_ranges(layer: Layer, tensors: Tensors) -> list[range] | None:
 
 def ranges_of(
     shape: Shape, starts: list[int], ends: list[int], axes: list[int], steps: list[int]
-) -> list[range]:
-    """The indices that Slice's operands select along every axis.
+) -> list[Any]:
+    """The indices that Slice's operands select along every axis: ranges, or `Indices` if symbolic.
 
     Its clamping differs from Python's for a negative step that starts before the first index.
     """
-    ranges = [range(size) for size in shape]
+    ranges: list[Any] = [Indices(0, n) if is_symbolic([n]) else range(n) for n in shape]
     axes = axes_of(axes or range(len(starts)), len(shape))
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
-        ranges[axis] = ranges[axis][max(start, -shape[axis]) : end : step]
+        if is_symbolic((shape[axis], start, end, step)):
+            ranges[axis] = _clamped(shape[axis], start, end, step)
+        else:
+            ranges[axis] = ranges[axis][max(start, -shape[axis]) : end : step]
     return ranges
+
+
+def _clamped(size: int, start: int, end: int, step: int) -> Indices:
+    def place(index: int, low: int, high: int) -> int:
+        if not is_symbolic([index]) and abs(index) >= LARGEST:
+            return high if index > 0 else low
+        return min(max(index + size if index < 0 else index, low), high)
+
+    if step == 0:
+        raise ValueError("a slice's step cannot be 0")
+    if step > 0:
+        return indices(place(start, 0, size), place(end, 0, size), step)
+    return indices(place(start, 0, size - 1), place(end, -1, size - 1), step)
 
 
 def split_sizes(layer: Layer, tensors: Tensors) -> list[int] | None:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from .layer import Layer
 from .rounding import Grid
 from .shape_rules import SHAPE_RULES
+from .sizes import broadcast_shapes
 from .tensor import Shape, Tensors
 
 BIAS, RESIDUAL, SCALE, ZERO_POINT = range(2, 6)
@@ -74,7 +75,7 @@ def _binary(layer: Layer, tensors: Tensors) -> list[Shape] | None:
     - Mul: round(a * b * (scale_a * scale_b / scale_result)), in float32;
     - PRelu: `multiply_fixed` of a, or of a * b where a is negative.
     """
-    return [np.broadcast_shapes(*(tensors[name].dims for name in layer.inputs))]
+    return [broadcast_shapes(*(tensors[name].dims for name in layer.inputs))]
 
 
 def sum_multipliers(layer: Layer) -> tuple[int, int, int]:

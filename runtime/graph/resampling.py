@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from .layer import Layer
 from .operands import axes_of
-from .tensor import Shape
+from .sizes import is_symbolic
+from .tensor import Shape, Tensors
 
 Array = NDArray[Any]
 
@@ -41,12 +42,19 @@ class ResizedAxis:
     layer: Layer
     old: int
     new: int
-    scale: float
+    factor: float | None
+    """None for the ratio of the sizes."""
     crop: tuple[float, float] = (0, 1)
 
     @property
+    def scale(self) -> float:
+        if self.factor is not None:
+            return self.factor
+        return self.new / self.old if self.old else 1
+
+    @property
     def is_unchanged(self) -> bool:
-        return self.old == self.new and self.scale == 1 and self.crop == (0, 1)
+        return self.factor in (1, None) and self.old == self.new and self.crop == (0, 1)
 
     def places(self) -> Array:
         """Where each output lies along the input."""
@@ -108,13 +116,14 @@ def resized_axes(
         factors = given.ravel().tolist()
         if not all(0 < factor < np.inf for factor in factors):
             raise ValueError(f"the scales {factors} are not all positive")
-        new = [int(np.float32(n) * np.float32(by)) for n, by in zip(old, factors, strict=True)]
+        new = list(map(_scaled, old, factors))
     else:
         new = given.ravel().tolist()
         if any(after < 0 or (after and not n) for n, after in zip(old, new, strict=True)):
             raise ValueError(f"sizes {old} cannot become {new}")
-        factors = [after / n if n else 1 for n, after in zip(old, new, strict=True)]
+        factors = [None] * len(old)
         if (policy := get("keep_aspect_ratio_policy", "stretch")) != "stretch":
+            factors = [after / n if n else 1 for n, after in zip(old, new, strict=True)]
             factors = [_choice({"not_larger": min, "not_smaller": max}, policy)(factors)] * len(old)
             new = [int(n * factors[0] + 0.5) for n in old]
     crops = [(0.0, 1.0)] * len(axes)
@@ -124,6 +133,26 @@ def resized_axes(
     for axis, after, factor, crop in zip(axes, new, factors, crops, strict=True):
         result[axis] = ResizedAxis(layer, shape[axis], after, factor, crop)
     return result
+
+
+def known_axes(layer: Layer, tensors: Tensors) -> list[ResizedAxis] | None:
+    """Every axis of a Resize, without cropping; None if its scales or sizes are not known."""
+    scales, sizes = (tensors[name] if name else None for name in map(layer.input, (2, 3)))
+    given = (
+        scales.value if scales else None,
+        (sizes._formula if sizes.value is None else sizes.value) if sizes else None,
+    )
+    if (scales and given[0] is None) or (sizes and given[1] is None):
+        return None
+    return resized_axes(layer, tensors[layer.inputs[0]].dims, None, *given)
+
+
+def _scaled(size: int, factor: float) -> int:
+    """The product in float32, rounded down. A symbolic size needs a product that is exact."""
+    above, below = float(np.float32(factor)).as_integer_ratio()
+    if is_symbolic([size]) and size * above < 1 << 24:
+        return size * above // below
+    return int(np.float32(size) * np.float32(factor))
 
 
 def _choice(table: dict[str, Any], name: Any) -> Any:

@@ -13,6 +13,7 @@ from .fused import FUSED_RULES
 from .layer import FUSED_DOMAIN, Layer
 from .operand_checks import check_operand_shapes
 from .shape_rules import SHAPE_RULES
+from .sizes import Size
 from .tensor import Shape, Tensor, Tensors
 
 UNKNOWN = Tensor(None, None)
@@ -99,6 +100,10 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
         if any(size.dim_value < 0 for size in result.tensor_type.shape.dim):
             raise ValueError("an output would have a negative size")
     outputs = {n: onnx_protos.tensor_of(found[n]) if n in found else UNKNOWN for n in layer.writes}
+    named = {str(n): n for x in inputs.values() for n in x.shape or () if isinstance(n, Size)}
+    for name, tensor in outputs.items():
+        if named and tensor.shape:  # `onnx` carries symbolic sizes through by their names
+            outputs[name] = Tensor(tuple(named.get(str(n), n) for n in tensor.shape), tensor.dtype)
     if layer.attributes.get("ceil_mode") or (
         layer.op == "ConvTranspose" and "auto_pad" in layer.attributes
     ):

@@ -7,12 +7,11 @@ returns None to leave the case to `onnx`, and raises ValueError for operands tha
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from . import operands
 from .forest import forest_of
 from .layer import Layer
-from .resampling import resized_axes
+from .resampling import known_axes
+from .sizes import broadcast_shapes, indices, is_symbolic, length
 from .tensor import Shape, Tensors
 from .window import Window
 
@@ -33,7 +32,7 @@ def reshaped(shape: Shape, wanted: list[int], allow_zero: bool) -> Shape:
     total, known = math.prod(shape), math.prod(n for n in sizes if n != -1)
     if sizes.count(-1) == 1 and known > 0:
         sizes[sizes.index(-1)] = total // known
-    if min(sizes, default=0) < 0 or math.prod(sizes) != total:
+    if any(n < 0 for n in sizes) or math.prod(sizes) != total:
         raise ValueError(f"{shape} cannot be reshaped to {tuple(wanted)}")
     return tuple(sizes)
 
@@ -43,12 +42,7 @@ def _same(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | 
 
 
 def _broadcast(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
-    if all(shape in (shapes[0], ()) for shape in shapes):
-        return shapes[:1]
-    try:
-        return [np.broadcast_shapes(*shapes)]
-    except ValueError:
-        raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+    return [broadcast_shapes(*shapes)]
 
 
 def _softmax(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
@@ -102,7 +96,7 @@ def _matmul(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] 
     a, b = shapes[:2]
     if not a or not b or a[-1] != b[-2:][0]:
         raise ValueError(f"{a} and {b} cannot be multiplied as matrices")
-    batch = np.broadcast_shapes(a[:-2], b[:-2]) if len(b) > 2 else a[:-2]
+    batch = broadcast_shapes(a[:-2], b[:-2]) if len(b) > 2 else a[:-2]
     return [(*batch, *a[-2:-1], *b[1:][-1:])]
 
 
@@ -113,7 +107,7 @@ def _gemm(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | 
     b = shapes[1][::-1] if layer.attributes.get("transB") else shapes[1]
     if len(b) != 2 or a[1] != b[0]:
         raise ValueError(f"{a} and {b} cannot be multiplied as matrices")
-    if np.broadcast_shapes((a[0], b[1]), *shapes[2:]) != (a[0], b[1]):
+    if broadcast_shapes((a[0], b[1]), *shapes[2:]) != (a[0], b[1]):
         raise ValueError(f"a bias of {shapes[2]} does not suit a product of {(a[0], b[1])}")
     return [(a[0], b[1])]
 
@@ -175,12 +169,18 @@ def _split(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] |
 
 def _slice(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
     ranges = operands.slice_ranges(layer, tensors)
-    return None if ranges is None else [tuple(map(len, ranges))]
+    return None if ranges is None else [tuple(map(length, ranges))]
 
 
 def _gather(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
     x, axis = shapes[0], operands.axis_of(layer.attributes.get("axis", 0), len(shapes[0]))
     return [(*x[:axis], *shapes[1], *x[axis + 1 :])]
+
+
+def _gather_nd(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
+    (x, picks), first = shapes, layer.attributes.get("batch_dims", 0)
+    fits = picks and 0 <= first < len(picks) and 1 <= picks[-1] <= len(x) - first
+    return [(*picks[:-1], *x[first + picks[-1] :])] if fits and x[:first] == picks[:first] else None
 
 
 def _reduce(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
@@ -195,11 +195,8 @@ def _shape(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] |
 
 
 def _resize(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
-    names = [layer.input(2), layer.input(3)]
-    if any(name and tensors[name].value is None for name in names):
-        return None
-    scales, sizes = (tensors[name].value if name else None for name in names)
-    return [tuple(axis.new for axis in resized_axes(layer, shapes[0], None, scales, sizes))]
+    axes = known_axes(layer, tensors)
+    return None if axes is None else [tuple(axis.new for axis in axes)]
 
 
 def _trees(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
@@ -207,6 +204,42 @@ def _trees(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] |
     if columns < forest.columns:
         raise ValueError(f"the trees read {forest.columns} features, and a row has {columns}")
     return [(rows, forest.targets)]
+
+
+def _filled(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
+    wanted = operands.integers(layer, 0, tensors)
+    return None if wanted is None or len(shapes[0]) != 1 else [broadcast_shapes(tuple(wanted))]
+
+
+def _range(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
+    bounds = operands.range_bounds(layer, tensors)
+    return None if bounds is None else [(indices(*bounds).count,)]
+
+
+def _tile(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
+    repeats = operands.integers(layer, 1, tensors)
+    if repeats is None or shapes[1] != (len(shapes[0]),) or any(n < 0 for n in repeats):
+        return None
+    return [tuple(size * n for size, n in zip(shapes[0], repeats, strict=True))]
+
+
+def _pad(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
+    if (widths := operands.pad_widths(layer, tensors)) is None:
+        return None
+    shape = tuple(size + sum(pair) for size, pair in zip(shapes[0], widths, strict=True))
+    return None if any(size < 0 for size in shape) else [shape]
+
+
+def _blocks(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
+    if not is_symbolic(shapes[0]):
+        return None
+    (batch, depth, *plane), block = shapes[0], layer.attributes["blocksize"]
+    if layer.op == "DepthToSpace":
+        shape = (batch, depth // block**2, *(size * block for size in plane))
+    else:
+        shape = (batch, depth * block**2, *(size // block for size in plane))
+    fits = block > 0 and len(plane) == 2 and math.prod(shape) == math.prod(shapes[0])
+    return [shape] if fits else None
 
 
 def _dynamic_quantize(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
@@ -242,10 +275,16 @@ _RULES: dict[str, ShapeRule] = {
     "Split": _split,
     "Slice": _slice,
     "Gather": _gather,
+    "GatherND": _gather_nd,
     " ".join(f"Reduce{kind}" for kind in REDUCTIONS.split()): _reduce,
     "Resize": _resize,
     "Shape": _shape,
     "ai.onnx.ml.TreeEnsemble ai.onnx.ml.TreeEnsembleRegressor": _trees,
+    "ConstantOfShape": _filled,
+    "Range": _range,
+    "Tile": _tile,
+    "Pad": _pad,
+    "DepthToSpace SpaceToDepth": _blocks,
     "DynamicQuantizeLinear": _dynamic_quantize,
 }
 SHAPE_RULES = {op: rule for ops, rule in _RULES.items() for op in ops.split()}

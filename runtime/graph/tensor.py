@@ -9,10 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
+from .sizes import Size
+
 Dim = int | str | None
 """A size, the name of a size that the caller chooses, or an unknown one."""
 
 Shape = tuple[int, ...]
+"""In a plan over symbols, a `sizes.Size` may stand for any of the numbers."""
+
+_KNOWN = {int, Size}
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +79,13 @@ class Tensor:
     value: NDArray[Any] | None = None
     """Set for a constant. It may be a strided view, and is never to be written."""
     per_plan: bool = False
-    """Whether the value follows from the input shapes. If so, it must not be cached by name."""
+    """Whether the value follows from the input shapes. If so, it must not be cached by name.
+
+    In a plan over symbols, such a tensor may have no `value`.
+    """
     onnx_type: Any = None
+    _formula: NDArray[np.object_] | None = field(default=None, repr=False, kw_only=True)
+    """The elements of a small tensor that follows from symbolic sizes."""
     is_static: bool = field(init=False, repr=False)
     """Whether the type and every size are known."""
     size: int = field(init=False, repr=False)
@@ -84,12 +94,14 @@ class Tensor:
 
     def __post_init__(self) -> None:
         size, shape = 0, self.shape
-        static = shape is not None and self.dtype is not None and {int}.issuperset(map(type, shape))
+        static = (
+            shape is not None and self.dtype is not None and _KNOWN.issuperset(map(type, shape))
+        )
         if static:
             size = math.prod(self.dims)
         object.__setattr__(self, "is_static", static)
         object.__setattr__(self, "size", size)
-        object.__setattr__(self, "nbytes", size and size * np.dtype(self.dtype).itemsize)
+        object.__setattr__(self, "nbytes", size * np.dtype(self.dtype).itemsize if static else 0)
 
     @classmethod
     def constant(cls, value: NDArray[Any], per_plan: bool = False) -> Self:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from .layer import Layer
+from .sizes import larger
 from .tensor import Shape
 
 _MAX_PADDED_POSITIONS = 1 << 20
@@ -38,7 +39,7 @@ class Window:
         for axis, (size, stride) in enumerate(zip(spatial, strides, strict=True)):
             span = (kernel[axis] - 1) * dilations[axis] + 1
             if mode.startswith("SAME"):
-                total = max(0, (-(-size // stride) - 1) * stride + span - size)
+                total = larger(0, (-(-size // stride) - 1) * stride + span - size)
                 before[axis], after[axis] = _halves(total, mode)
             room = size + before[axis] + after[axis] - span
             count = room // stride + 1
@@ -48,7 +49,7 @@ class Window:
                 raise ValueError(f"a window of {span} does not fit into a size of {size}")
             output.append(count)
         padded = math.prod(map(sum, zip(spatial, before, after, strict=True)))
-        if padded > max(_MAX_PADDED_POSITIONS, 64 * math.prod(spatial)):
+        if padded > larger(_MAX_PADDED_POSITIONS, 64 * math.prod(spatial)):
             raise ValueError(f"pads {before + after} are out of all proportion to {spatial}")
         return cls(kernel, strides, dilations, tuple(before), tuple(after), tuple(output))
 
@@ -65,7 +66,7 @@ class Window:
                 total = full - (wanted[axis - len(spatial)] if wanted else min(full, size * stride))
                 before[axis], after[axis] = _halves(total, mode) if total > 0 else (0, total)
             output.append(full - before[axis] - after[axis])
-        if min(output) < 1:
+        if any(size < 1 for size in output):
             raise ValueError(f"the output would have sizes {output}")
         return cls(kernel, strides, dilations, tuple(before), tuple(after), tuple(output))
 

@@ -1,23 +1,27 @@
-"""Builds a network's plans, one for each set of input shapes, and keeps the most recently used."""
+"""Keeps a network's most recently used plans, and reports their descriptions."""
 
+import operator
 import threading
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ...errors import BackendError, InputError, ModelError, UnsupportedOperatorError, one_line
 from ...pipe import ProfilingService, model
 from ...pipe.fork import restart_after_fork
 from ...pipe.model import now_ns
 from ..backends import Backend, WorkloadFactory
+from ..backends.resizable import room_for
 from ..fork_barrier import delaying_forks
+from ..graph.sizes import example
 from ..passes import OptimizedNetwork
 from ..passes.assignment import BackendPreference
-from ..passes.source_nodes import join_source_nodes
-from ..stopwatch import Stopwatch, timed
+from ..stopwatch import Stopwatch
 from .description import NetworkDescriber
-from .plan import ExecutionPlan, compile_plan
-from .specialise import InputShapes, specialise
+from .plan import ExecutionPlan
+from .planner import Planner
+from .sizes import InputShapes
 
 
 @dataclass(eq=False)
@@ -25,13 +29,28 @@ class CachedPlan:
     """A plan with its description, which other plans may share."""
 
     shapes: InputShapes
+    """Those from which it was made."""
     plan: ExecutionPlan
     described: model.Plan
+    rooms: tuple[int, ...]
+    """The working bytes that the description allows each stage."""
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """The values, for these shapes, of the symbols of `described`."""
-    debug_plan: ExecutionPlan | None = None
+    """For fixed shapes, the values of the symbols of `described`."""
+    size_registers: slice = field(default_factory=lambda: slice(None))
+    """Over symbols, the registers with those values."""
     last_used: int = 0
     evicted: bool = False
+
+    def rooms_for(self, shapes: InputShapes) -> tuple[int, ...] | None:
+        """What `rooms` must be for these shapes; None if the plan does not admit them."""
+        if (sizes := self.plan.sizes) is None:
+            return self.rooms if shapes == self.shapes else None
+        if not sizes.admits(shapes, registers := sizes.new_registers()):
+            return None
+        needed = registers[self.plan.working_registers]
+        if all(map(operator.le, needed, self.rooms)):
+            return self.rooms
+        return tuple(map(max, map(room_for, needed), self.rooms))
 
 
 class PlanCache:
@@ -49,9 +68,12 @@ class PlanCache:
         service: ProfilingService,
         capacity: int,
     ) -> None:
-        self._id, self._optimized, self._preference = network_id, optimized, preference
+        self._id, self._optimized = network_id, optimized
         self._describer, self._service, self._capacity = describer, service, capacity
         self._factories: dict[Backend, WorkloadFactory] = {}
+        self._planner = Planner(
+            optimized, preference, partial(_factory, self._factories, network_id)
+        )
         self._plans: dict[InputShapes, CachedPlan] = {}
         self._in_use: weakref.WeakSet[CachedPlan] = weakref.WeakSet()
         """The cached plans, and the evicted ones that a working memory may still run."""
@@ -63,7 +85,8 @@ class PlanCache:
 
     def get(self, shapes: InputShapes) -> CachedPlan:
         """The plan for these input shapes, built if need be. Raises InputError for bad shapes."""
-        if cached := self._plans.get(shapes):  # no wait while another shape is being prepared
+        cached, rooms = self._find(shapes)
+        if cached and rooms == cached.rooms:  # no wait while another shape is being prepared
             return cached
         try:
             return self.prepare(shapes)
@@ -75,21 +98,28 @@ class PlanCache:
             raise InputError(f"the model cannot run on {given}: {error}") from error
 
     def prepare(self, shapes: InputShapes) -> CachedPlan:
-        """Build, cache and describe the plan for these shapes, unless it is cached already."""
-        with delaying_forks(), self._lock:
-            if shapes not in self._plans:
-                self._add(shapes)
-            return self._plans[shapes]
+        """Build, cache and describe a plan for these shapes, unless one is cached already."""
+        with delaying_forks(), self._lock, Stopwatch() as watch:
+            cached, rooms = self._find(shapes)
+            if cached is None:
+                return self._add(shapes, self._planner.plan(shapes), watch)
+            if rooms == cached.rooms:
+                return cached
+            described = self._describer.with_rooms(
+                cached.described, cached.plan, rooms, self._factories
+            )
+            return self._keep(replace(cached, described=described, rooms=rooms))
 
-    def for_debugging(self, cached: CachedPlan) -> ExecutionPlan:
-        """A variant of the plan with one stage for each layer, for the debug callback."""
+    def prepare_over_symbols(self, shapes: InputShapes) -> None:
+        """Build, cache and describe a plan for these shapes, if there is one over symbols."""
+        with delaying_forks(), self._lock, Stopwatch() as watch:
+            if self._find(shapes)[0] is None and (plan := self._planner.over_symbols(shapes)):
+                self._add(shapes, plan, watch)
+
+    def for_debugging(self, shapes: InputShapes) -> ExecutionPlan:
+        """A plan with one stage for each layer, for the debug callback."""
         with delaying_forks(), self._lock:
-            if cached.debug_plan is None:
-                placements, tensors = list(cached.plan.placements.values()), cached.plan.tensors
-                cached.debug_plan = compile_plan(
-                    self._optimized.graph, placements, tensors, self._factory, layer_by_layer=True
-                )
-            return cached.debug_plan
+            return self._planner.for_shapes(shapes, layer_by_layer=True)
 
     def announce(self, preparation: model.Preparation) -> None:
         """Report the network and its plans for the first time, once the load has succeeded."""
@@ -110,7 +140,8 @@ class PlanCache:
         with self._lock:
             self._plans.clear()
             self._described.clear()
-            factories, self._factories = self._factories, {}
+            factories = dict(self._factories)
+            self._factories.clear()
         if self._announced:
             self._service.report_unload(self._describer.network)
         failures = []
@@ -124,29 +155,39 @@ class PlanCache:
         if failures:
             raise BackendError("; ".join(failures))
 
-    def _factory(self, backend: Backend) -> WorkloadFactory:
-        if backend not in self._factories:
-            self._factories[backend] = backend.create_workload_factory(self._id)
-        return self._factories[backend]
+    def _find(self, shapes: InputShapes) -> tuple[CachedPlan | None, tuple[int, ...]]:
+        """The newest plan that admits these shapes, and the rooms that they need."""
+        exact = self._plans.get(shapes)
+        for cached in [exact] if exact else list(self._plans.values())[::-1]:
+            if (rooms := cached.rooms_for(shapes)) is not None:
+                return cached, rooms
+        return None, ()
 
-    def _add(self, shapes: InputShapes) -> None:
-        graph, start_ns = self._optimized.graph, now_ns()
-        with Stopwatch() as watch:
-            with timed("optimising"):
-                placements, tensors = specialise(self._optimized, self._preference, shapes)
-                placements = join_source_nodes(graph, placements, tensors)
-            plan = compile_plan(graph, placements, tensors, self._factory)
+    def _add(self, shapes: InputShapes, plan: ExecutionPlan, watch: Stopwatch) -> CachedPlan:
+        rooms = tuple(example(planned.stage.working_bytes) for planned in plan.stages)
+        if plan.sizes is None:
             described, sizes = self._describer.plan(plan, shapes, watch.read(), self._factories)
-        if len(self._plans) >= self._capacity:
+            return self._keep(CachedPlan(shapes, plan, described, rooms, sizes))
+        rooms = tuple(map(room_for, rooms))
+        described, values = self._describer.over_symbols(plan, rooms, watch.read(), self._factories)
+        block = plan.sizes.tape.block(values)
+        return self._keep(CachedPlan(shapes, plan, described, rooms, size_registers=block))
+
+    def _keep(self, cached: CachedPlan) -> CachedPlan:
+        """Cache a plan, in place of its earlier form or else of the least recently used."""
+        if cached.shapes in self._plans:
+            self._plans[cached.shapes].evicted = True
+        elif len(self._plans) >= self._capacity:
             oldest = min(self._plans, key=lambda key: self._plans[key].last_used)
             self._plans.pop(oldest).evicted = True
-        cached = CachedPlan(shapes, plan, described, sizes, last_used=start_ns)
+        cached.last_used, described = now_ns(), cached.described
         self._in_use.add(cached)
         self._retire_unused()
         if self._announced and described.guid not in self._described:
             self._described[described.guid] = described
             self._service.report_plan(described)
-        self._plans[shapes] = cached
+        self._plans[cached.shapes] = cached
+        return cached
 
     def _retire_unused(self) -> None:
         """Retire the descriptions that no plan has, and that no new plan will be given."""
@@ -157,3 +198,11 @@ class PlanCache:
 
     def _reset_locks(self) -> None:
         self._lock = threading.Lock()
+
+
+def _factory(
+    factories: dict[Backend, WorkloadFactory], network_id: int, backend: Backend
+) -> WorkloadFactory:
+    if backend not in factories:
+        factories[backend] = backend.create_workload_factory(network_id)
+    return factories[backend]

@@ -1,7 +1,7 @@
 """Describes a loaded network and its plans in the terms of `pipe.model`."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import TypeVar, cast
@@ -12,9 +12,10 @@ from ..graph import Layer, PreCompiledLayer, Shape, Tensor, cost
 from ..graph.graph import reserve_name
 from ..passes import OptimizedNetwork
 from ..stopwatch import total_ns
+from .formulas import formulas_of
 from .plan import ExecutionPlan, PlannedStage
-from .shared_description import Observation, Row, RowList, SharedDescription
-from .specialise import InputShapes
+from .shared_description import Observation, Row, RowList, SharedDescription, covers, describe
+from .sizes import InputShapes
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ class NetworkDescriber:
         self._own = set(self._graph.layers)
         self._row_lists: dict[Hashable, RowList] = {}
         self._shared: dict[Hashable, SharedDescription] = {}
+        self._symbolic: dict[Hashable, model.Plan] = {}
         self._producers: dict[str, model.Layer] = {}
         self._names = dict.fromkeys((layer.name for layer in self._graph.layers), 1)
         layers = tuple(self.layer(x) for x in self._graph.layers if x in optimized.assignment)
@@ -69,10 +71,11 @@ class NetworkDescriber:
         self.network = replace(self.network, load_ns=total_ns(preparation), preparation=preparation)
         for shared in self._shared.values():
             shared.plan = replace(shared.plan, network=self.network)
+        self._symbolic = {k: replace(x, network=self.network) for k, x in self._symbolic.items()}
 
     def latest_plans(self) -> list[model.Plan]:
         """The descriptions that a new plan may share."""
-        return [shared.plan for shared in self._shared.values()]
+        return [shared.plan for shared in self._shared.values()] + [*self._symbolic.values()]
 
     def plan(
         self,
@@ -84,14 +87,10 @@ class NetworkDescriber:
         """A plan's description, an earlier one if that fits, and the values of its symbols."""
         given = zip(self._graph.inputs, shapes, strict=True)
         inputs = {info.name: info.shape for info, shape in given if shape is not None}
-        work = [row for planned in plan.stages for row in planned.stage.rows]
-        identity = tuple(inputs), self._identity(plan)
-        rows = self._row_lists.pop(identity, None) or self._row_list(plan, inputs, work)
-        _keep(self._row_lists, identity, rows)
-
+        work, rows = self._work_and_rows(plan, inputs)
         tensors = [plan.tensors[name] for name in rows.tensors]
         sizes = [x.shape if x.is_static else _shape(x) for x in tensors]
-        memory = _memory(plan, factories)
+        memory = _memory(plan, [x.stage.working_bytes for x in plan.stages], factories)
         seen = Observation(
             rows, work, inputs, cast(list[Shape], sizes), plan.tensors, memory, preparation
         )
@@ -103,6 +102,55 @@ class NetworkDescriber:
             shared = SharedDescription(seen, self.network, self._new_guid)
         _keep(self._shared, key, shared)
         return shared.plan, shared.sizes
+
+    def over_symbols(
+        self,
+        plan: ExecutionPlan,
+        rooms: Sequence[int],
+        preparation: model.Preparation,
+        factories: Mapping[Backend, WorkloadFactory],
+    ) -> tuple[model.Plan, list[int]]:
+        """The description of a plan over symbols, and the size that each of its symbols is."""
+        inputs = {x.name: x.shape for x in self._graph.inputs if x.dtype is not None}
+        work, rows = self._work_and_rows(plan, inputs)
+        shapes, symbols = formulas_of({name: plan.tensors[name] for name in rows.tensors})
+        memory = _memory(plan, rooms, factories)
+        key = rows, tuple(shapes.values())
+        described = self._symbolic.pop(key, None)
+        if described is None or not all(map(covers, described.memory, memory)):
+            seen = Observation(rows, work, inputs, (), plan.tensors, memory, preparation)
+            described, _ = describe(
+                seen, shapes, tuple(symbols), self.network, memory, self._new_guid
+            )
+        _keep(self._symbolic, key, described)
+        return described, list(symbols.values())
+
+    def with_rooms(
+        self,
+        described: model.Plan,
+        plan: ExecutionPlan,
+        rooms: Sequence[int],
+        factories: Mapping[Backend, WorkloadFactory],
+    ) -> model.Plan:
+        """A description like one from `over_symbols`, which allows the stages more memory."""
+        memory = _memory(plan, rooms, factories)
+        key = next((k for k, x in self._symbolic.items() if _same_rows(x, described)), None)
+        if key is not None and all(map(covers, self._symbolic[key].memory, memory)):
+            return self._symbolic[key]
+        rows = tuple(replace(row, guid=self._new_guid()) for row in described.workloads)
+        described = replace(described, guid=self._new_guid(), workloads=rows, memory=memory)
+        if key is not None:
+            self._symbolic[key] = described
+        return described
+
+    def _work_and_rows(
+        self, plan: ExecutionPlan, inputs: Iterable[str]
+    ) -> tuple[list[Layer | Transfer], RowList]:
+        work = [row for planned in plan.stages for row in planned.stage.rows]
+        identity = tuple(inputs), self._identity(plan)
+        rows = self._row_lists.pop(identity, None) or self._row_list(plan, inputs, work)
+        _keep(self._row_lists, identity, rows)
+        return work, rows
 
     def _identity(self, plan: ExecutionPlan) -> Hashable:
         """A value that is equal for plans with the same rows, also where it joins layers."""
@@ -163,13 +211,18 @@ def _keep(table: dict[Hashable, T], key: Hashable, value: T) -> None:
         del table[next(iter(table))]
 
 
+def _same_rows(one: model.Plan, other: model.Plan) -> bool:
+    """Whether two descriptions stem from the same one."""
+    return one.input_formulas is other.input_formulas and one.preparation is other.preparation
+
+
 def _memory(
-    plan: ExecutionPlan, factories: Mapping[Backend, WorkloadFactory]
+    plan: ExecutionPlan, rooms: Sequence[int], factories: Mapping[Backend, WorkloadFactory]
 ) -> tuple[model.Memory, ...]:
     working: Counter[Backend] = Counter()
-    for planned in plan.stages:
+    for planned, room in zip(plan.stages, rooms, strict=True):
         if planned.backend:
-            working[planned.backend] += planned.stage.working_bytes
+            working[planned.backend] += room
     return tuple(model.Memory(x.name, factories[x].weight_bytes, n) for x, n in working.items())
 
 

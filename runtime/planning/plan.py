@@ -1,15 +1,17 @@
-"""A network compiled for one set of input shapes: stages, and how values pass between them."""
+"""A network compiled for its input shapes: stages, and how values pass between them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from ...errors import BackendError, LayertapError, ModelError, one_line
 from ..backends import Backend, Segment, Stage, Transfer, WorkloadFactory
 from ..backends.layerwise import LayerwiseStage
+from ..backends.resizable import SymbolicSegment
 from ..graph import Graph, Layer, Tensors
 from ..limits import MAX_WORKING_BYTES
 from ..passes.assignment import Placement
+from .sizes import PlanSizes
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +33,7 @@ class PlannedStage:
 
 @dataclass(frozen=True, eq=False)
 class ExecutionPlan:
-    """The stages that run a network for one set of input shapes.
+    """The stages that run a network for one set of input shapes, or for all that `sizes` admits.
 
     It is immutable, so any number of working memories may run it at once.
     """
@@ -40,6 +42,11 @@ class ExecutionPlan:
     outputs: tuple[int, ...]
     placements: Mapping[Layer, Placement]
     tensors: Tensors
+    sizes: PlanSizes | None = None
+    output_registers: tuple[slice | None, ...] = ()
+    """Over symbols, the registers with each output's shape; None where the data decide it."""
+    working_registers: slice = field(default_factory=lambda: slice(0))
+    """Over symbols, the registers with each stage's working bytes."""
 
     @property
     def row_groups(self) -> tuple[int, ...]:
@@ -62,6 +69,7 @@ def compile_plan(
     tensors: Tensors,
     factory_of: Callable[[Backend], WorkloadFactory],
     layer_by_layer: bool = False,
+    sizes: PlanSizes | None = None,
 ) -> ExecutionPlan:
     """Compile each run of layers on one backend into a stage, and connect the stages.
 
@@ -83,7 +91,8 @@ def compile_plan(
         writes = [name for layer in layers for name in layer.writes if name in made]
         inputs = tuple(name for name in dict.fromkeys(reads) if name in slots)
         outputs = tuple(n for n in writes if layer_by_layer or last_read.get(n, -1) > index)
-        segment = Segment(layers, inputs, outputs if layers else unmade, tensors)
+        parts = layers, inputs, outputs if layers else unmade, tensors
+        segment = SymbolicSegment(*parts, sizes.tape) if sizes else Segment(*parts)
         stage = _compile(backend, segment, factory_of) if backend else LayerwiseStage(segment, [])
         takes, gives = (
             tuple(slots[name] for name in inputs),
@@ -107,7 +116,15 @@ def compile_plan(
             f"it would need {needed >> 30} GiB for its inputs, outputs and working memory; "
             f"the limit is {MAX_WORKING_BYTES >> 30} GiB"
         )
-    return plan
+    if sizes is None:
+        return plan
+    block, results = sizes.tape.block, [tensors[name] for name in wanted]
+    return replace(
+        plan,
+        sizes=sizes,
+        output_registers=tuple(block(x.dims) if x.is_static else None for x in results),
+        working_registers=block(planned.stage.working_bytes for planned in stages),
+    )
 
 
 def _compile(

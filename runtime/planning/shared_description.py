@@ -82,7 +82,7 @@ class SharedDescription:
             model.Memory(new.backend, new.weight_bytes, max(new.working_bytes, old.working_bytes))
             for new, old in zip(seen.memory, self._largest, strict=True)
         )
-        if not (fits and all(map(_covers, self.plan.memory, seen.memory))):
+        if not (fits and all(map(covers, self.plan.memory, seen.memory))):
             self._describe(seen, self.plan.network, tuple(map(_with_room, self._largest)))
         sizes = self.sizes
         expected = [None if x is None else evaluate(x, sizes) for x in self._distinct_costs]
@@ -92,38 +92,51 @@ class SharedDescription:
         self, seen: Observation, network: model.Network, memory: tuple[model.Memory, ...]
     ) -> None:
         shapes, symbols = self._fitter.shapes(), tuple(self.sizes)
-        costs = _costs(seen.work, _over_symbols(seen.tensors, shapes) if symbols else seen.tensors)
+        self.plan, costs = describe(seen, shapes, symbols, network, memory, self._new_guid)
         indices = {x: index for index, x in enumerate(dict.fromkeys(costs))}
         self._distinct_costs, self._cost_indices = list(indices), [indices[x] for x in costs]
-        workloads = (
-            with_formulas(
-                model.Workload(
-                    self._new_guid(),
-                    row.layer,
-                    row.backend,
-                    fallbacks=row.fallbacks,
-                    device=row.device,
-                ),
-                model.Formulas(
-                    tuple(shapes[name] for name in row.reads),
-                    tuple(shapes[name] for name in row.writes),
-                    flops,
-                    traffic,
-                ),
-            )
-            for row, flops, traffic in zip(seen.listed.rows, costs[::2], costs[1::2], strict=True)
+
+
+def describe(
+    seen: Observation,
+    shapes: Mapping[str, SymbolicShape],
+    symbols: tuple[str, ...],
+    network: model.Network,
+    memory: tuple[model.Memory, ...],
+    new_guid: Callable[[], int],
+) -> tuple[model.Plan, list["Size | None"]]:
+    """Describe rows whose tensors have these shapes. Also gives each row's FLOPs and bytes."""
+    costs = _costs(seen.work, _over_symbols(seen.tensors, shapes) if symbols else seen.tensors)
+    workloads = (
+        with_formulas(
+            model.Workload(
+                new_guid(),
+                row.layer,
+                row.backend,
+                fallbacks=row.fallbacks,
+                device=row.device,
+            ),
+            model.Formulas(
+                tuple(shapes[name] for name in row.reads),
+                tuple(shapes[name] for name in row.writes),
+                flops,
+                traffic,
+            ),
         )
-        self.plan = model.Plan(
-            self._new_guid(),
-            network,
-            tuple(workloads),
-            tuple((name, shape_at(shapes[name], {})) for name in seen.inputs),
-            total_ns(seen.preparation),
-            memory,
-            symbols,
-            tuple((name, shapes[name]) for name in seen.inputs) if symbols else (),
-            seen.preparation,
-        )
+        for row, flops, traffic in zip(seen.listed.rows, costs[::2], costs[1::2], strict=True)
+    )
+    plan = model.Plan(
+        new_guid(),
+        network,
+        tuple(workloads),
+        tuple((name, shape_at(shapes[name], {})) for name in seen.inputs),
+        total_ns(seen.preparation),
+        memory,
+        symbols,
+        tuple((name, shapes[name]) for name in seen.inputs) if symbols else (),
+        seen.preparation,
+    )
+    return plan, costs
 
 
 class _SymbolicTensor(NamedTuple):
@@ -144,7 +157,8 @@ def _over_symbols(
     for name, shape in shapes.items():
         tensor, size = tensors[name], sizes[shape]
         itemsize = 0 if tensor.dtype is None else tensor.dtype.itemsize
-        found[name] = _SymbolicTensor(tensor.is_static, tensor.rank, shape, size, size * itemsize)
+        is_known = tensor.is_static and -1 not in shape
+        found[name] = _SymbolicTensor(is_known, tensor.rank, shape, size, size * itemsize)
     return found
 
 
@@ -169,7 +183,7 @@ def _with_room(memory: model.Memory) -> model.Memory:
     return replace(memory, working_bytes=working and working + max(working, _SPARE_BYTES))
 
 
-def _covers(stated: model.Memory, needed: model.Memory) -> bool:
+def covers(stated: model.Memory, needed: model.Memory) -> bool:
     """Whether the stated memory still holds. Weights grow when a shape needs another packing."""
     return (
         needed.working_bytes <= stated.working_bytes

@@ -2,33 +2,43 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
 
 from ...errors import BackendError, ModelError
-from ..graph import FUSED_DOMAIN, Layer, PreCompiledLayer, Shape, Tensor
+from ..graph import FUSED_DOMAIN, Layer, PreCompiledLayer, Tensor
 from ..graph.onnx_protos import plain_layers
 from ..graph.shape_inference import UNKNOWN, check_size, infer, infer_fused
+from ..graph.sizes import NumberNeeded, example, is_symbolic
 from ..passes import OptimizedNetwork
 from ..passes.assignment import BackendPreference, Placement, require_backends
-from ..passes.folding import FoldBudget, can_fold, fold
+from ..passes.folding import FoldBudget, can_fold, fold, is_foldable, reads_only_shape
 from ..passes.partition import pre_compile
-
-InputShapes = tuple[Shape | None, ...]
-"""A shape for each input, in the graph's order; None for an input that is not a tensor."""
+from ..passes.size_arithmetic import follow
+from .sizes import InputShapes
 
 
 def specialise(
-    network: OptimizedNetwork, preference: BackendPreference, shapes: InputShapes
+    network: OptimizedNetwork,
+    preference: BackendPreference,
+    shapes: InputShapes,
+    symbolic: bool = False,
 ) -> tuple[Sequence[Placement], dict[str, Tensor]]:
-    """Infer, fold and place the layers for these shapes. Return placements and all tensors."""
-    specialiser = _Specialiser(network, preference)
+    """Infer, fold and place the layers for these shapes. Return placements and all tensors.
+
+    With `symbolic` shapes, it raises NumberNeeded where numbers would give a better plan.
+    """
+    specialiser = (_SymbolicSpecialiser if symbolic else _Specialiser)(network, preference)
     for info, shape in zip(network.graph.inputs, shapes, strict=True):
         if shape is not None:
             specialiser.tensors[info.name] = Tensor(shape, info.dtype)
             check_size(info.name, specialiser.tensors[info.name])
     for layer in network.graph.layers:
         specialiser.visit(layer)
-    require_backends(specialiser.placements)
-    return specialiser.placements, specialiser.tensors
+    placements = specialiser.finish()
+    require_backends(placements)
+    return placements, specialiser.tensors
 
 
 class _Specialiser:
@@ -48,9 +58,15 @@ class _Specialiser:
         elif not self._infer_and_fold(layer):
             self._place(layer)
 
+    def finish(self) -> list[Placement]:
+        return self.placements
+
     def _infer_and_fold(self, layer: Layer) -> bool:
         """Infer an unfused layer's outputs and try to fold it. Return whether it was folded."""
         self.tensors.update(infer(layer, self.tensors, self._typed))
+        return self._fold(layer)
+
+    def _fold(self, layer: Layer) -> bool:
         if not can_fold(layer, self.tensors):
             return False
         folded = fold(layer, self.tensors, self._budget, per_plan=True)
@@ -92,3 +108,60 @@ class _Specialiser:
         if backend is None:
             raise BackendError(f"{layer!r} was compiled by {layer.backend}, which is unavailable")
         self.placements.append(Placement(layer, backend, self._network.fallbacks.get(layer, ())))
+
+
+class _SymbolicSpecialiser(_Specialiser):
+    """Follows the shape arithmetic over symbols. What else follows from sizes becomes a layer."""
+
+    def finish(self) -> list[Placement]:
+        """Leave out the layers that follow from sizes, and of which only the shape was wanted."""
+        needed, kept = {info.name for info in self._network.graph.outputs}, []
+        for placement in reversed(self.placements):
+            writes = placement.layer.writes
+            if any(name in needed or not self.tensors[name].per_plan for name in writes):
+                needed.update(placement.layer.reads)
+                kept.append(placement)
+        return kept[::-1]
+
+    def _fold(self, layer: Layer) -> bool:
+        tensors = self.tensors
+        inputs = [tensors[name] for name in layer.reads]
+        if not reads_only_shape(layer) and all(x.value is not None for x in inputs):
+            return super()._fold(layer)
+        if (followed := follow(layer, tensors)) is not None:
+            tensors[layer.outputs[0]] = followed
+            return followed.value is not None or np.dtype(followed.dtype).kind == "i"
+        if not all(tensors[name].is_static for name in layer.writes):
+            self._require_same_as_with_numbers(layer, inputs)
+        return False
+
+    def _place(self, layer: Layer) -> bool:
+        inputs = (self.tensors[name] for name in layer.reads)
+        if is_foldable(layer) and all(x.per_plan or x.value is not None for x in inputs):
+            for name in layer.writes:
+                self.tensors[name] = replace(self.tensors[name], per_plan=True)
+        return super()._place(layer)
+
+    def _require_same_as_with_numbers(self, layer: Layer, inputs: list[Tensor]) -> None:
+        """Give up if a plan for the very shapes might know the sizes of this layer's outputs."""
+        if not all(x.is_static for x in inputs):
+            return
+        if not any(x.per_plan and x.value is None and x._formula is None for x in inputs):
+            examples = dict(zip(layer.reads, map(_example_of, inputs), strict=True))
+            outputs = infer(layer, examples, self._typed).values()
+            if not can_fold(layer, examples) and not all(x.is_static for x in outputs):
+                return
+        raise NumberNeeded(f"the shapes that {layer!r} gives are not known over symbols")
+
+    def _pre_compiled(self, layer: PreCompiledLayer) -> None:
+        raise NumberNeeded(f"{layer!r} was compiled by {layer.backend}")
+
+
+def _example_of(tensor: Tensor) -> Tensor:
+    """The tensor as a plan for the example's shapes would have it."""
+    if tensor._formula is not None:
+        if not all(isinstance(x, int | float) or is_symbolic([x]) for x in tensor._formula.flat):
+            raise NumberNeeded("a size is a fraction")
+        numbers = np.array([*map(example, tensor._formula.flat)], tensor.dtype)
+        return Tensor.constant(numbers.reshape(tensor.dims))
+    return replace(tensor, shape=tuple(map(example, tensor.dims)))

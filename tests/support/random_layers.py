@@ -14,6 +14,8 @@ class Case:
         self.nodes, self.constants, self.feed, self.outputs = [], [], {}, []
         self.special = self.chance(0.3)
         """Whether inputs may hold NaN and infinities."""
+        self.free = False
+        """Whether the model leaves all its inputs' sizes free."""
 
     def chance(self, probability=0.5):
         return bool(self.rng.random() < probability)
@@ -91,7 +93,11 @@ class Case:
 
     def model(self):
         inputs = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            helper.make_tensor_value_info(
+                name,
+                helper.np_dtype_to_tensor_dtype(x.dtype),
+                [None] * x.ndim if self.free else x.shape,
+            )
             for name, x in self.feed.items()
         ]
         outputs = [onnx.ValueInfoProto(name=name) for name in self.outputs]

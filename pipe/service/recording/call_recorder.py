@@ -1,6 +1,6 @@
 """The recorder of a runtime that times its whole calls, and names the parts outside layers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from ...model import Column, Plan, facts, now_ns
 from .catalogue import Catalogue
@@ -18,10 +18,10 @@ class CallRecorder(Recorder):
     """Records calls that began before their plan was known: `begin_call`, then `end_call`.
 
     `row_groups` has the number of rows in each stage: see `Layout`. With `sampling`, the calls
-    whose rows are timed are marked. `sizes` are the values of the plan's symbols.
+    whose rows are timed are marked. `sizes` holds the values of the plan's symbols in each call.
     """
 
-    __slots__ = ("_sampling", "_staging")
+    __slots__ = ("_sampling", "_size_words", "_sizes", "_staging")
 
     def __init__(
         self,
@@ -30,14 +30,14 @@ class CallRecorder(Recorder):
         plan: Plan,
         row_groups: Sequence[int],
         sampling: bool,
-        sizes: Mapping[str, int],
+        sizes: memoryview,
     ) -> None:
         self._sampling = sampling
         self._staging: StagingBuffer | None = None
-        declared = (*_PARTS, *[facts.SAMPLED] * sampling, *map(facts.size_fact, sizes))
+        declared = (*_PARTS, *[facts.SAMPLED] * sampling, *map(facts.size_fact, plan.symbols))
         super().__init__(ring, catalogue, plan, Layout(declared, tuple(row_groups)))
-        for symbol, value in sizes.items():
-            self.note(facts.size_fact(symbol), value, keep=True)
+        end = FACTS + len(declared)
+        self._sizes, self._size_words = sizes, slice(end - len(sizes), end)
 
     def __del__(self) -> None:
         super().__del__()
@@ -57,6 +57,7 @@ class CallRecorder(Recorder):
         words, self._cpu_start_ns = self._words, entry_cpu_ns
         words[START], words[WAIT] = entry_ns + wait_ns, wait_ns
         words[INPUTS], words[PLANNING] = inputs_ns, planning_ns
+        words[self._size_words] = self._sizes
         self._stamp_words[0] = now_ns()
 
     def end_call(
@@ -79,5 +80,7 @@ class CallRecorder(Recorder):
         """Where native code records calls of this plan, with no Python on the way."""
         if self._staging is None:
             kept = self._blank_facts[FACTS - WAIT :]
-            self._staging = StagingBuffer(self._ring, self._records, kept, ticks_to_ns)
+            self._staging = StagingBuffer(
+                self._ring, self._records, kept, self._size_words, ticks_to_ns
+            )
         return self._staging

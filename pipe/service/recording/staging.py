@@ -26,9 +26,9 @@ _BYTES, _RECORDS = 32 << 10, 8
 class StagingBuffer:
     """Holds records of calls that waited for nothing, and whose rows were timed back to back.
 
-    The writer fills in SEQUENCE, THREAD, CPU and the span. In ticks of its own clock it gives
-    START, END, the moment at which it had the GIL back in RESUME, the first stamp, and each row's
-    duration in place of its end. It calls `spill` when there is no room for another record.
+    The writer fills in SEQUENCE, THREAD, CPU, the span and the words `sizes`. In ticks of its own
+    clock it gives START, END, the moment at which it had the GIL back in RESUME, the first stamp,
+    and each row's duration in place of its end. It calls `spill` when there is no room for another.
     """
 
     def __init__(
@@ -36,15 +36,16 @@ class StagingBuffer:
         ring: Ring,
         records: PlanRecords,
         facts: Sequence[int],
+        sizes: slice,
         ticks_to_ns: Callable[[Column], Column],
     ) -> None:
-        self.ring, self.records = ring, records
+        self.ring, self.records, self.first_size = ring, records, sizes.start
         self.record_bytes = size = 8 * records.layout.words
         room = min(max(_BYTES, _RECORDS * size), int(ring.capacity) // 8)
         self.capacity = max(room // size, 1) * size
         self.memory = bytearray(8 * FIRST_RECORD + self.capacity)
         self._words = memoryview(self.memory).cast("q")
-        self._decode = partial(_decode, records.layout, tuple(facts), ticks_to_ns)
+        self._decode = partial(_decode, records.layout, tuple(facts), sizes, ticks_to_ns)
         ring.stagers[self] = None
 
     def spill(self, force: bool = False) -> None:
@@ -78,6 +79,7 @@ class StagingBuffer:
 def _decode(
     layout: Layout,
     facts: tuple[int, ...],
+    sizes: slice,
     ticks_to_ns: Callable[[Column], Column],
     memory: bytearray,
 ) -> Column:
@@ -87,7 +89,8 @@ def _decode(
     stamps = table[:, layout.head_words :]
     ticks = np.column_stack([table[:, [START, END, RESUME]], np.cumsum(stamps, axis=1)])
     times_ns = ticks_to_ns(ticks)
-    table[:, FACTS : layout.head_words] = facts
+    table[:, FACTS : sizes.start] = facts[: sizes.start - FACTS]
+    table[:, sizes.stop : layout.head_words] = facts[sizes.stop - FACTS :]
     table[:, START], table[:, END], stamps[:] = times_ns[:, 0], times_ns[:, 1], times_ns[:, 3:]
     table[:, OUTCOME], table[:, WAIT], table[:, PLANNING] = TIMED, 0, 0
     table[:, INPUTS] = np.maximum(stamps[:, 0] - table[:, START], 0)

@@ -6,10 +6,11 @@ from ....errors import ConfigurationError
 from ....pipe.cgroups import usable_cores
 from ...graph import Layer, Tensors
 from ..interface import Backend, BackendSettings, Segment, Stage, WorkloadFactory
+from ..resizable import SymbolicSegment
 from .jit import EXTENDED_SETS, host_instruction_set
 from .lowerings import decline
 from .program import CpuConfig, Program
-from .stage import CpuStage
+from .stage import CpuStage, SymbolicStage
 from .thread_pool import ThreadPool
 from .weights import WeightCache
 
@@ -24,7 +25,7 @@ class CpuAcc(Backend):
     """
 
     name = "CpuAcc"
-    takes_fused_layers = True
+    takes_fused_layers = _takes_symbols = True
     option_names = frozenset({"instruction_set", *_SWITCHES})
 
     def __init__(self, settings: BackendSettings | None = None) -> None:
@@ -85,7 +86,8 @@ class _Factory(WorkloadFactory):
     def compile(self, segment: Segment) -> Stage:
         backend = self._backend
         program = Program(segment, backend.config, self._weights)
-        return CpuStage(segment, program, backend.pool(), backend.settings)
+        kind = SymbolicStage if isinstance(segment, SymbolicSegment) else CpuStage
+        return kind(segment, program, backend.pool(), backend.settings)
 
     def close(self) -> None:
         self._weights = WeightCache()

@@ -1,6 +1,5 @@
 """What lowerings write to: a segment's tensors as views, and its steps as kernel calls."""
 
-import math
 import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,17 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...graph import Layer, Shape, Tensors, operands
+from ...graph.sizes import Indices, NumberNeeded, is_symbolic, larger, smaller
 from ..interface import Segment
-from ..strides import merged_axes
-from .jit import FLOAT32, Float, InstructionSet, Kernel
+from .jit import FLOAT32, INT64, Float, InstructionSet, Kernel
+from .tables import Tables
 from .view import Buffer, Order, View
-from .weights import WeightCache, aligned, aligned_zeros
+from .weights import WeightCache, aligned
 
 MIN_CYCLES_PER_CHUNK = 6_000
 """The least work worth handing to another thread."""
 CHUNKS_PER_THREAD = 4
-MAX_ROWS = 1 << 26
-"""The most rows of one product. Each takes 8 bytes in a table of offsets."""
 _MAX_CONCAT_NESTING = 8
 """A Concat nested this deep in others gets memory of its own, which bounds the recursion."""
 
@@ -53,7 +51,7 @@ class ConcatRegion(NamedTuple):
 
     whole: str
     axis: int
-    span: range
+    span: Indices
 
 
 class TensorBindings(NamedTuple):
@@ -72,7 +70,7 @@ def concat_regions(layers: Sequence[Layer], tensors: Tensors) -> dict[str, Conca
         axis = operands.axis_of(concat.attributes["axis"], len(tensors[whole].dims))
         for name in concat.inputs:
             start, end = end, end + tensors[name].dims[axis]
-            regions.setdefault(name, ConcatRegion(whole, axis, range(start, end)))
+            regions.setdefault(name, ConcatRegion(whole, axis, Indices(start, end - start)))
     return regions
 
 
@@ -89,7 +87,8 @@ class Program:
         """The words that are offsets into a buffer."""
         self.links: list[int] = []
         """The words that are offsets into the words themselves."""
-        self.scratch_bytes = 0
+        self.scratch_bytes, self.tables = 0, Tables()
+        self._own_words, self._runs = Buffer(0, np.empty(0)), 1
         self._shared, self._own = weights, WeightCache()
         self._views: dict[str, View] = {}
         self._regions = concat_regions(segment.layers, segment.tensors)
@@ -108,7 +107,11 @@ class Program:
 
     def view(self, name: str) -> View:
         """The view of a tensor. A constant gets one on first use."""
-        if name not in self._views:
+        if name in self._views:
+            pass
+        elif (formula := self.tensors[name]._formula) is not None:
+            self.bind(name, self.integers(formula, np.dtype(self.tensors[name].dtype)))
+        else:
             value = self.value(name)
             as_it_is = value.flags.c_contiguous
             self.bind(name, View.of(value) if as_it_is else self.packed("C", [name], lambda: value))
@@ -165,36 +168,43 @@ class Program:
         """A constant of one value."""
         return self._own.get((repr(number), dtype), lambda: np.array(number, dtype))
 
+    def integers(self, sizes: Any, dtype: np.dtype[Any] = INT64) -> View:
+        """An array of sizes, or one alone, as data. They are words, so a narrower type has gaps."""
+        sizes = np.array(sizes, object)
+        start, dense = 8 * self.write(list(sizes.flat)), View.dense(sizes.shape, INT64)
+        return View(self._own_words, start, dense.shape, dense.strides, dtype)
+
     def zeros(self, count: int) -> View:
         """That many float32 zeros, for a kernel to read in place of what is absent."""
-        return self._own.get(("zeros", count), lambda: aligned_zeros((count,)))
+        return self.tables.zeros(count)
 
     def offsets(self, shape: Shape, *strides: Shape) -> View:
         """A table of every index into `shape`, in C order, as an offset by each of `strides`."""
-        loops = tuple(merged_axes(shape, strides))
-
-        def tabulate() -> NDArray[np.int64]:
-            if math.prod(shape) * len(strides) > MAX_ROWS:
-                raise ValueError(f"it has {math.prod(shape):,} rows; the limit is {MAX_ROWS:,}")
-            table = np.zeros((1, len(strides)), np.int64)
-            for size, steps in loops:
-                table = table.reshape(-1, 1, len(strides)) + np.outer(np.arange(size), steps)
-            return table
-
-        return self._own.get((len(strides), loops), tabulate)
+        return self.tables.offsets(shape, strides)
 
     def table(self, array: NDArray[Any]) -> View:
         """A view of an array that this plan alone uses as a constant."""
         return View.of(aligned(array))
 
+    def computed_table(
+        self, shape: Shape, dtype: Any, make: Callable[..., NDArray[Any]], *operands: Any
+    ) -> View:
+        """The table `make(*operands)`. If they hold symbolic sizes, each resize makes it again.
+
+        `make` must depend on nothing else.
+        """
+        return self.tables.compute(shape, dtype, make, *operands)
+
     def need_scratch(self, size: int) -> None:
         """Reserve at least `size` bytes of `Code.scratch` for each thread."""
-        self.scratch_bytes = max(self.scratch_bytes, size)
+        self.scratch_bytes = larger(self.scratch_bytes, size)
 
     def address(self, function: Kernel, /, **variant: Any) -> int:
         """The address of a kernel's or a routine's machine code, compiled if need be."""
         from .jit.compiler import address_of
 
+        if is_symbolic(variant.values()):
+            raise NumberNeeded(f"a variant of {function.body.__name__} depends on a size")
         return address_of(function, self.isa, variant)
 
     def bind_arguments(self, kernel: Kernel, /, **arguments: Any) -> list[Any]:
@@ -215,16 +225,30 @@ class Program:
         address of a table). A buffer lives from the first step that names it to the last.
         """
         address, *words = self.bind_arguments(kernel, **arguments)
-        threads = self.config.threads
-        chunks = min(tasks, int(cycles / MIN_CYCLES_PER_CHUNK), threads * CHUNKS_PER_THREAD)
-        chunks = 1 if threads == 1 or chunks < 2 else chunks - chunks % min(threads, chunks)
-        self.steps.append(Step(address, self._write(words), tasks, chunks))
+        threads, chunks = self.config.threads, 1
+        if threads > 1:
+            worth: Any = cycles // MIN_CYCLES_PER_CHUNK
+            worth = int(worth) if isinstance(worth, float) else worth
+            chunks = larger(1, smaller(smaller(tasks, worth), threads * CHUNKS_PER_THREAD))
+            chunks = larger(chunks // threads * threads, smaller(chunks, threads))
+        runs = self._runs
+        self.steps.append(Step(address * runs, self.write(words), tasks, chunks * runs))
+
+    @contextmanager
+    def when(self, count: int) -> Iterator[None]:
+        """Have the steps added meanwhile run only if `count` is positive. That needs no guard."""
+        outer = self._runs
+        self._runs = smaller(outer, larger(0, count))
+        try:
+            yield
+        finally:
+            self._runs = outer
 
     def may_fail(self, reason: str) -> None:
         """Set the error message for a failure of the step just added."""
         self.faults[len(self.steps) - 1] = reason
 
-    def _write(self, arguments: Sequence[Any]) -> int:
+    def write(self, arguments: Sequence[Any]) -> int:
         """Append arguments to the words, noting the buffers in use. Returns the first index."""
         words, start = self.words, len(self.words)
         words.extend(arguments)
@@ -232,13 +256,18 @@ class Program:
             kind = type(argument)
             if kind is View:
                 words[index], buffer = argument.offset, argument.buffer
+                if buffer is self._own_words:
+                    self.links.append(index)
+                    if is_symbolic([argument.offset]):
+                        raise NumberNeeded("a shape is read from a place that depends on a size")
+                    continue
                 self.addresses.append((index, buffer))
                 if buffer.array is None:
-                    buffer.last_step = len(self.steps)
+                    buffer.last_step = max(buffer.last_step, len(self.steps))
                     if buffer.first_step < 0:
-                        buffer.first_step = buffer.last_step
+                        buffer.first_step = len(self.steps)
             elif kind is list:
-                words[index] = 8 * self._write(argument)
+                words[index] = 8 * self.write(argument)
                 self.links.append(index)
             elif kind is float:
                 words[index] = _float_bits(argument)

@@ -1,31 +1,29 @@
-"""A lowered segment as tables for the executor, and the runner that gives them addresses."""
+"""A lowered segment as one table of words, which holds the executor's plan and all it points at."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ....errors import ExecutionError
 from ...graph import Layer
+from ...graph.sizes import Size, is_symbolic, same
 from ..arena import plan_arena, rounded_up
 from ..interface import BackendSettings, Runner, Segment, Stage, Stamps, Transfer
-from ..interruptible import INTERRUPTED
-from ..native_entry import IN_NS, UNTIMED, NativeEntry
+from ..resizable import SymbolicSegment
 from .batch_slicing import lower_layers
+from .kernels.sizes import resize
 from .lowerings.strided import copy
-from .processors import has_steady_cycle_counter
 from .program import Program, Step
-from .thread_pool import ThreadPool, load_executor
+from .runner import CpuRunner, SymbolicRunner
+from .tables import with_numbers
+from .thread_pool import ThreadPool
 from .view import Buffer, View
 
-_TUPLE_ITEMS = tuple.__basicsize__
 _NO_STEP = Step(kernel=0, arguments=0, tasks=0, chunks=0)
 
 
 class CpuStage(Stage):
-    """A lowered segment: its tables of steps and arguments, and the layout of its arena.
+    """A lowered segment: its words, and the layout of its arena.
 
     It keeps alive all the constants that its words point into.
     """
@@ -35,9 +33,8 @@ class CpuStage(Stage):
     ) -> None:
         self.pool, self.settings = pool, settings
         self.rows, ends = _lower_all(segment, program)
-        self.steps = np.array([(*step, -1) for step in program.steps], np.int64).reshape(-1, 5)
-        self.steps[list(ends), -1] = list(ends.values())
-        self.is_parallel = any(step.chunks > 1 for step in program.steps)
+        self.is_parallel = any(is_symbolic([x.chunks]) or x.chunks > 1 for x in program.steps)
+        self.kernels = [step.kernel for step in program.steps]
         last_steps = list(ends)
         self.faults = {
             step: f"{self.rows[ends[last_steps[bisect_left(last_steps, step)]]]!r} failed: {reason}"
@@ -45,21 +42,20 @@ class CpuStage(Stage):
         }
         tensors = [segment.tensors[name] for name in (*segment.inputs, *segment.outputs)]
         self.array_bytes = [tensor.nbytes for tensor in tensors]
-        self.output_types = [(x.dims, x.dtype) for x in tensors[len(segment.inputs) :]]
-
-        self.words = np.array(program.words, np.int64)
-        self.links = np.array(program.links, np.int64)
-        patches = [
-            (i, x.slot, program.words[i]) for i, x in program.addresses if x.slot is not None
+        self.output_types: list[tuple[Any, Any]] = [
+            (x.dims, x.dtype) for x in tensors[len(segment.inputs) :]
         ]
-        self.patches = np.array(patches, np.int64).reshape(-1, 3)
+        self.native_tables = np.array([program.write(x) for x in program.tables.native], np.int64)
+        self.plan_at = _write_plan(program, ends, len(self.rows))
+        self.links = np.array(program.links, np.int64)
         self.addresses = [(i, buffer) for i, buffer in program.addresses if buffer.slot is None]
-        self.scratch_bytes = rounded_up(program.scratch_bytes)
-        self.scratch = Buffer(
-            self.scratch_bytes * program.config.threads, last_step=len(self.steps)
-        )
-        self.buffers = list(dict.fromkeys([self.scratch, *(x for _, x in self.addresses)]))
+        self.buffers = list(dict.fromkeys(x for _, x in self.addresses))
         self.offsets, self.working_bytes = plan_arena(x for x in self.buffers if x.array is None)
+        self.words = np.array(self._numbers(segment, program), np.int64)
+
+    def _numbers(self, segment: Segment, program: Program) -> list[int]:
+        """The words as each runner starts with them."""
+        return program.words
 
     def allocate_buffers(self) -> tuple[dict[Buffer, int], object]:
         """Allocate one runner's arena. Returns each buffer's address, and the memory to keep."""
@@ -69,7 +65,65 @@ class CpuStage(Stage):
         return bases | {buffer: start + offset for buffer, offset in self.offsets.items()}, arena
 
     def create_runner(self, stamps: Stamps) -> Runner:
-        return _Runner(self, stamps)
+        return CpuRunner(self, stamps)
+
+
+class SymbolicStage(CpuStage):
+    """A stage over symbols. The words that depend on sizes, or on the arena, are patches."""
+
+    def _numbers(self, segment: Segment, program: Program) -> list[int]:
+        assert isinstance(segment, SymbolicSegment)
+        tape = segment.tape
+        words: list[Any] = list(program.words)
+        self.register = register = tape.register
+        zero, patches = register(0), []
+        constants = {x: x.array.ctypes.data for x in self.buffers if x.array is not None}
+        for index, buffer in self.addresses:
+            if buffer.array is None:
+                patches.append((index, 0, register(words[index]), register(self.offsets[buffer])))
+                words[index] = 0
+        self.in_arena = slice(len(patches))
+        bases = {i: constants[buffer] for i, buffer in self.addresses if buffer.array is not None}
+        for index, word in enumerate(words):
+            if type(word) is Size:
+                patches.append((index, bases.pop(index, 0), register(word), zero))
+                words[index] = 0
+        for index, base in bases.items():
+            words[index] += base
+        self.patches = np.array(patches, np.int64).reshape(-1, 4)
+        """As `kernels.sizes.resize` reads them, but with a word's index for its address."""
+        self.working_register = register(self.working_bytes)
+        self.byte_registers = tape.block(self.array_bytes)
+        self.output_registers = [(tape.block(shape), dtype) for shape, dtype in self.output_types]
+        self.computed_tables = [x for x in program.tables.computed if x.view.buffer in self.offsets]
+        with_numbers([(x.view.shape, x.operands) for x in self.computed_tables], register)
+        self.resize_address = program.address(resize)
+        return words
+
+    def create_runner(self, stamps: Stamps) -> Runner:
+        return SymbolicRunner(self, stamps)
+
+
+def _write_plan(program: Program, ends: dict[int, int], row_count: int) -> int:
+    """Append the steps, the patches and the plan, as `executor` lays them out. Give its index."""
+    words, links = program.words, program.links
+    steps_at = len(words)
+    for index, (kernel, arguments, tasks, chunks) in enumerate(program.steps):
+        links.append(len(words) + 1)
+        words += kernel, 8 * arguments, tasks, chunks, ends.get(index, -1)
+    patches_at = len(words)
+    for index, buffer in program.addresses:
+        if buffer.slot is not None:
+            links.append(len(words))
+            words += 8 * index, buffer.slot, words[index]
+            words[index] = 0
+    each = rounded_up(program.scratch_bytes)
+    scratch = View.dense((each * program.config.threads,), np.dtype(np.uint8))
+    scratch.buffer.first_step = 0
+    tables = 8 * steps_at, len(program.steps), 8 * patches_at, (len(words) - patches_at) // 3
+    plan_at = program.write([*tables, None, row_count, None, scratch, each, None, 0])
+    links += plan_at, plan_at + 2
+    return plan_at
 
 
 def _lower_all(segment: Segment, program: Program) -> tuple[list[Layer | Transfer], dict[int, int]]:
@@ -100,52 +154,5 @@ def _lower_all(segment: Segment, program: Program) -> tuple[list[Layer | Transfe
 def _can_use_callers_array(view: View) -> bool:
     """Whether an output can be written straight into the caller's array."""
     buffer = view.buffer
-    is_whole = view.is_dense() and buffer.size == view.size * view.dtype.itemsize
-    return is_whole and buffer.array is None and buffer.slot is None
-
-
-class _Runner(Runner):
-    """Runs a stage, with an arena of its own and a copy of the tables that points into it."""
-
-    def __init__(self, stage: CpuStage, stamps: Stamps) -> None:
-        bases, memory = stage.allocate_buffers()
-        words, steps, patches = stage.words.copy(), stage.steps.copy(), stage.patches.copy()
-        start = words.ctypes.data
-        words[stage.links] += start
-        if stage.addresses:
-            words[[i for i, _ in stage.addresses]] += [bases[x] for _, x in stage.addresses]
-        steps[:, 1] = start + 8 * steps[:, 1]
-        patches[:, 0] = start + 8 * patches[:, 0]
-        tables = steps.ctypes.data, len(steps), patches.ctypes.data, len(patches)
-        shared = stage.pool.address, bases[stage.scratch], stage.scratch_bytes
-        plan = np.array(
-            [*tables, stamps.ctypes.data, len(stage.rows), *shared, has_steady_cycle_counter(), 0],
-            np.int64,
-        )
-        run = load_executor().run
-        self._stage, self._plan, self._execute = stage, plan.ctypes.data, run.ctypes
-        self._entry = NativeEntry(run.address, self._plan, has_steady_cycle_counter())
-        self._stamps, self._kept = stamps, (memory, words, steps, patches, plan)
-
-    def interrupt(self, stop: bool) -> None:
-        self._kept[-1][load_executor().INTERRUPTED // 8] = stop
-
-    def native_entry(self) -> NativeEntry | None:
-        return self._entry
-
-    def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
-        stage = self._stage
-        outputs: list[NDArray[Any]] = []
-        for slot, (shape, dtype) in enumerate(stage.output_types):
-            given = into[slot] if into else None
-            outputs.append(np.empty(shape, dtype) if given is None else given)
-        arrays = (*map(np.ascontiguousarray, inputs), *outputs)
-        # Kernels check nothing, and an input may come from a backend that is not ours.
-        if [array.nbytes for array in arrays] != stage.array_bytes:
-            raise ExecutionError("CpuAcc was given an array that is not of the planned size")
-        if stage.is_parallel and not stage.pool.started:
-            stage.pool.start()
-        failed = self._execute(self._plan, id(arrays) + _TUPLE_ITEMS, IN_NS if timed else UNTIMED)
-        if failed >= 0:
-            raise ExecutionError(stage.faults.get(failed, INTERRUPTED))
-        return outputs
+    is_free = buffer.array is None and buffer.slot is None
+    return is_free and view.is_dense() and same(buffer.size, view.size * view.dtype.itemsize)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...graph import Shape
+from ...graph.sizes import Indices, NumberNeeded, example, is_symbolic, length, same
 from ..strides import Shaped, reshape_strides
 
 Order = Sequence[int]
@@ -49,6 +50,8 @@ class View(Shaped):
     @classmethod
     def of(cls, array: NDArray[Any]) -> "View":
         """A view of a constant array, which is copied only if it is not in C order."""
+        if array.dtype.kind == "O":
+            raise NumberNeeded("a table is made of symbolic sizes")
         view = cls.dense(array.shape, array.dtype)
         view.buffer.array = np.asarray(array, order="C")
         return view
@@ -60,7 +63,7 @@ class View(Shaped):
         An axis of size 1 has no place of its own, so it follows the axis before it.
         """
         keys, key = [], math.inf
-        for size, stride in zip(self.shape, self.strides, strict=True):
+        for size, stride in zip(map(example, self.shape), map(example, self.strides), strict=True):
             key = abs(stride) if size > 1 and stride else key
             keys.append(-key)
         return sorted(range(self.rank), key=keys.__getitem__)
@@ -69,7 +72,7 @@ class View(Shaped):
         """Whether the axes of `order` (C order by default) cover memory without a gap."""
         expected = self.dtype.itemsize
         for axis in reversed(range(self.rank) if order is None else order):
-            if self.shape[axis] != 1 and self.strides[axis] != expected:
+            if not same(self.strides[axis], expected) and not same(self.shape[axis], 1):
                 return False
             expected *= self.shape[axis]
         return True
@@ -82,25 +85,32 @@ class View(Shaped):
         """A view with the given axes alone, in that order."""
         return self.strided([self.shape[i] for i in order], [self.strides[i] for i in order])
 
-    def sliced(self, axis: int, kept: range) -> "View":
-        if kept and not (0 <= kept[0] < self.shape[axis] and 0 <= kept[-1] < self.shape[axis]):
+    def sliced(self, axis: int, kept: Indices | range) -> "View":
+        start, count, size = kept.start, length(kept), self.shape[axis]
+        if count and not (0 <= start < size and 0 <= start + (count - 1) * kept.step < size):
             raise ValueError(f"{kept} is outside axis {axis} of {self.shape}")
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = len(kept), strides[axis] * (kept.step if len(kept) > 1 else 1)
-        return self.strided(shape, strides, kept.start * self.strides[axis] if kept else 0)
+        step = kept.step if is_symbolic([count]) or count > 1 else 1
+        shape[axis], strides[axis] = count, strides[axis] * step
+        return self.strided(shape, strides, start * self.strides[axis] if count else 0)
 
     def broadcast(self, shape: Shape) -> "View":
-        if shape == self.shape:
-            return self
         added = len(shape) - self.rank
-        sizes = zip(self.shape, shape[added:], strict=True)
-        if any(size not in (1, wanted) for size, wanted in sizes):
-            raise ValueError(f"{self.shape} does not broadcast to {shape}")
-        kept = (0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True))
-        return self.strided(shape, (*[0] * added, *kept))
+        if not added and all(map(same, shape, self.shape)):
+            return self
+        strides = [0] * added
+        for size, wanted, stride in zip(self.shape, shape[added:], self.strides, strict=True):
+            if same(size, 1) or (size != wanted and size == 1):
+                stride = 0
+            elif size != wanted:
+                raise ValueError(f"{self.shape} does not broadcast to {shape}")
+            strides.append(stride)
+        return self.strided(shape, strides)
 
     def reshaped(self, shape: Shape) -> "View | None":
         """The same elements in another shape; None if that needs a copy."""
+        if self.is_dense() and math.prod(shape) == self.size:
+            return self.strided(shape, View.dense(shape, self.dtype).strides)
         strides = reshape_strides(self.shape, self.strides, shape, self.dtype.itemsize)
         return None if strides is None else self.strided(shape, strides)
 

@@ -64,7 +64,7 @@ class CpuRef(Backend):
 
     name = "CpuRef"
     needs_static_shapes = False
-    takes_fused_layers = True
+    takes_fused_layers = _takes_symbols = True
 
     def describe(self) -> str:
         return f"numpy {np.__version__} and onnx.reference"

@@ -6,6 +6,7 @@ import sys
 import threading
 from array import array
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from ...backends.cpu_acc.processors import has_steady_cycle_counter
 from ...backends.native_entry import NativeEntry
 from ...graph import Tensor
 from ...planning.plan import ExecutionPlan
+from ..bound_sizes import BoundSizes
 from ..executor import Executor
 from ..shared_state import SharedState
 from ..signature import C_ALIGNED_FLAGS
@@ -34,7 +36,7 @@ _TYPICAL_CYCLES_PER_NS = 2.5
 
 
 class RepeatedCall:
-    """`function(feed)` gives the outputs of a call with the plan's very shapes, or else None."""
+    """`function(feed)` gives the outputs of a call that the plan admits, or else None."""
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class RepeatedCall:
         executor: Executor,
         entry: NativeEntry,
         recorder: CallRecorder,
+        sizes: BoundSizes,
         locks: tuple[threading.Lock, threading.Lock],
     ) -> None:
         turn, queue = locks
@@ -49,8 +52,8 @@ class RepeatedCall:
         staging = recorder.staging_buffer(cycle_clock() if cycles else _unchanged)
         long_call_ticks = CPU_TIME_EVERY_NS * (_TYPICAL_CYCLES_PER_NS if cycles else 1)
         self._table = table = np.zeros(native.FUNCTIONS + len(native.C_FUNCTIONS), np.int64)
-        kept: list[object] = [table, executor, recorder, network.profiler._switches]
-        inputs, outputs = _describe_tensors(network, executor.plan, kept)
+        kept: list[object] = [table, executor, recorder, sizes, network.profiler._switches]
+        inputs, outputs = _describe_tensors(network, executor.plan, sizes, kept)
         objects = {
             native.NONE: None,
             native.FALSE: False,
@@ -79,7 +82,13 @@ class RepeatedCall:
             native.CAPACITY: staging.capacity,
             native.CPU_EVERY: int(long_call_ticks * native.BRIEF_CALLS_SPACING),
             native.THREAD_KEY: -1,
+            native.FACT_VALUES: np.frombuffer(sizes.described, np.int64).ctypes.data,
+            native.FACT_COUNT: len(sizes.described),
+            native.FIRST_FACT: staging.first_size,
         } | {slot: id(value) for slot, value in objects.items()}
+        if sizes.sizes is not None:
+            calls = *sizes.sizes.native_call(), _address(sizes.registers), *entry.resize
+            table[native.EVALUATE : native.IS_READY + 1] = *calls, _address(sizes.is_ready)
         table[list(words)] = list(words.values())
         table[native.FUNCTIONS :] = _c_functions()
         bound = (*kept, inputs, outputs, objects)  # a running call holds this, and so all of it
@@ -93,6 +102,7 @@ class RepeatedCall:
         network: SharedState,
         executor: Executor,
         recorder: CallRecorder,
+        sizes: BoundSizes,
         locks: tuple[threading.Lock, threading.Lock],
     ) -> Self | None:
         """None if the plan needs Python: for several stages, a hook, or an input's conversion."""
@@ -105,7 +115,7 @@ class RepeatedCall:
             or any(info.dtype is None for info in signature.inputs)
         ):
             return None
-        return cls(network, executor, entry, recorder, locks)
+        return cls(network, executor, entry, recorder, sizes, locks)
 
     def notice_imports(self) -> None:
         """Take in whether the application traces. The function declines after any import."""
@@ -121,7 +131,7 @@ def load_native_code() -> None:
 
 
 def _describe_tensors(
-    network: SharedState, plan: ExecutionPlan, kept: list[object]
+    network: SharedState, plan: ExecutionPlan, sizes: BoundSizes, kept: list[object]
 ) -> tuple["array[int]", "array[int]"]:
     """The entries of the inputs and of the outputs. What they point at is added to `kept`."""
     (stage,), signature = plan.stages, network.signature
@@ -130,17 +140,22 @@ def _describe_tensors(
     order = (*stage.segment.inputs, *stage.segment.outputs, *(x for x in names if x not in read))
     places = {name: place for place, name in enumerate(order)}
 
-    def entries(keys: Sequence[int], tensors: Sequence[str]) -> "array[int]":
+    def entries(keys: Sequence[int], tensors: Sequence[str], firsts: Sequence[int]) -> "array[int]":
         words = array("q")
-        for key, name in zip(keys, tensors, strict=True):
+        for index, (key, name) in enumerate(zip(keys, tensors, strict=True)):
             tensor: Tensor = plan.tensors[name]
-            kept.extend((sizes := array("q", tensor.dims), tensor.dtype))
-            words.extend((key, places[name], id(tensor.dtype), len(sizes), _address(sizes)))
+            shape = sizes.registers if plan.sizes else array("q", tensor.dims)
+            kept.extend((shape, tensor.dtype))
+            address = _address(shape) + (8 * firsts[index] if plan.sizes else 0)
+            words.extend((key, places[name], id(tensor.dtype), len(tensor.dims), address))
         return words
 
     kept.append(names)
-    outputs = signature.output_names
-    return entries([id(name) for name in names], names), entries(range(len(outputs)), outputs)
+    outputs, ranks = signature.output_names, [len(plan.tensors[name].dims) for name in names]
+    return (
+        entries([id(name) for name in names], names, list(accumulate(ranks, initial=0))),
+        entries(range(len(outputs)), outputs, [x.start for x in plan.output_registers if x]),
+    )
 
 
 def _address(words: "array[int]") -> int:

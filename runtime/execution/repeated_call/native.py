@@ -25,9 +25,11 @@ C_FUNCTIONS = (
     NONE, FALSE, DICT, NDARRAY, MODULES, RUN, STATE, INPUTS, INPUT_COUNT, OUTPUTS, OUTPUT_COUNT,
     QUEUE_LOCKED, ACQUIRE, RELEASE, SWITCHES, RING_COUNTS, NETWORK_COUNTS, STAMPS, STAMP_COUNT,
     HEAD_WORDS, STAGING, CAPACITY, SPILL, MODULE_COUNT, CURRENT_SPAN, CPU_EVERY, CPU_DUE_IN,
-    THREAD_KEY, THREAD_ID, FUNCTIONS,
-) = range(30)  # fmt: skip
-"""The words of a call's table, which ends with C_FUNCTIONS. An object is given by its address."""
+    THREAD_KEY, THREAD_ID, FACT_VALUES, FACT_COUNT, FIRST_FACT, EVALUATE, INSTRUCTIONS,
+    INSTRUCTION_COUNT, REGISTERS, RESIZE, RESIZE_STATE, IS_READY, FUNCTIONS,
+) = range(40)  # fmt: skip
+"""The words of a call's table, which ends with C_FUNCTIONS. An object is given by its address.
+Those from EVALUATE to IS_READY are 0 unless the plan is over symbols: see `BoundSizes`."""
 
 KEY, PLACE, DTYPE, RANK, SIZES, TENSOR_WORDS = range(6)
 """An entry of INPUTS or OUTPUTS. KEY is an input's name, or an output's place in the result.
@@ -66,8 +68,9 @@ def repeated_call(
     call = _Call(k, table, counts_cycles)
     call.check_switches()
     call.take_inputs(feed, flags)
-    call.make_outputs()
     call.take_turn()
+    call.take_sizes()
+    call.make_outputs()
     call.run()
     call.finish()
 
@@ -114,7 +117,7 @@ class _Call:
             self._decline()
 
     def take_inputs(self, feed: Value, needed_flags: int) -> None:
-        """Decline unless the feed has exactly the planned arrays, and hold a reference to each."""
+        """Decline unless the feed has arrays of the planned kinds, and hold a reference to each."""
         k, table = self.k, self.table
         with k.when(_word(k, feed, _TYPE).differs(table[DICT])):
             self._decline()
@@ -130,28 +133,9 @@ class _Call:
             unfit = _word(k, array, _DTYPE).differs(entry[DTYPE]) | rank.differs(entry[RANK])
             with k.when(unfit | (flags & needed_flags).differs(needed_flags)):
                 self._decline()
-            given, planned = Words(k, _word(k, array, _SIZES)), Words(k, entry[SIZES])
-            for axis in k.range(0, rank):
-                with k.when(given[axis].differs(planned[axis])):
-                    self._decline()
             self.arrays[entry[PLACE]] = array
         for entry in self._entries(INPUTS, INPUT_COUNT):
             self._c("Py_IncRef", self.arrays[entry[PLACE]])
-
-    def make_outputs(self) -> None:
-        """Allocate the list of results. If memory is short, the ordinary way says so."""
-        k, table = self.k, self.table
-        self.results.value = self._c("PyList_New", table[OUTPUT_COUNT])
-        with k.when(self.results.value.equals(0)):
-            self._give_up()
-        for entry in self._entries(OUTPUTS, OUTPUT_COUNT):
-            self._c("Py_IncRef", entry[DTYPE])  # numpy takes this reference over
-            shape = entry[DTYPE], entry[RANK], entry[SIZES]
-            array = self._c("PyArray_NewFromDescr", table[NDARRAY], *shape, 0, 0, 0, 0)
-            with k.when(array.equals(0)):
-                self._give_up()
-            self._c("PyList_SetItem", self.results.value, entry[KEY], array)
-            self.arrays[entry[PLACE]] = array
 
     def take_turn(self) -> None:
         """Lock the handle. A caller that would have to wait goes the ordinary, fair way."""
@@ -163,9 +147,46 @@ class _Call:
             self._give_up()
         with k.when(self.recording):
             with k.when(self._is_full()):  # the last caller has yet to spill
-                self._release_turn()
-                self._give_up()
+                self._give_up_turn()
             self._prefetch(self.staging.address + self.staging[staging.USED], self.record_bytes)
+
+    def take_sizes(self) -> None:
+        """Resize the working memory if the shapes are new. Decline if that cannot be done here."""
+        k, table, is_new = self.k, self.table, self.k.variable(0)
+        is_ready = Words(k, table[IS_READY])
+        with k.when(is_ready.address.differs(0)):
+            is_new.value = 1 - is_ready[0]
+        for size, kept in self._sizes():
+            is_new.value |= size ^ kept[0]
+        with k.when(is_new.value.differs(0)):
+            with k.when(table[RESIZE].equals(0)):
+                self._give_up_turn()
+            is_ready[0] = k.constant(0)
+            for size, kept in self._sizes():
+                kept[0] = size
+            tape = table[INSTRUCTIONS], table[INSTRUCTION_COUNT], table[REGISTERS]
+            for function, *arguments in (
+                (table[EVALUATE], *tape),
+                (table[RESIZE], table[RESIZE_STATE]),
+            ):
+                with k.when(k.call(function, *arguments).differs(0)):
+                    self._give_up_turn()
+            is_ready[0] = k.constant(1)
+
+    def make_outputs(self) -> None:
+        """Allocate the list of results. If memory is short, the ordinary way says so."""
+        k, table = self.k, self.table
+        self.results.value = self._c("PyList_New", table[OUTPUT_COUNT])
+        with k.when(self.results.value.equals(0)):
+            self._give_up_turn()
+        for entry in self._entries(OUTPUTS, OUTPUT_COUNT):
+            self._c("Py_IncRef", entry[DTYPE])  # numpy takes this reference over
+            shape = entry[DTYPE], entry[RANK], entry[SIZES]
+            array = self._c("PyArray_NewFromDescr", table[NDARRAY], *shape, 0, 0, 0, 0)
+            with k.when(array.equals(0)):
+                self._give_up_turn()
+            self._c("PyList_SetItem", self.results.value, entry[KEY], array)
+            self.arrays[entry[PLACE]] = array
 
     def run(self) -> None:
         """Run the layers without the GIL, and record the call."""
@@ -184,9 +205,8 @@ class _Call:
         with k.when(self.recording):
             _add(self.network_counts, ring.RUNNING, -1)
         with k.when(failed):  # the ordinary way runs it again, to raise and record the error
-            self._release_turn()
             _add(self.ring_counts, ring.BEGUN, -1)
-            self._give_up()
+            self._give_up_turn()
         for recording in k.branches(self.recording):
             if recording:
                 self._record(thread, resumed, cpu_ns)
@@ -218,6 +238,8 @@ class _Call:
         record[records.THREAD] = table[THREAD_ID]
         for word in range(_SPAN_WORDS):
             record[records.TRACE_FLAGS + word] = self.span[word]
+        for index in k.range(0, table[FACT_COUNT]):
+            record[table[FIRST_FACT] + index] = Words(k, table[FACT_VALUES])[index]
         stamps, copies = Words(k, table[STAMPS]), record.after(table[HEAD_WORDS])
         for index in k.range(0, table[STAMP_COUNT]):
             copies[index] = stamps[index]
@@ -246,6 +268,19 @@ class _Call:
     def _release_inputs(self) -> None:
         for entry in self._entries(INPUTS, INPUT_COUNT):
             self._c("Py_DecRef", self.arrays[entry[PLACE]])
+
+    def _give_up_turn(self) -> None:
+        """Decline after the turn was taken."""
+        self._c("PyErr_Clear")
+        self._release_turn()
+        self._give_up()
+
+    def _sizes(self) -> Iterator[tuple[Value, Words]]:
+        """Loop over the inputs' axes: each one's size, and where the plan keeps it."""
+        for entry in self._entries(INPUTS, INPUT_COUNT):
+            given = Words(self.k, _word(self.k, self.arrays[entry[PLACE]], _SIZES))
+            for axis in self.k.range(0, entry[RANK]):
+                yield given[axis], Words(self.k, entry[SIZES]).after(axis)
 
     def _give_up(self) -> None:
         """Decline after the inputs were taken."""

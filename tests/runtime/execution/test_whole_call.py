@@ -13,8 +13,9 @@ from layertap.pipe import ProfilingOptions
 from layertap.pipe.model import NOT_MEASURED
 from layertap.runtime import Graph, InferenceSession
 from layertap.runtime.backends import BackendContext
-from layertap.runtime.backends.cpu_acc import CpuAcc, stage
+from layertap.runtime.backends.cpu_acc import CpuAcc, runner
 from layertap.runtime.planning import cache
+from tests.support.changing_sizes import plan_for_each_shape
 from tests.support.pipe import Kept
 
 PAUSE_NS = 150_000_000
@@ -64,20 +65,21 @@ def test_converting_is_inputs(session):
     assert list(slow_parts(session, Lazy())) == ["inputs"]
 
 
-def test_a_new_shape_is_planning(session, monkeypatch):
-    session.run(None, {"x": np.ones((7, 3), np.float32)})  # so that no kernel is compiled below
-    monkeypatch.setattr(cache.PlanCache, "get", slowed(cache.PlanCache.get))
-    assert list(slow_parts(session, np.ones((5, 3), np.float32))) == ["planning"]
-    assert session.profiler.statistics().overhead_ns["planning"] >= PAUSE_NS
-    session.profiler.reset()
-    session.run(None, {"x": np.ones((5, 3), np.float32)})
-    assert session.profiler.statistics().overhead_ns["planning"] == 0
+def test_a_new_plan_is_planning(monkeypatch):
+    with plan_for_each_shape(), InferenceSession(network(), threads=1) as session:
+        session.run(None, {"x": np.ones((7, 3), np.float32)})  # so that no kernel is compiled below
+        monkeypatch.setattr(cache.PlanCache, "get", slowed(cache.PlanCache.get))
+        assert list(slow_parts(session, np.ones((5, 3), np.float32))) == ["planning"]
+        assert session.profiler.statistics().overhead_ns["planning"] >= PAUSE_NS
+        session.profiler.reset()
+        session.run(None, {"x": np.ones((5, 3), np.float32)})
+        assert session.profiler.statistics().overhead_ns["planning"] == 0
 
 
 def test_the_wait_after_each_native_stage_is_resume_and_in_no_row(monkeypatch):
     with InferenceSession(network(with_fallback=True), threads=1) as session:
         session.run(None, {"x": X})
-        monkeypatch.setattr(stage._Runner, "run", slowed(stage._Runner.run))
+        monkeypatch.setattr(runner.CpuRunner, "run", slowed(runner.CpuRunner.run))
         ((name, pauses),) = slow_parts(session).items()
     assert (name, pauses >= 2) == ("resume", True)
 

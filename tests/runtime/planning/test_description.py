@@ -1,5 +1,7 @@
 """Plans for many shapes share a few descriptions, which give each shape's sizes and costs."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -15,6 +17,7 @@ from layertap.runtime import (
 from layertap.runtime.graph import cost
 from layertap.runtime.planning import description, shared_description
 from tests.support.backends import Spy, negation
+from tests.support.changing_sizes import plan_for_each_shape
 from tests.support.networks import floats, parsed
 from tests.support.pipe import Kept
 
@@ -87,12 +90,15 @@ def vectors(*lengths):
 
 
 @pytest.mark.parametrize("case", [cnn, encoder, growing_cache, data_dependent])
-def test_500_shapes_send_a_few_descriptions_that_are_exact(case):
+@pytest.mark.parametrize("planning", [nullcontext, plan_for_each_shape])
+def test_500_shapes_send_a_few_descriptions_that_are_exact(case, planning):
     (graph, draw), rng = case(), np.random.default_rng(0)
     shapes = [draw(rng, step) for step in range(500)]
-    symbolic, plans = traffic(graph, shapes)
+    with planning():
+        symbolic, plans = traffic(graph, shapes)
     assert len(plans) == 500 and len(symbolic.all("plans")) <= 8
-    separate, alone = traffic(graph, shapes[::7], reload=True)
+    with plan_for_each_shape():
+        separate, alone = traffic(graph, shapes[::7], reload=True)
     assert not any(plan.symbols for plan in separate.all("plans"))
     for shared, own in zip(plans[::7], alone, strict=True):
         assert figures(shared) == figures(own)
@@ -104,7 +110,7 @@ def test_symbols_have_the_model_s_names():
     graph, _ = encoder()
     symbolic, _ = traffic(graph, [{"x": (2, 3, 16)}, {"x": (5, 11, 16)}])
     first, second = sorted(symbolic.all("plans"), key=lambda plan: plan.guid)
-    assert (first.symbols, second.symbols) == ((), ("batch", "length"))
+    assert (first.symbols, second.symbols) == (("length",), ("batch", "length"))
     assert second.input_shapes == (("x", (-1, -1, 16)),)
     assert str(second.workloads[-1].formulas.flops) == "16*batch*length"
 
@@ -154,7 +160,8 @@ def test_the_lists_of_rows_that_are_kept_are_bounded(monkeypatch):
 def test_with_too_many_symbols_a_plan_is_described_by_itself(monkeypatch):
     monkeypatch.setattr(shared_description, "MAX_SYMBOLS", 1)
     graph, _ = encoder()
-    symbolic, _ = traffic(graph, [{"x": (2, 3, 16)}, {"x": (5, 11, 16)}])
+    with plan_for_each_shape():
+        symbolic, _ = traffic(graph, [{"x": (2, 3, 16)}, {"x": (5, 11, 16)}])
     assert [plan.symbols for plan in symbolic.all("plans")] == [(), ()]
 
 

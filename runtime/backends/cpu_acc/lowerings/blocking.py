@@ -1,5 +1,6 @@
 """How a product's rows are cut into blocks, for the caches and for the threads."""
 
+from ....graph.sizes import example, is_below
 from ..processors import cache_sizes
 
 
@@ -24,9 +25,9 @@ def row_shares(
     """
     for shares in (n for n in range(1, threads) if threads % n == 0):
         groups = threads // shares
-        is_even = -(-strips // groups) * groups <= 1.2 * strips
-        if is_even and rows * row_bytes * threads <= 2 * shares**2 * weight_bytes:
+        is_even = -(-example(strips) // groups) * groups <= 1.2 * example(strips)
+        if is_even and is_below(rows * row_bytes * threads, 2 * shares**2 * weight_bytes + 1):
             return shares
-        if rows <= shares * height:
+        if is_below(rows, shares * height + 1):
             return shares
     return threads

@@ -1,6 +1,7 @@
 """ConvTranspose, as one ordinary convolution for each phase of its strides."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Layer, Tensors, Window
+from ....graph.sizes import Indices, indices
 from ..program import Program
 from ..view import View
 from ..weights import pack_in_panels
@@ -27,7 +29,7 @@ _Taps = tuple[tuple[int, ...], ...]
 class _Phase(NamedTuple):
     """Along one axis: every stride-th output, and the taps that reach those."""
 
-    outputs: range
+    outputs: Indices
     taps: tuple[int, ...]
     inputs: list[int]
     """The input that each tap reads for the first of the outputs. They rise evenly."""
@@ -36,13 +38,15 @@ class _Phase(NamedTuple):
 def _phases(window: Window, axis: int) -> list[_Phase]:
     """Split one axis of the output into phases, one for each remainder of the stride."""
     stride, size, phases = window.strides[axis], window.output[axis], []
-    for first in range(min(stride, size)):
+    for first in range(stride if size >= stride else size):
         spots = [
             first + window.before[axis] - tap * window.dilations[axis]
             for tap in range(window.kernel[axis])
         ]
         taps = tuple(tap for tap, spot in enumerate(spots) if spot % stride == 0)[::-1]
-        phases.append(_Phase(range(first, size, stride), taps, [spots[t] // stride for t in taps]))
+        phases.append(
+            _Phase(indices(first, size, stride), taps, [spots[t] // stride for t in taps])
+        )
     return phases
 
 
@@ -107,7 +111,7 @@ def _lower_dense(
     name, groups = layer.inputs[1], layer.attributes.get("group", 1)
     before = tuple(max([0, *(-i for phase in axis for i in phase.inputs)]) for axis in axes)
     after = tuple(
-        max([0, *(i + len(phase.outputs) - size for phase in axis for i in phase.inputs)])
+        max([0, *(i + phase.outputs.count - size for phase in axis for i in phase.inputs)])
         for axis, size in zip(axes, x.shape[1:], strict=False)
     )
     x = in_groups(padded(program, x, before, after), groups)
@@ -115,7 +119,10 @@ def _lower_dense(
     for phases in itertools.product(*axes):
         part, taps = in_groups(_outputs_of(phases, out), groups), tuple(p.taps for p in phases)
         places = itertools.product(*(phase.inputs for phase in phases))
-        offsets = [int(np.dot(np.add(place, before), x.strides[2:-1])) for place in places]
+        offsets = [
+            sum(map(operator.mul, map(operator.add, place, before), x.strides[2:-1]))
+            for place in places
+        ]
         make = partial(_panels, program.value(name), taps, groups, program.isa.panel)
         weights = program.packed(("phase", groups, taps), [name], make)
         rows = x.strided((*part.shape[:-1], x.shape[-1]), x.strides)

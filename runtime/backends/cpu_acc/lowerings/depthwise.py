@@ -1,11 +1,14 @@
 """Convolutions in which each output channel reads one input channel."""
 
 import operator
+from functools import reduce
 
 import numpy as np
 
 from ....graph import Activation, Layer, Shape, Window
+from ....graph.sizes import larger, same, smaller
 from ...arena import rounded_up
+from ..jit import INT64
 from ..kernels.window import depthwise, window_columns
 from ..program import Program
 from ..view import View
@@ -57,29 +60,47 @@ def convolve(
     channels = out.shape[-1]
     (height, width), (lines, taps) = window.output, window.kernel
     across = {"taps": taps, "stride": window.strides[1], "dilation": window.dilations[1]}
-    outputs = min((7, 8, 4), key=lambda n: -(-width // n) * (n + 2)) if width < 32 else 7
-    columns = len(window_columns(outputs, **across))
-    program.need_scratch(rounded_up(4 * channels) + 8 * lines * columns)
-    program.call(
-        depthwise,
-        out.shape[0] * height,
-        out.size * (lines * taps + 4) / program.isa.lanes / 1.5,
-        x=x,
-        x_strides=list(x.strides),
-        x_width=x.shape[2],
-        left_pad=window.before[1],
-        lines=program.table(taps_within(window, 0, 0, x.shape[1])),
-        line_step=x.strides[1] * window.dilations[0],
-        out=out,
-        out_strides=list(out.strides),
-        height=height,
-        width=width,
-        channels=channels,
-        weights=weights,
-        bias=bias,
-        zeros=program.zeros(channels),
-        epilogue=epilogue(program, activation),
-        lanes=program.isa.lanes_within(channels),
-        outputs=outputs,
-        **across,
-    )
+    inside = program.computed_table((height, 3), INT64, taps_within, window, 0, 0, x.shape[1])
+    for outputs, is_best in _pixels_at_once(width):
+        with program.when(is_best):
+            columns = len(window_columns(outputs, **across))
+            program.need_scratch(rounded_up(4 * channels) + 8 * lines * columns)
+            program.call(
+                depthwise,
+                out.shape[0] * height,
+                out.size * (lines * taps + 4) / program.isa.lanes / 1.5,
+                x=x,
+                x_strides=list(x.strides),
+                x_width=x.shape[2],
+                left_pad=window.before[1],
+                lines=inside,
+                line_step=x.strides[1] * window.dilations[0],
+                out=out,
+                out_strides=list(out.strides),
+                height=height,
+                width=width,
+                channels=channels,
+                weights=weights,
+                bias=bias,
+                zeros=program.zeros(channels),
+                epilogue=epilogue(program, activation),
+                lanes=program.isa.lanes_within(channels),
+                outputs=outputs,
+                **across,
+            )
+
+
+def _pixels_at_once(width: int) -> list[tuple[int, int]]:
+    """How many outputs the kernel may make at once, each with 1 if that is fastest, or else 0.
+
+    Only a symbolic width leaves more than one.
+    """
+    costs = {n: -(-width // n) * (n + 2) for n in (7, 8, 4)}
+    costs[7] *= smaller(1, larger(0, 32 - width))
+    least, left, choices = reduce(smaller, costs.values()), 1, []
+    for outputs, cost in costs.items():
+        is_best = smaller(left, larger(0, least - cost + 1))
+        left -= is_best
+        if not same(is_best, 0):
+            choices.append((outputs, is_best))
+    return choices

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Activation, Layer, Tensors
+from ....graph.sizes import example
 from ..jit import BOOL, Value, fma
 from ..kernels import formulas
 from ..kernels.epilogue import ACTIVATIONS
@@ -40,7 +41,7 @@ _TRANSCENDENTAL_CYCLES = 1.5
 def output_like(program: Program, name: str, inputs: Sequence[View]) -> View:
     """An output in the memory order of its largest input, so that layouts carry through."""
     shape = program.tensors[name].dims
-    model = max(inputs, key=lambda view: (view.size, view.buffer.array is None))
+    model = max(inputs, key=lambda view: (example(view.size), view.buffer.array is None))
     return program.output(name, model.order if model.rank == len(shape) else None)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Shape, Window
+from ....graph.sizes import same
 from ..program import Program
 from ..view import View, channels_last
 from .strided import pad_into
@@ -27,7 +28,7 @@ def padded(
     program: Program, x: View, before: Shape, after: Shape, fill: View | None = None
 ) -> View:
     """An image with a border, and with no gaps between its channels. It is copied if need be."""
-    if not any(before) and not any(after) and x.is_dense([x.rank - 1]):
+    if all(same(width, 0) for width in (*before, *after)) and x.is_dense([x.rank - 1]):
         return x
     sizes = map(sum, zip(before, x.shape[1:-1], after, strict=True))
     target = View.dense((x.shape[0], *sizes, x.shape[-1]), x.dtype)

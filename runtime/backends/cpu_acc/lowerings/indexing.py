@@ -1,11 +1,9 @@
 """The Gather operators. Every index is checked as the network runs."""
 
 import math
-from typing import Any
-
-from numpy.typing import NDArray
 
 from ....graph import Layer, Tensors, operands
+from ....graph.sizes import Indices, same
 from ..jit import INT32, INT64
 from ..kernels.indexing import gather, gather_elements
 from ..program import Program
@@ -39,7 +37,7 @@ def _gather_slices(
         out=out,
         size=size,
         index_type=indices.dtype,
-        item=bits_of(x.dtype) if size == x.dtype.itemsize else None,
+        item=bits_of(x.dtype) if same(size, x.dtype.itemsize) else None,
     )
     program.may_fail(out_of_range(x.shape[axes.start : axes.stop]))
 
@@ -49,12 +47,12 @@ def out_of_range(sizes: tuple[int, ...]) -> str:
     return f"an index is out of range for a size of {' by '.join(map(str, sizes))}"
 
 
-def take(program: Program, x: View, axis: int, picks: NDArray[Any]) -> View:
+def take(program: Program, x: View, axis: int, picks: View) -> View:
     """Copy the given positions along one axis, as numpy's take does, in the memory order of x."""
-    order, shape = x.order, (*x.shape[:axis], len(picks), *x.shape[axis + 1 :])
+    order, shape = x.order, (*x.shape[:axis], picks.size, *x.shape[axis + 1 :])
     out, place = View.dense(shape, x.dtype, order), order.index(axis)
-    source, table = dense(program, x, order).transposed(order), program.table(picks.astype(INT64))
-    _gather_slices(program, source, range(place, place + 1), table, out)
+    source = dense(program, x, order).transposed(order)
+    _gather_slices(program, source, range(place, place + 1), picks, out)
     return out
 
 
@@ -63,7 +61,7 @@ def _gather(program: Program, layer: Layer) -> None:
     axis = operands.axis_of(layer.attributes.get("axis", 0), x.rank)
     size = x.shape[axis]
     if index is not None and index.ndim == 0 and -size <= int(index) < size:
-        one = x.sliced(axis, range(int(index) % size, int(index) % size + 1))
+        one = x.sliced(axis, Indices(int(index) + size * (int(index) < 0), 1))
         program.bind(layer.outputs[0], one.transposed([i for i in range(x.rank) if i != axis]))
         return
     x, indices = dense(program, x), dense(program, program.view(layer.inputs[1]))

@@ -1,16 +1,20 @@
 """Operators that only move data. Most become views, and cost nothing."""
 
 import itertools
+import operator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ....graph import Layer, Shape, Tensors, operands
+from ....graph.sizes import Indices, example, indices, larger, smaller
+from ..jit import INT32, INT64
 from ..kernels.formulas import keep_if_ordered
 from ..program import Program
 from ..view import View, channels_last
 from .indexing import take
-from .rule import ALL_BUT_FIRST_INPUT, COMPUTABLE, MAX_AXIS_LENGTH, MOVABLE, Lowering
+from .rule import ALL_BUT_FIRST_INPUT, COMPUTABLE, MAX_AXIS_LENGTH, MOVABLE, NUMBERS, Lowering
 from .strided import apply, copy, pad_into, reshaped
 
 
@@ -55,16 +59,16 @@ def _split(program: Program, layer: Layer) -> None:
     axis = operands.axis_of(layer.attributes.get("axis", 0), x.rank)
     for name, size, end in zip(layer.outputs, sizes, itertools.accumulate(sizes), strict=True):
         if name:
-            program.bind(name, x.sliced(axis, range(end - size, end)))
+            program.bind(name, x.sliced(axis, Indices(end - size, size)))
 
 
 def _concat(program: Program, layer: Layer) -> None:
     """Copy each input into the output, unless its producer has already written it there."""
     inputs = [program.view(name) for name in layer.inputs]
-    out = program.output(layer.outputs[0], max(inputs, key=lambda view: view.size).order)
+    out = program.output(layer.outputs[0], max(inputs, key=lambda view: example(view.size)).order)
     axis, start = operands.axis_of(layer.attributes["axis"], out.rank), 0
     for view in inputs:
-        part = out.sliced(axis, range(start, start + view.shape[axis]))
+        part = out.sliced(axis, Indices(start, view.shape[axis]))
         if view != part:
             copy(program, view, part)
         start += view.shape[axis]
@@ -85,8 +89,8 @@ def _pad(program: Program, layer: Layer) -> None:
     )
     mode, order = layer.attributes.get("mode", "constant"), x.order
     for axis, (before, after) in enumerate(widths):
-        x = x.sliced(axis, range(max(0, -before), x.shape[axis] + min(0, after)))
-    widths = [(max(0, before), max(0, after)) for before, after in widths]
+        x = x.sliced(axis, indices(larger(0, -before), x.shape[axis] + smaller(0, after)))
+    widths = [(larger(0, before), larger(0, after)) for before, after in widths]
     starts = tuple(before for before, _ in widths)
     if mode == "constant":
         fill = program.view(layer.inputs[2]).strided((), ()) if layer.input(2) else None
@@ -96,23 +100,38 @@ def _pad(program: Program, layer: Layer) -> None:
     else:  # it goes round more than once
         for axis in reversed(order):
             if any(widths[axis]):
-                x = take(program, x, axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode))
+                size = x.shape[axis] + sum(widths[axis])
+                x = take(
+                    program,
+                    x,
+                    axis,
+                    program.computed_table(
+                        (size,), INT64, _picks, x.shape[axis], widths[axis], mode
+                    ),
+                )
         program.bind(layer.outputs[0], x)
+
+
+def _picks(size: int, widths: tuple[int, int], mode: Any) -> NDArray[Any]:
+    return np.pad(np.arange(size), widths, mode)
 
 
 def _pad_from_within(program: Program, x: View, starts: Shape, out: View, mode: str) -> None:
     """Copy the middle, then grow it one axis at a time, from what is there already."""
-    middles = [range(start, start + size) for start, size in zip(starts, x.shape, strict=True)]
+    middles = list(map(Indices, starts, x.shape))
     grown = [out]
     for axis, middle in enumerate(middles):
         grown.append(grown[-1].sliced(axis, middle))
     copy(program, x, grown[-1])
     for axis, middle in reversed(list(enumerate(middles))):
-        front, back = range(middle.start), range(middle.stop, out.shape[axis])
+        front, back = Indices(0, middle.start), Indices(middle.stop, out.shape[axis] - middle.stop)
         sources = {
-            "edge": (middle[:1], middle[-1:]),
-            "reflect": (middle[1 : len(front) + 1][::-1], middle[::-1][1 : len(back) + 1]),
-            "wrap": (middle[len(middle) - len(front) :], middle[: len(back)]),
+            "edge": (Indices(middle.start, 1), Indices(middle.stop - 1, 1)),
+            "reflect": (
+                Indices(2 * middle.start, front.count, -1),
+                Indices(middle.stop - 2, back.count, -1),
+            ),
+            "wrap": (Indices(middle.count, front.count), Indices(middle.start, back.count)),
         }
         for source, border in zip(sources[mode], (front, back), strict=True):
             copy(program, grown[axis].sliced(axis, source), grown[axis].sliced(axis, border))
@@ -121,7 +140,9 @@ def _pad_from_within(program: Program, x: View, starts: Shape, out: View, mode: 
 def _check_pad(layer: Layer, tensors: Tensors) -> str | None:
     x, out = tensors[layer.inputs[0]], tensors[layer.outputs[0]]
     widths = _require_constant(operands.pad_widths(layer, tensors))
-    if any(n + min(0, a) + min(0, b) <= 0 for n, (a, b) in zip(x.dims, widths, strict=True)):
+    if any(
+        n + smaller(0, a) + smaller(0, b) <= 0 for n, (a, b) in zip(x.dims, widths, strict=True)
+    ):
         return "the pads cut away all of the input"
     if layer.attributes.get("mode", "constant") not in ("constant", "edge", "reflect", "wrap"):
         return "it does not know this mode"
@@ -142,7 +163,8 @@ def _blocks(view: View, block: int, depth_first: bool) -> View:
 def _between_depth_and_space(program: Program, layer: Layer) -> None:
     x = program.view(layer.inputs[0])
     out = program.output(
-        layer.outputs[0], channels_last(4) if x.strides[1] < x.strides[3] else None
+        layer.outputs[0],
+        channels_last(4) if example(x.strides[1]) < example(x.strides[3]) else None,
     )
     deep, flat = (x, out) if layer.op == "DepthToSpace" else (out, x)
     deep = _blocks(deep, layer.attributes["blocksize"], layer.attributes.get("mode") != "CRD")
@@ -154,10 +176,44 @@ def _trilu(program: Program, layer: Layer) -> None:
     x, out = program.view(layer.inputs[0]), program.output(layer.outputs[0])
     diagonal = (_require_constant(operands.integers(layer, 1, program.tensors)) or [0])[0]
     diagonal = max(-MAX_AXIS_LENGTH, min(diagonal, MAX_AXIS_LENGTH))
-    rows = program.table(np.arange(x.shape[-2], dtype=np.int32)[:, None] + diagonal)
-    columns = program.table(np.arange(x.shape[-1], dtype=np.int32))
+    rows, columns = View.dense((x.shape[-2], 1), INT32), View.dense(x.shape[-1:], INT32)
+    _count(program, diagonal, 1, rows.transposed([0]))
+    _count(program, 0, 1, columns)
     sides = (rows, columns) if layer.attributes.get("upper", 1) else (columns, rows)
     apply(program, keep_if_ordered, out, x, *sides)
+
+
+def _count(program: Program, start: int, step: int, out: View) -> None:
+    """Add a step that fills a vector with whole numbers."""
+    steps = program.offsets(out.shape, (step,)).strided(out.shape, (8,))
+    apply(program, operator.add, out, steps, program.integers(start))
+
+
+def _range(program: Program, layer: Layer) -> None:
+    start, _, step = _require_constant(operands.range_bounds(layer, program.tensors))
+    _count(program, start, step, program.output(layer.outputs[0]))
+
+
+def _check_range(layer: Layer, tensors: Tensors) -> str | None:
+    if tensors[layer.outputs[0]].dtype not in NUMBERS:
+        return f"it has no Range kernel for {tensors[layer.outputs[0]].dtype}"
+    return None if operands.range_bounds(layer, tensors) else "it counts in whole numbers only"
+
+
+def _fill(layer: Layer) -> NDArray[Any]:
+    return np.asarray(layer.attributes.get("value", np.float32(0)))
+
+
+def _constant_of_shape(program: Program, layer: Layer) -> None:
+    name = layer.outputs[0]
+    program.bind(
+        name, program.table(_fill(layer).reshape(())).broadcast(program.tensors[name].dims)
+    )
+
+
+def _check_fill(layer: Layer, tensors: Tensors) -> str | None:
+    fill = _fill(layer)
+    return None if fill.dtype in MOVABLE and fill.size == 1 else f"it cannot fill with {fill!r}"
 
 
 def _movement(lower: Any, **more: Any) -> Lowering:
@@ -170,8 +226,10 @@ LOWERINGS = {
     ),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _movement(_between_depth_and_space)),
     "Concat": Lowering(_concat, MOVABLE, takes_empty=True),
+    "ConstantOfShape": Lowering(_constant_of_shape, constants=(0,), check=_check_fill),
     "Expand": _movement(_expand),
     "Pad": Lowering(_pad, MOVABLE, (1, 3), _check_pad, builds_axis_table=True),
+    "Range": Lowering(_range, constants=(0, 1, 2), check=_check_range, builds_axis_table=True),
     "Slice": _movement(_slice),
     "Split": _movement(_split, many_outputs=True),
     "Tile": _movement(_tile),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ....graph import Layer, Tensors, operands
+from ....graph.sizes import Indices
 from ..kernels import normalisation as kernels
 from ..kernels.formulas import divide_by_norm, local_response_norm
 from ..program import Program
@@ -104,7 +105,7 @@ def _local_response(program: Program, layer: Layer) -> None:
     wide = View.dense((x.shape[0], channels + size - 1, *x.shape[2:]), x.dtype, x.order)
     pad_into(program, x, (0, (size - 1) // 2, *[0] * (x.rank - 2)), wide)
     numbers = map(program.scalar, (get("alpha", 1e-4) / size, get("beta", 0.75), get("bias", 1.0)))
-    window = (wide.sliced(1, range(i, i + channels)) for i in range(size))
+    window = (wide.sliced(1, Indices(i, channels)) for i in range(size))
     out = output_like(program, layer.outputs[0], [x])
     apply(program, local_response_norm, out, x, *numbers, *window, cycles=4)
 

@@ -1,8 +1,13 @@
 """MaxPool and AveragePool over one or two axes."""
 
 import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ....graph import Layer, Tensors, Window
+from ..jit import INT64
 from ..kernels.window import pool
 from ..program import Program
 from .images import as_2d, image, output_image, taps_within, window_2d
@@ -10,17 +15,25 @@ from .rule import Lowering
 from .strided import with_dense_rows
 
 
+def _taps(window: Window, axis: int, size: int, with_pads: bool) -> NDArray[Any]:
+    """For each output along an axis: its first input, its count of inputs, and its divisor."""
+    counted = inside = taps_within(window, axis, 0, size)
+    if with_pads:
+        counted = taps_within(window, axis, -window.before[axis], size + window.after[axis])
+    return np.stack([inside[:, 0], inside[:, 2], counted[:, 2]], axis=1)
+
+
 def _pool(program: Program, layer: Layer) -> None:
     x = image(program, layer.inputs[0])
     window = window_2d(Window.of(layer, x.shape[1:-1]))
     x, out = as_2d(with_dense_rows(program, x)), as_2d(output_image(program, layer.outputs[0]))
-    tables = []
-    for axis, size in enumerate(x.shape[1:3]):
-        counted = inside = taps_within(window, axis, 0, size)
-        if layer.attributes.get("count_include_pad"):
-            counted = taps_within(window, axis, -window.before[axis], size + window.after[axis])
-        inside[:, 1], inside[:, 2] = inside[:, 2], counted[:, 2]
-        tables.append(program.table(inside))
+    with_pads = bool(layer.attributes.get("count_include_pad"))
+    tables = [
+        program.computed_table(
+            (window.output[axis], 3), INT64, _taps, window, axis, size, with_pads
+        )
+        for axis, size in enumerate(x.shape[1:3])
+    ]
     channels, wide = x.shape[-1], 4 * program.isa.lanes
     program.call(
         pool,

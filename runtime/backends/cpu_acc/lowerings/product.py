@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Activation
+from ....graph.sizes import example, is_below, is_symbolic, larger, smaller
 from ...arena import rounded_up
 from ..kernels import product as kernels
 from ..kernels.epilogue import activate
@@ -78,7 +79,7 @@ def multiply(
     rows, depth = math.prod(out.shape[batch_rank:-1]), a.shape[-1]
     panel_bytes = 4 * program.isa.panel * depth * len(taps)
     longest, fresh = level_2_budget() // (4 * _MIN_BLOCK_ROWS), _new_values_per_row(a, taps)
-    if fresh <= longest or rows * fresh * 4 <= level_2_budget():
+    if is_symbolic([fresh]) or fresh <= longest or is_below(rows * fresh * 4, level_2_budget() + 1):
         parts = [(a, taps)]
     elif len(taps) > 1:
         parts = [(a, [tap]) for tap in taps]
@@ -100,7 +101,7 @@ def _new_values_per_row(a: View, taps: Sequence[int]) -> int:
     """About how many values a row reads that the row before it has not."""
     if len(taps) < 2:
         return a.shape[-1]
-    return 2 * min(a.shape[-1], abs(a.strides[-2]) // 4)
+    return 2 * smaller(a.shape[-1], abs(a.strides[-2]) // 4)
 
 
 def _step(
@@ -125,8 +126,9 @@ def _step(
     def by_row(view: View) -> list[View]:
         return [view, program.offsets(view.shape[batch_rank:-1], view.strides[batch_rank:-1])]
 
-    together = items if batch and 0 < a.strides[batch_rank - 1] <= _SHARED_LINES_BYTES else 1
-    row_bytes = 4 * max(1, _new_values_per_row(a, taps)) * together
+    are_close = bool(batch) and 0 < example(a.strides[batch_rank - 1]) <= _SHARED_LINES_BYTES
+    together = items if are_close else 1
+    row_bytes = 4 * larger(1, _new_values_per_row(a, taps)) * together
     block_rows = _block_rows(program, items, rows, row_bytes, 4 * terms * together, columns)
     program.call(
         kernels.product,
@@ -134,7 +136,7 @@ def _step(
         items * (rows + 4) * panels * isa.tile_vectors * (terms + 8) / 2,
         multiply=program.address(kernels.multiply),
         items=program.offsets(batch, *(view.strides[:batch_rank] for view in operands)),
-        interleaved=together if together > 1 else 0,
+        interleaved=together if example(together) > 1 else 0,
         row_count=rows,
         block_rows=block_rows,
         a=by_row(a),
@@ -156,15 +158,15 @@ def _block_rows(
 ) -> int:
     """The rows in a block: as many as suit the caches, evenly cut, and shared among the threads."""
     height, weight_bytes = program.isa.tile_rows, column_bytes * columns
-    if weight_bytes <= level_1_budget() * 5 // 3:
+    if is_below(weight_bytes, level_1_budget() * 5 // 3 + 1):
         fitting = level_1_budget() // row_bytes
-    elif weight_bytes <= level_2_budget():
+    elif is_below(weight_bytes, level_2_budget() + 1):
         # The weights cost little to read again, so a block's results stay in the cache too.
         fitting = level_2_budget() // 4 // (row_bytes + 4 * columns)
     else:
         fitting = level_2_budget() // row_bytes
-    threads, panels = -(-program.config.threads // items), -(-columns // program.isa.panel)
+    threads, panels = -(-program.config.threads // example(items)), -(-columns // program.isa.panel)
     shares = row_shares(threads, rows, height, row_bytes, weight_bytes, panels)
-    fitting = max(2 * height, fitting) * shares
-    blocks = shares * max(1, (rows + fitting // 2) // fitting)
+    fitting = larger(2 * height, fitting) * shares
+    blocks = shares * larger(1, (rows + fitting // 2) // fitting)
     return rounded_up(-(-rows // blocks), height)

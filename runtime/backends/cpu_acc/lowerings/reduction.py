@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....graph import Layer, Tensors, operands
+from ....graph.sizes import same
 from ..jit import FLOAT32, INT32, INT64, DType
 from ..kernels import reduction as kernels
 from ..program import Program
@@ -34,7 +35,7 @@ def collapse(program: Program, x: View, axes: Sequence[int]) -> Collapsed:
     Keeps the memory order if the axes are neighbours in it, else moves them to the end.
     """
     order = x.order
-    long = [axis for axis in order if x.shape[axis] > 1]
+    long = [axis for axis in order if not same(x.shape[axis], 1)]
     places = [place for place, axis in enumerate(long) if axis in axes]
     inner = long[places[-1] + 1 :] if places and places[-1] - places[0] < len(places) else []
     outer = [axis for axis in order if axis not in axes and axis not in inner]
@@ -49,7 +50,7 @@ def reduce(program: Program, kind: str, x: View, axes: Sequence[int]) -> View:
     fold = collapse(program, x, axes)
     out, cycles = fold.reduced(axes, x.dtype), x.size / 4
     shared = {"x": fold.view, "out": out, "size": fold.size, "kind": kind, "dtype": x.dtype}
-    if fold.inner == 1:
+    if same(fold.inner, 1):
         program.call(kernels.reduce_rows, fold.outer, cycles, **shared)
     else:
         groups = -(-fold.inner // (kernels.COLUMN_VECTORS * program.isa.lanes))

@@ -57,15 +57,14 @@ class Lowering:
         if not all(tensors[name].is_static for name in (*layer.reads, *layer.writes)):
             return None
         for slot, tensor in inputs:
-            if slot in self.constants and tensor.value is None:
+            if slot in self.constants and tensor.value is None and not tensor.per_plan:
                 return f"input {slot} is not a constant"
         if not any(tensors[name].size for name in layer.writes):
             return None
         if not self.takes_empty and not all(tensor.size for tensor in data):
             return "an input is empty"
-        if (
-            self.builds_axis_table
-            and max(tensors[layer.outputs[0]].dims, default=0) > MAX_AXIS_LENGTH
+        if self.builds_axis_table and any(
+            n > MAX_AXIS_LENGTH for n in tensors[layer.outputs[0]].dims
         ):
             return f"an axis is longer than {MAX_AXIS_LENGTH:,}"
         for name in _DISTANCES:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ....graph import Shape
+from ....graph.sizes import Indices, example, is_below, is_symbolic, larger, same, smaller
 from ...strides import merged_axes
 from ..jit import DType, Value
 from ..kernels.formulas import identity
@@ -34,7 +35,7 @@ def apply(
     ordered = [tuple([view.strides[axis] for axis in order]) for view in views]
     loops = merged_axes(tuple([out.shape[axis] for axis in order]), ordered)[::-1]
     itemsizes = tuple([view.dtype.itemsize for view in views])
-    if len(loops) > 1 and loops[0][0] < 4 and loops[1][0] > 4 * loops[0][0]:
+    if len(loops) > 1 and is_below(loops[0][0], 4) and is_below(4 * loops[0][0], loops[1][0]):
         loops[:2] = loops[1], loops[0]
     loops += [(1, itemsizes)] * (2 - len(loops))
     accesses = tuple(map(_access, loops[0][1], itemsizes))
@@ -42,13 +43,13 @@ def apply(
     if "strided" in accesses[1:]:
         # Rows go along the axis on which that input is dense, so its cache lines get used up.
         slot = accesses.index("strided", 1)
-        loops[1:] = sorted(loops[1:], key=lambda loop: abs(loop[1][slot]) or math.inf)
-        columns, cycles = _TILE if loops[1][0] >= 16 else _BLOCK, cycles + 1
+        loops[1:] = sorted(loops[1:], key=lambda loop: abs(example(loop[1][slot])) or math.inf)
+        columns, cycles = _BLOCK if is_below(loops[1][0], 16) else _TILE, cycles + 1
         is_copy = function is identity and out.dtype == inputs[0].dtype and accesses[0] == "dense"
-        is_square = min(loops[0][0], loops[1][0]) >= program.isa.lanes
-        if is_copy and is_square and loops[1][1][1] == out.dtype.itemsize:
+        is_crosswise = is_copy and same(loops[1][1][1], out.dtype.itemsize)
+        if is_crosswise and _is_at_least(smaller(loops[0][0], loops[1][0]), program.isa.lanes):
             accesses, columns, cycles = ("dense", "crosswise"), _TILE, 0.5
-    rows = max(1, _BLOCK // min(columns, loops[0][0]))
+    rows = _BLOCK // smaller(columns, loops[0][0])
     sizes = [size for size, _ in loops]
     program.call(
         elementwise,
@@ -65,8 +66,13 @@ def apply(
     )
 
 
+def _is_at_least(size: int, least: int) -> bool:
+    """True only if it is. False may be wrong by a factor of 2, which saves a plan."""
+    return size >= least if example(size) >= least else not is_below(size, least)
+
+
 def _access(stride: int, itemsize: int) -> Access:
-    return "dense" if stride == itemsize else "strided" if stride else "repeated"
+    return "dense" if same(stride, itemsize) else "repeated" if same(stride, 0) else "strided"
 
 
 def bits_of(dtype: DType) -> DType:
@@ -105,8 +111,15 @@ def pad_into(
     """Copy `source` to position `before` in `target`, and fill the rest (by default with 0)."""
     fill = fill or program.scalar(0, target.dtype)
     for axis, (start, size) in enumerate(zip(before, source.shape, strict=True)):
-        for border in (range(start), range(start + size, target.shape[axis])):
-            if border:
-                copy(program, fill, target.sliced(axis, border))
-        target = target.sliced(axis, range(start, start + size))
+        whole = target.shape[axis]
+        for is_after, width in enumerate((start, whole - start - size)):
+            if is_symbolic([width]) or width > 0:
+                count = larger(width, 1)
+                with program.when(width):
+                    copy(
+                        program,
+                        fill,
+                        target.sliced(axis, Indices(is_after * (whole - count), count)),
+                    )
+        target = target.sliced(axis, Indices(start, size))
     copy(program, source, target)

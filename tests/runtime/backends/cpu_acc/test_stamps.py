@@ -5,7 +5,7 @@ import pytest
 
 from layertap.pipe.model import now_ns
 from layertap.runtime import InferenceSession
-from layertap.runtime.backends.cpu_acc import batch_slicing, stage
+from layertap.runtime.backends.cpu_acc import batch_slicing, runner
 from tests.support.guard_pages import guard_pages
 from tests.support.random_layers import Case
 
@@ -29,15 +29,15 @@ def network(seed):
 @pytest.fixture
 def runs(monkeypatch):
     """For each run: its stage, and its stamps between the times before and after."""
-    seen, run = [], stage._Runner.run
+    seen, run = [], runner.CpuRunner.run
 
     def watched(self, *arguments):
         before, results = now_ns(), run(self, *arguments)
         seen.append((self._stage, [before, *self._stamps, now_ns()]))
         return results
 
-    monkeypatch.setattr(stage._Runner, "run", watched)
-    monkeypatch.setattr(stage._Runner, "native_entry", lambda self: None)
+    monkeypatch.setattr(runner.CpuRunner, "run", watched)
+    monkeypatch.setattr(runner.CpuRunner, "native_entry", lambda self: None)
     return seen
 
 
@@ -53,13 +53,13 @@ def test_a_batch_in_slices_gives_the_same_result_and_one_time_a_row(seed, runs, 
         ):
             case.check(session.run(None, case.feed))
     (in_slices, times), (whole, _) = runs
-    assert len(in_slices.steps) > len(whole.steps)
+    assert len(in_slices.kernels) > len(whole.kernels)
     assert times == sorted(times)
 
 
-@pytest.mark.parametrize("cycles", {False, stage.has_steady_cycle_counter()})
+@pytest.mark.parametrize("cycles", {False, runner.has_steady_cycle_counter()})
 def test_the_time_goes_to_the_row_that_took_it(cycles, runs, monkeypatch):
-    monkeypatch.setattr(stage, "has_steady_cycle_counter", lambda: cycles)
+    monkeypatch.setattr(runner, "has_steady_cycle_counter", lambda: cycles)
     case = Case(0)
     x = case.node("Neg", case.given(case.values([1, 1])))
     x = case.node("Exp", case.node("Expand", x, case.constant([1000, 1000])))

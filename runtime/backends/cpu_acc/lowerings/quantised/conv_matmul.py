@@ -9,6 +9,7 @@ import numpy as np
 
 from .....graph import Layer, Tensors, Window
 from .....graph.quantised import BIAS, RESIDUAL, ZERO_POINT
+from .....graph.sizes import Indices, indices
 from ...jit import FLOAT32
 from ...kernels.quantised.vector_ops import BYTES
 from ...program import Program
@@ -88,7 +89,7 @@ def _few_pixels(p: Program, layer: Layer) -> None:
 class _Phase(NamedTuple):
     """Along one axis of a transposed convolution, the outputs that lie whole strides apart."""
 
-    outputs: range
+    outputs: Indices
     taps: list[int]
     inputs: range
     """What each tap meets for the first of the outputs. With no taps, any one place."""
@@ -96,12 +97,12 @@ class _Phase(NamedTuple):
 
 def _phases(window: Window, axis: int) -> list[_Phase]:
     stride, dilation, phases = window.strides[axis], window.dilations[axis], []
-    for start in range(min(stride, window.output[axis])):
+    for start in range(stride if window.output[axis] >= stride else window.output[axis]):
         reach = [start + window.before[axis] - tap * dilation for tap in range(window.kernel[axis])]
         taps = [tap for tap, distance in enumerate(reach) if distance % stride == 0]
         first, last = (reach[taps[i]] // stride for i in (0, -1)) if taps else (0, 0)
         inputs = range(first, last - 1, -(dilation // math.gcd(dilation, stride)))
-        phases.append(_Phase(range(start, window.output[axis], stride), taps, inputs))
+        phases.append(_Phase(indices(start, window.output[axis], stride), taps, inputs))
     return phases
 
 
@@ -122,7 +123,7 @@ def _transposed(p: Program, layer: Layer) -> None:
     axes, pads = [_phases(window, axis) for axis in range(x.rank - 2)], [(0, 0)]
     for size, phases in zip(x.shape[2:], axes, strict=True):
         first = min(phase.inputs[-1] for phase in phases)
-        end = max(phase.inputs[0] + len(phase.outputs) for phase in phases)
+        end = max(phase.inputs[0] + phase.outputs.count for phase in phases)
         pads.append((max(0, -first), max(0, end - size)))
     image = widened(p, x.transposed(order), _zero_points(p, layer), [*pads, (0, 0)])
     whole = _destination(p, layer, order)
@@ -130,7 +131,7 @@ def _transposed(p: Program, layer: Layer) -> None:
         starts, to = image.transposed(range(x.rank - 1)), whole
         for axis, (outputs, _, inputs) in enumerate(phase, 1):
             first = inputs[0] + pads[axis][0]
-            starts = starts.sliced(axis, range(first, first + len(outputs)))
+            starts = starts.sliced(axis, Indices(first, outputs.count))
             to = to.sliced(axis, outputs)
         steps = (image.strides[axis] * along.inputs.step for axis, along in enumerate(phase, 1))
         taps = image.strided([len(along.inputs) for along in phase], steps)

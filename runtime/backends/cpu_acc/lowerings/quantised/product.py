@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .....graph import Activation, Layer
+from .....graph import Activation, Layer, Shape
 from .....graph.quantised import BIAS, SCALE, product_multipliers
+from .....graph.sizes import Indices, is_symbolic, larger
+from ...jit import INT64
 from ...kernels.quantised.few_rows import few_rows_product
 from ...kernels.quantised.matmul import integer_product
 from ...program import Program
+from ...tables import offset_table
 from ...view import View
 from ..blocking import level_1_budget, level_2_budget
-from ..strided import with_dense_rows
-from .panels import SMALL_WEIGHTS, packed, pad_to_multiple
+from ..strided import dense, with_dense_rows
+from .panels import SMALL_WEIGHTS, Array, packed, pad_to_multiple
 
 FEW_ROWS = 16
 """Up to this many rows go to `multiply_few_rows`."""
@@ -26,7 +29,7 @@ class Destination(NamedTuple):
     y: View
     residual: View | None
 
-    def sliced(self, axis: int, kept: range) -> "Destination":
+    def sliced(self, axis: int, kept: Indices) -> "Destination":
         residual = self.residual and self.residual.sliced(axis, kept)
         return Destination(self.y.sliced(axis, kept), residual)
 
@@ -50,7 +53,9 @@ def multiply(
     tap_offsets = p.offsets(taps.shape, taps.strides)
     if depthwise:  # the last set may lack a tap, whose weights are zero
         tap_count, run = tap_count * depth, 2
-        tap_offsets = p.table(np.append(np.asarray(tap_offsets.buffer.array), 0))
+        tap_offsets = p.computed_table(
+            (taps.size + 1,), INT64, _with_spare, taps.shape, taps.strides
+        )
     fresh = 4 * columns if depthwise else max(run * math.isqrt(tap_count), columns)
     block = _block_rows(p, rows, fresh, weights.size <= SMALL_WEIGHTS, groups * panels)
     if weights.dtype.itemsize == 1:
@@ -76,6 +81,10 @@ def multiply(
         activation=Activation.after(layer).kind,
         **output_arguments(p, layer, to.residual, rows, (groups, columns)),
     )
+
+
+def _with_spare(shape: Shape, strides: Shape) -> Array:
+    return np.append(offset_table(shape, strides), 0)
 
 
 def multiply_few_rows(
@@ -128,7 +137,7 @@ def _block_rows(p: Program, rows: int, fresh: int, weights_stay: bool, tasks_per
         // max(4, (level_1_budget() if weights_stay else level_2_budget()) // fresh // height)
     )
     if threads > 1 and tasks_per_block < 4 * threads:
-        blocks = max(blocks, 4 * threads)
+        blocks = larger(blocks, 4 * threads)
     return -(-tiles // blocks) * height
 
 
@@ -139,12 +148,14 @@ def output_arguments(
 
     def per_channel(what: str, make: Callable[[], Any]) -> View:
         """Pack a value for each channel, repeated for each matrix of a batch."""
-        return packed(
+        stored = (1, shape[1]) if is_symbolic(shape[:1]) else shape
+        values = packed(
             p,
             layer,
-            (what, shape),
-            lambda: pad_to_multiple(np.resize(make(), shape), 1, p.isa.panel),
+            (what, stored),
+            lambda: pad_to_multiple(np.resize(make(), stored), 1, p.isa.panel),
         )
+        return dense(p, values.broadcast((shape[0], values.shape[1])))
 
     if not layer.input(SCALE):
         return {"result": "sums", "finishing": None}

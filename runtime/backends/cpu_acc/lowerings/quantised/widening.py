@@ -1,14 +1,20 @@
 """Makes the padded int16 image that products and pools read."""
 
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .....graph import Window
+from .....graph import Shape, Window
+from .....graph.sizes import is_below, larger, same
+from ...jit import INT64
 from ...kernels.quantised.vector_ops import INT16, lanes_for
 from ...kernels.quantised.widening import PADDING_ROW, widen
 from ...program import Program
+from ...tables import offset_table
 from ...view import View, channels_last
 from ..strided import with_dense_rows
 
@@ -28,16 +34,17 @@ def widened(p: Program, x: View, zero_points: View, pads: Sequence[tuple[int, in
     outer = x.rank - 1
     while (
         outer > (zero_points.size > 1)
-        and not any(pads[outer])
+        and _is_unpadded(pads[outer : outer + 1])
         and x.is_dense(range(outer - 1, x.rank))
-        and math.prod(x.shape[outer:]) < _LONG_RUN
+        and is_below(math.prod(x.shape[outer:]), _LONG_RUN)
     ):
         outer -= 1
-    sources = p.offsets(x.shape[:outer], x.strides[:outer])
-    if any(map(any, pads[:outer])):
-        offsets = np.asarray(sources.buffer.array).reshape(x.shape[:outer])
-        sources = p.table(np.pad(offsets, pads[:outer], constant_values=PADDING_ROW))
     count, rows = math.prod(x.shape[outer:]), math.prod(y.shape[:outer])
+    source_rows = x.shape[:outer], x.strides[:outer]
+    if _is_unpadded(pads[:outer]):
+        sources = p.offsets(*source_rows)
+    else:
+        sources = p.computed_table((rows,), INT64, _padded_rows, *source_rows, pads[:outer])
     p.call(
         widen,
         rows,
@@ -56,18 +63,27 @@ def widened(p: Program, x: View, zero_points: View, pads: Sequence[tuple[int, in
     return y
 
 
+def _is_unpadded(pads: Sequence[tuple[int, int]]) -> bool:
+    return all(same(width, 0) for pair in pads for width in pair)
+
+
+def _padded_rows(shape: Shape, strides: Shape, pads: Sequence[tuple[int, int]]) -> NDArray[Any]:
+    return np.pad(offset_table(shape, strides).reshape(shape), pads, constant_values=PADDING_ROW)
+
+
 def windowed(p: Program, x: View, zero_points: View, window: Window) -> tuple[View, View]:
     """Widen an image for a window, channels last. Returns views of the starts and the taps."""
     geometry = zip(window.output, window.strides, window.kernel, window.dilations, strict=True)
     reaches = [
         (count - 1) * stride + (size - 1) * step + 1 for count, stride, size, step in geometry
     ]
-    after = np.maximum(np.subtract(reaches, window.before) - x.shape[2:], 0).tolist()
+    spare = zip(reaches, window.before, x.shape[2:], strict=True)
+    after = [larger(reach - before - size, 0) for reach, before, size in spare]
     pads = [(0, 0), *zip(window.before, after, strict=True), (0, 0)]
     image = widened(p, x.transposed(channels_last(x.rank)), zero_points, pads)
     item, *steps, _ = image.strides
-    starts = np.multiply(steps, window.strides).tolist()
+    starts = map(operator.mul, steps, window.strides)
     return (
         image.strided((x.shape[0], *window.output), (item, *starts)),
-        image.strided(window.kernel, np.multiply(steps, window.dilations).tolist()),
+        image.strided(window.kernel, map(operator.mul, steps, window.dilations)),
     )

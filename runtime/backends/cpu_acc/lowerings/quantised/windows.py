@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .....graph import Layer, Window
+from .....graph import Layer, Shape, Window
 from .....graph import quantised as formulas
+from ...jit import INT64
 from ...kernels.quantised.vector_ops import (
     BYTES,
     lanes_for,
@@ -18,6 +19,7 @@ from ...view import View
 from ..images import image, output_image, taps_within
 from ..rule import Lowering
 from ..strided import with_dense_rows
+from .panels import Array
 from .widening import widened, windowed
 
 
@@ -53,8 +55,7 @@ def _pool(p: Program, layer: Layer) -> None:
     window = Window.of(layer, x.shape[2:])
     origin = np.iinfo(x.dtype).min if function == "MaxPool" else 0
     starts, taps = windowed(p, x, p.scalar(origin, x.dtype), window)
-    along = [taps_within(window, axis, 0, size)[:, 2] for axis, size in enumerate(x.shape[2:])]
-    counts = p.table(np.maximum(functools.reduce(np.multiply.outer, along), 1))
+    counts = p.computed_table(window.output, INT64, _counts, window, x.shape[2:])
     y = output_image(p, layer.outputs[0])
     _call_pool(
         p,
@@ -67,6 +68,12 @@ def _pool(p: Program, layer: Layer) -> None:
         counts=counts,
         period=counts.size,
     )
+
+
+def _counts(window: Window, sizes: Shape) -> Array:
+    """How many inputs lie in each window, but at least one."""
+    along = [taps_within(window, axis, 0, size)[:, 2] for axis, size in enumerate(sizes)]
+    return np.asarray(np.maximum(functools.reduce(np.multiply.outer, along), 1))
 
 
 def _mean(p: Program, layer: Layer) -> None:
@@ -92,20 +99,30 @@ def _mean(p: Program, layer: Layer) -> None:
     )
 
 
+def _taps(mode: str, shape: Shape, strides: Shape, wanted: int) -> Array:
+    """For each item and output along an axis: two inputs' offsets, and the second's weight."""
+    taps = formulas.resize_taps(mode, shape[1], wanted).T * [strides[1], strides[1], 1]
+    return np.asarray(
+        np.multiply.outer(np.arange(shape[0]) * strides[0], [1, 1, 0])[:, None] + taps
+    )
+
+
 def _resize(p: Program, layer: Layer) -> None:
     x, y = with_dense_rows(p, image(p, layer.inputs[0])), output_image(p, layer.outputs[0])
-    rows, columns = (
-        formulas.resize_taps(layer.attributes["mode"], x.shape[i], y.shape[i]).T * [step, step, 1]
-        for i, step in enumerate(x.strides[1:3], 1)
+    mode, (batch, height, width, _) = layer.attributes["mode"], y.shape
+    rows = p.computed_table(
+        (batch, height, 3), INT64, _taps, mode, x.shape[:2], x.strides[:2], height
     )
-    items = np.multiply.outer(np.arange(x.shape[0]) * x.strides[0], [1, 1, 0])
+    columns = p.computed_table(
+        (width, 3), INT64, _taps, mode, (1, x.shape[2]), (0, x.strides[2]), width
+    )
     p.call(
         resize_bytes,
         math.prod(y.shape[:2]),
         y.size,
         x=x,
-        rows=p.table(items[:, None] + rows),
-        columns=p.table(columns),
+        rows=rows,
+        columns=columns,
         width=y.shape[2],
         y=y,
         targets=p.offsets(y.shape[:2], y.strides[:2]),

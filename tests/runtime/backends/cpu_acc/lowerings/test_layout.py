@@ -11,6 +11,7 @@ from layertap.runtime import Graph, InferenceSession
 from layertap.runtime.backends import Transfer
 from layertap.runtime.backends.cpu_acc import CpuAcc, backend
 from layertap.runtime.backends.cpu_acc.stage import CpuStage
+from tests.support.changing_sizes import plan_for_each_shape
 
 FILTERS = np.ones([8, 8, 1, 1], np.float32)
 
@@ -23,7 +24,7 @@ def stages(monkeypatch):
 
 
 def kernel_calls(stage):
-    return np.count_nonzero(stage.steps[:, 0])
+    return np.count_nonzero(stage.kernels)
 
 
 def run(graph, shape):
@@ -74,7 +75,7 @@ def test_plans_share_packed_weights_and_a_close_frees_them(stages):
     graph.add_output(graph.add_layer("MatMul", x, np.ones([64, 64], np.float32)))
     gc.disable()
     try:
-        with InferenceSession(graph, backends=["CpuAcc"]) as session:
+        with plan_for_each_shape(), InferenceSession(graph, backends=["CpuAcc"]) as session:
             for rows in (2, 3):
                 session.run(None, {"x": np.ones([rows, 64], np.float32)})
         first, second = (max(x.buffers, key=lambda buffer: buffer.size) for x in stages[-2:])

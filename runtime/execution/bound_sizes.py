@@ -1,0 +1,48 @@
+"""The sizes for which one working memory of a plan is ready."""
+
+import operator
+from array import array
+from collections.abc import Sequence
+
+from ..graph import Shape
+from ..planning.cache import CachedPlan
+from ..planning.sizes import InputShapes
+from .executor import Executor
+
+
+class BoundSizes:
+    """The registers of a plan over symbols. A plan for fixed shapes has only `described`."""
+
+    def __init__(self, cached: CachedPlan) -> None:
+        self._cached, self.sizes = cached, cached.plan.sizes
+        self.registers = (
+            self.sizes.new_registers() if self.sizes else array("q", cached.sizes.values())
+        )
+        self.described = memoryview(self.registers)[cached.size_registers]
+        """The values of the symbols of the plan's description."""
+        self.is_ready = array("q", [0])
+        """One word: whether the runners were last resized for what the registers hold."""
+
+    def bind(self, shapes: InputShapes, executor: Executor) -> bool:
+        """Get ready for these shapes. False if the plan, or its stated room, will not do."""
+        cached, registers = self._cached, self.registers
+        if self.sizes is None:
+            return shapes == cached.shapes
+        before = self.is_ready[0] and registers[: len(self.sizes.symbols.names)]
+        self.is_ready[0] = 0
+        if not self.sizes.admits(shapes, registers):
+            return False
+        if not before or before != registers[: len(before)]:
+            if any(map(operator.gt, registers[cached.plan.working_registers], cached.rooms)):
+                return False
+            executor.resize(registers)
+        self.is_ready[0] = 1
+        return True
+
+    def output_shapes(self, names: Sequence[str]) -> list[Shape | None]:
+        """The shapes of the plan's outputs, which have these names; None where the data decide."""
+        if self.sizes is None:
+            tensors = map(self._cached.plan.tensors.__getitem__, names)
+            return [x.dims if x.is_static else None for x in tensors]
+        blocks = self._cached.plan.output_registers
+        return [block and tuple(self.registers[block]) for block in blocks]
