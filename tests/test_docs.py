@@ -13,6 +13,8 @@ from tests.support.surface import surface
 from tests.support.tflite_cases import INT8, network
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# The text generator needs a model and a tokenizer, and has a test of its own.
+EXAMPLES = sorted({*(ROOT / "examples").glob("*.py")} - {ROOT / "examples" / "generate_text.py"})
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 MODEL = """g (float[batch,3,32,32] input) => (float[batch,8] output) {
     conv = Conv (input, w)  relu = Relu (conv)  pool = GlobalAveragePool (relu)
@@ -38,7 +40,7 @@ def test_a_page_s_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     run_script("page.py", tmp_path)
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=name_of)
+@pytest.mark.parametrize("example", EXAMPLES, ids=name_of)
 def test_an_example_runs(example, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
     run_script(shutil.copy(example, tmp_path), tmp_path)

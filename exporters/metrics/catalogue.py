@@ -40,12 +40,14 @@ FAMILIES: list[Family] = []
 
 
 def _family(name: str, kind: Kind, unit: str, labels: str, description: str) -> Family:
-    FAMILIES.append(Family(f"layertap.{name}", kind, unit, tuple(labels.split()), description))
+    name = name if name.startswith("gen_ai.") else f"layertap.{name}"
+    FAMILIES.append(Family(name, kind, unit, tuple(labels.split()), description))
     return FAMILIES[-1]
 
 
 COUNTER, GAUGE, SUMMARY, HISTOGRAM = Kind
 _LAYER = "service network layer op backend"
+_GEN_AI = "service network gen_ai.operation.name gen_ai.provider.name gen_ai.request.model"
 _PIPE_COUNTER = "service category counter unit device core"
 
 # fmt: off
@@ -69,6 +71,13 @@ FACT = _family("inference.fact", SUMMARY, "", "service network fact unit",
     "Each fact that combines by sum or mean, over the inferences where it was measured.")
 FACT_MAX = _family("inference.fact_max", GAUGE, "", "service network fact unit",
     "The greatest value so far of each fact that combines by max.")
+
+FIRST_TOKEN = _family("gen_ai.server.time_to_first_token", HISTOGRAM, "s", _GEN_AI,
+    "Time of a generator's successful prefill call, with its wait for a turn.")
+NEXT_TOKEN = _family("gen_ai.server.time_per_output_token", HISTOGRAM, "s", _GEN_AI,
+    "Time of a generator's successful decode call, with its wait for a turn.")
+TOKENS = _family("generation.tokens", COUNTER, "{token}", "service network phase",
+    "Tokens that successful calls read in prefill and in decode. Its rate is tokens a second.")
 
 LAYER_DURATION = _family("layer.duration", SUMMARY, "s", _LAYER,
     "A layer's own time and its calls, in successful inferences.")

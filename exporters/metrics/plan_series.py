@@ -6,6 +6,7 @@ import numpy as np
 
 from ...pipe.model import Column, Inferences, Plan, Workload, facts
 from ...pipe.statistics import Attribution, Totals
+from ...pipe.statistics.phases import PHASES
 from . import catalogue
 from .table import Labels, Tables
 
@@ -15,6 +16,7 @@ UNKNOWN = "unknown"
 STAND_INS = 256
 """How many recent durations are kept to stand in for those of sampled inferences."""
 
+_TOKEN_TIMES = {"prefill": catalogue.FIRST_TOKEN, "decode": catalogue.NEXT_TOKEN}
 _OVERHEAD_FACTS = frozenset(facts.OVERHEAD.values())
 
 
@@ -71,6 +73,7 @@ class PlanSeries:
         for error, count in Counter(runs.errors.values()).items():
             tables[catalogue.ERRORS].add((*network, error), count)
         self._add_facts(runs)
+        self._add_generation(runs)
         self._add_attributed(self._attribution.add(runs))
 
     def _without_sampling(self, runs: Inferences, duration_ns: Column) -> Column:
@@ -95,6 +98,18 @@ class PlanSeries:
                 self._tables[catalogue.FACT_MAX].raise_to(labels, float(values.max()))
             else:
                 self._tables[catalogue.FACT].summarise(labels, values)
+
+    def _add_generation(self, runs: Inferences) -> None:
+        for phase, tokens in PHASES.items():
+            if tokens not in runs.facts:
+                continue
+            in_phase = runs.facts[tokens] > 0
+            in_phase[list(runs.errors)] = False
+            times_ns = (np.maximum(runs.duration_ns, 0) + np.maximum(runs.wait_ns, 0))[in_phase]
+            labels = (*self._network, "text_completion", "layertap", self.plan.network.name)
+            self._tables[_TOKEN_TIMES[phase]].observe(labels, times_ns, times_ns)
+            count = runs.facts[tokens][in_phase].sum(dtype=np.float64)
+            self._tables[catalogue.TOKENS].add((*self._network, phase), float(count))
 
     def _add_attributed(self, totals: Totals) -> None:
         tables, network = self._tables, self._network

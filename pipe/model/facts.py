@@ -76,9 +76,9 @@ RESUME = Fact("resume_ns", "ns", "sum",
     "Time spent getting the GIL back after native code.")
 
 PREFILL_TOKENS = Fact("prefill_tokens", "{token}", "sum",
-    "Tokens that a generator read in a call that starts its sequences; 0 in its other calls.")
+    "Tokens that a generator read as a prompt; 0 in its other calls.")
 DECODE_TOKENS = Fact("decode_tokens", "{token}", "sum",
-    "Tokens that a generator read in a call that continues from a cache; 0 in its other calls.")
+    "Tokens that a generator read one a sequence, going on from a cache; 0 in its other calls.")
 ABNORMAL_VALUES = Fact("abnormal_values", "{value}", "sum",
     "Values in the inputs that are NaN, infinite or subnormal.")
 

@@ -10,11 +10,11 @@ from types import ModuleType
 from typing import Any
 
 from ...pipe.model import Fallback, Shape, now_ns
+from ...pipe.tokens import CACHE, token_facts
 from ..injection.environment import tell_of_error
 from ..injection.proofs import why_unproved
 from ..injection.wrapping import Method, wrap_methods
 from ..recording.calls import Detail, Signature, TappedModel
-from ..recording.generation import CACHE, token_facts
 from ..recording.tap_service import tap_service
 from .nodes import CPU_PROVIDER, NodeReader, backend_name
 from .run_profiling import ProfiledRun, RunProfiling, libraries

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...pipe.tokens import token_facts
 from ..recording.calls import Detail, Signature, TappedModel
-from ..recording.generation import token_facts
 from .collector import Collector
 from .nodes import Nodes, NodeSample, shape_of
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...pipe.model import NOT_MEASURED, Fact
-from ..recording.generation import CACHE, token_facts
+from ...pipe.tokens import CACHE, token_facts
 from ..recording.plans import Inputs
 
 MAX_ITEMS = 16

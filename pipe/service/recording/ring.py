@@ -14,6 +14,7 @@ import numpy as np
 
 from ...model import Column, Inferences, Plan
 from ...model.inferences import Failure, reason_of
+from ...tokens import with_token_facts
 from .records import FIRST_ERROR, Layout, Unstamped, to_inferences
 
 T = TypeVar("T")
@@ -153,7 +154,8 @@ class Ring:
             count += len(table) + len(unstamped)
             if wanted and (len(table) or unstamped):
                 names = {code: Failure(*key) for key, code in self.outcomes.copy().items()}
-                blocks.append(to_inferences(records.plan, records.layout, table, unstamped, names))
+                runs = to_inferences(records.plan, records.layout, table, unstamped, names)
+                blocks.append(with_token_facts(runs))
         for source in self.sources:
             taken, lost = source.take(flush)
             finished = sum(map(len, taken))

@@ -9,7 +9,9 @@ from tests.support.outside import ROOT
 
 def test_the_manual_lists_every_metric_as_it_is():
     manual = (ROOT / "docs" / "metrics.md").read_text()
-    rows = re.findall(r"^\| `(layertap_\w+?)(?:_total)?` \| (\w+) \| (.*?) \|", manual, re.M)
+    rows = re.findall(
+        r"^\| `((?:layertap|gen_ai)_\w+?)(?:_total)?` \| (\w+) \| (.*?) \|", manual, re.M
+    )
     assert rows == [
         (family_name(family), family.kind.value, ", ".join(label_names(family)))
         for family in FAMILIES
