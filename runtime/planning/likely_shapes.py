@@ -32,13 +32,15 @@ def likely_shapes(inputs: Sequence[TensorInfo]) -> list[InputShapes]:
             return declared
         if declared in batch or (axis == 0 and len(shape) > 1):
             return 1
-        if is_cache(info):
+        if is_cache(info.name):
             return cached
         if len(shape) == 4 and sum(not isinstance(n, int) for n in shape[1:]) > 1:
             return _IMAGE_SIDE
         return _LENGTH if "encoder" in info.name else new + cached * ("mask" in info.name)
 
-    phases = [(_LENGTH, 0), (1, _LENGTH)] if any(map(is_cache, inputs)) else [(_LENGTH, 0)]
+    phases = (
+        [(_LENGTH, 0), (1, _LENGTH)] if any(is_cache(x.name) for x in inputs) else [(_LENGTH, 0)]
+    )
     return [
         tuple(tuple(size(x, *axis, *phase) for axis in enumerate(x.shape or ())) for x in inputs)
         for phase in phases
