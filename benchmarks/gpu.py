@@ -1,7 +1,8 @@
-"""GpuAcc beside PyTorch with cuDNN, on one NVIDIA card: python -m benchmarks.gpu [PART...]
+"""GpuAcc beside PyTorch's CUDA graphs, on one NVIDIA card: python -m benchmarks.gpu [PART...]
 
-agreement  the four models against onnxruntime; it needs no PyTorch, and runs on PoCL too
-speed      against PyTorch, and tuned against untuned
+agreement  trained models against onnxruntime; it needs no PyTorch, and runs on PoCL too
+speed      five networks in three precisions, with their errors
+decoding   a token of SmolLM2-135M in float16
 profiling  what default profiling costs
 layers     where the time goes
 
@@ -9,9 +10,11 @@ Every call starts with its input on the device, and ends when its output is fini
 """
 
 import argparse
-import copy
-import tempfile
+import itertools
+import subprocess
+import sys
 import time
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -23,18 +26,19 @@ from layertap.runtime.backends.gpu_acc.stage import SAMPLE_EVERY
 
 from .models import FOLDER, model_path, sample_inputs
 from .peers import onnxruntime_session
-from .timing import interleaved
+from .timing import interleaved, table_head, table_row
 
-CASES = [("resnet50", 1), ("resnet50", 32), ("mobilenetv2", 1), ("mobilenetv2", 32)]
+MODES = {"float32": {}, "fast math": {"fast_math": True}, "float16": {"float16": True}}
+TOLERANCES = {"float32": 1e-4, "fast math": 1e-2, "float16": 2e-2}
 TARGETS = {
-    ("resnet50", 1, "float32"): 1.0,
-    ("mobilenetv2", 1, "float32"): 0.33,
-    ("resnet50", 32, "float32"): 1.5,
-    ("resnet50", 32, "fast math"): 1.0,
+    "bert": (1.0, 1.1, 1.0),
+    "vit": (1.0, 1.1, 1.0),
+    "convnext": (0.9, 1.0, 1.1),
+    "resnet50": (1.0, 1.0, 1.0),
+    "mobilenetv2": (1.0, 1.0, 1.0),
 }
-"""The most that GpuAcc may take, as a share of PyTorch's eager float32."""
-MODES = {"float32": False, "fast math": True}
-TOLERANCES = {"float32": 1e-4, "fast math": 1e-2}
+"""For each mode, the most that GpuAcc may take, as a share of the CUDA graph's time."""
+BATCHES = 1, 32
 TURN, ROUND = 32, 2 * SAMPLE_EVERY
 """In inferences. Left alone, the pump would work less often than once a round."""
 
@@ -49,14 +53,23 @@ class GpuAccCall:
             profiling=ProfilingOptions(enabled=profiling),
             backend_options={"GpuAcc": {"tuning_file": False, **options}},
         )
-        self.backend = backend = self.session.runtime.device_spec.backend("GpuAcc")
+        self.backend = self.session.runtime.device_spec.backend("GpuAcc")
+        self.resize(batch)
+
+    def resize(self, batch):
         self.feed = sample_inputs(self.session.get_inputs(), batch)
-        self._inputs = {name: backend.to_device(x) for name, x in self.feed.items()}
-        first = self.session.runtime.enqueue_workload(self.session.network_id, self._inputs)
-        self.outputs = {name: backend.empty(x.shape, x.dtype) for name, x in first.items()}
+        self.inputs = {name: self.backend.to_device(x) for name, x in self.feed.items()}
+        first = self.session.runtime.enqueue_workload(self.session.network_id, self.inputs)
+        self.outputs = {name: self.backend.empty(x.shape, x.dtype) for name, x in first.items()}
 
     def __call__(self):
-        self.session.runtime.enqueue_workload(self.session.network_id, self._inputs, self.outputs)
+        self.session.runtime.enqueue_workload(self.session.network_id, self.inputs, self.outputs)
+
+    def error(self, wanted):
+        """Return the first output's largest error, as a share of its largest value."""
+        self()
+        got = self.backend.to_host(next(iter(self.outputs.values())))
+        return np.abs(got - wanted).max() / np.abs(wanted).max()
 
     def __enter__(self):
         return self
@@ -65,43 +78,15 @@ class GpuAccCall:
         self.session.close()
 
 
-def pytorch_calls(name, batch):
-    """Return callables that run torchvision's equivalent network, eagerly and as CUDA graphs.
-
-    cuDNN chooses its algorithms by measurement.
-    """
-    import torch
-    import torchvision
-    from torch.fx.experimental.optimization import fuse
-
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
-    model = torchvision.models.get_model(name.replace("v2", "_v2")).eval()
-    folded = fuse(copy.deepcopy(model)).cuda().to(memory_format=torch.channels_last)
-    model, x = model.cuda(), torch.randn(batch, 3, 224, 224, device="cuda")
-
-    def allow_tf32(allowed):
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
-
-    def finished(call, *kept):
-        return lambda: (call(), torch.cuda.synchronize(), kept)
-
-    def graphed(model, x, tf32):
-        allow_tf32(tf32)
-        for _ in range(3):
-            model(x)
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            model(x)
-        allow_tf32(False)
-        return finished(graph.replay, model, x)
-
-    return {
-        "float32 eager": finished(lambda: model(x)),
-        "float32 graph": graphed(model, x, False),
-        "tf32 graph": graphed(model, x, True),
-        "tf32 graph, folded": graphed(folded, x.to(memory_format=torch.channels_last), True),
-    }
+def seeded_paths(folder, *names):
+    """Return the files of gpu_models.py's networks. Those that are missing are exported at once."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = {name: Path(folder, f"{name}.seeded.onnx") for name in names}
+    command = sys.executable, "-W", "ignore", "-m", "benchmarks.gpu_models"
+    missing = [name for name, path in paths.items() if not path.exists()]
+    for export in [subprocess.Popen([*command, name, folder]) for name in missing]:
+        export.wait()
+    return paths
 
 
 def agreement(folder, seconds):
@@ -109,43 +94,67 @@ def agreement(folder, seconds):
     for name in ("resnet18", "resnet50", "mobilenetv2", "minilm"):
         path = model_path(name, folder)
         peer = onnxruntime_session(path, 0)
-        for batch, (mode, fast) in ((b, m) for b in (1, 8) for m in MODES.items()):
-            with GpuAccCall(path, batch, fast_math=fast) as ours:
-                ours()
-                (got,) = map(ours.backend.to_host, ours.outputs.values())
-                (wanted,) = peer.run(None, ours.feed)
-            error = np.abs(got - wanted).max() / np.abs(wanted).max()
+        for batch, (mode, options) in itertools.product((1, 8), MODES.items()):
+            with GpuAccCall(path, batch, **options) as ours:
+                error = ours.error(peer.run(None, ours.feed)[0])
             print(f"{name} batch {batch}, {mode}: {error:.1e}{_verdict(error, TOLERANCES[mode])}")
 
 
 def speed(folder, seconds):
-    """Print GpuAcc's time, untuned and tuned, as ratios to PyTorch's."""
-    choices = {
-        "by rule": {"heuristics_file": False},
-        "default": {},
-        "tuned": {"tuning_level": "normal"},
-    }
-    for name, batch in CASES:
+    """Print GpuAcc's time as it comes, with no tuning, beside a CUDA graph of each precision."""
+    from .gpu_models import cuda_graph, example_inputs, network
+
+    print(table_head("Model, batch", "Mode", "ms", "CUDA graph", "Ratio", "Error", "Launches"))
+    for name, path in seeded_paths(folder, *TARGETS).items():
+        model, reference = network(name), onnxruntime_session(path, 0)
         with ExitStack() as stack:
-            ours = {
-                (mode, choice): stack.enter_context(
-                    GpuAccCall(model_path(name, folder), batch, fast_math=fast, **options)
-                )
-                for mode, fast in MODES.items()
-                for choice, options in choices.items()
-            }
-            theirs = pytorch_calls(name, batch)
-            times = interleaved(ours | theirs, seconds)
-            flops = sum(layer.flops or 0 for layer in _layers(ours["float32", "tuned"]))
-        print(f"\n{name} batch {batch}, {flops / 1e9:.2f} GFLOP")
-        print("  PyTorch:", "; ".join(f"{peer} {times[peer] * 1e3:.3f} ms" for peer in theirs))
-        for key in ours:
-            ratios = " ".join(f"{times[key] / times[peer]:.2f}x" for peer in theirs)
-            target = TARGETS.get((name, batch, key[0]))
-            print(
-                f"  {', '.join(key):20}{times[key] * 1e3:7.3f} ms {flops / times[key] / 1e12:5.1f} "
-                f"TFLOP/s  {ratios}{_verdict(times[key] / times['float32 eager'], target)}"
-            )
+            ours = {mode: stack.enter_context(GpuAccCall(path, 1, **MODES[mode])) for mode in MODES}
+            for batch in BATCHES:
+                for call in ours.values():
+                    call.resize(batch)
+                wanted = reference.run(None, call.feed)[0]
+                for (mode, call), target in zip(ours.items(), TARGETS[name], strict=True):
+                    replay, _ = cuda_graph(model, example_inputs(model, batch), mode)
+                    mine, theirs = interleaved({"ours": call, "graph": replay}, seconds).values()
+                    error, ratio = call.error(wanted), mine / theirs
+                    cells = (
+                        *(f"{mine * 1e3:.3f}", f"{theirs * 1e3:.3f}"),
+                        f"{ratio:.2f}{_verdict(ratio, target)}",
+                        f"{error:.1e}{_verdict(error, TOLERANCES[mode])}",
+                    )
+                    print(table_row(f"{name}, {batch}", mode, *cells, _launches(call)), flush=True)
+
+
+def decoding(folder, seconds):
+    """Print the time of a greedy token over a cache of 128, which stays on the device."""
+    from .gpu_models import cuda_graph, eager_generation, example_inputs, network
+
+    (path,), model, count = seeded_paths(folder, "smollm2").values(), network("smollm2"), 16
+    replay, (logits, *_) = cuda_graph(model, example_inputs(model, 1), "float16")
+    with GpuAccCall(path, 1, float16=True) as ours:
+        error = ours.error(onnxruntime_session(path, 0).run(None, ours.feed)[0])
+        ours.outputs["output"] = np.empty(logits.shape, np.float32)
+        caches = [(name, name.replace("past", "present")) for name in ours.inputs if "past" in name]
+
+        def token():
+            ours()
+            ours.inputs["input_ids"] = ours.outputs["output"].argmax(-1)
+            for past, present in caches:
+                ours.inputs[past], ours.outputs[present] = ours.outputs[present], ours.inputs[past]
+
+        rivals = {
+            "ours": token,
+            "graph": lambda: (replay(), logits.argmax().item()),
+            "short": eager_generation(model, 1),
+            "long": eager_generation(model, 1 + count),
+        }
+        mine, graph, short, long = interleaved(rivals, seconds).values()
+        launches, eager = _launches(ours), (long - short) / count
+    print(
+        f"a token: {mine * 1e3:.2f} ms in {launches} launches, error {error:.1e}; "
+        f"{mine / eager:.2f} of generate()'s {eager * 1e3:.2f} ms{_verdict(mine / eager, 0.5)}; "
+        f"{mine / graph:.2f} of a CUDA graph's {graph * 1e3:.2f} ms"
+    )
 
 
 def profiling(folder, seconds):
@@ -154,18 +163,18 @@ def profiling(folder, seconds):
     It compares means over whole sampling periods, since a median would never see a timed inference.
     Two identical sessions can differ by 1% for as long as they live, so each trial has new ones.
     """
-    for name, batch in CASES:
-        path, trials, deadline = model_path(name, folder), [], time.perf_counter() + seconds
+    for name, path in seeded_paths(folder, "mobilenetv2", "resnet50").items():
+        trials, deadline = [], time.perf_counter() + seconds
         while len(trials) < 3 or time.perf_counter() < deadline:
             with ExitStack() as stack:
                 calls = [
-                    stack.enter_context(GpuAccCall(path, batch, on)) for on in (False, True, False)
+                    stack.enter_context(GpuAccCall(path, 1, on)) for on in (False, True, False)
                 ]
                 trials.append(_means_in_turn(calls))
         before, during, after = np.transpose(trials)
         costs, noise = during / np.sqrt(before * after) - 1, after / before - 1
         print(
-            f"{name} batch {batch}, {len(trials)} trials: off {np.median(before) * 1e3:.3f} ms, "
+            f"{name} batch 1, {len(trials)} trials: off {np.median(before) * 1e3:.3f} ms, "
             f"default {_spread(costs)}, off again {_spread(noise)}"
             f"{_verdict(np.median(costs), 0.03)}"
         )
@@ -173,18 +182,21 @@ def profiling(folder, seconds):
 
 def layers(folder, seconds):
     """Print each model's device time by operator."""
-    with tempfile.TemporaryDirectory() as scratch:
-        options = {"tuning_level": "normal", "tuning_file": Path(scratch, "t"), "sample_every": 1}
-        for name, batch in (*CASES, ("minilm", 1), ("minilm", 32)):
-            with GpuAccCall(model_path(name, folder), batch, **options) as ours:
+    for name, path in seeded_paths(folder, *TARGETS).items():
+        for batch, (mode, options) in itertools.product(BATCHES, MODES.items()):
+            with GpuAccCall(path, batch, sample_every=1, **options) as ours:
                 interleaved({name: ours}, seconds / 10)
-                by_op = {}
-                for layer in _layers(ours):
-                    kind = "depthwise" if "depthwise" in layer.name else layer.op
-                    by_op[kind] = by_op.get(kind, 0) + layer.p50_ns
-            ranked = sorted(by_op.items(), key=lambda pair: -pair[1])
-            shares = ", ".join(f"{op} {ns / 1e3:.0f}" for op, ns in ranked if ns)
-            print(f"{name} batch {batch}, µs: {shares}")
+                by_op = Counter()
+                for layer in ours.session.profiler.statistics().layers:
+                    by_op[layer.op] += layer.p50_ns
+            shares = ", ".join(f"{op} {ns / 1e3:.0f}" for op, ns in by_op.most_common() if ns)
+            print(f"{name} batch {batch}, {mode}, µs: {shares}")
+
+
+def _launches(call):
+    before = call.backend.context.totals.launches
+    call()
+    return call.backend.context.totals.launches - before
 
 
 def _means_in_turn(calls):
@@ -217,16 +229,12 @@ def _turn(call, wake):
     return (time.perf_counter() - start) / TURN
 
 
-def _layers(ours):
-    return ours.session.profiler.statistics().layers
-
-
 def _verdict(value, target):
     return "" if target is None else f"  ({'met' if value <= target else 'MISSED'}: {target:g})"
 
 
 def main():
-    parts = {part.__name__: part for part in (agreement, speed, profiling, layers)}
+    parts = {part.__name__: part for part in (agreement, speed, decoding, profiling, layers)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--folder", type=Path, default=FOLDER, help="where the models are kept")

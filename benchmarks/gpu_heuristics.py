@@ -2,8 +2,8 @@
 
     python -m benchmarks.gpu_heuristics tuning.json heuristics.json [--shapes 400]
 
-It tunes random convolutions and products exhaustively, in both modes, and learns from them. It then
-tunes more random shapes, and the products of the four benchmark models, and compares. What
+It tunes random convolutions and products exhaustively, in each mode, and learns from them. It then
+tunes more random shapes, and the products of the five benchmark models, and compares. What
 tuning.json already holds is not tuned again.
 """
 
@@ -12,20 +12,21 @@ import itertools
 import math
 import random
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 from layertap.runtime.backends import BackendSettings
 from layertap.runtime.backends.gpu_acc import GpuAcc
-from layertap.runtime.backends.gpu_acc.product import POINTWISE_WINDOW, Product
+from layertap.runtime.backends.gpu_acc.product import POINTWISE_WINDOW, Precision, Product
 from layertap.runtime.backends.gpu_acc.tuning.candidates import by_rule
 from layertap.runtime.backends.gpu_acc.tuning.learning import learn
 from layertap.runtime.backends.gpu_acc.tuning.tuner import Tuner
-from layertap.runtime.backends.gpu_acc.views import View, round_up_to_quad
+from layertap.runtime.backends.gpu_acc.views import View, round_up
 from layertap.runtime.graph import Window
 
-from .gpu import MODES, GpuAccCall
-from .models import FOLDER, model_path, sample_inputs
+from .gpu import MODES, TARGETS, GpuAccCall, seeded_paths
+from .models import FOLDER
 
 HELD_OUT = 60
 TARGET = 1.15
@@ -45,7 +46,7 @@ def convolution(images, size, channels, n, side, stride, residual):
 
 
 def random_products(seed):
-    """Yield random products, tiny to 20 GFLOP, like the layers of CNNs and transformers."""
+    """Yield random products, tiny to 40 GFLOP, like the layers of CNNs and transformers."""
     rng = random.Random(seed)
     while True:
         images, kind = rng.choice([1, 1, 1, 2, 4, 8, 16, 24, 32, 48, 64]), rng.random()
@@ -57,27 +58,41 @@ def random_products(seed):
         if kind < 0.05:
             side, n = rng.choice([3, 5, 7]), rng.choice(WIDTHS[:8])
             product = convolution(images, rng.randrange(160, 300), 4, n, side, 2, False)
-        elif kind < 0.75:
+        elif kind < 0.65:
             side, stride = rng.choice([1, 1, 3]), rng.choice([1, 1, 1, 2])
             product = convolution(images, size, channels, n, side, stride, residual)
-        elif kind < 0.92:
-            tokens, k, n = rng.choice([1, 1, 50, 100, 200]), *rng.choices(WIDTHS[10:], k=2)
-            product = convolution(images * tokens, 1, k, n * rng.choice([1, 2]), 1, 1, residual)
+        elif kind < 0.97:
+            tokens, k, n = rng.choice([1, 50, 100, 150, 200]), *rng.choices(WIDTHS[10:], k=2)
+            k, n = k * rng.choice([1, 2]), n * rng.choice([1, 2])
+            product = convolution(images * tokens, 1, k, n, 1, 1, residual)
         else:
-            tokens, head = round_up_to_quad(rng.randrange(30, 300)), rng.choice([32, 64])
+            tokens, head = round_up(rng.randrange(30, 300), 8), rng.choice([32, 64])
             batch, (k, n) = (images, rng.choice([8, 12, 16])), rng.sample([tokens, head], 2)
             shapes = (tokens, 1, 1, k), (k, n), (tokens, n)
             product = Product(*(View.dense((*batch, *shape)) for shape in shapes))
-        if product.problem(False).flops < 2e10 and max(product.a.size, product.out.size) < 5e7:
+        if product.problem.flops < 4e10 and max(product.a.size, product.out.size) < 5e7:
             yield product
+
+
+def in_precision(product, precision):
+    """Return a float32 product of dense operands as the lowerings give it in another precision."""
+    (dtype, tensor), (*images, channels), (*batch, k, n) = (
+        precision,
+        product.a.shape,
+        product.b.shape,
+    )
+    wide, n = round_up(channels, precision.lanes), round_up(n, precision.lanes)
+    b = View.ordered((*batch, k // channels * wide, n), (0, 1, 3, 2) if tensor else range(4), dtype)
+    a, out = View.dense((*images, wide), dtype), View.dense((*product.out.shape[:3], n), dtype)
+    return replace(product, a=a, b=b, out=out, residual=product.residual and out, tensor=tensor)
 
 
 def model_products(folder):
     """Every product that the benchmark models' plans ask the tuner about."""
     with patch.object(Tuner, "choose", autospec=True, side_effect=Tuner.choose) as choose:
-        for name in ("resnet18", "resnet50", "mobilenetv2", "minilm"):
-            with GpuAccCall(model_path(name, folder), 32) as ours:
-                ours.session.run(None, sample_inputs(ours.session.get_inputs()))
+        for path in seeded_paths(folder, *TARGETS).values():
+            with GpuAccCall(path, 32) as ours:
+                ours.resize(1)
     return [call.args[1] for call in choose.call_args_list]
 
 
@@ -119,21 +134,23 @@ def main():
         "random shapes": list(itertools.islice(random_products(1), HELD_OUT)),
         "models' shapes": model_products(arguments.folder),
     }
-    unseen = {product.problem(False) for products in held_out.values() for product in products}
-    fresh = (product for product in random_products(0) if product.problem(False) not in unseen)
+    unseen = {product.problem for products in held_out.values() for product in products}
+    fresh = (product for product in random_products(0) if product.problem not in unseen)
     training, results = list(itertools.islice(fresh, arguments.shapes)), {}
-    for mode, fast in MODES.items():
-        options = {"tuning_level": "exhaustive", "tuning_file": arguments.tuning, "fast_math": fast}
+    for mode, flags in MODES.items():
+        options = {"tuning_level": "exhaustive", "tuning_file": arguments.tuning, **flags}
         context = GpuAcc(BackendSettings(options=options | {"heuristics_file": False})).context
-        for product in training:
+        precision = Precision.on(context.device, context.options.float16, context.options.fast_math)
+        for product in (in_precision(product, precision) for product in training):
             context.tuner.choose(product)
-            problem = context.tuner.problem(product)
+            problem = product.problem
             results[problem] = context.tuner.results[problem]
         context.tuner.save()
         heuristics = learn(context.device.name, results)
         heuristics.save(arguments.heuristics)
         for title, products in held_out.items():
-            distinct = {context.tuner.problem(product): product for product in products}
+            converted = (in_precision(product, precision) for product in products)
+            distinct = {product.problem: product for product in converted}
             compare_with_tuned(f"{mode}, {title}", context, heuristics, distinct)
 
 

@@ -110,10 +110,15 @@ def _published(repository: str, file: str) -> bytes:
     return Path(hf_hub_download(repository, file)).read_bytes()
 
 
-def _resnet(repository: str, depths: list[int], bottleneck: bool) -> bytes:
+def seeded_model(name: str) -> bytes:
+    """ResNet-50 or MobileNetV2 with random weights, for a machine that can download none."""
+    return _resnet(None, [3, 4, 6, 3], True) if name == "resnet50" else MODELS[name]()
+
+
+def _resnet(repository: str | None, depths: list[int], bottleneck: bool) -> bytes:
     from safetensors.numpy import load
 
-    net = _Network(load(_published(repository, "model.safetensors")))
+    net = _Network(repository and load(_published(repository, "model.safetensors")))
     x = net.node("Relu", "relu", net.convolution("input", "conv1", "bn1", 3, 64, 7, stride=2))
     x = net.node("MaxPool", "maxpool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     channels = 64

@@ -145,6 +145,13 @@ class Checker:
         finally:
             self.runtime.unload_network(network)
 
+    def launches(self, net, share=1e-4):
+        """Check a network, and return the number of kernels that it launches."""
+        self.check(net, share)
+        before = self.backend.context.totals.launches
+        self.run(net, net.feed)
+        return self.backend.context.totals.launches - before
+
     def check(self, net, share=1e-4):
         expected = net.expected()
         assert_close(self.run(net, net.feed), expected, share)

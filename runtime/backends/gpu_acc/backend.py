@@ -62,7 +62,7 @@ class GpuAcc(Backend):
         return self.device.describe()
 
     def decline(self, layer: Layer, tensors: Tensors) -> str | None:
-        return operators.decline(layer, tensors)
+        return operators.decline(layer, tensors, self.device)
 
     def create_context(self) -> "ClBackendContext":
         return self.context

@@ -1,7 +1,7 @@
-"""Collects the kernel launches of one segment, and converts tensors between layouts."""
+"""Collects the steps of one segment, and converts tensors between layouts and float types."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -9,18 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...graph import Layer, Shape, Tensors
+from .chain import Chain
+from .devices import Device
 from .launch import Argument, Launch
-from .product import Product
-from .programs import Program
-from .views import View, round_up_to_quad, walk
+from .options import Options
+from .product import Precision, Product
+from .programs import Program, type_macros
+from .views import FLOAT, HALF, Block, View, round_up, walk
 
 Packing = Callable[[NDArray[Any]], NDArray[Any]]
 
+Step = Launch | Product | Chain
+"""Products and chains become launches only after `fusion` has joined what it can."""
+
 _C_TYPE_BY_SIZE = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong"}
+_LARGEST_HALF = float(np.finfo(HALF).max)
 
 
 class LoweringTarget(Protocol):
-    """What lowering needs from the device: uploading constants and configuring matrix products."""
+    """What lowering needs from the device."""
+
+    device: Device
+    options: Options
 
     def upload(self, key: Hashable | None, make: Callable[[], NDArray[Any]]) -> View:
         """Upload the array that `make` returns, and return a dense view of it.
@@ -28,33 +38,40 @@ class LoweringTarget(Protocol):
         Plans share uploads that have the same key. A key of None is never shared.
         """
 
-    def multiply(self, product: Product) -> list[Launch]: ...
+    def can_run(self, launch: Launch) -> bool: ...
 
 
 class Builder:
-    """Accumulates a segment's launches, and tracks the device view of each tensor.
+    """Accumulates a segment's steps, and tracks the device view of each tensor.
 
-    Each tensor is written once, so a view stays valid for as long as anything reads it.
+    Each tensor is written once, so a view stays valid for as long as anything reads it. A tensor of
+    floats may be stored as float32 or as float16, whichever of the two the graph calls it.
     """
 
     def __init__(self, tensors: Tensors, target: LoweringTarget) -> None:
-        self.tensors, self._target = tensors, target
+        self.tensors, self.device, self._target = tensors, target.device, target
         self.views: dict[str, View] = {}
-        self.launches: list[Launch] = []
-        self.fault = View.dense([1], np.dtype(np.int32))
+        self.steps: list[Step] = []
+        self.computed: dict[Hashable, View] = {}
+        """Results by how they were made, so that nothing is made twice."""
+        self.fault = View.dense([1], np.dtype(np.int32), Block(4, lasting=True))
         """The error flag that kernels write: 0, or 1 + an index into `fault_messages`."""
         self.fault_messages: list[str] = []
-        self._in_quads: dict[View, View] = {}
 
     def view(self, name: str) -> View:
         """Return a tensor's view. A constant is uploaded on first use."""
-        if name not in self.views:
-            self.views[name] = self.packed(name, "as it is", lambda value: value)
-        return self.views[name]
+        return self.views.get(name) or self.packed(name, "as it is", np.asarray)
 
     def optional(self, layer: Layer, slot: int) -> View | None:
         """Return the view of a layer's input, or None if that input is omitted."""
         return self.view(layer.input(slot)) if layer.input(slot) else None
+
+    def view_as(self, name: str, dtype: np.dtype[Any]) -> View:
+        """Return a tensor's view, stored as `dtype`. The host converts a constant."""
+        tensor = self.tensors[name]
+        if tensor.value is None or tensor.dtype == dtype:
+            return self.converted(self.view(name), dtype)
+        return self.packed(name, dtype.name, lambda value: narrowed(value, dtype))
 
     def packed(self, name: str, how: Hashable, pack: Packing) -> View:
         """Upload a constant after repacking it on the host. `how` is the packing's cache key."""
@@ -67,8 +84,10 @@ class Builder:
 
         All plans share it, unless one of those constants differs between plans.
         """
-        per_plan = any(self.tensors[name].per_plan for name in names)
-        return self._target.upload(None if per_plan else (*names, how), make)
+        key, per_plan = (*names, how), any(self.tensors[name].per_plan for name in names)
+        if key not in self.computed:
+            self.computed[key] = self._target.upload(None if per_plan else key, make)
+        return self.computed[key]
 
     def scalar(self, value: float, dtype: np.dtype[Any]) -> View:
         return self.derived((), (value, dtype), lambda: np.array(value, dtype))
@@ -76,46 +95,90 @@ class Builder:
     def output_shape(self, layer: Layer) -> Shape:
         return self.tensors[layer.outputs[0]].dims
 
+    def output_type(self, layer: Layer, narrow: bool) -> np.dtype[Any]:
+        """Return the type in which to store a layer's result.
+
+        `narrow` says that the option `float16` applies to it.
+        """
+        dtype = np.dtype(self.tensors[layer.outputs[0]].dtype)
+        return HALF if dtype == FLOAT and narrow and self._target.options.float16 else dtype
+
+    def are_narrow(self, names: Iterable[str]) -> bool:
+        """Whether these tensors are all stored as float16, or are constants within its range."""
+        return self._target.options.float16 and all(
+            self.view(name).dtype == HALF
+            if (value := self.tensors[name].value) is None
+            else value.dtype.kind == "f" and np.abs(value).max(initial=0) <= _LARGEST_HALF
+            for name in names
+        )
+
+    def precision(self, layer: Layer) -> Precision:
+        """Return the precision of the products in a layer."""
+        half = self.output_type(layer, narrow=True) == HALF
+        return Precision.on(self.device, half, self._target.options.fast_math)
+
     def launch(self, program: Program, kernel: str, items: int, *arguments: Argument) -> None:
         if items:
-            self.launches.append(Launch(program, kernel, items, arguments))
+            self.steps.append(Launch(program, kernel, items, arguments))
+
+    def launch_first_that_fits(self, launches: Iterable[Launch]) -> bool:
+        """Add the first of some alternatives that the device can run. Return whether one can."""
+        launch = next(filter(self._target.can_run, launches), None)
+        self.steps += [launch] if launch else []
+        return launch is not None
 
     def move(self, kernel: str, items: int, out: View, *arguments: Argument) -> None:
         """Launch a kernel of movement.cl."""
-        element = _C_TYPE_BY_SIZE[out.dtype.itemsize]
-        program = Program.of("strided", "movement", T=element, T4=f"{element}4")
+        program = Program.of("strided", "movement", T=_C_TYPE_BY_SIZE[out.dtype.itemsize])
         self.launch(program, kernel, items, out, *arguments)
 
-    def multiply(self, product: Product) -> None:
-        self.launches += self._target.multiply(product)
-
     def copy(self, source: View, to: View) -> View:
-        self.move("copy", to.size, to, source, walk(to, source.broadcast(to.shape)))
+        """Copy a view into another, which may have the other float type."""
+        source = source.broadcast(to.shape)
+        if source.dtype == to.dtype:
+            self.move("copy", to.size, to, source, walk(to, source))
+        elif to.size:
+            self.steps.append(Chain(to, source))
         return to
 
-    def dense(self, view: View) -> View:
+    def converted(self, view: View, dtype: np.dtype[Any]) -> View:
+        """Return a view of floats, stored as `dtype`."""
+        if view.dtype == dtype:
+            return view
+        if (view, dtype) not in self.computed:
+            self.computed[view, dtype] = self.copy(
+                view, View.ordered(view.shape, view.order, dtype)
+            )
+        return self.computed[view, dtype]
+
+    def dense(self, view: View, dtype: np.dtype[Any] | None = None) -> View:
         """Return the view in contiguous C order, adding a copy if it is not."""
-        return view if view.is_dense else self.copy(view, View.dense(view.shape, view.dtype))
+        dtype = view.dtype if dtype is None else dtype
+        ready = view.is_dense and view.dtype == dtype
+        return view if ready else self.copy(view, View.dense(view.shape, dtype))
 
     def reshaped(self, view: View, shape: Sequence[int]) -> View:
         """Reshape a view, adding a copy if its strides do not allow the new shape."""
         return view.reshaped(shape) or self.dense(view).viewed(*shape)
 
-    def in_quads(self, view: View) -> View:
-        """Return the view in a layout whose last axis reads as aligned vectors of four.
+    def aligned(self, view: View, dtype: np.dtype[Any], lanes: int = 4) -> View:
+        """Return the view as `dtype`, with a last axis that reads as aligned vectors of `lanes`.
 
-        If it is not in one already, this adds a dense copy with the last axis padded with zeros.
+        If it is not so already, this adds a dense copy with the last axis padded with zeros.
         """
-        if view.is_in_quads:
+        if view.dtype == dtype and view.is_aligned(lanes):
             return view
-        if view not in self._in_quads:
+        if (key := (view, dtype, lanes)) not in self.computed:
             length, last = view.shape[-1], view.rank - 1
-            out = self._in_quads[view] = View.dense((*view.shape[:-1], round_up_to_quad(length)))
+            out = self.computed[key] = View.dense(
+                (*view.shape[:-1], round_up(length, lanes)), dtype
+            )
             place = replace(view, strides=(*[0] * last, 1))
-            starts = [each.sliced(last, range(0, length, 4)) for each in (out, view, place)]
-            arguments = view, walk(*starts), length, view.strides[-1]
-            self.move("copy_to_quads", math.prod(starts[0].shape), out, *arguments)
-        return self._in_quads[view]
+            starts = [each.sliced(last, range(0, out.shape[-1], 4)) for each in (out, view, place)]
+            program = Program.of("strided", "to_quads", **type_macros(OUT=dtype, A=view.dtype))
+            arguments = view, walk(*starts), length, view.strides[-1], int(view.is_aligned())
+            self.launch(program, "copy_to_quads", math.prod(starts[0].shape), out, *arguments)
+        return self.computed[key]
 
     def add_fault_message(self, message: str) -> int:
         """Register an error message, and return the code that a kernel writes to raise it."""
@@ -123,7 +186,13 @@ class Builder:
         return len(self.fault_messages)
 
 
-def pad_to_quads(array: NDArray[Any], *axes: int) -> NDArray[Any]:
-    """Zero-pad each of `axes` to a multiple of four. The axes are negative indices."""
-    widths = [(0, -size % 4 * (i - array.ndim in axes)) for i, size in enumerate(array.shape)]
+def narrowed(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Convert an array as the kernels do: what is too large for float16 becomes infinite."""
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def padded(array: NDArray[Any], lanes: int, *axes: int) -> NDArray[Any]:
+    """Zero-pad each of `axes` to a multiple of `lanes`. The axes are negative indices."""
+    widths = [(0, -size % lanes * (i - array.ndim in axes)) for i, size in enumerate(array.shape)]
     return np.pad(array, widths) if any(after for _, after in widths) else array

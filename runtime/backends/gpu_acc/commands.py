@@ -14,6 +14,7 @@ from .devices import in_forked_child
 from .launch import Launch, Placement
 from .native import Table
 from .programs import ProgramCache
+from .views import Block
 
 
 class Queues:
@@ -47,13 +48,18 @@ class Events:
         This releases the events, so it can be called only once.
         """
         api, times = native.api(), np.zeros((len(self.handles), 3), np.int64)
-        if in_forked_child() or not self.handles.all():
+        ran = self.handles != 0
+        if in_forked_child() or not ran.any():
             raise ExecutionError("the device's events are gone")
         if status := native.collect_events(
             self.handles, api.GetEventProfilingInfo, api.ReleaseEvent, times.ctypes.data
         ):
             raise ExecutionError(f"OpenCL gave no event times: {native.status_name(status)}")
-        return on_host_clock(times, self.before_ns, self.after_ns)
+        start_ns, end_ns = on_host_clock(times[ran], self.before_ns, self.after_ns)
+        # A skipped command takes no time, and lies where the one before it ended.
+        done = np.cumsum(ran)
+        ends = np.concatenate([start_ns[:1], end_ns])[done]
+        return np.where(ran, start_ns[done - 1], ends), ends
 
 
 def on_host_clock(times: Table, before_ns: int, after_ns: int) -> tuple[Table, Table]:
@@ -80,20 +86,39 @@ class CommandList:
     """
 
     def __init__(
-        self, launches: Sequence[Launch | None], programs: ProgramCache, place: Placement
+        self,
+        launches: Sequence[Launch | None],
+        programs: ProgramCache,
+        place: Placement,
+        movable: Sequence[Block | None] = (),
     ) -> None:
+        """`movable` are the blocks that `move` may put elsewhere."""
         self._api = api = native.api()
         self._table = np.zeros((len(launches), native.COMMAND_WORDS), np.int64)
         self._sizes = np.zeros((len(launches), 2), np.uint64)
-        self._kernels = []
+        self._kernels, uses, slots = [], [], {block: i for i, block in enumerate(movable)}
         for index, launch in enumerate(launches):
             if launch is None:
                 continue
             kernel = launch.bind(programs, place)
             self._kernels.append(kernel)
-            self._sizes[index] = launch.global_size, launch.group
+            self._sizes[index] = launch.sizes(programs)
             sizes = self._sizes[index].ctypes.data
             self._table[index] = api.EnqueueNDRangeKernel, kernel.int_ptr, 1, 0, sizes, sizes + 8
+            uses += [
+                (kernel.int_ptr, argument, slots[view.block], view.dtype.itemsize, view.offset, 0)
+                for argument, view in launch.numbered_views()
+                if view.block in slots
+            ]
+        self._uses = np.array(uses, np.int64).reshape(-1, 6)
+
+    def move(self, places: Sequence[tuple[int, int]]) -> None:
+        """Give each movable block a new (buffer, offset). The caller keeps the buffers alive."""
+        if status := native.rebind(self._uses, np.array(places, np.int64), self._api.SetKernelArg):
+            raise ExecutionError(f"OpenCL refused an array: {native.status_name(status)}")
+
+    def skip(self, index: int) -> None:
+        self._table[index, 0] = 0
 
     def set_write(self, index: int, buffer: int, offset: int, size: int, address: int) -> None:
         """Make command `index` a copy from the host to the device.

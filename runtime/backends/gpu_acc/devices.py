@@ -9,7 +9,7 @@ import platformdirs
 from ....errors import BackendError
 
 GROUP_SIZE = 128
-"""The work-group size of every kernel but the matrix product's."""
+"""The work-group size of every kernel but the matrix product's, where the device allows it."""
 
 FORKED_MESSAGE = (
     "OpenCL was started before this process was forked, and its drivers do not survive that; "
@@ -19,6 +19,7 @@ _KINDS = {"gpu": 1 << 2, "accelerator": 1 << 3, "cpu": 1 << 1}
 """cl_device_type bits, in order of preference."""
 
 _FP_INF_NAN, _FP_CORRECTLY_ROUNDED_DIVIDE_SQRT = 1 << 1, 1 << 7
+_DEDICATED_LOCAL_MEMORY = 1
 
 _LOADER_HINT = (
     "pyopencl's loader finds only the drivers that /etc/OpenCL/vendors lists; to use another, set "
@@ -54,6 +55,16 @@ class Device:
     rounds_correctly: bool = False
     """Whether it can be asked to round quotients and square roots correctly."""
     nvidia_pci_address: str | None = None
+    hopper: bool = False
+    """An NVIDIA GPU of compute capability 9.0, the only one that has wgmma."""
+    emulates_local_memory: bool = False
+    """Whether its local memory is really global memory, as on Mali."""
+
+    @property
+    def group_sizes(self) -> list[int]:
+        """The work-group sizes to try, largest first. A kernel may allow less than its device."""
+        most = min(GROUP_SIZE, self.largest_group)
+        return [1 << bits for bits in reversed(range(most.bit_length()))]
 
     def describe(self) -> str:
         return (
@@ -139,20 +150,15 @@ def _unmet_requirement(handle: Any) -> str | None:
         "has no infinities": handle.single_fp_config & _FP_INF_NAN,
         "has less than 16 KiB of local memory": handle.local_mem_size >= 16 << 10,
         "takes less than 512 bytes of arguments": handle.max_parameter_size >= 512,
-        f"allows fewer than {GROUP_SIZE} work-items in a group": _largest_group(handle)
-        >= GROUP_SIZE,
     }
     return next((fault for fault, met in needs.items() if not met), None)
-
-
-def _largest_group(handle: Any) -> int:
-    return int(min(handle.max_work_group_size, handle.max_work_item_sizes[0]))
 
 
 def _query_device(handle: Any) -> Device:
     nvidia = (
         "NVIDIA" in handle.platform.name and "cl_nv_device_attribute_query" in handle.extensions
     )
+    capability = handle.compute_capability_major_nv if nvidia else 0
     return Device(
         name=handle.name.strip(),
         kind=next(kind for kind, bit in _KINDS.items() if handle.type & bit),
@@ -161,11 +167,13 @@ def _query_device(handle: Any) -> Device:
         memory_bytes=handle.global_mem_size,
         largest_buffer_bytes=handle.max_mem_alloc_size,
         local_bytes=handle.local_mem_size,
-        largest_group=_largest_group(handle),
-        ampere=nvidia and handle.compute_capability_major_nv >= 8,
+        largest_group=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+        ampere=capability >= 8,
         handle=handle,
         rounds_correctly=bool(handle.single_fp_config & _FP_CORRECTLY_ROUNDED_DIVIDE_SQRT),
         nvidia_pci_address=_pci_address(handle) if nvidia else None,
+        hopper=capability == 9,
+        emulates_local_memory=handle.local_mem_type != _DEDICATED_LOCAL_MEMORY,
     )
 
 

@@ -9,7 +9,7 @@ from ....errors import BackendError
 from ...graph import Activation
 from .devices import GROUP_SIZE
 from .programs import ACTIVATIONS, Program, ProgramCache
-from .views import Block, View
+from .views import Block, View, round_up
 
 Argument = View | Activation | int | float | tuple[int, ...] | None
 """None is an absent tensor. A tuple is a struct or vector of ints."""
@@ -31,15 +31,26 @@ class Launch:
     kernel: str
     items: int
     arguments: tuple[Argument, ...]
-    group: int = GROUP_SIZE
+    group: int = 0
+    """The work-group size that the kernel was compiled for, or 0 if any will do."""
 
     @property
     def blocks(self) -> list[Block]:
         return [each.block for each in self.arguments if isinstance(each, View)]
 
-    @property
-    def global_size(self) -> int:
-        return -(-self.items // self.group) * self.group
+    def sizes(self, programs: ProgramCache) -> tuple[int, int]:
+        """Return the global size and the work-group size."""
+        most = min(GROUP_SIZE, programs.largest_group(self.program, self.kernel))
+        group = self.group or 1 << (most.bit_length() - 1)
+        return round_up(self.items, group), group
+
+    def numbered_views(self) -> Iterator[tuple[int, View]]:
+        """Yield each view, with the index of its buffer among the kernel's arguments."""
+        index = 0
+        for each in self.arguments:
+            if isinstance(each, View):
+                yield index, each
+            index += 2 if each is None or isinstance(each, View) else 1
 
     def fits(self, programs: ProgramCache) -> bool:
         """Whether the device can run this kernel at this work-group size.

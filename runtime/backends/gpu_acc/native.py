@@ -24,7 +24,7 @@ COMMAND_WORDS = 6
 """The length of a command: a function's address and five arguments.
 
 The four clEnqueue functions used here all take a queue, five arguments of their own, an empty wait
-list and a place for an event.
+list and a place for an event. A command whose address is 0 is skipped.
 """
 
 _PROFILING_QUEUED, _PROFILING_START, _PROFILING_END = 0x1280, 0x1282, 0x1283
@@ -37,6 +37,7 @@ class Api(NamedTuple):
     EnqueueReadBuffer: int
     EnqueueWriteBuffer: int
     EnqueueCopyBuffer: int
+    SetKernelArg: int
     Finish: int
     GetEventProfilingInfo: int
     ReleaseEvent: int
@@ -84,6 +85,24 @@ def _compiled(signature: str) -> Callable[[Callable[..., int]], Callable[..., in
     return decorate
 
 
+@_compiled("int32(int64[:, ::1], int64[:, ::1], int64)")
+def rebind(uses: Table, places: Table, set_argument: int) -> int:
+    """Point kernel arguments at their tensors' present places. Return the first error code or 0.
+
+    A place is (buffer, offset in bytes). A use is (kernel, argument, place, element size, offset in
+    elements, and room for the whole offset).
+    """
+    for use in uses:
+        place = places[use[2]]
+        use[5] = place[1] // use[3] + use[4]
+        status: int = _call(set_argument, (use[0], use[1], 8, np.int64(place.ctypes.data)))
+        if not status:
+            status = _call(set_argument, (use[0], use[1] + 1, 8, np.int64(use.ctypes.data) + 40))
+        if status:
+            return status
+    return 0
+
+
 @_compiled("int32(int64[:, ::1], int64, int64, int64)")
 def submit(commands: Table, queue: int, finish: int, events: int) -> int:
     """Enqueue all commands, wait for them, and return the first error code or 0.
@@ -93,7 +112,7 @@ def submit(commands: Table, queue: int, finish: int, events: int) -> int:
     status = 0
     for i in range(len(commands)):
         c, event = commands[i], events + 8 * i if events else 0
-        status = _call(c[0], (queue, c[1], c[2], c[3], c[4], c[5], 0, 0, event))
+        status = _call(c[0], (queue, c[1], c[2], c[3], c[4], c[5], 0, 0, event)) if c[0] else 0
         if status:
             break
     # Even after a failure: what was enqueued may read or write the caller's arrays.

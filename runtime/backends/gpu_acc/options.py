@@ -31,6 +31,7 @@ class Options:
 
     device: str | None = None
     fast_math: bool = False
+    float16: bool = False
     tuning_level: TuningLevel = TuningLevel.NONE
     tuning_file: Path | bool = True
     heuristics_file: Path | bool = True
@@ -87,6 +88,7 @@ def _file(value: Any) -> Path | bool:
 _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "device": (_text, "a type of device or part of its name"),
     "fast_math": (_flag, "true or false"),
+    "float16": (_flag, "true or false"),
     "tuning_level": (_level, f"one of {', '.join(TuningLevel)}"),
     "tuning_file": (_file, "a path, or False for none"),
     "heuristics_file": (_file, "a path, or False for none"),

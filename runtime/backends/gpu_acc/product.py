@@ -2,59 +2,92 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...graph import Activation, Window
 from .devices import Device
 from .launch import Launch
-from .programs import Program
+from .programs import Program, curved, type_macros
 from .tiles import Config, Problem
-from .views import View, round_up_to_quad
+from .views import FLOAT, HALF, Block, View, round_up
 
 POINTWISE_WINDOW = Window((1, 1), (1, 1), (1, 1), (0, 0), (0, 0), (1, 1))
 """The window of a plain matrix, whose every row is an image of one pixel."""
 
 
+class Precision(NamedTuple):
+    """How a product's operands are stored. Its sums are always float32."""
+
+    dtype: np.dtype[Any]
+    tensor: bool
+    """Whether the tensor cores take them. They read `b` by columns, and other kernels by rows."""
+
+    @classmethod
+    def on(cls, device: Device, half: bool, fast_math: bool) -> "Precision":
+        return cls(HALF if half else FLOAT, device.ampere and (half or fast_math))
+
+    @property
+    def lanes(self) -> int:
+        """The number of elements that the kernel reads or writes at once."""
+        return 16 // self.dtype.itemsize if self.tensor else 4
+
+
 @dataclass(frozen=True)
 class Product:
-    """The operands and epilogue of one GEMM: out = activation(a @ b + bias + residual).
+    """One GEMM with its epilogue: out = activation((a @ b + bias) * gain + residual).
 
-    The last axis of every view is in quads (aligned vectors of four). The first two axes, outer and
-    inner, are batch axes.
+    The last axis of every view lies in aligned vectors of the precision's lanes; for the tensor
+    cores, that of `b` transposed. The first two axes, outer and inner, are batch axes.
     """
 
     a: View
     """[outer, inner, images, height, width, channels]"""
     b: View
-    """[outer, inner, taps * channels, n]. It may lack the rows for `a`'s padding."""
+    """[outer, inner, taps * channels, n]. Its other axis need not be padded."""
     out: View
     """[outer, inner, m, n]"""
     window: Window = POINTWISE_WINDOW
     bias: View | None = None
-    """[inner * n]"""
+    """[inner * n], in float32"""
     residual: View | None = None
     """[1, inner, m, n]"""
     activation: Activation = field(default_factory=Activation)
+    gain: View | None = None
+    """Like `bias`."""
+    tensor: bool = False
 
-    def problem(self, tensor: bool) -> Problem:
-        """Return the product's tuning key. `tensor` says whether tensor cores may be used."""
+    @property
+    def precision(self) -> Precision:
+        return Precision(self.a.dtype, self.tensor)
+
+    @property
+    def reads(self) -> list[View]:
+        return [x for x in (self.a, self.b, self.bias, self.gain, self.residual) if x]
+
+    @property
+    def problem(self) -> Problem:
+        """The product's tuning key."""
         outer, inner, m, n = self.out.shape
         return Problem(
-            *(m, n, round_up_to_quad(self.b.shape[2]), outer * inner),
+            *(m, n, round_up(self.b.shape[2]), outer * inner),
             taps=math.prod(self.window.kernel),
             stride=max(self.window.strides),
             residual=int(self.residual is not None),
-            tensor=int(tensor),
+            tensor=int(self.tensor),
+            half=int(self.a.dtype == HALF),
         )
 
     def layout(self, out: View, splits: int = 1, split_depth: int = 0) -> tuple[int, ...]:
         """Return the sizes and strides that fill the `Layout` struct of product.cl."""
-        a, b, w = self.a, self.b, self.window
+        a, b, w, lines = self.a, self.b, self.window, 3 if self.tensor else 2
         outer, inner, m, n = out.shape
         residual = self.residual.strides if self.residual else (0,) * 4
         return (
-            *(m, n, round_up_to_quad(b.shape[2]), b.shape[2], a.shape[5]),
+            *(m, n, round_up(b.shape[2]), b.shape[lines], a.shape[5]),
             *(*a.shape[3:5], *w.output, w.kernel[1], *w.strides, *w.dilations, *w.before),
-            *(*a.strides[2:5], b.strides[2], residual[2], out.strides[2]),
+            *(*a.strides[2:5], b.strides[lines], residual[2], out.strides[2]),
             *(outer, inner, *a.strides[:2], *b.strides[:2], residual[1], *out.strides[:2]),
             *(splits, split_depth, out.size),
         )
@@ -62,22 +95,32 @@ class Product:
     def launches(self, config: Config, device: Device) -> list[Launch]:
         """Return the launches that compute the product with `config`.
 
-        That is one GEMM, or with split-K a GEMM into partial sums and a launch that adds them up.
+        That is one GEMM. With split-K, all but NVIDIA's GPUs need a second launch to add up the
+        partial sums.
         """
-        tile, problem = config.tile, self.problem(config.tile.tensor)
-        split_depth = -(-problem.k // (config.splits * tile.depth)) * tile.depth
-        splits = -(-problem.k // split_depth)
-        items = tile.groups(problem) * splits * tile.items
-        all_activations = self.activation.kind != "clip"
+        tile, problem, dtype = config.tile, self.problem, self.out.dtype
+        split_depth = round_up(-(-problem.k // config.splits), tile.step(problem))
+        splits, groups = -(-problem.k // split_depth), tile.groups(problem)
         layout = self.layout(self.out, splits, split_depth)
-        epilogue = self.bias, self.residual, self.out, layout, self.activation
+        epilogue = self.bias, self.gain, self.residual, self.out, layout, self.activation
+
+        def gemm(program: Program, *rest: Any) -> Launch:
+            items = groups * splits * tile.items
+            return Launch(program, "gemm", items, (self.a, self.b, *rest), tile.items)
+
+        whole = tile.program(dtype, dtype, curved(self.activation))
         if splits == 1:
-            program = tile.program(device, all_activations)
-            return [Launch(program, "gemm", items, (self.a, self.b, *epilogue), tile.items)]
+            return [gemm(whole, None, None, *epilogue)]
+        if device.ampere:
+            parts, count = View.dense((groups, splits, tile.rows, tile.columns)), groups * tile.team
+            tickets = View.dense([count], np.dtype(np.int32), Block(4 * count, lasting=True))
+            return [gemm(whole, parts, tickets, *epilogue)]
         parts = View.dense((splits, *self.out.shape)).transposed(range(1, 5))
-        bare = None, None, parts, self.layout(parts, splits, split_depth), Activation()
-        join = Program.of("product", "split_k", CURVED=int(all_activations))
+        bare = parts, self.layout(parts, splits, split_depth), Activation()
+        join = Program.of(
+            "product", "split_k", CURVED=curved(self.activation), **type_macros(OUT=dtype)
+        )
         return [
-            Launch(tile.program(device, False), "gemm", items, (self.a, self.b, *bare), tile.items),
+            gemm(tile.program(dtype, FLOAT, 0), *[None] * 5, *bare),
             Launch(join, "join_splits", self.out.size // 4, (parts, *epilogue)),
         ]

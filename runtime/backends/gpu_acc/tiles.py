@@ -2,18 +2,31 @@
 
 import functools
 import re
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self, cast
 
+import numpy as np
+
+from . import hopper
 from .devices import Device
-from .programs import Program
+from .programs import Program, type_macros
+from .views import HALF
 
+Kind = Literal["scalar", "direct", "tensor", "warpgroup"]
+
+MODES = "float32", "fast_math", "float16"
 MAX_SPLITS = 64
 _MAX_PARTIAL_SUMS = 1 << 23
 _CONFIG_PATTERN = re.compile(
-    r"(scalar|tensor) (\d{1,3})x(\d{1,3})x(\d{1,3}) item=(\d\d?)x(\d\d?) "
+    r"(scalar|direct|tensor|warpgroup) (\d{1,3})x(\d{1,3})x(\d{1,3}) item=(\d\d?)x(\d\d?) "
     r"slices=(\d\d?) stages=(\d) splits=(\d\d?)"
 )
+_FILES = {
+    "scalar": ("gemm_scalar", "gemm_ring"),
+    "direct": ("gemm_scalar", "gemm_direct"),
+    "tensor": ("tensor_tiles", "gemm_tensor", "gemm_ring"),
+    "warpgroup": ("tensor_tiles", "gemm_warpgroup", "gemm_ring"),
+}
 
 
 class Problem(NamedTuple):
@@ -30,16 +43,22 @@ class Problem(NamedTuple):
     stride: int
     residual: int
     tensor: int
-    """1 if the tensor cores may be used."""
+    """1 if the operands are laid out for the tensor cores."""
+    half: int = 0
+    """1 if they are float16."""
 
     @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
 
+    @property
+    def mode(self) -> str:
+        return MODES[2 if self.half else self.tensor]
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """The compile-time parameters of gemm.cl. That file's header explains the sizes.
+    """The compile-time parameters of gemm.cl. Its header and gemm_ring.cl's explain the sizes.
 
     `pipeline_depth` is the number of tiles that the software pipeline holds in local memory. The
     kernel and the stored files spell it `STAGES` and `stages=`.
@@ -52,31 +71,44 @@ class Tile:
     item_columns: int
     slices: int = 1
     pipeline_depth: int = 2
-    tensor: bool = False
+    kind: Kind = "scalar"
+
+    @property
+    def tensor(self) -> bool:
+        """Whether it runs on the tensor cores."""
+        return self.kind in ("tensor", "warpgroup")
+
+    @property
+    def team(self) -> int:
+        """The number of work-items that cover the tile once."""
+        return self.rows * self.columns // (self.item_rows * self.item_columns)
 
     @property
     def items(self) -> int:
         """The number of work-items in a work-group."""
-        return self.rows * self.columns // (self.item_rows * self.item_columns) * self.slices
-
-    @property
-    def pitches(self) -> tuple[int, int]:
-        """The row pitches of a and b in local memory, in quads.
-
-        An odd pitch avoids bank conflicts.
-        """
-        return self.depth // 4 + 1, self.columns // 4 + self.tensor
+        return self.team * self.slices
 
     @property
     def local_quads(self) -> int:
-        """The local memory that a work-group needs, in quads."""
-        a_pitch, b_pitch = self.pitches
-        ring = self.pipeline_depth * (self.rows * a_pitch + self.depth * b_pitch)
-        return max(ring, (self.slices - 1) * self.rows * self.columns // 4)
+        """The local memory that a work-group needs, in units of 16 bytes."""
+        if self.kind == "direct":
+            return 1
+        stage = (self.rows + self.columns) * self.depth // 4 + self.rows * (not self.tensor)
+        return max(self.pipeline_depth * stage, (self.slices - 1) * self.rows * self.columns // 4)
 
     @property
     def is_valid(self) -> bool:
         """Whether the sizes meet the kernel's constraints. A file may name any tile."""
+        if self.item_rows * self.item_columns > 128 or self.pipeline_depth < 2:
+            return False
+        if self.kind == "warpgroup":
+            # Four warps take bands of 64 rows across the whole tile, 128 bytes deep.
+            return (
+                (self.depth, self.slices, self.columns) == (32, 1, 4 * self.item_columns)
+                and self.item_rows in (2, 4)
+                and self.rows in (32 * self.item_rows, 64 * self.item_rows)
+                and self.columns in range(32, 257, 32)
+            )
         sizes = self.rows, self.columns, self.depth, self.item_rows, self.item_columns, self.slices
         # A warp of the tensor core is 8 by 4 lanes, and one instruction is 8 deep.
         down, across, step, least = (8, 4, 8, (2, 8)) if self.tensor else (1, 1, 4, (1, 4))
@@ -84,14 +116,15 @@ class Tile:
             all(size.bit_count() == 1 for size in sizes)
             and least[0] <= self.item_rows <= self.rows // down
             and least[1] <= self.item_columns <= self.columns // across
-            and self.item_rows * self.item_columns <= 128
             and self.depth >= step * self.slices
             and self.items >= max(self.depth, self.columns) // 4
-            and self.pipeline_depth >= 2
+            and (self.slices == 1 or self.kind != "direct")
         )
 
     def fits(self, device: Device) -> bool:
         """Whether the device has the local memory, group size and tensor cores needed."""
+        if self.kind == "warpgroup":
+            return device.hopper and 16 * self.local_quads <= hopper.LOCAL_BYTES
         # Strictly less: NVIDIA's driver takes a few bytes for itself.
         return (
             16 * self.local_quads < device.local_bytes
@@ -99,13 +132,32 @@ class Tile:
             and (device.ampere or not self.tensor)
         )
 
-    def program(self, device: Device, all_activations: bool) -> Program:
-        """Return gemm.cl's program for this tile.
+    def fitted(self, device: Device) -> "Tile | None":
+        """Return this tile, or the nearest smaller one that fits the device, if there is one."""
+        tile = self
+        while tile.is_valid and not tile.fits(device):
+            crowded = tile.items > device.largest_group
+            if tile.pipeline_depth > 2 and not crowded:
+                tile = replace(tile, pipeline_depth=tile.pipeline_depth - 1)
+            elif tile.slices > 1:
+                tile = replace(tile, slices=tile.slices // 2, depth=tile.depth // 2)
+            elif tile.depth > 8 and not crowded:
+                tile = replace(tile, depth=tile.depth // 2)
+            elif tile.rows >= tile.columns:
+                tile = replace(tile, rows=tile.rows // 2)
+            else:
+                tile = replace(tile, columns=tile.columns // 2)
+        return tile if tile.is_valid else None
 
-        Without `all_activations` its epilogue can only clip, and it compiles faster.
-        """
-        return Program.of(
-            *("product", "gemm_tensor" if self.tensor else "gemm_scalar", "gemm"),
+    def step(self, problem: Problem) -> int:
+        """Return how much of k the kernel takes at a time."""
+        return self.depth << (problem.half and self.tensor)
+
+    def program(self, operands: np.dtype[Any], result: np.dtype[Any], curved: int) -> Program:
+        """Return gemm.cl's program for this tile and these types."""
+        half, warpgroup = operands == HALF, self.kind == "warpgroup"
+        program = Program.of(
+            *("product", *_FILES[self.kind], "gemm"),
             ROWS=self.rows,
             COLUMNS=self.columns,
             DEPTH=self.depth,
@@ -113,15 +165,22 @@ class Tile:
             ITEM_COLUMNS=self.item_columns,
             ITEM_QUADS=self.item_columns // 4,
             ITEMS=self.items,
+            TEAM=self.team,
             SLICES=self.slices,
             SLICE_DEPTH=self.depth // self.slices,
             STAGES=self.pipeline_depth,
-            A_PITCH=self.pitches[0],
-            B_PITCH=self.pitches[1],
             LOCAL_QUADS=self.local_quads,
-            ASYNC_COPY=int(device.ampere),
-            CURVED=int(all_activations),
+            CURVED=curved,
+            HALVES=int(half),
+            OCTETS=int(self.tensor and result == HALF),
+            **type_macros(IN=operands, OUT=result),
+            **(
+                {"WARPGROUP": "", **hopper.instruction_macros(self.columns, half)}
+                if warpgroup
+                else {}
+            ),
         )
+        return replace(program, hopper_local_bytes=16 * self.local_quads * warpgroup)
 
     def groups(self, problem: Problem) -> int:
         """Return the number of work-groups that cover the output, before any split-K."""
@@ -138,7 +197,7 @@ class Config:
     def __str__(self) -> str:
         t = self.tile
         return (
-            f"{'tensor' if t.tensor else 'scalar'} {t.rows}x{t.columns}x{t.depth} "
+            f"{t.kind} {t.rows}x{t.columns}x{t.depth} "
             f"item={t.item_rows}x{t.item_columns} slices={t.slices} stages={t.pipeline_depth} "
             f"splits={self.splits}"
         )
@@ -152,15 +211,15 @@ class Config:
                 int, match.groups()[1:]
             )
             tile = Tile(
-                rows, columns, depth, tall, wide, slices, pipeline_depth, match[1] == "tensor"
+                rows, columns, depth, tall, wide, slices, pipeline_depth, cast(Kind, match[1])
             )
             if tile.is_valid and 1 <= splits <= MAX_SPLITS:
                 return cls(tile, splits)
         raise ValueError(f"{text[:80]!r} is not a kernel configuration")
 
     def suits(self, problem: Problem, device: Device) -> bool:
-        """Whether the tile fits the device, and uses tensor cores only if allowed to."""
-        return self.tile.fits(device) and self.tile.tensor <= problem.tensor
+        """Whether the tile fits the device, and reads the operands as they are laid out."""
+        return self.tile.fits(device) and self.tile.tensor == problem.tensor
 
     def with_capped_splits(self, problem: Problem) -> "Config":
         """Return this configuration with no more splits than suit `problem`.
@@ -169,12 +228,8 @@ class Config:
         """
         splits = self.splits
         while splits > 1 and (
-            problem.k < 2 * self.tile.depth * splits
+            problem.k < 2 * self.tile.step(problem) * splits
             or problem.batch * problem.m * problem.n * splits > _MAX_PARTIAL_SUMS
         ):
             splits //= 2
         return Config(self.tile, splits)
-
-
-FALLBACK_TILE = Tile(16, 16, 16, 4, 4)
-"""The smallest tile, for a device with too little local memory or too few registers for others."""

@@ -17,12 +17,12 @@ MAX_RANK = 6
 MAX_ELEMENTS = 2**29 - 2**12
 """The largest tensor. Kernels index with 32 bits, and padding to quads may quadruple a size."""
 
-FLOAT = np.dtype(np.float32)
+FLOAT, HALF = np.dtype(np.float32), np.dtype(np.float16)
 
 
-def round_up_to_quad(count: int) -> int:
-    """Round `count` up to a multiple of four. A quad is the kernels' vector of four elements."""
-    return -(-count // 4) * 4
+def round_up(count: int, lanes: int = 4) -> int:
+    """Round `count` up to whole vectors: by default to quads, the kernels' vectors of four."""
+    return -(-count // lanes) * lanes
 
 
 @dataclass(eq=False)
@@ -31,6 +31,8 @@ class Block:
 
     nbytes: int
     allocation: "Allocation | None" = None
+    lasting: bool = False
+    """Whether it starts as zeros and keeps its content from one inference to the next."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,11 +75,10 @@ class View(Shaped):
         flat = self.reshaped((self.size,))
         return self.size < 2 or (flat is not None and flat.strides == (1,))
 
-    @property
-    def is_in_quads(self) -> bool:
-        """Whether the last axis can be read as aligned vectors of four."""
+    def is_aligned(self, lanes: int = 4) -> bool:
+        """Whether the last axis can be read as aligned vectors of `lanes` elements."""
         steps = [stride for size, stride in self._axes[:-1] if size > 1]
-        aligned = not any(n % 4 for n in (self.offset, self.shape[-1], *steps))
+        aligned = not any(n % lanes for n in (self.offset, self.shape[-1], *steps))
         return aligned and self.strides[-1] == 1
 
     @property

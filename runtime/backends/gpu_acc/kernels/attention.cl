@@ -1,76 +1,96 @@
-// softmax(scale * q @ k + mask) @ v in one launch, with no matrix of scores in memory.
-//
-// A work-item keeps one query and its result in registers, and rescales the result whenever it
-// meets a larger score. The queries of a group read the same keys together, and its TEAMS share
-// the keys out. Queries and keys are HEAD_QUADS long, values VALUE_QUADS.
+// Attention in portable OpenCL. Eight work-items share ITEM_QUERIES rows: each takes ITEM_KEYS of
+// the keys for the scores, and then an eighth of the values' columns for the result. Queries and
+// keys are HEAD_QUADS long, and values VALUE_QUADS.
 
-#define TEAMS (GROUP / QUERIES)
-#define KEYS_AT_ONCE 4
+#define ACROSS 8
+#define DOWN (GROUP / ACROSS)
+#define ITEM_QUERIES (QUERIES / DOWN)
+#define ITEM_KEYS (KEYS / ACROSS)
+#define ITEM_QUADS ((VALUE_QUADS + ACROSS - 1) / ACROSS)
 
-// The strides of each tensor's outer, inner and row axes. The mask's fourth is that of its keys.
-#define START(strides) (outer * strides.s0 + inner * strides.s1)
-
-// Scores are taken relative to this, which must be finite even while every key is masked.
-INLINE float anchor(float largest) { return largest == -INFINITY ? 0.0f : largest; }
-
-KERNEL(GROUP) attention(OUTPUT(float, out), INPUT(float, q), INPUT(float, k), INPUT(float, v),
-                        INPUT(float, mask), const int4 out_steps, const int4 q_steps,
-                        const int4 k_steps, const int4 v_steps, const int4 mask_steps,
-                        const int heads, const int m, const int n, const float scale,
-                        const float hides_below, const int zero_masked_rows) {
-    __local float largests[TEAMS][QUERIES], totals[TEAMS][QUERIES];
-    __local float4 handed[VALUE_QUADS][QUERIES];
-    const int lane = get_local_id(0) % QUERIES, team = get_local_id(0) / QUERIES;
-    const uint group = get_group_id(0), down = (m + QUERIES - 1) / QUERIES;
-    const int outer = group / down / heads, inner = group / down % heads;
-    const int wanted = group % down * QUERIES + lane, row = min(wanted, m - 1);
-
-    float4 query[HEAD_QUADS], sums[VALUE_QUADS];
-    UNROLLED(d, HEAD_QUADS) query[d] = QUAD(q, START(q_steps) + row * q_steps.s2 + 4 * d);
-    UNROLLED(e, VALUE_QUADS) sums[e] = 0.0f;
-    float largest = -INFINITY, total = 0.0f;
-    const long mask_row = mask_at + START(mask_steps) + row * mask_steps.s2;
-    k += START(k_steps), v += START(v_steps);
-    for (int first = team * KEYS_AT_ONCE; first < n; first += TEAMS * KEYS_AT_ONCE) {
-        float scores[KEYS_AT_ONCE];
-        const float before = largest;
-        UNROLLED(i, KEYS_AT_ONCE) {
-            const int key = min(first + i, n - 1);
-            __global const float *const from = k + k_at + key * k_steps.s2;
-            float4 dots = 0.0f;
-            UNROLLED(d, HEAD_QUADS) dots += query[d] * ((__global const float4 *)from)[d];
-            float score = scale * (dots.x + dots.y + dots.z + dots.w);
-            if (mask) {
-                const float shift = mask[mask_row + key * mask_steps.s3];
-                score = shift < hides_below ? shift : score + shift;
-            }
-            scores[i] = first + i < n ? score : -INFINITY;
-            largest = fmax(largest, scores[i]);
-        }
-        const float shrink = exp(before - anchor(largest));
-        total *= shrink;
-        UNROLLED(e, VALUE_QUADS) sums[e] *= shrink;
-        UNROLLED(i, KEYS_AT_ONCE) {
-            __global const float *const from = v + v_at + min(first + i, n - 1) * v_steps.s2;
-            const float weight = exp(scores[i] - anchor(largest));
-            total += weight;
-            UNROLLED(e, VALUE_QUADS) sums[e] += weight * ((__global const float4 *)from)[e];
-        }
+// Fills `count` lines of a tile from the row `first` on, with zeros after `rows`.
+#define FILL(tile, count, quads, tensor, first, rows)                                             \
+    UNROLLED(pass, (count * quads + GROUP - 1) / GROUP) {                                         \
+        const int line = (id + pass * GROUP) / quads, quad = (id + pass * GROUP) % quads;         \
+        const int index = (first + line) * tensor##_steps.s2 + 4 * quad;                          \
+        if (line < count)                                                                         \
+            tile[line][quad] = first + line < rows ? QUAD(tensor, index) : (float4)(0.0f);        \
     }
 
-    largests[team][lane] = largest, totals[team][lane] = total;
-    barrier(CLK_LOCAL_MEM_FENCE);
-    float top = -INFINITY, whole = 0.0f;
-    UNROLLED(t, TEAMS) top = fmax(top, largests[t][lane]);
-    UNROLLED(t, TEAMS) whole += totals[t][lane] * exp(largests[t][lane] - anchor(top));
-    const float share = exp(largest - anchor(top)) / whole;
-    for (int turn = 0; turn < TEAMS; turn++) {
-        if (team == turn) UNROLLED(e, VALUE_QUADS)
-            handed[e][lane] = share * sums[e] + (turn ? handed[e][lane] : (float4)(0.0f));
+GROUP_KERNEL(GROUP) attention(ATTENTION_OPERANDS) {
+    // Odd pitches avoid bank conflicts.
+    __local float4 queries[QUERIES][HEAD_QUADS | 1], keys[KEYS][HEAD_QUADS | 1];
+    __local float4 values[KEYS][VALUE_QUADS], weights[QUERIES][KEYS / 4 | 1];
+    __local float4 parts[QUERIES][ACROSS / 4];
+    const int id = get_local_id(0) & (GROUP - 1), x = id % ACROSS, y = id / ACROSS;
+    FIND_HEAD();
+#define LINE(i) (y + (i) * DOWN)
+#define OWN(tile, i, index) ((__local float *)tile[LINE(i)])[index]
+
+    float4 sums[ITEM_QUERIES][ITEM_QUADS];
+    float largest[ITEM_QUERIES], total[ITEM_QUERIES];
+    UNROLLED(i, ITEM_QUERIES) {
+        largest[i] = -INFINITY, total[i] = 0.0f;
+        UNROLLED(e, ITEM_QUADS) sums[i][e] = 0.0f;
+    }
+    FILL(queries, QUERIES, HEAD_QUADS, q, first_row, m)
+    ROLLED for (int first = 0; first < end; first += KEYS) {
+        FILL(keys, KEYS, HEAD_QUADS, k, first, n)
+        FILL(values, KEYS, VALUE_QUADS, v, first, n)
+        barrier(CLK_LOCAL_MEM_FENCE);
+        float scores[ITEM_QUERIES][ITEM_KEYS];
+        UNROLLED(i, ITEM_QUERIES) UNROLLED(j, ITEM_KEYS) scores[i][j] = 0.0f;
+        _Pragma("unroll 4") for (int d = 0; d < HEAD_QUADS; d++) UNROLLED(j, ITEM_KEYS) {
+            const float4 key = keys[x + j * ACROSS][d];
+            UNROLLED(i, ITEM_QUERIES) {
+                const float4 a = queries[LINE(i)][d];
+                scores[i][j] = scores[i][j] + a.x * key.x + a.y * key.y + a.z * key.z + a.w * key.w;
+            }
+        }
+        UNROLLED(i, ITEM_QUERIES) {
+            float top = largest[i];
+            UNROLLED(j, ITEM_KEYS) {
+                const int row = first_row + LINE(i), key = first + x + j * ACROSS;
+                float score = scale * scores[i][j];
+                if (mask) score = masked(score, MASK_AT(row, key), hides_below);
+                scores[i][j] = IS_SEEN(row, key) ? score : -INFINITY;
+                top = fmax(top, scores[i][j]);
+            }
+            OWN(parts, i, x) = top;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        UNROLLED(i, ITEM_QUERIES) {
+            const float4 tops = fmax(parts[LINE(i)][0], parts[LINE(i)][1]);
+            const float top = fmax(fmax(tops.x, tops.y), fmax(tops.z, tops.w));
+            const float shrink = EXP(largest[i] - anchor(top));
+            largest[i] = top, total[i] *= shrink;
+            UNROLLED(e, ITEM_QUADS) sums[i][e] *= shrink;
+            UNROLLED(j, ITEM_KEYS) {
+                const float weight = EXP(scores[i][j] - anchor(top));
+                OWN(weights, i, x + j * ACROSS) = weight, total[i] += weight;
+            }
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        _Pragma("unroll 2") for (int j = 0; j < KEYS / 4; j++) UNROLLED(e, ITEM_QUADS) {
+            float4 four[4];
+            UNROLLED(r, 4) four[r] = values[4 * j + r][min(x + e * ACROSS, VALUE_QUADS - 1)];
+            UNROLLED(i, ITEM_QUERIES) {
+                const float4 w = weights[LINE(i)][j];
+                sums[i][e] =
+                    sums[i][e] + w.x * four[0] + w.y * four[1] + w.z * four[2] + w.w * four[3];
+            }
+        }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    const bool zero = zero_masked_rows && !(whole > 0.0f);
-    for (int e = team; e < VALUE_QUADS && wanted < m; e += TEAMS)
-        SET_QUAD(out, START(out_steps) + row * out_steps.s2 + 4 * e,
-                 zero ? (float4)(0.0f) : handed[e][lane]);
+
+    UNROLLED(i, ITEM_QUERIES) OWN(parts, i, x) = total[i];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLLED(i, ITEM_QUERIES) {
+        const float4 totals = parts[LINE(i)][0] + parts[LINE(i)][1];
+        const float whole = totals.x + totals.y + totals.z + totals.w;
+        const bool zero = zero_masked_rows && !(whole > 0.0f);
+        UNROLLED(e, ITEM_QUADS) if (first_row + LINE(i) < m && x + e * ACROSS < VALUE_QUADS)
+            SET_QUAD(out, (first_row + LINE(i)) * out_steps.s2 + 4 * (x + e * ACROSS),
+                     zero ? (float4)(0.0f) : sums[i][e] * (1.0f / whole));
+    }
 }

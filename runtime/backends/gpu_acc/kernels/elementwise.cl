@@ -1,9 +1,9 @@
-// Functions of one or two broadcast tensors of type T. The choice is an argument, the same for
-// every work-item, so that one program serves all.
+// Functions of one or two broadcast tensors, computed in type T and stored as A, B and OUT. The
+// choice is an argument, the same for every work-item, so that one program serves all.
 
-#define LOCATE()                                                                                  \
-    if (get_global_id(0) >= walk.size) return;                                                    \
-    const int4 at = locate(walk, get_global_id(0))
+#if FLOATING
+#define GET VALUE
+#define SET SET_VALUE
 
 // OpenCL's pow may be off by 16 ulp. Multiplying is no worse for small whole exponents or for
 // powers of two, and is exact where the result can be.
@@ -15,6 +15,14 @@ INLINE float power(float a, float b) {
         if (bits & 1) result *= square;
     return b >= 0.0f ? result : isnormal(result) ? quotient(1.0f, result) : pow(a, b);
 }
+#else
+#define GET(tensor, index) (*AT(tensor, index))
+#define SET(tensor, index, value) *AT(tensor, index) = value
+#endif
+
+#define LOCATE()                                                                                  \
+    if (get_global_id(0) >= walk.size) return;                                                    \
+    const int4 at = locate(walk, get_global_id(0))
 
 INLINE T arithmetic(int op, T a, T b) {
     switch (op) {
@@ -44,35 +52,28 @@ INLINE T arithmetic(int op, T a, T b) {
     }
 }
 
-KERNEL(GROUP) map(OUTPUT(T, out), INPUT(T, a), INPUT(T, b), const Walk walk, const int op) {
+KERNEL map(OUTPUT(OUT, out), INPUT(A, a), INPUT(B, b), const Walk walk, const int op) {
     LOCATE();
-    out[out_at + at.s0] = arithmetic(op, a[a_at + at.s1], b[b_at + at.s2]);
+    SET(out, at.s0, arithmetic(op, GET(a, at.s1), GET(b, at.s2)));
 }
 
 // `truths` has a bit each for a < b, a == b and a > b.
-KERNEL(GROUP) compare(OUTPUT(uchar, out), INPUT(T, a), INPUT(T, b), const Walk walk,
-                      const int truths) {
+KERNEL compare(OUTPUT(uchar, out), INPUT(A, a), INPUT(B, b), const Walk walk,
+               const int truths) {
     LOCATE();
-    const T left = a[a_at + at.s1], right = b[b_at + at.s2];
+    const T left = GET(a, at.s1), right = GET(b, at.s2);
     const int found = (left < right) | (left == right) << 1 | (left > right) << 2;
     out[out_at + at.s0] = (truths & found) != 0;
 }
 
 #define CAST(name, type, value)                                                                   \
-    KERNEL(GROUP) name(OUTPUT(type, out), INPUT(T, a), const Walk walk) {                         \
+    KERNEL name(OUTPUT(type, out), INPUT(A, a), const Walk walk) {                                \
         LOCATE();                                                                                 \
-        const T x = a[a_at + at.s1];                                                              \
+        const T x = GET(a, at.s1);                                                                \
         out[out_at + at.s0] = value;                                                              \
     }
+CAST(to_float16, ushort, narrowed(x))
 CAST(to_float32, float, x)
 CAST(to_int32, int, x)
 CAST(to_int64, long, x)
 CAST(to_bool, uchar, x != 0)
-
-#if CURVED
-KERNEL(GROUP) activate(OUTPUT(float, out), INPUT(float, a), const Walk walk,
-                       const Activation activation) {
-    LOCATE();
-    out[out_at + at.s0] = ACTIVATE((float4)(a[a_at + at.s1]), activation).x;
-}
-#endif

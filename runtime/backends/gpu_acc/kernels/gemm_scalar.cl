@@ -1,5 +1,15 @@
 // The heart of gemm.cl in portable OpenCL: each work-item sums outer products in registers.
 
+// Local memory holds floats, whatever the operands are: rows of `a`, then rows of `b`. An odd
+// pitch avoids bank conflicts.
+#define PER_QUAD 4
+#define A_QUADS (DEPTH / 4)
+#define B_QUADS (COLUMNS / 4)
+#define A_SLOT(row, quad) ((row) * (A_QUADS + 1) + (quad))
+#define A_TILE A_SLOT(ROWS, 0)
+#define STAGE_QUADS (A_TILE + DEPTH * B_QUADS)
+#define AHEAD (STAGES - 1)
+
 #define ITEMS_ACROSS (COLUMNS / ITEM_COLUMNS)
 #define ITEMS_DOWN (ROWS / ITEM_ROWS)
 
@@ -8,15 +18,38 @@
 #define ROW_OF(item, i) ((item) / ITEMS_ACROSS + (i) * ITEMS_DOWN)
 #define QUAD_OF(item, j) ((item) % ITEMS_ACROSS + (j) * ITEMS_ACROSS)
 
-// `a` and `b` point at this slice's share of the depth.
-INLINE void multiply(float4 sums[ITEM_ROWS][ITEM_QUADS], __local const float4 *a,
-                     __local const float4 *b, int item) {
+#ifndef AMPERE
+INLINE void fetch_quad(__local float4 *to, __global const IN *from, int index, bool present) {
+    *to = present ? QUAD_AT(from + index) : (float4)(0.0f);
+}
+#define END_COPIES()
+#define AWAIT_COPIES(pending)
+#endif
+
+#define B_ROWS_AT_ONCE (ITEMS / B_QUADS)
+
+INLINE void fetch_b(__local float4 *tile, __global const IN *b, const Layout p, int id, int k,
+                    int column) {
+    column += id % B_QUADS * 4;
+    const int depth = column < p.n ? p.b_lines : 0;
+    UNROLLED(i, (DEPTH + B_ROWS_AT_ONCE - 1) / B_ROWS_AT_ONCE) {
+        const int row = id / B_QUADS + i * B_ROWS_AT_ONCE;
+        if (B_ROWS_AT_ONCE <= DEPTH || row < DEPTH)
+            fetch_quad(tile + row * B_QUADS + id % B_QUADS, b, (uint)(k + row) * p.b_line + column,
+                       k + row < depth);
+    }
+}
+
+INLINE void multiply(float4 sums[ITEM_ROWS][ITEM_QUADS], __local const float4 *stage, int item,
+                     int slice) {
+    __local const float4 *const a = stage + slice * (SLICE_DEPTH / 4);
+    __local const float4 *const b = stage + A_TILE + slice * SLICE_DEPTH * B_QUADS;
     UNROLLED(step, SLICE_DEPTH / 4) {
         float4 left[ITEM_ROWS];
-        UNROLLED(i, ITEM_ROWS) left[i] = a[ROW_OF(item, i) * A_PITCH + step];
+        UNROLLED(i, ITEM_ROWS) left[i] = a[A_SLOT(ROW_OF(item, i), step)];
         UNROLLED(k, 4) {
             float4 right[ITEM_QUADS];
-            UNROLLED(j, ITEM_QUADS) right[j] = b[(4 * step + k) * B_PITCH + QUAD_OF(item, j)];
+            UNROLLED(j, ITEM_QUADS) right[j] = b[(4 * step + k) * B_QUADS + QUAD_OF(item, j)];
             UNROLLED(i, ITEM_ROWS) {
                 const float4 q = left[i];
                 const float x = k == 0 ? q.x : k == 1 ? q.y : k == 2 ? q.z : q.w;

@@ -4,15 +4,54 @@
 #define INPUT(type, name) __global const type *restrict name, const long name##_at
 #define OUTPUT(type, name) __global type *restrict name, const long name##_at
 
-// Four floats at an index that the host has made a multiple of four.
-#define QUAD(tensor, index) (*(__global const float4 *)(tensor + tensor##_at + (index)))
-#define SET_QUAD(tensor, index, value) *(__global float4 *)(tensor + tensor##_at + (index)) = value
-
-#define KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1))) void
+// A kernel whose work-items cooperate names its work-group size. Others run at any size.
+#define GROUP_KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1))) void
+#define KERNEL __kernel void
 #define INLINE static inline __attribute__((always_inline))
 #define PTX __asm__ volatile
 #define ROLLED _Pragma("unroll 1")
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+
+// float16 is stored as ushort and computed as float, which needs no extension. Converting in
+// private memory keeps each access to global memory one wide instruction.
+INLINE float widened(ushort bits) { return vload_half(0, (const half *)&bits); }
+INLINE float4 widened_quad(ushort4 bits) { return vload_half4(0, (const half *)&bits); }
+
+INLINE ushort narrowed(float x) {
+    ushort bits;
+    vstore_half(x, 0, (half *)&bits);
+    return bits;
+}
+
+INLINE uint narrowed_pair(float low, float high) {
+#ifdef AMPERE
+    uint bits;
+    __asm__("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+#else
+    return narrowed(low) | (uint)narrowed(high) << 16;
+#endif
+}
+
+INLINE uint2 narrowed_quad(float4 x) {
+    return (uint2)(narrowed_pair(x.x, x.y), narrowed_pair(x.z, x.w));
+}
+
+// Read and write a tensor of either type as floats. The host makes a quad's index a multiple of 4.
+#define IS_HALF(pointer) (sizeof(*(pointer)) == 2)
+#define AT(tensor, index) (tensor + tensor##_at + (index))
+#define VALUE(tensor, index)                                                                      \
+    (IS_HALF(tensor) ? widened(*AT(tensor, index)) : (float)*AT(tensor, index))
+#define SET_VALUE(tensor, index, value)                                                           \
+    (IS_HALF(tensor) ? (void)(*AT(tensor, index) = narrowed(value))                               \
+                     : (void)(*AT(tensor, index) = (value)))
+#define QUAD_AT(pointer)                                                                          \
+    (IS_HALF(pointer) ? widened_quad(*(__global const ushort4 *)(pointer))                        \
+                      : *(__global const float4 *)(pointer))
+#define QUAD(tensor, index) QUAD_AT(AT(tensor, index))
+#define SET_QUAD(tensor, index, value)                                                            \
+    (IS_HALF(tensor) ? (void)(*(__global uint2 *)AT(tensor, index) = narrowed_quad(value))        \
+                     : (void)(*(__global float4 *)AT(tensor, index) = (value)))
 
 // OpenCL lets a quotient be off by 2.5 ulp and a root by 3, so that floor(6 / 3) may be 1. Where
 // the device cannot round them correctly, a Newton step on the exact residual makes them exact.
@@ -46,7 +85,19 @@ INLINE float4 clip(float4 x, float low, float high) {
     return x > high ? (float4)(high) : x;
 }
 
-#if CURVED
+// CURVED is 0 for a program that only clips, 2 for one that only takes GELU, and else 1.
+#if CURVED == 2 && defined(AMPERE)
+// GELU from Abramowitz and Stegun's formula 7.1.26 for erfc, whose error is below 1.5e-7. It is
+// short enough to inline. Only NVIDIA's native functions are known to be accurate enough for it.
+INLINE float4 gelu(float4 x) {
+    const float4 t = native_recip(1.0f + 0.2316418883f * fabs(x));
+    const float4 high = 0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f);
+    const float4 series = t * (0.127414796f + t * (-0.142248368f + t * high));
+    const float4 tail = series * native_exp2(-0.7213475204f * x * x);
+    return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+#define ACTIVATE(x, f) gelu(x)
+#elif CURVED
 // Inlined into an unrolled epilogue, these would multiply the time to compile.
 static __attribute__((noinline)) float4 curve(float4 x, int kind, float alpha, float beta) {
     switch (kind) {

@@ -28,6 +28,13 @@ INLINE float folded(int fold, float a, float b) {
 
 // Gives every member the fold of the whole team's values.
 INLINE float shared_fold(int fold, float value, __local float *values, const Team team) {
+#ifdef AMPERE
+    if (team.size <= 32 && team.spacing == 1) {
+        for (int gap = 1; gap < team.size; gap *= 2)
+            value = folded(fold, value, from_lane_xor(value, gap));
+        return value;
+    }
+#endif
     const int leader = ID - MEMBER * team.spacing;
     const int gatherers = min(team.size, 8);
     values[ID] = value;
@@ -46,24 +53,25 @@ INLINE float shared_fold(int fold, float value, __local float *values, const Tea
 }
 
 // out = fold(x ^ power) / count, or its root. A power of 1 takes |x|, and 0 takes x itself.
-KERNEL(GROUP) reduce(OUTPUT(float, out), INPUT(float, x), const Walk rows, const Team team,
-                     const Walk row, const int fold, const int power, const int takes_root,
-                     const float count) {
+GROUP_KERNEL(GROUP) reduce(OUTPUT(OUT, out), INPUT(X, x), const Walk rows, const Team team,
+                           const Walk row, const int fold, const int power, const int takes_root,
+                           const float count) {
     __local float values[GROUP];
     const int4 at = locate(rows, min(ROW, rows.size - 1));
     float result = neutral(fold);
     EACH(i, row.size) {
-        const float value = x[x_at + at.s1 + locate(row, i).s0];
+        const float value = VALUE(x, at.s1 + locate(row, i).s0);
         result = folded(fold, result, power == 2 ? value * value : power ? fabs(value) : value);
     }
     result = quotient(shared_fold(fold, result, values, team), count);
-    if (MEMBER == 0 && ROW < rows.size) out[out_at + at.s0] = takes_root ? root(result) : result;
+    if (MEMBER == 0 && ROW < rows.size) SET_VALUE(out, at.s0, takes_root ? root(result) : result);
 }
 
 // softmax(scale * x + mask). `steps` are the strides of out, x and mask along the row.
-KERNEL(GROUP) softmax(OUTPUT(float, out), INPUT(float, x), INPUT(float, mask), const Walk rows,
-                      const Team team, const int length, const int4 steps, const float scale,
-                      const float hides_below, const int logarithm, const int zero_masked_rows) {
+GROUP_KERNEL(GROUP) softmax(OUTPUT(float, out), INPUT(X, x), INPUT(float, mask), const Walk rows,
+                            const Team team, const int length, const int4 steps, const float scale,
+                            const float hides_below, const int logarithm,
+                            const int zero_masked_rows) {
     __local float values[GROUP];
     const int4 at = locate(rows, min(ROW, rows.size - 1));
     out += out_at + at.s0;
@@ -72,7 +80,7 @@ KERNEL(GROUP) softmax(OUTPUT(float, out), INPUT(float, x), INPUT(float, mask), c
     float largest = -INFINITY, ones = 0.0f, rest = 0.0f;
     EACH(i, length) {
         const float shift = mask ? mask[mask_at + at.s2 + i * steps.s2] : 0.0f;
-        const float sum = scale * x[x_at + at.s1 + i * steps.s1] + shift;
+        const float sum = scale * VALUE(x, at.s1 + i * steps.s1) + shift;
         const float score = shift < hides_below ? shift : sum;
         out[i * steps.s0] = score;
         largest = fmax(largest, score);
@@ -94,21 +102,45 @@ KERNEL(GROUP) softmax(OUTPUT(float, out), INPUT(float, x), INPUT(float, mask), c
     }
 }
 
-// `steps` are the strides of out, x, scale and bias along the row.
-KERNEL(GROUP) normalise(OUTPUT(float, out), INPUT(float, x), INPUT(float, scale),
-                        INPUT(float, bias), const Walk rows, const Team team, const int length,
-                        const int4 steps, const float epsilon) {
+// Layer normalisation, or without `centres` RMS normalisation. `steps` are the strides of out, x,
+// scale and bias along the row.
+#define NORMALISE_OPERANDS                                                                        \
+    OUTPUT(OUT, out), INPUT(X, x), INPUT(float, scale), INPUT(float, bias), const Walk rows,      \
+        const Team team, const int length, const int4 steps, const float epsilon, const int centres
+#define MEAN(sum) quotient(shared_fold(FOLD_SUM, sum, values, team), length)
+
+GROUP_KERNEL(GROUP) normalise(NORMALISE_OPERANDS) {
     __local float values[GROUP];
     const int4 at = locate(rows, min(ROW, rows.size - 1));
-    x += x_at + at.s1;
+#define ELEMENT(i) VALUE(x, at.s1 + (i) * steps.s1)
     float sum = 0.0f, squares = 0.0f;
-    EACH(i, length) sum += x[i * steps.s1];
-    const float mean = shared_fold(FOLD_SUM, sum, values, team) / length;
-    EACH(i, length) squares += (x[i * steps.s1] - mean) * (x[i * steps.s1] - mean);
-    const float gain = 1.0f / sqrt(shared_fold(FOLD_SUM, squares, values, team) / length + epsilon);
+    if (centres) EACH(i, length) sum += ELEMENT(i);
+    const float mean = MEAN(sum);
+    EACH(i, length) squares += (ELEMENT(i) - mean) * (ELEMENT(i) - mean);
+    const float gain = 1.0f / sqrt(MEAN(squares) + epsilon);
     EACH(i, length) {
-        const float shift = bias ? bias[bias_at + at.s3 + i * steps.s3] : 0.0f;
-        out[out_at + at.s0 + i * steps.s0] =
-            (x[i * steps.s1] - mean) * gain * scale[scale_at + at.s2 + i * steps.s2] + shift;
+        const float shift = bias ? VALUE(bias, at.s3 + i * steps.s3) : 0.0f;
+        SET_VALUE(out, at.s0 + i * steps.s0,
+                  (ELEMENT(i) - mean) * gain * VALUE(scale, at.s2 + i * steps.s2) + shift);
+    }
+}
+
+INLINE float sum_of(float4 x) { return x.x + x.y + (x.z + x.w); }
+
+// The same for rows that lie in quads, and fit in a team's registers. It reads them once.
+GROUP_KERNEL(GROUP) normalise_quads(NORMALISE_OPERANDS) {
+    __local float values[GROUP];
+    const int4 at = locate(rows, min(ROW, rows.size - 1));
+#define PLACE(i) (4 * (MEMBER + (i) * team.size))
+    float4 held[HELD_QUADS], sum = 0.0f, squares = 0.0f;
+    UNROLLED(i, HELD_QUADS) held[i] = PLACE(i) < length ? QUAD(x, at.s1 + PLACE(i)) : (float4)(0.0f);
+    if (centres) UNROLLED(i, HELD_QUADS) sum += held[i];
+    const float mean = MEAN(sum_of(sum));
+    UNROLLED(i, HELD_QUADS) if (PLACE(i) < length) squares += (held[i] - mean) * (held[i] - mean);
+    const float gain = 1.0f / sqrt(MEAN(sum_of(squares)) + epsilon);
+    UNROLLED(i, HELD_QUADS) if (PLACE(i) < length && ROW < rows.size) {
+        const float4 shift = bias ? QUAD(bias, at.s3 + PLACE(i)) : (float4)(0.0f);
+        SET_QUAD(out, at.s0 + PLACE(i),
+                 (held[i] - mean) * gain * QUAD(scale, at.s2 + PLACE(i)) + shift);
     }
 }

@@ -1,6 +1,6 @@
 // Depthwise convolution and pooling over channels-last images, four channels to a work-item.
 
-// `operators.windows` fills it in.
+// `operators.conv_and_pool` fills it in.
 typedef struct {
     int images, channels, height, width, out_height, out_width, kernel_height, kernel_width;
     int stride_y, stride_x, dilation_y, dilation_x, top, left, bottom, right;
@@ -25,10 +25,10 @@ INLINE Place place_of(const Sweep p, int tall, int wide) {
 #define DENSE(oy, ox) ((OUT_ROW(oy) + (ox)) * p.channels + at.channel)
 #define TAP(tap) QUAD(w, (tap) * p.channels + at.channel)
 #define DEPTHWISE_OPERANDS                                                                        \
-    INPUT(float, x), INPUT(float, w), INPUT(float, bias), INPUT(float, residual),                 \
-        OUTPUT(float, out), const Sweep p, const Activation activation
+    INPUT(T, x), INPUT(float, w), INPUT(float, bias), INPUT(T, residual),                         \
+        OUTPUT(T, out), const Sweep p, const Activation activation
 
-KERNEL(GROUP) depthwise(DEPTHWISE_OPERANDS) {
+KERNEL depthwise(DEPTHWISE_OPERANDS) {
     const Place at = place_of(p, 1, 1);
     if (at.image >= p.images) return;
     float4 sum = bias ? QUAD(bias, at.channel) : (float4)(0.0f);
@@ -42,10 +42,10 @@ KERNEL(GROUP) depthwise(DEPTHWISE_OPERANDS) {
     SET_QUAD(out, DENSE(at.y, at.x), ACTIVATE(sum, activation));
 }
 
-#ifdef SIDE
+#ifdef PATCH
 // A square kernel of a size and stride known here. Each input of a patch is loaded once, and
 // all loads are in flight together.
-KERNEL(GROUP) depthwise_patch(DEPTHWISE_OPERANDS) {
+KERNEL depthwise_patch(DEPTHWISE_OPERANDS) {
     const Place at = place_of(p, PATCH, PATCH);
     if (at.image >= p.images) return;
     float4 taps[SIDE * SIDE], sums[PATCH][PATCH];
@@ -70,8 +70,37 @@ KERNEL(GROUP) depthwise_patch(DEPTHWISE_OPERANDS) {
 }
 #endif
 
-KERNEL(GROUP) pool(INPUT(float, x), OUTPUT(float, out), const Sweep p, const int average,
-                   const int count_padding) {
+#ifdef STRIP
+// The same for a large kernel, whose taps would not fit in registers: a strip of one row, and one
+// row of taps at a time.
+KERNEL depthwise_strip(DEPTHWISE_OPERANDS) {
+    const Place at = place_of(p, 1, STRIP);
+    if (at.image >= p.images) return;
+    float4 sums[STRIP];
+    const float4 shift = bias ? QUAD(bias, at.channel) : (float4)(0.0f);
+    UNROLLED(j, STRIP) sums[j] = shift;
+    const int first_y = at.y * STRIDE - p.top;
+    ROLLED for (int ky = max(0, -first_y); ky < min(SIDE, p.height - first_y); ky++) {
+        float4 taps[SIDE];
+        UNROLLED(kx, SIDE) taps[kx] = TAP(ky * SIDE + kx);
+        UNROLLED(dx, (STRIP - 1) * STRIDE + SIDE) {
+            const int ix = at.x * STRIDE - p.left + dx;
+            const float4 value = (uint)ix < p.width ? PIXEL(first_y + ky, ix) : (float4)(0.0f);
+            UNROLLED(j, STRIP) {
+                const int kx = dx - j * STRIDE;
+                if (kx >= 0 && kx < SIDE) sums[j] += value * taps[kx];
+            }
+        }
+    }
+    UNROLLED(j, STRIP) if (at.x + j < p.out_width) {
+        if (residual) sums[j] += QUAD(residual, DENSE(at.y, at.x + j));
+        SET_QUAD(out, DENSE(at.y, at.x + j), ACTIVATE(sums[j], activation));
+    }
+}
+#endif
+
+KERNEL pool(INPUT(T, x), OUTPUT(T, out), const Sweep p, const int average,
+            const int count_padding) {
     const Place at = place_of(p, 1, 1);
     if (at.image >= p.images) return;
     float4 result = average ? 0.0f : -INFINITY;

@@ -1,16 +1,24 @@
 """The operators that GpuAcc runs: whether it takes a layer, and the launches for one."""
 
+from collections.abc import Hashable
+from typing import cast
+
 from ....graph import FUSED_DOMAIN, Layer, Tensor, Tensors
 from ..builder import Builder
+from ..devices import Device
 from ..views import MAX_ELEMENTS, MAX_RANK, View
-from . import conv_and_pool, elementwise, matmul, movement, reductions
-from .rule import ALL_TYPES
+from . import attention, conv_and_pool, elementwise, matmul, movement, reductions
+from .rule import ALL_TYPES, Rule
 
-RULES = elementwise.RULES | movement.RULES | matmul.RULES | reductions.RULES | conv_and_pool.RULES
+RULES = {
+    op: rule
+    for module in (attention, conv_and_pool, elementwise, matmul, movement, reductions)
+    for op, rule in module.RULES.items()
+}
 _FUSED_STEPS = FUSED_DOMAIN, "FusedSteps"
 
 
-def decline(layer: Layer, tensors: Tensors) -> str | None:
+def decline(layer: Layer, tensors: Tensors, device: Device) -> str | None:
     """Return the reason why GpuAcc cannot run a layer, or None if it can."""
     if (layer.domain, layer.op) == _FUSED_STEPS:
         return None  # it is made only of layers that have been accepted
@@ -25,7 +33,22 @@ def decline(layer: Layer, tensors: Tensors) -> str | None:
         outputs = [tensors[name] for name in layer.writes]
         if any(output.is_static and output.size for output in outputs):
             return "an input is empty"
-    return next(filter(None, (condition(layer, tensors) for condition in rule.conditions)), None)
+    reasons = (condition(layer, tensors) for condition in rule.conditions)
+    return next(filter(None, reasons), None) or _too_large(layer, rule, tensors, device)
+
+
+def _too_large(layer: Layer, rule: Rule, tensors: Tensors, device: Device) -> str | None:
+    """Return why a tensor or a temporary would not fit an index or a buffer, or None."""
+    touched = [tensors[name] for name in (*layer.reads, *layer.writes)]
+    # A float16 tensor may be stored as float32.
+    sizes = [x.size * max(4, x.dtype.itemsize) for x in touched if x.is_static and x.dtype]
+    if rule.temporary and all(tensor.is_static for tensor in touched):
+        if (elements := rule.temporary(layer, tensors)) > 4 * MAX_ELEMENTS:
+            return f"it needs more than {4 * MAX_ELEMENTS:,} elements"
+        sizes.append(4 * elements)
+    if max(sizes, default=0) > (most := device.largest_buffer_bytes):
+        return f"it needs a buffer of {max(sizes):,} bytes, and the device allows {most:,}"
+    return None
 
 
 def lower(builder: Builder, layer: Layer) -> None:
@@ -39,12 +62,30 @@ def lower(builder: Builder, layer: Layer) -> None:
         empty = (View.dense(tensor.dims, tensor.dtype) for tensor in outputs if tensor.dtype)
         builder.views.update(zip(layer.writes, empty, strict=True))
         return
+    if layer.op in elementwise.RULES:
+        # Exporters spell out the same mask again in every block of a transformer.
+        if (key := _meaning(builder, layer)) not in builder.computed:
+            builder.computed[key] = cast(View, RULES[layer.op].lower(builder, layer))
+        builder.views[layer.outputs[0]] = builder.computed[key]
+        return
     result = RULES[layer.op].lower(builder, layer)
     results = [result] if isinstance(result, View) else result
     for name, view in zip(layer.outputs, results, strict=False):
         if name:
             assert view.shape == builder.tensors[name].shape, (layer, view.shape)
             builder.views[name] = view
+
+
+def _meaning(builder: Builder, layer: Layer) -> Hashable:
+    """Return a key that is the same for two layers that compute the same."""
+
+    def operand(name: str) -> Hashable:
+        tensor = builder.tensors[name]
+        if tensor.value is None:
+            return builder.views[name], tensor.dtype
+        return (tensor.dims, tensor.dtype, tensor.value.tobytes()) if tensor.size == 1 else name
+
+    return layer.op, repr(layer.attributes), *(name and operand(name) for name in layer.inputs)
 
 
 def _unsupported_tensor(tensor: Tensor, types: tuple[str, ...]) -> str | None:

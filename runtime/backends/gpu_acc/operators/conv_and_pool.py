@@ -2,20 +2,22 @@
 
 import math
 from dataclasses import astuple
+from functools import partial
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from ....graph import Activation, Layer, Shape, Tensors, Window
-from ..builder import Builder, pad_to_quads
+from ..builder import Builder, narrowed, padded
 from ..product import POINTWISE_WINDOW, Product
-from ..programs import Program
-from ..views import MAX_ELEMENTS, View, round_up_to_quad
-from .rule import Rule, constant, one_output
+from ..programs import Program, curved, type_macros
+from ..views import FLOAT, View, round_up
+from .rule import Rule, constant, one_output, padded_size
 
 _MAX_REACH = 1 << 24
 _SPECIALISED_DEPTHWISE = {(3, 1), (3, 2), (5, 1), (5, 2)}
-"""The (side, stride) pairs of depthwise windows that have a specialised kernel."""
+"""The (side, stride) pairs of depthwise windows whose taps a kernel keeps in registers."""
+_MAX_STRIP_SIDE = 15
 _MANY_QUADS = 1 << 17
 """With this many outputs a GPU is still full when each work-item takes four."""
 
@@ -62,11 +64,14 @@ def _convolution(builder: Builder, layer: Layer) -> View:
     residual = builder.optional(layer, 3)
     per_group = 1 < groups == x.shape[1] == shape[1]
     lower = _depthwise if per_group else _implicit_gemm
+    lanes = 4 if per_group else builder.precision(layer).lanes
 
     def pack_bias(value: NDArray[Any]) -> NDArray[Any]:
-        return pad_to_quads(value.reshape(1 if per_group else groups, -1), -1).ravel()
+        return padded(
+            value.astype(FLOAT).reshape(1 if per_group else groups, -1), lanes, -1
+        ).ravel()
 
-    packed = builder.packed(bias, ("bias", groups, per_group), pack_bias) if bias else None
+    packed = builder.packed(bias, ("bias", groups, per_group, lanes), pack_bias) if bias else None
     operands = _Operands(_channels_last(x), window, packed, residual and _channels_last(residual))
     return _channels_first(lower(builder, layer, operands), shape)
 
@@ -78,24 +83,29 @@ def _implicit_gemm(builder: Builder, layer: Layer, operands: _Operands) -> View:
     images, height, width, channels = x.shape
     m, n = images * math.prod(window.output), filters // groups
 
+    dtype, tensor = precision = builder.precision(layer)
+    lanes = precision.lanes
+
     def pack(weights: NDArray[Any]) -> NDArray[Any]:
-        taps_last = weights.reshape(groups, n, channels // groups, -1)
-        return pad_to_quads(taps_last.transpose(0, 3, 2, 1), -2, -1).reshape(
-            1, groups, -1, round_up_to_quad(n)
-        )
+        taps_last = narrowed(weights, dtype).reshape(groups, n, channels // groups, -1)
+        filters = padded(taps_last.transpose(0, 1, 3, 2), lanes, -3, -1)
+        filters = filters.reshape(1, groups, round_up(n, lanes), -1)
+        return filters if tensor else filters.swapaxes(2, 3)
 
     def by_group(rows: View) -> View:
         return builder.reshaped(rows, (1, m, groups, n)).transposed((0, 2, 1, 3))
 
     split = x.viewed(1, images, height, width, groups, channels // groups)
-    a = builder.in_quads(split).transposed((0, 4, 1, 2, 3, 5))
+    a = builder.aligned(split, dtype, lanes).transposed((0, 4, 1, 2, 3, 5))
     seen, matrix = window, a.reshaped((1, groups, images * height * width, 1, 1, a.shape[5]))
     if matrix and window.kernel == window.strides == (1, 1) and window.output == (height, width):
         a, seen = matrix, POINTWISE_WINDOW
-    out = View.ordered((1, groups, m, round_up_to_quad(n)), (0, 2, 1, 3))
-    b = builder.packed(layer.inputs[1], ("filters", groups), pack)
-    residual = residual and builder.in_quads(by_group(residual))
-    builder.multiply(Product(a, b, out, seen, bias, residual, Activation.after(layer)))
+    out = View.ordered((1, groups, m, round_up(n, lanes)), (0, 2, 1, 3), dtype)
+    b = builder.packed(layer.inputs[1], ("filters", groups, precision), pack)
+    b = b.transposed((0, 1, 3, 2)) if tensor else b
+    residual = residual and builder.aligned(by_group(residual), dtype, lanes)
+    activation = Activation.after(layer)
+    builder.steps.append(Product(a, b, out, seen, bias, residual, activation, tensor=tensor))
     pixels = out.sliced(3, range(n)).transposed((2, 1, 3))
     return builder.reshaped(pixels, (images, *window.output, filters))
 
@@ -103,50 +113,57 @@ def _implicit_gemm(builder: Builder, layer: Layer, operands: _Operands) -> View:
 def _depthwise(builder: Builder, layer: Layer, operands: _Operands) -> View:
     """Lower a depthwise convolution, with a specialised kernel for common square windows."""
     x, window, bias, residual = operands
-    x, activation = builder.in_quads(x), Activation.after(layer)
+    dtype, activation = builder.output_type(layer, narrow=True), Activation.after(layer)
+    x = builder.aligned(x, dtype)
     taps = builder.packed(
-        layer.inputs[1], "taps", lambda w: pad_to_quads(w.reshape(len(w), -1).T, -1)
+        layer.inputs[1], "taps", lambda w: padded(w.astype(FLOAT).reshape(len(w), -1).T, 4, -1)
     )
-    out = View.dense((x.shape[0], *window.output, x.shape[3]))
-    residual = residual and builder.dense(builder.in_quads(residual))
+    out = View.dense((x.shape[0], *window.output, x.shape[3]), dtype)
+    residual = residual and builder.dense(builder.aligned(residual, dtype))
+    kernel, (tall, wide), macros = _depthwise_kernel(window, out.size // 4 >= _MANY_QUADS)
+    program = Program.of("windows", CURVED=curved(activation), **macros, **type_macros(T=dtype))
+    images, height, width, channels = out.shape
+    items = images * -(-height // tall) * -(-width // wide) * channels // 4
     arguments = x, taps, bias, residual, out, _sweep(x, window), activation
-    macros = {"CURVED": int(activation.kind != "clip")}
-    side, stride = window.kernel[0], window.strides[0]
-    square = (window.kernel, window.strides) == ((side, side), (stride, stride))
-    if square and window.dilations == (1, 1) and (side, stride) in _SPECIALISED_DEPTHWISE:
-        patch = 2 if out.size // 4 >= _MANY_QUADS else 1
-        items = x.shape[0] * math.prod(-(-n // patch) for n in window.output) * x.shape[3] // 4
-        program = Program.of("windows", SIDE=side, STRIDE=stride, PATCH=patch, **macros)
-        builder.launch(program, "depthwise_patch", items, *arguments)
-    else:
-        builder.launch(Program.of("windows", **macros), "depthwise", out.size // 4, *arguments)
+    builder.launch(program, kernel, items, *arguments)
     return out
+
+
+def _depthwise_kernel(window: Window, many: bool) -> tuple[str, tuple[int, int], dict[str, int]]:
+    """Return a window's kernel, the rows and columns that a work-item takes, and the macros."""
+    side, stride = window.kernel[0], window.strides[0]
+    square = window.kernel, window.strides, window.dilations
+    if square != ((side, side), (stride, stride), (1, 1)):
+        return "depthwise", (1, 1), {}
+    macros = {"SIDE": side, "STRIDE": stride}
+    if (side, stride) in _SPECIALISED_DEPTHWISE:
+        patch = 2 if many else 1
+        return "depthwise_patch", (patch, patch), macros | {"PATCH": patch}
+    if 5 < side <= _MAX_STRIP_SIDE and stride <= 2:
+        strip = 7 if many else 2
+        return "depthwise_strip", (1, strip), macros | {"STRIP": strip}
+    return "depthwise", (1, 1), {}
 
 
 def _pool(builder: Builder, layer: Layer) -> View:
     x = builder.view(layer.inputs[0])
-    window, x = _as_2d(Window.of(layer, x.shape[2:])), builder.in_quads(_channels_last(x))
-    out = View.dense((x.shape[0], *window.output, x.shape[3]))
+    window, x = _as_2d(Window.of(layer, x.shape[2:])), builder.aligned(_channels_last(x), x.dtype)
+    out = View.dense((x.shape[0], *window.output, x.shape[3]), x.dtype)
     how = int(layer.op == "AveragePool"), layer.attributes.get("count_include_pad", 0)
-    builder.launch(
-        Program.of("windows", CURVED=0), "pool", out.size // 4, x, out, _sweep(x, window), *how
-    )
+    program = Program.of("windows", CURVED=0, **type_macros(T=x.dtype))
+    builder.launch(program, "pool", out.size // 4, x, out, _sweep(x, window), *how)
     return _channels_first(out, builder.output_shape(layer))
 
 
-def _packed_weights_fit(layer: Layer, tensors: Tensors) -> str | None:
-    """Decline a convolution whose packed weights are too large for 32-bit indices.
-
-    Packing pads both filters and channels, and MAX_ELEMENTS allows for one padded axis only.
-    """
-    weights, groups = tensors[layer.inputs[1]], max(1, layer.attributes.get("group", 1))
-    if not weights.is_static or len(weights.dims) < 3:
-        return None
-    filters, channels, *taps = weights.dims
-    size = (
-        groups * round_up_to_quad(filters // groups) * round_up_to_quad(channels) * math.prod(taps)
-    )
-    return None if size <= 4 * MAX_ELEMENTS else "its weights are too large"
+def _largest_padded(layer: Layer, tensors: Tensors) -> int:
+    """Bound the images and the packed weights, whose channels are padded within each group."""
+    x, out = tensors[layer.inputs[0]].dims, tensors[layer.outputs[0]].dims
+    groups = max(1, layer.attributes.get("group", 1))
+    if groups == x[1] == out[1] or not layer.input(1):
+        return max(padded_size(x, 1), padded_size(out, 1))
+    filters, *rest = tensors[layer.inputs[1]].dims
+    images = (padded_size((s[0], s[1] // groups, *s[2:]), 1) for s in (x, out))
+    return groups * max(*images, padded_size((filters // groups, *rest), 0, 1))
 
 
 def _window_supported(layer: Layer, tensors: Tensors) -> str | None:
@@ -161,10 +178,11 @@ def _window_supported(layer: Layer, tensors: Tensors) -> str | None:
     return None if reach <= _MAX_REACH else f"its window reaches farther than {_MAX_REACH:,}"
 
 
+_rule = partial(Rule, temporary=_largest_padded)
+
 RULES = {
     **dict.fromkeys(
-        ("Conv", "FusedConv"),
-        Rule(_convolution, (_window_supported, _packed_weights_fit, constant("weights", 1, 2))),
+        ("Conv", "FusedConv"), _rule(_convolution, (_window_supported, constant("weights", 1, 2)))
     ),
-    **dict.fromkeys(("MaxPool", "AveragePool"), Rule(_pool, (_window_supported, one_output))),
+    **dict.fromkeys(("MaxPool", "AveragePool"), _rule(_pool, (_window_supported, one_output))),
 }

@@ -57,7 +57,8 @@ def _all_outputs(layer: Layer, tensors: Tensors) -> str | None:
 def _concat(builder: Builder, layer: Layer) -> View:
     sources = [builder.view(name) for name in layer.inputs]
     model = max(sources, key=lambda source: source.size)
-    out = View.ordered(builder.output_shape(layer), model.order, model.dtype)
+    dtype = builder.output_type(layer, builder.are_narrow(layer.inputs))
+    out = View.ordered(builder.output_shape(layer), model.order, dtype)
     for source, part in zip(
         sources, _parts(out, layer, layer.inputs, builder.tensors), strict=True
     ):
@@ -68,8 +69,9 @@ def _concat(builder: Builder, layer: Layer) -> View:
 def _pad(builder: Builder, layer: Layer) -> View:
     """Fill the output with the pad value, then copy the input in. Negative pads crop."""
     x = builder.view(layer.inputs[0])
-    out = View.ordered(builder.output_shape(layer), x.order, x.dtype)
-    builder.copy((builder.optional(layer, 2) or builder.scalar(0, x.dtype)).transposed(()), out)
+    dtype = builder.output_type(layer, builder.are_narrow(filter(None, layer.inputs[:3:2])))
+    out = View.ordered(builder.output_shape(layer), x.order, dtype)
+    builder.copy((builder.optional(layer, 2) or builder.scalar(0, dtype)).transposed(()), out)
     kept, placed = [], []
     for size, (before, after) in zip(
         x.shape, operands.pad_widths(layer, builder.tensors) or (), strict=True

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from ....graph import Layer, operands
 from ..builder import Builder
-from ..devices import GROUP_SIZE
-from ..launch import Argument
-from ..programs import Program, enum_macros
-from ..views import View, walk
+from ..launch import Argument, Launch
+from ..programs import Program, enum_macros, type_macros
+from ..views import FLOAT, View, walk
 from .rule import Rule, constant, one_output
 
 _FOLDS = "sum", "max", "min", "product"
-_PROGRAM = Program.of("strided", "reductions", **enum_macros("FOLD", _FOLDS))
+_HELD_QUADS = 8
+"""How much of a row one work-item of a normalisation can keep in registers."""
 _MANY_ELEMENTS = 1 << 20
 """From this size on, each work-item takes more elements: fewer barriers, and still a full GPU."""
 
@@ -50,19 +50,34 @@ def _launch(
 
     `views` are the output, the input and any others, all of the input's rank.
     """
-    x = views[1]
-    assert x is not None
+    out, x = views[:2]
+    assert out is not None and x is not None
     kept = [axis for axis in range(x.rank) if axis not in axes]
     length = math.prod(x.shape[axis] for axis in axes)
     side_by_side = any(x.shape[axis] > 1 and x.strides[axis] == 1 for axis in kept)
-    rows = x.size // length
-    # Side by side, a small team leaves a group enough neighbouring rows for its reads to coalesce.
-    most = GROUP_SIZE // 16 if side_by_side and rows >= GROUP_SIZE else GROUP_SIZE
-    each = 16 if x.size >= _MANY_ELEMENTS else 4
-    size = min(most, 1 << (max(1, length // each) - 1).bit_length())
-    team = size, GROUP_SIZE // size if side_by_side else 1
+    rows, each = x.size // length, 16 if x.size >= _MANY_ELEMENTS else 4
     path = walk(*(view and view.transposed(kept) for view in views))
-    builder.launch(_PROGRAM, kernel, rows * size, *views, path, team, *rest)
+    in_quads = kernel == "normalise" and all(view.is_aligned() for view in views if view)
+    macros = {"HELD_QUADS": _HELD_QUADS, **enum_macros("FOLD", _FOLDS)}
+    macros |= type_macros(OUT=out.dtype, X=x.dtype)
+
+    def in_groups_of(group: int) -> Launch:
+        # Side by side, a small team leaves a group enough neighbouring rows for reads to coalesce.
+        most = max(1, group // 16) if side_by_side and rows >= group else group
+        name, size = kernel, min(most, _power_of_two(length // each))
+        if in_quads and length <= 4 * _HELD_QUADS * most:
+            # Up to a warp, a team needs no barrier on NVIDIA's GPUs.
+            name = "normalise_quads"
+            size = max(min(size, 32), _power_of_two(-(-length // (4 * _HELD_QUADS))))
+        team = size, group // size if side_by_side else 1
+        program = Program.of("strided", "reductions", GROUP=group, **macros)
+        return Launch(program, name, rows * size, (*views, path, team, *rest), group)
+
+    builder.launch_first_that_fits(map(in_groups_of, builder.device.group_sizes))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (max(1, least) - 1).bit_length()
 
 
 def _length_and_strides(axis: int, *views: View | None) -> tuple[int, tuple[int, ...]]:
@@ -75,7 +90,10 @@ def _reduce(builder: Builder, layer: Layer) -> View:
     x, how = builder.view(layer.inputs[0]), _REDUCTIONS[layer.op]
     pools = layer.op.startswith("Global")
     axes = range(2, x.rank) if pools else operands.reduced_axes(layer, builder.tensors) or ()
-    out = View.ordered(tuple(1 if i in axes else n for i, n in enumerate(x.shape)), x.order)
+    in_range = how.mean or how.fold in ("max", "min")
+    dtype = builder.output_type(layer, in_range and builder.are_narrow(layer.inputs[:1]))
+    shape = tuple(1 if i in axes else size for i, size in enumerate(x.shape))
+    out = View.ordered(shape, x.order, dtype)
     row = x.transposed(axes)
     function = _FOLDS.index(how.fold), how.power, how.root, float(row.size if how.mean else 1)
     _launch(builder, "reduce", (out, x), axes, walk(row), *function)
@@ -108,8 +126,10 @@ def _softmax(builder: Builder, layer: Layer) -> View:
 
 
 def _normalise(builder: Builder, layer: Layer) -> View:
-    x, scale, bias = (builder.optional(layer, slot) for slot in range(3))
-    assert x is not None
+    x = builder.view(layer.inputs[0])
+    scale, bias = (
+        builder.view_as(name, FLOAT) if name else None for name in map(layer.input, (1, 2))
+    )
     if layer.op == "InstanceNormalization":
         axis = 2
         scale, bias = (v and v.viewed(v.size, *[1] * (x.rank - 2)) for v in (scale, bias))
@@ -117,10 +137,10 @@ def _normalise(builder: Builder, layer: Layer) -> View:
         axis = operands.axis_of(layer.attributes.get("axis", -1), x.rank)
     shape = (*x.shape[:axis], math.prod(x.shape[axis:]))
     rows = [v and builder.reshaped(v.broadcast(x.shape), shape) for v in (x, scale, bias)]
-    out = View.ordered(shape, (rows[0] or x).order)
-    epsilon = float(layer.attributes.get("epsilon", 1e-5))
+    out = View.ordered(shape, (rows[0] or x).order, builder.output_type(layer, narrow=True))
+    how = float(layer.attributes.get("epsilon", 1e-5)), int(layer.op != "FusedRmsNorm")
     _launch(
-        builder, "normalise", (out, *rows), [axis], *_length_and_strides(axis, out, *rows), epsilon
+        builder, "normalise", (out, *rows), [axis], *_length_and_strides(axis, out, *rows), *how
     )
     return out.viewed(*x.shape)
 
@@ -129,5 +149,5 @@ RULES = {
     **dict.fromkeys(_REDUCTIONS, Rule(_reduce, (constant("axes", 1),), typed_inputs=1)),
     **dict.fromkeys(("Softmax", "LogSoftmax"), Rule(_softmax)),
     "LayerNormalization": Rule(_normalise, (one_output,)),
-    "InstanceNormalization": Rule(_normalise),
+    **dict.fromkeys(("InstanceNormalization", "FusedRmsNorm"), Rule(_normalise)),
 }

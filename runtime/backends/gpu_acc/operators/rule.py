@@ -1,11 +1,12 @@
 """The entry type of the operator table, and the support conditions that operators share."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ....graph import Layer, Tensors
+from ....graph import Layer, Shape, Tensors
 from ..builder import Builder
-from ..views import View
+from ..views import View, round_up
 
 Lowering = Callable[[Builder, Layer], View | Sequence[View]]
 """Adds a layer's launches, and gives its output or outputs. It must not fail an accepted layer."""
@@ -13,7 +14,10 @@ Lowering = Callable[[Builder, Layer], View | Sequence[View]]
 Condition = Callable[[Layer, Tensors], str | None]
 """Returns the reason to decline a layer, or None. An unknown shape passes."""
 
-FLOATS = ("float32",)
+Temporary = Callable[[Layer, Tensors], int]
+"""Bounds the elements of the largest array that a lowering makes besides the layer's tensors."""
+
+FLOATS = ("float32", "float16")
 NUMBERS = (*FLOATS, "int32", "int64")
 NUMBERS_AND_BOOL = (*NUMBERS, "bool")
 ALL_TYPES = (
@@ -24,7 +28,6 @@ ALL_TYPES = (
     "uint16",
     "uint32",
     "uint64",
-    "float16",
     "float64",
 )
 
@@ -41,6 +44,7 @@ class Rule:
     """How many leading inputs `types` applies to. None means all."""
     takes_empty: bool = False
     """Whether an input may have no element although the output has."""
+    temporary: Temporary | None = None
 
 
 def constant(what: str, *slots: int) -> Condition:
@@ -56,6 +60,12 @@ def constant(what: str, *slots: int) -> Condition:
         return f"it needs constant {what}" if planned and computed else None
 
     return check
+
+
+def padded_size(shape: Shape, *axes: int) -> int:
+    """Return a shape's size with those of `axes` that it has padded to the widest vector."""
+    wide = {axis % len(shape) for axis in axes if -len(shape) <= axis < len(shape)}
+    return math.prod(round_up(size, 8) if i in wide else size for i, size in enumerate(shape))
 
 
 def one_output(layer: Layer, tensors: Tensors) -> str | None:

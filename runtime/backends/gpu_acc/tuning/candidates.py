@@ -4,7 +4,7 @@ import math
 
 from ..devices import Device
 from ..options import TuningLevel
-from ..tiles import FALLBACK_TILE, Config, Problem, Tile
+from ..tiles import Config, Problem, Tile
 
 # The first tiles of each list are the rule's, from large to small. A rapid tuning tries only those.
 _RULE_TILES = 4
@@ -28,23 +28,58 @@ _SCALAR = (
     Tile(4, 16, 128, 4, 4, slices=32, pipeline_depth=4),
 )
 _TENSOR = (
-    Tile(64, 128, 16, 8, 8, pipeline_depth=3, tensor=True),
-    Tile(64, 64, 32, 4, 8, tensor=True),
-    Tile(64, 32, 32, 2, 8, pipeline_depth=3, tensor=True),
-    Tile(32, 32, 32, 2, 8, slices=2, pipeline_depth=4, tensor=True),
-    Tile(128, 128, 16, 8, 16, tensor=True),
-    Tile(128, 64, 16, 8, 16, pipeline_depth=3, tensor=True),
-    Tile(128, 64, 16, 8, 8, tensor=True),
-    Tile(128, 64, 16, 4, 8, pipeline_depth=3, tensor=True),
-    Tile(128, 32, 16, 4, 8, pipeline_depth=3, tensor=True),
-    Tile(64, 128, 16, 8, 16, pipeline_depth=3, tensor=True),
-    Tile(64, 64, 32, 8, 8, slices=2, tensor=True),
-    Tile(64, 64, 16, 4, 8, pipeline_depth=4, tensor=True),
-    Tile(64, 32, 16, 2, 8, tensor=True),
-    Tile(32, 64, 32, 4, 8, slices=2, pipeline_depth=3, tensor=True),
-    Tile(32, 32, 64, 4, 8, slices=4, tensor=True),
-    Tile(16, 32, 64, 2, 8, slices=4, pipeline_depth=3, tensor=True),
+    Tile(64, 128, 16, 8, 8, pipeline_depth=3, kind="tensor"),
+    Tile(64, 64, 32, 4, 8, kind="tensor"),
+    Tile(64, 32, 32, 2, 8, pipeline_depth=3, kind="tensor"),
+    Tile(32, 32, 32, 2, 8, slices=2, pipeline_depth=4, kind="tensor"),
+    Tile(128, 128, 16, 8, 16, kind="tensor"),
+    Tile(128, 64, 16, 8, 16, pipeline_depth=3, kind="tensor"),
+    Tile(128, 64, 16, 8, 8, kind="tensor"),
+    Tile(128, 64, 16, 4, 8, pipeline_depth=3, kind="tensor"),
+    Tile(128, 32, 16, 4, 8, pipeline_depth=3, kind="tensor"),
+    Tile(64, 128, 16, 8, 16, pipeline_depth=3, kind="tensor"),
+    Tile(64, 64, 32, 8, 8, slices=2, kind="tensor"),
+    Tile(64, 64, 16, 4, 8, pipeline_depth=4, kind="tensor"),
+    Tile(64, 32, 16, 2, 8, kind="tensor"),
+    Tile(32, 64, 32, 4, 8, slices=2, pipeline_depth=3, kind="tensor"),
+    Tile(32, 32, 64, 4, 8, slices=4, kind="tensor"),
+    Tile(16, 32, 64, 2, 8, slices=4, pipeline_depth=3, kind="tensor"),
 )
+
+
+def _warpgroup(rows: int, columns: int, pipeline_depth: int, bands: int = 1) -> Tile:
+    return Tile(rows, columns, 32, 2 * bands, columns // 4, 1, pipeline_depth, "warpgroup")
+
+
+_HOPPER = (
+    _warpgroup(128, 128, 3),
+    _warpgroup(128, 64, 4),
+    _warpgroup(64, 64, 6),
+    _warpgroup(64, 32, 8),
+    _warpgroup(128, 256, 4),
+    _warpgroup(128, 192, 5),
+    _warpgroup(128, 128, 3, bands=2),
+    _warpgroup(128, 96, 3),
+    _warpgroup(128, 64, 2),
+    _warpgroup(128, 32, 2),
+    _warpgroup(64, 128, 4),
+    _warpgroup(64, 128, 2),
+    _warpgroup(64, 96, 5),
+    _warpgroup(64, 64, 3),
+    *(_TENSOR[i] for i in (0, 3, 7, 8, 12, 15)),
+)
+# Where local memory is only global memory, and a work-item has few registers.
+_DIRECT = (
+    Tile(32, 32, 4, 4, 4, kind="direct"),
+    Tile(64, 16, 4, 4, 4, kind="direct"),
+    Tile(8, 32, 4, 2, 4, kind="direct"),
+    Tile(1, 64, 4, 1, 4, kind="direct"),
+    Tile(64, 32, 4, 8, 4, kind="direct"),
+    Tile(32, 64, 4, 4, 8, kind="direct"),
+    Tile(16, 16, 4, 4, 4, kind="direct"),
+    *_SCALAR[1:3],
+)
+_SMALL = Tile(16, 16, 16, 4, 4), Tile(8, 8, 8, 4, 4), Tile(4, 4, 4, 4, 4)
 # A CPU has few threads and wide registers, and takes seconds to compile each tile.
 _CPU = (
     Tile(32, 32, 32, 4, 8),
@@ -55,11 +90,21 @@ _CPU = (
 
 
 def _tiles(problem: Problem, device: Device, level: TuningLevel) -> list[Tile]:
-    """Return the tiles that a tuning level tries, of those that fit the device."""
-    tiles = _CPU if device.kind == "cpu" else _TENSOR if problem.tensor else _SCALAR
-    few = {TuningLevel.NONE: 1, TuningLevel.RAPID: 2} if device.kind == "cpu" else {}
-    count = few.get(level, None if level.covers(TuningLevel.NORMAL) else _RULE_TILES)
-    return [tile for tile in tiles[:count] if tile.fits(device)] or [FALLBACK_TILE]
+    """Return the tiles that a tuning level tries, each shrunk to fit the device."""
+    count = None if level.covers(TuningLevel.NORMAL) else _RULE_TILES
+    tiles: tuple[Tile, ...] = _DIRECT if device.emulates_local_memory else _SCALAR
+    if problem.tensor:
+        tiles = _HOPPER if device.hopper else _TENSOR
+    elif device.kind == "cpu":
+        tiles, count = _CPU, {TuningLevel.NONE: 1, TuningLevel.RAPID: 2}.get(level)
+    fitted = filter(None, (tile.fitted(device) for tile in tiles[:count]))
+    return list(dict.fromkeys(fitted)) or [fallbacks(problem, device)[0].tile]
+
+
+def fallbacks(problem: Problem, device: Device) -> list[Config]:
+    """Return ever smaller configurations, for when the device refuses a kernel once it is built."""
+    tiles = _TENSOR[1:_RULE_TILES] if problem.tensor else _SMALL
+    return [Config(tile) for tile in tiles if tile.fits(device)]
 
 
 def by_rule(problem: Problem, device: Device) -> Config:
@@ -73,7 +118,7 @@ def by_rule(problem: Problem, device: Device) -> Config:
         filled = problem.batch * problem.m * problem.n / (groups * tile.rows * tile.columns)
         if groups >= 2 * device.compute_units and filled > 0.7:
             break
-    wanted = min(2 * device.compute_units // groups, problem.k // 512)
+    wanted = min(2 * device.compute_units // groups, problem.k // (512 << problem.half))
     return Config(tile, 1 << int(math.log2(min(max(wanted, 1), 16)))).with_capped_splits(problem)
 
 

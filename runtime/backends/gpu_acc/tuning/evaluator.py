@@ -10,19 +10,17 @@ from typing import Any
 import numpy as np
 
 from .....errors import BackendError, ExecutionError
-from ....graph import Activation
 from ..commands import CommandList, Queues
 from ..devices import Device
 from ..launch import Launch
 from ..memory import Allocation, DeviceMemory
 from ..product import Product
-from ..programs import Program, ProgramCache
+from ..programs import Program, ProgramCache, type_macros
 from ..tiles import Config
-from ..views import Block, View
+from ..views import HALF, Block, View
 
 log = logging.getLogger(__name__)
 
-_CHECK_PROGRAM = Program.of("product", "trial")
 _CACHE_FLOATS = 16 << 20
 """Writing this many floats evicts a GPU's last-level cache."""
 
@@ -48,9 +46,10 @@ class CandidateEvaluator:
         self._memory: dict[Block, Allocation] = {}
         _, inner, _, n = shape = product.out.shape
         a, b = _scratch_view(product.a), _scratch_view(product.b)
-        bias, residual = View.dense([inner * n]), product.residual and View.dense((1, *shape[1:]))
-        out, self._expected = View.dense(shape), View.dense(shape)
-        self._product = Product(a, b, out, product.window, bias, residual, Activation())
+        dtype, bias = product.a.dtype, View.dense([inner * n])
+        residual = product.residual and View.dense((1, *shape[1:]), dtype)
+        out, self._expected = View.dense(shape, dtype), View.dense(shape)
+        self._product = Product(a, b, out, product.window, bias, residual, tensor=product.tensor)
         self._wrong = View.dense([1], np.dtype(np.int32))
         # In a network the input has just been written, and the weights were last read long ago.
         evict = [View.dense([_CACHE_FLOATS])] * (opened.device.kind != "cpu")
@@ -59,7 +58,8 @@ class CandidateEvaluator:
             _random_fill(view, seed) for seed, view in enumerate((a, b, bias, residual)) if view
         ]
         arguments = a, b, bias, residual, self._expected, self._product.layout(out)
-        plain = Launch(_CHECK_PROGRAM, "plain_product", out.size // 4, arguments)
+        b_layout = b.shape[2:], b.strides[2:]
+        plain = Launch(_program(out), "plain_product", out.size // 4, (*arguments, *b_layout))
         self._command_list([*fills, plain, _random_fill(out, 4), *self._refresh]).run(self._queues)
         self._place(self._wrong.block)
 
@@ -94,10 +94,12 @@ class CandidateEvaluator:
         """Run the launches, and compare their output with the reference on the device."""
         # Sums of k products of values below 1: about sqrt(k) / 3, with errors to match.
         spread = math.sqrt(self._product.b.shape[2]) + 4
-        tolerance = spread * (3e-3 if config.tile.tensor else 1e-4)
+        tolerance = spread * (
+            3e-3 if config.tile.tensor or self._product.out.dtype == HALF else 1e-4
+        )
         out, wrong = self._product.out, np.zeros(1, np.int32)
         arguments = out, self._expected, self._wrong, out.size, tolerance
-        compare = Launch(_CHECK_PROGRAM, "compare", out.size // 4, arguments)
+        compare = Launch(_program(out), "compare", out.size // 4, arguments)
         # The first comparison only wipes the last candidate's result.
         commands = self._command_list([compare, None, *launches, compare, None])
         flag = self._place(self._wrong.block)[0].int_ptr, 0, wrong.nbytes, wrong.ctypes.data
@@ -120,12 +122,17 @@ def _scratch_view(view: View) -> View:
     """Return a view with the same shape and strides, over a new block that just holds it."""
     reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
     offset = -sum(reach for reach in reaches if reach < 0)
-    return replace(view, block=Block(4 * (sum(map(abs, reaches)) + 1)), offset=offset)
+    return replace(
+        view, block=Block(view.dtype.itemsize * (sum(map(abs, reaches)) + 1)), offset=offset
+    )
 
 
 def _random_fill(view: View, seed: int) -> Launch:
     """Return a launch that fills a view's whole block with pseudo-random values."""
-    size = view.block.nbytes // 4
-    return Launch(
-        _CHECK_PROGRAM, "scramble", size // 4, (View.dense([size], block=view.block), size, seed)
-    )
+    size = view.block.nbytes // view.dtype.itemsize
+    whole = View.dense([size], view.dtype, view.block)
+    return Launch(_program(view), "scramble", size // 4, (whole, size, seed))
+
+
+def _program(view: View) -> Program:
+    return Program.of("product", "trial", **type_macros(IN=view.dtype))

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from .....errors import ConfigurationError
 from ..devices import Device
-from ..tiles import Config, Problem
+from ..tiles import MODES, Config, Problem
 from .file_format import (
     ArmFileError,
     checked_field,
@@ -29,7 +29,6 @@ FEATURES: dict[str, Callable[[Problem], int]] = {
     "residual": lambda p: p.residual,
     "n_padding_percent": lambda p: 100 * (-p.n % 64) // (p.n + -p.n % 64),
 }
-_MODES = "float32", "fast_math"
 _SHIPPED = {"H100": "h100.json"}
 """The shipped heuristics files, keyed by a part of the device's name."""
 
@@ -49,16 +48,16 @@ Tree = Branch | Config
 
 @dataclass(frozen=True)
 class Heuristics:
-    """Decision trees that choose a configuration: one for float32, one for fast math.
+    """Decision trees that choose a configuration: one for each of `tiles.MODES`.
 
-    `trees` is keyed by `Problem.tensor`. They are learned on one device and usable on any.
+    They are learned on one device and usable on any.
     """
 
     device: str
-    trees: dict[int, Tree]
+    trees: dict[str, Tree]
 
     def choose(self, problem: Problem) -> Config | None:
-        node = self.trees.get(problem.tensor)
+        node = self.trees.get(problem.mode)
         while isinstance(node, Branch):
             node = node.then if FEATURES[node.feature](problem) <= node.at_most else node.otherwise
         return node and node.with_capped_splits(problem)
@@ -74,9 +73,7 @@ class Heuristics:
         try:
             document = read_versioned_json(path, "heuristics")
             listed = checked_field(document, "trees", dict)
-            trees = {
-                i: _parse_tree(listed[mode], 0) for i, mode in enumerate(_MODES) if mode in listed
-            }
+            trees = {mode: _parse_tree(listed[mode], 0) for mode in MODES if mode in listed}
             if not trees:
                 raise ValueError("it holds no tree")
             return cls(checked_field(document, "device", str), trees)
@@ -88,7 +85,7 @@ class Heuristics:
             ) from None
 
     def save(self, path: Path) -> None:
-        trees = {_MODES[tensor]: _tree_to_json(tree) for tensor, tree in sorted(self.trees.items())}
+        trees = {mode: _tree_to_json(self.trees[mode]) for mode in MODES if mode in self.trees}
         try:
             write_versioned_json(path, "heuristics", {"device": self.device, "trees": trees})
         except OSError as error:

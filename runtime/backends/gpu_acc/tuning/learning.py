@@ -21,9 +21,9 @@ _UNTRIED_REGRET = 1.0
 
 
 def learn(device: str, results: TuningResults) -> Heuristics:
-    """Fit a decision tree for each mode (float32, fast math) that `results` cover."""
-    modes = {problem.tensor for problem in results}
-    split = {mode: {p: r for p, r in results.items() if p.tensor == mode} for mode in modes}
+    """Fit a decision tree for each mode that `results` cover."""
+    modes = {problem.mode for problem in results}
+    split = {mode: {p: r for p, r in results.items() if p.mode == mode} for mode in modes}
     return Heuristics(device, {mode: _learn_tree(part) for mode, part in split.items()})
 
 

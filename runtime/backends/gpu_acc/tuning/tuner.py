@@ -31,7 +31,6 @@ class Tuner:
     def __init__(self, opened: OpenDevice, options: Options) -> None:
         self._opened = opened
         self._device, self._level = opened.device, options.tuning_level
-        self._tensor = options.fast_math and self._device.ampere
         identity = TuningIdentity.of(self._device)
         path = identity.default_path if options.tuning_file is True else options.tuning_file
         self.file = TuningFile(path, identity) if path else None
@@ -46,9 +45,6 @@ class Tuner:
         self._unsaved: TuningResults = {}
         self._lock = threading.Lock()
 
-    def problem(self, product: Product) -> Problem:
-        return product.problem(self._tensor)
-
     def create_evaluator(self, product: Product) -> CandidateEvaluator:
         return CandidateEvaluator(self._opened, product)
 
@@ -57,7 +53,7 @@ class Tuner:
 
         Only one thread tunes at a time, so that timings do not disturb each other.
         """
-        problem = self.problem(product)
+        problem = product.problem
         if self.file:
             known = self.results.get(problem)
             count_lookup(

@@ -84,8 +84,10 @@ def read_tuning(path: Path) -> tuple[TuningIdentity, TuningResults]:
 
 
 def _parse_result(record: Any) -> tuple[Problem, TuningResult]:
+    # The first release had no float16, and wrote no `half`.
+    record = Problem._field_defaults | record if isinstance(record, dict) else record
     problem = Problem(*(checked_field(record, name, int) for name in Problem._fields))
-    if not (0 < problem.flops < 2**63 and problem.tensor < 2):
+    if not (0 < problem.flops < 2**63 and problem.tensor < 2 and problem.half < 2):
         raise ValueError("a result is for no possible product")
     listed = checked_field(record, "times_ns", dict)
     times_ns = {Config.parse(config): checked_field(listed, config, int) for config in listed}

@@ -1,5 +1,5 @@
 """The kernels that share local memory, under Oclgrind. PoCL runs a group's work-items in turn, and
-so hides a missing barrier."""
+so hides a missing barrier. Oclgrind also enforces a small device's limits."""
 
 import os
 import subprocess
@@ -18,15 +18,17 @@ from tests.support.opencl import Checker, Net
 gpu, net = Checker(), Net()
 assert "Oclgrind" in gpu.backend.device.name
 x = net.add_layer("Conv", net.random(1, 20, 5, 4), net.weights(9, 20, 3, 3), pads=[1] * 4)
-rows = net.random(3, 70)
+rows, quads = net.random(3, 70), net.random(3, 72)
 q, k, v = net.random(1, 2, 35, 8), net.random(1, 2, 8, 70), net.random(1, 2, 70, 8)
 weights = net.add_layer("Softmax", net.add_layer("MatMul", q, k), axis=-1)
 net.giving(
     net.add_layer("GlobalAveragePool", x),
     net.add_layer("Softmax", rows),
     net.add_layer("LayerNormalization", rows, net.weights(70)),
+    net.add_layer("LayerNormalization", quads, net.weights(72)),
     net.add_layer("MatMul", weights, v),
 )
+gpu.check(net)
 sliced = Config(Tile(16, 16, 32, 4, 4, slices=8, pipeline_depth=3), 2)
 with mock.patch.object(gpu.backend.context.tuner, "choose", return_value=sliced):
     gpu.check(net)
@@ -48,6 +50,8 @@ def test_no_work_item_races_another_or_strays_from_local_memory(tmp_path):
     settings = {
         "OCL_ICD_VENDORS": str(tmp_path),
         "OCLGRIND_DATA_RACES": "1",
+        "OCLGRIND_MAX_WGSIZE": "64",
+        "OCLGRIND_LOCAL_MEM_SIZE": "32768",
         "OCLGRIND_NUM_THREADS": "1",
         "OCLGRIND_MAX_ERRORS": "3",
         "PYOPENCL_NO_CACHE": "1",

@@ -49,7 +49,7 @@ def test_a_file_is_used_where_its_choice_fits_the_device(tmp_path):
     device, (problem,) = need_device(), problems(0, 1)
     too_many_items = Config(Tile(256, 256, 16, 4, 4))
     for leaf, expected in ((SMALL, SMALL), (too_many_items, by_rule(problem, device))):
-        Heuristics("another card", {0: leaf}).save(tmp_path / "h.json")
+        Heuristics("another card", {"float32": leaf}).save(tmp_path / "h.json")
         with gpu_runtime(heuristics_file=tmp_path / "h.json") as runtime:
             assert runtime.device_spec.backend("GpuAcc").context.tuner.guess(problem) == expected
 

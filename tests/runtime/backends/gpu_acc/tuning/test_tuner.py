@@ -72,8 +72,8 @@ def spoiling(is_spoilt):
 
     def spoilt(product, config, device):
         *first, last = launches(product, config, device)
-        items = last.global_size - last.group * is_spoilt(config)
-        return [*first, dataclasses.replace(last, items=items)] if items else first
+        items = last.items - (last.group or 128) * is_spoilt(config)
+        return [*first, dataclasses.replace(last, items=items)] if items > 0 else first
 
     return mock.patch.object(Product, "launches", spoilt)
 

@@ -1,0 +1,81 @@
+// The loop of gemm.cl through a ring of STAGES tiles in local memory, each DEPTH words of 4 bytes
+// deep, around the `multiply` of gemm_scalar.cl, gemm_tensor.cl or gemm_warpgroup.cl. The group's
+// SLICES teams each take a share of that depth, which keeps a small tile's work-items many.
+
+#define STEP (A_QUADS * PER_QUAD)
+#define A_ROWS_AT_ONCE (ITEMS / A_QUADS)
+#define A_LOADS ((ROWS + A_ROWS_AT_ONCE - 1) / A_ROWS_AT_ONCE)
+
+// What one work-item fetches: the same quad of depth for A_LOADS rows, and its share of b.
+typedef struct {
+    Corner rows[A_LOADS];
+    Tap tap;
+    int k, column;
+} Cursor;
+
+// Starts to fill one stage, with zeros for whatever lies outside the operands, and moves on.
+INLINE void fetch(Cursor *c, __local float4 *stage, __global const IN *a, __global const IN *b,
+                  const Layout p, int id) {
+    const uint height = c->k + id % A_QUADS * PER_QUAD < p.k ? p.height : 0;
+    UNROLLED(i, A_LOADS) {
+        const int row = id / A_QUADS + i * A_ROWS_AT_ONCE;
+        const bool present = IS_WITHIN(c->rows[i], c->tap, height);
+        if (A_ROWS_AT_ONCE <= ROWS || row < ROWS)
+            fetch_quad(stage + A_SLOT(row, id % A_QUADS), a, c->rows[i].at + TAP_OFFSET(c->tap),
+                       present);
+    }
+    fetch_b(stage + A_TILE, b, p, id, c->k, c->column);
+    c->k += STEP, c->tap = tap_after(c->tap, p, STEP);
+}
+
+// Sums k from `first` to `end`. The first team is left with the whole tile's sums.
+INLINE void accumulate(float4 sums[ITEM_ROWS][ITEM_QUADS], __local float4 *ring,
+                       __global const IN *a, __global const IN *b, const Layout p, int id, int row,
+                       int column, int first, int end) {
+    const int item = id % TEAM, slice = id / TEAM, steps = (end - first + STEP - 1) / STEP;
+    Cursor cursor;
+    UNROLLED(i, A_LOADS) cursor.rows[i] = corner_of(p, row + id / A_QUADS + i * A_ROWS_AT_ONCE);
+    cursor.tap = tap_of(p, first + id % A_QUADS * PER_QUAD);
+    cursor.k = first, cursor.column = column;
+    UNROLLED(stage, AHEAD) {
+        if (stage < steps) fetch(&cursor, ring + stage * STAGE_QUADS, a, b, p, id);
+        END_COPIES();
+    }
+#ifdef WARPGROUP
+    Band bands[BANDS];
+    UNROLLED(i, BANDS) UNROLLED(r, COLUMNS / 2) bands[i][r] = 0.0f;
+#else
+    UNROLLED(i, ITEM_ROWS) UNROLLED(j, ITEM_QUADS) sums[i][j] = 0.0f;
+#endif
+#define NEXT(stage) (stage == (STAGES - 1) * STAGE_QUADS ? 0 : stage + STAGE_QUADS)
+    int ready = 0, spent = AHEAD * STAGE_QUADS;
+    ROLLED for (int step = 0; step < steps; step++) {
+        AWAIT_COPIES(AHEAD - 1);
+#ifdef WARPGROUP
+        SHOW_COPIES_TO_WARPGROUP();
+        barrier(CLK_LOCAL_MEM_FENCE);
+        start_to_multiply(bands, ring + ready, item);
+        if (step + AHEAD < steps) fetch(&cursor, ring + spent, a, b, p, id);
+        END_COPIES();
+        AWAIT_WARPGROUP(STAGES - 1 - AHEAD);
+#else
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (step + AHEAD < steps) fetch(&cursor, ring + spent, a, b, p, id);
+        END_COPIES();
+        multiply(sums, ring + ready, item, slice);
+#endif
+        ready = NEXT(ready), spent = NEXT(spent);
+    }
+#ifdef WARPGROUP
+    finish_multiplying(bands, sums);
+#endif
+
+#if SLICES > 1
+#define HANDED(slice, i, j) ring[(((slice - 1) * ITEM_ROWS + i) * ITEM_QUADS + j) * TEAM + item]
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (slice > 0) UNROLLED(i, ITEM_ROWS) UNROLLED(j, ITEM_QUADS) HANDED(slice, i, j) = sums[i][j];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int other = 1; other < SLICES && slice == 0; other++)
+        UNROLLED(i, ITEM_ROWS) UNROLLED(j, ITEM_QUADS) sums[i][j] += HANDED(other, i, j);
+#endif
+}
