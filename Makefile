@@ -3,15 +3,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt
 
+CPU_TESTS := tests/runtime/backends/cpu_acc
+# qemu 7.2 itself aborts when a forked child starts a thread, so that test is left out.
+AARCH64_TESTS := tests/aarch64 $(CPU_TESTS)/kernels $(CPU_TESTS)/lowerings/test_operators.py \
+	$(CPU_TESTS)/test_stamps.py $(CPU_TESTS)/test_thread_pool.py tests/runtime/execution/test_repeated_call.py \
+	-k "(neon or winograd or features or stamps or thread_pool or repeated_call) and not (forked or spills)"
+
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test torch lint benchmark fuzz install constraints clean
+.PHONY: demo test test-aarch64 torch lint benchmark fuzz install constraints clean
 
 demo: install
 	$(BIN)/layertap demo
 
 test: .venv/with-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# Under qemu-user, so it shows correctness only.
+test-aarch64: $(BIN)/uv
+	tests/aarch64/install.sh build/aarch64 $(BIN)/uv
+	build/aarch64/python -m pytest $(AARCH64_TESTS) $(ARGS)
+	build/aarch64/python -m layertap demo
 
 # For the PyTorch tap's tests. It stands apart, as pip's usual build of it is several GB.
 torch: install

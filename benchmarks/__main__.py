@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from . import footprint, latency
-from .models import FOLDER, MODELS
+from .models import FOLDER, NAMES
 from .timing import machine
 
 PARTS = {
@@ -32,8 +32,8 @@ def main() -> None:
     parser.add_argument("--no-openvino", dest="openvino", action="store_false")
     options = parser.parse_args()
     for name, _, _ in (model.partition(":") for model in options.models):
-        if not (Path(name).is_file() if name.endswith(".onnx") else name in MODELS):
-            parser.error(f"{name!r} is neither an ONNX file nor one of {', '.join(MODELS)}")
+        if not (Path(name).is_file() if name.endswith(".onnx") else name in NAMES):
+            parser.error(f"{name!r} is neither an ONNX file nor one of {', '.join(NAMES)}")
     print(machine())
     for part in options.only:
         print()

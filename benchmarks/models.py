@@ -3,6 +3,11 @@
 resnet18, resnet50   timm's trained weights, with the batch norms not folded
 mobilenetv2          the published architecture, with seeded random weights
 minilm, minilm_int8  Xenova/all-MiniLM-L6-v2, as published
+resnet50_seeded      ResNet-50 with seeded random weights, for a machine with no network
+resnext50            ResNeXt-50 32x4d, with seeded random weights
+bert_base, vit_b16   with seeded random weights, as `exports/encoders.py` writes them
+resnet50_int8        resnet50_seeded, quantised statically by onnxruntime
+bert_base_int8       bert_base, quantised dynamically by onnxruntime
 chain100             100 tiny layers that no optimiser can fuse, to show the cost of a layer
 """
 
@@ -16,6 +21,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from .exports import exported, int8
+
 FOLDER = Path(__file__).parent / ".models"
 
 _WORDS = dict.fromkeys(("minilm", "minilm_int8"), range(2000, 20_000))
@@ -23,12 +30,15 @@ _WORDS = dict.fromkeys(("minilm", "minilm_int8"), range(2000, 20_000))
 
 
 def model_path(name: str, folder: Path = FOLDER) -> Path:
-    """The file of one of MODELS, which is written if it is not in `folder` yet."""
+    """The file of one of NAMES, which is written if it is not in `folder` yet."""
+    if name in _ENCODERS:
+        return exported("encoders", f"{name}.onnx", folder)
     path = Path(folder, f"{name}.onnx")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(f".{os.getpid()}")
-        unfinished.write_bytes(MODELS[name]())
+        source, quantise = _QUANTISED.get(name, (None, None))
+        unfinished.write_bytes(quantise(model_path(source, folder)) if source else MODELS[name]())
         unfinished.replace(path)
     return path
 
@@ -112,10 +122,10 @@ def _published(repository: str, file: str) -> bytes:
 
 def seeded_model(name: str) -> bytes:
     """ResNet-50 or MobileNetV2 with random weights, for a machine that can download none."""
-    return _resnet(None, [3, 4, 6, 3], True) if name == "resnet50" else MODELS[name]()
+    return MODELS.get(f"{name}_seeded", MODELS[name])()
 
 
-def _resnet(repository: str | None, depths: list[int], bottleneck: bool) -> bytes:
+def _resnet(repository: str | None, depths: list[int], bottleneck: bool, groups: int = 1) -> bytes:
     from safetensors.numpy import load
 
     net = _Network(repository and load(_published(repository, "model.safetensors")))
@@ -126,7 +136,9 @@ def _resnet(repository: str | None, depths: list[int], bottleneck: bool) -> byte
         for block in range(depth):
             width, stride = 64 << stage, 2 if stage and not block else 1
             plain = [(width, 3, stride), (width, 3, 1)]
-            steps = [(width, 1, 1), plain[0], (4 * width, 1, 1)] if bottleneck else plain
+            inner = width if groups == 1 else 2 * width
+            narrowed = [(inner, 1, 1), (inner, 3, stride, groups), (4 * width, 1, 1)]
+            steps = narrowed if bottleneck else plain
             x = _residual_block(net, f"layer{stage + 1}.{block}", x, channels, steps, stride)
             channels = steps[-1][0]
     return net.as_classifier(x, channels)
@@ -180,4 +192,12 @@ MODELS: dict[str, Callable[[], bytes]] = {
     "minilm": partial(_published, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm_int8": partial(_published, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "chain100": partial(_chain, 100),
+    "resnet50_seeded": partial(_resnet, None, [3, 4, 6, 3], bottleneck=True),
+    "resnext50": partial(_resnet, None, [3, 4, 6, 3], bottleneck=True, groups=32),
 }
+_ENCODERS = ("bert_base", "vit_b16")
+_QUANTISED = {
+    "resnet50_int8": ("resnet50_seeded", int8.static),
+    "bert_base_int8": ("bert_base", int8.dynamic),
+}
+NAMES = (*MODELS, *_ENCODERS, *_QUANTISED)

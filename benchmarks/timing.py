@@ -43,9 +43,10 @@ def _turn(call: Callable[[], object], seconds: float) -> float:
 
 
 def _wait_until_idle() -> None:
-    for _ in range(40):
+    """Other threads' time is added up only at the kernel's ticks, which may be 10 ms apart."""
+    for _ in range(20):
         used = time.process_time()
-        time.sleep(0.005)
+        time.sleep(0.012)
         if time.process_time() - used < 0.001:
             return
 

@@ -36,6 +36,11 @@ def depthwise(c):
     return _convolve(c, sizes, c.pick(*CHANNELS[1:]), 1, c.pick(1, 1, 2), **window)
 
 
+def narrow_groups(c):
+    (sizes, window), width = _window(c, c.pick(1, 2, 2)), c.pick(2, 4, 4, 8)
+    return _convolve(c, sizes, c.pick(2, 3, 5, 9), width, width, **window)
+
+
 def winograd(c):
     window = {"kernel_shape": [3, 3], "pads": c.ints(0, 2, 4) if c.chance() else [1] * 4}
     sizes = [c.pick(7, 8, 14, 23, 41) for _ in range(2)]
@@ -378,7 +383,7 @@ def top_k(c):
 
 
 FAMILIES = [
-    *(convolution, depthwise, winograd, transposed_convolution, pool),
+    *(convolution, depthwise, narrow_groups, winograd, transposed_convolution, pool),
     *(dense_layer, matmul, gemm, deep_product, einsum, recurrence, attention),
     *(unary, arithmetic, logic_and_casts, reduction, normalisation),
     *(movement, transposition, gather, resize),

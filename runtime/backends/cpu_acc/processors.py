@@ -1,5 +1,6 @@
 """How large the processors' caches are, and how they keep time."""
 
+import platform
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -34,6 +35,6 @@ def has_steady_cycle_counter() -> bool:
     """
     source = Path("/sys/devices/system/clocksource/clocksource0/current_clocksource")
     try:
-        return source.read_text().strip() == "tsc"
+        return platform.machine() == "x86_64" and source.read_text().strip() == "tsc"
     except OSError:
         return False

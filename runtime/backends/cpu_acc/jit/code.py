@@ -235,9 +235,9 @@ class Code:
         operands = self._pointer(target), self._pointer(source), size.llvm, ir.IntType(1)(0)
         call_named(self.builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *operands)
 
-    def prefetch(self, address: Value, offset: Index = 0) -> None:
+    def prefetch(self, address: Value, offset: Index = 0, to_write: bool = False) -> None:
         """Ask for a cache line. Any address will do: this never faults."""
-        operands = self._pointer(address, offset), _INT(0), _INT(2), _INT(1)
+        operands = self._pointer(address, offset), _INT(int(to_write)), _INT(2), _INT(1)
         call_named(self.builder, "llvm.prefetch.p0", ir.VoidType(), *operands)
 
     def call(self, address: Value, *arguments: Index | Words) -> Value:

@@ -1,10 +1,13 @@
 """The instruction sets: their vector widths, register tiles and products of narrow types."""
 
 import ctypes
+import platform
 from dataclasses import dataclass, replace
 from functools import cache
 
 _ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18
+_ARM_CAPABILITIES = {"dotprod": (16, 20), "i8mm": (26, 13)}
+"""The features that LLVM does not detect: each one's entry of the auxiliary vector, and its bit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +70,7 @@ EXTENDED_SETS = {
 }
 """Those sets and their extensions for narrow types, from the fastest down."""
 
-_ONLY_BY_NAME = ("amx", "neon_i8mm", "neon_dot")
+_ONLY_BY_NAME = ("neon_i8mm", "neon_dot")
 """The extensions whose tests have passed in emulation alone, which are never the default."""
 
 
@@ -83,10 +86,12 @@ def host_processor() -> tuple[str, str]:
         name, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     except RuntimeError:
         return "generic", ""
-    if "+amx-tile" in features and ctypes.CDLL(None).syscall(
-        *map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA))
-    ):
+    libc, request = ctypes.CDLL(None), map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA))
+    if "+amx-tile" in features and libc.syscall(*request):
         features = features.replace("+amx", "-amx")
+    for feature, (entry, bit) in _ARM_CAPABILITIES.items():
+        if platform.machine() == "aarch64" and libc.getauxval(ctypes.c_ulong(entry)) >> bit & 1:
+            features += f",+{feature}"
     return name, features
 
 

@@ -43,7 +43,7 @@ def attention(
                 multiply,
                 *(count, a, a_rows, zeros, 1, right[1], panel, panel),
                 (right[2] - column).at_most(width),
-                *(zeros, to + column * 4, rows, 0, 0, epilogue),
+                *(zeros, to + column * 4, rows, 0, 0, epilogue, 0),
             )
 
     def fetch_token(head: Words, token: Value) -> None:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from ..jit import (
     FLOAT32,
+    INT64,
     Code,
     Int,
     Value,
-    Variable,
     Words,
     flushing_kernel,
     fma,
@@ -25,6 +25,8 @@ from .epilogue import Epilogue
 
 _UNROLL = 4
 _FEW_SUMS = 4
+_SHORT_ROW = 512
+"""The hardware prefetcher is too slow to pick up rows of so few values."""
 
 
 class _Operands(NamedTuple):
@@ -41,6 +43,64 @@ class _Operands(NamedTuple):
     residual: Value
     residual_rows: Words
     epilogue: Words
+
+
+class _Prefetcher:
+    """Asks for what the next tiles need, a few lines in each turn of the inner loop.
+
+    A core can wait for only about sixteen lines at once, so a burst of prefetches would stall it.
+    The next panel is read as several streams, each of which sets the hardware prefetcher going.
+    """
+
+    def __init__(self, k: Code, x: _Operands, tiles: Value, next_panel: Value, lead: Value) -> None:
+        self._k, self._x, self._lead = k, x, lead
+        self._streams = max(2, k.isa.panel // 8)
+        self._weights = k.variable(next_panel)
+        self._pace = (4 * _UNROLL * k.isa.panel // self._streams - 1) // tiles + 1
+        self._stream_bytes = x.depth * x.tap_count * (4 * k.isa.panel // self._streams)
+        self._lanes = 1 << (k.isa.tile_rows - 1).bit_length()
+        self._queue = k.stack(16 * self._lanes)
+        self._due, self._end = k.variable(0), k.variable(0)
+
+    def queue_results(self, row: Value, count: Value) -> None:
+        """Queue the output and residual of the tile at `row`, or else of the next panel's first."""
+        k, x, is_past = self._k, self._x, row >= count
+        row, shift = where(is_past, 0, row), where(is_past, row.like(4 * k.isa.panel), 0)
+        height = (count - row).at_most(k.isa.tile_rows)
+        self._due.value = self._end.value = self._queue
+
+        def queue(base: Value, rows: Words) -> None:
+            mask = k.mask(height, self._lanes)
+            offsets = k.load(rows.address, INT64, self._lanes, offset=row * 8, mask=mask)
+            k.store(self._end.value, offsets + (base + shift))
+            self._end.value += height * 8
+
+        with k.when(x.residual.differs(0)):
+            queue(x.residual, x.residual_rows)
+        queue(x.out, x.out_rows)
+
+    def turn(self, rows: list[Value], offset: Value) -> None:
+        """Fetch one turn's share of the next panel, the queue, and the next tile's rows."""
+        k = self._k
+        for stream in range(self._streams):
+            k.prefetch(self._weights.value, self._stream_bytes * stream)
+        self._weights.value += self._pace
+        with k.when(self._due.value < self._end.value):
+            self._fetch_queued()
+        with k.when(self._lead.differs(0)):
+            for row in rows:
+                k.prefetch(row, offset + self._lead)
+
+    def finish(self) -> None:
+        """Fetch what a short loop has left in the queue."""
+        for _ in self._k.repeat(lambda: self._due.value < self._end.value):
+            self._fetch_queued()
+
+    def _fetch_queued(self) -> None:
+        address = self._k.load(self._due.value, INT64)
+        for line in range(0, 4 * self._k.isa.panel, 64):
+            self._k.prefetch(address, line, to_write=True)
+        self._due.value += 8
 
 
 @routine
@@ -61,11 +121,13 @@ def multiply(
     residual: Int,
     residual_rows: Words,
     epilogue: Words,
+    lead: Int,
 ) -> None:
     """out = epilogue(a @ panel + bias + residual), for `count` rows and one panel's `columns`.
 
     The bias is as wide as a panel, and the residual may be 0. Meanwhile `next_panel` is fetched,
-    evenly over the tiles.
+    evenly over the tiles. If the rows are not in the cache yet, `lead` is the bytes from one tile's
+    to the next's; otherwise it is 0.
     """
     x = _Operands(
         *(a, a_rows, taps, tap_count, depth, panel, columns, bias),
@@ -73,8 +135,7 @@ def multiply(
     )
     isa = k.isa
     tiles = k.variable((count + isa.tile_rows - 1) // isa.tile_rows)
-    ahead = k.variable(next_panel)
-    pace = (4 * _UNROLL * isa.panel // _prefetches(k) - 1) // tiles.value + 1
+    ahead = _Prefetcher(k, x, tiles.value, next_panel, lead)
     row = k.variable(0)
     for _ in k.repeat(lambda: row.value < count):
         # The last few tiles share their rows evenly: a very low one would waste the processor.
@@ -82,6 +143,7 @@ def multiply(
         height = k.variable(isa.tile_rows)
         with k.when(tiles.value <= 3):
             height.value = (left + tiles.value - 1) // tiles.value
+        ahead.queue_results(row.value + height.value, count)
         for is_whole in k.branches(columns.equals(isa.panel)):
             for rows in range(1, isa.tile_rows + 1) if is_whole else ():
                 with k.when(height.value.equals(rows)):
@@ -90,27 +152,21 @@ def multiply(
                         k,
                         x,
                         indices,
-                        _accumulate_tile(k, x, indices, isa.tile_vectors, ahead, pace),
+                        _accumulate_tile(k, x, indices, isa.tile_vectors, ahead),
                     )
             for vectors in () if is_whole else range(1, isa.tile_vectors + 1):
                 with k.when(((columns + isa.lanes - 1) // isa.lanes).equals(vectors)):
                     last = row.value + height.value - 1
                     indices = [(row.value + i).at_most(last) for i in range(isa.tile_rows)]
-                    _store_partial(
-                        k, x, indices, _accumulate_tile(k, x, indices, vectors, ahead, pace)
-                    )
+                    _store_partial(k, x, indices, _accumulate_tile(k, x, indices, vectors, ahead))
+        ahead.finish()
         row.value += height.value
         tiles.value -= 1
     Epilogue(epilogue).finish(out, out_rows, count, columns)
 
 
-def _prefetches(k: Code) -> int:
-    """How many lines of the next panel each turn of the inner loop asks for."""
-    return max(2, k.isa.panel // 8)
-
-
 def _accumulate_tile(
-    k: Code, x: _Operands, indices: list[Value], vectors: int, ahead: Variable, pace: Value
+    k: Code, x: _Operands, indices: list[Value], vectors: int, ahead: _Prefetcher
 ) -> list[list[Value]]:
     """Compute one register tile: the bias plus the rows at `indices` times the panel."""
     lanes, width = k.isa.lanes, 4 * k.isa.panel
@@ -121,12 +177,6 @@ def _accumulate_tile(
     odd_sums = [[k.variable(b.like(0)) for b in bias] for _ in indices] if is_small else sums
     rows = [x.a + x.a_rows[index] for index in indices]
     weights = k.variable(x.panel)
-    lines = [(index, line) for index in indices for line in range(0, 4 * lanes * vectors, 64)]
-    with k.when(x.residual.differs(0)):
-        for index, line in lines:
-            k.prefetch(x.residual + x.residual_rows[index], line)
-    for index, line in lines:
-        k.prefetch(x.out + x.out_rows[index], line)
 
     def advance(offset: Value, steps: int) -> None:
         panel = weights.value
@@ -143,10 +193,7 @@ def _accumulate_tile(
         start = x.taps[tap]
         unrolled_end = start + (x.depth & -_UNROLL) * 4
         for offset in k.range(start, unrolled_end, 4 * _UNROLL):
-            for _ in range(_prefetches(k) // 2):
-                k.prefetch(ahead.value)
-                k.prefetch(ahead.value, pace)
-                ahead.value += 2 * pace
+            ahead.turn(rows, offset)
             advance(offset, _UNROLL)
         for offset in k.range(unrolled_end, start + x.depth * 4, 4):
             advance(offset, 1)
@@ -215,6 +262,9 @@ def product(
         item = items.after(where(interleaved.equals(0), slow, fast) * 5)
         row = where(interleaved.equals(0), fast, slow) * block_rows
         count = (row_count - row).at_most(block_rows)
+        rows = Words(k, a[1]).after(row)
+        tile_bytes = rows[(count - 1).at_most(k.isa.tile_rows)] - rows[0]
+        lead = k.variable(where(depth <= _SHORT_ROW, tile_bytes, 0))
         for panel in members:
             left, right = panel * (4 * width), weights + item[1] + panel * panel_bytes
             k.call(
@@ -223,8 +273,9 @@ def product(
                 *(right, right + panel_bytes, (columns - panel * width).at_most(width)),
                 *(bias + item[2] + left, out[0] + item[3] + left, out[1] + row * 8),
                 where(residual[0].equals(0), 0, residual[0] + item[4] + left),
-                *(residual[1] + row * 8, epilogue),
+                *(residual[1] + row * 8, epilogue, lead.value),
             )
+            lead.value = lead.value.like(0)
 
 
 def pack_panel(

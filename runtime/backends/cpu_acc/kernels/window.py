@@ -6,7 +6,7 @@ row of the output.
 
 import math
 
-from ..jit import BOOL, FLOAT32, Code, Int, Words, flushing_kernel, fma, kernel, where
+from ..jit import BOOL, FLOAT32, Code, Int, Value, Words, flushing_kernel, fma, kernel, where
 from .epilogue import Epilogue
 from .reduction import larger
 
@@ -14,6 +14,16 @@ from .reduction import larger
 def window_columns(outputs: int, taps: int, stride: int, dilation: int) -> list[int]:
     """The input columns that so many neighbouring outputs read."""
     return sorted({i * stride + tap * dilation for i in range(outputs) for tap in range(taps)})
+
+
+def _of_each_group(
+    k: Code, pixel: Value, offset: Value, lanes: int, group: int, member: int
+) -> Value:
+    """A vector of channels, with one `member` of each group in all of that group's lanes."""
+    if group == lanes:
+        return k.load(pixel, offset=offset + 4 * member).splat(lanes)
+    value = k.load(pixel, FLOAT32, lanes, offset=offset)
+    return value.shuffle([lane - lane % group + member for lane in range(lanes)])
 
 
 @flushing_kernel
@@ -40,14 +50,15 @@ def depthwise(
     taps: int,
     stride: int,
     dilation: int,
+    group: int,
 ) -> None:
-    """Depthwise convolution.
+    """Depthwise convolution, or one whose groups of `group` channels each fit within a vector.
 
     Makes `outputs` pixels at once, so that each input is loaded once for all that use it.
 
     `lines` has, for each output row, [first input row, first kernel row, count of rows] of the part
-    of its window that is inside the image. Weights are [kernel rows][taps][channels]. The scratch
-    takes a table of addresses, after a pixel for outputs beyond the edge.
+    of its window that is inside the image. Weights are [kernel rows][group][taps][channels]. The
+    scratch takes a table of addresses, after a pixel for outputs beyond the edge.
     """
     columns, ending = window_columns(outputs, taps, stride, dilation), Epilogue(epilogue)
     targets = Words(k, k.stack(8 * outputs))
@@ -57,7 +68,7 @@ def depthwise(
     for task in k.tasks():
         batch, line = task // height, lines.after(task % height * 3)
         top = x + batch * x_strides[0] + line[0] * x_strides[1]
-        filters, count = weights + line[1] * taps * pixel_bytes, line[2]
+        filters, count = weights + line[1] * (group * taps) * pixel_bytes, line[2]
         row = out + batch * out_strides[0] + task % height * out_strides[1]
         tabled, was_inside = k.variable(0), k.variable(k.constant(0, BOOL))
         for start in k.range(0, width, outputs):
@@ -76,20 +87,23 @@ def depthwise(
             shift, out_shift = ((start - tabled.value) * n for n in (stride * x_step, out_step))
             ahead = top + (left + outputs * stride + taps - 1) * x_step
             for c in k.overlapping_offsets(channels, lanes):
+                for j in range(outputs):  # stores would wait for other cores' lines one by one
+                    k.prefetch(targets[j], c + out_shift + 64, to_write=True)
                 sums = [k.variable(k.load(bias, FLOAT32, lanes, offset=c)) for _ in range(outputs)]
                 for i in k.range(0, count):
                     pixels = sources.after(i * len(columns))
-                    first = filters + i * taps * pixel_bytes
-                    factors = [
-                        k.load(first + c, FLOAT32, lanes, offset=tap * pixel_bytes)
-                        for tap in range(taps)
-                    ]
-                    for slot, column in enumerate(columns):
-                        value = k.load(pixels[slot], FLOAT32, lanes, offset=c + shift)
-                        for j, total in enumerate(sums):
-                            tap, miss = divmod(column - j * stride, dilation)
-                            if 0 <= tap < taps and not miss:
-                                total.value = fma(value, factors[tap], total.value)
+                    for member in range(group):
+                        first = filters + (i * group + member) * taps * pixel_bytes
+                        factors = [
+                            k.load(first + c, FLOAT32, lanes, offset=tap * pixel_bytes)
+                            for tap in range(taps)
+                        ]
+                        for slot, column in enumerate(columns):
+                            value = _of_each_group(k, pixels[slot], c + shift, lanes, group, member)
+                            for j, total in enumerate(sums):
+                                tap, miss = divmod(column - j * stride, dilation)
+                                if 0 <= tap < taps and not miss:
+                                    total.value = fma(value, factors[tap], total.value)
                 for new_line in range(stride if stride <= 2 else 0):
                     fresh = ahead + (count - 1 - new_line) * line_step + c * (outputs * stride)
                     for offset in range(0, 4 * lanes * outputs * stride, 64):

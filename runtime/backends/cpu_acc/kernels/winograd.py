@@ -78,6 +78,16 @@ def _planes(k: Code, planes: Words, tile: Value, size: int) -> tuple[Value, Valu
     return where(shared.equals(0), own, shared) + tile * tile_bytes, planes[2]
 
 
+def _prefetch_next_tile(
+    k: Code, planes: Words, tile: Value, start: Value, c: Value, size: int, to_write: bool
+) -> None:
+    """Fetch one vector's share of the next tile's planes, if other threads have had them."""
+    with k.when(planes[0].differs(0) & (tile + 1 < k.end)):
+        share = start + (planes[2] + c) * size**2
+        for line in range(0, 4 * k.isa.lanes * size**2, 64):
+            k.prefetch(share, line, to_write)
+
+
 @flushing_kernel
 def winograd_input(
     k: Code,
@@ -106,6 +116,7 @@ def winograd_input(
                 def read(i: int, j: int, pixels: Words = pixels, c: Value = c) -> Value:
                     return k.load(pixels[i * size + j], FLOAT32, lanes, offset=c)
 
+                _prefetch_next_tile(k, planes, tile, target, c, size, to_write=True)
                 column = _transform_2d(k, _input_transform, size, read)
                 for j in range(size):
                     for i, value in enumerate(column(j)):
@@ -181,6 +192,9 @@ def winograd_output(
             def read(i: int, j: int, at: Value = source + c, step: Value = plane_bytes) -> Value:
                 return k.load(at, FLOAT32, lanes, offset=(i * size + j) * step)
 
+            _prefetch_next_tile(k, planes, tile, source, c, size, to_write=False)
+            for index in range(side * side):
+                k.prefetch(pixels[index], c + 64, to_write=True)
             column = _transform_2d(k, _output_transform, size, read)
             shift = k.load(bias, FLOAT32, lanes, offset=c)
             for j in range(side):
@@ -221,7 +235,7 @@ def _convolve_row(
     k.call(
         multiply,
         *(channels, filters, filter_rows, zeros, 1, depth, panel, panel, side),
-        *(zeros, sums, sum_rows, 0, 0, plain),
+        *(zeros, sums, sum_rows, 0, 0, plain, 0),
     )
     return sums
 
@@ -260,7 +274,7 @@ def winograd_blocks(
                     multiply,
                     *(end - first, source, a[2], zeros, 1, depth, this, following),
                     (columns - column).at_most(width),
-                    *(zeros, target + 4 * column, out[2], 0, 0, epilogue),
+                    *(zeros, target + 4 * column, out[2], 0, 0, epilogue, 0),
                 )
                 panel.value = following
         k.call(backward[0], backward.after(1), first, end, k.scratch)

@@ -3,6 +3,9 @@
 from ....graph.sizes import example, is_below
 from ..processors import cache_sizes
 
+_ROWS_PER_THREAD = 12
+"""With this many, a thread multiplies for about as long as it takes to fetch all the weights."""
+
 
 def level_1_budget() -> int:
     """How many bytes of rows a block may have, to stay in that cache as weights go by."""
@@ -19,10 +22,13 @@ def row_shares(
 ) -> int:
     """Among how many threads the rows are divided. It divides `threads`; the rest divide columns.
 
-    A thread reads its share of the rows and its share of the weights from beyond its own caches,
-    and the sum is least where the two are alike. The columns come in `strips`, which must divide
-    about evenly.
+    With small weights each thread keeps its own rows, which then stay in its cache from layer to
+    layer. Otherwise it reads its share of the rows and its share of the weights from beyond its own
+    caches, and the sum is least where the two are alike. The columns come in `strips`, which must
+    divide about evenly.
     """
+    if weight_bytes <= cache_sizes().level_2 // 2 and rows >= threads * _ROWS_PER_THREAD:
+        return threads
     for shares in (n for n in range(1, threads) if threads % n == 0):
         groups = threads // shares
         is_even = -(-example(strips) // groups) * groups <= 1.2 * example(strips)

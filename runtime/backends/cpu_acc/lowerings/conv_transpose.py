@@ -79,7 +79,7 @@ def _transposed(program: Program, layer: Layer) -> None:
     out = output_image(program, layer.outputs[0])
     is_depthwise = layer.attributes.get("group") == x.shape[-1] == out.shape[-1]
     is_covered = all(phase.taps for axis in axes for phase in axis)
-    if is_depthwise and is_covered and depthwise.applies(layer, window, filters.shape):
+    if is_depthwise and is_covered and depthwise.applies(program, layer, window, filters.shape):
         _lower_depthwise(program, layer, axes, with_dense_rows(program, x), out)
     else:
         _lower_dense(program, layer, axes, x, out)

@@ -20,7 +20,7 @@ def _convolution(program: Program, layer: Layer) -> None:
     window = Window.of(layer, x.shape[1:-1], filters.shape[2:])
     residual = with_dense_rows(program, image(program, layer.input(3))) if layer.input(3) else None
     out = output_image(program, layer.outputs[0])
-    if depthwise.applies(layer, window, filters.shape):
+    if depthwise.applies(program, layer, window, filters.shape):
         depthwise.lower(program, layer, window, x, residual, out)
     elif layer.attributes.get("group", 1) == 1 and bfloat16.applies(
         program, filters[0].size, len(filters)

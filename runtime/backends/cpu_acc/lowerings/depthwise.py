@@ -1,4 +1,4 @@
-"""Convolutions in which each output channel reads one input channel."""
+"""Convolutions in which each output channel reads one input channel, or a narrow group of them."""
 
 import operator
 from functools import reduce
@@ -18,13 +18,18 @@ from .product import NO_ACTIVATION, epilogue, packed_bias
 from .strided import apply, dense, reshaped, with_dense_rows
 
 _MAX_TAPS_ACROSS = 64
-"""The widest window, as the taps of a row are unrolled."""
+"""The most that a window's width times a group's channels may be, as a row is unrolled."""
 
 
-def applies(layer: Layer, window: Window, filters: Shape) -> bool:
-    """Whether the depthwise kernel can run this convolution."""
-    is_depthwise = filters[1] == 1 and layer.attributes.get("group", 1) > 1
-    return is_depthwise and len(window.kernel) <= 2 and window.kernel[-1] <= _MAX_TAPS_ACROSS
+def applies(program: Program, layer: Layer, window: Window, filters: Shape) -> bool:
+    """Whether the depthwise kernel can run this convolution.
+
+    It takes groups of several channels if they tile a vector, and have as many outputs as inputs.
+    """
+    groups, width = layer.attributes.get("group", 1), filters[1]
+    is_narrow = filters[0] == groups * width and program.isa.lanes_within(filters[0]) % width == 0
+    fits = len(window.kernel) <= 2 and window.kernel[-1] * width <= _MAX_TAPS_ACROSS
+    return groups > 1 and (width == 1 or is_narrow) and fits
 
 
 def lower(
@@ -36,10 +41,9 @@ def lower(
         repeated = x.strided((*x.shape, channels // x.shape[-1]), (*x.strides, 0))
         x = reshaped(program, dense(program, repeated), (*x.shape[:-1], channels))
     name, ending = layer.inputs[1], NO_ACTIVATION if residual else activation
-    weights = program.packed("by tap", [name], lambda: np.moveaxis(program.value(name), 0, -1))
-    convolve(
-        program, window, x, weights, packed_bias(program, layer.input(2), channels), out, ending
-    )
+    filters, bias = program.value(name), packed_bias(program, layer.input(2), channels)
+    weights = program.packed("by tap", [name], lambda: np.moveaxis(filters, (0, 1), (-1, -3)))
+    convolve(program, window, x, weights, bias, out, ending, group=filters.shape[1])
     if residual:
         apply(program, operator.add, out, out, residual)
         if activation != NO_ACTIVATION:
@@ -54,8 +58,9 @@ def convolve(
     bias: View,
     out: View,
     activation: Activation = NO_ACTIVATION,
+    group: int = 1,
 ) -> None:
-    """Add one call of the depthwise kernel. The weights are [taps..., channels]."""
+    """Add one call of the depthwise kernel. The weights are [rows, group, taps, channels]."""
     x, out, window = as_2d(with_dense_rows(program, x)), as_2d(out), window_2d(window)
     channels = out.shape[-1]
     (height, width), (lines, taps) = window.output, window.kernel
@@ -68,7 +73,7 @@ def convolve(
             program.call(
                 depthwise,
                 out.shape[0] * height,
-                out.size * (lines * taps + 4) / program.isa.lanes / 1.5,
+                out.size * (lines * taps * group + 4) / program.isa.lanes / 1.5,
                 x=x,
                 x_strides=list(x.strides),
                 x_width=x.shape[2],
@@ -86,6 +91,7 @@ def convolve(
                 epilogue=epilogue(program, activation),
                 lanes=program.isa.lanes_within(channels),
                 outputs=outputs,
+                group=group,
                 **across,
             )
 

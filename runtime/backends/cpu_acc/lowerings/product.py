@@ -17,8 +17,8 @@ from ..view import View
 from ..weights import aligned_zeros, pack_in_panels
 from .blocking import level_1_budget, level_2_budget, row_shares
 
-_MIN_BLOCK_ROWS = 48
-"""Rows so long that fewer fit the cache are multiplied in parts, unless that is all of them."""
+_MAX_DEPTH = 1024
+"""Longer rows are multiplied in parts, unless they all fit the cache."""
 _SHARED_LINES_BYTES = 64
 """Groups whose channels lie this close are worked through together."""
 
@@ -78,13 +78,14 @@ def multiply(
     """
     rows, depth = math.prod(out.shape[batch_rank:-1]), a.shape[-1]
     panel_bytes = 4 * program.isa.panel * depth * len(taps)
-    longest, fresh = level_2_budget() // (4 * _MIN_BLOCK_ROWS), _new_values_per_row(a, taps)
-    if is_symbolic([fresh]) or fresh <= longest or is_below(rows * fresh * 4, level_2_budget() + 1):
+    fresh = _new_values_per_row(a, taps)
+    is_short = is_symbolic([fresh]) or fresh <= _MAX_DEPTH
+    if is_short or is_below(rows * fresh * 4, level_2_budget() + 1):
         parts = [(a, taps)]
     elif len(taps) > 1:
         parts = [(a, [tap]) for tap in taps]
     else:
-        size = rounded_up(-(-depth // -(-depth // longest)), 16)
+        size = rounded_up(-(-depth // -(-depth // _MAX_DEPTH)), 16)
         parts = [
             (a.sliced(a.rank - 1, range(depth)[i : i + size]), taps) for i in range(0, depth, size)
         ]
@@ -169,4 +170,5 @@ def _block_rows(
     shares = row_shares(threads, rows, height, row_bytes, weight_bytes, panels)
     fitting = larger(2 * height, fitting) * shares
     blocks = shares * larger(1, (rows + fitting // 2) // fitting)
-    return rounded_up(-(-rows // blocks), height)
+    # Whole tiles would leave some threads with less than their share.
+    return rounded_up(-(-rows // blocks), height if shares == 1 else 1)

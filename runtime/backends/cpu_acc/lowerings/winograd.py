@@ -26,7 +26,10 @@ _MIN_CHANNELS = 16
 _CACHE_SHARE = 0.69
 """How much of the second-level cache a block's planes may take."""
 _MIN_TILES = 9
-"""With fewer tiles, reading the enlarged weights takes longer than the products that they save."""
+"""With fewer tiles, reading the enlarged weights takes longer than the products that they save.
+
+The larger tile's weights are four times the filters, and with wide vectors they need more still.
+"""
 
 
 def tile_side(program: Program, layer: Layer, window: Window, filters: Shape) -> int | None:
@@ -41,7 +44,8 @@ def tile_side(program: Program, layer: Layer, window: Window, filters: Shape) ->
         return None
     for side in (4, 2):
         tiles = math.prod(-(-size // side) for size in window.output)
-        if tiles >= _MIN_TILES and tiles * (side + 2) ** 2 < 0.65 * 9 * math.prod(window.output):
+        fewest = max(_MIN_TILES, program.isa.lanes + 1) if side == 4 else _MIN_TILES
+        if tiles >= fewest and tiles * (side + 2) ** 2 < 0.65 * 9 * math.prod(window.output):
             return side
     return None
 
@@ -89,9 +93,9 @@ def lower(
 ) -> None:
     """Add the steps of a Winograd convolution: input transform, products and output transform.
 
-    With tiles enough, each thread takes blocks of them through all three parts by itself.
-
-    With few, each part is a step, so that the threads divide the weights between them.
+    With tiles enough, each thread takes blocks of them through all three parts by itself, and
+    reads all the weights. With few, each part is a step: the threads divide the weights, but hand
+    the planes over to each other.
     """
     x, name, isa = with_dense_rows(program, x), layer.inputs[1], program.isa
     depth, columns, positions = x.shape[-1], out.shape[-1], (side + 2) ** 2
@@ -107,7 +111,8 @@ def lower(
     if block < 3 * isa.tile_rows or weights.buffer.size > 4 * budget:
         block = 9 * isa.tile_rows
     blocks = -(-tiles // block)
-    is_fused = blocks >= threads
+    handover = 3 * tiles * positions * (in_bytes + out_bytes)
+    is_fused = blocks >= threads or weights.buffer.size * (threads - 1) <= handover
     blocks = rounded_up(blocks, threads) if is_fused else 1
     block = -(-tiles // blocks)
 

@@ -155,8 +155,8 @@ def byte_product(
 
     def fetch_row(panel: Value, row: Value) -> None:
         place = targets[row] + panel * how.panel * item
-        for line in range(0, how.panel * item if item > 1 else 0, 64):
-            k.prefetch(y + place, line)
+        for line in range(0, how.panel * item, 64):
+            k.prefetch(y + place, line, to_write=True)
 
     _multiply(k, how, left, right, grid, finisher, fetch_row)
 
@@ -200,6 +200,6 @@ def bfloat16_product(
     def fetch_row(panel: Value, row: Value) -> None:
         for base, rows in [(out, out_rows), (residual, residual_rows)][: 1 + has_residual]:
             for line in range(0, 4 * how.panel, 64):
-                k.prefetch(base + rows[row] + panel * (4 * how.panel), line)
+                k.prefetch(base + rows[row] + panel * (4 * how.panel), line, to_write=base is out)
 
     _multiply(k, how, left, right, grid, finisher, fetch_row)
