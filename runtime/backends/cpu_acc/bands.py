@@ -59,7 +59,7 @@ def _window(layer: Layer, tensors: Tensors) -> Window:
 
 
 def _can_join(layer: Layer, tensors: Tensors) -> bool:
-    """Whether a layer convolves one image of a fixed size, with weights that are cheap to reread."""
+    """Whether a layer convolves one image of a fixed size, with weights cheap to read again."""
     if layer.op not in ("Conv", "FusedConv") or layer.input(3) == layer.inputs[0]:
         return False
     x, filters = (tensors[name] for name in layer.inputs[:2])
@@ -75,7 +75,8 @@ def _can_join(layer: Layer, tensors: Tensors) -> bool:
 
 def _chains(program: Program, layers: Sequence[Layer], readers: Counter[str]) -> list[list[Layer]]:
     """Group the layers. Within a group, each hands a large tensor to the next and to no other."""
-    tensors, chains = program.tensors, []
+    tensors = program.tensors
+    chains: list[list[Layer]] = []
     for last, layer in zip([None, *layers], layers, strict=False):
         if (
             last is not None
@@ -142,7 +143,9 @@ def _lower_chain(program: Program, chain: Sequence[Layer]) -> Iterator[Layer]:
     windows = [_window(layer, tensors) for layer in chain]
     between = [tensors[layer.outputs[0]] for layer in chain[:-1]]
     budget = int(_BAND * _cache_bytes(program))
-    bands = min(-(-sum(example(x.nbytes) for x in between) // budget), _MAX_BANDS, windows[-1].output[0])
+    bands = min(
+        -(-sum(example(x.nbytes) for x in between) // budget), _MAX_BANDS, windows[-1].output[0]
+    )
     schedule = _schedule(windows, bands)
     # In each band, a tensor between layers holds its new lines and the older ones to be read.
     held = [

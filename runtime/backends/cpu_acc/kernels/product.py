@@ -43,6 +43,7 @@ class _Operands(NamedTuple):
     residual: Value
     residual_rows: Words
     epilogue: Words
+    lead: Value | None
 
 
 class _Prefetcher:
@@ -52,55 +53,36 @@ class _Prefetcher:
     The next panel is read as several streams, each of which sets the hardware prefetcher going.
     """
 
-    def __init__(self, k: Code, x: _Operands, tiles: Value, next_panel: Value, lead: Value) -> None:
-        self._k, self._x, self._lead = k, x, lead
-        self._streams = max(2, k.isa.panel // 8)
+    def __init__(self, k: Code, x: _Operands, tiles: Value, next_panel: Value) -> None:
+        self._k, self._streams = k, max(2, k.isa.panel // 8)
         self._weights = k.variable(next_panel)
         self._pace = (4 * _UNROLL * k.isa.panel // self._streams - 1) // tiles + 1
         self._stream_bytes = x.depth * x.tap_count * (4 * k.isa.panel // self._streams)
-        self._lanes = 1 << (k.isa.tile_rows - 1).bit_length()
-        self._queue = k.stack(16 * self._lanes)
+        # A residual usually lies where the output will, and otherwise is the more urgent.
+        is_plain = x.residual.equals(0)
+        self._results = where(is_plain, x.out, x.residual)
+        self._rows = Words(k, where(is_plain, x.out_rows.address, x.residual_rows.address))
         self._due, self._end = k.variable(0), k.variable(0)
 
     def queue_results(self, row: Value, count: Value) -> None:
-        """Queue the output and residual of the tile at `row`, or else of the next panel's first."""
-        k, x, is_past = self._k, self._x, row >= count
-        row, shift = where(is_past, 0, row), where(is_past, row.like(4 * k.isa.panel), 0)
-        height = (count - row).at_most(k.isa.tile_rows)
-        self._due.value = self._end.value = self._queue
+        """Have the next turns fetch the results of the tile at `row`, a row each."""
+        end = (row + self._k.isa.tile_rows).at_most(count)
+        self._due.value, self._end.value = (self._rows.after(x).address for x in (row, end))
 
-        def queue(base: Value, rows: Words) -> None:
-            mask = k.mask(height, self._lanes)
-            offsets = k.load(rows.address, INT64, self._lanes, offset=row * 8, mask=mask)
-            k.store(self._end.value, offsets + (base + shift))
-            self._end.value += height * 8
-
-        with k.when(x.residual.differs(0)):
-            queue(x.residual, x.residual_rows)
-        queue(x.out, x.out_rows)
-
-    def turn(self, rows: list[Value], offset: Value) -> None:
-        """Fetch one turn's share of the next panel, the queue, and the next tile's rows."""
+    def turn(self, rows: list[Value], offset: Value, lead: Value | None) -> None:
+        """Fetch one turn's share of the next panel, of the results, and of the next tile's rows."""
         k = self._k
         for stream in range(self._streams):
             k.prefetch(self._weights.value, self._stream_bytes * stream)
         self._weights.value += self._pace
         with k.when(self._due.value < self._end.value):
-            self._fetch_queued()
-        with k.when(self._lead.differs(0)):
-            for row in rows:
-                k.prefetch(row, offset + self._lead)
-
-    def finish(self) -> None:
-        """Fetch what a short loop has left in the queue."""
-        for _ in self._k.repeat(lambda: self._due.value < self._end.value):
-            self._fetch_queued()
-
-    def _fetch_queued(self) -> None:
-        address = self._k.load(self._due.value, INT64)
-        for line in range(0, 4 * self._k.isa.panel, 64):
-            self._k.prefetch(address, line, to_write=True)
-        self._due.value += 8
+            for line in range(0, 4 * k.isa.panel, 64):
+                k.prefetch(self._results + k.load(self._due.value, INT64), line, to_write=True)
+            self._due.value += 8
+        if lead is not None:
+            with k.when(lead.differs(0)):
+                for row in rows:
+                    k.prefetch(row, offset + lead)
 
 
 @routine
@@ -131,12 +113,22 @@ def multiply(
     """
     x = _Operands(
         *(a, a_rows, taps, tap_count, depth, panel, columns, bias),
-        *(out, out_rows, residual, residual_rows, epilogue),
+        *(out, out_rows, residual, residual_rows, epilogue, lead),
     )
     isa = k.isa
     tiles = k.variable((count + isa.tile_rows - 1) // isa.tile_rows)
-    ahead = _Prefetcher(k, x, tiles.value, next_panel, lead)
+    ahead = _Prefetcher(k, x, tiles.value, next_panel)
     row = k.variable(0)
+    with k.when(columns.equals(isa.panel) & tap_count.equals(1) & (depth % _UNROLL).equals(0)):
+        whole = tiles.value - where((count % isa.tile_rows).equals(0), 0, tiles.value.at_most(3))
+        row.value, tiles.value = whole * isa.tile_rows, tiles.value - whole
+        plain = x._replace(tap_count=k.constant(1), depth=depth & -_UNROLL)
+        for has_lead in k.branches(lead.differs(0)):
+            its = plain._replace(lead=lead if has_lead else None)
+            for first in k.range(0, row.value, isa.tile_rows):
+                ahead.queue_results(first + isa.tile_rows, count)
+                indices = [first + i for i in range(isa.tile_rows)]
+                _store(k, x, indices, _accumulate_tile(k, its, indices, isa.tile_vectors, ahead))
     for _ in k.repeat(lambda: row.value < count):
         # The last few tiles share their rows evenly: a very low one would waste the processor.
         left = count - row.value
@@ -159,7 +151,6 @@ def multiply(
                     last = row.value + height.value - 1
                     indices = [(row.value + i).at_most(last) for i in range(isa.tile_rows)]
                     _store_partial(k, x, indices, _accumulate_tile(k, x, indices, vectors, ahead))
-        ahead.finish()
         row.value += height.value
         tiles.value -= 1
     Epilogue(epilogue).finish(out, out_rows, count, columns)
@@ -193,7 +184,7 @@ def _accumulate_tile(
         start = x.taps[tap]
         unrolled_end = start + (x.depth & -_UNROLL) * 4
         for offset in k.range(start, unrolled_end, 4 * _UNROLL):
-            ahead.turn(rows, offset)
+            ahead.turn(rows, offset, x.lead)
             advance(offset, _UNROLL)
         for offset in k.range(unrolled_end, start + x.depth * 4, 4):
             advance(offset, 1)
