@@ -1,23 +1,44 @@
-"""What each dashboard shows.
-
-In a query, `{@}` stands for the dashboard's variables as matchers, and `[~]` for the rate interval.
-"""
+"""What each dashboard shows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
+
+from .promql import (
+    BY_LAYER,
+    COMPUTE,
+    EARLIER,
+    FINDINGS,
+    HOSTS,
+    LAYER,
+    LAYER_TIME,
+    NETWORK,
+    RANGE,
+    RUNS,
+    SERVICES,
+    fact_mean,
+    gauge,
+    layer_mean,
+    per_inference,
+    per_layer_second,
+    quantile,
+    quantiles,
+    rate,
+    ratio,
+    top_layers,
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Panel:
     """One chart, and its PromQL queries."""
 
-    kind: Literal["stat", "lines", "stack", "bars", "heatmap"]
+    kind: Literal["stat", "lines", "stack", "bars", "heatmap", "table"]
     title: str
     unit: str
     description: str
     queries: Mapping[str, str]
-    """PromQL queries, by their legend."""
+    """PromQL queries, by their legend. A table's legend names its columns, in order."""
     exemplars: bool = False
     when_empty: str | None = None
     """The text to show in place of "No data", where having no series is normal."""
@@ -34,153 +55,142 @@ class Board:
     one_network: bool = False
 
 
-def _rate(metric: str, by: str = "", window: str = "[~]", matchers: str = "@") -> str:
-    grouping = f" by ({by}) " if by else ""
-    return f"sum{grouping}(rate(layertap_{metric}{{{matchers}}}{window}))"
-
-
-def _gauge(metric: str, by: str = "", how: str = "sum", matchers: str = "@") -> str:
-    grouping = f" by ({by}) " if by else ""
-    return f"{how}{grouping}(layertap_{metric}{{{matchers}}})"
-
-
-def _ratio(numerator: str, denominator: str, match: str = "") -> str:
-    """PromQL for a ratio that is absent, not NaN, while nothing runs: NaN would upset `topk`."""
-    return f"{numerator} / {match + ' ' if match else ''}({denominator} > 0)"
-
-
-def _quantile(q: float, metric: str, by: str = "le, service, network") -> str:
-    return f"histogram_quantile({q}, {_rate(f'{metric}_seconds_bucket', by)})"
-
-
-def _quantiles(metric: str) -> dict[str, str]:
-    return {f"{_NETWORK} p{q * 100:g}": _quantile(q, metric) for q in (0.5, 0.99)}
-
-
-HOSTS = "@hosts"
-"""The matchers for a metric that has no `service` or `network` label."""
-SERVICES = "@services"
-"""Those for one that has a `service` label, but no `network`."""
-_RUNS = "inference_duration_seconds_count"
-_COMPUTE = "inference_duration_seconds_sum"
-_LAYER_TIME = "layer_duration_seconds_sum"
-_RANGE = "[$__range]"
-_EARLIER = "[$__range] offset $earlier"
-_NETWORK = "{{service}} {{network}}"
-_LAYER = "{{service}} {{layer}}"
-_BY_LAYER = "service, layer"
-"""Two services' networks of one name may be different models, so their layers are kept apart."""
-
-
-def _per_inference(metric: str, by: str, window: str = "[~]") -> str:
-    """PromQL for a counter's increase in the mean inference of each service."""
-    runs = _rate(_RUNS, "service", window)
-    return _ratio(_rate(metric, by, window), runs, "on (service) group_left ()")
-
-
-def _layer_mean(window: str) -> str:
-    """PromQL for each layer's time in the mean inference, however often it is called in one.
-
-    It groups by name alone, so that a layer which has changed backend is compared with itself.
-    """
-    return _per_inference(_LAYER_TIME, _BY_LAYER, window)
-
-
-def _top_layers(series: str) -> str:
-    """PromQL that limits `series` to the ten costliest layers of the whole range.
-
-    A bare `topk` would choose anew at each step.
-    """
-    costs = _rate(_LAYER_TIME, _BY_LAYER, f"{_RANGE} @ end()")
-    return f"({series}) and on ({_BY_LAYER}) topk(10, {costs})"
-
-
-def _per_layer_second(counter: str, by: str) -> str:
-    """PromQL for a counter's increase for each second spent in layers."""
-    return _ratio(_rate(counter, by), _rate(_LAYER_TIME, by))
-
+_FACT = "{{service}} {{network}} {{fact}}"
+_FIRST_TOKEN = "gen_ai_server_time_to_first_token"
+_NEXT_TOKEN = "gen_ai_server_time_per_output_token"
+_TOKENS = "generation_tokens_total"
+_NO_GENERATOR = "No text generator has run"
 
 # fmt: off
-OVERVIEW = Board("layertap-overview", "Overview", "Rate, errors and latency of each network.", (
+OVERVIEW = Board("layertap-overview", "Overview", "Findings, rate, errors and latency.", (
+    (
+        Panel("table", "Findings", "s",
+              "Slowdowns that still last, with the time that each adds to an inference. For the "
+              "evidence and advice, open the collector's page or run layertap explain.",
+              {"{{cause}} {{layer}} {{network}} {{service}}": FINDINGS},
+              when_empty="None"),
+        Panel("stack", "Time that findings add", "s",
+              "To each inference. A finding appears here a little after its onset.",
+              {"{{cause}} {{layer}} in {{service}} {{network}}": FINDINGS}, when_empty="None"),
+    ),
     (
         Panel("stat", "Inferences", "reqps", "Finished inferences a second.",
-              {"all": _rate(_RUNS)}),
+              {"all": rate(RUNS)}),
         Panel("stat", "Failed", "percentunit", "The share of inferences that raised an error.",
-              {"all": _ratio(_rate("inference_errors_total"), _rate(_RUNS))}),
+              {"all": ratio(rate("inference_errors_total"), rate(RUNS))}),
         Panel("stat", "Compute p99", "s", "Over all the chosen networks.",
-              {"all": _quantile(0.99, "inference_duration", "le")}),
+              {"all": quantile(0.99, "inference_duration", "le")}),
         Panel("stat", "In flight", "short", "Inferences that were running at the last scrape.",
-              {"all": _gauge("inferences_in_flight")}),
+              {"all": gauge("inferences_in_flight")}),
     ),
     (
         Panel("lines", "Compute time", "s", "From start to end. A dot opens that trace.",
-              _quantiles("inference_duration"), exemplars=True),
+              quantiles("inference_duration"), exemplars=True),
         Panel("lines", "Wait", "s", "How long callers waited for their turn before computing.",
-              _quantiles("inference_wait"), exemplars=True),
+              quantiles("inference_wait"), exemplars=True),
     ),
     (
         Panel("stack", "Rate", "reqps", "Finished inferences a second, failed ones included.",
-              {_NETWORK: _rate(_RUNS, "service, network")}),
+              {NETWORK: rate(RUNS, "service, network")}),
         Panel("lines", "Errors", "reqps", "Failed inferences a second, by exception class.",
               {"{{service}} {{network}} {{error_type}}":
-               _rate("inference_errors_total", "service, network, error_type")}),
+               rate("inference_errors_total", "service, network, error_type")}),
         Panel("lines", "Concurrency", "short", "Inferences computing at once, on average.",
-              {_NETWORK: _rate(_COMPUTE, "service, network")}),
+              {NETWORK: rate(COMPUTE, "service, network")}),
     ),
     (
         Panel("heatmap", "Distribution of compute time", "s",
               "Two bands usually mean two input shapes, or two kinds of host.",
-              {"{{le}}": _rate("inference_duration_seconds_bucket", "le")}, exemplars=True),
+              {"{{le}}": rate("inference_duration_seconds_bucket", "le")}, exemplars=True),
         Panel("lines", "Processor share", "percentunit",
               "Of compute time, what the calling thread spent on a processor. A fall with no "
               "device in use means that something else is taking the cores.",
-              {_NETWORK: _ratio(_rate("inference_cpu_seconds_total", "service, network"),
-                               _rate("inference_cpu_wall_seconds_total", "service, network"))}),
+              {NETWORK: ratio(rate("inference_cpu_seconds_total", "service, network"),
+                              rate("inference_cpu_wall_seconds_total", "service, network"))}),
+    ),
+    (
+        Panel("lines", "Evidence of contention", "ns",
+              "Time lost in the mean inference: with no free processor (run_queue), to a CPU quota "
+              "(throttled), to the hypervisor (steal), to the garbage collector (gc), and waiting "
+              "for the GIL (resume). They may overlap.",
+              {_FACT: fact_mean("run_queue_ns", "throttled_ns", "steal_ns", "gc_ns", "resume_ns")},
+              when_empty="Not measured"),
+        Panel("lines", "Preemptions and page faults", "short",
+              "Of the calling thread, in the mean inference. Major faults read from disk.",
+              {_FACT: fact_mean("involuntary_switches", "minor_faults", "major_faults")},
+              when_empty="Not measured"),
+        Panel("lines", "Allowed processors", "short", "In the calling thread's affinity mask.",
+              {NETWORK: fact_mean("allowed_cpus")}, when_empty="Not measured"),
     ),
 ))
 
 LAYERS = Board("layertap-layers", "Layers", "Where one network spends its time.", (
     (
         Panel("bars", "Top layers", "s", "Mean time in each run, over the whole range.",
-              {_LAYER: f"topk(15, {_layer_mean(_RANGE)})"}),
+              {LAYER: f"topk(15, {layer_mean(RANGE)})"}),
         Panel("bars", "Share of time", "percentunit", "Of all layers' time, over the whole range.",
-              {_LAYER: f"topk(15, {_rate(_LAYER_TIME, _BY_LAYER, _RANGE)}"
+              {LAYER: f"topk(15, {rate(LAYER_TIME, BY_LAYER, RANGE)}"
                        " / on (service) group_left () "
-                       f"({_rate(_LAYER_TIME, 'service', _RANGE)} > 0))"}),
+                       f"({rate(LAYER_TIME, 'service', RANGE)} > 0))"}),
         Panel("bars", "Change against $earlier earlier", "s",
               "Mean time now, less that in an equal range earlier. Positive is slower.",
-              {_LAYER: f"topk(15, {_layer_mean(_RANGE)} - {_layer_mean(_EARLIER)})"}),
+              {LAYER: f"topk(15, {layer_mean(RANGE)} - {layer_mean(EARLIER)})"}),
     ),
     (
         Panel("stack", "Costliest layers over time", "s", "Mean time of the top ten, stacked.",
-              {_LAYER: _top_layers(_layer_mean("[~]"))}),
+              {LAYER: top_layers(layer_mean("[~]"))}),
         Panel("lines", "Whole inference", "s", "A dot opens a trace with a span for each layer.",
-              _quantiles("inference_duration"), exemplars=True),
+              quantiles("inference_duration"), exemplars=True),
     ),
     (
         Panel("lines", "Achieved FLOP/s", "flops", "Of the top ten layers, while each one runs.",
-              {_LAYER: _top_layers(_per_layer_second("layer_flops_total", _BY_LAYER))}),
+              {LAYER: top_layers(per_layer_second("layer_flops_total", BY_LAYER))}),
         Panel("lines", "Achieved bandwidth", "Bps",
               "Tensor bytes over time, of the top ten layers. Caches may serve any of them.",
-              {_LAYER: _top_layers(_per_layer_second("layer_io_bytes_total", _BY_LAYER))}),
+              {LAYER: top_layers(per_layer_second("layer_io_bytes_total", BY_LAYER))}),
     ),
     (
         Panel("stack", "Time by operator", "s", "In the mean inference.",
-              {"{{service}} {{op}}": _per_inference(_LAYER_TIME, "service, op")}),
+              {"{{service}} {{op}}": per_inference(LAYER_TIME, "service, op")}),
         Panel("stack", "Time outside layers", "s", "In the mean inference, by its named parts.",
               {"{{service}} {{part}}":
-               _per_inference("inference_overhead_seconds_total", "service, part")}),
+               per_inference("inference_overhead_seconds_total", "service, part")}),
     ),
 ), one_network=True)
+
+GENERATION = Board("layertap-generation", "Generation", "Prefill and decode of text generators.", (
+    (
+        Panel("lines", "Time to first token", "s", "Of a prefill call, with its wait for a turn.",
+              quantiles(_FIRST_TOKEN), when_empty=_NO_GENERATOR),
+        Panel("lines", "Time per output token", "s", "Of a decode call, with its wait for a turn.",
+              quantiles(_NEXT_TOKEN), when_empty=_NO_GENERATOR),
+    ),
+    (
+        Panel("lines", "Tokens a second", "short", "Read in prefill, and in decode.",
+              {"{{service}} {{network}} {{phase}}": rate(_TOKENS, "service, network, phase")},
+              when_empty=_NO_GENERATOR),
+        Panel("lines", "Prompt length", "short",
+              "Tokens in the mean prefill call. Longer prompts delay the first token.",
+              {NETWORK: ratio(
+                  rate(_TOKENS, "service, network", matchers='@, phase="prefill"'),
+                  rate(f"{_FIRST_TOKEN}_seconds_count", "service, network"))},
+              when_empty=_NO_GENERATOR),
+        Panel("stack", "Time in each phase", "percentunit",
+              "For each second, waits included. 100% is one caller, always busy.",
+              {f"{NETWORK} prefill": rate(f"{_FIRST_TOKEN}_seconds_sum", "service, network"),
+               f"{NETWORK} decode": rate(f"{_NEXT_TOKEN}_seconds_sum", "service, network")},
+              when_empty=_NO_GENERATOR),
+    ),
+))
 
 BACKENDS = Board("layertap-backends", "Backends and devices", "Where layers run, and why.", (
     (
         Panel("stack", "Busy time", "percentunit",
               "Time in layers for each second. 100% is one thread or queue, always busy.",
               {"{{backend}} on {{device}}":
-               _rate("backend_busy_seconds_total", "backend, device")}),
+               rate("backend_busy_seconds_total", "backend, device")}),
         Panel("lines", "Achieved FLOP/s", "flops", "While each backend runs a layer.",
-              {"{{backend}}": _per_layer_second("layer_flops_total", "backend")}),
+              {"{{backend}}": per_layer_second("layer_flops_total", "backend")}),
     ),
     (
         Panel("bars", "Layers that fell back", "short",
@@ -192,29 +202,29 @@ BACKENDS = Board("layertap-backends", "Backends and devices", "Where layers run,
               when_empty="None"),
         Panel("lines", "Time lost to fallback", "percentunit",
               "The share of all layers' time that is spent in such layers.",
-              {_NETWORK: _ratio(_rate("fallback_busy_seconds_total", "service, network"),
-                               _rate("backend_busy_seconds_total", "service, network"))}),
+              {NETWORK: ratio(rate("fallback_busy_seconds_total", "service, network"),
+                              rate("backend_busy_seconds_total", "service, network"))}),
     ),
     (
         Panel("stack", "Weights", "bytes", "Summed over processes, even where they share pages.",
               {"{{service}} {{network}} {{backend}}":
-               _gauge("weight_memory_bytes", "service, network, backend")}),
+               gauge("weight_memory_bytes", "service, network, backend")}),
         Panel("stack", "Working memory", "bytes", "Of every plan that is ready to run.",
               {"{{service}} {{network}} {{backend}}":
-               _gauge("working_memory_bytes", "service, network, backend")}),
+               gauge("working_memory_bytes", "service, network, backend")}),
         Panel("bars", "Load and preparation", "s", "The latest of each, on the slowest host.",
               {"{{service}} {{network}} load":
-               _gauge("network_load_seconds", "service, network", "max"),
+               gauge("network_load_seconds", "service, network", "max"),
                "{{service}} {{network}} plan":
-               _gauge("plan_prepare_seconds", "service, network", "max")}),
+               gauge("plan_prepare_seconds", "service, network", "max")}),
     ),
     (
         Panel("lines", "Counters: rates", "short", "Each pipe counter of increases, a second.",
               {"{{service}} {{counter}} {{device}} {{unit}}":
-               _rate("pipe_increase_total", "service, counter, device, unit", matchers=SERVICES)}),
+               rate("pipe_increase_total", "service, counter, device, unit", matchers=SERVICES)}),
         Panel("lines", "Counters: levels", "short", "Each pipe counter of levels, at its highest.",
               {"{{service}} {{counter}} {{device}} {{unit}}":
-               _gauge("pipe_level", "service, counter, device, unit", "max", SERVICES)},
+               gauge("pipe_level", "service, counter, device, unit", "max", SERVICES)},
               when_empty="None"),
     ),
 ))
@@ -224,43 +234,43 @@ HEALTH = Board("layertap-health", "Telemetry health", "Whether the other dashboa
         Panel("stat", "Targets up", "percentunit", "Of the scrape targets in the chosen jobs.",
               {"all": "avg(up{@hosts})"}),
         Panel("stat", "Processes", "short", "Profiled processes that are reporting.",
-              {"all": _gauge("processes", matchers=HOSTS)}),
+              {"all": gauge("processes", matchers=HOSTS)}),
         Panel("stat", "Inferences lost", "short", "They ran, but are in no metric.",
               {"all": "sum(increase(layertap_dropped_inferences_total{@hosts}[$__range]))"}),
         Panel("stat", "Metrics at their cap", "short", "Raise --max-series if this is not 0.",
-              {"all": _gauge("series_overflowed", matchers=HOSTS)}),
+              {"all": gauge("series_overflowed", matchers=HOSTS)}),
     ),
     (
         Panel("lines", "Lost inferences", "reqps", "By the stage that lost them.",
-              {"{{stage}}": _rate("dropped_inferences_total", "stage", matchers=HOSTS)}),
+              {"{{stage}}": rate("dropped_inferences_total", "stage", matchers=HOSTS)}),
         Panel("lines", "Inferences without layer times", "percentunit",
               "Sampling passed over them. Their time is split as the latest was.",
-              {_NETWORK: _ratio(_rate("untimed_inferences_total", "service, network"),
-                               _rate(_RUNS, "service, network"))}),
+              {NETWORK: ratio(rate("untimed_inferences_total", "service, network"),
+                              rate(RUNS, "service, network"))}),
         Panel("lines", "Collector events", "ops", "Peers accepted, refused or cut off, and more.",
-              {"{{event}}": _rate("collector_events_total", "event", matchers=HOSTS)}),
+              {"{{event}}": rate("collector_events_total", "event", matchers=HOSTS)}),
     ),
     (
         Panel("lines", "OpenTelemetry: delivered", "ops", "Spans and metric points a second.",
-              {"{{signal}}": _rate("otel_exported_total", "signal", matchers=HOSTS)}),
+              {"{{signal}}": rate("otel_exported_total", "signal", matchers=HOSTS)}),
         Panel("lines", "OpenTelemetry: lost and retried", "ops",
               "Items lost by reason, and requests sent again.",
               {"{{signal}} {{reason}}":
-               _rate("otel_dropped_total", "signal, reason", matchers=HOSTS),
-               "{{signal}} retries": _rate("otel_retries_total", "signal", matchers=HOSTS)}),
+               rate("otel_dropped_total", "signal, reason", matchers=HOSTS),
+               "{{signal}} retries": rate("otel_retries_total", "signal", matchers=HOSTS)}),
         Panel("lines", "OpenTelemetry: queue", "bytes", "The fullest queue of each signal.",
-              {"{{signal}}": _gauge("otel_queue_bytes", "signal", "max", HOSTS)}),
+              {"{{signal}}": gauge("otel_queue_bytes", "signal", "max", HOSTS)}),
     ),
     (
         Panel("bars", "Series", "short", "Label sets of the largest metrics, on the fullest host.",
-              {"{{metric}}": f"topk(8, {_gauge('series', 'metric', 'max', HOSTS)})"}),
+              {"{{metric}}": f"topk(8, {gauge('series', 'metric', 'max', HOSTS)})"}),
         Panel("lines", "Own cost", "percentunit",
               "Of one core: the profiling threads of all profiled processes together.",
-              {"{{instance}}": _rate("telemetry_cpu_seconds_total", "instance", matchers=HOSTS)}),
+              {"{{instance}}": rate("telemetry_cpu_seconds_total", "instance", matchers=HOSTS)}),
         Panel("lines", "Scrape time", "s", "As Prometheus measures it.",
               {"{{instance}}": "scrape_duration_seconds{@hosts}"}),
     ),
 ))
 # fmt: on
 
-BOARDS = (OVERVIEW, LAYERS, BACKENDS, HEALTH)
+BOARDS = (OVERVIEW, LAYERS, GENERATION, BACKENDS, HEALTH)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from grafana_foundation_sdk.builders import (
     heatmap,
     prometheus,
     stat,
+    table,
     timeseries,
 )
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
@@ -19,7 +21,8 @@ from grafana_foundation_sdk.models import common as values
 from grafana_foundation_sdk.models import dashboard as models
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from .boards import HOSTS, SERVICES, Board, Panel
+from .boards import Board, Panel
+from .promql import FINDINGS, HOSTS, SERVICES
 
 FOLDER = Path(__file__).parent / "grafana" / "json"
 
@@ -44,6 +47,7 @@ def render(board: Board) -> str:
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
         .link(link.type(models.DashboardLinkType.DASHBOARDS).include_vars(True))
         .variables(_variables(board))
+        .annotation(_findings_annotation(board))
     )
     ids = itertools.count(1)
     for row in board.rows:
@@ -55,6 +59,8 @@ def render(board: Board) -> str:
     for variable in document["templating"]["list"]:
         for field in "auto", "auto_min", "auto_count":  # the builder's own; not in the schema
             variable.pop(field, None)
+    for panel in document["panels"]:
+        panel["options"].pop("footer", None)  # likewise
     return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
 
 
@@ -91,33 +97,62 @@ def _variables(board: Board) -> list[Any]:
     return [*variables, label("network", runs, several=False), earlier]
 
 
-def _panel(panel: Panel, board: Board) -> Any:
-    """Build a panel, expanding the `{@}` and `[~]` shorthands in its queries."""
-    made = (
-        _visualisation(panel).title(panel.title).description(panel.description).datasource(_SOURCE)
+def _findings_annotation(board: Board) -> dashboard.AnnotationQuery:
+    """Shades every chart for as long as a finding lasts, and names its cause."""
+    return (
+        dashboard.AnnotationQuery()
+        .name("Findings")
+        .datasource(_SOURCE)
+        .icon_color("red")
+        .expr(_expanded(FINDINGS, board))
+        .title_format("{{cause}}")
+        .text_format("{{service}} {{network}} {{layer}}")
     )
-    made.unit(panel.unit)
-    if panel.when_empty:
-        made.no_value(panel.when_empty)
+
+
+def _expanded(query: str, board: Board) -> str:
+    """A query with its `{@}` and `[~]` shorthands spelt out."""
     # Grafana escapes a variable as a regular expression only if it can hold several values.
     network = 'network="$network"' if board.one_network else 'network=~"$network"'
+    matchers = {HOSTS: _HOSTS, SERVICES: _SERVICES, "@": f"{_SERVICES}, {network}"}
+    query = re.sub(r"(?<=\{)@\w*", lambda shorthand: matchers[shorthand[0]], query)
+    return query.replace("[~]", "[$__rate_interval]")
+
+
+def _panel(panel: Panel, board: Board) -> Any:
+    """Build a panel with its queries."""
+    made = _table(panel) if panel.kind == "table" else _chart(panel).unit(panel.unit)
+    made.title(panel.title).description(panel.description).datasource(_SOURCE)
+    if panel.when_empty:
+        made.no_value(panel.when_empty)
     for reference, (legend, query) in zip("ABCD", panel.queries.items(), strict=False):
-        query = query.replace(f"{{{HOSTS}}}", f"{{{_HOSTS}}}")
-        query = query.replace(f"{{{SERVICES}}}", f"{{{_SERVICES}}}")
-        query = query.replace("{@}", f"{{{_SERVICES}, {network}}}")
-        query = query.replace("[~]", "[$__rate_interval]")
+        query = _expanded(query, board)
         target = prometheus.Dataquery().ref_id(reference).datasource(_SOURCE).legend_format(legend)
-        if panel.kind == "bars":
+        if panel.kind in ("bars", "table"):
             target.expr(f"sort_desc({query})").instant()
         else:
             target.expr(query).range()
-        if panel.kind == "heatmap":
-            target.format(PromQueryFormat.HEATMAP)
+        if panel.kind in ("heatmap", "table"):
+            target.format(PromQueryFormat(panel.kind))
         made.with_target(target.exemplar(panel.exemplars))
     return made
 
 
-def _visualisation(panel: Panel) -> Any:
+def _table(panel: Panel) -> table.Panel:
+    """A row for each series: its labels as text, even a layer named "12", and then its value."""
+    (legend,) = panel.queries
+    labels = re.findall(r"\w+", legend)
+    columns = {
+        "excludeByName": {"Time": True},
+        "indexByName": {name: place for place, name in enumerate([*labels, "Value"])},
+        "renameByName": {label: label.capitalize() for label in labels},
+    }
+    made = table.Panel().unit("string").cell_options(values.TableAutoCellOptions())
+    made.with_transformation(models.DataTransformerConfig("organize", options=columns))
+    return made.override_by_name("Value", [models.DynamicConfigValue("unit", panel.unit)])
+
+
+def _chart(panel: Panel) -> Any:
     """The Grafana panel builder for a panel's kind, with its display options set."""
     last = common.ReduceDataOptions().calcs(["lastNotNull"])
     blue = dashboard.FieldColor().mode(models.FieldColorModeId.FIXED).fixed_color("blue")

@@ -31,6 +31,19 @@ groups:
 
   - name: layertap.alerts
     rules:
+      # A collector explains its own host, so this alert is for one instance. Many small findings
+      # are true but not worth waking for: one must cost 5% of the mean inference there.
+      - alert: LayertapFinding
+        expr: |
+          layertap_finding_cost_seconds
+          > on (job, instance, service, network) group_left ()
+          0.05 * rate(layertap_inference_duration_seconds_sum[10m])
+          / (rate(layertap_inference_duration_seconds_count[10m]) > 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.network }} has become slower, and the cause is {{ $labels.cause }}.'
+          description: '{{ $labels.cause }}{{ with $labels.layer }} at {{ . }}{{ end }} adds {{ $value | humanizeDuration }} to each inference of {{ $labels.network }}{{ with $labels.service }} in {{ . }}{{ end }}. For the evidence and advice: layertap explain http://{{ $labels.instance }}'
       # The mean is exact. A quantile moves a bucket at a time, so it gets a wider margin.
       - alert: LayertapLatencyRegression
         expr: |

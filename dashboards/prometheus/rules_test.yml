@@ -2,6 +2,46 @@
 rule_files: [rules.yml]
 evaluation_interval: 1m
 tests:
+  - name: a lasting finding is reported with its cause; a small one, a brief one and an idle network's are not
+    interval: 1m
+    input_series:
+      - series: 'layertap_inference_duration_seconds_count{job="j", instance="a:9464", service="shop", network="bert"}'
+        values: 0+600x40
+      - series: 'layertap_inference_duration_seconds_sum{job="j", instance="a:9464", service="shop", network="bert"}'
+        values: 0+6x40
+      - series: 'layertap_finding_cost_seconds{job="j", instance="a:9464", service="shop", network="bert", cause="backend_fallback", layer="conv"}'
+        values: _x10 0.004x15 stale
+      - series: 'layertap_finding_cost_seconds{job="j", instance="a:9464", service="shop", network="bert", cause="gc_pause"}'
+        values: _x10 0.0002x30
+      - series: 'layertap_finding_cost_seconds{job="j", instance="a:9464", service="shop", network="bert", cause="lock_wait"}'
+        values: _x17 0.004x3 stale
+      - series: 'layertap_inference_duration_seconds_count{job="j", instance="b:9464", network="bert"}'
+        values: 0+600x40
+      - series: 'layertap_inference_duration_seconds_sum{job="j", instance="b:9464", network="bert"}'
+        values: 0+0.6x40
+      - series: 'layertap_finding_cost_seconds{job="j", instance="b:9464", network="bert", cause="cpu_contention"}'
+        values: _x10 0.0002x15 stale
+      - series: 'layertap_inference_duration_seconds_count{job="j", instance="b:9464", network="idle"}'
+        values: 600x40
+      - series: 'layertap_inference_duration_seconds_sum{job="j", instance="b:9464", network="idle"}'
+        values: 6x40
+      - series: 'layertap_finding_cost_seconds{job="j", instance="b:9464", network="idle", cause="input_shape"}'
+        values: 0.004x40
+    alert_rule_test:
+      - {alertname: LayertapFinding, eval_time: 12m, exp_alerts: []}
+      - alertname: LayertapFinding
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, instance: "a:9464", service: shop, network: bert, cause: backend_fallback, layer: conv, severity: warning}
+            exp_annotations:
+              summary: bert has become slower, and the cause is backend_fallback.
+              description: "backend_fallback at conv adds 4ms to each inference of bert in shop. For the evidence and advice: layertap explain http://a:9464"
+          - exp_labels: {job: j, instance: "b:9464", network: bert, cause: cpu_contention, severity: warning}
+            exp_annotations:
+              summary: bert has become slower, and the cause is cpu_contention.
+              description: "cpu_contention adds 200us to each inference of bert. For the evidence and advice: layertap explain http://b:9464"
+      - {alertname: LayertapFinding, eval_time: 30m, exp_alerts: []}
+
   - name: a network doubles at 100m; a steady one and a nearly idle one stay quiet
     interval: 1m
     input_series:

@@ -19,7 +19,7 @@ from layertap.exporters.prometheus.layout import family_name
 from tests.support.outside import ROOT, missing, program
 
 DASHBOARDS = ROOT / "dashboards"
-UNITS = {"Bps", "bytes", "flops", "ops", "percentunit", "reqps", "s", "short"}
+UNITS = {"Bps", "bytes", "flops", "ns", "ops", "percentunit", "reqps", "s", "short", "string"}
 
 
 def load(relative):

@@ -1,4 +1,4 @@
-"""Two real workers, the collector and a real Prometheus, asked what Grafana would ask."""
+"""Real workers, the collector and a real Prometheus, asked what Grafana would ask."""
 
 import bisect
 import json
@@ -33,10 +33,12 @@ VARIABLES = {
     "$__rate_interval": "1m",
 }
 RUNS = "layertap_inference_duration_seconds"
+LIVE = '{network="live"}'
 DASHBOARDS = [json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))]
 
 
 def filled(query):
+    query = query.replace('=~"$network"', '=~".+"')  # "All", where a dashboard offers that
     return re.sub(r"\$\w+", lambda name: VARIABLES[name[0]], query)
 
 
@@ -55,6 +57,8 @@ def live(tmp_path):
             for n in ("1", "999")
         ]
         assert [worker.stdout.readline() for worker in workers] == [b"running\n"] * 2
+        command = [sys.executable, "-m", "tests.dashboards.generator", address]
+        generator = stack.enter_context(subprocess.Popen(command, env=named, **pipes))
         yield SimpleNamespace(**locals())
 
 
@@ -87,6 +91,18 @@ def check_panels(server):
                 assert server.api(f"label/{found[2]}/values", **{"match[]": filled(found[1])})
 
 
+def check_findings(server):
+    """The overview opens with the generator's slower layer, which marks every dashboard."""
+    (overview,) = (each for each in DASHBOARDS if each["uid"] == "layertap-overview")
+    (table,) = overview["panels"][0]["targets"]
+    slower = {"service": "shop", "network": "writer", "cause": "layer_slower", "layer": "head"}
+    eventually(lambda: slower in [labels for labels, _ in server.query(filled(table["expr"]))])
+    for dashboard in DASHBOARDS:
+        (annotation,) = dashboard["annotations"]["list"]
+        found = server.query(filled(annotation["expr"].replace('="$network"', '="writer"')))
+        assert any(cost > 0 for labels, cost in found if labels == slower)
+
+
 def check_exemplars(server, receiver):
     found = server.api("query_exemplars", query=f"{RUNS}_bucket")
     linked = {each["labels"]["trace_id"] for series in found for each in series["exemplars"]}
@@ -97,15 +113,15 @@ def check_exemplars(server, receiver):
 def check_totals(server, workers):
     durations = [ns / 1e9 for each in workers for ns in json.loads(each.communicate()[0])]
     eventually(lambda: server.value("layertap_processes") == 0)
-    assert server.value(f"{RUNS}_count") == len(durations)
-    assert server.value(f"{RUNS}_sum") == pytest.approx(sum(durations))
+    assert server.value(f"{RUNS}_count{LIVE}") == len(durations)
+    assert server.value(f"{RUNS}_sum{LIVE}") == pytest.approx(sum(durations))
     failed = server.value("sum(layertap_inference_errors_total)")
     assert len(durations) // 20 - 1 <= failed <= len(durations) // 20
-    layers = server.query("layertap_layer_duration_seconds_count")
+    layers = server.query(f"layertap_layer_duration_seconds_count{LIVE}")
     assert {value for _, value in layers} == {len(durations) - failed}
     assert {labels["layer"] for labels, _ in layers} >= set(AWKWARD_NAMES)
 
-    estimate = server.value(f"histogram_quantile(0.99, {RUNS}_bucket)")
+    estimate = server.value(f"histogram_quantile(0.99, {RUNS}_bucket{LIVE})")
     true = np.quantile(durations, 0.99, method="inverted_cdf")
     assert bisect.bisect_left(BOUNDS_SECONDS, estimate) == bisect.bisect_left(BOUNDS_SECONDS, true)
 
@@ -121,7 +137,9 @@ def check_the_run_command(server, address, model):
 
 def test_the_whole_stack(live, tmp_path):
     """One test, as Prometheus takes seconds to begin, and the last checks stop the workers."""
+    check_findings(live.server)
     check_panels(live.server)
+    live.generator.communicate()
     check_metrics(get(f"{live.collector.url}/metrics"))
     check_exemplars(live.server, live.receiver)
     recorded = 'count by (__name__) ({__name__=~".+:layertap_.+"})'

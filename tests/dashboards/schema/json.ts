@@ -1,8 +1,9 @@
 // Grafana's types for a dashboard, with the options of each kind of panel, as JSON can spell them.
-import type { Dashboard, FieldConfig, FieldConfigSource, Panel } from "@grafana/schema";
+import type { AnnotationQuery, Dashboard, FieldConfig, FieldConfigSource, Panel } from "@grafana/schema";
 import type * as bargauge from "@grafana/schema/dist/esm/raw/composable/bargauge/panelcfg/x/BarGaugePanelCfg_types.gen";
 import type * as heatmap from "@grafana/schema/dist/esm/raw/composable/heatmap/panelcfg/x/HeatmapPanelCfg_types.gen";
 import type * as stat from "@grafana/schema/dist/esm/raw/composable/stat/panelcfg/x/StatPanelCfg_types.gen";
+import type * as table from "@grafana/schema/dist/esm/raw/composable/table/panelcfg/x/TablePanelCfg_types.gen";
 import type * as timeseries from "@grafana/schema/dist/esm/raw/composable/timeseries/panelcfg/x/TimeSeriesPanelCfg_types.gen";
 
 /** An enum becomes the union of its values. */
@@ -16,12 +17,17 @@ type PanelOf<Type, Options, Custom> = Omit<Panel, "type" | "options" | "fieldCon
   };
 };
 
+/** The schema leaves these fields to the Prometheus data source. */
+type PrometheusAnnotation = AnnotationQuery & { expr: string; titleFormat: string; textFormat: string };
+
 export type DashboardJson = Json<
-  Omit<Dashboard, "panels"> & {
+  Omit<Dashboard, "annotations" | "panels"> & {
+    annotations: { list: PrometheusAnnotation[] };
     panels: Array<
       | PanelOf<"bargauge", bargauge.Options, never>
       | PanelOf<"heatmap", heatmap.Options, heatmap.FieldConfig>
       | PanelOf<"stat", stat.Options, never>
+      | PanelOf<"table", table.Options, table.FieldConfig>
       | PanelOf<"timeseries", timeseries.Options, timeseries.FieldConfig>
     >;
   }
