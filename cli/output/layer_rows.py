@@ -61,7 +61,7 @@ def choose_lines(
         lines = [_sum(x["name"], [x], n) for x, n in zip(kept, depths(kept), strict=True)]
         shown, rest = _cut(lines, asked, "order", "more layer")
         if views := [layer for layer in found if id(layer) in free]:
-            rest.append(_sum(f"({counted(len(views), 'view')} at almost no cost)", views))
+            rest.append(_sum(f"({counted(len(views), 'view')}, each at almost no cost)", views))
     if others:
         rest.append(_sum(f"({counted(len(others), 'other layer')})", others))
     return shown, rest

@@ -74,7 +74,7 @@ def test_a_long_table_shows_its_costliest_rows_and_a_total_for_the_rest(capture)
     assert names(capture)[:3] == ["head", "up0", "up1"]
     assert table(capture)[30:] == [
         ("(62 more layers)", "56.2%"),
-        ("(30 views at almost no cost)", "0.0%"),
+        ("(30 views, each at almost no cost)", "0.0%"),
     ]
     assert names(capture, "--top", 0) == [row.layer.name for row in transformer(30).workloads]
     assert names(capture, "--top", 3, "--sort", "order") == ["up0", "up1", "head", "(89", "(30"]

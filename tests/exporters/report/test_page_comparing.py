@@ -1,5 +1,7 @@
 """Ranges, comparisons and the address, in a real browser, against the commands' JSON."""
 
+import re
+
 import numpy as np
 from playwright.sync_api import expect
 
@@ -92,11 +94,8 @@ def test_onsets_that_are_close_share_a_label(page, show):
     times_ns[300:, np.argsort(USUAL_NS)[-2:]] *= 5
     show(in_turn((batches.plan(NAMES), times_ns)))
     (label,) = page.evaluate("Chart.getChart('latency').onsetLabels")
-    assert (
-        sorted(label["text"].split(", "))
-        == page.locator(".finding .number").all_inner_texts()
-        == ["1", "2"]
-    )
+    assert sorted(re.findall(r"(\d) Slower layer", label["text"])) == ["1", "2"]
+    assert page.locator(".finding .number").all_inner_texts() == ["1", "2"]
 
 
 def test_diff_writes_the_same_comparison_of_two_captures(page, tmp_path):

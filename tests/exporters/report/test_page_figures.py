@@ -25,7 +25,7 @@ def test_groups_have_the_reports_totals_and_the_flame_graph_zooms(page, show, us
     runs = at_lengths(transformer(), [1, 2, 3] * 10, token_ns())
     network = reported(runs)
     show([batches.batch(runs)])
-    assert "view0" not in table(page) and "3 views at almost no cost" in table(page)
+    assert "view0" not in table(page) and "3 views, each at almost no cost" in table(page)
     for by, caption in ("op", "Operator"), ("backend", "Backend"), ("module", "Module"):
         user.pick("Group by", caption)
         shares = {
@@ -36,6 +36,9 @@ def test_groups_have_the_reports_totals_and_the_flame_graph_zooms(page, show, us
     assert number(table(page)["mlp"]["p50"]) == near(2 * 21_000)
     user.press(page.get_by_label("Open model.layers.*.mlp.up"))
     assert number(table(page)["up1"]["Share"]) == near(4 / 33)
+
+    blocks = page.evaluate("Chart.getChart('timelines').data.blocks.filter(({y}) => y)")
+    assert [block["names"][0] for block in blocks] == ["layers.0", "layers.1", "layers.2"]
 
     assert frames(page)["model.layers.*.mlp"][0] == near(shares["model.layers.*.mlp"])
     user.press(page.locator("#flame").get_by_label("model.layers.*.mlp:"))
@@ -57,7 +60,7 @@ def test_every_figure_follows_a_shape_however_rare(page, show, user):
     user.pick("Input All", "input 90x8")
     (shown,) = figures(page)
     assert (shown["Inferences"], number(shown["Median"])) == ("2", near(network["p50_ns"], 0.02))
-    expect(page.locator("#timelines-note")).to_contain_text("Its input was input 90x8.")
+    expect(page.locator("#inference-facts dd").first).to_have_text("input 90x8")
     assert [point["x"] for point in points(page, "latency")] == [30, 31]
     assert number(table(page)["500 more"]["Share"]) == near(each_ns[:500].sum() / each_ns.sum())
     assert table(page)["layer599"]["Order"] == "600"
@@ -95,6 +98,10 @@ def test_prefill_and_decode_are_apart_and_latency_is_drawn_against_size(page, sh
     fitted = {point["x"]: point["y"] for point in points(page, "sizes", 2)}
     assert [fitted[20], fitted[60]] == near([20 * 33_000, 60 * 33_000], 0.05)
 
+    dot = page.evaluate("(({x, y}) => ({x, y}))(Chart.getChart('sizes').getDatasetMeta(0).data[3])")
+    page.locator("#sizes").click(position=dot)
+    expect(page.locator("#timelines-note")).to_contain_text("Inference 30, a prefill, took")
+
     user.pick("Phase", "Decode")
     assert figures(page)[0]["Inferences"] == "72"
     assert number(figures(page)[0]["Tokens a second"]) == near(1e9 / 33_500)
@@ -113,7 +120,8 @@ def test_the_whole_call_is_in_the_table_and_the_timelines(page, show):
     bars = {bar["name"]: bar["x"] for bar in points(page, "timelines")}
     ends = [end for name in ("(inputs)", "(planning)", "loop", "(resume)") for end in bars[name]]
     assert ends == near([0, 2000, 2000, 3500, 3500, 4500, 9000, 10_000])
-    expect(page.locator("#timelines-note")).to_contain_text("Facts: minor_faults 3.")
+    expect(page.locator("#inference-facts")).to_contain_text("minor_faults 3")
+    expect(page.locator("#layers .name").first).to_contain_text("loop own time")
     expect(page.locator("#longest li").first).to_have_text("body4.00 µs usually 4.00 µs")
 
 

@@ -40,7 +40,7 @@ function findingCard(finding, data) {
     element("p", { className: "summary" }, number ? element("span", { className: "number" }, number) : null, finding.summary),
     element("p", { className: "when" }, whenText(finding)),
     element("ul", {}, ...finding.evidence.map((fact) => element("li", {}, fact))),
-    finding.advice ? element("p", { className: "advice" }, finding.advice) : null);
+    finding.advice ? element("p", { className: "advice" }, ...withCode(finding.advice)) : null);
   if (onset === null && !finding.layer) return node;
   const ranges = onset === null ? {} : rangesAround(finding, data);
   node.append(button(`finding ${finding.summary}`, null, {}, onset === null ? "Chart the layer" : "Compare before and after"));

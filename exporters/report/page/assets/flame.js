@@ -69,6 +69,19 @@ function frameTint({ line, selection, above }, { baseline, blamed }) {
   return blamed.has(line.id) ? ["red", 0.55] : [line.fallbacks.length ? "amber" : PHASE_INKS[selection.phase], 0.2];
 }
 
+/** As much of a frame's name as it has room for, and then its share or its change. */
+function frameLabel({ line, selection, width, above }, baseline) {
+  const room = Math.floor((width - 8) / CHARACTER_PIXELS);
+  const label = printable(line.label);
+  const change = () => signed(selection.typical(line, view.measure) - baseline.typical(line, view.measure));
+  if (room > label.length + 9 && !above && (line.id || baseline)) {
+    return [label, element("small", {}, baseline ? change() : percent(selection.share(line)))];
+  }
+  if (line.children) return room < Math.min(label.length, 4) ? [] : [label];
+  const names = [label, ...(view.blocks === "apart" ? [] : blockNames(line))];
+  return [names.find((name) => name.length <= room) ?? (room < 9 ? "" : tail(label, room))];
+}
+
 function renderFlame(scope) {
   const flame = byId("flame");
   byId("flame-card").hidden = false;
@@ -79,7 +92,8 @@ function renderFlame(scope) {
   byId("fold").checked = view.blocks !== "apart";
   byId("fold").parentElement.hidden = scope.network.rows.every((row) => row.block === row.module);
   const hint = scope.baseline ? "Red is slower in B, and green is faster. A frame's width is its time in both."
-    : "Choose a module to zoom in, a frame above it to zoom out, or a layer to chart it.";
+    : "Choose a module to zoom in, a frame above it to zoom out, or a layer to chart it." +
+      (byId("fold").checked && !byId("fold").parentElement.hidden ? " A number is that of a layer's block." : "");
   const tints = memo();
   flame.style.height = `${(highest(frames.map(({ depth }) => depth)) + 1) * FRAME_PIXELS}px`;
   flame.replaceChildren(...frames.map((frame, i) => {
@@ -87,12 +101,10 @@ function renderFlame(scope) {
     const text = printable(frameText(frame, scope.baseline));
     const phase = scope.phases.length ? selection.phase : view.phase;
     const open = () => (line.children ? choose({ zoom: line.id, phase }) : chart(line));
-    const room = Math.floor((frame.width - 8) / CHARACTER_PIXELS);
-    const label = printable(line.label);
     const node = button(`frame ${line.kind} ${line.id} ${Boolean(rest)} ${selection.phase}`, open, {
       ariaLabel: text, tabIndex: i ? -1 : 0, frame, className: isCharted(line) ? "chosen" : "",
       onfocus: () => say("flame-note", text), onpointerenter: () => say("flame-note", text),
-    }, room < Math.min(label.length, line.children ? 4 : 9) ? "" : line.children ? label : tail(label, room));
+    }, ...frameLabel(frame, scope.baseline));
     const tint = frameTint(frame, scope);
     Object.assign(node.style, {
       left: `${(100 * frame.left) / width}%`, width: `${(100 * frame.width) / width}%`,

@@ -55,6 +55,9 @@ function breakable(name) {
   return element("span", {}, ...pieces.flatMap((piece) => [piece, element("wbr", {})]).slice(0, -1));
 }
 
+/** Text in which `this` is a command or code. */
+const withCode = (text) => text.split("`").map((piece, i) => (i % 2 ? element("code", {}, piece) : piece));
+
 /** `key` finds the same button again after a redraw, to give it back the keyboard's focus. */
 function button(key, onclick, properties, ...children) {
   const node = element("button", { type: "button", onclick, ...properties }, ...children);

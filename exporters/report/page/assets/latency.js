@@ -1,6 +1,7 @@
 // Latency over time, with the findings' onsets, and the ranges that the reader drags or types.
 
 const LATENCY_WINDOWS = 48;
+const LABEL_GAP_PIXELS = 12;
 const MIN_DRAG_PIXELS = 4;
 
 /** While the pointer is down on the chart: {choice, from, to}, with the two in pixels. */
@@ -27,18 +28,26 @@ const rangeBands = {
   },
 };
 
-/** Joins the labels of onsets that would overprint. `marks` are {x, number, cause}, from the left. */
+/**
+ * Labels `marks`, which are {x, number, cause} from the left. Those that would overprint share a
+ * label, and a label has only their numbers if the causes do not fit.
+ */
 function onsetLabels(marks, widthOf, right) {
-  const labels = [];
+  const numbers = (cluster) => cluster.map(({ number }) => number).join(", ");
+  const clusters = [];
   for (const mark of marks) {
-    const last = labels.at(-1);
-    if (last && mark.x < last.x + widthOf(last.text) + 8) last.text += `, ${mark.number}`;
-    else labels.push({ ...mark, text: `${mark.number}` });
+    const last = clusters.at(-1);
+    if (last && mark.x < last[0].x + widthOf(numbers(last)) + LABEL_GAP_PIXELS) last.push(mark);
+    else clusters.push([mark]);
   }
-  return labels.map(({ x, text, number, cause }, i) => {
-    const named = `${number} ${cause}`;
-    const fits = text === `${number}` && x + widthOf(named) + 8 < (labels[i + 1]?.x ?? right);
-    return { x, text: fits ? named : text };
+  let left = 0;
+  return clusters.map((cluster, i) => {
+    const named = cluster.map(({ number, cause }) => `${number} ${cause}`).join(", ");
+    const limit = clusters[i + 1] ? clusters[i + 1][0].x - LABEL_GAP_PIXELS : right;
+    const startOf = (text) => Math.min(cluster[0].x, limit - widthOf(text));
+    const text = startOf(named) >= left ? named : numbers(cluster);
+    left = startOf(text) + widthOf(text) + LABEL_GAP_PIXELS;
+    return { x: startOf(text), text };
   });
 }
 
@@ -97,6 +106,7 @@ function renderLatency({ network, main, baseline, phases, findings }) {
   const datasets = (phases.length ? phases : [main]).flatMap(({ shape, phase }) =>
     latencyDatasets(select(network, { shape, phase }), line, phases.length > 0));
   const values = (some) => some.flatMap(({ data }) => data.map(({ y }) => y));
+  const usual = datasets.flatMap((each) => (each.usual ? values([each]) : median(values([each]).map((y) => y ?? NaN))));
   const timeOf = (n) => series.unix_ms[Math.max(series.position.findLastIndex((at) => at <= n), 0)];
   const tick = (n) => (series.dated ? [`#${count(n)}`, clock(timeOf(n))] : `#${count(n)}`);
   const title = ([{ raw }]) =>
@@ -113,7 +123,7 @@ function renderLatency({ network, main, baseline, phases, findings }) {
           callback: tick, precision: 0, maxRotation: 0, maxTicksLimit: 8, autoSkipPadding: 24, includeBounds: false,
         },
       },
-      y: timeAxis(values(datasets.filter(({ usual }) => usual)), values(datasets), phases.length > 1),
+      y: timeAxis(usual, values(datasets), phases.length > 1),
     },
     plugins: {
       bands: { range: main.range, baseline: baseline?.range ?? null },

@@ -8,6 +8,13 @@ const MAX_MODULE_DEPTH = 32;
 const groupOf = (id, children, label = id) =>
   ({ kind: "group", id: printable(id), label, children, rows: children.flatMap((child) => child.rows) });
 
+/** The names of the repeated block that a row is in, from long to short: "layers.3" and "3". */
+function blockNames({ module = "", block = "" }) {
+  const at = block.split(".").findIndex((part) => part.includes("*"));
+  const path = module.split(".");
+  return at < 0 ? [] : [path.slice(Math.max(at - 1, 0), at + 1).join("."), path[at]];
+}
+
 function gathered(items, keyOf) {
   const found = new Map();
   for (const item of items) {
@@ -22,6 +29,7 @@ function gathered(items, keyOf) {
 function leaves(network, apart = false) {
   return network.trees(`leaves ${apart}`, () => {
     const depths = new Map();
+    const parents = new Set(network.rows.map((row) => row.parent));
     const keyOf = (row) => {
       const { name, backend, part } = network.rows[row];
       return JSON.stringify([name, part, apart && backend]);
@@ -32,7 +40,8 @@ function leaves(network, apart = false) {
       depths.set(name, (depths.get(row.parent) ?? -1) + 1);
       const fallbacks = rows.flatMap((each) => network.rows[each].fallbacks ?? []);
       const kind = row.part ? "part" : "layer";
-      return { ...row, kind, id: printable(name), label: name, rows, fallbacks, depth: depths.get(name) };
+      const nesting = { depth: depths.get(name), encloses: parents.has(name) };
+      return { ...row, ...nesting, kind, id: printable(name), label: name, rows, fallbacks };
     });
   });
 }
@@ -57,6 +66,7 @@ function repeatsTogether(layers, besideModules) {
 function moduleGroups(layers, pathOf, depth = 0, above = 0) {
   return gathered(layers, (layer) => pathOf(layer)[depth]).flatMap(([part, mine]) => {
     if (part === undefined || depth === MAX_MODULE_DEPTH) return repeatsTogether(mine, mine.length < layers.length);
+    if (mine.length === 1 && !mine[0].module) return mine;
     const path = pathOf(mine[0]);
     if (path[depth + 1] !== undefined && mine.every((layer) => pathOf(layer)[depth + 1] === path[depth + 1])) {
       return moduleGroups(mine, pathOf, depth + 1, above);
@@ -80,7 +90,7 @@ function treeOf(network, by, search = "") {
       layers = gathered(layers, (layer) => layer[by] ?? "(unknown op)").map(([name, mine]) => groupOf(name, mine));
     } else if (!search && layers.some((layer) => layer.free)) {
       const views = layers.filter((layer) => layer.free);
-      const label = `${counted(views.length, "view")} at almost no cost`;
+      const label = `${counted(views.length, "view")}, each at almost no cost`;
       layers = [...layers.filter((layer) => !layer.free), { ...groupOf("(views)", views, label), free: true }];
     }
     return groupOf("", [...layers, ...lines.filter((line) => line.kind === "part")], network.name);

@@ -83,6 +83,7 @@ function renderHeading(scope) {
   byId("figures").replaceChildren(...rows.map(([name], row) => {
     const list = element("dl", { className: "figures", ariaLabel: name || null });
     describe(list, used.map((i) => [figures[row][i][0], figures[row][i][1] || UNMEASURED]));
+    for (const pair of list.children) pair.classList.toggle("wide", pair.lastChild.textContent === UNMEASURED);
     return element("div", { className: `side ${baseline ? name : ""}` }, name ? element("b", {}, name) : null, list);
   }));
   const [before, after] = [baseline, main].map((selection) => selection?.latency()[0]);

@@ -6,6 +6,13 @@ const OPEN_SHARE = 0.1;
 const MAX_NODE_NOTES = 5;
 const GROUPINGS = [["", "Nothing"], ["module", "Module"], ["op", "Operator"], ["backend", "Backend"]];
 
+const PART_MEANINGS = {
+  "(inputs)": "checking, converting and copying them",
+  "(planning)": "making plans, and compiling",
+  "(resume)": "getting the GIL back",
+  "(other)": "the rest of the call",
+};
+
 const collator = new Intl.Collator("en", { numeric: true });
 
 /** The groups that the reader has opened or closed, and how many lines of each were asked for. */
@@ -62,14 +69,16 @@ function nameCell(scope, { line, depth, open, more }, nested) {
   const title = [line.id, ...(line.sources ?? []).map(printable)].join("\n");
   const size = line.children && !line.free && !more && ` ${counted(line.rows.length, "layer")}`;
   const kind = line.kind === "layer" && [line.op, backendText(line, scope.main, scope.baseline)].filter(Boolean).join(" · ");
-  const inside = line.parent && !nested && !view.by && !line.label.startsWith(line.parent);
+  const inside = line.parent && line.parent !== scope.network.name && !nested && !view.by &&
+    !line.label.startsWith(line.parent) && `in ${line.parent}`;
+  const remark = [line.part && PART_MEANINGS[line.id], line.encloses && "own time", inside].filter(Boolean).join(", ");
   const cell = element("td", {}, element("div", { className: "name" },
     line.children && !more &&
       button(`open ${key}`, toggle, { className: "bare opener", ariaExpanded: open, ariaLabel: `Open ${line.id}` }),
     element("div", {},
       button(key, more ? redraw(more) : () => chart(line), { className: "bare label", title }, breakable(line.label)),
       size && element("small", {}, size),
-      inside && element("small", { className: "wide" }, ` in ${line.parent}`),
+      remark && element("small", { className: "remark" }, ` ${remark}`),
       kind && element("small", { className: "narrow" }, kind))));
   cell.style.setProperty("--depth", Math.min(depth + (nested ? line.depth ?? 0 : 0), MAX_INDENTS));
   return cell;
@@ -129,6 +138,6 @@ function renderTable(scope) {
     baseline && view.measure !== "mean" && "A group's time is the sum of its layers' medians.",
     phases.length && "A phase's column is the mean time in one of its calls.",
     network.layers_not_timed && `Only whole calls were timed: ${network.layers_not_timed}.`,
-    sampled && `Layers were timed in ${counted(sampled, "inference")}, which that may have slowed; the charts show those.`,
+    sampled && `The charts show the ${counted(sampled, "inference")} whose layers were timed. Timing may have slowed them.`,
     main.estimated && !main.indices.length && "No sample is left of these inferences.");
 }

@@ -15,9 +15,9 @@ const barNames = {
     ctx.save();
     Object.assign(ctx, { textAlign: "center", textBaseline: "middle", font: `11px ${Chart.defaults.font.family}` });
     chart.getDatasetMeta(0).data.forEach((bar, i) => {
-      const { name, ink } = chart.data.datasets[0].data[i];
+      const { name, ink, joined } = chart.data.datasets[0].data[i];
       const room = Math.floor((bar.width - 6) / 6.2);
-      if (room < Math.min(name.length, 6)) return;
+      if (room < Math.min(name.length, joined > 1 ? Infinity : 9)) return;
       ctx.fillStyle = colour(ink === "pale" ? "ink" : "card");
       ctx.fillText(tail(name, room), (bar.x + bar.base) / 2, bar.y, bar.width - 4);
     });
@@ -25,17 +25,63 @@ const barNames = {
   },
 };
 
+/** Shades the whole length of each call, so that the time in no bar shows. */
+const callTracks = {
+  id: "tracks",
+  beforeDatasetsDraw(chart) {
+    const { ctx, scales, chartArea: { left } } = chart;
+    const thickness = chart.getDatasetMeta(0).data[0]?.height;
+    ctx.save();
+    ctx.fillStyle = faint("soft", 0.2);
+    chart.data.latencies.forEach((ns, y) =>
+      ctx.fillRect(left, scales.y.getPixelForValue(y) - thickness / 2, scales.x.getPixelForValue(ns) - left, thickness));
+    ctx.restore();
+  },
+};
+
+/** Brackets and names the repeated blocks above each timeline, as most layers are too brief to name. */
+const blockBrackets = {
+  id: "blocks",
+  afterDatasetsDraw(chart) {
+    const { ctx, scales } = chart;
+    const thickness = chart.getDatasetMeta(0).data[0]?.height;
+    ctx.save();
+    Object.assign(ctx, { textAlign: "center", font: `11px ${Chart.defaults.font.family}` });
+    ctx.fillStyle = ctx.strokeStyle = colour("soft");
+    for (const { x, y, names } of chart.data.blocks) {
+      const [left, right] = x.map((ns) => scales.x.getPixelForValue(ns));
+      const top = scales.y.getPixelForValue(y) - thickness / 2 - 2;
+      const name = names.find((each) => ctx.measureText(each).width < right - left - 4);
+      if (name === undefined) continue;
+      ctx.stroke(new Path2D(`M${left + 1} ${top}v-3H${right - 1}v3`));
+      ctx.fillText(name, (left + right) / 2, top - 6);
+    }
+    ctx.restore();
+  },
+};
+
+/** Each run of spans that are in one repeated block. */
+function blocksOf(y, { spans }) {
+  const runs = [];
+  for (const { start, ns, blockNames: names } of spans.toSorted((a, b) => a.start - b.start)) {
+    if (runs.length && runs.at(-1).names[0] === names[0]) runs.at(-1).x[1] = start + ns;
+    else runs.push({ y, names, x: [start, start + ns] });
+  }
+  return runs.filter(({ names }) => names.length);
+}
+
 /** An inference's spans with their names. The longer ones have their layer's median among `peers`. */
 function judgedSpans(inference, peers, network) {
   const spans = inference.spans();
   const lines = new Map(leaves(network).flatMap((line) => line.rows.map((row) => [row, line])));
   const judged = new Set(spans.toSorted((a, b) => b.ns - a.ns).slice(0, MAX_BARS));
   return spans.map((span) => {
-    const { id, part, rows } = lines.get(span.row);
+    const line = lines.get(span.row);
+    const { id, part, rows } = line;
     const timeIn = (i) => rows.map((row) => FIGURES[network.series.times(row)[i]]).find((ns) => ns >= 0);
     const usual = judged.has(span) ? median(peers.map(timeIn)) : null;
     const late = usual !== null && span.ns > 1.5 * usual && span.ns - usual > inference.latency_ns / 20;
-    return { ...span, name: id, part, usual, late };
+    return { ...span, name: id, part, usual, late, blockNames: blockNames(line).map(printable) };
   });
 }
 
@@ -57,18 +103,21 @@ function barsOf(y, { inference, spans }, longestNs) {
 }
 
 function drawTimelines(lanes) {
-  const longestNs = highest(Object.values(lanes).map(({ inference }) => inference.latency_ns));
+  const latencies = Object.values(lanes).map(({ inference }) => inference.latency_ns);
+  const longestNs = highest(latencies);
   const bars = Object.entries(lanes).flatMap(([y, lane]) => barsOf(y, lane, longestNs));
   const inks = Object.fromEntries(["amber", "red", "pale", "blue", "violet"].map((ink) => [ink, colour(ink)]));
   const label = ({ raw: { x, usual, calls } }) => duration(x[1] - x[0]) +
     (calls > 1 ? ` in ${count(calls)} calls` : "") + (usual === null ? "" : `, usually ${duration(usual)}`);
   const data = {
-    data: bars, grouped: false, backgroundColor: bars.map(({ ink }) => inks[ink]),
+    data: bars, grouped: false, barPercentage: 0.62, backgroundColor: bars.map(({ ink }) => inks[ink]),
     borderColor: colour("card"), borderSkipped: false,
     borderWidth: bars.map(({ ink }) => (ink === "red" ? { left: 1 } : 0)),
   };
-  draw("timelines", "bar", { labels: Object.keys(lanes), datasets: [data] }, {
+  const blocks = Object.values(lanes).flatMap((lane, y) => blocksOf(y, lane));
+  draw("timelines", "bar", { labels: Object.keys(lanes), datasets: [data], blocks, latencies }, {
     indexAxis: "y",
+    layout: { padding: { top: 4 } },
     scales: {
       x: {
         min: 0, suggestedMax: longestNs,
@@ -77,7 +126,7 @@ function drawTimelines(lanes) {
       y: { grid: { display: false } },
     },
     plugins: { tooltip: { displayColors: false, callbacks: { title: ([at]) => at.raw.name, label } } },
-  }, [barNames]);
+  }, [callTracks, barNames, blockBrackets]);
 }
 
 function failureText({ type, layer, reason }) {
@@ -85,9 +134,7 @@ function failureText({ type, layer, reason }) {
 }
 
 function inferenceSentences({ inference, spans }, typical) {
-  const { position, latency_ns: latency, facts, error, shape, phase } = inference;
-  const others = Object.entries(facts).filter(([name, value]) => value && !FACTS_SHOWN_ELSEWHERE.includes(name))
-    .map(([name, value]) => (name.endsWith("_ns") ? `${name.slice(0, -3)} ${duration(value)}` : `${name} ${count(value)}`));
+  const { position, latency_ns: latency, facts, error, phase } = inference;
   return [
     `Inference ${count(position)}${phase ? `, a ${phase},` : ""} took ${duration(latency)}` +
       (typical ? `, against ${duration(typical.latency_ns)} for inference ${count(typical.position)}.` : "."),
@@ -96,10 +143,18 @@ function inferenceSentences({ inference, spans }, typical) {
     "cpu_ns" in facts && `It had ${duration(facts.cpu_ns)} of CPU time.`,
     spans.every((span) => span.part) && "Its layers were not timed.",
     facts.sampled && "It was sampled: timing its layers may have slowed it.",
-    shape && `Its input was ${shape}.`,
-    typical && typical.shape !== shape && `The typical one's was ${typical.shape}.`,
-    others.length && `Facts: ${others.join(", ")}.`,
-    inference.trace_id ? `Trace ${inference.trace_id}.` : "Its layers' starts were not kept, so they are drawn end to end.",
+    !inference.trace_id && "Its layers' starts were not kept, so they are drawn end to end.",
+  ];
+}
+
+function inferenceFacts({ shape, facts, trace_id: trace }, typical) {
+  const others = Object.entries(facts).filter(([name, value]) => value && !FACTS_SHOWN_ELSEWHERE.includes(name))
+    .map(([name, value]) => (name.endsWith("_ns") ? `${name.slice(0, -3)} ${duration(value)}` : `${name} ${count(value)}`));
+  return [
+    ["Input", shape],
+    ["Typical input", typical?.shape !== shape && typical?.shape],
+    ["Facts", others.join(", ")],
+    ["Trace", trace],
   ];
 }
 
@@ -130,4 +185,5 @@ function renderTimelines({ network, main, baseline }) {
     element("span", {}, duration(ns), element("small", {}, usual === null ? "" : ` usually ${duration(usual)}`)))));
   const missing = view.inference && !asked && !kept && `Inference ${view.inference} was not kept.`;
   say("timelines-note", missing, ...inferenceSentences(lane, typical));
+  describe(byId("inference-facts"), inferenceFacts(inference, typical));
 }
