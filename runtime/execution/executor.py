@@ -127,6 +127,10 @@ class Executor:
         devices = [(rows, runner.take_device_times()) for rows, runner in self._on_devices]
         return partial(_row_times, self.plan.row_groups, self._stamps.copy(), devices)
 
+    def stamped_times(self) -> Resolver:
+        """After a timed walk, what will give the rows' times from the stamps."""
+        return partial(_row_times, self.plan.row_groups, self._stamps.copy(), [])
+
     def _note_resume(self, first: int, last: int) -> None:
         waited_ns = now_ns() - max(self._words[first], self._words[last])
         self.resume_ns = waited_ns + self.resume_ns if first else waited_ns

@@ -6,50 +6,18 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ...errors import NetworkError, one_line
-from ...pipe.model import NOT_MEASURED, facts, now_ns
+from ...pipe.model import NOT_MEASURED, now_ns
 from ...pipe.model.inferences import Failure
-from ..planning.cache import CachedPlan
 from ..planning.sizes import InputShapes
 from ..profiler_switches import RECORDING
-from ..stopwatch import Stopwatch
-from .bound_sizes import BoundSizes
 from .cancellation import Cancellation
 from .executor import Executor
 from .output_buffers import Walk, walk_into_outputs
-from .repeated_call import RepeatedCall
+from .plan_memory import PlanMemories, PlanMemory
+from .route import Route, RouteRecorders
 from .shared_state import Entry, SharedState
 
 T = TypeVar("T")
-
-_KEPT_BYTES = 256 << 20
-"""The most working memory that a handle keeps for earlier input shapes and the current one."""
-_PLANNING_PARTS = {"compiling": facts.COMPILING, "packing": facts.PACKING, "tuning": facts.TUNING}
-
-
-class _PlanMemory:
-    """One handle's executor and recorder for one plan."""
-
-    def __init__(
-        self, network: SharedState, cached: CachedPlan, locks: tuple[threading.Lock, threading.Lock]
-    ) -> None:
-        self.cached, plan = cached, cached.plan
-        self.sizes = BoundSizes(cached)
-        self.recorder = network.service._call_recorder(
-            cached.described, plan.row_groups, plan.sample_every > 1, self.sizes.described
-        )
-        self.executor = Executor(plan, self.recorder.stamps)
-        self.debugger: tuple[InputShapes, Executor] | None = None
-        self.bind_locks(network, locks)
-
-    def bind_locks(
-        self, network: SharedState, locks: tuple[threading.Lock, threading.Lock]
-    ) -> None:
-        """Make the native form of the call, which takes the handle's locks itself."""
-        self.repeated = RepeatedCall.of(network, self.executor, self.recorder, self.sizes, locks)
-
-    def bind(self, shapes: InputShapes) -> bool:
-        """Get ready for these shapes, if this memory can run them."""
-        return not self.cached.evicted and self.sizes.bind(shapes, self.executor)
 
 
 def _decline(feed: object) -> None:
@@ -65,18 +33,19 @@ class WorkingMemHandle:
     def __init__(self, network: SharedState) -> None:
         self.network_id = network.network_id
         self._network: SharedState | None = network
-        self._bound: dict[InputShapes, _PlanMemory] = {}
+        self._memories: PlanMemories | None = None
+        self._routes: RouteRecorders = {}
         self._reset_locks()
+        self._memories = PlanMemories(network, (self._turn, self._queue))
 
     def _reset_locks(self) -> None:
         self._turn, self._queue = threading.Lock(), threading.Lock()
         self._in_callback: int | None = None
-        self._latest: _PlanMemory | None = None
+        self._latest: PlanMemory | None = None
         self._repeat: Callable[[Any], list[Any] | None] = _decline
         """Runs a call like the latest one natively. For any other it gives None at once."""
-        if (network := self._network) is not None:
-            for bound in self._bound.values():
-                bound.bind_locks(network, (self._turn, self._queue))
+        if self._memories is not None:
+            self._memories.bind_locks((self._turn, self._queue))
 
     def _is_busy(self) -> bool:
         return self._turn.locked() or self._queue.locked()
@@ -120,7 +89,7 @@ class WorkingMemHandle:
         """Wait for the running inference, then let go of the network."""
 
         def release() -> None:
-            self._network, self._bound = None, {}
+            self._network, self._memories, self._routes = None, None, {}
             self._latest, self._repeat = None, _decline
 
         self._in_turn(release)
@@ -135,27 +104,28 @@ class WorkingMemHandle:
         wait_ns: int,
     ) -> list[Any]:
         """Run and record one inference. The caller holds the handle's lock."""
-        if (network := self._network) is None:
+        if (network := self._network) is None or (memories := self._memories) is None:
             raise NetworkError(f"network {self.network_id} has been unloaded")
-        bound = self._ready_for(shapes)
-        ready_ns, planning_ns, (entry_ns, entry_cpu_ns) = now_ns(), 0, entry
+        bound = memories.ready_for(shapes)
+        ready_ns, (entry_ns, entry_cpu_ns) = now_ns(), entry
+        memories.planning.clear()
         if (latest := self._latest) is not None:  # its native repeats have left no such mark
             latest.cached.last_used = ready_ns - 1
         if bound is None:
             self._latest, self._repeat, latest = None, _decline, None
-            with Stopwatch() as watch:
-                bound = self._bind(network, shapes)
-                parts_ns = dict(watch.read().parts_ns)
-            planning_ns = now_ns() - ready_ns
+            network.signature.check_shapes(shapes)
+            bound = memories.add(shapes, None, ready_ns)
         bound.cached.last_used = ready_ns
         executor, recorder, profiler = bound.executor, bound.recorder, network.profiler
-        walk: Walk = executor.walk
+        route = executor.plan.sequel and Route(network, memories, bound, into, cancellation)
+        walker = route or executor
+        walk: Walk = walker.walk
         if debugging := network.debug_callback is not None:
             walk = self._debug_walk(network, bound, shapes, into or {}, values)
-        elif into is not None:
+        elif route is None and into is not None:
             planned = bound.sizes.output_shapes(network.signature.output_names)
             walk = walk_into_outputs(network.signature, executor, planned, into, values, None)
-        if cancellation is not None:
+        if cancellation is not None and (debugging or route is None):
             walk = cancellation.guard(executor, walk)
 
         captures = profiler._claim() if profiler._captures else ()
@@ -165,15 +135,16 @@ class WorkingMemHandle:
             self._after_success(network, bound)
             return results
         timed = not debugging and (bool(captures) or executor.take_sample())
-        inputs_ns = ready_ns - entry_ns - wait_ns
-        if planning_ns:
-            for part, fact in _PLANNING_PARTS.items():
-                recorder.note(fact, parts_ns[part])
-        recorder.begin_call(entry_ns, entry_cpu_ns, inputs_ns, wait_ns, planning_ns)
+        recorder.begin_call(entry_ns, entry_cpu_ns, ready_ns - entry_ns - wait_ns, wait_ns)
         try:
             try:
-                results = walk(values, timed)
-                resolve = executor.device_times() if timed else None
+                try:
+                    results = walk(values, timed)
+                    resolve = walker.device_times() if timed else None
+                finally:
+                    recorder = route.recorder(self._routes) if route else recorder
+                    for fact, time_ns in memories.planning.items():
+                        recorder.note(fact, time_ns)
             except BaseException as error:
                 failure = Failure(type(error).__name__, one_line(error))
                 recorder.end_call(timed, NOT_MEASURED, error_type=failure)
@@ -182,13 +153,13 @@ class WorkingMemHandle:
                 self._after_success(network, bound)
             finally:
                 network.note_work(entry, executor.times_next)
-                recorder.end_call(timed, executor.resume_ns if timed else NOT_MEASURED, resolve)
+                recorder.end_call(timed, walker.resume_ns if timed else NOT_MEASURED, resolve)
         finally:
             for capture in captures:
                 capture._finished(recorder.start_ns)
         return results
 
-    def _after_success(self, network: SharedState, bound: _PlanMemory) -> None:
+    def _after_success(self, network: SharedState, bound: PlanMemory) -> None:
         """Call the backends' hooks, and offer the next call to this plan's native form."""
         for hook in network.after_enqueue:
             self._run_callback(hook, network.network_id)
@@ -196,43 +167,22 @@ class WorkingMemHandle:
             repeated.notice_imports()
             self._latest, self._repeat = bound, repeated.function
 
-    def _ready_for(self, shapes: InputShapes) -> _PlanMemory | None:
-        """The working memory that can run these shapes, if there is one, made ready for them."""
-        if (bound := self._bound.get(shapes)) is not None and bound.bind(shapes):
-            return bound
-        for bound in reversed(self._bound.values()):
-            if bound.sizes.sizes is not None and bound.bind(shapes):
-                return bound
-        return None
-
-    def _bind(self, network: SharedState, shapes: InputShapes) -> _PlanMemory:
-        """Set up working memory for new shapes, dropping the least recently used past the limit."""
-        network.signature.check_shapes(shapes)
-        cached, kept = network.plans.get(shapes), {}
-        room = _KEPT_BYTES - sum(cached.rooms)
-        for other in sorted(self._bound.values(), key=lambda x: -x.cached.last_used):
-            room -= sum(other.cached.rooms)
-            if room >= 0 and not other.cached.evicted:
-                kept[other.cached.shapes] = other
-        self._bound = kept
-        bound = kept[cached.shapes] = _PlanMemory(network, cached, (self._turn, self._queue))
-        bound.sizes.bind(shapes, bound.executor)
-        return bound
-
     def _debug_walk(
         self,
         network: SharedState,
-        bound: _PlanMemory,
+        bound: PlanMemory,
         shapes: InputShapes,
         into: Mapping[int, Any],
         values: list[Any],
     ) -> Walk:
         if bound.debugger is None or bound.debugger[0] != shapes:
             bound.debugger = shapes, Executor.unrecorded(network.plans.for_debugging(shapes))
+        debugger = bound.debugger[1]
+        outputs = map(debugger.plan.tensors.__getitem__, network.signature.output_names)
         return walk_into_outputs(
             network.signature,
-            bound.debugger[1],
-            bound.sizes.output_shapes(network.signature.output_names),
+            debugger,
+            [x.dims if x.is_static else None for x in outputs],
             into,
             values,
             partial(self._run_callback, network.call_debug_callback),

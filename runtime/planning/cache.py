@@ -3,7 +3,7 @@
 import operator
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -21,13 +21,26 @@ from ..stopwatch import Stopwatch
 from .description import NetworkDescriber
 from .plan import ExecutionPlan
 from .planner import Planner
+from .routes import joined
+from .sequels import Sequel
 from .sizes import InputShapes
+
+PlanKey = tuple[Sequel | None, InputShapes]
+
+
+@dataclass(eq=False)
+class CachedRoute:
+    """The description of a plan followed by some sequels."""
+
+    described: model.Plan
 
 
 @dataclass(eq=False)
 class CachedPlan:
     """A plan with its description, which other plans may share."""
 
+    start: Sequel | None
+    """The part of the network that it runs, unless it starts at the inputs."""
     shapes: InputShapes
     """Those from which it was made."""
     plan: ExecutionPlan
@@ -40,6 +53,20 @@ class CachedPlan:
     """Over symbols, the registers with those values."""
     last_used: int = 0
     evicted: bool = False
+
+    @property
+    def key(self) -> PlanKey:
+        return self.start, self.shapes
+
+    @property
+    def depth(self) -> int:
+        """How many plans run before it in an inference. The cache's capacity is for each depth."""
+        return self.start.depth if self.start else 0
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of an inference. If not, only its routes' descriptions are reported."""
+        return self.start is None and self.plan.sequel is None
 
     def rooms_for(self, shapes: InputShapes) -> tuple[int, ...] | None:
         """What `rooms` must be for these shapes; None if the plan does not admit them."""
@@ -74,8 +101,10 @@ class PlanCache:
         self._planner = Planner(
             optimized, preference, partial(_factory, self._factories, network_id)
         )
-        self._plans: dict[InputShapes, CachedPlan] = {}
-        self._in_use: weakref.WeakSet[CachedPlan] = weakref.WeakSet()
+        self._plans: dict[PlanKey, CachedPlan] = {}
+        self._routes: weakref.WeakValueDictionary[tuple[int, ...], CachedRoute]
+        self._routes = weakref.WeakValueDictionary()
+        self._in_use: weakref.WeakSet[CachedPlan | CachedRoute] = weakref.WeakSet()
         """The cached plans, and the evicted ones that a working memory may still run."""
         self._described: dict[int, model.Plan] = {}
         """The descriptions that have not been retired, by GUID."""
@@ -83,11 +112,13 @@ class PlanCache:
         self._announced = False
         restart_after_fork(self._reset_locks)
 
-    def get(self, shapes: InputShapes) -> CachedPlan:
+    def get(self, shapes: InputShapes, start: Sequel | None = None) -> CachedPlan:
         """The plan for these input shapes, built if need be. Raises InputError for bad shapes."""
-        cached, rooms = self._find(shapes)
+        cached, rooms = self._find(shapes, start)
         if cached and rooms == cached.rooms:  # no wait while another shape is being prepared
             return cached
+        if start is not None:
+            return self.prepare(shapes, start)
         try:
             return self.prepare(shapes)
         except UnsupportedOperatorError:
@@ -97,12 +128,12 @@ class PlanCache:
             given = ", ".join(f"{x.name} {list(shape)}" for x, shape in inputs if shape is not None)
             raise InputError(f"the model cannot run on {given}: {error}") from error
 
-    def prepare(self, shapes: InputShapes) -> CachedPlan:
+    def prepare(self, shapes: InputShapes, start: Sequel | None = None) -> CachedPlan:
         """Build, cache and describe a plan for these shapes, unless one is cached already."""
         with delaying_forks(), self._lock, Stopwatch() as watch:
-            cached, rooms = self._find(shapes)
+            cached, rooms = self._find(shapes, start)
             if cached is None:
-                return self._add(shapes, self._planner.plan(shapes), watch)
+                return self._add(start, shapes, self._planner.plan(shapes, start), watch)
             if rooms == cached.rooms:
                 return cached
             described = self._describer.with_rooms(
@@ -113,20 +144,31 @@ class PlanCache:
     def prepare_over_symbols(self, shapes: InputShapes) -> None:
         """Build, cache and describe a plan for these shapes, if there is one over symbols."""
         with delaying_forks(), self._lock, Stopwatch() as watch:
-            if self._find(shapes)[0] is None and (plan := self._planner.over_symbols(shapes)):
-                self._add(shapes, plan, watch)
+            if self._find(shapes, None)[0] is None and (plan := self._planner.over_symbols(shapes)):
+                self._add(None, shapes, plan, watch)
+
+    def route(self, legs: Sequence[CachedPlan]) -> CachedRoute:
+        """The description of these plans run in turn. It is reported for as long as it is held."""
+        key = tuple(leg.described.guid for leg in legs)
+        with delaying_forks(), self._lock:
+            if (found := self._routes.get(key)) is None:
+                described = joined([leg.described for leg in legs], self._service.new_guid)
+                found = self._routes[key] = CachedRoute(described)
+                self._publish(found)
+            return found
 
     def for_debugging(self, shapes: InputShapes) -> ExecutionPlan:
         """A plan with one stage for each layer, for the debug callback."""
         with delaying_forks(), self._lock:
-            return self._planner.for_shapes(shapes, layer_by_layer=True)
+            return self._planner.layer_by_layer(shapes)
 
     def announce(self, preparation: model.Preparation) -> None:
         """Report the network and its plans for the first time, once the load has succeeded."""
         self._describer.loaded(preparation)
         for cached in self._plans.values():
             cached.described = replace(cached.described, network=self._describer.network)
-            self._described[cached.described.guid] = cached.described
+            if cached.is_whole:
+                self._described[cached.described.guid] = cached.described
         self._announced = True
         self.report(self._service)
 
@@ -155,39 +197,51 @@ class PlanCache:
         if failures:
             raise BackendError("; ".join(failures))
 
-    def _find(self, shapes: InputShapes) -> tuple[CachedPlan | None, tuple[int, ...]]:
+    def _find(
+        self, shapes: InputShapes, start: Sequel | None
+    ) -> tuple[CachedPlan | None, tuple[int, ...]]:
         """The newest plan that admits these shapes, and the rooms that they need."""
-        exact = self._plans.get(shapes)
+        exact = self._plans.get((start, shapes))
         for cached in [exact] if exact else list(self._plans.values())[::-1]:
-            if (rooms := cached.rooms_for(shapes)) is not None:
+            if cached.start is start and (rooms := cached.rooms_for(shapes)) is not None:
                 return cached, rooms
         return None, ()
 
-    def _add(self, shapes: InputShapes, plan: ExecutionPlan, watch: Stopwatch) -> CachedPlan:
+    def _add(
+        self, start: Sequel | None, shapes: InputShapes, plan: ExecutionPlan, watch: Stopwatch
+    ) -> CachedPlan:
         rooms = tuple(example(planned.stage.working_bytes) for planned in plan.stages)
+        if plan.sizes is None and start is not None:
+            described, _ = self._describer.over_symbols(plan, rooms, watch.read(), self._factories)
+            return self._keep(CachedPlan(start, shapes, plan, described, rooms))
         if plan.sizes is None:
             described, sizes = self._describer.plan(plan, shapes, watch.read(), self._factories)
-            return self._keep(CachedPlan(shapes, plan, described, rooms, sizes))
+            return self._keep(CachedPlan(start, shapes, plan, described, rooms, sizes))
         rooms = tuple(map(room_for, rooms))
         described, values = self._describer.over_symbols(plan, rooms, watch.read(), self._factories)
         block = plan.sizes.tape.block(values)
-        return self._keep(CachedPlan(shapes, plan, described, rooms, size_registers=block))
+        return self._keep(CachedPlan(start, shapes, plan, described, rooms, size_registers=block))
 
     def _keep(self, cached: CachedPlan) -> CachedPlan:
         """Cache a plan, in place of its earlier form or else of the least recently used."""
-        if cached.shapes in self._plans:
-            self._plans[cached.shapes].evicted = True
-        elif len(self._plans) >= self._capacity:
-            oldest = min(self._plans, key=lambda key: self._plans[key].last_used)
-            self._plans.pop(oldest).evicted = True
-        cached.last_used, described = now_ns(), cached.described
-        self._in_use.add(cached)
+        rivals = [other for other in self._plans.values() if other.depth == cached.depth]
+        if cached.key in self._plans:
+            self._plans[cached.key].evicted = True
+        elif len(rivals) >= self._capacity:
+            self._plans.pop(min(rivals, key=lambda other: other.last_used).key).evicted = True
+        cached.last_used = now_ns()
+        if cached.is_whole:
+            self._publish(cached)
+        self._plans[cached.key] = cached
+        return cached
+
+    def _publish(self, holder: CachedPlan | CachedRoute) -> None:
+        """Report a description, which is retired some time after its holder has gone."""
+        self._in_use.add(holder)
         self._retire_unused()
-        if self._announced and described.guid not in self._described:
+        if self._announced and (described := holder.described).guid not in self._described:
             self._described[described.guid] = described
             self._service.report_plan(described)
-        self._plans[cached.shapes] = cached
-        return cached
 
     def _retire_unused(self) -> None:
         """Retire the descriptions that no plan has, and that no new plan will be given."""

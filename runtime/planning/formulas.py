@@ -7,8 +7,7 @@ from ...pipe.model.structure import SymbolicShape
 from ..graph import Tensors
 from ..graph.sizes import Size
 from .shared_description import MAX_SYMBOLS
-
-_MAX_NAME = 180
+from .sizes import axis_name
 
 
 def formulas_of(tensors: Tensors) -> tuple[dict[str, SymbolicShape], dict[str, int]]:
@@ -38,7 +37,7 @@ def formulas_of(tensors: Tensors) -> tuple[dict[str, SymbolicShape], dict[str, i
 
     shapes = {
         name: tuple(
-            formula(size, f"{name[-_MAX_NAME:]}[{axis}]")
+            formula(size, axis_name(name, axis))
             for axis, size in enumerate((None,) if tensor.shape is None else tensor.shape)
         )
         for name, tensor in tensors.items()

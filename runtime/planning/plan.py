@@ -11,6 +11,7 @@ from ..backends.resizable import SymbolicSegment
 from ..graph import Graph, Layer, Tensors
 from ..limits import MAX_WORKING_BYTES
 from ..passes.assignment import Placement
+from .sequels import Sequel
 from .sizes import PlanSizes
 
 
@@ -40,6 +41,7 @@ class ExecutionPlan:
 
     stages: tuple[PlannedStage, ...]
     outputs: tuple[int, ...]
+    output_names: tuple[str, ...]
     placements: Mapping[Layer, Placement]
     tensors: Tensors
     sizes: PlanSizes | None = None
@@ -47,6 +49,10 @@ class ExecutionPlan:
     """Over symbols, the registers with each output's shape; None where the data decide it."""
     working_registers: slice = field(default_factory=lambda: slice(0))
     """Over symbols, the registers with each stage's working bytes."""
+    sequel: Sequel | None = None
+    """The layers that are planned once these have run. The outputs include what they read."""
+    formula_registers: Mapping[str, slice] = field(default_factory=dict)
+    """The registers with the elements of each input of the sequel that follows from sizes."""
 
     @property
     def row_groups(self) -> tuple[int, ...]:
@@ -79,7 +85,7 @@ def compile_plan(
     runs = [(backend, tuple(x.layer for x in run)) for (backend, _), run in grouped]
     wanted = [info.name for info in graph.outputs]
     made = {name for x in placements for name in x.layer.writes if tensors[name].value is None}
-    if unmade := tuple(dict.fromkeys(name for name in wanted if name not in made)):
+    if (unmade := tuple(dict.fromkeys(name for name in wanted if name not in made))) or not runs:
         runs.append((None, ()))
     last_read = {n: i for i, (_, layers) in enumerate(runs) for x in layers for n in x.reads}
     last_read |= dict.fromkeys(wanted, len(runs))
@@ -108,7 +114,8 @@ def compile_plan(
         values, rows = gives.stop, rows + len(stage.rows)
 
     by_layer = {x.layer: x for x in placements}
-    plan = ExecutionPlan(tuple(stages), tuple(slots[name] for name in wanted), by_layer, tensors)
+    results = tuple(slots[name] for name in wanted)
+    plan = ExecutionPlan(tuple(stages), results, tuple(wanted), by_layer, tensors)
     ends = (tensors[info.name] for info in (*graph.inputs, *graph.outputs))
     needed = plan.working_bytes + sum(tensor.nbytes for tensor in ends if tensor.is_static)
     if needed > MAX_WORKING_BYTES:
@@ -118,11 +125,11 @@ def compile_plan(
         )
     if sizes is None:
         return plan
-    block, results = sizes.tape.block, [tensors[name] for name in wanted]
+    block, given = sizes.tape.block, [tensors[name] for name in wanted]
     return replace(
         plan,
         sizes=sizes,
-        output_registers=tuple(block(x.dims) if x.is_static else None for x in results),
+        output_registers=tuple(block(x.dims) if x.is_static else None for x in given),
         working_registers=block(planned.stage.working_bytes for planned in stages),
     )
 

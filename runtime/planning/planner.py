@@ -1,25 +1,36 @@
 """Makes a network's plans: over symbols where it can, and else for the very shapes."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from ...errors import ModelError
 from ..backends import Backend, WorkloadFactory
 from ..backends.resizable import takes_symbols
+from ..graph import Tensors
 from ..graph.sizes import NumberNeeded
 from ..passes import OptimizedNetwork
-from ..passes.assignment import BackendPreference
+from ..passes.assignment import BackendPreference, Placement
 from ..passes.source_nodes import join_source_nodes
 from ..stopwatch import timed
 from .plan import ExecutionPlan, compile_plan
+from .sequels import Postponed, Sequel, formulas_for, identity
 from .sizes import InputShapes, PlanSizes
 from .specialise import specialise
 
 log = logging.getLogger(__name__)
 
+MAX_SEQUELS = 32
+"""A network is cut so many times at most. The layers after that learn their shapes as they run."""
+MAX_FIXED_SEQUELS = 8
+"""A sequel that cannot be planned over symbols is planned for so many shapes, and then for any."""
+
 
 class Planner:
-    """Plans one graph. One thread uses it at a time."""
+    """Plans one graph and its sequels. One thread uses it at a time."""
 
     def __init__(
         self,
@@ -31,11 +42,16 @@ class Planner:
         leading = takewhile(lambda x: x[1] is not None or takes_symbols(x[0]), preference.backends)
         self._symbolic = BackendPreference(tuple(leading))
         """The backends up to the first that must be asked about each shape."""
+        self._static = [x.name for x in self._symbolic.available if x.needs_static_shapes]
         self._refused: set[tuple[bool, ...]] = set()
         """The patterns of free sizes that could not be planned over symbols."""
+        self._sequels: WeakValueDictionary[Hashable, Sequel] = WeakValueDictionary()
+        self._fixed_counts: WeakKeyDictionary[Sequel, int] = WeakKeyDictionary()
 
-    def plan(self, shapes: InputShapes) -> ExecutionPlan:
+    def plan(self, shapes: InputShapes, start: Sequel | None = None) -> ExecutionPlan:
         """A plan that admits these shapes. Raises ModelError if they do not suit the network."""
+        if start is not None:
+            return self._plan_sequel(shapes, start)
         if (sizes := self._free_sizes(shapes)) is None:
             return self.for_shapes(shapes)
         pattern = sizes.pattern
@@ -43,8 +59,7 @@ class Planner:
             return self._over_symbols(shapes, sizes)
         except Exception as error:
             plan = self.for_shapes(shapes)  # it raises if the fault was with the shapes
-            name = self._optimized.graph.name
-            log.info("%s is planned for each shape: %s", name, error, exc_info=True)
+            self._log_refusal(error)
         self._refused.add(pattern)
         return plan
 
@@ -56,32 +71,101 @@ class Planner:
         except Exception:
             return None
 
-    def for_shapes(self, shapes: InputShapes, layer_by_layer: bool = False) -> ExecutionPlan:
+    def for_shapes(self, shapes: InputShapes, start: Sequel | None = None) -> ExecutionPlan:
         """A plan for these shapes alone."""
-        graph = self._optimized.graph
-        with timed("optimising"):
-            placements, tensors = specialise(self._optimized, self._preference, shapes)
-            placements = join_source_nodes(graph, placements, tensors)
-        return compile_plan(graph, placements, tensors, self._factory_of, layer_by_layer)
+        return self._compile(start, *self._specialise(start, shapes, False), None)
+
+    def layer_by_layer(self, shapes: InputShapes) -> ExecutionPlan:
+        """A plan for these shapes, with a stage for each layer and no sequel."""
+        return self._whole(self._optimized, shapes, layer_by_layer=True)
+
+    def _plan_sequel(self, shapes: InputShapes, start: Sequel) -> ExecutionPlan:
+        """Never raises for the shapes: they are data, of which the layer at fault will complain."""
+        try:
+            return self._over_symbols(shapes, PlanSizes(start.declared, shapes), start)
+        except ModelError:
+            sizes = None
+        except Exception as error:
+            self._log_refusal(error)
+            self._fixed_counts[start] = count = self._fixed_counts.get(start, 0) + 1
+            sizes = PlanSizes(start.declared, shapes) if count > MAX_FIXED_SEQUELS else None
+        if sizes is None:
+            with suppress(ModelError):
+                return self.for_shapes(shapes, start)
+        plan = self._whole(start.network, (None,) * len(shapes), sizes=sizes)
+        if sizes is not None:
+            sizes.seal()
+        return plan
 
     def _free_sizes(self, shapes: InputShapes) -> PlanSizes | None:
         """The symbols for these shapes; None if there are none, or if they would gain nothing."""
-        if not any(backend.needs_static_shapes for backend in self._symbolic.available):
+        if not self._static:
             return None
         sizes = PlanSizes(self._optimized.graph.inputs, shapes)
         return sizes if any(sizes.pattern) and sizes.pattern not in self._refused else None
 
-    def _over_symbols(self, shapes: InputShapes, sizes: PlanSizes) -> ExecutionPlan:
-        graph = self._optimized.graph
-        with timed("optimising"):
-            placements, tensors = specialise(self._optimized, self._symbolic, sizes.shapes, True)
-            if sizes.simplify():
-                placements, tensors = specialise(
-                    self._optimized, self._symbolic, sizes.shapes, True
-                )
-            placements = join_source_nodes(graph, placements, tensors)
-        plan = compile_plan(graph, placements, tensors, self._factory_of, sizes=sizes)
+    def _over_symbols(
+        self, shapes: InputShapes, sizes: PlanSizes, start: Sequel | None = None
+    ) -> ExecutionPlan:
+        specialised = self._specialise(start, sizes.shapes, True)
+        if sizes.simplify():
+            specialised = self._specialise(start, sizes.shapes, True)
+        plan = self._compile(start, *specialised, sizes)
         sizes.seal()
         if not sizes.admits(shapes, sizes.new_registers()):
             raise NumberNeeded("a size is too large for 64 bits")
         return plan
+
+    @timed("optimising")
+    def _specialise(
+        self, start: Sequel | None, shapes: InputShapes, symbolic: bool
+    ) -> tuple[Sequence[Placement], Tensors, Postponed]:
+        network, shapes = start.given(shapes) if start else (self._optimized, shapes)
+        postponed = Postponed(start.network if start else network, self._static)
+        may_cut = self._static and (start is None or start.depth < MAX_SEQUELS)
+        preference = self._symbolic if symbolic else self._preference
+        found = specialise(network, preference, shapes, symbolic, postponed if may_cut else None)
+        return *found, postponed
+
+    def _compile(
+        self,
+        start: Sequel | None,
+        placements: Sequence[Placement],
+        tensors: Tensors,
+        postponed: Postponed,
+        sizes: PlanSizes | None,
+    ) -> ExecutionPlan:
+        graph, sequel = (start.network if start else self._optimized).graph, None
+        with timed("optimising"):
+            if postponed.layers:
+                graph, sequel = postponed.split(tensors, start.depth + 1 if start else 1)
+            placements = join_source_nodes(graph, placements, tensors)
+        plan = compile_plan(graph, placements, tensors, self._factory_of, sizes=sizes)
+        if sequel is None:
+            return plan
+        formulas = formulas_for(sequel, tensors, graph).items()
+        return replace(
+            plan,
+            sequel=self._sequels.setdefault(identity(sequel), sequel),
+            formula_registers={n: sizes.tape.block(x.flat) for n, x in formulas} if sizes else {},
+        )
+
+    def _whole(
+        self,
+        network: OptimizedNetwork,
+        shapes: InputShapes,
+        layer_by_layer: bool = False,
+        sizes: PlanSizes | None = None,
+    ) -> ExecutionPlan:
+        """A plan without a sequel. Layers that lack their shapes go to a backend that copes."""
+        with timed("optimising"):
+            preference = self._symbolic if sizes else self._preference
+            placements, tensors = specialise(network, preference, shapes)
+            placements = join_source_nodes(network.graph, placements, tensors)
+        return compile_plan(
+            network.graph, placements, tensors, self._factory_of, layer_by_layer, sizes
+        )
+
+    def _log_refusal(self, error: Exception) -> None:
+        name = self._optimized.graph.name
+        log.info("%s is planned for each shape: %s", name, error, exc_info=error)

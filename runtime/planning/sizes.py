@@ -13,7 +13,7 @@ from ..backends.cpu_acc.kernels.sizes import evaluate
 from ..backends.resizable import Registers
 from ..graph import Shape, TensorInfo
 from ..graph.sizes import Symbols, Tape, is_symbolic
-from ..graph.sizes.symbols import SMALLEST
+from ..graph.sizes.symbols import LARGEST, SMALLEST
 from ..graph.sizes.tape import INSTRUCTION_WORDS
 
 InputShapes = tuple[Shape | None, ...]
@@ -32,7 +32,7 @@ class PlanSizes:
     def __init__(self, inputs: Sequence[TensorInfo], example: InputShapes) -> None:
         self.ranks = _ranks(example)
         axes = [
-            (f"{info.name[-_MAX_NAME:]}[{axis}]", info.shape[axis] if info.shape else None, size)
+            (axis_name(info.name, axis), info.shape[axis] if info.shape else None, size)
             for info, shape in zip(inputs, example, strict=True)
             for axis, size in enumerate(shape or ())
         ]
@@ -44,7 +44,7 @@ class PlanSizes:
             name = declared[:_MAX_NAME] if isinstance(declared, str) and declared else place
             twin = first.setdefault(name, index)
             names.append(name if twin == index else place)
-            if isinstance(declared, int) or size < SMALLEST:
+            if isinstance(declared, int) or not SMALLEST <= size <= LARGEST:
                 self._sizes.append(size)
             else:
                 is_shared = axes[twin][2] == size
@@ -90,6 +90,11 @@ class PlanSizes:
         """The routine that runs the tape, and the two arguments that come before the registers."""
         address, words = self.tape.instructions.buffer_info()
         return _evaluator_address(), address, words // INSTRUCTION_WORDS
+
+
+def axis_name(tensor: str, axis: int) -> str:
+    """The name of a symbol that the model does not name."""
+    return f"{tensor[-_MAX_NAME:]}[{axis}]"
 
 
 def _ranks(shapes: InputShapes) -> list[int | None]:

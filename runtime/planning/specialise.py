@@ -16,6 +16,7 @@ from ..passes.assignment import BackendPreference, Placement, require_backends
 from ..passes.folding import FoldBudget, can_fold, fold, is_foldable, reads_only_shape
 from ..passes.partition import pre_compile
 from ..passes.size_arithmetic import follow
+from .sequels import Postponed
 from .sizes import InputShapes
 
 
@@ -24,10 +25,12 @@ def specialise(
     preference: BackendPreference,
     shapes: InputShapes,
     symbolic: bool = False,
+    postponed: Postponed | None = None,
 ) -> tuple[Sequence[Placement], dict[str, Tensor]]:
     """Infer, fold and place the layers for these shapes. Return placements and all tensors.
 
     With `symbolic` shapes, it raises NumberNeeded where numbers would give a better plan.
+    The layers that `postponed` takes are left out.
     """
     specialiser = (_SymbolicSpecialiser if symbolic else _Specialiser)(network, preference)
     for info, shape in zip(network.graph.inputs, shapes, strict=True):
@@ -35,8 +38,10 @@ def specialise(
             specialiser.tensors[info.name] = Tensor(shape, info.dtype)
             check_size(info.name, specialiser.tensors[info.name])
     for layer in network.graph.layers:
-        specialiser.visit(layer)
-    placements = specialiser.finish()
+        if not (postponed and postponed.takes(layer, specialiser.tensors)):
+            specialiser.visit(layer)
+    wanted = {info.name for info in network.graph.outputs}
+    placements = specialiser.finish(wanted.union(postponed.reads() if postponed else ()))
     require_backends(placements)
     return placements, specialiser.tensors
 
@@ -58,7 +63,7 @@ class _Specialiser:
         elif not self._infer_and_fold(layer):
             self._place(layer)
 
-    def finish(self) -> list[Placement]:
+    def finish(self, needed: set[str]) -> list[Placement]:
         return self.placements
 
     def _infer_and_fold(self, layer: Layer) -> bool:
@@ -113,9 +118,9 @@ class _Specialiser:
 class _SymbolicSpecialiser(_Specialiser):
     """Follows the shape arithmetic over symbols. What else follows from sizes becomes a layer."""
 
-    def finish(self) -> list[Placement]:
+    def finish(self, needed: set[str]) -> list[Placement]:
         """Leave out the layers that follow from sizes, and of which only the shape was wanted."""
-        needed, kept = {info.name for info in self._network.graph.outputs}, []
+        kept = []
         for placement in reversed(self.placements):
             writes = placement.layer.writes
             if any(name in needed or not self.tensors[name].per_plan for name in writes):

@@ -15,14 +15,16 @@ def plans_made():
     """Collects the plans that are made inside. Those over symbols have `sizes`."""
     plans = []
 
-    def collecting(method):
+    def collecting(name):
+        method = getattr(Planner, name)
+
         def collect(*arguments, **options):
             plans.append(method(*arguments, **options))
             return plans[-1]
 
-        return patch.object(Planner, method.__name__, collect)
+        return patch.object(Planner, name, collect)
 
-    with collecting(Planner._over_symbols), collecting(Planner.for_shapes):
+    with collecting("_over_symbols"), collecting("for_shapes"):
         yield plans
 
 

@@ -49,16 +49,20 @@ class CallRecorder(Recorder):
         """The start of the latest call."""
         return self._words[START]
 
-    def begin_call(
-        self, entry_ns: int, entry_cpu_ns: int, inputs_ns: int, wait_ns: int, planning_ns: int
-    ) -> None:
+    def begin_call(self, entry_ns: int, entry_cpu_ns: int, inputs_ns: int, wait_ns: int) -> None:
         """Start the rows of a call that was entered at `entry_ns`, and has spent these times."""
         self._open()
         words, self._cpu_start_ns = self._words, entry_cpu_ns
         words[START], words[WAIT] = entry_ns + wait_ns, wait_ns
-        words[INPUTS], words[PLANNING] = inputs_ns, planning_ns
+        words[INPUTS], words[PLANNING] = inputs_ns, 0
         words[self._size_words] = self._sizes
         self._stamp_words[0] = now_ns()
+
+    def take_over(self, other: "CallRecorder") -> None:
+        """Go on with a call that `other` began, before it was known which rows the call has."""
+        self._words[:RESUME], self._cpu_start_ns = other._words[:RESUME], other._cpu_start_ns
+        self._words[self._size_words] = self._sizes
+        self._running_in, other._running_in = other._running_in, None
 
     def end_call(
         self,

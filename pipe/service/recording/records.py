@@ -122,7 +122,7 @@ def _with_unstamped(
         if given is None:
             continue
         try:
-            times = _resolved(given)
+            times = resolved(given)
             both[0, index], both[1, index] = times.start_ns, np.maximum(times.own_ns, 0)
             if times.calls is not None:
                 calls = np.ones(both.shape[1:], np.int64) if calls is None else calls
@@ -136,7 +136,8 @@ def _with_unstamped(
     return both[0], both[1], calls
 
 
-def _resolved(rows: RowTimes | Resolver) -> RowTimes:
+def resolved(rows: RowTimes | Resolver) -> RowTimes:
+    """The rows' times, in whichever form they were given."""
     found = rows if isinstance(rows, RowTimes) else rows()
     if isinstance(found, RowTimes):
         return found

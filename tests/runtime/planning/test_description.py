@@ -1,6 +1,7 @@
 """Plans for many shapes share a few descriptions, which give each shape's sizes and costs."""
 
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from layertap.runtime import (
 )
 from layertap.runtime.graph import cost
 from layertap.runtime.planning import description, shared_description
+from layertap.runtime.planning.planner import Planner
 from tests.support.backends import Spy, negation
 from tests.support.changing_sizes import plan_for_each_shape
 from tests.support.networks import floats, parsed
@@ -97,7 +99,7 @@ def test_500_shapes_send_a_few_descriptions_that_are_exact(case, planning):
     with planning():
         symbolic, plans = traffic(graph, shapes)
     assert len(plans) == 500 and len(symbolic.all("plans")) <= 8
-    with plan_for_each_shape():
+    with plan_for_each_shape(), patch.object(Planner, "_plan_sequel", Planner.for_shapes):
         separate, alone = traffic(graph, shapes[::7], reload=True)
     assert not any(plan.symbols for plan in separate.all("plans"))
     for shared, own in zip(plans[::7], alone, strict=True):

@@ -56,9 +56,9 @@ def test_sizes_of_one_name_need_not_be_equal():
 def test_shapes_that_depend_on_the_data(x):
     model = parsed("""g (float[n,4] x) => (float[?,?] y) {
         r = Relu (x)  i = NonZero (r)  f = Cast <to = 1> (i)  y = Tanh (f) }""")
-    last = rows_when_checked(model, {"x": x}, BOTH)[-1]
-    assert (last.op, last.backend) == ("Tanh", "CpuRef")
-    assert last.fallbacks[0].reason == "its shapes are known only when it runs"
+    rows = {row.op: row for row in rows_when_checked(model, {"x": x}, BOTH)}
+    assert (rows["NonZero"].backend, rows["Tanh"].backend) == ("CpuRef", "CpuAcc")
+    assert rows["NonZero"].fallbacks[0].reason == "its shapes are known only when it runs"
 
 
 @pytest.mark.parametrize("width", [1, 3])

@@ -1,0 +1,93 @@
+"""What one handle holds for each plan that it has run, within a limit on their memory."""
+
+import threading
+from collections import Counter
+
+from ...pipe.model import Fact, facts, now_ns
+from ..planning.cache import CachedPlan, PlanKey
+from ..planning.sequels import Sequel
+from ..planning.sizes import InputShapes
+from ..stopwatch import Stopwatch
+from .bound_sizes import BoundSizes
+from .executor import Executor
+from .repeated_call import RepeatedCall
+from .shared_state import SharedState
+
+Locks = tuple[threading.Lock, threading.Lock]
+
+_KEPT_BYTES = 256 << 20
+"""The most working memory that a handle keeps for earlier input shapes and the current one."""
+_PLANNING_PARTS = {"compiling": facts.COMPILING, "packing": facts.PACKING, "tuning": facts.TUNING}
+
+
+class PlanMemory:
+    """One handle's executor and recorder for one plan."""
+
+    def __init__(self, network: SharedState, cached: CachedPlan, locks: Locks) -> None:
+        self.cached, plan = cached, cached.plan
+        self.sizes = BoundSizes(cached)
+        self.recorder = network.service._call_recorder(
+            cached.described, plan.row_groups, plan.sample_every > 1, self.sizes.described
+        )
+        self.executor = Executor(plan, self.recorder.stamps)
+        self.debugger: tuple[InputShapes, Executor] | None = None
+        self.bind_locks(network, locks)
+
+    def bind_locks(self, network: SharedState, locks: Locks) -> None:
+        """Make the native form of the call, which takes the handle's locks itself."""
+        parts = network, self.executor, self.recorder, self.sizes, locks
+        self.repeated = RepeatedCall.of(*parts) if self.cached.is_whole else None
+
+    def bind(self, shapes: InputShapes) -> bool:
+        """Get ready for these shapes, if this memory can run them."""
+        return not self.cached.evicted and self.sizes.bind(shapes, self.executor)
+
+
+class PlanMemories:
+    """The memories of one handle."""
+
+    def __init__(self, network: SharedState, locks: Locks) -> None:
+        self._network, self._locks = network, locks
+        self._memories: dict[PlanKey, PlanMemory] = {}
+        self.planning: Counter[Fact] = Counter()
+        """The time that went into new memories and their plans, for the caller to record."""
+
+    def bind_locks(self, locks: Locks) -> None:
+        self._locks = locks
+        for memory in self._memories.values():
+            memory.bind_locks(self._network, locks)
+
+    def ready_for(self, shapes: InputShapes, start: Sequel | None = None) -> PlanMemory | None:
+        """The memory that can run these shapes, if there is one, made ready for them."""
+        if (memory := self._memories.get((start, shapes))) is not None and memory.bind(shapes):
+            return memory
+        for memory in reversed(self._memories.values()):
+            if memory.cached.start is start and memory.sizes.sizes and memory.bind(shapes):
+                return memory
+        return None
+
+    def add(self, shapes: InputShapes, start: Sequel | None, call_ns: int) -> PlanMemory:
+        """Set up memory for new shapes, in a call that began at `call_ns`.
+
+        Past the limit the least recently used go, but none that this call has used.
+        """
+        started_ns = now_ns()
+        with Stopwatch() as watch:
+            cached = self._network.plans.get(shapes, start)
+            self._keep(_KEPT_BYTES - sum(cached.rooms), call_ns if start else now_ns())
+            memory = self._memories[cached.key] = PlanMemory(self._network, cached, self._locks)
+            memory.sizes.bind(shapes, memory.executor)
+            parts_ns = dict(watch.read().parts_ns)
+        self.planning.update({fact: parts_ns[part] for part, fact in _PLANNING_PARTS.items()})
+        self.planning[facts.PLANNING] += now_ns() - started_ns
+        return memory
+
+    def _keep(self, room: int, since_ns: int) -> None:
+        """Keep the latest memories that fit in `room` bytes, and all used since a time."""
+        kept = {}
+        for memory in sorted(self._memories.values(), key=lambda x: -x.cached.last_used):
+            cached = memory.cached
+            room -= sum(cached.rooms)
+            if (room >= 0 or cached.last_used >= since_ns) and not cached.evicted:
+                kept[cached.key] = memory
+        self._memories = kept
