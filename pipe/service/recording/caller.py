@@ -3,6 +3,7 @@
 import struct
 import sys
 import threading
+from typing import Any
 
 NO_SPAN = bytes(32)
 """A span as a record holds it: the trace flags, the trace id and the span id."""
@@ -11,11 +12,18 @@ _pack_span = struct.Struct("=B7x16s8s").pack
 _latest: list[tuple[object, bytes]] = [(None, NO_SPAN)]
 
 
+class _ReadOnFirstUse:
+    """Not at import: a process may fork after that, before it has a service with a fork hook."""
+
+    def __get__(self, thread: "_ThisThread", _: type) -> int:
+        refresh_thread_id()
+        return int(thread.id)
+
+
 class _ThisThread(threading.local):
     """Caches the kernel's id of each thread, which would cost every inference a system call."""
 
-    def __init__(self) -> None:
-        self.id = threading.get_native_id()
+    id: Any = _ReadOnFirstUse()
 
 
 this_thread = _ThisThread()

@@ -125,3 +125,27 @@ def test_steal_is_a_share_of_busy_time(tmp_path):
     source.read()
     (tmp_path / "proc/stat").write_text("cpu  125 0 25 5900 1 0 0 17 0 0\n")
     assert source(calls([0]))[facts.STEAL].tolist() == [2_500_000]
+
+
+def test_a_child_that_was_forked_before_any_service_has_its_own_threads_facts():
+    program = """if 1:
+        import os
+        from layertap.pipe import ProfilingOptions, ProfilingService, Stages
+        from layertap.pipe.model import facts
+
+        class Sink:
+            def write(self, batch):
+                for runs in batch.inferences:
+                    print(runs.thread_id[0] == os.getpid(), runs.fact(facts.RUN_QUEUE)[0] >= 0)
+            def close(self):
+                pass
+
+        if os.fork():
+            os.wait()
+        else:
+            service = ProfilingService(ProfilingOptions(sinks=[Sink()])).start()
+            with Stages(service, "job", ["work"]).run() as lap:
+                lap()
+            service.close()
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True True\n"
