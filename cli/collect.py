@@ -50,7 +50,8 @@ def collect(
         int, typer.Option(metavar="N", min=1, help="Merge a metric's series after this many.")
     ] = 10_000,
     record: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Keep captures in this folder.")
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Keep captures here, and resume from them."),
     ] = None,
     record_size: Annotated[
         str, typer.Option(metavar="SIZE", help="Delete the oldest captures to stay below this.")
@@ -91,18 +92,19 @@ def collect(
         heap.use_one_arena()
 
         from .. import exporters
+        from ..analysis.history.resumed import ResumedHistory
         from ..analysis.history.sink import History
         from ..exporters.findings import FindingPublisher
         from ..exporters.metrics import catalogue, totals_of
         from ..exporters.otel import settings
+        from ..exporters.otel.events import FindingEvents
         from ..exporters.prometheus.exposition import Exposition
         from ..exporters.report.live import LiveViews
         from ..exporters.server import Server
         from ..pipe import Collector, Tls
 
-        history = History()
+        history = ResumedHistory(record) if record else History()
         metrics, views = exporters.Metrics(max_series=max_series), LiveViews(history)
-        findings = FindingPublisher(history, totals_of(metrics))
         server = Server(http, Exposition(totals_of(metrics)).scrape, views.routes())
         stack.callback(server.close)
         sinks: list[Sink] = [metrics, views]
@@ -120,6 +122,11 @@ def collect(
             sinks.append(sender)
         else:
             otlp_options.warn_if_given(otlp_protocol, sample_ratio, slow_seconds)
+        listeners = []
+        if (otlp is not None or settings.endpoint_is_set("logs")) and settings.enabled("logs"):
+            listeners.append(FindingEvents(otlp, otlp_protocol, totals_of(metrics)))
+            stack.callback(listeners[0].close)
+        findings = FindingPublisher(history, totals_of(metrics), listeners)
 
         tls = None
         if tls_certificate and tls_key and tls_authority:

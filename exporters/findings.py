@@ -38,7 +38,7 @@ class FindingPublisher:
 
     def poll(self) -> None:
         """Publish, if that is due. A fault is logged, and does not stop the collector."""
-        if time.monotonic() < self._due_s:
+        if time.monotonic() < self._due_s or self._history.is_replaying:
             return
         began_s = time.thread_time()
         try:

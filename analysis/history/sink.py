@@ -52,6 +52,8 @@ class History:
     """
 
     symbolic_plans = True
+    is_replaying = False
+    """Whether it has yet to catch up with the present."""
 
     def __init__(self, query: InferenceQuery | None = None) -> None:
         self._query = query

@@ -19,8 +19,9 @@ from opentelemetry.util.re import parse_env_headers
 
 from ...errors import ConfigurationError
 
-Signal = Literal["traces", "metrics"]
+Signal = Literal["traces", "metrics", "logs"]
 SIGNALS: tuple[Signal, ...] = ("traces", "metrics")
+"""Those that batches give. Logs carry a collector's findings."""
 
 HTTP, GRPC = "http/protobuf", "grpc"
 

@@ -37,6 +37,7 @@ _GRPC_RETRIED = {
 _GRPC_METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
     "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+    "logs": "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
 }
 
 
@@ -167,7 +168,7 @@ class _GrpcTransport:
 def _accepted(body: bytes) -> Answer:
     """The answer for a successful response, with any partial rejection that its body reports."""
     try:
-        # The responses for spans and for metrics have the same fields under different names.
+        # The responses for all signals have the same fields under different names.
         part = ExportTraceServiceResponse.FromString(body).partial_success
     except DecodeError:
         return Answer("accepted")

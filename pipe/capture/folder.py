@@ -14,7 +14,7 @@ from .writer import CaptureFile
 MIN_FOLDER_BYTES = 64 << 10
 MAX_FILE_BYTES = 64 << 20
 FILES_PER_FOLDER = 8
-_NUMBERED = re.compile(rf"capture-(\d+){re.escape(SUFFIX)}")
+_NUMBERED = re.compile(rf"capture-\d+{re.escape(SUFFIX)}")
 
 
 class CaptureFolder:
@@ -77,13 +77,11 @@ class CaptureFolder:
     def _next_file(self) -> CaptureFile:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            matches = ((_NUMBERED.fullmatch(path.name), path) for path in self._folder.iterdir())
-            numbered = sorted((int(match[1]), path) for match, path in matches if match)
-            self._older = {path: path.stat().st_size for _, path in numbered}
+            self._older = recorded_files(self._folder)
         except OSError as error:
             cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise CaptureError(f"cannot record in {self._folder}: {cause}") from error
-        number = numbered[-1][0] + 1 if numbered else 1
+        number = max(map(_number, self._older), default=0) + 1
         return CaptureFile(self._folder / f"capture-{number:08}{SUFFIX}", "xb", self._make_room)
 
     def _make_room(self, size: int) -> None:
@@ -94,3 +92,13 @@ class CaptureFolder:
             del self._older[oldest]
             with suppress(OSError):
                 oldest.unlink()
+
+
+def recorded_files(folder: Path) -> dict[Path, int]:
+    """Return the size of each file that a `CaptureFolder` wrote there, the oldest first."""
+    files = (path for path in folder.iterdir() if _NUMBERED.fullmatch(path.name))
+    return {path: path.stat().st_size for path in sorted(files, key=_number)}
+
+
+def _number(path: Path) -> int:
+    return int(path.stem.rpartition("-")[2])

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
     ExportMetricsServiceRequest,
 )
@@ -84,6 +85,10 @@ class Receiver:
             if metric.name == name
             for point in getattr(metric, metric.WhichOneof("data")).data_points
         ]
+
+    def resource_logs(self):
+        requests = map(ExportLogsServiceRequest.FromString, self._bodies("logs"))
+        return [each for request in requests for each in request.resource_logs]
 
     def _bodies(self, signal):
         return [each.body for each in self.requests if each.accepted and signal in each.path]
