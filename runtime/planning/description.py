@@ -1,10 +1,13 @@
 """Describes a loaded network and its plans in the terms of `pipe.model`."""
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import TypeVar, cast
+
+import numpy as np
 
 from ...pipe import model
 from ..backends import Backend, Transfer, WorkloadFactory
@@ -61,10 +64,17 @@ class NetworkDescriber:
                 tuple(dict.fromkeys(feeders)),
                 tuple(member.name for member in members),
                 layer.module,
+                self._weights_hash(layer),
             )
         for name in layer.writes:
             self._producers.setdefault(name, self._layers[layer.name])
         return self._layers[layer.name]
+
+    def _weights_hash(self, layer: Layer) -> str | None:
+        """A checksum of the numbers that a layer reads from constants: a sum, as that is fast."""
+        values = (self._graph.constants.get(name) for name in layer.reads)
+        sums = [_checksum(x) for x in values if x is not None and not x.dtype.hasobject]
+        return f"{zlib.crc32(repr(sums).encode()):08x}" if sums else None
 
     def loaded(self, preparation: model.Preparation) -> None:
         """Complete the network's description with the time of its load."""
@@ -233,3 +243,9 @@ def _backend_name(planned: PlannedStage) -> str:
 def _shape(tensor: Tensor) -> Shape:
     shape = (None,) if tensor.shape is None else tensor.shape
     return tuple(size if isinstance(size, int) else -1 for size in shape)
+
+
+def _checksum(value: np.ndarray) -> tuple[int, int]:
+    data = value.ravel("K").view(np.uint8)
+    head = min(len(data), 1024 + len(data) % 8)
+    return zlib.crc32(data[:head].data), int(data[head:].view(np.uint64).sum())
