@@ -1,7 +1,7 @@
 """Compares two histories: the time that each layer lost, how sure that is, and the causes."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,14 @@ from ..pipe.model.facts import INPUTS
 from ..text import listed
 from .causes import diagnose
 from .change import Change
-from .detection_limits import detection_limits
 from .explain import RESTART_CAUTION
 from .findings import Cause, Finding, ranked
 from .history.samples import Floats, Samples
 from .layer_comparison import LayerComparison
 from .row_matching import RowPair
+from .sensitivity import sensitivity
 from .statistics.intervals import FLOOR_QUANTILE, median_difference
+from .statistics.paired import Slowdown
 
 _NOT_OF_THE_BUILD = (
     Cause.CPU_CONTENTION, Cause.LOCK_WAIT, Cause.GC_PAUSE, Cause.MEMORY_PRESSURE, Cause.UNEXPLAINED,
@@ -27,8 +28,13 @@ _NOT_OF_THE_BUILD = (
 """The causes whose cost may be the machine's doing, and so does not trip the gate by itself."""
 
 
-def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[str, Any]:
-    """The JSON of `layertap diff`. Networks pair by name; two lone ones pair whatever they are."""
+def diff(
+    before: Mapping[str, Samples], after: Mapping[str, Samples], paired: Slowdown | None = None
+) -> dict[str, Any]:
+    """The JSON of `layertap diff`. Networks pair by name; two lone ones pair whatever they are.
+
+    `paired` is the slowdown of two models that ran in turns, and is then what the gate goes by.
+    """
     names = [(name, name) for name in after if name in before]
     if len(before) == len(after) == 1:
         names = list(zip(before, after, strict=True))
@@ -46,7 +52,10 @@ def diff(before: Mapping[str, Samples], after: Mapping[str, Samples]) -> dict[st
         found = [replace(f, network=name, service=service) for f in diagnose(change)]
         findings += found
         replaced = [len(sides[0]) > len(old), len(sides[1]) > len(new)]
-        networks.append({"name": name, "replaced": replaced, **_network_json(change, found)})
+        entry = {"name": name, "replaced": replaced, "paired": None, **_network_json(change, found)}
+        if paired:
+            entry |= {"paired": asdict(paired), "sure_slowdown": max(paired.low, 0)}
+        networks.append(entry)
     return {
         "findings": ranked(findings),
         "networks": networks,
@@ -75,7 +84,7 @@ def _network_json(change: Change, findings: list[Finding]) -> dict[str, Any]:
         "sure_slowdown": _sure_loss_ns(comparison, findings, whole) / whole["before_ns"],
         "samples": [len(comparison.before), len(comparison.after)],
         "shapes": [shape.shape_text for shape in comparison.shapes],
-        "detectable": whole["interval_ns"] and detection_limits(change),
+        "sensitivity": whole["interval_ns"] and sensitivity(change),
         "configuration": {name: list(values) for name, values in change.configuration.items()},
         "added": [layer["name"] for layer in layers if layer["before_ns"] is None],
         "removed": [layer["name"] for layer in layers if layer["after_ns"] is None],

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from .detection_limits import limits_within
 from .explain import explain
 from .findings import Finding, ranked
 from .history.epochs import split_by_epoch, split_by_replica
 from .history.sink import Snapshot
 from .inference_json import OUTLIER_FACTOR, describe
+from .sensitivity import sensitivity_within
 from .standing_costs import standing_costs
 
 
@@ -25,14 +25,14 @@ def explanation(snapshot: Snapshot) -> dict[str, Any]:
         if replicas := split_by_replica(network.calls):
             epochs = [epoch.steady() for epoch in split_by_epoch(max(replicas, key=len))]
             constant += standing_costs(network.statistics, epochs[-1], found)
-            limits = limits_within(max(epochs, key=len))
+            limits = sensitivity_within(max(epochs, key=len))
         slow = (t for t in network.timelines if not t.warm_up)
         networks.append(
             {
                 "name": network.name,
                 "inferences": network.statistics.inferences,
                 "too_few": limits is None,
-                "detectable": limits,
+                "sensitivity": limits,
                 "outliers": [
                     {key: value for key, value in timeline.items() if key != "layers"}
                     for timeline in describe(network, slow)

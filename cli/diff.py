@@ -18,11 +18,19 @@ if TYPE_CHECKING:
 
 GATE_FAILED = 3
 _NOTABLE_SLOWDOWN = 0.02
+_MODEL_SUFFIXES = ".onnx", ".tflite"
+
+
+def _for_models(metavar: str, help: str, *names: str, **limits: Any) -> Any:
+    """An option in the help's panel for model files."""
+    panel = "If A and B are models, which run in turns"
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel, **limits)
 
 
 def diff(
     before: Annotated[
-        str, typer.Argument(metavar="A", help=f"The baseline. {history_source.HELP}")
+        str,
+        typer.Argument(metavar="A", help="The baseline: a capture, a collector's URL or a model."),
     ],
     after: Annotated[str, typer.Argument(metavar="B", help="What to compare with it.")],
     fail_above: Annotated[
@@ -37,22 +45,40 @@ def diff(
         Path | None, typer.Option(metavar="FILE", help="Write a page that needs no network.")
     ] = None,
     as_json: history_source.AsJson = False,
+    backends: Annotated[str, _for_models("A,B", "In order of preference.")] = "CpuAcc,CpuRef",
+    threads: Annotated[int | None, _for_models("N", "Default: all.", min=1)] = None,
+    inputs: Annotated[
+        list[str] | None, _for_models("NAME=F.npy", "An input's file. Default: random.", "--input")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None, _for_models("NAME=1x128", "A random input's shape.", "--shape")
+    ] = None,
+    seconds: Annotated[int, _for_models("S", "Stop undecided after this long.", min=0)] = 30,
 ) -> None:
-    """Compare two runs, layer by layer."""
+    """Compare two runs, or two models, layer by layer."""
     limit = None if fail_above is None else _parse_percent(fail_above)
     if as_json and html == STANDARD_OUTPUT:
         raise typer.BadParameter("--json already takes the standard output")
 
     from ..analysis.diff import diff as compare
 
-    sides = _read_samples(before), _read_samples(after)
-    answer = compare(*sides)
+    if _are_models(before, after):
+        from .inputs.model_pair import ModelPair
+
+        files, names = (Path(before), Path(after)), backends.replace(",", " ").split()
+        pair = ModelPair(files, names, threads, inputs or [], shapes or [])
+        sides, paired = pair.compare(limit, seconds)
+    elif threads or inputs or shapes:
+        raise typer.BadParameter("--threads, --input and --shape are for model files")
+    else:
+        sides, paired = [_read_samples(before), _read_samples(after)], None
+    answer = compare(sides[0], sides[1], paired)
     try:
         if html:
             from ..exporters.report.page import comparison_data, render_html
 
             title = f"A: {before}, B: {after}"
-            write_and_tell(html, render_html(comparison_data(answer, *sides), title))
+            write_and_tell(html, render_html(comparison_data(answer, sides[0], sides[1]), title))
         if as_json:
             history_source.print_json(answer)
         elif not html:
@@ -60,6 +86,18 @@ def diff(
     finally:  # the verdict stands even if a reader, such as head, has left
         if limit is not None:
             _gate(answer["networks"], limit)
+
+
+def _are_models(*sources: str) -> bool:
+    models = [
+        Path(source).suffix.lower() in _MODEL_SUFFIXES and not history_source.is_url(source)
+        for source in sources
+    ]
+    if any(models) and not all(models):
+        raise typer.BadParameter(
+            "a model can be compared only with a model; `layertap run --record` makes its capture"
+        )
+    return all(models)
 
 
 def _print(answer: dict[str, Any], rows: int) -> None:
@@ -93,6 +131,12 @@ def _gate(networks: list[dict[str, Any]], limit: float) -> None:
         verdict = f"{worst['name']} is {worst['sure_slowdown']:.1%} slower"
         typer.echo(printable(f"{verdict}, and the limit is {100 * limit:g}%"), err=True)
         raise typer.Exit(GATE_FAILED)
+    if (paired := worst["paired"]) and paired["high"] >= limit:
+        typer.echo(f"undecided, so B passes: {_paired_text(paired)}; see --seconds", err=True)
+
+
+def _paired_text(paired: dict[str, Any]) -> str:
+    return "{median:+.1%} ({low:+.1%} to {high:+.1%}) in {pairs:,} pairs of turns".format(**paired)
 
 
 def _parse_percent(text: str) -> float:
@@ -129,7 +173,8 @@ def _why_no_findings(networks: list[dict[str, Any]]) -> str:
         return "There are too few inferences to tell a change from noise."
     if any(network["sure_slowdown"] > _NOTABLE_SLOWDOWN for network in networks):
         return "B is slower, but no layer stands out. Was the machine the same, and as busy?"
-    return "Nothing became slower beyond noise."
+    limits = (f"{x['name']}: {x['sensitivity']['summary']}" for x in networks)
+    return printable(f"Nothing became slower beyond noise. {' '.join(limits)}")
 
 
 def _print_network(network: dict[str, Any], rows: int, output: "Console") -> None:
@@ -147,6 +192,8 @@ def _print_network(network: dict[str, Any], rows: int, output: "Console") -> Non
     ratio = network["delta_ns"] / network["before_ns"]
     heading = f"{network['name']}: median {old} to {new} ({ratio:+.1%}, {delta}{spread})"
     output.print(printable(heading), style="bold")
+    if network["paired"]:
+        output.print(f"Run side by side, B takes {_paired_text(network['paired'])}.")
     for side, replaced in zip("AB", network["replaced"], strict=True):
         if replaced:
             output.print(f"{side} holds several models or backends: the last loaded is compared.")

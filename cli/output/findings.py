@@ -24,16 +24,18 @@ def signed_duration(ns: float) -> str:
 
 
 def print_findings(findings: Sequence[dict[str, Any]], output: Console) -> None:
-    """Print the first `MAX_FINDINGS` findings, each with its cost and evidence."""
+    """Print the first `MAX_FINDINGS` findings, each with its cost, evidence and advice."""
     for finding in findings[:MAX_FINDINGS]:
         cost = Text(
             signed_duration(finding["delta_ns"]), "bold red" if finding["delta_ns"] > 0 else "bold"
         )
         where = printable(f" in {finding['network']}{_onset_text(finding)}")
-        output.print(Text.assemble(cost, "  ", (finding["cause"], "bold"), where))
+        kind = printable(f" ({finding['kind']})") if finding.get("kind") else ""
+        output.print(Text.assemble(cost, "  ", (finding["cause"], "bold"), kind, where))
         _print_indented(output, finding["summary"])
         for fact in finding["evidence"]:
             _print_indented(output, fact, "dim")
+        _print_advice(finding, output)
         output.print()
     if len(findings) > MAX_FINDINGS:
         output.print(f"{len(findings) - MAX_FINDINGS:,} more cost less; --json lists them all.\n")
@@ -50,13 +52,15 @@ def print_explanation(explanation: dict[str, Any], output: Console) -> None:
         if any(finding["network"] == name for finding in findings):
             verdict = Text(printable(f"{name}: {seen}."))
         elif network["too_few"]:
-            verdict = Text(printable(f"{name}: too little to tell a change from noise ({seen})."))
+            verdict = Text(printable(f"{name}: too few runs to tell a change from noise ({seen})."))
         else:
-            verdict = Text(printable(f"{name}: nothing changed in {seen}."), "green")
+            limits = network.get("sensitivity", {}).get("summary", "")  # an old collector has none
+            verdict = Text(printable(f"{name}: no slowdown found in {seen}. {limits}"), "green")
         output.print(verdict)
         for cost in explanation["standing"]:
             if cost["network"] == name:
                 _print_indented(output, f"Not a change, but a cost: {cost['summary']}", "yellow")
+                _print_advice(cost, output)
         for outlier in network["outliers"][:_MAX_OUTLIERS]:
             _print_indented(output, _latency_sentence(outlier))
         if network["outliers"]:
@@ -104,6 +108,11 @@ def print_inference(inference: dict[str, Any], output: Console) -> None:
         table.add_row(*cells([name, row["backend"], *calls, *times]), style=style)
     if table.rows:
         output.print(table)
+
+
+def _print_advice(finding: dict[str, Any], output: Console) -> None:
+    if advice := finding.get("advice"):
+        _print_indented(output, f"Next: {advice}", "cyan")
 
 
 def _timeline_rows(inference: dict[str, Any]) -> list[dict[str, Any]]:
