@@ -1,0 +1,8 @@
+"""Stages incidents in running programs, and checks what `explain` and `diff` make of them.
+
+- `models.py`, `torch_models.py`: the networks, and their inputs at any size.
+- `programs.py`: a serving loop on each runtime, whose layers can be slowed.
+- `faults.py`: the ways to make it slow, each with the answer that is right.
+- `staging.py`: runs each scene in a process of its own.
+- `gate.py`: pairs of model files for `layertap diff`.
+"""
