@@ -120,7 +120,7 @@ def test_arm_nn_is_reported_as_far_as_its_data_goes():
     assert {(x["op"], x["flops_per_second"], x["count"]) for x in network["layers"]} == {
         (None, None, 3)
     }
-    assert "too little to tell" in command("explain", capture)
+    assert "too few runs to tell" in command("explain", capture)
     assert "too few inferences" in command("diff", capture, capture)
 
 
