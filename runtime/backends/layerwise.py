@@ -37,7 +37,7 @@ class LayerwiseFactory(WorkloadFactory):
 
 
 @dataclass(frozen=True, slots=True)
-class _Step:
+class Step:
     layer: Layer
     workload: Workload
     operands: tuple[str, ...]
@@ -66,14 +66,14 @@ class LayerwiseStage(Stage):
             for name in made:
                 if tensors[name].is_static and is_symbolic(tensors[name].dims):
                     self.shapes[name] = segment.tape.block(tensors[name].dims)
-        self.steps: list[_Step] = []
+        self.steps: list[Step] = []
         needed = {*segment.outputs, *self.constants}
         for layer, workload in zip(segment.layers[::-1], workloads[::-1], strict=True):
             last_reads = tuple({*layer.reads, *layer.writes} - needed)
             needed.update(last_reads)
             planned = tuple((n, tensors[n]) for n in layer.writes if tensors[n].dtype is not None)
             operands = (*layer.inputs, *layer.captures)
-            self.steps.append(_Step(layer, workload, operands, planned, last_reads))
+            self.steps.append(Step(layer, workload, operands, planned, last_reads))
         self.steps.reverse()
         self.working_bytes = self._peak_bytes()
 
@@ -94,6 +94,9 @@ class LayerwiseStage(Stage):
 
 class LayerwiseRunner(Runner):
     """Runs the workloads of a `LayerwiseStage` in turn."""
+
+    copies_sequences = True
+    """False inside control flow, where a loop that appends would copy every item in each turn."""
 
     def __init__(self, stage: LayerwiseStage, stamps: Stamps) -> None:
         self._stage, self._stamps = stage, stamps
@@ -118,18 +121,23 @@ class LayerwiseRunner(Runner):
             for row, step in enumerate(stage.steps):
                 if self._stop:
                     raise ExecutionError(INTERRUPTED)
-                _run_step(step, values, self._shapes)
+                run_step(step, values, self._shapes)
                 if timed:
                     stamps[row] = now_ns()
         results = []
         for slot, name in enumerate(stage.segment.outputs):
-            results.append(_copy_out(name, values[name], into[slot] if into else None))
+            results.append(self._result(name, values[name], into[slot] if into else None))
             if timed:
                 stamps[len(stage.steps) + slot] = now_ns()
         return results
 
+    def _result(self, name: str, value: Any, into: Any) -> Any:
+        is_shared = isinstance(value, list) and not self.copies_sequences
+        return value if is_shared else _copy_out(name, value, into)
 
-def _run_step(step: _Step, values: dict[str, Any], shapes: dict[str, Shape]) -> None:
+
+def run_step(step: Step, values: dict[str, Any], shapes: dict[str, Shape]) -> None:
+    """Run one layer on `values`, and hold its results to what was planned."""
     layer = step.layer
     try:
         result = step.workload(*[values[name] for name in step.operands])

@@ -12,10 +12,14 @@ from ...pipe.service.recording.records import Layout, Resolver
 from ..backends import Backend, Runner
 from ..backends.interface import DeviceTimes, Stamps
 from ..backends.interruptible import Interruptible
+from ..backends.layerwise import LayerwiseRunner
 from ..backends.native_entry import NativeEntry, NativeRunner
 from ..backends.resizable import Registers, Resizable
 from ..graph.sizes import example
+from ..planning.control_flow import ControlFlowStage
 from ..planning.plan import ExecutionPlan, PlannedStage
+from .control_flow.runner import ControlFlowRunner
+from .control_flow.subgraph import Nesting
 
 Observer = Callable[[PlannedStage, Sequence[Any]], None]
 
@@ -27,26 +31,46 @@ class Executor:
     the GIL after a native stage is in no row.
     """
 
-    def __init__(self, plan: ExecutionPlan, stamps: Stamps) -> None:
+    def __init__(self, plan: ExecutionPlan, stamps: Stamps, nesting: Nesting) -> None:
         self.plan = plan
+        self.has_control_flow = any(isinstance(x.stage, ControlFlowStage) for x in plan.stages)
         self.resume_ns = NOT_MEASURED
         """The latest timed walk's time between its stages' last rows and Python's going on."""
-        self._stamps, self._words = stamps, stamps.data
+        self.stamps, self._words = stamps, stamps.data
         self._runners: list[tuple[PlannedStage, Runner, int, int]] = []
         for index, planned in enumerate(plan.stages):
             first, last = planned.rows.start + index, planned.rows.stop + index
-            runner = _runner(planned, stamps[first + 1 : last + 1])
+            runner = _runner(planned, stamps[first + 1 : last + 1], nesting)
             self._runners.append((planned, runner, first, last))
         self._on_devices = [(x.rows, runner) for x, runner, *_ in self._runners if x.stage.device]
-        self._interruptible = [x for _, x, *_ in self._runners if isinstance(x, Interruptible)]
+        self._interruptible: list[Interruptible] = [
+            x for _, x, *_ in self._runners if isinstance(x, Interruptible)
+        ]
         self._sample_every, self._count = plan.sample_every, 0
         self.times_next = True
         """Whether the stages' sampling has the rows of the next inference timed."""
 
     @classmethod
-    def unrecorded(cls, plan: ExecutionPlan) -> "Executor":
+    def unrecorded(cls, plan: ExecutionPlan, nesting: Nesting | None = None) -> "Executor":
         """An executor whose timestamps go to no recorder."""
-        return cls(plan, np.zeros(Layout((), plan.row_groups).stamp_count, np.int64))
+        return cls(
+            plan,
+            np.zeros(Layout((), plan.row_groups).stamp_count, np.int64),
+            nesting or cls.new_nesting(),
+        )
+
+    @classmethod
+    def new_nesting(cls) -> Nesting:
+        """What the executors of one working memory need, to run control flow."""
+        return Nesting(cls._of_subgraph)
+
+    @classmethod
+    def _of_subgraph(cls, plan: ExecutionPlan, nesting: Nesting) -> "Executor":
+        executor = cls.unrecorded(plan, nesting)
+        for _, runner, *_ in executor._runners:
+            if isinstance(runner, LayerwiseRunner):
+                runner.copies_sequences = False
+        return executor
 
     def native_entry(self) -> NativeEntry | None:
         """The whole plan as one native function, if it is one."""
@@ -122,21 +146,21 @@ class Executor:
 
     def device_times(self) -> Resolver | None:
         """After a timed walk, what will give the rows' times; None if the stamps are all."""
-        if not self._on_devices:
-            return None
-        devices = [(rows, runner.take_device_times()) for rows, runner in self._on_devices]
-        return partial(_row_times, self.plan.row_groups, self._stamps.copy(), devices)
+        return self.row_times() if self._on_devices else None
 
-    def stamped_times(self) -> Resolver:
-        """After a timed walk, what will give the rows' times from the stamps."""
-        return partial(_row_times, self.plan.row_groups, self._stamps.copy(), [])
+    def row_times(self) -> Resolver:
+        """After a timed walk, what will give the starts and ends of the plan's own rows."""
+        devices = [(rows, runner.take_device_times()) for rows, runner in self._on_devices]
+        return partial(_row_times, self.plan.row_groups, self.stamps.copy(), devices)
 
     def _note_resume(self, first: int, last: int) -> None:
         waited_ns = now_ns() - max(self._words[first], self._words[last])
         self.resume_ns = waited_ns + self.resume_ns if first else waited_ns
 
 
-def _runner(planned: PlannedStage, stamps: Stamps) -> Runner:
+def _runner(planned: PlannedStage, stamps: Stamps, nesting: Nesting) -> Runner:
+    if isinstance(planned.stage, ControlFlowStage):
+        return ControlFlowRunner(planned.stage, stamps, nesting)
     try:
         return planned.stage.create_runner(stamps)
     except LayertapError:

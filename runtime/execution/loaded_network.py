@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from ...errors import ModelError, NetworkError
@@ -65,15 +66,19 @@ class LoadedNetwork:
 
     def prepare_likely_plan(self) -> None:
         """Build the first plan at load time, for a batch of 1 and, if it can, for any length."""
-        inputs = self.signature.inputs
+        inputs, forms = self.signature.inputs, self.plans.choices.likely_forms()
         if (shapes := with_batch_of_one(inputs)) is None:
-            for shapes in likely_shapes(inputs):
-                self.plans.prepare_over_symbols(shapes)
+            guesses = likely_shapes(inputs)
+            # A decoder's flag is false for its prompt, and true once it has a cache.
+            pair = zip if len(guesses) == len(forms) else product
+            for shapes, form in pair(guesses, forms):
+                self.plans.prepare_over_symbols(shapes, form)
             return
-        is_certain = list(shapes) == [info.shape for info in inputs]
-        with suppress(*(() if is_certain else (ModelError,))):
-            plan = self.plans.prepare(shapes).plan
-            Executor.unrecorded(plan)  # working memory that cannot be had fails the load
+        is_certain = list(shapes) == [info.shape for info in inputs] and forms == [None]
+        for form in forms:
+            with suppress(*(() if is_certain else (ModelError,))):
+                plan = self.plans.prepare(shapes, form).plan
+                Executor.unrecorded(plan)  # working memory that cannot be had fails the load
 
     def create_handle(self) -> WorkingMemHandle:
         handle = WorkingMemHandle(self.shared)

@@ -2,13 +2,18 @@
 
 import threading
 from collections import Counter
+from functools import partial
 
 from ...pipe.model import Fact, facts, now_ns
+from ...pipe.service.recording.call_recorder import CallRecorder
+from ...pipe.service.recording.records import Resolver
 from ..planning.cache import CachedPlan, PlanKey
 from ..planning.sequels import Sequel
 from ..planning.sizes import InputShapes
 from ..stopwatch import Stopwatch
 from .bound_sizes import BoundSizes
+from .control_flow.subgraph import Nesting
+from .control_flow.times import nested_times
 from .executor import Executor
 from .repeated_call import RepeatedCall
 from .shared_state import SharedState
@@ -23,13 +28,15 @@ _PLANNING_PARTS = {"compiling": facts.COMPILING, "packing": facts.PACKING, "tuni
 class PlanMemory:
     """One handle's executor and recorder for one plan."""
 
-    def __init__(self, network: SharedState, cached: CachedPlan, locks: Locks) -> None:
+    def __init__(
+        self, network: SharedState, cached: CachedPlan, locks: Locks, nesting: Nesting
+    ) -> None:
         self.cached, plan = cached, cached.plan
         self.sizes = BoundSizes(cached)
         self.recorder = network.service._call_recorder(
             cached.described, plan.row_groups, plan.sample_every > 1, self.sizes.described
         )
-        self.executor = Executor(plan, self.recorder.stamps)
+        self.executor = Executor(plan, self.recorder.stamps, nesting)
         self.debugger: tuple[InputShapes, Executor] | None = None
         self.bind_locks(network, locks)
 
@@ -49,6 +56,7 @@ class PlanMemories:
     def __init__(self, network: SharedState, locks: Locks) -> None:
         self._network, self._locks = network, locks
         self._memories: dict[PlanKey, PlanMemory] = {}
+        self.nesting = Executor.new_nesting()
         self.planning: Counter[Fact] = Counter()
         """The time that went into new memories and their plans, for the caller to record."""
 
@@ -74,13 +82,28 @@ class PlanMemories:
         started_ns = now_ns()
         with Stopwatch() as watch:
             cached = self._network.plans.get(shapes, start)
-            self._keep(_KEPT_BYTES - sum(cached.rooms), call_ns if start else now_ns())
-            memory = self._memories[cached.key] = PlanMemory(self._network, cached, self._locks)
+            self._keep(_KEPT_BYTES - sum(cached.rooms), call_ns if cached.depth else now_ns())
+            memory = self._memories[cached.key] = PlanMemory(
+                self._network, cached, self._locks, self.nesting
+            )
             memory.sizes.bind(shapes, memory.executor)
             parts_ns = dict(watch.read().parts_ns)
         self.planning.update({fact: parts_ns[part] for part, fact in _PLANNING_PARTS.items()})
         self.planning[facts.PLANNING] += now_ns() - started_ns
         return memory
+
+    def nested_rows(self, recorder: CallRecorder, outer: Resolver | None) -> Resolver | None:
+        """After a walk with control flow, have `recorder` take the rows inside too.
+
+        `outer` gives the times of the others, if they were timed, and the result those of all.
+        """
+        nesting, started_ns = self.nesting, now_ns()
+        nested = self._network.plans.with_nested_rows(recorder.plan)
+        if recorder.extend_plan(nested.described) or nesting.planning_ns:
+            spent_ns = now_ns() - started_ns + sum(nesting.planning_ns.values())
+            self.planning[facts.PLANNING] += spent_ns
+        parts = nesting.tallies.values(), nesting.planning_ns
+        return outer and partial(nested_times, nested, outer, *parts)
 
     def _keep(self, room: int, since_ns: int) -> None:
         """Keep the latest memories that fit in `room` bytes, and all used since a time."""

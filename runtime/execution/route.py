@@ -67,15 +67,10 @@ class Route:
         while True:
             plan = leg.cached.plan
             results = self._walk_of(leg)(values, timed)
-            found.update(zip(plan.output_names, results, strict=True))
+            found |= plan.left_for_sequel(results, leg.sizes.registers)
             self.resume_ns += leg.executor.resume_ns
             if (sequel := plan.sequel) is None:
                 break
-            for name, block in plan.formula_registers.items():
-                tensor = plan.tensors[name]
-                found[name] = np.array(leg.sizes.registers[block], tensor.dtype).reshape(
-                    tensor.dims
-                )
             values = [self._on_host(found[info.name]) for info in sequel.declared]
             shapes, memories = sequel.shapes_of(values), self._memories
             leg = memories.ready_for(shapes, sequel) or memories.add(shapes, sequel, began_ns)
@@ -85,12 +80,16 @@ class Route:
 
     def device_times(self) -> Resolver | None:
         """After a timed walk, what will give the rows' times; None if the stamps are all."""
-        executors = [leg.executor for leg in self._legs]
-        resolvers = [executor.device_times() for executor in executors]
-        if not any(resolvers):
-            return None
-        parts = [given or x.stamped_times() for given, x in zip(resolvers, executors, strict=True)]
-        return partial(_joined_times, parts)
+        on_devices = any(x.stage.device for leg in self._legs for x in leg.cached.plan.stages)
+        return self.row_times() if on_devices else None
+
+    def row_times(self) -> Resolver:
+        """After a timed walk, what will give the starts and ends of the legs' own rows."""
+        return partial(_joined_times, [leg.executor.row_times() for leg in self._legs])
+
+    @property
+    def has_control_flow(self) -> bool:
+        return any(leg.executor.has_control_flow for leg in self._legs)
 
     def recorder(self, recorders: RouteRecorders) -> CallRecorder:
         """The recorder of the legs that have run. It takes the call over from the first one's."""

@@ -106,7 +106,9 @@ class WorkingMemHandle:
         """Run and record one inference. The caller holds the handle's lock."""
         if (network := self._network) is None or (memories := self._memories) is None:
             raise NetworkError(f"network {self.network_id} has been unloaded")
-        bound = memories.ready_for(shapes)
+        choices = network.plans.choices
+        form = choices.form_for(values) if choices.settings else None
+        bound = memories.ready_for(shapes, form)
         ready_ns, (entry_ns, entry_cpu_ns) = now_ns(), entry
         memories.planning.clear()
         if (latest := self._latest) is not None:  # its native repeats have left no such mark
@@ -114,7 +116,9 @@ class WorkingMemHandle:
         if bound is None:
             self._latest, self._repeat, latest = None, _decline, None
             network.signature.check_shapes(shapes)
-            bound = memories.add(shapes, None, ready_ns)
+            bound = memories.add(shapes, form, ready_ns)
+        if form is not None and bound.repeated is not None:
+            bound.repeated.expect_settings(values)
         bound.cached.last_used = ready_ns
         executor, recorder, profiler = bound.executor, bound.recorder, network.profiler
         route = executor.plan.sequel and Route(network, memories, bound, into, cancellation)
@@ -131,18 +135,25 @@ class WorkingMemHandle:
         captures = profiler._claim() if profiler._captures else ()
         if not (captures or profiler._switches[RECORDING]):
             recorder.count_only()
+            memories.nesting.begin(False)
             results = walk(values, False)
             self._after_success(network, bound)
             return results
         timed = not debugging and (bool(captures) or executor.take_sample())
+        memories.nesting.begin(timed)
+        nests, resolve = False, None
         recorder.begin_call(entry_ns, entry_cpu_ns, ready_ns - entry_ns - wait_ns, wait_ns)
         try:
             try:
                 try:
                     results = walk(values, timed)
-                    resolve = walker.device_times() if timed else None
+                    nests = walker.has_control_flow
+                    if timed:
+                        resolve = walker.row_times() if nests else walker.device_times()
                 finally:
                     recorder = route.recorder(self._routes) if route else recorder
+                    if nests:
+                        resolve = memories.nested_rows(recorder, resolve)
                     for fact, time_ns in memories.planning.items():
                         recorder.note(fact, time_ns)
             except BaseException as error:

@@ -91,7 +91,7 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
     types = {name: onnx_protos.type_of(tensor) for name, tensor in inputs.items()}
     found = onnx.shape_inference.infer_node_outputs(
         schema,
-        onnx_protos.node_of(_with_chosen_branch(layer, tensors)),
+        onnx_protos.node_of(_untrusting(layer)),
         types | {"": onnx.TypeProto()},
         values,
         opset_imports=onnx_protos.opsets_of([layer]),
@@ -117,20 +117,13 @@ def _without_spatial_sizes(tensor: Tensor) -> Tensor:
     return Tensor(shape, tensor.dtype)
 
 
-def _with_chosen_branch(layer: Layer, tensors: Tensors) -> Layer:
-    """Give an If with a constant condition the chosen branch twice, so that its shapes are known.
-
-    PyTorch exports `squeeze` as such an If when a size is symbolic. Any If loses the shapes that
-    its branches declare, and other layers are returned unchanged.
-    """
+def _untrusting(layer: Layer) -> Layer:
+    """An If without the shapes that its branches declare. Other layers are unchanged."""
     if layer.op != "If" or layer.domain:
         return layer
-    condition = tensors[layer.input(0)].value
-    names = ["then_branch", "else_branch"]
-    chosen = names if condition is None else [names[not condition.item()]] * 2
-    pairs = zip(names, chosen, strict=True)
+    branches = "then_branch", "else_branch"
     return layer.clone(
-        attributes={a: _without_declared_shapes(layer.attributes[b]) for a, b in pairs}
+        attributes={x: _without_declared_shapes(layer.attributes[x]) for x in branches}
     )
 
 

@@ -1,23 +1,25 @@
 """`optimize`: runs the graph passes in order, then assigns the layers to backends."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ...errors import ModelError, one_line
-from ...pipe.model import Fallback, Preparation
+from ..backends.control_flow import RUNTIME
 from ..device_spec import BackendChoice, DeviceSpec
 from ..fork_barrier import delaying_forks
-from ..graph import Graph, Layer, TensorInfo, Tensors
+from ..graph import Graph, TensorInfo, Tensors
 from ..graph.shape_inference import BAD_OPERAND_ERRORS
 from ..stopwatch import Stopwatch, timed
 from .activations import recognise_activations
 from .assignment import BackendPreference, Placement, require_backends
 from .attention import recognise_attention
 from .batch_norm import fold_batch_norms
-from .canonicalise import canonicalise_graph, fold_remaining
+from .canonicalise import Names, canonicalise_graph, fold_remaining
+from .control_flow import with_optimised_subgraphs
 from .decoders import (
     fuse_cache_updates,
     recognise_gates,
@@ -31,8 +33,12 @@ from .grouped_attention import group_attention
 from .layer_norm import recognise_layer_norms
 from .layout import absorb_padding, merge_transposes, remove_identities, unflatten_transposes
 from .omitted import omitted_nodes
+from .optimized import ControlFlowLayer, OptimizedNetwork, subgraphs_in
 from .partition import partition
 from .quantised import fuse_quantised
+from .subgraphs import SUBGRAPHS, is_control_flow, with_unique_names
+
+__all__ = ["PASSES", "OptimizedNetwork", "optimize"]
 
 PASSES: tuple[Callable[[Editor], None], ...] = (
     remove_identities,
@@ -56,28 +62,6 @@ PASSES: tuple[Callable[[Editor], None], ...] = (
 )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class OptimizedNetwork:
-    """A graph that is ready to load, any number of times and into any runtime."""
-
-    graph: Graph
-    backends: tuple[str, ...]
-    """The order of preference."""
-    assignment: Mapping[Layer, str]
-    """Each layer's backend, which may still decline it for some shapes. Shape arithmetic has
-    none: it is worked out once for each set of input shapes."""
-    fallbacks: Mapping[Layer, tuple[Fallback, ...]]
-    tensors: Tensors
-    weights_hash: str
-    _preparation: Preparation | None = None
-    """The time that importing and optimising it took."""
-    _omitted: tuple[tuple[str, str], ...] = ()
-    """The nodes that no backend runs, each with the reason."""
-
-    def __repr__(self) -> str:
-        return f"<OptimizedNetwork {self.graph.name!r} for {', '.join(self.backends)}>"
-
-
 @delaying_forks()
 def optimize(
     graph: Graph,
@@ -92,27 +76,50 @@ def optimize(
         raise ModelError(f"a Graph is needed, not {type(graph).__name__}; `load_model` makes one")
     with Stopwatch(graph._preparation) as watch:
         preference = BackendPreference((device_spec or DeviceSpec())._choose(backends))
-        return replace(_optimize(graph, preference), _preparation=watch.read())
+        with timed("optimising"):
+            scope = graph.copy()
+            scope.layers = [
+                with_unique_names(x, scope) if is_control_flow(x) else x for x in graph.layers
+            ]
+            scope._unique_name("")  # reserves every name, those that will be folded away too
+            optimized = _optimize(preference, Names(scope._taken, {}), 0, scope)
+            weights_hash = _weights_hash(graph)
+        return replace(optimized, weights_hash=weights_hash, _preparation=watch.read())
 
 
-@timed("optimising")
-def _optimize(graph: Graph, preference: BackendPreference) -> OptimizedNetwork:
+def _optimize(
+    preference: BackendPreference, names: Names, depth: int, graph: Graph
+) -> OptimizedNetwork:
+    """Optimise a network's graph, or a subgraph that lies `depth` levels inside it."""
     try:
-        editor = canonicalise_graph(graph, preference.is_preferred)
+        editor = canonicalise_graph(graph, preference.is_preferred, names)
         _rewrite(editor)
         result, tensors = editor.finish(), editor.tensors
+        inner = partial(_optimize, preference, names, depth + 1)
+        result.layers = [
+            with_optimised_subgraphs(x, tensors, inner, depth)
+            if is_control_flow(x) and not preference.is_preferred(x, tensors)
+            else x
+            for x in result.layers
+        ]
         placements = partition(result, _assign(result, tensors, preference), tensors)
     except ModelError as error:
         raise type(error)(f"{graph.name}: {error}") from error
     result.layers = [x.layer for x in placements]
     result.outputs = [_completed(info, tensors) for info in result.outputs]
+    assignment = {x.layer: x.backend.name for x in placements if x.backend}
+    fallbacks = {x.layer: x.fallbacks for x in placements if x.fallbacks}
+    for subgraph in subgraphs_in(result):  # a plan may put a branch's layers among these
+        assignment.update(subgraph.assignment)
+        fallbacks.update(subgraph.fallbacks)
+        tensors.update({n: x for n, x in subgraph.tensors.items() if n not in tensors})
     return OptimizedNetwork(
         result,
         tuple(backend.name for backend, _ in preference.backends),
-        {x.layer: x.backend.name for x in placements if x.backend},
-        {x.layer: x.fallbacks for x in placements if x.fallbacks},
+        assignment,
+        fallbacks,
         tensors,
-        _weights_hash(graph),
+        weights_hash="",
         _omitted=omitted_nodes(graph, (x.layer for x in placements if x.backend)),
     )
 
@@ -140,6 +147,8 @@ def _assign(graph: Graph, tensors: Tensors, preference: BackendPreference) -> li
         ):
             known.update(layer.writes)
             placements.append(Placement(layer, None, ()))
+        elif isinstance(layer, ControlFlowLayer):
+            placements.append(Placement(layer, RUNTIME, ()))
         else:
             running += (assigned := preference.assign(layer, tensors))
             placements += assigned
@@ -168,4 +177,7 @@ def _weights_hash(graph: Graph) -> str:
             digest.update(repr(value.tolist()).encode())
         else:
             digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    for layer in filter(is_control_flow, graph.layers):
+        for inner in map(layer.attributes.get, SUBGRAPHS[layer.op]):
+            digest.update(inner.SerializeToString(deterministic=True) if inner else b"")
     return digest.hexdigest()[:16]

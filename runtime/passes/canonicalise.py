@@ -1,6 +1,7 @@
 """The first pass: validates a graph, upgrades its operators, infers shapes and folds constants."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ...errors import ModelError
 from ..graph import Graph, Layer, Tensor
@@ -15,15 +16,24 @@ from .folding import FoldBudget, can_fold, fold
 from .functions import expand_function
 from .half_precision import Widener, needs_widening
 from .quantised import expand_qlinear
+from .subgraphs import subgraph_of
 from .symbolic import SymbolicSizes
 
 
-def canonicalise_graph(original: Graph, is_preferred: Preferred) -> Editor:
+class Names(NamedTuple):
+    """The names that are taken, in all the graphs of one network."""
+
+    tensors: dict[str, int]
+    layers: dict[str, int]
+
+
+def canonicalise_graph(original: Graph, is_preferred: Preferred, names: Names) -> Editor:
     """Canonicalise a copy of the graph, and return an editor on it.
 
     DequantizeLinear of a constant stays unfolded, for the quantised passes to find.
     """
     graph = original.copy()
+    graph._taken = names.tensors
     if not graph.outputs:
         raise ModelError("it has no outputs")
     if len(graph.layers) > MAX_LAYERS:
@@ -36,11 +46,9 @@ def canonicalise_graph(original: Graph, is_preferred: Preferred) -> Editor:
         tensors[info.name] = Tensor(info.shape, info.dtype, onnx_type=info.onnx_type)
         check_size(info.name, tensors[info.name])
         symbols.name_unknown_sizes(info.name, forget=True)
-    names: dict[str, int] = {}
     kept, budget = [], FoldBudget.for_weights(graph.constants.values())
     widener = Widener(graph, tensors) if needs_widening(original, is_preferred) else None
-    for source in original.layers:
-        _check_connections(source, tensors)
+    for source in _with_branches_inlined(original.layers, tensors, budget):
         for layer in _canonical_layers(source, graph, tensors, widener, is_preferred):
             tensors.update(infer(layer, tensors))
             if not is_op(layer, "DequantizeLinear") and _fold_into(tensors, layer, budget):
@@ -48,15 +56,36 @@ def canonicalise_graph(original: Graph, is_preferred: Preferred) -> Editor:
             if (value := symbols.refine(layer)) is not None:
                 tensors[layer.outputs[0]] = Tensor.constant(value)
                 continue
-            layer, name = symbols.deduplicate(layer), reserve_name(names, layer.name or layer.op)
+            layer, name = (
+                symbols.deduplicate(layer),
+                reserve_name(names.layers, layer.name or layer.op),
+            )
             kept.append(layer if name == layer.name else _renamed(layer, name))
     if missing := [info.name for info in graph.outputs if info.name not in tensors]:
         raise ModelError(f"nothing makes its output {missing[0]!r}")
-    graph._unique_name("")  # reserves the names of the layers that were folded away, too
     graph.layers = kept
     editor = Editor(graph, tensors, budget, is_preferred)
     editor.prune()
     return editor
+
+
+def _with_branches_inlined(
+    layers: Iterable[Layer], tensors: dict[str, Tensor], budget: FoldBudget
+) -> Iterator[Layer]:
+    """Yield the layers, but for an If with a constant condition those of its branch.
+
+    It is lazy, since a condition is known only once the layers before it have been folded.
+    """
+    for layer in layers:
+        _check_connections(layer, tensors)
+        condition = tensors[layer.input(0)].value if is_op(layer, "If") and layer.input(0) else None
+        if condition is None or condition.size != 1 or condition.dtype != bool:
+            yield layer
+            continue
+        branch = subgraph_of(layer, not condition.item())
+        tensors.update((name, Tensor.constant(x)) for name, x in branch.constants.items())
+        budget.bytes += sum(x.nbytes for x in branch.constants.values())
+        yield from _with_branches_inlined(branch.layers, tensors, budget)
 
 
 def _canonical_layers(

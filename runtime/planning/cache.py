@@ -12,13 +12,17 @@ from ...pipe import ProfilingService, model
 from ...pipe.fork import restart_after_fork
 from ...pipe.model import now_ns
 from ..backends import Backend, WorkloadFactory
+from ..backends.control_flow import RUNTIME
 from ..backends.resizable import room_for
 from ..fork_barrier import delaying_forks
 from ..graph.sizes import example
 from ..passes import OptimizedNetwork
 from ..passes.assignment import BackendPreference
 from ..stopwatch import Stopwatch
-from .description import NetworkDescriber
+from .choices import Choices
+from .control_flow import ControlFlowFactory
+from .description import NetworkDescriber, with_weights_of
+from .nested_rows import NestedPlan, NestedRows
 from .plan import ExecutionPlan
 from .planner import Planner
 from .routes import joined
@@ -66,7 +70,7 @@ class CachedPlan:
     @property
     def is_whole(self) -> bool:
         """Whether it is all of an inference. If not, only its routes' descriptions are reported."""
-        return self.start is None and self.plan.sequel is None
+        return not self.depth and self.plan.sequel is None
 
     def rooms_for(self, shapes: InputShapes) -> tuple[int, ...] | None:
         """What `rooms` must be for these shapes; None if the plan does not admit them."""
@@ -98,9 +102,16 @@ class PlanCache:
         self._id, self._optimized = network_id, optimized
         self._describer, self._service, self._capacity = describer, service, capacity
         self._factories: dict[Backend, WorkloadFactory] = {}
-        self._planner = Planner(
-            optimized, preference, partial(_factory, self._factories, network_id)
+        self.choices = Choices(optimized)
+        self._nested_rows = rows = NestedRows(describer.layer, service.new_guid)
+        this = weakref.proxy(self)  # a cycle would keep the weights until a garbage collection
+        planner_of = partial(
+            Planner, preference=preference, factory_of=lambda x: this._factory_of(x)
         )
+        self._control_flow = ControlFlowFactory(planner_of, lambda: this._lock, rows)
+        self._planner = planner_of(optimized)
+        self._nested: dict[int, list[NestedPlan]] = {}
+        """For a description with control flow, by its GUID, those that add the rows inside."""
         self._plans: dict[PlanKey, CachedPlan] = {}
         self._routes: weakref.WeakValueDictionary[tuple[int, ...], CachedRoute]
         self._routes = weakref.WeakValueDictionary()
@@ -117,10 +128,10 @@ class PlanCache:
         cached, rooms = self._find(shapes, start)
         if cached and rooms == cached.rooms:  # no wait while another shape is being prepared
             return cached
-        if start is not None:
+        if start is not None and start.depth:
             return self.prepare(shapes, start)
         try:
-            return self.prepare(shapes)
+            return self.prepare(shapes, start)
         except UnsupportedOperatorError:
             raise
         except ModelError as error:
@@ -141,11 +152,12 @@ class PlanCache:
             )
             return self._keep(replace(cached, described=described, rooms=rooms))
 
-    def prepare_over_symbols(self, shapes: InputShapes) -> None:
+    def prepare_over_symbols(self, shapes: InputShapes, start: Sequel | None = None) -> None:
         """Build, cache and describe a plan for these shapes, if there is one over symbols."""
         with delaying_forks(), self._lock, Stopwatch() as watch:
-            if self._find(shapes, None)[0] is None and (plan := self._planner.over_symbols(shapes)):
-                self._add(None, shapes, plan, watch)
+            is_new = self._find(shapes, start)[0] is None
+            if is_new and (plan := self._planner.over_symbols(shapes, start)):
+                self._add(start, shapes, plan, watch)
 
     def route(self, legs: Sequence[CachedPlan]) -> CachedRoute:
         """The description of these plans run in turn. It is reported for as long as it is held."""
@@ -156,6 +168,19 @@ class PlanCache:
                 found = self._routes[key] = CachedRoute(described)
                 self._publish(found)
             return found
+
+    def with_nested_rows(self, outer: model.Plan) -> NestedPlan:
+        """A description, with all the rows that have so far run inside its control flow."""
+        known = self._nested.get(outer.guid)
+        if known and known[-1].version == self._nested_rows.version:
+            return known[-1]
+        with delaying_forks(), self._lock:
+            memory = with_weights_of(self._factories, outer.memory)
+            nested = self._nested_rows.nest_in(replace(outer, memory=memory))
+            self._nested.setdefault(outer.guid, []).append(nested)
+            self._described[nested.described.guid] = nested.described
+            self._service.report_plan(nested.described)
+            return nested
 
     def for_debugging(self, shapes: InputShapes) -> ExecutionPlan:
         """A plan with one stage for each layer, for the debug callback."""
@@ -181,6 +206,7 @@ class PlanCache:
         """Drop the plans, report the unload and close the factories. Nothing may be running."""
         with self._lock:
             self._plans.clear()
+            self._control_flow.close()
             self._described.clear()
             factories = dict(self._factories)
             self._factories.clear()
@@ -211,7 +237,7 @@ class PlanCache:
         self, start: Sequel | None, shapes: InputShapes, plan: ExecutionPlan, watch: Stopwatch
     ) -> CachedPlan:
         rooms = tuple(example(planned.stage.working_bytes) for planned in plan.stages)
-        if plan.sizes is None and start is not None:
+        if plan.sizes is None and start is not None and start.depth:
             described, _ = self._describer.over_symbols(plan, rooms, watch.read(), self._factories)
             return self._keep(CachedPlan(start, shapes, plan, described, rooms))
         if plan.sizes is None:
@@ -247,16 +273,17 @@ class PlanCache:
         """Retire the descriptions that no plan has, and that no new plan will be given."""
         needed = {cached.described.guid for cached in self._in_use}
         needed.update(described.guid for described in self._describer.latest_plans())
+        self._nested = {guid: x for guid, x in self._nested.items() if guid in needed}
+        needed.update(x.described.guid for known in self._nested.values() for x in known)
         for guid in self._described.keys() - needed:
             self._service.retire_plan(self._described.pop(guid))
 
     def _reset_locks(self) -> None:
         self._lock = threading.Lock()
 
-
-def _factory(
-    factories: dict[Backend, WorkloadFactory], network_id: int, backend: Backend
-) -> WorkloadFactory:
-    if backend not in factories:
-        factories[backend] = backend.create_workload_factory(network_id)
-    return factories[backend]
+    def _factory_of(self, backend: Backend) -> WorkloadFactory:
+        if backend is RUNTIME:
+            return self._control_flow
+        if backend not in self._factories:
+            self._factories[backend] = backend.create_workload_factory(self._id)
+        return self._factories[backend]

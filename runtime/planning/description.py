@@ -1,7 +1,7 @@
 """Describes a loaded network and its plans in the terms of `pipe.model`."""
 
 import zlib
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -11,11 +11,13 @@ import numpy as np
 
 from ...pipe import model
 from ..backends import Backend, Transfer, WorkloadFactory
-from ..graph import Layer, PreCompiledLayer, Shape, Tensor, cost
+from ..graph import Layer, PreCompiledLayer, Shape, cost
 from ..graph.graph import reserve_name
 from ..passes import OptimizedNetwork
+from ..passes.optimized import networks_in
 from ..stopwatch import total_ns
 from .formulas import formulas_of
+from .nested_rows import known_shape
 from .plan import ExecutionPlan, PlannedStage
 from .shared_description import Observation, Row, RowList, SharedDescription, covers, describe
 from .sizes import InputShapes
@@ -37,15 +39,20 @@ class NetworkDescriber:
         )
         self._layers: dict[str, model.Layer] = {}
         self._copies: dict[tuple[str, str], model.Layer] = {}
-        self._own = set(self._graph.layers)
+        networks = list(networks_in(optimized))
+        self._constants = ChainMap(*(each.graph.constants for each in networks))
+        self._own = {layer for each in networks for layer in each.graph.layers}
         self._row_lists: dict[Hashable, RowList] = {}
         self._shared: dict[Hashable, SharedDescription] = {}
         self._symbolic: dict[Hashable, model.Plan] = {}
         self._producers: dict[str, model.Layer] = {}
-        self._names = dict.fromkeys((layer.name for layer in self._graph.layers), 1)
-        layers = tuple(self.layer(x) for x in self._graph.layers if x in optimized.assignment)
+        self._names = dict.fromkeys((layer.name for layer in self._own), 1)
+        layers = tuple(
+            self.layer(x) for each in networks for x in each.graph.layers if x in each.assignment
+        )
+        omitted = tuple(entry for each in networks for entry in each._omitted)
         self.network = model.Network(
-            new_guid(), name, layers, optimized.weights_hash, omitted=optimized._omitted
+            new_guid(), name, layers, optimized.weights_hash, omitted=omitted
         )
 
     def layer(self, layer: Layer) -> model.Layer:
@@ -72,7 +79,7 @@ class NetworkDescriber:
 
     def _weights_hash(self, layer: Layer) -> str | None:
         """A checksum of the numbers that a layer reads from constants: a sum, as that is fast."""
-        values = (self._graph.constants.get(name) for name in layer.reads)
+        values = (self._constants.get(name) for name in layer.reads)
         sums = [_checksum(x) for x in values if x is not None and not x.dtype.hasobject]
         return f"{zlib.crc32(repr(sums).encode()):08x}" if sums else None
 
@@ -99,7 +106,7 @@ class NetworkDescriber:
         inputs = {info.name: info.shape for info, shape in given if shape is not None}
         work, rows = self._work_and_rows(plan, inputs)
         tensors = [plan.tensors[name] for name in rows.tensors]
-        sizes = [x.shape if x.is_static else _shape(x) for x in tensors]
+        sizes = [x.shape if x.is_static else known_shape(x) for x in tensors]
         memory = _memory(plan, [x.stage.working_bytes for x in plan.stages], factories)
         seen = Observation(
             rows, work, inputs, cast(list[Shape], sizes), plan.tensors, memory, preparation
@@ -231,18 +238,24 @@ def _memory(
 ) -> tuple[model.Memory, ...]:
     working: Counter[Backend] = Counter()
     for planned, room in zip(plan.stages, rooms, strict=True):
-        if planned.backend:
+        if planned.backend and planned.backend in factories:
             working[planned.backend] += room
     return tuple(model.Memory(x.name, factories[x].weight_bytes, n) for x, n in working.items())
 
 
+def with_weights_of(
+    factories: Mapping[Backend, WorkloadFactory], memory: Iterable[model.Memory]
+) -> tuple[model.Memory, ...]:
+    """The memory of a plan, with the weights that the backends hold by now."""
+    working = {x.backend: x.working_bytes for x in memory}
+    return tuple(
+        model.Memory(backend.name, factory.weight_bytes, working.get(backend.name, 0))
+        for backend, factory in factories.items()
+    )
+
+
 def _backend_name(planned: PlannedStage) -> str:
     return planned.backend.name if planned.backend else "Runtime"
-
-
-def _shape(tensor: Tensor) -> Shape:
-    shape = (None,) if tensor.shape is None else tensor.shape
-    return tuple(size if isinstance(size, int) else -1 for size in shape)
 
 
 def _checksum(value: np.ndarray) -> tuple[int, int]:

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Any
+
+import numpy as np
 
 from ...errors import BackendError, LayertapError, ModelError, one_line
 from ..backends import Backend, Segment, Stage, Transfer, WorkloadFactory
 from ..backends.layerwise import LayerwiseStage
-from ..backends.resizable import SymbolicSegment
+from ..backends.resizable import Registers, SymbolicSegment
 from ..graph import Graph, Layer, Tensors
 from ..limits import MAX_WORKING_BYTES
 from ..passes.assignment import Placement
@@ -53,6 +56,14 @@ class ExecutionPlan:
     """The layers that are planned once these have run. The outputs include what they read."""
     formula_registers: Mapping[str, slice] = field(default_factory=dict)
     """The registers with the elements of each input of the sequel that follows from sizes."""
+
+    def left_for_sequel(self, results: Sequence[Any], registers: Registers) -> dict[str, Any]:
+        """The values that a run leaves, by name: its results, and those that follow from sizes."""
+        left = dict(zip(self.output_names, results, strict=True))
+        for name, block in self.formula_registers.items():
+            tensor = self.tensors[name]
+            left[name] = np.array(registers[block], tensor.dtype).reshape(tensor.dims)
+        return left
 
     @property
     def row_groups(self) -> tuple[int, ...]:

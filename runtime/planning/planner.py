@@ -43,31 +43,31 @@ class Planner:
         self._symbolic = BackendPreference(tuple(leading))
         """The backends up to the first that must be asked about each shape."""
         self._static = [x.name for x in self._symbolic.available if x.needs_static_shapes]
-        self._refused: set[tuple[bool, ...]] = set()
+        self._refused: set[tuple[Sequel | None, tuple[bool, ...]]] = set()
         """The patterns of free sizes that could not be planned over symbols."""
         self._sequels: WeakValueDictionary[Hashable, Sequel] = WeakValueDictionary()
         self._fixed_counts: WeakKeyDictionary[Sequel, int] = WeakKeyDictionary()
 
     def plan(self, shapes: InputShapes, start: Sequel | None = None) -> ExecutionPlan:
         """A plan that admits these shapes. Raises ModelError if they do not suit the network."""
-        if start is not None:
+        if start is not None and start.depth:
             return self._plan_sequel(shapes, start)
-        if (sizes := self._free_sizes(shapes)) is None:
-            return self.for_shapes(shapes)
-        pattern = sizes.pattern
+        if (sizes := self._free_sizes(shapes, start)) is None:
+            return self.for_shapes(shapes, start)
+        pattern = start, sizes.pattern
         try:
-            return self._over_symbols(shapes, sizes)
+            return self._over_symbols(shapes, sizes, start)
         except Exception as error:
-            plan = self.for_shapes(shapes)  # it raises if the fault was with the shapes
+            plan = self.for_shapes(shapes, start)  # it raises if the fault was with the shapes
             self._log_refusal(error)
         self._refused.add(pattern)
         return plan
 
-    def over_symbols(self, shapes: InputShapes) -> ExecutionPlan | None:
+    def over_symbols(self, shapes: InputShapes, start: Sequel | None) -> ExecutionPlan | None:
         """A plan that admits other shapes besides these; None if there is none."""
-        sizes = self._free_sizes(shapes)
+        sizes = self._free_sizes(shapes, start)
         try:
-            return self._over_symbols(shapes, sizes) if sizes else None
+            return self._over_symbols(shapes, sizes, start) if sizes else None
         except Exception:
             return None
 
@@ -97,12 +97,12 @@ class Planner:
             sizes.seal()
         return plan
 
-    def _free_sizes(self, shapes: InputShapes) -> PlanSizes | None:
+    def _free_sizes(self, shapes: InputShapes, start: Sequel | None) -> PlanSizes | None:
         """The symbols for these shapes; None if there are none, or if they would gain nothing."""
         if not self._static:
             return None
         sizes = PlanSizes(self._optimized.graph.inputs, shapes)
-        return sizes if any(sizes.pattern) and sizes.pattern not in self._refused else None
+        return sizes if any(sizes.pattern) and (start, sizes.pattern) not in self._refused else None
 
     def _over_symbols(
         self, shapes: InputShapes, sizes: PlanSizes, start: Sequel | None = None

@@ -40,6 +40,7 @@ class Sequel:
     declared: tuple[TensorInfo, ...]
     """The inputs as `shapes_of` sees them."""
     depth: int
+    """How many plans run before it. At 0 it is a form of the whole network: see `choices`."""
 
     def shapes_of(self, values: Sequence[Any]) -> InputShapes:
         """What a plan must admit, to run on these inputs."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...errors import BackendError, ModelError
+from ..backends.control_flow import RUNTIME
 from ..graph import FUSED_DOMAIN, Layer, PreCompiledLayer, Tensor
 from ..graph.onnx_protos import plain_layers
 from ..graph.shape_inference import UNKNOWN, check_size, infer, infer_fused
@@ -14,6 +15,7 @@ from ..graph.sizes import NumberNeeded, example, is_symbolic
 from ..passes import OptimizedNetwork
 from ..passes.assignment import BackendPreference, Placement, require_backends
 from ..passes.folding import FoldBudget, can_fold, fold, is_foldable, reads_only_shape
+from ..passes.optimized import ControlFlowLayer
 from ..passes.partition import pre_compile
 from ..passes.size_arithmetic import follow
 from .sequels import Postponed
@@ -37,13 +39,33 @@ def specialise(
         if shape is not None:
             specialiser.tensors[info.name] = Tensor(shape, info.dtype)
             check_size(info.name, specialiser.tensors[info.name])
-    for layer in network.graph.layers:
-        if not (postponed and postponed.takes(layer, specialiser.tensors)):
+    waiting = network.graph.layers[::-1]
+    while waiting:
+        layer = waiting.pop()
+        if postponed and postponed.takes(layer, specialiser.tensors):
+            continue
+        if (branch := _decided_branch(layer, specialiser.tensors)) is None:
             specialiser.visit(layer)
+        else:
+            waiting += branch[::-1]
     wanted = {info.name for info in network.graph.outputs}
     placements = specialiser.finish(wanted.union(postponed.reads() if postponed else ()))
     require_backends(placements)
     return placements, specialiser.tensors
+
+
+def _decided_branch(layer: Layer, tensors: dict[str, Tensor]) -> list[Layer] | None:
+    """The layers that stand in for an If whose condition is known; None for any other layer."""
+    if not isinstance(layer, ControlFlowLayer) or layer.op != "If":
+        return None
+    if (condition := tensors[layer.inputs[0]].value) is None or condition.size != 1:
+        return None
+    if isinstance(branch := layer.subgraphs[not condition.item()], ModelError):
+        raise ModelError(*branch.args)
+    for name in layer.writes:  # the other branch may give another constant of the same name
+        if (given := branch.tensors[name]).value is not None:
+            tensors[name] = replace(given, per_plan=True)
+    return branch.graph.layers
 
 
 class _Specialiser:
@@ -56,7 +78,9 @@ class _Specialiser:
         self._budget = FoldBudget()
 
     def visit(self, layer: Layer) -> None:
-        if isinstance(layer, PreCompiledLayer):
+        if isinstance(layer, ControlFlowLayer):
+            self.placements.append(Placement(layer, RUNTIME, ()))
+        elif isinstance(layer, PreCompiledLayer):
             self._pre_compiled(layer)
         elif layer.domain == FUSED_DOMAIN:
             self._fused(layer)

@@ -1,6 +1,7 @@
 """The recorder of a runtime that times its whole calls, and names the parts outside layers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ...model import Column, Plan, facts, now_ns
 from .catalogue import Catalogue
@@ -21,7 +22,7 @@ class CallRecorder(Recorder):
     whose rows are timed are marked. `sizes` holds the values of the plan's symbols in each call.
     """
 
-    __slots__ = ("_sampling", "_size_words", "_sizes", "_staging")
+    __slots__ = ("_sampling", "_size_words", "_sizes", "_staging", "plan")
 
     def __init__(
         self,
@@ -32,7 +33,7 @@ class CallRecorder(Recorder):
         sampling: bool,
         sizes: memoryview,
     ) -> None:
-        self._sampling = sampling
+        self.plan, self._sampling = plan, sampling
         self._staging: StagingBuffer | None = None
         declared = (*_PARTS, *[facts.SAMPLED] * sampling, *map(facts.size_fact, plan.symbols))
         super().__init__(ring, catalogue, plan, Layout(declared, tuple(row_groups)))
@@ -63,6 +64,18 @@ class CallRecorder(Recorder):
         self._words[:RESUME], self._cpu_start_ns = other._words[:RESUME], other._cpu_start_ns
         self._words[self._size_words] = self._sizes
         self._running_in, other._running_in = other._running_in, None
+
+    def extend_plan(self, plan: Plan) -> bool:
+        """Record the running call, and later ones, under a plan that has more rows.
+
+        The stamps no longer fit those, so the rows' times must come from `end_call`'s `resolve`.
+        Returns whether the plan is new to this recorder.
+        """
+        if is_new := plan is not self._records.plan:
+            layout = replace(self._records.layout, row_groups=(len(plan.workloads),))
+            self._use(plan, layout, self._head)
+            self._has_stamps = False
+        return is_new
 
     def end_call(
         self,

@@ -45,8 +45,8 @@ class Recorder:
 
     __slots__ = (
         "_blank_facts", "_catalogue", "_cost", "_cpu_due_ns", "_cpu_start_ns", "_fact_words",
-        "_head", "_network_counts", "_noted", "_records", "_ring", "_running_in", "_stamp_bytes",
-        "_stamp_words", "_words", "stamps",
+        "_has_stamps", "_head", "_network_counts", "_noted", "_records", "_ring", "_running_in",
+        "_stamp_bytes", "_stamp_words", "_words", "stamps",
     )  # fmt: skip
 
     def __init__(
@@ -56,7 +56,7 @@ class Recorder:
         self._ring, self._catalogue = ring, catalogue
         self._running_in: object = None
         self._cpu_due_ns = self._cpu_start_ns = 0
-        self._noted = False
+        self._noted, self._has_stamps = False, True
         self._blank_facts = array("q", [NOT_MEASURED] * (layout.head_words - WAIT))
         self._use(plan, layout, bytearray(8 * WAIT) + self._blank_facts.tobytes())
         self._network_counts = self._records.network_counts
@@ -177,7 +177,7 @@ class Recorder:
         words[THREAD], words[OUTCOME] = this_thread.id, outcome
         if self._cpu_start_ns >= 0:
             words[CPU] = thread_time_ns() - self._cpu_start_ns
-        self._store(outcome != UNTIMED, rows, end_ns)
+        self._store(outcome != UNTIMED and self._has_stamps, rows, end_ns)
         if ring.watchers:
             self._notify_watchers(True)
 

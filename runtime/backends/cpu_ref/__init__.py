@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx import GraphProto
 
 from ....pipe.cgroups import usable_cores
 from ...graph import Layer, Tensors
@@ -13,7 +14,6 @@ from . import (
     arithmetic,
     classical,
     containers,
-    control_flow,
     draws,
     encoders,
     functions,
@@ -74,9 +74,8 @@ class CpuRef(Backend):
             return None
         if layer.parts:
             return next(filter(None, (self.decline(part, tensors) for part in layer.parts)), None)
-        for inner in (x for graph in control_flow.subgraphs(layer) for x in graph.layers):
-            if reason := self.decline(inner, tensors):
-                return f"{inner.op}, in its subgraph: {reason}"
+        if any(isinstance(x, GraphProto) for x in layer.attributes.values()):
+            return "the runtime runs subgraphs"
         return onnx_reference.decline_reason(layer)
 
     def create_workload_factory(self, network_id: int) -> WorkloadFactory:
@@ -97,8 +96,6 @@ class _Factory(LayerwiseFactory):
 
 def reference_workload(layer: Layer, tensors: Tensors) -> Workload:
     """A function that runs the layer on numpy. A fused one without a kernel runs as its parts."""
-    if graphs := control_flow.subgraphs(layer):
-        return control_flow.workload(layer, graphs, reference_workload)
     return _own_kernel(layer) or (_in_parts if layer.parts else onnx_reference.workload)(
         layer, tensors
     )

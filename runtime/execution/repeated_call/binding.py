@@ -54,6 +54,9 @@ class RepeatedCall:
         self._table = table = np.zeros(native.FUNCTIONS + len(native.C_FUNCTIONS), np.int64)
         kept: list[object] = [table, executor, recorder, sizes, network.profiler._switches]
         inputs, outputs = _describe_tensors(network, executor.plan, sizes, kept)
+        self._inputs, self._settings = inputs, network.plans.choices.settings
+        self._expected: dict[int, bytes] = {}
+        kept.append(self._expected)
         objects = {
             native.NONE: None,
             native.FALSE: False,
@@ -117,6 +120,15 @@ class RepeatedCall:
             return None
         return cls(network, executor, entry, recorder, sizes, locks)
 
+    def expect_settings(self, values: Sequence[Any]) -> None:
+        """Decline from now on unless the inputs that decide branches are as in these inputs."""
+        for position in self._settings:
+            if (given := values[position].tobytes()) != self._expected.get(position):
+                first = position * native.TENSOR_WORDS + native.SETTING
+                place = id(given) + native.BYTES_DATA
+                self._inputs[first : first + 2] = array("q", [place, len(given)])
+                self._expected[position] = given
+
     def notice_imports(self) -> None:
         """Take in whether the application traces. The function declines after any import."""
         self._table[native.MODULE_COUNT] = len(sys.modules)
@@ -147,7 +159,7 @@ def _describe_tensors(
             shape = sizes.registers if plan.sizes else array("q", tensor.dims)
             kept.extend((shape, tensor.dtype))
             address = _address(shape) + (8 * firsts[index] if plan.sizes else 0)
-            words.extend((key, places[name], id(tensor.dtype), len(tensor.dims), address))
+            words.extend((key, places[name], id(tensor.dtype), len(tensor.dims), address, 0, 0))
         return words
 
     kept.append(names)

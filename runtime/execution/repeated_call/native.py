@@ -7,9 +7,21 @@ holds the GIL except while the layers run, so all that it changes, it changes in
 import time
 from collections.abc import Iterator
 
+import numpy as np
+
 from ....pipe.model import NOT_MEASURED
 from ....pipe.service.recording import records, ring, staging
-from ...backends.cpu_acc.jit import INT32, INT64, Code, Int, Value, Variable, Words, routine, where
+from ...backends.cpu_acc.jit import (
+    INT32,
+    INT64,
+    Code,
+    Int,
+    Value,
+    Variable,
+    Words,
+    routine,
+    where,
+)
 from ...backends.cpu_acc.jit.value import call_named, llvm_type
 from ...backends.native_entry import IN_TICKS
 from ...profiler_switches import CAPTURING, DEBUGGING, RECORDING
@@ -31,9 +43,10 @@ C_FUNCTIONS = (
 """The words of a call's table, which ends with C_FUNCTIONS. An object is given by its address.
 Those from EVALUATE to IS_READY are 0 unless the plan is over symbols: see `BoundSizes`."""
 
-KEY, PLACE, DTYPE, RANK, SIZES, TENSOR_WORDS = range(6)
+KEY, PLACE, DTYPE, RANK, SIZES, SETTING, SETTING_BYTES, TENSOR_WORDS = range(8)
 """An entry of INPUTS or OUTPUTS. KEY is an input's name, or an output's place in the result.
-PLACE is its index among the call's arrays: the stage's inputs, its outputs, then unused inputs."""
+PLACE is its index among the call's arrays: the stage's inputs, its outputs, then unused inputs.
+An input that decides a branch must have the bytes at SETTING, for which the plan was chosen."""
 
 BRIEF_CALLS_SPACING = 8
 """A call reads its thread's processor time if the one before took 1 / this of CPU_EVERY, or else
@@ -42,10 +55,11 @@ once all since the last reading took CPU_EVERY. With cold caches a reading costs
 MAX_ARRAYS = 256
 """Inputs and outputs together. A network with more takes the ordinary way."""
 
+_BYTE = np.dtype(np.uint8)
 _HEADER = object.__basicsize__
 _TYPE = _HEADER - 8
 _DATA, _RANK, _SIZES, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 56, 8)
-_TUPLE_ITEMS, _BYTES_DATA = tuple.__basicsize__, bytes.__basicsize__ - 1
+_TUPLE_ITEMS, BYTES_DATA = tuple.__basicsize__, bytes.__basicsize__ - 1
 _MOST_PREFETCHED = 2048
 _SPAN_WORDS = records.WAIT - records.TRACE_FLAGS
 
@@ -110,7 +124,7 @@ class _Call:
                 with k.when(packed.equals(0)):  # Ctrl-C
                     k.return_value(0)
                 for word in range(_SPAN_WORDS):
-                    self.span[word] = _word(k, packed, _BYTES_DATA + 8 * word)
+                    self.span[word] = _word(k, packed, BYTES_DATA + 8 * word)
                 self._c("Py_DecRef", packed)
         needs = self.switches[CAPTURING] | self.switches[DEBUGGING] | self.ring_counts[ring.WATCHED]
         with k.when(needs.differs(0)):
@@ -133,6 +147,7 @@ class _Call:
             unfit = _word(k, array, _DTYPE).differs(entry[DTYPE]) | rank.differs(entry[RANK])
             with k.when(unfit | (flags & needed_flags).differs(needed_flags)):
                 self._decline()
+            self._check_setting(entry, array)
             self.arrays[entry[PLACE]] = array
         for entry in self._entries(INPUTS, INPUT_COUNT):
             self._c("Py_IncRef", self.arrays[entry[PLACE]])
@@ -253,6 +268,20 @@ class _Call:
         record[records.START], record[records.END] = self.start, end.value
         record[records.CPU], record[staging.RESUME] = cpu_ns.value, resumed
         self.staging[staging.USED] = used + self.record_bytes
+
+    def _check_setting(self, entry: Words, array: Value) -> None:
+        """Decline unless an input that decides a branch has the bytes that it had before."""
+        k = self.k
+        with k.when(entry[SETTING_BYTES].differs(0)):
+            given, planned = Words(k, _word(k, array, _SIZES)), Words(k, entry[SIZES])
+            for axis in k.range(0, entry[RANK]):
+                with k.when(given[axis].differs(planned[axis])):
+                    self._decline()
+            places = _word(k, array, _DATA), entry[SETTING]
+            for offset in k.range(0, entry[SETTING_BYTES]):
+                now, before = (k.load(x, _BYTE, offset=offset).to(INT64) for x in places)
+                with k.when(now.differs(before)):
+                    self._decline()
 
     def _prefetch(self, address: Value, size: Value) -> None:
         """Have memory fetched while the call does other things, in case the caches are cold."""

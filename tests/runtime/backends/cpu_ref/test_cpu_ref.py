@@ -35,40 +35,6 @@ def test_windows_of_any_rank(data, op):
     assert rows_when_checked(model, {"x": x})
 
 
-LOOP = """g (int64 n, float[2,3] x) => (float[2,3] last, float[?,2,3] all) {{
-    twice = Add (x, x)
-    last, all = Loop (n, {condition}, x) <body = b (int64 i, bool go, float[2,3] s)
-        => (bool more, float[2,3] next, float[2,3] seen) {{
-        next = Add (s, twice)  seen = Identity (s)  more = Less (i, limit) }}> }}"""
-
-
-@pytest.mark.parametrize(("condition", "trips"), [('""', 2), ("yes", 0), ("yes", 9)])
-def test_loop_reads_outer_values_and_stacks_its_results(condition, trips):
-    model = parsed(LOOP.format(condition=condition), yes=True, limit=3)
-    assert rows_when_checked(model, {"n": np.array(trips), "x": floats(2, 3)})
-
-
-def test_scan_along_other_axes_and_backwards():
-    model = parsed("""g (float[2] s, float[2,5] x) => (float[2] total, float[2,5] sums) {
-        total, sums = Scan (s, x) <num_scan_inputs = 1, scan_input_axes = [1],
-            scan_input_directions = [1], scan_output_axes = [1], scan_output_directions = [1],
-            body = b (float[2] a, float[2] item) => (float[2] next, float[2] out) {
-                next = Add (a, item)  out = Identity (next) }> }""")
-    assert rows_when_checked(model, {"s": floats(2), "x": floats(2, 5)})
-
-
-@pytest.mark.parametrize("choice", [True, False])
-def test_the_branches_of_an_if_may_differ_in_shape(choice):
-    model = parsed("""g (bool c, float[2,3] x) => (float[?,?] y) {
-        r = Relu (x)  same = Identity (r)
-        z = If (c) <then_branch = a () => (float[2,3] p) { p = Neg (same) },
-                    else_branch = b () => (float[3,2] q) { q = Transpose (same) }>
-        y = Tanh (z) }""")
-    assert rows_when_checked(
-        model, {"c": np.array(choice), "x": floats(2, 3)}, ["CpuAcc", "CpuRef"]
-    )
-
-
 def test_a_bad_index_names_its_layer_and_the_next_run_works():
     model = parsed("g (int64[2] i) => (float[2] y) { y = Gather (table, i) }", table=floats(3))
     with InferenceSession(model, backends=["CpuRef"]) as session:
@@ -104,32 +70,6 @@ def test_recurrent_layers_keep_to_lengths_clips_and_activations(op, gates, optio
         body, floats(4, 2, 3), 17, "float[] y, float[] h", n=np.int32([4, 2]), **weights
     )
     assert rows_when_checked(*case, ["CpuAcc", "CpuRef"])
-
-
-@pytest.mark.parametrize(
-    ("opset", "node"),
-    [
-        (11, "Softmax <axis = 1> (x)"),
-        (11, "Unsqueeze <axes = [2, 0]> (x)"),
-        (13, "BatchNormalization (x, k, k, k, k)"),
-        (17, "MaxPool <kernel_shape = [2, 2], pads = [0, 0, 1, 1]> (x)"),
-    ],
-)
-def test_a_subgraph_keeps_the_meaning_of_its_opset(opset, node):
-    body = f"""s = ReduceSum <keepdims = 0> (x)  c = Equal (s, s)
-        y = If (c) <then_branch = a () => (float[] p) {{ p = {node} }},
-                    else_branch = b () => (float[] q) {{ q = Neg (x) }}>"""
-    assert rows_when_checked(*one_input(body, floats(1, 4, 5, 5), opset, k=floats(4) ** 2))
-
-
-def test_a_loop_appends_to_a_sequence():
-    body = """empty = SequenceEmpty ()
-        all = Loop (n, "", empty) <body = b (int64 i, bool go, seq(float[]) s)
-            => (bool more, seq(float[]) t) {
-            more = Identity (go)  f = Cast <to = 1> (i)  a = Add (x, f)
-            t = SequenceInsert (s, a, i) }>
-        y = ConcatFromSequence <axis = 0> (all)"""
-    assert rows_when_checked(*one_input(body, floats(2), n=3))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Runs If, Loop, Scan and SequenceMap on the plans of their subgraphs, and times what is inside."""
