@@ -1,8 +1,8 @@
 """Reads the Chrome trace that `torch.profiler` exports.
 
-A trace does not say what an inference is. The first of these that it has is taken: the profiler's
-steps, outermost `record_function` ranges, outermost modules, a sequence of operators that repeats,
-or else the whole trace.
+A trace does not say what an inference is. The first of these that fits is taken: the profiler's
+steps, outermost `record_function` ranges or modules, a sequence of operators that repeats, or else
+the whole trace.
 """
 
 import re
@@ -43,8 +43,7 @@ class _Span:
 
 def read_runs(text: JsonText, profile: Profile) -> Iterator[Run]:
     threads = _read_spans(text, profile)
-    outermost = {span.kind for roots in threads.values() for span in roots}
-    kind = min(outermost, default=OPERATOR)
+    kind = _kind_of_inference([span for roots in threads.values() for span in roots])
     runs: list[Run] = []
     for thread, roots in threads.items():
         if kind == OPERATOR:
@@ -56,6 +55,21 @@ def read_runs(text: JsonText, profile: Profile) -> Iterator[Run]:
         profile.incomplete = 1
         runs.pop()
     yield from runs
+
+
+def _kind_of_inference(roots: list[_Span]) -> int:
+    """Steps if there are any; else the kind of outermost span that holds the most operators.
+
+    PyTorch has ranges of its own, around a data loader or an optimiser, which hold few.
+    """
+    held: Counter[int] = Counter()
+    for span in roots:
+        held[span.kind] += _count_operators(span)
+    return STEP if STEP in held else max(sorted(held), key=held.__getitem__, default=OPERATOR)
+
+
+def _count_operators(span: _Span) -> int:
+    return 1 if span.kind == OPERATOR else sum(map(_count_operators, span.children))
 
 
 def _read_spans(text: JsonText, profile: Profile) -> dict[int, list[_Span]]:

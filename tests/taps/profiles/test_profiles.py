@@ -105,6 +105,14 @@ def test_a_pytorch_trace_that_does_not_repeat_is_one_inference(saved):
     assert (network.inferences, [x.count for x in network.layers]) == (1, [3, 1, 3, 3, 2])
 
 
+def test_a_range_around_a_small_part_is_not_taken_for_the_inference(saved):
+    trace = json.loads(text_of("pytorch-plain"))
+    for event in [x for x in trace["traceEvents"] if x["name"] == "aten::flatten"]:
+        trace["traceEvents"].append(event | {"cat": "user_annotation", "name": "Optimizer.step"})
+    (network,) = networks_of(saved(trace))
+    assert (network.name, network.inferences, len(network.layers)) == ("model", 3, 5)
+
+
 def test_a_pytorch_operator_that_launches_kernels_takes_their_time(saved):
     trace = json.loads(text_of("pytorch-steps"))
     for event in [x for x in trace["traceEvents"] if x["name"] == "aten::addmm"]:
