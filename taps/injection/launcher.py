@@ -45,8 +45,10 @@ class _GroupWitness:
         pending = re.search(r"ShdPnd:\s*(\w+)", status)
         if not (pending and int(pending[1], 16) >> number - 1 & 1):
             return False
-        self.close()
-        self._process = self._start()
+        # The next signal's handler may run between any two lines, and must find a living witness.
+        used, self._process = self._process, self._start()
+        used.kill()
+        used.communicate()
         return True
 
     def close(self) -> None:
