@@ -1,5 +1,6 @@
-# A collector on every node. A workload mounts the host's /run/layertap, runs as user 1000 and
-# sets LAYERTAP_ADDRESS=/run/layertap/collector.sock.
+# A collector on every node. A workload runs as user 1000, mounts the host's /run/layertap, and has
+# the environment of the application in sidecar.yml, which names its service and pod. The Baseline
+# pod security standard forbids that mount: there, use the sidecar.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -18,6 +19,8 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: 20
+      tolerations:
+        - operator: Exists # nodes with GPUs or Arm processors are usually tainted
       containers:
         - name: collector
           image: layertap:0.1.0 # build compose/Dockerfile, and push it to your registry
@@ -36,8 +39,8 @@ spec:
             - {name: metrics, containerPort: 9464}
           readinessProbe:
             httpGet: {path: /healthz, port: metrics}
-          livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
+          livenessProbe: # not /healthz, which also fails for a full disk that no restart mends
+            tcpSocket: {port: metrics}
             initialDelaySeconds: 15
             timeoutSeconds: 5
           resources:

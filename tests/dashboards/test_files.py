@@ -84,13 +84,29 @@ def test_every_alert_has_a_case_and_names_only_real_metrics():
     assert families <= set(map(family_name, FAMILIES))
 
 
+def test_pods_reach_a_collector_on_any_node_and_under_any_policy():
+    daemon, pod = (
+        load(f"kubernetes/{name}.yml")["spec"]["template"]["spec"]
+        for name in ("daemonset", "sidecar")
+    )
+    assert daemon["tolerations"] == [{"operator": "Exists"}]
+    assert all("emptyDir" in volume for volume in pod["volumes"])
+    settings = {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
+    for collector in daemon["containers"][0], pod["initContainers"][0]:
+        assert f"--listen={settings['LAYERTAP_ADDRESS']}" in collector["args"]
+    assert "k8s.pod.name=$(POD)" in settings["OTEL_RESOURCE_ATTRIBUTES"] and "POD" in settings
+
+
 def test_the_deployment_files_are_valid_and_use_real_options():
     daemons, services = load("kubernetes/daemonset.yml"), load("compose/compose.yml")["services"]
-    kubernetes_validate.validate(daemons, kubernetes_validate.latest_version(), strict=True)
+    deployment = load("kubernetes/sidecar.yml")
+    for manifest in daemons, deployment:
+        kubernetes_validate.validate(manifest, kubernetes_validate.latest_version(), strict=True)
     app = typer.Typer()
     app.command()(collect)
     (container,) = daemons["spec"]["template"]["spec"]["containers"]
-    for name, *options in container["args"], services["collector"]["command"]:
+    (sidecar,) = deployment["spec"]["template"]["spec"]["initContainers"]
+    for name, *options in container["args"], sidecar["args"], services["collector"]["command"]:
         parsed = typer.main.get_command(app).make_context(name, options).params
         assert parsed["http"] == "0.0.0.0:9464"
     for service in services.values():
