@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...pipe.fork import restart_after_fork
+from ...pipe.transport.patience import patience_with
 from ..metrics import Totals, catalogue
 from .settings import Destination
 from .transport import Answer, Transport, transport_for
@@ -61,6 +62,7 @@ class Sender:
         self.destination, self.limits, self._totals = destination, limits, totals
         self._connect = transport_for(destination)
         self._closed = False
+        self.patience = patience_with(destination.redacted_url)
         self._start()
         restart_after_fork(self._start)
         totals.watch(catalogue.EXPORT_QUEUE, lambda: {(destination.signal,): self._bytes})
@@ -126,7 +128,9 @@ class Sender:
             self._queue.clear()
             self._items = self._bytes = 0
             self._changed.notify_all()
-        self._thread.join(0.1 if left else 1)
+        self._thread.join(self.patience.limit(0.1) if left else 1)
+        if left:
+            self.patience.note_timeout()
 
     def _run(self) -> None:
         transport: Transport | None = None
@@ -177,6 +181,7 @@ class Sender:
             self._count(catalogue.EXPORT_RETRIES, attempt > 0)
             answer = transport.send(request)
             if answer.verdict != "retry":
+                self.patience.note_answer()
                 break
             self._log_problem(answer.message, "trying again")
             # Jitter comes on top of the receiver's pause, or all its clients would return at once.

@@ -180,6 +180,8 @@ def _http_url(signal: Signal, endpoint: str | None) -> str:
     if own and not endpoint:
         _parsed(own)
         return own
+    if endpoint and re.fullmatch(r"[^/@]+:\d+/?", endpoint.strip()):
+        endpoint = f"http://{endpoint.strip()}"
     parts = _parsed((endpoint or general or "http://localhost:4318").strip())
     base = parts.path.rstrip("/")
     if endpoint:  # people paste the traces URL where the base is wanted

@@ -9,6 +9,7 @@ import threading
 from typing import Protocol
 
 from .. import fork
+from .abrupt_exits import flush_at_celery_shutdown, flush_before_abrupt_exits
 from .recording.caller import refresh_thread_id
 from .sigterm import SigtermFlusher
 
@@ -35,6 +36,8 @@ def track(service: RunningService) -> None:
     _install_hooks()
     _close_at_worker_exit(os.getpid())
     _running[service] = None
+    if service._exports:
+        flush_before_abrupt_exits(_close_all)
     _close_at_sigterm()
 
 
@@ -51,11 +54,12 @@ def _install_hooks() -> None:
 
 @functools.cache
 def _close_at_worker_exit(pid: int) -> None:
-    """Have services closed when a multiprocessing worker exits.
+    """Have services closed when a worker of multiprocessing or Celery exits.
 
     `pid` is only the cache's key. Workers leave through `os._exit`, which skips atexit but not
     multiprocessing's finalisers.
     """
+    flush_at_celery_shutdown(_close_all)
     util = sys.modules.get("multiprocessing.util")
     if util is not None:
 

@@ -211,6 +211,11 @@ class ProfilingService:
         """For the runtime: a recorder of whole calls."""
         return CallRecorder(*self._recording(), plan, row_groups, sampling, sizes)
 
+    def _warn_of_missing_profilers(self) -> None:
+        """For `layertap run`: say now, and not later, which addresses have never answered."""
+        for connection in self._destinations.connections:
+            connection.warn_if_never_answered()
+
     def _add_evidence(self, source: Source) -> None:
         """For a backend: have the pump ask `source` for facts about its device."""
         self._device_evidence.append(source)

@@ -1,4 +1,4 @@
-"""Parses addresses: `default`, `gatord`, `@name`, a path or `tcp://host:port`."""
+"""Parses addresses: `default`, `gatord`, `@name`, a path or `[tcp://]host:port`."""
 
 import ipaddress
 import os
@@ -13,7 +13,7 @@ from ..arguments import require
 
 PathName = str | os.PathLike[str]
 SUN_PATH_BYTES = 108
-_FORMS = "default, gatord, @name, a path or tcp://host:port"
+_FORMS = "default, gatord, @name, a path or host:port"
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,14 +69,14 @@ def _parse(text: str) -> Address:
         if len(name) > SUN_PATH_BYTES:
             raise ConfigurationError(f"the address {text} is over {SUN_PATH_BYTES} bytes long")
         return Address(text, abstract=name.ljust(SUN_PATH_BYTES, b"\0"))  # as Arm NN pads it
-    if text.lower().startswith("tcp://"):
+    host_and_port = "/" not in text and ":" in text and text.rpartition(":")[2].isdigit()
+    if host_and_port or text.lower().startswith("tcp://"):
         try:
-            url = urlsplit(text)
+            url = urlsplit(f"tcp://{text}" if host_and_port else text)
             if url.hostname and url.port is not None and url.path in ("", "/"):
                 return Address(text, tcp=(url.hostname.encode("idna").decode(), url.port))
         except ValueError:
             pass
-    host_and_port = "/" not in text and ":" in text and text.rpartition(":")[2].isdigit()
     if text.strip() in ("", "@") or "://" in text or "\0" in text or host_and_port:
         raise ConfigurationError(f"{text!r} is not an address: use {_FORMS}")
     return Address(text, path=Path(text).expanduser().absolute())

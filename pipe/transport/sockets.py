@@ -81,8 +81,8 @@ def send(connection: socket.socket, data: bytes | memoryview) -> int:
         return 0
 
 
-def close_gracefully(connection: socket.socket, timeout_s: float) -> None:
-    """Shut down, discard what the peer still sends, and close.
+def close_gracefully(connection: socket.socket, timeout_s: float) -> bool:
+    """Shut down, discard what the peer still sends, and close. False if `timeout_s` ran out.
 
     Closing with bytes unread would send a reset, which ends gatord.
     """
@@ -97,6 +97,7 @@ def close_gracefully(connection: socket.socket, timeout_s: float) -> None:
         connection.shutdown(socket.SHUT_RD)
         while receive(connection, 1 << 16) and time.monotonic() < deadline + 1:
             pass
+    return time.monotonic() < deadline
 
 
 class Listener:

@@ -10,6 +10,7 @@ import time
 from ....errors import ProtocolError
 from ...model import now_ns
 from ...transport import Address, Trust, sockets
+from ...transport.patience import patience_with
 from ...wire.packets import Piece
 from ..counters import CounterReader
 from .destination_queue import DestinationQueue
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 RETRY_S = 0.25
 SHUTDOWN_TIMEOUT_S = 2.0
 """How long closing waits for a profiler that does not answer, or does not read."""
+WARN_AFTER_S = 10.0
+"""A collector may start a little later than the process."""
 
 
 class Connection:
@@ -52,6 +55,9 @@ class Connection:
         self._final_attempt = self._stopping = False
         self._handshake_over = threading.Event()
         self._last_warning = ""
+        self._patience = patience_with(address.text)
+        self._warn_at = time.monotonic() + WARN_AFTER_S
+        self._problem = "it has not replied"
         self._thread = threading.Thread(target=self._run, name="layertap-connection", daemon=True)
         queue.notify = self.wake = self._wakeup.wake
 
@@ -66,16 +72,26 @@ class Connection:
         self._final_attempt = True
         self.wake()
 
-    def wait_for_handshake(self, deadline: float) -> None:
+    def wait_for_handshake(self, since: float) -> None:
         """Wait until the profiler has acknowledged, or the final attempt has failed."""
-        self._handshake_over.wait(max(deadline - time.monotonic(), 0))
+        deadline = since + self._patience.limit(SHUTDOWN_TIMEOUT_S)
+        if not self._handshake_over.wait(max(deadline - time.monotonic(), 0)):
+            self._patience.note_timeout()
+
+    def warn_if_never_answered(self) -> None:
+        """Say that no profiler has answered at this address, once for the whole process."""
+        if not (self._patience.has_answered or self._patience.has_warned):
+            self._patience.has_warned = True
+            log.warning("no profiler answers at %s: %s", self.name, self._problem)
 
     def stop(self) -> None:
         self._stopping = True
         self.wake()
 
     def join(self, timeout_s: float) -> None:
-        self._thread.join(max(timeout_s, 0))
+        """Wait for the thread, unless it is only dialling a profiler that has been silent."""
+        if self._socket is not None or not self._patience.is_spent:
+            self._thread.join(max(timeout_s, 0))
 
     def close_descriptors(self) -> None:
         """Close the descriptors with no shutdown: in a forked child, the parent still uses them."""
@@ -100,19 +116,25 @@ class Connection:
             except (PermissionError, ssl.SSLError, ProtocolError, socket.gaierror) as error:
                 self._warn_once(error)
             except OSError as error:
-                log.debug("%s: %s", self.name, error)
+                self._problem = error.strerror or str(error)
             except Exception as error:
                 log.debug("the connection failed", exc_info=True)
                 self._warn_once(error)
+            self._socket = None
             if final_attempt:
                 return
+            self._warn_if_due()
             if not self._final_attempt:
                 self._wait(RETRY_S)
 
     def _warn_once(self, error: Exception) -> None:
         if str(error) != self._last_warning:
             log.warning("cannot profile to %s: %s", self.name, error)
-        self._last_warning = str(error)
+        self._last_warning, self._patience.has_warned = str(error), True
+
+    def _warn_if_due(self) -> None:
+        if time.monotonic() >= self._warn_at:
+            self.warn_if_never_answered()
 
     def _wait(self, timeout_s: float | None, events: int = 0) -> bool:
         """Wait for a wakeup, or for `events` on the socket. Returns whether the socket is ready."""
@@ -128,6 +150,7 @@ class Connection:
     def _serve(self, connection: socket.socket) -> None:
         """Exchange packets and commands until either end closes."""
         self._raw_capture.start_connection()
+        self._problem = "it has not replied"
         state = ProtocolState(self._parts, self.queue, self._reader)
         sender = _Sender(connection, state, self._raw_capture)
         try:
@@ -136,28 +159,39 @@ class Connection:
                 events = select.POLLIN if state.wants_commands else 0
                 events |= 0 if sender.send() else select.POLLOUT
                 timeout_s = None if due_ns is None else (due_ns - now_ns()) / 1e9
+                if not state.acknowledged:
+                    self._warn_if_due()
                 if self._wait(timeout_s, events or select.POLLOUT) and events & select.POLLIN:
                     if (data := sockets.receive(connection, 4096)) == b"":
                         return
                     self._receive(state, data or b"")
             state.queue_final_counters(now_ns())
-            while not sender.send() and time.monotonic() < sender.progress_at + SHUTDOWN_TIMEOUT_S:
-                self._wait(SHUTDOWN_TIMEOUT_S / 8, select.POLLOUT)
+            self._send_the_rest(sender)
         finally:
             self.ready = False
             self._handshake_over.clear()
             stalled = sender.abort()
             state.end()
-            sockets.close_gracefully(
-                connection, SHUTDOWN_TIMEOUT_S if self._stopping and not stalled else 0
-            )
+            linger_s = self._patience.limit(SHUTDOWN_TIMEOUT_S) * (self._stopping and not stalled)
+            if not sockets.close_gracefully(connection, linger_s) and linger_s:
+                self._patience.note_timeout()
+
+    def _send_the_rest(self, sender: "_Sender") -> None:
+        """Send what is queued, for as long as the profiler goes on reading."""
+        while not sender.send():
+            waited_s = time.monotonic() - sender.progress_at
+            if sender.is_blocked and waited_s >= self._patience.limit(SHUTDOWN_TIMEOUT_S):
+                self._patience.note_timeout()
+                return
+            self._wait(SHUTDOWN_TIMEOUT_S / 8, select.POLLOUT)
 
     def _receive(self, state: ProtocolState, data: bytes) -> None:
         self._raw_capture.add(data, incoming=True)
         state.receive(data)
         self.ready = state.timeline_on
-        if state.acknowledged:
+        if state.acknowledged and data:
             self._last_warning = ""
+            self._patience.note_answer()
             self._handshake_over.set()
 
 
@@ -168,6 +202,8 @@ class _Sender:
         self, connection: socket.socket, state: ProtocolState, raw_capture: RawCapture
     ) -> None:
         self.progress_at = time.monotonic()
+        self.is_blocked = False
+        """The socket took nothing of the last write."""
         self._connection, self._state, self._raw_capture = connection, state, raw_capture
         self._piece: Piece | None = None
         self._sent = 0
@@ -181,7 +217,9 @@ class _Sender:
                     return True
                 self.progress_at = time.monotonic()
             rest = memoryview(self._piece.data)[self._sent :]
-            if not (size := sockets.send(self._connection, rest)):
+            size = sockets.send(self._connection, rest)
+            self.is_blocked = not size
+            if not size:
                 break
             self._raw_capture.add(rest[:size])
             self._sent, self.progress_at = self._sent + size, time.monotonic()

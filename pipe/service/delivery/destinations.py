@@ -10,7 +10,7 @@ from ...capture.writer import CaptureFile, new_capture_in, sibling
 from ...sink import Sink, close_sink
 from ...transport import Trust
 from ..options import ProfilingOptions, addresses_of
-from .connection import SHUTDOWN_TIMEOUT_S, Connection
+from .connection import Connection
 from .destination_queue import Accounting, DestinationQueue
 from .protocol_state import ServiceParts
 from .raw_capture import FileOnlySink, RawCapture
@@ -124,7 +124,7 @@ class Destinations:
         for connection in self.connections:
             connection.request_final_attempt()
         for connection in self.connections:
-            connection.wait_for_handshake(start + SHUTDOWN_TIMEOUT_S)
+            connection.wait_for_handshake(start)
         self._parts.pump.stop(CLOSE_TIMEOUT_S)
         for connection in self.connections:
             connection.stop()
@@ -132,6 +132,8 @@ class Destinations:
             feed.join(start + CLOSE_TIMEOUT_S - time.monotonic())
         for connection in self.connections:
             connection.join(start + CLOSE_TIMEOUT_S - time.monotonic())
+            if connection.queue.accounting(0).run:
+                connection.warn_if_never_answered()
         self._raw_capture.close()
 
     def _all(self) -> list[Connection | SinkFeed]:

@@ -1,18 +1,24 @@
 """Forks and exits, each in a program of its own, and what closing leaves behind."""
 
 import gc
+import signal
 import subprocess
 import sys
+import time
 import weakref
 from collections import Counter
 
 import pytest
 
-from layertap.pipe import ProfilingOptions, read_capture
+from layertap.pipe import ProfilingOptions, Stages, read_capture
+from layertap.pipe.service.delivery import connection
+from layertap.pipe.transport.patience import patience_with
 from layertap.runtime import InferenceSession
+from tests.support.collect import collecting
 from tests.support.networks import small_network
 from tests.support.outside import eventually
 from tests.support.pipe import Kept
+from tests.support.prometheus import scrape
 
 PRELUDE = """
 import multiprocessing, os, sys, threading
@@ -122,3 +128,61 @@ with Collector(sys.argv[1] + "2"):
     time.sleep(0.3)
     assert time.process_time() - before < 0.03
 """)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("os._exit(3)", 3), ("signal.raise_signal(15)", -15), ("os.kill(os.getpid(), 1)", -1)],
+)
+def test_a_process_that_ends_itself_abruptly_flushes_first(program, kept, ending, status):
+    program(f"""
+import pickle, signal
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+load()
+assert pickle.loads(pickle.dumps(os._exit)) is os._exit
+signal.signal(signal.SIGQUIT, lambda *_: None)
+signal.raise_signal(signal.SIGQUIT); os.kill(os.getpid(), 0)
+infer(2)
+if not (child := os.fork()):
+    infer(7); {ending}
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == {status}
+""")
+    assert sorted(by_process(kept).values()) == [2, 7]
+
+
+def infer_once(service):
+    with Stages(service, "net", ["only"]).run() as lap:
+        lap()
+
+
+@pytest.mark.parametrize("acknowledged", [False, True])
+def test_many_services_wait_only_once_for_a_stopped_collector(start, address, acknowledged):
+    with collecting("--listen", address) as collector:
+        services = [start(address=address) for _ in range(30 * acknowledged)]
+        assert all(service.wait_for_profiler(60) for service in services)
+        collector.send_signal(signal.SIGSTOP)
+        services = services or [start(address=address) for _ in range(30)]
+        began = time.monotonic()
+        for service in services:
+            infer_once(service)
+            service.close()
+        assert time.monotonic() - began < 20  # each alone would wait for 2 s
+        collector.send_signal(signal.SIGCONT)
+        with start(address=address) as service:
+            assert service.wait_for_profiler(60) and not patience_with(str(address)).is_spent
+        if acknowledged:  # the kernel held what they sent
+            run = "inference_duration_seconds_count"
+            eventually(lambda: scrape(collector.url).total(run) == 30)
+
+
+@pytest.mark.parametrize("after_s", [0, 600])
+def test_a_process_says_once_that_its_collector_never_answered(
+    start, address, caplog, monkeypatch, after_s
+):
+    monkeypatch.setattr(connection, "WARN_AFTER_S", after_s)
+    services = [start(address=address) for _ in range(3)]
+    eventually(lambda: after_s or caplog.messages)
+    for service in services:
+        infer_once(service)
+        service.close()
+    assert caplog.messages == [f"no profiler answers at {address}: No such file or directory"]

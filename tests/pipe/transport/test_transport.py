@@ -23,9 +23,14 @@ def test_abstract_names_are_padded_as_arm_nn_pads_them():
     assert gatord.abstract == b"\0gatord_namespace" + bytes(91)
 
 
+def test_a_tcp_address_needs_no_scheme():
+    (address,) = parse_addresses(["localhost:9000", "tcp://localhost:9000"])
+    assert (address.tcp, parse_addresses("[::1]:80")[0].tcp) == (("localhost", 9000), ("::1", 80))
+
+
 @pytest.mark.parametrize(
     "text",
-    ["", "@", "localhost:9000", "http://host:1", "tcp://host", "tcp://host:99999", "@" * 200],
+    ["", "@", ":9000", "http://host:1", "tcp://host", "tcp://host:99999", "@" * 200],
 )
 def test_what_is_not_an_address_is_refused(start, text):
     with pytest.raises(ConfigurationError, match="address"):
