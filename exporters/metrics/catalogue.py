@@ -133,6 +133,8 @@ EXPORTED = _family("otel.exported", COUNTER, "{item}", "signal",
     "Spans or metric points that were delivered.")
 EXPORT_DROPPED = _family("otel.dropped", COUNTER, "{item}", "signal reason",
     "Spans or metric points that were lost.")
+SPANS_CAPPED = _family("otel.capped_spans", COUNTER, "{span}", "",
+    "Spans that were summarised, because their caller's trace was at its cap.")
 EXPORT_RETRIES = _family("otel.retries", COUNTER, "{request}", "signal",
     "OTLP requests that were sent again.")
 EXPORT_QUEUE = _family("otel.queue", GAUGE, "By", "signal",

@@ -79,8 +79,9 @@ class OtlpExporter:
         return self._flush("traces", time.monotonic() + timeout_s)
 
     def close(self) -> None:
-        """Send what is left, for at most five seconds."""
-        deadline = time.monotonic() + CLOSE_SECONDS
+        """Send what is left, for at most five seconds; for none if the receiver is silent."""
+        limits_s = (sender.patience.limit(CLOSE_SECONDS) for sender in self._senders.values())
+        deadline = time.monotonic() + max(limits_s, default=0)
         # Spans go first, so that the last totals count them, but may not use up all the time.
         self._flush("traces", deadline - CLOSE_SECONDS / 2)
         provider, self._provider = self._provider, None
@@ -122,8 +123,8 @@ class _OtlpSpanSink(SpanSink[Encoder]):
     """Encodes sampled inferences and queues them on a sender, as far as it has room."""
 
     def __init__(self, policy: Policy, sender: Sender, totals: Totals, wait: bool) -> None:
-        super().__init__(policy)
-        self._sender, self._totals, self._wait = sender, totals, wait
+        super().__init__(policy, totals)
+        self._sender, self._wait = sender, wait
         self._resources = Resources()
 
     def _prepare(self, process: Process, plan: Plan) -> Encoder:
@@ -147,8 +148,9 @@ class _OtlpSpanSink(SpanSink[Encoder]):
                 traced, process = select(runs, chosen.indices), prepared.process
                 limit = sender.limits.request_items
                 sender.put(prepared.encode(traced, chosen.reason_names, offset_ns, limit))
-                ids = trace_ids(process, traced), span_ids(process, traced)[:, 0]
-                self._totals.add_exemplars(process, runs, chosen.indices, *ids, offset_ns)
+                if not chosen.is_summary:
+                    ids = trace_ids(process, traced), span_ids(process, traced)[:, 0]
+                    self._totals.add_exemplars(process, runs, chosen.indices, *ids, offset_ns)
             elif self._wait and not sender.dropped:
                 sender.flush(1)
             else:

@@ -13,7 +13,7 @@ from ...pipe.trace_ids import trace_ids
 from . import settings
 
 DEFAULT_RATIO = 0.01
-REASONS = ("error", "slow", "first", "parent", "ratio")
+REASONS = ("error", "slow", "first", "parent", "ratio", "summary")
 """Why an inference was sampled. When there is no room for all, the earlier reasons win."""
 
 SLOW_FACTOR = 2
@@ -76,13 +76,18 @@ class SampledInferences:
         return self.reasons <= REASONS.index("slow")
 
     @property
+    def is_summary(self) -> bool:
+        """Whether this is a span that stands for many inferences, and so is no exemplar."""
+        return bool(self.reasons[0] == REASONS.index("summary"))
+
+    @property
     def reason_names(self) -> list[str]:
         return [REASONS[reason] for reason in self.reasons.tolist()]
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, part: slice) -> "SampledInferences":
+    def __getitem__(self, part: slice | NDArray[np.bool_]) -> "SampledInferences":
         return SampledInferences(self.indices[part], self.reasons[part])
 
 
@@ -101,7 +106,7 @@ class Sampler:
         allowed = asked | (~has_parent & policy.roots)
 
         wanted = np.zeros((len(REASONS), len(runs)), bool)
-        error, slow, first, parent, ratio = wanted
+        error, slow, first, parent, ratio, _ = wanted
         error[list(runs.errors)] = True
         slow[:] = self._slow(runs)
         first[allowed.argmax()] = want_first

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from ...pipe.fork import restart_after_fork
 from ...pipe.model import Batch, Column, Inferences, Plan, Process
 from ...pipe.model.inferences import select
+from ..metrics import Totals, catalogue
 from ..timeline import RowTree, Timeline
 from .sampling import Policy, SampledInferences, Sampler
+from .trace_cap import TraceCap
 
 Prepared = TypeVar("Prepared")
 
@@ -20,6 +22,7 @@ Prepared = TypeVar("Prepared")
 @dataclass(slots=True)
 class _TracedPlan(Generic[Prepared]):
     plan: Plan
+    tree: RowTree
     sampler: Sampler
     prepared: Prepared
 
@@ -36,13 +39,14 @@ class SpanSink(ABC, Generic[Prepared]):
 
     symbolic_plans = True
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, totals: Totals) -> None:
+        self._policy, self._totals = policy, totals
         self._reset()
         restart_after_fork(self._reset)
 
     def _reset(self) -> None:
         self._processes: dict[str, _Process[Prepared]] = {}
+        self._cap = TraceCap()
 
     @abstractmethod
     def _prepare(self, process: Process, plan: Plan) -> Prepared:
@@ -64,14 +68,13 @@ class SpanSink(ABC, Generic[Prepared]):
                 process.offset_ns = time.time_ns() - int(runs.end_ns.max())
             plan = runs.plan
             if (traced := process.plans.get(plan.guid)) is None:
-                traced = _TracedPlan(
-                    plan, Sampler(self._policy), self._prepare(batch.process, plan)
-                )
+                prepared = self._prepare(batch.process, plan)
+                traced = _TracedPlan(plan, RowTree(plan), Sampler(self._policy), prepared)
                 process.plans[plan.guid] = traced
             want_first = plan.network.guid not in process.traced_networks
             if sampled := traced.sampler.sample(batch.process, runs, want_first):
                 process.traced_networks.add(plan.network.guid)
-                self._export(traced.prepared, runs, sampled, process.offset_ns)
+                self._export_capped(traced, runs, sampled, process.offset_ns)
         for plan in batch.retired:
             process.plans.pop(plan.guid, None)
         for network in batch.unloaded:
@@ -83,6 +86,24 @@ class SpanSink(ABC, Generic[Prepared]):
             }
         if batch.last:
             del self._processes[batch.process.runtime_id]
+
+    def _export_capped(
+        self,
+        traced: _TracedPlan[Prepared],
+        runs: Inferences,
+        sampled: SampledInferences,
+        offset_ns: int,
+    ) -> None:
+        """Export the inferences that their callers' traces have room for; summarise the rest."""
+        if runs.trace_id.any():
+            counts = span_counts(traced.tree, runs, sampled)
+            if not (fits := self._cap.admit(runs, sampled, counts)).all():
+                self._totals.count(catalogue.SPANS_CAPPED, (), int(counts[~fits].sum()))
+                for summary in self._cap.summaries(select(runs, sampled.indices[~fits])):
+                    self._export(traced.prepared, *summary, offset_ns)
+                sampled = sampled[fits]
+        if sampled:
+            self._export(traced.prepared, runs, sampled, offset_ns)
 
 
 def span_counts(tree: RowTree, runs: Inferences, sampled: SampledInferences) -> Column:

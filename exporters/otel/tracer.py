@@ -44,9 +44,8 @@ class TracerExporter(SpanSink[_Prepared]):
     ) -> None:
         if not max_spans_per_second > 0:
             raise ConfigurationError(f"max_spans_per_second is {max_spans_per_second}, not above 0")
-        super().__init__(Policy.chosen(sample_ratio, slow_seconds))
+        super().__init__(Policy.chosen(sample_ratio, slow_seconds), totals_of(metrics or Metrics()))
         self._tracer = provider.get_tracer("layertap", __version__)
-        self._totals = totals_of(metrics or Metrics())
         self._tokens = self._rate = max_spans_per_second
         self._refilled_at = time.monotonic()
         self._count(0, 0)
@@ -82,6 +81,7 @@ class TracerExporter(SpanSink[_Prepared]):
             span.end(int(runs.end_ns[i]) + offset_ns)
             if (context := span.get_span_context()).trace_flags.sampled:
                 made += int(counts[i])
+            if context.trace_flags.sampled and not sampled.is_summary:
                 trace_id = np.frombuffer(context.trace_id.to_bytes(16), np.uint8)[None]
                 span_id = np.frombuffer(context.span_id.to_bytes(8), np.uint8)[None]
                 self._totals.add_exemplars(

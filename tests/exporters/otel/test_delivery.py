@@ -276,3 +276,16 @@ def test_mutual_tls_headers_and_gzip(protocol, monkeypatch, tmp_path):
     assert re.match(r"layertap/\S+ Python/3", headers["user-agent"])
     assert protocol == GRPC or headers["content-encoding"] == "gzip"
     assert len(receiver.spans()) == 8
+
+
+def test_many_exporters_wait_only_once_for_a_silent_receiver(monkeypatch):
+    monkeypatch.setattr(exporter_module, "CLOSE_SECONDS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        exporters = [OtlpExporter(address, signals=["traces"]) for _ in range(30)]
+        began = time.monotonic()
+        for exporter in exporters:
+            exporter.write(batch(inferences(plan(), 10)))
+            exporter.close()
+        assert time.monotonic() - began < 15
+    assert all(f"4 spans did not reach http://{address}" in each.loss for each in exporters)

@@ -16,6 +16,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from layertap.errors import ConfigurationError
 from layertap.exporters import Metrics, OtlpExporter, TracerExporter
 from layertap.exporters.metrics import catalogue, totals_of
+from layertap.exporters.prometheus.exposition import Exposition
 from layertap.pipe.model import ClockAnchor, Fact, Fallback
 from layertap.pipe.model.facts import SAMPLED, size_fact
 from layertap.pipe.trace_ids import trace_ids
@@ -31,6 +32,7 @@ from tests.support.batches import (
     whole_calls,
 )
 from tests.support.otlp import Receiver, Request, attributes
+from tests.support.prometheus import Samples
 
 
 def through_otlp(batches, **options):
@@ -62,6 +64,29 @@ def export(request):
 def reasons(receiver):
     found = map(attributes, receiver.inferences())
     return {each["layertap.sequence"]: each["layertap.sampled_for"] for each in found}
+
+
+def test_a_long_trace_is_capped_and_the_rest_is_summarised_and_counted(export):
+    model, metrics = plan([f"/encoder/layer.{i}/attention/MatMul" for i in range(59)]), Metrics()
+    under = dict.fromkeys(range(199), (7, 8, 1)) | {199: (9, 10, 1)}
+    first = inferences(model, 10, 200, parents=under)
+    later = inferences(model, 10, 200, first=200, start_ns=10**10, parents=under, errors={5: "Bad"})
+    unlimited = {"max_spans_per_second": 1e9} if export is through_provider else {}
+    got = export([batch(first), batch(later)], metrics=metrics, **unlimited)
+    long = [span for span in got.spans() if span.trace_id == (7).to_bytes(16)]
+    assert len(long) == 67 * 60 + 1 + 2 and sum(span.ByteSize() for span in long) < 2e6
+    assert len(got.spans()) - len(long) == 2 * 60 and reasons(got)[205] == "error"
+    one, two = (x for x in long if attributes(x).get("layertap.sampled_for") == "summary")
+    assert [attributes(x)["layertap.summary_inferences"] for x in (one, two)] == [132, 198]
+    assert attributes(one)["layertap.summary_total_ns"] == 132 * 590
+    assert (
+        one.end_time_unix_nano - one.start_time_unix_nano == first.end_ns[198] - first.start_ns[67]
+    )
+    assert one.parent_span_id == (8).to_bytes(8)
+    assert (
+        Samples.parse(Exposition(totals_of(metrics)).scrape("")[1]).total("otel_capped_spans_total")
+        == 330 * 60
+    )
 
 
 def test_an_inference_has_a_child_for_each_layer_with_true_times(export):
