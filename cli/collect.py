@@ -39,7 +39,7 @@ def collect(
         list[str] | None,
         typer.Option(
             metavar="ADDRESS",
-            help="default, gatord, @name, a path or tcp://HOST:PORT. May be repeated.",
+            help="default, gatord, @name, a path or HOST:PORT. May be repeated.",
             show_default="default",
         ),
     ] = None,

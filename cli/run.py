@@ -1,7 +1,6 @@
 """`layertap run`: runs a model repeatedly, and prints what each layer cost."""
 
 import json
-import logging
 import math
 import os
 import sys
@@ -10,16 +9,14 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import typer
 
-from ..errors import ConfigurationError
+from ..errors import CaptureError, ConfigurationError
 from .inputs import table_options
 from .output.atomic_files import refuse_to_overwrite_capture, replacing
 from .process.signals import stop_signals
-
-log = logging.getLogger(__name__)
 
 DEFAULT_ITERATIONS = 100
 PROFILER_WAIT_S = 3.0
@@ -51,13 +48,12 @@ def run(
         typer.Option("--shape", metavar="NAME=1x128", help="A random input's shape."),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="F.npz", help="Save the last run's outputs.")
+        Path | None,
+        typer.Option(metavar="F.npz", help="Save the last run's outputs; one as F.npy."),
     ] = None,
     connect: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="ADDRESS", help="A profiler: default, gatord, a path, tcp://HOST:PORT."
-        ),
+        typer.Option(metavar="ADDRESS", help="A profiler: default, gatord, a path or HOST:PORT."),
     ] = None,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a capture.")] = None,
     options: Annotated[
@@ -80,7 +76,8 @@ def run(
         raise typer.BadParameter("nan is not a time", param_hint="--seconds")
 
     from ..analysis.groups import with_groups
-    from ..pipe import ProfilingOptions, Sink
+    from ..pipe import ProfilingOptions
+    from ..pipe.capture import CaptureFile
     from ..pipe.statistics import Statistics
     from ..runtime import InferenceSession
     from .inputs.model_inputs import feeds_for
@@ -90,27 +87,29 @@ def run(
 
     _check_targets(model, inputs or [], output, record)
     statistics = Statistics()
-    sinks: list[Sink] = [statistics]
-    if record is not None and record.is_file() and os.access(record, os.W_OK):
-        sinks.append(DeferredCaptureFile(record))
-        record = None
     with InferenceSession(
         model,
         backends=backends.replace(",", " ").split(),
         threads=threads,
-        profiling=ProfilingOptions(address=connect, record=record, sinks=sinks),
+        profiling=ProfilingOptions(address=connect, sinks=[statistics]),
         backend_options=_backend_options(options or []),
         name=name,
     ) as session:
+        names = [info.name for info in session.get_outputs()]
+        if output and _is_npy(output) and len(names) != 1:
+            raise ConfigurationError(f"--output {output}: {len(names)} outputs need a .npz file")
         feeds = feeds_for(session.get_inputs(), inputs or [], shapes or [])
-        if connect and not session.runtime.profiling_service.wait_for_profiler(PROFILER_WAIT_S):
-            log.warning("no profiler answers at %s; running, and still trying", ", ".join(connect))
+        service = session.runtime.profiling_service
+        if record is not None:
+            spare_old = record.is_file() and os.access(record, os.W_OK)
+            service.add_sink(DeferredCaptureFile(record) if spare_old else CaptureFile(record))
+        if connect and not service.wait_for_profiler(PROFILER_WAIT_S):
+            service._warn_of_missing_profilers()
         count = iterations or (DEFAULT_ITERATIONS if seconds is None else None)
         results, stopped_by = _repeat(lambda: session.run(None, feeds), count, seconds)
-        names = [info.name for info in session.get_outputs()]
     try:
         if output and results is not None:
-            _save_npz(output, dict(zip(names, results, strict=True)))
+            _save_outputs(output, dict(zip(names, results, strict=True)))
     finally:  # the timings stand even if the outputs cannot be kept
         answer = statistics.to_json()
         if as_json:
@@ -119,6 +118,12 @@ def run(
             print_report(answer, asked=Selection(by, top, sort))
     if stopped_by:
         raise typer.Exit(128 + stopped_by)
+    if record is not None:
+        *_, account = service.accounting().values()  # the capture was added last
+        if account.dropped:
+            raise CaptureError(
+                f"--record {record}: {account.dropped:,} inferences were not written"
+            )
 
 
 def _check_targets(
@@ -211,15 +216,25 @@ def _progress() -> Iterator[Callable[[float, int, float], None]]:
         yield show
 
 
-def _save_npz(path: Path, outputs: Mapping[str, Any]) -> None:
-    """Write the outputs as a .npz file. `numpy.savez` cannot take an output named `file`."""
+def _is_npy(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def _save_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
+    """Write the outputs as a .npy or .npz file. `numpy.savez` cannot take one named `file`."""
     import numpy as np
 
+    def save(stream: IO[bytes], value: Any) -> None:
+        array = np.asarray(value)
+        np.save(stream, array.astype(str) if array.dtype.hasobject else array)
+
     try:
-        with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-            for name, value in outputs.items():
-                array = np.asarray(value)
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array.astype(str) if array.dtype.hasobject else array)
+        with replacing(path) as draft, draft.open("wb") as file:
+            if _is_npy(path):
+                return save(file, *outputs.values())
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, value in outputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        save(member, value)
     except ValueError as error:
         raise ConfigurationError(f"--output {path}: cannot be written: {error}") from error

@@ -1,5 +1,6 @@
 """Makes a model's inputs from the command line: from files, or drawn at random."""
 
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from ...runtime import TensorInfo
 from ...runtime.graph import Shape, Tensor
 from ...runtime.graph.shape_inference import check_size
 from ...text import listed
+
+log = logging.getLogger(__name__)
 
 SEED = 0
 
@@ -88,8 +91,11 @@ def _load_arrays(
         raise InputError(f"{file}: cannot be read: {cause}") from error
     if name is not None and name in stored:
         return {name: stored[name]}
-    if name is None and stored and stored.keys() <= infos.keys():
-        return stored
+    if name is None and (named := stored.keys() & infos.keys()):
+        unused, missing = stored.keys() - named, infos.keys() - named
+        if unused and missing:  # a name may be misspelt
+            log.warning("%s: no input is named %s", file, listed(sorted(map(repr, unused))))
+        return {key: stored[key] for key in named}
     if len(stored) != 1:
         raise InputError(
             f"{file}: it holds {listed(list(stored)) or 'nothing'}; {_list_inputs(infos)}"

@@ -163,3 +163,12 @@ def test_a_full_disk_shows_in_the_metrics_and_in_the_health(tmp_path):
         service.close()
         eventually(lambda: scrape(collector.url).total(RUNS) == 31)
         assert get(f"{collector.url}/healthz/") == b"ok\n"
+
+
+def test_every_command_takes_a_collector_as_host_and_port():
+    with collecting("--listen", f"localhost:{free_port()}") as collector:
+        address = f"localhost:{collector.url.rpartition(':')[2]}"
+        assert b"layertap_" in get(f"{collector.url}/metrics/")
+        for command, form in ("top", "{}"), ("report", "{}/"), ("explain", "http://{}/metrics/"):
+            done = layertap(command, form.format(address))
+            assert done.returncode == 0, done.stderr

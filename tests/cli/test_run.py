@@ -45,13 +45,22 @@ def test_exactly_so_many_runs_as_json_and_the_same_from_the_capture(model, tmp_p
 
 
 def test_inputs_from_files_and_outputs_to_one(model, tmp_path):
-    x, out = floats(2, 3), tmp_path / "out.npz"
+    x, out = floats(2, 3), tmp_path / "out.npy"
     np.save(tmp_path / "a=b.npy", np.asfortranarray(x.astype(">f8")))
-    np.savez_compressed(tmp_path / "mask.npz", mask=x)
+    np.savez_compressed(tmp_path / "mask.npz", mask=x, labels=[1, 0])
     files = ("--input", f"x={tmp_path}/a=b.npy", "--input", tmp_path / "mask.npz")
     done = layertap("run", model, *REFERENCE, *files, "--seconds", 0, "--output", out)
     assert "Tanh" in done.stdout
-    np.testing.assert_allclose(np.load(out)["file"], np.tanh(x * x), rtol=1e-6)
+    np.testing.assert_allclose(np.load(out), np.tanh(x * x), rtol=1e-6)
+
+
+def test_several_outputs_are_refused_a_npy_file_and_an_unknown_array_is_named(model, tmp_path):
+    np.savez(tmp_path / "in.npz", x=floats(2, 3), maks=floats(2, 3))
+    done = layertap("run", model, *REFERENCE, "--input", tmp_path / "in.npz")
+    assert done.returncode == 0 and "no input is named 'maks'" in done.stderr
+    model.write_bytes(parsed(TEXT.replace("file)", "file, float[n,t] a)")).SerializeToString())
+    done = layertap("run", model, *REFERENCE, "--output", tmp_path / "out.npy")
+    assert done.returncode == 1 and "2 outputs need a .npz file" in done.stderr
 
 
 def test_random_inputs_are_seeded_and_share_named_sizes(model, tmp_path):
@@ -77,6 +86,7 @@ def test_random_inputs_are_seeded_and_share_named_sizes(model, tmp_path):
         (["--output", "both", "--record", "both"], "would overwrite --output"),
         (["--output", "capture"], "capture is a capture"),
         (["--output", "/dev/full"], "No space left"),
+        (["--record", "/dev/full"], "100 inferences were not written"),
         (["--shape", "x=2x3x4"], "input 'x' has shape [2, 3, 4]"),
         (["--shape", "x=big"], "not a shape"),
         (["--shape", "x=999999x999999"], "the limit is 16 GiB"),

@@ -18,6 +18,7 @@ from .kernel import Kernel
 
 _log = logging.getLogger(__name__)
 _addresses: dict[tuple[Any, ...], int] = {}
+_announced: set[str] = set()
 _lock = threading.RLock()
 
 
@@ -43,7 +44,8 @@ def compiler_lock() -> Iterator[None]:
 
 def show_progress(compiling: str | None) -> None:
     """Tell a user at a terminal why the first run is slow. None clears the line."""
-    if compiling:
+    if compiling and compiling not in _announced:
+        _announced.add(compiling)
         _log.info("compiling %s", compiling)
     if sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty():
         line = f"Compiling {compiling} (first use only)" if compiling else ""

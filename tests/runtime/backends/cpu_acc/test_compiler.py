@@ -45,7 +45,9 @@ def output_of(process):
 def test_two_first_runs_at_once_fill_a_cache_that_survives_damage(tmp_path):
     numba_cache = {"NUMBA_CACHE_DIR": str(tmp_path / "numba")}
     both = [start(tmp_path, **numba_cache) for _ in range(2)]
-    assert "compiling the softmax kernel" in "".join([output_of(process) for process in both])
+    said = [output_of(process) for process in both]
+    assert "compiling the softmax kernel" in "".join(said)
+    assert max(each.count("compiling the executor") for each in said) == 1
     assert "compiling" not in output_of(start(tmp_path, **numba_cache))
     for file in filter(Path.is_file, tmp_path.rglob("*")):
         file.write_bytes(file.read_bytes()[:100])
