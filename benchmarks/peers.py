@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 
 
-def onnxruntime_session(path: Path, threads: int):
+def onnxruntime_session(model: Path | bytes, threads: int):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def openvino_call(path: Path, threads: int, feed):

@@ -12,6 +12,7 @@ from ..errors import BackendError, ModelError, NetworkError
 from ..pipe import ProfilingService, model
 from ..pipe.arguments import check_kind, require
 from ..pipe.fork import restart_after_fork
+from ..text import printable
 from .backends.contexts import BackendContexts, Hooks
 from .configuration import library_versions, settings_of
 from .device_spec import DeviceSpec
@@ -24,6 +25,7 @@ from .graph import TensorInfo
 from .options import CreationOptions, MemorySource, NetworkProperties
 from .passes import OptimizedNetwork
 from .passes.assignment import BackendPreference
+from .passes.slow_layers import slow_layers_warning
 from .profiler import Profiler, ProfilerFeed
 from .stopwatch import Stopwatch
 
@@ -98,6 +100,10 @@ class Runtime:
         for backend, reason in preference.backends:
             if reason is not None:
                 log.warning("%s is passed over, as it is unavailable: %s", backend.name, reason)
+        if slow := slow_layers_warning(
+            optimized.assignment, optimized.fallbacks, optimized.tensors
+        ):
+            log.warning("%s: %s", printable(properties.name or optimized.graph.name), slow)
         network = LoadedNetwork(
             network_id, optimized, properties, preference, self.profiling_service
         )

@@ -4,85 +4,50 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from ...errors import ModelError, one_line
+from .early_opsets import FIRST_MODERN_OPSET, modernise
 from .graph import Graph
 from .layer import Layer
 from .shape_inference import BAD_OPERAND_ERRORS
 from .shape_rules import REDUCTIONS
 from .tensor import Tensor
+from .upgrade import Upgrade
 
 
-class _Upgrade:
-    """The mutable state of one layer's upgrade. New constants go into `tensors`."""
-
-    def __init__(self, layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> None:
-        self.layer, self.graph, self.tensors = layer, graph, tensors
-        self.op, self.inputs, self.attributes = layer.op, list(layer.inputs), dict(layer.attributes)
-        self.outputs = layer.outputs
-        self.before: list[Layer] = []
-        self.after: list[Layer] = []
-
-    def constant(self, role: str, value: NDArray[Any]) -> str:
-        name = self.graph._unique_name(f"{self.layer.name}.{role}")
-        self.tensors[name] = Tensor.constant(value)
-        return name
-
-    def to_input(self, attribute: str, slot: int, dtype: Any = np.int64) -> None:
-        """Turn an attribute, if it is present, into a constant input at `slot`."""
-        if attribute in self.attributes:
-            name = self.constant(attribute, np.asarray(self.attributes.pop(attribute), dtype))
-            self.inputs += [""] * (slot + 1 - len(self.inputs))
-            self.inputs[slot] = name
-
-    def extra_layer(
-        self, op: str, inputs: tuple[str, ...], output: str = "", **attributes: Any
-    ) -> Layer:
-        """Make an extra layer to go before or after the upgraded one."""
-        name = f"{self.layer.name}/{op}"
-        outputs, version = (output or self.graph._unique_name(name),), self.graph.opset
-        sources, module = self.layer.sources, self.layer.module
-        return Layer(name, op, inputs, outputs, attributes, "", version, sources, module=module)
-
-    @property
-    def first(self) -> Tensor:
-        return self.tensors[self.inputs[0]]
-
-
-def _integers(*attributes: str) -> Callable[[_Upgrade], None]:
+def _integers(*attributes: str) -> Callable[[Upgrade], None]:
     """An upgrade that turns these integer attributes into inputs 1, 2 and so on."""
 
-    def change(x: _Upgrade) -> None:
+    def change(x: Upgrade) -> None:
         for slot, attribute in enumerate(attributes, 1):
             x.to_input(attribute, slot)
 
     return change
 
 
-def _clip(x: _Upgrade) -> None:
+def _clip(x: Upgrade) -> None:
     x.to_input("min", 1, x.first.dtype or np.float32)
     x.to_input("max", 2, x.first.dtype or np.float32)
 
 
-def _pad(x: _Upgrade) -> None:
+def _pad(x: Upgrade) -> None:
     x.to_input("pads", 1)
     x.to_input("value", 2, x.first.dtype or np.float32)
 
 
-def _top_k(x: _Upgrade) -> None:
+def _top_k(x: Upgrade) -> None:
     x.attributes["k"] = [x.attributes.get("k")]
     x.to_input("k", 1)
 
 
-def _split(x: _Upgrade) -> None:
+def _split(x: Upgrade) -> None:
     x.to_input("split", 1)
     if not any(x.inputs[1:]):
         x.attributes["num_outputs"] = len(x.outputs)
 
 
-def _softmax(x: _Upgrade) -> None:
+def _softmax(x: Upgrade) -> None:
     """Flatten around the operator: before opset 13 it took all axes from `axis` on as one."""
     axis = x.attributes.get("axis", 1)
     x.attributes["axis"] = -1
@@ -98,7 +63,7 @@ def _softmax(x: _Upgrade) -> None:
         x.inputs, x.outputs = list(x.before[1].outputs), (flat,)
 
 
-def _resize(x: _Upgrade) -> None:
+def _resize(x: Upgrade) -> None:
     if x.layer.version < 11:
         x.to_input("scales", 1, np.float32)
         x.op, x.inputs = "Resize", [x.inputs[0], "", *x.inputs[1:]]
@@ -117,12 +82,12 @@ def _resize(x: _Upgrade) -> None:
     x.inputs[1:] = ["" if n and x.tensors[n].shape == (0,) else n for n in x.inputs[1:]]
 
 
-def _cast_like(x: _Upgrade) -> None:
+def _cast_like(x: Upgrade) -> None:
     if (dtype := x.tensors[x.layer.reads[-1]].dtype) is not None and len(x.layer.reads) == 2:
         x.op, x.inputs, x.attributes["to"] = "Cast", x.inputs[:1], np_dtype_to_tensor_dtype(dtype)
 
 
-def _gemm(x: _Upgrade) -> None:
+def _gemm(x: Upgrade) -> None:
     """Decompose a Gemm whose first input is no matrix, which opset 29 allows, around a MatMul."""
     if x.layer.version < 29 or x.first.rank == 2 or len(x.inputs) < 2 or x.first.dtype is None:
         return
@@ -150,75 +115,78 @@ def _gemm(x: _Upgrade) -> None:
     x.before, x.after = steps[: steps.index(main)], steps[steps.index(main) + 1 :]
 
 
-def _group_norm(x: _Upgrade) -> None:
+def _group_norm(x: Upgrade) -> None:
     """Expand a scale and bias per group, as before opset 21, to one per channel."""
     (_, channels, *_), groups = (*(x.first.shape or ()), None, None), x.attributes.get("num_groups")
     for slot, name in enumerate(x.inputs[1:], 1):
         if name and groups and isinstance(channels, int) and x.tensors[name].shape == (groups,):
             operands = {"Unsqueeze": [1], "Expand": [groups, channels // groups], "Reshape": [-1]}
             for op, operand in operands.items():
-                x.before.append(
-                    x.extra_layer(op, (x.inputs[slot], x.constant(op, np.array(operand))))
-                )
-                x.inputs[slot] = x.before[-1].outputs[0]
+                x.adapt_input(slot, op, operand)
 
 
-def _cumulative_sum(x: _Upgrade) -> None:
-    """Make the axis a scalar, where an exporter gave a list of one."""
-    axis = x.tensors[x.layer.reads[-1]].value
-    if axis is not None and axis.shape == (1,):
-        x.inputs[-1] = x.constant("axis", axis.reshape(()))
+def _scalars(*slots: int) -> Callable[[Upgrade], None]:
+    """An upgrade that makes these inputs scalars, where an exporter gave a list of one."""
+
+    def change(x: Upgrade) -> None:
+        for slot in slots:
+            if (name := x.layer.input(slot)) and x.tensors[name].rank != 0:
+                x.adapt_input(slot, "Reshape", [])
+
+    return change
 
 
-def _scatter(x: _Upgrade) -> None:
+def _scatter(x: Upgrade) -> None:
     x.op = "ScatterElements"
 
 
-def _batch_norm(x: _Upgrade) -> None:
+def _batch_norm(x: Upgrade) -> None:
     if x.attributes.get("spatial", 1):
         x.attributes.pop("spatial", None)
-    x.attributes.pop("is_test", None)
 
 
-def _roi_align(x: _Upgrade) -> None:
+def _roi_align(x: Upgrade) -> None:
     x.attributes["coordinate_transformation_mode"] = "output_half_pixel"
 
 
-def _grid_sample(x: _Upgrade) -> None:
+def _grid_sample(x: Upgrade) -> None:
     x.attributes["mode"] = x.attributes.get("mode", "bilinear").removeprefix("bi")
 
 
-def _dft(x: _Upgrade) -> None:
-    x.attributes.setdefault("axis", 1)
-    x.to_input("axis", 2)
+def _dft(x: Upgrade) -> None:
+    _scalars(1, 2)(x)
+    if x.layer.version < 20:
+        x.attributes.setdefault("axis", 1)
+        x.to_input("axis", 2)
 
 
-def _stft(x: _Upgrade) -> None:
+def _stft(x: Upgrade) -> None:
     """Add a real signal's last axis, which PyTorch leaves out and onnxruntime does not need."""
     if x.first.rank in (2, None):
-        x.before = [
-            x.extra_layer("Reshape", (x.inputs[0], x.constant("shape", np.array([0, 0, -1]))))
-        ]
-        x.inputs[0] = x.before[0].outputs[0]
+        x.adapt_input(0, "Reshape", [0, 0, -1])
+    _scalars(1, 3)(x)
 
 
 _ALWAYS = 10_000
 
-_CHANGES: dict[str, tuple[int, Callable[[_Upgrade], None]]] = {
+_CHANGES: dict[str, tuple[int, Callable[[Upgrade], None]]] = {
     # operator: the first opset that needs no change, and the change
     **{f"Reduce{kind}": (18, _integers("axes")) for kind in REDUCTIONS.split()},
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), (13, _softmax)),
     **dict.fromkeys(("Squeeze", "Unsqueeze"), (13, _integers("axes"))),
+    **dict.fromkeys(("CumProd", "CumSum"), (_ALWAYS, _scalars(1))),
+    **{f"{kind}Window": (_ALWAYS, _scalars(0)) for kind in ("Blackman", "Hamming", "Hann")},
     "BatchNormalization": (9, _batch_norm),
     "CastLike": (_ALWAYS, _cast_like),
     "Clip": (11, _clip),
-    "CumSum": (_ALWAYS, _cumulative_sum),
-    "DFT": (20, _dft),
+    "DFT": (_ALWAYS, _dft),
     "Dropout": (12, lambda x: x.to_input("ratio", 1, np.float32)),
     "Gemm": (_ALWAYS, _gemm),
     "GridSample": (20, _grid_sample),
     "GroupNormalization": (21, _group_norm),
+    "MelWeightMatrix": (_ALWAYS, _scalars(0, 1, 2, 3, 4)),
     "Pad": (11, _pad),
+    "Range": (_ALWAYS, _scalars(0, 1, 2)),
     "Resize": (_ALWAYS, _resize),
     "RoiAlign": (16, _roi_align),
     "Scatter": (_ALWAYS, _scatter),
@@ -238,11 +206,16 @@ def upgrade_opset(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> lis
     if layer.domain or layer.op in _NOT_UPGRADED:
         return [layer]
     until, change = _CHANGES.get(layer.op, (0, None))
-    if change is None or layer.version >= until or not layer.input(0) or not layer.outputs:
+    changes: list[Callable[[Upgrade], None]] = (
+        [modernise] if layer.version < FIRST_MODERN_OPSET else []
+    )
+    changes += [change] if change and layer.version < until else []
+    if not changes or not layer.input(0) or not layer.outputs:
         return [layer if layer.version == graph.opset else layer.clone(version=graph.opset)]
-    x = _Upgrade(layer, graph, tensors)
+    x = Upgrade(layer, graph, tensors)
     try:
-        change(x)
+        for each in changes:
+            each(x)
     except BAD_OPERAND_ERRORS as error:
         raise ModelError(
             f"{layer!r} has a missing or wrong attribute: {one_line(error)}"

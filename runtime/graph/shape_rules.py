@@ -199,6 +199,16 @@ def _resize(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] 
     return None if axes is None else [tuple(axis.new for axis in axes)]
 
 
+def _top_k(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
+    x, given = shapes[0], operands.integers(layer, 1, tensors)
+    if given is None:
+        return None
+    axis = operands.axis_of(layer.attributes.get("axis", -1), len(x))
+    if len(given) != 1 or not 0 <= given[0] <= x[axis]:
+        raise ValueError(f"k is {given}, and must be one number from 0 to {x[axis]}")
+    return [(*x[:axis], given[0], *x[axis + 1 :])] * 2
+
+
 def _trees(layer: Layer, shapes: list[Shape], tensors: Tensors) -> list[Shape] | None:
     (rows, columns), forest = shapes[0], forest_of(layer)
     if columns < forest.columns:
@@ -279,6 +289,7 @@ _RULES: dict[str, ShapeRule] = {
     " ".join(f"Reduce{kind}" for kind in REDUCTIONS.split()): _reduce,
     "Resize": _resize,
     "Shape": _shape,
+    "TopK": _top_k,
     "ai.onnx.ml.TreeEnsemble ai.onnx.ml.TreeEnsembleRegressor": _trees,
     "ConstantOfShape": _filled,
     "Range": _range,

@@ -36,6 +36,7 @@ from .omitted import omitted_nodes
 from .optimized import ControlFlowLayer, OptimizedNetwork, subgraphs_in
 from .partition import partition
 from .quantised import fuse_quantised
+from .softmax import recognise_softmaxes
 from .subgraphs import SUBGRAPHS, is_control_flow, with_unique_names
 
 __all__ = ["PASSES", "OptimizedNetwork", "optimize"]
@@ -43,6 +44,7 @@ __all__ = ["PASSES", "OptimizedNetwork", "optimize"]
 PASSES: tuple[Callable[[Editor], None], ...] = (
     remove_identities,
     recognise_layer_norms,
+    recognise_softmaxes,
     recognise_rms_norms,
     recognise_rotary_embeddings,
     unflatten_transposes,

@@ -1,12 +1,16 @@
 """Expands large operators into ONNX's own definitions, so that fast backends can take them."""
 
+from typing import Any
+
 import onnx
 
 from ..graph import Graph, Layer, Tensor, onnx_protos
 from ..graph.shape_inference import infer
 from ..importers.onnx_model import import_onnx
 
-_EXPANDED = {"Attention", "RMSNormalization", "RotaryEmbedding"}
+_EXPANDED = {
+    *("Attention", "CausalConvWithState", "GeGLU", "RMSNormalization", "RotaryEmbedding", "SwiGLU")
+}
 
 
 def expand_function(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> list[Layer]:
@@ -26,7 +30,7 @@ def expand_function(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> l
             names[name] = graph._unique_name(f"{layer.name}/{name}")
     tensors.update((names[name], Tensor.constant(x)) for name, x in body.constants.items())
     # The first product keeps the layer's name, and hands it on to the fused attention.
-    main = next((part for part in body.layers if part.op == "MatMul"), body.layers[-1])
+    main = next((part for part in body.layers if part.op in ("Conv", "MatMul")), body.layers[-1])
     return [
         part.clone(
             name=layer.name if part is main else f"{layer.name}/{part.op}",
@@ -41,7 +45,8 @@ def expand_function(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> l
 
 def _body(layer: Layer, tensors: dict[str, Tensor]) -> Graph | None:
     """The function as a graph with the layer's own inputs and outputs."""
-    schema, types = onnx_protos.schema_of(layer), {name: tensors[name] for name in layer.reads}
+    schema: Any = onnx_protos.schema_of(layer)
+    types = {name: tensors[name] for name in layer.reads}
     if schema is None or any(tensor.dtype is None for tensor in types.values()):
         return None
     model = onnx_protos.model_of([layer], types, layer.writes, types)
@@ -49,9 +54,12 @@ def _body(layer: Layer, tensors: dict[str, Tensor]) -> Graph | None:
     described = [
         onnx_protos.type_of(types[name]) if name else onnx.TypeProto() for name in call.input
     ]
-    definition = schema.get_context_dependent_function(  # type: ignore[attr-defined]
-        call.SerializeToString(), [each.SerializeToString() for each in described]
-    )
+    if schema.has_function:
+        definition = schema.function_body.SerializeToString()
+    else:
+        definition = schema.get_context_dependent_function(
+            call.SerializeToString(), [each.SerializeToString() for each in described]
+        )
     if not definition:
         return None
     function = model.functions.add()

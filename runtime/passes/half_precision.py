@@ -30,13 +30,17 @@ def is_half(tensor: Tensor) -> bool:
 
 
 def needs_widening(graph: Graph, is_preferred: Preferred) -> bool:
-    """Whether the graph has half precision in which the first backend cannot multiply."""
+    """Whether the graph has half precision in which the first backend cannot multiply.
+
+    The expansions of contrib operators are written for float32, so those always need it.
+    """
     types = {info.dtype for info in (*graph.inputs, *graph.outputs)}
     types |= {value.dtype for value in graph.constants.values()}
     casts = {layer.attributes.get("to") for layer in graph.layers if is_op(layer, "Cast")}
     product = Layer("product", "MatMul", ("x", "x"), ("y",))
     return any(
-        not is_preferred(product, dict.fromkeys("xy", Tensor((1, 1), dtype)))
+        any(map(is_contrib, graph.layers))
+        or not is_preferred(product, dict.fromkeys("xy", Tensor((1, 1), dtype)))
         for dtype in HALVES
         if dtype in types or np_dtype_to_tensor_dtype(dtype) in casts
     )

@@ -38,11 +38,21 @@ def parsed(text, opset=17, domains="", **constants):
     return model
 
 
-def one_node(op, inputs, outputs=1, opset=21, constant=(), ml_opset=3, **attributes):
+def _type_of(value):
+    """The TypeProto of an array, a list of arrays, or a dict of floats."""
+    if isinstance(value, list):
+        return helper.make_sequence_type_proto(_type_of(value[0]))
+    if isinstance(value, dict):
+        key = onnx.TensorProto.STRING if isinstance(min(value), str) else onnx.TensorProto.INT64
+        return helper.make_map_type_proto(key, _type_of(np.float32(0)))
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+
+
+def one_node(op, inputs, outputs=1, opset=21, constant=(), /, ml_opset=3, **attributes):
     """A model of one node, and its feed. The slots in `constant` are initializers."""
     domain, _, op = op.rpartition(".")
     names = ["" if x is None else f"x{slot}" for slot, x in enumerate(inputs)]
-    feed = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
+    feed = {name: x for name, x in zip(names, inputs, strict=True) if name}
     weights = [numpy_helper.from_array(feed.pop(names[i]), names[i]) for i in constant if names[i]]
     for name, value in attributes.items():
         attributes[name] = numpy_helper.from_array(value) if type(value) is np.ndarray else value
@@ -50,10 +60,7 @@ def one_node(op, inputs, outputs=1, opset=21, constant=(), ml_opset=3, **attribu
     graph = helper.make_graph(
         [helper.make_node(op, names, results, "node", domain=domain, **attributes)],
         op,
-        [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in feed.items()
-        ],
+        [helper.make_value_info(name, _type_of(x)) for name, x in feed.items()],
         [onnx.ValueInfoProto(name=name) for name in results],
         weights,
     )

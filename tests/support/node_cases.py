@@ -4,18 +4,11 @@ import warnings
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from ml_dtypes import bfloat16
+from onnx import numpy_helper
 
 from layertap.pipe import ProfilingOptions
 from layertap.runtime import InferenceSession
-
-ORDINARY_TYPES = {
-    getattr(TensorProto, name)
-    for name in (
-        *("BOOL", "FLOAT16", "FLOAT", "DOUBLE"),
-        *(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)),
-    )
-}
 
 
 def all_cases():
@@ -23,11 +16,6 @@ def all_cases():
 
     with warnings.catch_warnings(action="ignore"):
         return load_model_tests(kind="node")
-
-
-def is_ordinary(case):
-    ends = (*case.model.graph.input, *case.model.graph.output)
-    return all(end.type.tensor_type.elem_type in ORDINARY_TYPES for end in ends)
 
 
 def _value(data):
@@ -45,7 +33,8 @@ def _compare(got, wanted, case):
     else:
         wanted = np.asarray(wanted)
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        np.testing.assert_allclose(got.astype(float), wanted.astype(float), case.rtol, case.atol)
+        rtol = max(case.rtol, 2**-6 * (wanted.dtype == bfloat16))  # as in onnx's own runner
+        np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
 
 
 def failure(case, backends):

@@ -38,7 +38,19 @@ def _clip(x: Array, low: Array | None = None, high: Array | None = None) -> Arra
 
 def _cast(layer: Layer) -> Workload | None:
     to = np.dtype(helper.tensor_dtype_to_np_dtype(layer.attributes["to"]))
+    if to.kind == "O":
+        return _to_text
     return (lambda x: _from_text(x, to).astype(to)) if _is_ordinary(to) else None
+
+
+def _to_text(x: Array) -> Array:
+    """Write numbers as onnxruntime does: a real one with eight digits."""
+    if x.dtype.kind in "OU":
+        return x
+    names = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
+    form = "d" if x.dtype.kind in "biu" else ".8g"
+    texts = (format(value, form) for value in widened(x).ravel().tolist())
+    return np.array([names.get(text, text) for text in texts], object).reshape(x.shape)
 
 
 def _from_text(x: Array, to: np.dtype[Any]) -> Array:

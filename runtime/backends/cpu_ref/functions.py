@@ -70,6 +70,8 @@ def _power(x: Array, power: Array) -> Array:
         # A negative power is a fraction, which is cut to 0, unless the base is 1 or -1.
         whole = np.power(x, np.where(power < 0, power & 1, power).astype(x.dtype))
         return np.where((power < 0) & (abs(x) != 1), 0, whole).astype(x.dtype)
+    if power.size == 1 and power.ndim <= x.ndim and power.item() in (2, 3):
+        return np.asarray(reduce(np.multiply, [widened(x)] * int(power.item())), x.dtype)
     return np.asarray(np.power(widened(x), widened(power))).astype(x.dtype, copy=False)
 
 

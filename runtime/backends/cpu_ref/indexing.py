@@ -70,6 +70,8 @@ def _scattered(layer: Layer, rows: Array, places: Array, updates: Array) -> Arra
     if how not in _COMBINE:
         raise ValueError(f"there is no reduction {how!r}")
     y, width = widened(rows).copy(), rows.shape[1]
+    if y.dtype == bool:  # numpy's fast case is for numbers
+        y, how = y.view(np.uint8), {"add": "max", "mul": "min"}.get(how, how)
     if how == "mean" and y.dtype.kind in "iu":
         y = y.astype(object)  # the sum may not fit the type, although the mean does
     flat = (places[:, None] * width + np.arange(width)).ravel()  # numpy's fast case has one axis

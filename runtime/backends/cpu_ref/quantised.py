@@ -11,7 +11,7 @@ from ...graph import quantised as formulas
 from ...graph.rounding import Grid, multiply_fixed
 from ..layerwise import Workload
 from . import onnx_reference, windows
-from .arithmetic import Array, always
+from .arithmetic import Array, always, widened
 
 
 def _along(parameter: Array, axis: int, rank: int) -> Array:
@@ -91,6 +91,30 @@ def _conv_integer(layer: Layer) -> Workload:
         return _sums(convolve, x, w, x_zero, None if w_zero is None else _along(w_zero, 0, w.ndim))
 
     return run
+
+
+def _linear(layer: Layer) -> Workload:
+    """The kernel of QLinearConv and QLinearMatMul, for scales that are not constants."""
+    is_conv = layer.op == "QLinearConv"
+    sum_up = _conv_integer(layer) if is_conv else _matmul_integer
+
+    def run(*operands: Any) -> Array:
+        x, x_scale, x_zero, w, w_scale, w_zero, scale, zero = operands[:8]
+        bias = operands[8] if len(operands) > 8 else None
+        sums = sum_up(x, w, x_zero, w_zero)
+        if is_conv:
+            w_scale = _along(w_scale, 1, sums.ndim)
+            sums = sums if bias is None else sums + _along(bias, 1, sums.ndim)
+        elif x_scale.ndim == 1:
+            x_scale = _along(x_scale, -2, x.ndim)
+        factor = widened(x_scale) * widened(w_scale) / widened(scale).reshape(())
+        return _round_to(zero.dtype, sums.astype(np.float32) * factor, zero.reshape(()))
+
+    def run_any(*operands: Array) -> Any:
+        is_whole = all(operands[slot].dtype.kind in "iu" for slot in (0, 3, 7))
+        return run(*operands) if is_whole else _on_onnx_reference(layer, *operands)
+
+    return run_any
 
 
 def _product(op: str, layer: Layer) -> Workload | None:
@@ -179,6 +203,8 @@ KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     "ConvInteger": _conv_integer,
     "DequantizeLinear": _dequantise,
     "MatMulInteger": always(_matmul_integer),
+    "QLinearConv": _linear,
+    "QLinearMatMul": _linear,
     "QuantizeLinear": _quantise,
     "DynamicQuantizeLinear": always(_dynamic),
     "QuantisedBinary": _binary,

@@ -26,7 +26,7 @@ def _sum(x: Array, axes: Axes) -> Any:
 
 
 def _mean(x: Array, axes: Axes) -> Any:
-    return _sum(x, axes) / math.prod(x.shape[axis] for axis in axes)
+    return _sum(x, axes) / max(1, math.prod(x.shape[axis] for axis in axes))
 
 
 def _max(x: Array, axes: Axes) -> Any:
@@ -34,6 +34,8 @@ def _max(x: Array, axes: Axes) -> Any:
 
 
 def _log_sum_exp(x: Array, axes: Axes) -> Any:
+    if not axes:
+        return x
     x = x.astype(np.float64) if x.dtype.kind in "iu" else x
     top = _max(x, axes)
     top = np.where(np.isfinite(top), top, 0)

@@ -75,7 +75,7 @@ def _tokenizer(layer: Layer) -> Workload:
         found = [token for token in found if len(token) >= get("mincharnum", 1)]
         return ["\x02", *found, "\x03"] if get("mark") else found
 
-    return lambda x: _padded([*map(tokens, x.flat)], x.shape, get("pad_value", ""))
+    return lambda x: _padded([*map(tokens, x.flat)], x.shape, get("pad_value", "")) if x.size else x
 
 
 def _n_grams(layer: Layer) -> Workload:
@@ -86,7 +86,9 @@ def _n_grams(layer: Layer) -> Workload:
         grams += zip(*(pool[start + i : end : n] for i in range(n)), strict=True)
     column_of, width = dict(zip(grams, columns, strict=False)), max(columns) + 1
     longest = min(given["max_gram_length"], len(given["ngram_counts"]))
-    weights = np.float32(1) if mode == "TF" else np.asarray(given.get("weights") or 1, np.float32)
+    weights = np.ones(width, np.float32)
+    if mode != "TF" and given.get("weights"):
+        weights[columns] = given["weights"]
 
     def found_in(row: list[Any]) -> list[int]:
         places: list[int | None] = []

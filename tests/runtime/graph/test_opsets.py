@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.networks import floats, parsed, rows_when_checked
+from layertap.runtime import InferenceSession
+from tests.support.networks import assert_close, floats, parsed, rows_when_checked
 
 CONSTANTS = {
     "scales": np.float32([1, 1, 2, 1.5]),
@@ -64,3 +65,31 @@ def test_old_spelling(opset, body):
 def test_an_stft_of_a_real_signal_with_no_last_axis():
     text = "g (float[n,40] x) => (float[?,?,?,?] y) { y = STFT (x, step, window) }"
     assert rows_when_checked(parsed(text, step=4, window=floats(8)), {"x": floats(2, 40)})
+
+
+X, ROW = floats(2, 4, 4, 4), floats(4, seed=1)
+CHANNELS = ROW[:, None, None]
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "wanted"),
+    [
+        (6, "y = PRelu (x, row)", np.where(X < 0, X * CHANNELS, X)),
+        (6, "y = Add <broadcast = 1, axis = 1> (x, row)", X + CHANNELS),
+        (6, "y = Mul <broadcast = 1> (x, row)", X * ROW),
+        (6, "y = Dropout <is_test = 1> (x)", X),
+        (4, "y = Reshape <shape = [0, 1, -1, 8]> (x)", X.reshape(2, 1, 8, 8)),
+        (1, "y = Concat (x, x)", np.concatenate([X, X], 1)),
+        (1, "y = Relu <consumed_inputs = [0]> (x)", X.clip(0)),
+        (
+            1,
+            "y = Upsample <height_scale = 2.0, width_scale = 1.0> (x)",
+            X.repeat(2, 2),
+        ),
+    ],
+)
+def test_an_early_opset_keeps_its_own_broadcasting(opset, body, wanted):
+    """onnxruntime has no kernels for these."""
+    model = parsed(f"g (float[n,4,4,4] x) => (float[?,?,?,?] y) {{ {body} }}", opset, row=ROW)
+    with InferenceSession(model, threads=1) as session:
+        assert_close(session.run(None, {"x": X}), [wanted])

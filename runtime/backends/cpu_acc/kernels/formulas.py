@@ -80,6 +80,9 @@ POWERS: dict[float, Formula] = {
 }
 
 FLOAT_FORMULAS: dict[str, Formula] = {
+    "Acos": lambda x: 2 * maths.arctangent(((1 - x) / (1 + x)).intrinsic("sqrt")),
+    "Asin": lambda x: maths.arctangent(x / ((1 - x) * (1 + x)).intrinsic("sqrt")),
+    "Atan": maths.arctangent,
     "Ceil": _intrinsic("ceil"),
     "Celu": lambda x, alpha: x.at_least(0) + (alpha * (maths.exp(x / alpha) - 1)).at_most(0),
     "Cos": lambda x: maths.sine(x, quarter_turns=1),

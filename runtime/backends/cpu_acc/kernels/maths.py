@@ -91,6 +91,17 @@ def sine(x: Value, quarter_turns: int = 0) -> Value:
     return where((turns * 0.5).differs((turns * 0.5).intrinsic("rint")), -value, value).clip(-1, 1)
 
 
+def arctangent(x: Value) -> Value:
+    """The series at 0, after two identities have brought the argument under tan(pi / 8)."""
+    is_steep = abs(x) > 1
+    slope = where(is_steep, 1 / abs(x), abs(x))
+    is_turned = slope > math.tan(math.pi / 8)
+    rest = where(is_turned, (slope - 1) / (slope + 1), slope)
+    angle = rest * polynomial(rest * rest, [(-1) ** n / (2 * n + 1) for n in range(8)])
+    angle = where(is_turned, angle + math.pi / 4, angle)
+    return where(is_steep, math.pi / 2 - angle, angle).intrinsic("copysign", x)
+
+
 def sigmoid(x: Value) -> Value:
     small = exp_of_negative(-abs(x))
     return where(x >= 0, 1, small) / (small + 1)

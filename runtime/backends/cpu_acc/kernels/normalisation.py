@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ..jit import FLOAT32, Code, Float, Int, Span, Value, fma, kernel
+from ..jit import FLOAT32, Code, Float, Int, Span, Value, fma, kernel, where
 from . import maths
 
 
@@ -23,6 +23,18 @@ def exponentials(
     return largest, k.reduce_lanes(total.value, Value.__add__)
 
 
+def _log_of_sum(k: Code, terms: Value, size: Value, total: Value) -> Value:
+    """log(total), for a row whose largest term is 1. That term would swallow a small rest."""
+    result = k.variable(maths.log(total))
+    with k.when(total.lane(0) < 1.001):
+        small = k.variable(total.like(0))
+        for span in k.spans(size):
+            small.value += where(span.load(terms) < 0.5, span.load(terms), 0)
+        rest = k.reduce_lanes(small.value, Value.__add__)
+        result.value = rest * fma(rest, -0.5, 1)
+    return result.value
+
+
 @kernel
 def softmax(k: Code, x: Int, out: Int, size: Int, *, logarithm: bool) -> None:
     for task in k.tasks():
@@ -32,7 +44,7 @@ def softmax(k: Code, x: Int, out: Int, size: Int, *, logarithm: bool) -> None:
             return span.load(source)
 
         largest, total = exponentials(k, read, target, size)
-        factor = maths.log(total) if logarithm else 1 / total
+        factor = _log_of_sum(k, target, size, total) if logarithm else 1 / total
         for span in k.spans(size):
             value = read(span) - largest - factor if logarithm else span.load(target) * factor
             span.store(target, value)
