@@ -227,6 +227,10 @@ class InferenceSession:
         file.close()
         return file.path
 
+    def reset_all_variables(self) -> None:
+        """Give a TFLite model's variables and recurrent states the values that they had at load."""
+        self.runtime._network(self.network_id).plans.reset_variables()
+
     def close(self) -> None:
         """Unload the network and flush the telemetry. Garbage collection does this too."""
         self._finalizer.detach()

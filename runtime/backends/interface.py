@@ -142,6 +142,9 @@ class WorkloadFactory(ABC):
     def close(self) -> None:  # noqa: B027 - optional
         """Free the network's resources. Called at unload, when nothing of it is running."""
 
+    def _reset_variables(self) -> None:  # noqa: B027 - optional
+        """Forget what earlier inferences have left for the next."""
+
 
 class BackendContext:
     """Hooks around every network's load, unload and inference. Raising refuses the step."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...errors import one_line
 from ..graph import Graph, Layer, PreCompiledLayer, Tensor, Tensors, onnx_protos
+from ..graph.variables import CELL_CLIP
 from .interface import Backend, WorkloadFactory
 from .layerwise import LayerwiseFactory, Workload
 
@@ -54,6 +55,8 @@ class OnnxRuntime(Backend):
 
     def decline(self, layer: Layer, tensors: Tensors) -> str | None:
         """Try to load the layer as a model: only onnxruntime knows which kernels it has."""
+        if CELL_CLIP in layer.attributes:
+            return "it cannot bound an LSTM's cell"
         if any(tensors[name].dtype is None and not tensors[name].onnx_type for name in layer.reads):
             known = (layer.domain, layer.op) in _operators()
             return None if known else "no such operator"

@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 from ...errors import ModelError, one_line
 from ..limits import MAX_RANK, MAX_TENSOR_BYTES
-from . import onnx_protos
+from . import onnx_protos, variables
 from .fused import FUSED_RULES
 from .layer import FUSED_DOMAIN, Layer
 from .operand_checks import check_operand_shapes
@@ -40,6 +40,8 @@ def infer(layer: Layer, tensors: Tensors, typed: Tensors | None = None) -> dict[
     `typed` holds earlier results for other input shapes, so that types need not be checked again.
     """
     try:
+        if layer.qualified_op in (variables.READ, variables.ASSIGN):
+            return variables.variable_outputs(layer, tensors)
         known = {name: typed.get(name, UNKNOWN) for name in layer.writes} if typed else None
         shapes = _by_rule(layer, tensors)
         if shapes is None or known is None or any(t.dtype is None for t in known.values()):

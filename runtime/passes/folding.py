@@ -15,6 +15,7 @@ from ..graph.shape_inference import span_bytes
 from ..limits import MAX_FILL_BYTES, SPARE_BYTES
 
 _NEVER_FOLDED = {"Bernoulli", "Dropout", "Loop", "Multinomial", "If", "Scan", "SequenceMap"}
+_NEVER_FOLDED |= {"AssignVariables", "ReadVariables"}
 """Never folded, like the Random operators: their result varies or their time is unbounded."""
 
 _SELECTIONS = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}

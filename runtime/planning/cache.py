@@ -202,6 +202,10 @@ class PlanCache:
         for described in list(self._described.values()):
             service.report_plan(described)
 
+    def reset_variables(self) -> None:
+        for factory in list(self._factories.values()):
+            factory._reset_variables()
+
     def close(self) -> None:
         """Drop the plans, report the unload and close the factories. Nothing may be running."""
         with self._lock:

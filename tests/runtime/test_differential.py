@@ -21,6 +21,7 @@ TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-4, "float64": 1e-
 DELIBERATE = {
     "Gather": lambda case, form: case.inputs[0].dtype == object,
     "NonZero": lambda case, form: case.inputs[0].ndim == 0,
+    "ReduceLogSumExp": lambda case, form: case.inputs[0].dtype.kind in "iu" and form == "ties",
     "Resize": lambda case, form: (
         case.inputs[0].dtype.kind in "iu" and case.attributes.get("mode", "nearest") != "nearest"
     ),

@@ -10,15 +10,15 @@ ACTIVATIONS = schema.ActivationFunctionType
 
 
 class Model:
-    """One subgraph. Tensors are known by their index."""
+    """One subgraph, the first of a new file unless `beside` has one. Tensors go by their index."""
 
-    def __init__(self):
+    def __init__(self, beside=None):
         self.graph = schema.SubGraphT()
         self.graph.tensors, self.graph.operators = [], []
         self.graph.inputs, self.graph.outputs = [], []
-        self.file = schema.ModelT()
-        self.file.version, self.file.subgraphs = 3, [self.graph]
-        self.file.operatorCodes, self.file.buffers = [], [schema.BufferT()]
+        self.file = beside.file if beside else schema.ModelT(3, [], [], None, [schema.BufferT()])
+        self.index = len(self.file.subgraphs)
+        self.file.subgraphs.append(self.graph)
 
     def tensor(self, shape, dtype=np.float32, scale=None, zero=0, axis=0, name=None):
         """A size of -1 is one that the caller may choose."""
@@ -43,6 +43,11 @@ class Model:
         self.graph.outputs.append(self.tensor(*arguments, **options))
         return self.graph.outputs[-1]
 
+    def variable(self, *arguments, **options):
+        index = self.tensor(*arguments, **options)
+        self.graph.tensors[index].isVariable = True
+        return index
+
     def constant(self, value, **options):
         """A list stands for int32 values."""
         value = np.asarray(value, np.int32 if isinstance(value, list) else None)
@@ -52,7 +57,7 @@ class Model:
         self.file.buffers[-1].data = np.frombuffer(value.tobytes(), np.uint8)
         return index
 
-    def add(self, op, inputs, outputs, kind=None, **options):
+    def add(self, op, inputs, outputs, kind=None, custom=None, **options):
         """Append an operator with a `kind` of options. An input that is no index is a constant."""
         code, node = schema.OperatorCodeT(), schema.OperatorT()
         code.builtinCode = getattr(schema.BuiltinOperator, op, schema.BuiltinOperator.CUSTOM)
@@ -62,12 +67,12 @@ class Model:
         node.opcodeIndex = len(self.file.operatorCodes)
         node.inputs = [x if isinstance(x, int) else self.constant(x) for x in inputs]
         node.outputs = [outputs] if isinstance(outputs, int) else outputs
+        node.customOptions = custom and np.frombuffer(custom, np.uint8)
         if kind:
-            node.builtinOptionsType = getattr(schema.BuiltinOptions, f"{kind}Options")
-            node.builtinOptions = getattr(schema, f"{kind}OptionsT")()
-            for name, value in options.items():
-                assert hasattr(node.builtinOptions, name), name
-                setattr(node.builtinOptions, name, value)
+            union = "" if hasattr(schema.BuiltinOptions, f"{kind}Options") else "2"
+            number = getattr(getattr(schema, f"BuiltinOptions{union}"), f"{kind}Options")
+            setattr(node, f"builtinOptions{union}Type", number)
+            setattr(node, f"builtinOptions{union}", getattr(schema, f"{kind}OptionsT")(**options))
         self.file.operatorCodes.append(code)
         self.graph.operators.append(node)
         return outputs
@@ -100,9 +105,10 @@ class LiteRT:
 
     def run(self, feeds):
         interpreter = self.interpreter
-        for x in self.inputs:
-            interpreter.resize_tensor_input(x["index"], feeds[x["name"]].shape)
-        interpreter.allocate_tensors()
+        for x in interpreter.get_input_details():
+            if tuple(x["shape"]) != feeds[x["name"]].shape:  # which resets the variables
+                interpreter.resize_tensor_input(x["index"], feeds[x["name"]].shape)
+                interpreter.allocate_tensors()
         for x in self.inputs:
             interpreter.set_tensor(x["index"], feeds[x["name"]])
         interpreter.invoke()

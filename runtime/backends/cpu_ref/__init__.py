@@ -8,6 +8,7 @@ from onnx import GraphProto
 
 from ....pipe.cgroups import usable_cores
 from ...graph import Layer, Tensors
+from ...graph.variables import ASSIGN, READ
 from ..interface import Backend, Segment, Stage, WorkloadFactory
 from ..layerwise import LayerwiseFactory, Workload
 from . import (
@@ -70,7 +71,7 @@ class CpuRef(Backend):
         return f"numpy {np.__version__} and onnx.reference"
 
     def decline(self, layer: Layer, tensors: Tensors) -> str | None:
-        if _own_kernel(layer):
+        if _own_kernel(layer) or layer.qualified_op in (READ, ASSIGN):
             return None
         if layer.parts:
             return next(filter(None, (self.decline(part, tensors) for part in layer.parts)), None)
@@ -85,13 +86,25 @@ class CpuRef(Backend):
 class _Factory(LayerwiseFactory):
     def __init__(self, threads: int) -> None:
         self._threads = threads
+        self._variables: tuple[Any, ...] | None = None
 
     def compile(self, segment: Segment) -> Stage:
         workloads = [self.create_workload(layer, segment.tensors) for layer in segment.layers]
         return BlasLimitedStage(segment, workloads, self._threads)
 
     def create_workload(self, layer: Layer, tensors: Tensors) -> Workload:
-        return reference_workload(layer, tensors)
+        own: dict[str, Workload] = {READ: self._read_variables, ASSIGN: self._assign_variables}
+        return own.get(layer.qualified_op) or reference_workload(layer, tensors)
+
+    def _read_variables(self, *initial: Any) -> tuple[Any, ...]:
+        return self._variables or initial
+
+    def _assign_variables(self, passed: Any, *values: Any) -> Any:
+        self._variables = tuple(np.array(value) for value in values)
+        return passed
+
+    def _reset_variables(self) -> None:
+        self._variables = None
 
 
 def reference_workload(layer: Layer, tensors: Tensors) -> Workload:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...graph import Layer
 from ...graph.quantised import rounds_state
+from ...graph.variables import CELL_CLIP
 from ..layerwise import Workload
 from .arithmetic import Array
 
@@ -77,6 +78,7 @@ class _Cell:
         admit = self._apply(0, i + pi * c)
         keep = 1 - admit if self._get("input_forget") else self._apply(0, f + pf * c)
         c = keep * c + admit * self._apply(1, g)
+        c = np.clip(c, -limit, limit) if (limit := self._get(CELL_CLIP)) else c
         return self._apply(0, o + po * c) * self._functions[2](c), c
 
 

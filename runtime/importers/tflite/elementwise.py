@@ -1,7 +1,7 @@
 """Import rules for TFLite's elementwise operators."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...graph import Quantization
 from . import lookup_tables
-from .translation import Node, Rule, onnx_type
+from .node import Node, Rule, onnx_type
 
 _Formula = Callable[..., str]
 """Takes the node and its inputs as real numbers, and gives the result."""
@@ -19,6 +19,12 @@ def _rule(formula: _Formula, node: Node) -> None:
     slots = range(node.input_count)
     order = node.order(*slots)
     node.finish(formula(node, *(node.real(slot, order) for slot in slots)), order)
+
+
+def _on_stored(formula: _Formula, node: Node) -> None:
+    """Import an operator that takes no notice of scales."""
+    order = node.order(0, 1)
+    node.set_output(formula(node, node.stored(0, order), node.stored(1, order)), order)
 
 
 def _plain(op: str, node: Node, *operands: str) -> str:
@@ -36,6 +42,12 @@ def _gelu(node: Node, x: str) -> str:
 def _squared_difference(node: Node, a: str, b: str) -> str:
     difference = node.main("Sub", a, b)
     return node.helper("Mul", difference, difference)
+
+
+def _total(node: Node, *terms: str) -> str:
+    if node.dtype_of(terms[0]).kind == "f":  # ONNX's Sum takes no integers
+        return node.main("Sum", *terms)
+    return reduce(partial(node.helper, "Add"), terms[2:], node.main("Add", *terms[:2]))
 
 
 def _floor_divide(node: Node, a: str, b: str) -> str:
@@ -69,7 +81,9 @@ def _cast(node: Node) -> None:
 def _convert(node: Node) -> None:
     """Import QUANTIZE, or DEQUANTIZE, which also widens float16."""
     x, y, value = node.input(0), node.outputs[0], node.value(0)
-    if value is not None and y.quantization is None:
+    if x.steps and y.steps and np.int32 in (x.dtype, y.dtype):
+        _requantise_wide(node, x.steps, y.steps)
+    elif value is not None and y.quantization is None:
         node.set_output(
             node.constant(_real_values(value, x.quantization).astype(y.dtype, copy=False))
         )
@@ -80,6 +94,20 @@ def _convert(node: Node) -> None:
         converted = node.quantised(node.real(0, order))
         node.name_last_layer()
         node.set_output(converted, order)
+
+
+def _requantise_wide(node: Node, old: Quantization, new: Quantization) -> None:
+    """Import QUANTIZE to or from 32 bits, by way of float64. Halves round away from zero."""
+    if (old.axis, new.axis) != (None, None):
+        raise NotImplementedError("a scale for each channel of 32-bit values")
+    order, dtype = node.order(0), node.outputs[0].dtype
+    scales, zeros = np.array([(old.scale, new.scale), (old.zero_point, new.zero_point)], np.float64)
+    x = node.helper("Sub", node.cast(node.stored(0, order), np.float64), zeros[0])
+    x = node.main("Mul", x, scales[0] / scales[1])
+    x = node.helper("Add", x, node.helper("Mul", node.helper("Sign", x), np.float64(0.5)))
+    limits = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], np.float64) - zeros[1]
+    whole = node.cast(node.helper("Clip", x, *limits), np.int64)
+    node.set_output(node.cast(node.helper("Add", whole, np.int64(zeros[1])), dtype), order)
 
 
 def _real_values(stored: NDArray[Any], quantization: Quantization | None) -> NDArray[Any]:
@@ -107,7 +135,7 @@ def _lookup_or(table: lookup_tables.Table, otherwise: Rule, node: Node) -> None:
 
 
 _ONNX_NAMES = {
-    "ABS": "Abs", "ADD": "Add", "ADD_N": "Sum", "CEIL": "Ceil", "COS": "Cos", "DIV": "Div",
+    "ABS": "Abs", "ADD": "Add", "CEIL": "Ceil", "COS": "Cos", "DIV": "Div",
     "ELU": "Elu", "EQUAL": "Equal", "EXP": "Exp", "FLOOR": "Floor", "GREATER": "Greater",
     "GREATER_EQUAL": "GreaterOrEqual", "HARD_SWISH": "HardSwish", "LESS": "Less",
     "LESS_EQUAL": "LessOrEqual", "LOG": "Log", "LOGICAL_AND": "And", "LOGICAL_NOT": "Not",
@@ -123,17 +151,18 @@ _FORMULAS: dict[str, _Formula] = {
     "RELU_N1_TO_1": partial(_clip, -1, 1),
     "RELU_0_TO_1": partial(_clip, 0, 1),
     "LEAKY_RELU": lambda node, x: node.main("LeakyRelu", x, alpha=float(node.option("Alpha"))),
+    "ADD_N": _total,
     "GELU": _gelu,
     "SQUARE": lambda node, x: node.main("Mul", x, x),
     "RSQRT": lambda node, x: node.main("Reciprocal", node.helper("Sqrt", x)),
     "NOT_EQUAL": lambda node, a, b: node.helper("Not", node.main("Equal", a, b)),
     "SQUARED_DIFFERENCE": _squared_difference,
-    "FLOOR_DIV": _floor_divide,
-    "FLOOR_MOD": _floor_modulo,
 }
 
 _RULES: dict[str, Rule] = {
     **{name: partial(_rule, formula) for name, formula in _FORMULAS.items()},
+    "FLOOR_DIV": partial(_on_stored, _floor_divide),
+    "FLOOR_MOD": partial(_on_stored, _floor_modulo),
     "SELECT": _select,
     "CAST": _cast,
     "QUANTIZE": _convert,

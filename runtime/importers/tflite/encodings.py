@@ -1,10 +1,14 @@
-"""Expands the constants that a file stores packed or sparse."""
+"""Expands what a file stores packed: sparse and 4-bit constants, and custom options."""
 
 import math
+import struct
 from typing import Any
 
 import numpy as np
+from flatbuffers import flexbuffers
 from numpy.typing import NDArray
+
+_MOST_OPTIONS = 256
 
 SparseAxis = int | tuple[NDArray[np.int64], NDArray[np.int64]]
 """A dense axis's size, or a compressed one's segment bounds and indices."""
@@ -47,3 +51,23 @@ def densify(
     dense = np.zeros(shape, values.dtype)
     dense[tuple(places[: len(shape)])] = values
     return dense
+
+
+def flat_map(data: bytes) -> dict[str, Any]:
+    """The numbers, and the lists of them, in a FlexBuffer's map. Nothing nested is followed."""
+    if not data:
+        return {}
+    try:
+        entries = flexbuffers.GetRoot(data).AsMap
+        if len(entries) > min(len(data), _MOST_OPTIONS):
+            raise ValueError("they are too many")
+        pairs = zip(entries.Keys, entries.Values, strict=True)
+        return {key.AsKey: x.Value for key, x in pairs if _is_flat(x, len(data))}
+    except (KeyError, IndexError, TypeError, ValueError, struct.error) as error:
+        raise ValueError(f"its custom options cannot be read: {error}") from error
+
+
+def _is_flat(value: Any, most: int) -> bool:
+    if value.IsTypedVector:
+        return len(items := value.AsTypedVector) <= most and all(x.IsNumeric for x in items)
+    return bool(value.IsNumeric or value.IsBool)

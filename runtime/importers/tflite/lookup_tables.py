@@ -18,8 +18,8 @@ from ...graph.rounding import (
     multiply_fixed,
     shift_rounding,
 )
+from .node import Node
 from .reader import FileTensor
-from .translation import Node
 
 Table = Callable[[Node, Grid, Grid], NDArray[Any] | None]
 """Builds the output for each input byte; returns None where ordinary rounding is to be used."""

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .translation import FILE_ORDER, Node, Order, Rule, place
+from .node import Node, Rule, place
+from .translation import FILE_ORDER, Order
 
 _PAST_END = 1 << 31
 """An index past either end of any axis."""
@@ -131,7 +132,7 @@ def _strided_slice(node: Node) -> None:
     """Import STRIDED_SLICE: Python's indexing, with a mask bit for each entry of the index."""
     steps, rank = np.array(node.integers(3), np.int64), len(node.shape(0))
     if node.option("Offset"):
-        raise ValueError("ends that are offsets are not supported")
+        raise NotImplementedError("ends that are offsets")
     open_start, open_end, dots, new, single = (
         (node.option(f"{name}Mask") >> np.arange(len(steps))) & 1 == 1
         for name in ("Begin", "End", "Ellipsis", "NewAxis", "ShrinkAxis")
@@ -182,7 +183,7 @@ def _gather(node: Node) -> None:
         indices = node.helper("Unsqueeze", node.indices(1), [-1])
         node.set_output(node.main("GatherND", x, indices, batch_dims=batch))
     else:
-        raise ValueError(f"batch_dims must be 0 or the axis ({axis}), not {batch}")
+        raise NotImplementedError(f"batch_dims of {batch}, which is neither 0 nor the axis")
 
 
 def _embedding(node: Node) -> None:
@@ -224,6 +225,35 @@ def _zeros(node: Node) -> None:
     node.set_output(node.main("Expand", np.zeros((), node.outputs[0].dtype), shape))
 
 
+def _update_slice(node: Node) -> None:
+    """Import DYNAMIC_UPDATE_SLICE. A start is moved so that the update fits."""
+    x, update, rank = node.stored(0), node.stored(1), len(node.shape(0))
+    room = node.helper("Sub", node.helper("Shape", x), sizes := node.helper("Shape", update))
+    starts = node.helper("Min", node.helper("Max", node.indices(2), np.int64(0)), room)
+    pairs = enumerate(zip(node.shape(0), node.shape(1), strict=True))
+    depth = 1 + max((i for i, (a, b) in pairs if a != b or not isinstance(a, int)), default=0)
+    lead, columns = node.helper("Slice", sizes, [0], [depth]), []
+    for axis in range(depth):  # the axes after these are replaced whole
+        steps = node.helper("Range", np.int64(0), node.helper("Gather", sizes, axis), np.int64(1))
+        steps = node.helper("Reshape", steps, [-1, *[1] * (depth - 1 - axis)])
+        columns.append(node.helper("Unsqueeze", node.helper("Expand", steps, lead), [-1]))
+    offsets = node.helper("Concat", *columns, axis=-1)
+    places = node.helper("Add", offsets, node.helper("Slice", starts, [0], [depth]))
+    node.set_output(node.main("ScatterND", x, places, update) if rank else update)
+
+
+def _scatter(node: Node) -> None:
+    zeros = node.helper("Expand", np.zeros((), node.outputs[0].dtype), node.indices(2))
+    node.set_output(node.main("ScatterND", zeros, node.indices(0), node.stored(1), reduction="add"))
+
+
+def _reverse_sequences(node: Node) -> None:
+    time, batch, rank = node.option("SeqDim"), node.option("BatchDim"), len(node.shape(0))
+    order = (time, batch, *(axis for axis in range(rank) if axis not in (time, batch)))
+    y = node.main("ReverseSequence", node.stored(0, order), node.indices(1))
+    node.set_output(node.helper("Transpose", y, perm=np.argsort(order).tolist()))
+
+
 def _with_indices(op: str, node: Node) -> None:
     node.set_output(node.main(op, node.stored(0), node.indices(1)))
 
@@ -254,6 +284,13 @@ RULES: dict[str, Rule] = {
     "BROADCAST_TO": partial(_with_indices, "Expand"),
     "FILL": lambda node: node.set_output(node.main("Expand", node.stored(1), node.indices(0))),
     "RANGE": lambda node: node.set_output(node.main("Range", *map(node.stored, range(3)))),
+    "DYNAMIC_UPDATE_SLICE": _update_slice,
+    "SCATTER_ND": _scatter,
+    "REVERSE_SEQUENCE": _reverse_sequences,
+    "WHERE": lambda node: node.set_output(
+        node.helper("Transpose", node.main("NonZero", node.stored(0)))
+    ),
+    "RANK": lambda node: node.set_output(node.constant(np.int32(len(node.shape(0))))),
     "ZEROS_LIKE": _zeros,
     "SHAPE": _shape,
     "DENSIFY": lambda node: node.set_output(node.stored(0)),  # the reader has done it

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...graph import Quantization
+from .node import Node, Rule
 from .spatial import padding, strides
-from .translation import CHANNELS_FIRST, FILE_ORDER, Node, Order, Rule
+from .translation import CHANNELS_FIRST, FILE_ORDER, Order
 
 
 def _convolution(node: Node) -> None:
@@ -67,7 +68,7 @@ def _cropping(node: Node, size: int, output: int, kernel: int, stride: int) -> t
 
 def _fully_connected(node: Node) -> None:
     if node.option("WeightsFormat"):
-        raise ValueError("shuffled weights are not supported")
+        raise NotImplementedError("shuffled weights")
     x, depth = node.stored(0), node.size(1, 1)
     if not node.option("KeepNumDims") and node.shape(0)[1:] != (depth,):
         x = node.helper("Reshape", x, [-1, depth])

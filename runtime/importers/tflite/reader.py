@@ -2,22 +2,25 @@
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 import tflite
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-from ....errors import ModelError
+from ....errors import ModelError, UnsupportedOperatorError
 from ...graph import Quantization
-from ...limits import MAX_WEIGHT_EXPANSION, SPARE_BYTES
+from ...limits import MAX_LAYERS, MAX_NESTING, MAX_WEIGHT_EXPANSION, SPARE_BYTES
 from .encodings import SparseAxis, densify, unpack_nibbles
 
 SCHEMA_VERSION = 3
 MAX_RANK = 16
+RESOURCE = np.dtype(object)
+"""The type of a tensor that refers to a variable."""
 
 _NODE_BYTES = 16
 _DESCRIPTION_FACTOR = 8
@@ -33,12 +36,16 @@ def _names(enumeration: type) -> dict[int, str]:
 
 _OPERATORS = _names(tflite.BuiltinOperator)
 _TYPES = _names(tflite.TensorType)
-_OPTIONS = {code: name for name, code in vars(tflite.BuiltinOptions).items() if "Options" in name}
+_OPTIONS = {
+    field: {code: name for name, code in vars(getattr(tflite, field)).items() if "Options" in name}
+    for field in ("BuiltinOptions", "BuiltinOptions2")
+}
+_CALLERS = ("CALL_ONCE", "IF", "STABLEHLO_COMPOSITE", "WHILE")
 _DTYPES = {
     name: np.dtype(name.lower())
     for name in _TYPES.values()
     if name == "BOOL" or (name.startswith(("FLOAT", "INT", "UINT")) and name != "INT4")
-} | {"INT4": np.dtype(np.int8)}
+} | {"BFLOAT16": np.dtype(bfloat16), "INT4": np.dtype(np.int8), "RESOURCE": RESOURCE}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +56,15 @@ class FileTensor:
     shape: tuple[int | None, ...]
     """None stands for a size that the caller may choose."""
     dtype: np.dtype[Any]
-    quantization: Quantization | None
+    steps: Quantization | None
+    """The scale and zero point that the file states."""
     value: NDArray[Any] | None
+    is_variable: bool
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """The steps that operators heed. Most take 32 or 64 bits as plain integers."""
+        return self.steps if self.dtype.itemsize <= 2 else None
 
 
 @dataclass(frozen=True)
@@ -61,7 +75,7 @@ class Operator:
     inputs: tuple[FileTensor | None, ...]
     outputs: tuple[FileTensor, ...]
     options: Mapping[str, Any]
-    """By the names of the schema's accessors, such as `StrideW`. Empty if the file has none."""
+    """By the names of the schema's accessors, such as `StrideW`; or bytes, under `Custom`."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +88,7 @@ class Subgraph:
 
 
 class Reader:
-    """Reads the first subgraph of a file, and checks every index and length."""
+    """Reads the subgraphs of a file, and checks every index and length."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -85,22 +99,47 @@ class Reader:
         self._model = tflite.Model.GetRootAs(data)
         if (version := self._model.Version()) != SCHEMA_VERSION:
             raise ModelError(f"TFLite schema version {version} is not {SCHEMA_VERSION}")
-        self._graph = _entry(self._model, "Subgraphs", 0)
+        self._subgraphs: dict[int, Subgraph] = {}
 
-    def operator_names(self, everywhere: bool = False) -> list[str]:
-        """Each node's builtin name or `custom NAME`; with `everywhere`, in all subgraphs."""
-        count = self._model.SubgraphsLength() if everywhere else 1
-        return [self._op(node) for i in range(count) for node in self._nodes(i)]
+    def called_subgraphs(self) -> list[int]:
+        """The first subgraph, then all that it calls. Their calls are held to the limits."""
+        sizes: dict[int, tuple[int, int]] = {}
 
-    def subgraph(self) -> Subgraph:
-        inputs, outputs = (
-            tuple(map(self._tensor, self._vector(self._graph, end).tolist()))
-            for end in ("Inputs", "Outputs")
-        )
-        return Subgraph(inputs, outputs, tuple(map(self._operator, self._nodes(0))))
+        def visit(index: int, depth: int) -> tuple[int, int]:
+            """Count the operators and levels of a subgraph, with each call written out."""
+            if index not in sizes and depth <= MAX_NESTING:
+                nodes = self._nodes(index)
+                callers = (self._options(x) for x in nodes if self._op(x) in _CALLERS)
+                below = [visit(i, depth + 1) for options in callers for i in _callees(options)]
+                levels = 1 + max((levels for _, levels in below), default=0)
+                sizes[index] = len(nodes) + sum(count for count, _ in below), levels
+            if index not in sizes or depth + sizes[index][1] > MAX_NESTING:
+                raise ModelError(f"its subgraphs nest deeper than the limit of {MAX_NESTING}")
+            if sizes[index][0] > MAX_LAYERS:
+                raise ModelError(f"it has more layers than the limit, {MAX_LAYERS:,}")
+            return sizes[index]
+
+        visit(0, 0)
+        return sorted(sizes)
+
+    def operator_names(self, subgraphs: Iterable[int] = ()) -> list[str]:
+        """Each node's builtin name or `custom NAME`, in these subgraphs or else in all."""
+        chosen = subgraphs or range(self._model.SubgraphsLength())
+        return [self._op(node) for index in chosen for node in self._nodes(index)]
+
+    def subgraph(self, index: int) -> Subgraph:
+        if index not in self._subgraphs:
+            self._graph, self._tensors = _entry(self._model, "Subgraphs", index), {}
+            inputs, outputs = (
+                tuple(map(self._tensor, self._vector(self._graph, end).tolist()))
+                for end in ("Inputs", "Outputs")
+            )
+            operators = tuple(map(self._operator, self._nodes(index)))
+            self._subgraphs[index] = Subgraph(inputs, outputs, operators)
+        return self._subgraphs[index]
 
     def _nodes(self, subgraph: int) -> list[Any]:
-        graph = self._model.Subgraphs(subgraph)
+        graph = _entry(self._model, "Subgraphs", subgraph)
         self._charge_items(_NODE_BYTES * (graph.OperatorsLength() + 1))
         return [graph.Operators(i) for i in range(graph.OperatorsLength())]
 
@@ -124,15 +163,16 @@ class Reader:
         )
 
     def _options(self, node: Any) -> dict[str, Any]:
-        kind, table = _OPTIONS.get(node.BuiltinOptionsType()), node.BuiltinOptions()
-        if kind is None or table is None:
-            return {}
-        options = getattr(tflite, kind)()
-        options.Init(table.Bytes, table.Pos)
-        scalars, vectors = _fields(kind)
-        return {name: getattr(options, name)() for name in scalars} | {
-            name: self._vector(options, name).tolist() for name in vectors
-        }
+        for field, kinds in _OPTIONS.items():
+            kind, table = kinds.get(getattr(node, f"{field}Type")()), getattr(node, field)()
+            if kind is not None and table is not None:
+                options = getattr(tflite, kind)()
+                options.Init(table.Bytes, table.Pos)
+                scalars, vectors = _fields(kind)
+                return {name: getattr(options, name)() for name in scalars} | {
+                    name: self._vector(options, name).tolist() for name in vectors
+                }
+        return {"Custom": self._vector(node, "CustomOptions").tobytes()}
 
     def _tensor(self, index: int) -> FileTensor:
         if index not in self._tensors:
@@ -140,6 +180,10 @@ class Reader:
             name = self._text(table.Name()) or f"tensor_{index}"
             try:
                 self._tensors[index] = self._read_tensor(name, table)
+            except NotImplementedError as error:
+                raise UnsupportedOperatorError(
+                    f"tensor {name!r}: {error} is not supported"
+                ) from error
             except ValueError as error:
                 raise ModelError(f"tensor {name!r}: {error}") from error
         return self._tensors[index]
@@ -147,17 +191,23 @@ class Reader:
     def _read_tensor(self, name: str, table: Any) -> FileTensor:
         kind = _TYPES.get(table.Type(), f"number {table.Type()}")
         if kind not in _DTYPES:
-            raise ValueError(f"type {kind} is not supported")
+            raise NotImplementedError(f"type {kind}")
         shape = tuple(self._vector(table, "Shape").tolist())
         if len(shape) > MAX_RANK:
             raise ValueError(f"a rank of {len(shape)} is past the limit of {MAX_RANK}")
-        dtype, value = _DTYPES[kind], self._value(table, kind, shape)
+        dtype, is_variable = _DTYPES[kind], bool(table.IsVariable())
+        value = None if is_variable or kind == "RESOURCE" else self._value(table, kind, shape)
         signature = self._vector(table, "ShapeSignature").tolist()
-        if value is not None or len(signature) != len(shape):
+        if value is not None or is_variable or len(signature) != len(shape):
             signature = shape
         sizes = tuple(None if size < 0 else size for size in signature)
-        quantization = self._quantization(table.Quantization(), dtype, shape)
-        return FileTensor(name, sizes, dtype, quantization, value)
+        try:
+            steps = self._quantization(table.Quantization(), dtype, shape)
+        except ValueError:
+            if dtype.itemsize <= 2:
+                raise
+            steps = None  # a bias's scales are implied, so converters are careless with them
+        return FileTensor(name, sizes, dtype, steps, value, is_variable)
 
     def _value(self, table: Any, kind: str, shape: tuple[int, ...]) -> NDArray[Any] | None:
         stored, dtype = self._buffer(table.Buffer()), _DTYPES[kind]
@@ -205,10 +255,10 @@ class Reader:
     def _quantization(
         self, table: Any, dtype: np.dtype[Any], shape: tuple[int, ...]
     ) -> Quantization | None:
-        if table is None or dtype.kind not in "iu" or dtype.itemsize > 2:  # a bias's is implied
+        if table is None or dtype.kind not in "iu":
             return None
         if table.DetailsType():
-            raise ValueError("only quantisation per tensor or per channel is supported")
+            raise NotImplementedError("quantisation other than per tensor or per channel")
         scales, zeros = self._vector(table, "Scale"), self._vector(table, "ZeroPoint")
         if not scales.any():
             return None
@@ -260,6 +310,12 @@ def _entry(table: Any, field: str, index: int) -> Any:
     return getattr(table, field)(index)
 
 
+def _callees(options: Mapping[str, Any]) -> list[int]:
+    """The subgraphs that an operator calls. A loop's condition is written out twice."""
+    names = [name for name in options if name.endswith("SubgraphIndex")]
+    return [options[name] for name in names + [x for x in names if x.startswith("Cond")]]
+
+
 def _wide_code(entry: Any) -> int:
     """The newer of the two opcode fields, which the package's accessor ignores below 127."""
     table, offset = entry._tab, entry._tab.Offset(10)
@@ -271,5 +327,5 @@ def _fields(kind: str) -> tuple[list[str], list[str]]:
     """The scalar and the vector fields of a table of options."""
     members = vars(getattr(tflite, kind))
     vectors = [name.removesuffix("AsNumpy") for name in members if name.endswith("AsNumpy")]
-    others = ("_", "Init", "GetRootAs", kind, *vectors)
-    return [name for name in members if not name.startswith(others)], vectors
+    others = ("_", "GetRootAs", kind, *vectors)
+    return [x for x in members if x != "Init" and not x.startswith(others)], vectors

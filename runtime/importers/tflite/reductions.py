@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from .translation import FILE_ORDER, Node, Rule, place
+from .node import Node, Rule, place
+from .translation import FILE_ORDER
 
 
 def _reduce(op: str, node: Node) -> None:
@@ -18,7 +19,8 @@ def _reduce(op: str, node: Node) -> None:
 
 def _arg(op: str, node: Node) -> None:
     (axis,) = node.integers(1)
-    y, wanted = node.main(op, node.stored(0), axis=axis, keepdims=0), node.outputs[0].dtype
+    x = node.cast(node.stored(0), np.uint8) if node.input(0).dtype == bool else node.stored(0)
+    y, wanted = node.main(op, x, axis=axis, keepdims=0), node.outputs[0].dtype
     node.set_output(y if wanted == np.int64 else node.cast(y, wanted))
 
 

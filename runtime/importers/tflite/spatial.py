@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .translation import CHANNELS_FIRST, Node, Rule
+from .node import Node, Rule
+from .translation import CHANNELS_FIRST
 
 
 def padding(node: Node) -> str:

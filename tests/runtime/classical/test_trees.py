@@ -81,7 +81,7 @@ def test_two_classes_with_one_score(target, low, base, transform):
     model, feed = one_node(
         "ai.onnx.ml.TreeEnsembleClassifier",
         [np.float32([[-1], [1]])],
-        outputs=2,
+        2,
         **(STUMP | votes | {"base_values": base, "post_transform": transform}),
     )
     with InferenceSession(model) as session:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..jit import FLOAT32, INT32, Code, Int, Span, Value, Words, flushing_kernel, fma, where
+from ..jit import FLOAT32, INT32, Code, Float, Int, Span, Value, Words, flushing_kernel, fma, where
 from .maths import sigmoid, tanh
 
 Cell = Literal["LSTM", "GRU", "GRU, reset first", "RNN"]
@@ -24,6 +24,7 @@ def recurrence(
     out_strides: Words,
     zeros: Int,
     plain: Words,
+    cell_limit: Float,
     *,
     cell: Cell,
     rounds_state: bool,
@@ -81,7 +82,8 @@ def recurrence(
                         [span.load(row + g * gate_bytes) for g in range(count)] for row in rows
                     )
                     old = span.load(state + state_rows[i])
-                    new = _cell(cell, span, mine, theirs, old, memory + state_rows[i], is_live)
+                    place = memory + state_rows[i]
+                    new = _cell(cell, span, mine, theirs, old, place, cell_limit, is_live)
                     span.store(state + state_rows[i], where(is_live, new, old))
                     span.store(target, where(is_live, new, 0))
 
@@ -112,6 +114,7 @@ def _cell(
     sums: list[Value],
     state: Value,
     memory: Value,
+    limit: Value,
     is_live: Value,
 ) -> Value:
     """The next state, from the gates in ONNX's order: the input's part and the state's."""
@@ -121,6 +124,7 @@ def _cell(
     if cell == "LSTM":
         old = span.load(memory)
         kept = fma(sigmoid(gates[2]), old, sigmoid(gates[0]) * tanh(gates[3]))
+        kept = where(kept > limit, limit, where(kept < -limit, -limit, kept))
         span.store(memory, where(is_live, kept, old))
         return sigmoid(gates[1]) * tanh(kept)
     candidate = tanh(fma(sigmoid(gates[1]), sums[2], own[2]) if cell == "GRU" else gates[2])

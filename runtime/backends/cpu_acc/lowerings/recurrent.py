@@ -1,5 +1,6 @@
 """LSTM, GRU and RNN with their default activations: one product for all steps, then the loop."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from ....graph import Layer, Tensors
 from ....graph.quantised import rounds_state
+from ....graph.variables import CELL_CLIP
 from ...arena import rounded_up
 from ..jit import FLOAT32, INT32
 from ..kernels import product
@@ -80,6 +82,7 @@ def _recurrence(program: Program, layer: Layer) -> None:
         out_strides=[out.strides[0], out.strides[2]],
         zeros=program.zeros(2),
         plain=epilogue(program),
+        cell_limit=layer.attributes.get(CELL_CLIP, math.inf),
         cell="GRU, reset first" if resets_first else layer.op,
         rounds_state=rounds_state(layer),
     )

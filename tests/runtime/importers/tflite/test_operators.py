@@ -1,13 +1,15 @@
 """Each operator and option alone, beside LiteRT."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
-from ai_edge_litert.schema_py_generated import BuiltinOperator
 
 from layertap.runtime import InferenceSession
 from layertap.runtime.importers.tflite import RULES
+from layertap.runtime.importers.tflite.reader import Reader
+from tests.support import tflite_sequences
 from tests.support.guard_pages import guard_pages
 from tests.support.outside import ROOT
 from tests.support.tflite_cases import CASES
@@ -22,6 +24,7 @@ ONE_STEP = (
 )
 """LiteRT runs these on kernels that round in another way. All the rest agree to the bit."""
 
+TRANSFORMS = {op for op in RULES if op.startswith("custom") and "Transform" in op}
 NEED_CPU_REF = ("along_an_axis", "reduce-bool")
 
 
@@ -43,11 +46,12 @@ def test_both_backends_agree_with_litert(name):
 
 
 def test_every_rule_has_a_case():
-    codes = {code.builtinCode for case in CASES.values() for code in case().file.operatorCodes}
-    untried = {op for op in RULES if getattr(BuiltinOperator, op) not in codes}
-    assert untried == {"DENSIFY"}  # which test_reader has
+    files = [bytes(case()) for case in (CASES | tflite_sequences.CASES).values()]
+    files += [path.read_bytes() for path in Path(__file__).with_name("converted").glob("*.tflite")]
+    untried = RULES.keys() - {op for data in files for op in Reader(data).operator_names()}
+    assert untried == {"DENSIFY", *TRANSFORMS}  # which test_reader and test_mediapipe have
 
 
 def test_the_manual_lists_every_operator():
     table = (ROOT / "docs/tflite.md").read_text().split("## Operators")[1].split("Any other")[0]
-    assert set(re.findall(r"`(\w+)`", table)) == RULES.keys()
+    assert set(re.findall(r"`(\w+)`", table)) == {op.removeprefix("custom ") for op in RULES}

@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from layertap.errors import LayertapError, ModelError, UnsupportedOperatorError
 from layertap.runtime import InferenceSession, Quantization, load_model
 from layertap.runtime.importers.tflite import reader
+from tests.support import tflite_sequences
 from tests.support.guard_pages import guard_pages
 from tests.support.tflite_cases import CASES, FLOAT, INT8, network
 from tests.support.tflite_models import LiteRT, Model, random_values
@@ -136,7 +137,7 @@ def test_constants_that_expand_are_limited_together(monkeypatch):
 def test_one_error_lists_every_unsupported_operator():
     model = Model()
     x = model.input((4,))
-    for op in ("LSTM", "RELU", "TFLite_Detection_PostProcess", "LSTM", "Odd\x1b[2J", "ABS"):
+    for op in ("SKIP_GRAM", "RELU", "FlexErf", "SKIP_GRAM", "Odd\x1b[2J", "ABS"):
         x = model.add(op, [x], model.tensor((4,)))
     model.file.operatorCodes[-1].builtinCode = 9999
     model.file.subgraphs.append(body := schema.SubGraphT())  # as a loop's would be
@@ -145,7 +146,7 @@ def test_one_error_lists_every_unsupported_operator():
     with pytest.raises(UnsupportedOperatorError) as caught:
         load_model(bytes(model))
     assert str(caught.value).endswith(
-        r"LSTM (2 times), custom TFLite_Detection_PostProcess, custom Odd\x1b[2J, "
+        r"SKIP_GRAM (2 times), custom FlexErf, custom Odd\x1b[2J, "
         "builtin operator 9999"
     )
 
@@ -214,4 +215,5 @@ def runs(data, rng):
 def test_a_damaged_file_is_refused_or_stays_in_bounds():
     rng = np.random.default_rng(0)
     files = [bytes(case()) for case in list(CASES.values())[::3]] + [bytes(network(INT8))] * 20
+    files += [bytes(case()) for case in list(tflite_sequences.CASES.values())[::2]]
     assert {runs(damaged(data, rng), rng) for data in files * 3} == {True, False}
