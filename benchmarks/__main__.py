@@ -3,16 +3,16 @@
 import argparse
 from pathlib import Path
 
-from . import footprint, latency
+from . import footprint, latency, shapes
 from .models import FOLDER, NAMES
 from .timing import machine
 
 PARTS = {
     "latency": latency.against_peers,
+    "shapes": shapes.traffic,
     "profiling": latency.cost_of_profiling,
     "batch": latency.cost_of_a_batch,
     "start": footprint.start_and_memory,
-    "planning": footprint.planning,
 }
 
 

@@ -1,4 +1,4 @@
-"""What a model costs besides its inferences: starting, memory and planning."""
+"""What a model costs besides its inferences: starting and memory."""
 
 import os
 import statistics
@@ -10,9 +10,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from layertap.runtime import InferenceSession
-
-from .models import model_path, sample_inputs
+from .models import model_path
 from .timing import table_head, table_row
 
 _SESSIONS = {
@@ -56,17 +54,3 @@ def start_and_memory(options: Namespace) -> Iterator[str]:
         )
         seconds = (f"{value:.2f}" for value in (cold, warm, peer))
         yield table_row(name, *seconds, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}")
-
-
-def planning(options: Namespace) -> Iterator[str]:
-    """The first run at a new token count, less the second."""
-    extra = []
-    with InferenceSession(model_path("minilm", options.folder), threads=1) as session:
-        for tokens in range(8, 40):
-            feed, marks = sample_inputs(session.get_inputs(), tokens=tokens), [time.perf_counter()]
-            for _ in range(2):
-                session.run(None, feed)
-                marks.append(time.perf_counter())
-            extra.append(2 * marks[1] - marks[0] - marks[2])
-    yield table_head("Model", "A new token count, median ms", "Worst ms")
-    yield table_row("minilm", *(f"{f(extra[1:]) * 1e3:.1f}" for f in (statistics.median, max)))

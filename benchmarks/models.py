@@ -8,6 +8,7 @@ resnext50            ResNeXt-50 32x4d, with seeded random weights
 bert_base, vit_b16   with seeded random weights, as `exports/encoders.py` writes them
 resnet50_int8        resnet50_seeded, quantised statically by onnxruntime
 bert_base_int8       bert_base, quantised dynamically by onnxruntime
+piper                the voice en_US-ljspeech-medium of rhasspy/piper-voices, as published
 chain100             100 tiny layers that no optimiser can fuse, to show the cost of a layer
 """
 
@@ -191,6 +192,9 @@ MODELS: dict[str, Callable[[], bytes]] = {
     "mobilenetv2": _mobilenetv2,
     "minilm": partial(_published, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm_int8": partial(_published, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": partial(
+        _published, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    ),
     "chain100": partial(_chain, 100),
     "resnet50_seeded": partial(_resnet, None, [3, 4, 6, 3], bottleneck=True),
     "resnext50": partial(_resnet, None, [3, 4, 6, 3], bottleneck=True, groups=32),

@@ -1,6 +1,6 @@
 """Writes whisper's decoder without a cache: the tokens so far and the encoder's states go in.
 
-python benchmarks/exports/whisper.py FILE [--model NAME] [--exporter dynamo],
+python benchmarks/exports/whisper.py FOLDER [--model NAME] [--exporter dynamo],
 with torch and transformers installed
 """
 
@@ -51,13 +51,13 @@ def export(model, path, exporter):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file")
+    parser.add_argument("folder")
     parser.add_argument("--model", default="openai/whisper-tiny")
     parser.add_argument("--exporter", choices=["torchscript", "dynamo"], default="torchscript")
     arguments = parser.parse_args()
     model = WhisperForConditionalGeneration.from_pretrained(arguments.model, dtype=torch.float32)
     with torch.no_grad():
-        export(model, arguments.file, arguments.exporter)
+        export(model, f"{arguments.folder}/whisper_decoder.onnx", arguments.exporter)
 
 
 if __name__ == "__main__":
