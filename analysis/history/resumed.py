@@ -7,8 +7,8 @@ from itertools import accumulate
 from pathlib import Path
 
 from ...errors import CaptureError
-from ...pipe import read_capture
 from ...pipe.capture.folder import recorded_files
+from ...pipe.capture.reader import read_merged
 from ...pipe.model import Batch
 from .recent import cells
 from .sink import History
@@ -50,7 +50,7 @@ class ResumedHistory(History):
         try:
             for file in files:
                 try:
-                    for batch in read_capture(file, symbolic_plans=True):
+                    for batch in read_merged(file):
                         with self._holding:
                             if not self.is_replaying:
                                 return

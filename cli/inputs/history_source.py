@@ -52,7 +52,7 @@ def read_history(
 
     path = capture_path(capture)
     history = History(wanted)
-    for batch in read_recording(path):
+    for batch in read_recording(path, merged=True):
         history.write(span.of_batch(batch) if span else batch)
     return history.snapshot()
 

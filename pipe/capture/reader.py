@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ...errors import CaptureError, ProtocolError
@@ -47,9 +48,17 @@ def read_capture(path: str | os.PathLike[str], *, symbolic_plans: bool = False) 
     yield from batches if symbolic_plans else map(FixedShapes().convert, batches)
 
 
-def _read_batches(path: Path) -> Iterator[Batch]:
+def read_merged(path: Path) -> Iterator[Batch]:
+    """Like `read_capture` with plans over symbols, but far faster if the batches are small.
+
+    Those come merged, and without their counter samples.
+    """
+    return _read_batches(path.expanduser(), merged=True)
+
+
+def _read_batches(path: Path, merged: bool = False) -> Iterator[Batch]:
     running: dict[str, Process] = {}
-    for batch in _read_folder(path) if path.is_dir() else _read_file(path, optional=False):
+    for batch in _read_folder(path, merged) if path.is_dir() else _read_file(path, False, merged):
         running[batch.process.runtime_id] = batch.process
         if batch.last:
             del running[batch.process.runtime_id]
@@ -58,12 +67,12 @@ def _read_batches(path: Path) -> Iterator[Batch]:
         yield Batch(process, last=True)
 
 
-def _read_folder(folder: Path) -> Iterator[Batch]:
+def _read_folder(folder: Path, merged: bool) -> Iterator[Batch]:
     """Yield the batches of every file. One that cannot be read is an error only if none can."""
     errors, empty = [], True
     for file in _captures_in(folder):
         try:
-            for batch in _read_file(file, optional=True):
+            for batch in _read_file(file, optional=True, merged=merged):
                 empty = False
                 yield batch
         except CaptureError as error:
@@ -94,7 +103,7 @@ def _is_capture(path: Path) -> bool:
     return False
 
 
-def _read_file(path: Path, optional: bool) -> Iterator[Batch]:
+def _read_file(path: Path, optional: bool, merged: bool) -> Iterator[Batch]:
     """Yield one file's batches.
 
     An `optional` file may be missing or empty: a running collector deletes old files, and may not
@@ -106,7 +115,9 @@ def _read_file(path: Path, optional: bool) -> Iterator[Batch]:
             source = Source(file)
             if optional and SIGNATURE.startswith(source.peek(OPENING.size)[:-1]):
                 return
-            for batch in _choose_reader(source)(source, damage):
+            if (read := _choose_reader(source)) is read_streams:
+                read = partial(read_streams, merged=merged)
+            for batch in read(source, damage):
                 empty = False
                 yield batch
     except OSError as error:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from ...errors import ProtocolError
 from ..model import Batch, Process
 from ..wire import compact
+from ..wire.compact.merging import Merger
 from ..wire.packets import ParseGuard
 from .format import BATCH, END, UNWRITTEN
 from .frames import Damage, Frame, FrameFinder
@@ -21,32 +22,58 @@ MAX_WAITING_BYTES = 64 << 20
 """The frames that wait for a declaration, together. Past this, they count as damaged."""
 
 _FRAME_COST = 256
+_MAX_HELD = 1 << 19
 _NOBODY = Process("unknown", 0, "unknown")
 
 
-def read_streams(source: Source, damage: Damage) -> Iterator[Batch]:
-    """The batches of a file in version 2, with its losses as `dropped`."""
+def read_streams(source: Source, damage: Damage, merged: bool = False) -> Iterator[Batch]:
+    """The batches of a file in version 2, with its losses as `dropped`.
+
+    If `merged`, small batches that follow one another come as one: see `compact.merging`.
+    """
     source.end_at_damage = True
-    reader = _FileReader(damage)
+    reader = _FileReader(damage, merged)
     for frame in FrameFinder(source, damage):
-        yield from reader.read(frame)
+        if not reader.hold(frame):
+            yield from reader.release()
+            yield from reader.read(frame)
+    yield from reader.release()
     yield from reader.finish()
 
 
 class _FileReader:
     """Gives each frame to its stream, within the bounds for the whole file."""
 
-    def __init__(self, damage: Damage) -> None:
-        self._damage = damage
+    def __init__(self, damage: Damage, merged: bool) -> None:
+        self._damage, self._merged = damage, merged
+        self._holding: dict[int, _Stream] = {}
+        self._held_figures = 0
         self._streams: dict[int, _Stream] = {}
         self._waiting_bytes = self._unwritten = self._ownerless = 0
         self._latest = _NOBODY
+
+    def hold(self, frame: Frame) -> bool:
+        """Hold a frame back for `release`, if it can be merged and there is room."""
+        stream = self._streams.get(frame.stream)
+        if stream is None or (merger := stream.merger) is None or self._held_figures > _MAX_HELD:
+            return False
+        before = merger.figures
+        if held := stream.hold(frame, merger):
+            self._holding[frame.stream] = stream
+            self._held_figures += merger.figures - before
+        return held
+
+    def release(self) -> Iterator[Batch]:
+        holding, self._holding, self._held_figures = self._holding, {}, 0
+        for stream in holding.values():
+            assert stream.merger and stream.process
+            yield from stream.merger.release(stream.process)
 
     def read(self, frame: Frame) -> Iterator[Batch]:
         if frame.content == UNWRITTEN:
             self._unwritten += frame.tally
             return
-        stream = self._streams.pop(frame.stream, None) or _Stream()
+        stream = self._streams.pop(frame.stream, None) or _Stream(self._merged)
         before = stream.waiting_bytes
         yield from stream.read(frame, MAX_WAITING_BYTES - self._waiting_bytes + before)
         self._waiting_bytes += stream.waiting_bytes - before
@@ -81,7 +108,8 @@ class _FileReader:
 class _Stream:
     """One process within a file."""
 
-    def __init__(self) -> None:
+    def __init__(self, merged: bool) -> None:
+        self.merger = Merger() if merged else None
         self.tally = self.counted = self.damaged = self.waiting_bytes = 0
         self._reader = compact.Reader()
         self._waiting: deque[Frame] = deque()
@@ -90,6 +118,14 @@ class _Stream:
     @property
     def process(self) -> Process | None:
         return self._reader.process
+
+    def hold(self, frame: Frame, merger: Merger) -> bool:
+        """Give the merger a whole batch that follows the last one with nothing lost between."""
+        if frame.content != BATCH or frame.body is None or frame.cut_short or self._waiting:
+            return False
+        if held := self.counted > 0 and merger.hold(frame.body, frame.tally - self.counted):
+            self.counted, self.tally = frame.tally, max(self.tally, frame.tally)
+        return held
 
     def read(self, frame: Frame, room: int) -> Iterator[Batch]:
         """Yield the batches that this frame makes readable. `room` bounds those that wait."""
@@ -121,6 +157,8 @@ class _Stream:
             self._waiting.popleft()
             self.waiting_bytes -= len(frame.body) + _FRAME_COST
             if batch is not None:
+                if self.merger and not frame.cut_short:
+                    self.merger.learn(frame.body, batch)
                 yield from self._count(batch, frame.tally)
 
     def _declare(self, number: int, body: bytes, offset: int) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from ...errors import CaptureError, LayertapError
 from ...pipe import read_capture
 from ...pipe.capture.format import SUFFIX
+from ...pipe.capture.reader import read_merged
 from ...pipe.capture.source import Source
 from ...pipe.model import Batch
 from ...pipe.wire.packets import ParseGuard
@@ -29,11 +30,14 @@ _FORMATS: dict[str, tuple[str, str, _Reader]] = {
 }
 
 
-def read_recording(path: Path) -> Iterator[Batch]:
-    """The batches of a capture, a profile, or a folder of either, with plans over symbols."""
+def read_recording(path: Path, merged: bool = False) -> Iterator[Batch]:
+    """The batches of a capture, a profile, or a folder of either, with plans over symbols.
+
+    With `merged`, a capture is read by `read_merged`.
+    """
     path = path.expanduser()
     if not (profiles := _profiles_at(path)):
-        yield from read_capture(path, symbolic_plans=True)
+        yield from read_merged(path) if merged else read_capture(path, symbolic_plans=True)
     for profile in profiles:
         yield from _read_profile(profile)
 

@@ -145,7 +145,7 @@ def _in_a_file(read):
 
 def capture(path):
     statistics = Statistics()
-    for batch in read_recording(path):
+    for batch in read_recording(path, merged=True):
         statistics.write(batch)
     statistics.to_json()
 

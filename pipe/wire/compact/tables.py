@@ -32,8 +32,8 @@ SEQUENCE, THREAD, START, DURATION, WAIT, CPU, TIMED = range(7)
 OWN, GAP, CALLS = range(3)
 """The matrices, which have a value for each row of each timed inference."""
 
-_TRACE_BYTES = 25
-_TYPES: dict[int, np.dtype[Any]] = {8: np.dtype("<i8")} | {n: np.dtype(f"<u{n}") for n in (4, 2, 1)}
+TRACE_BYTES = 25
+TYPES: dict[int, np.dtype[Any]] = {8: np.dtype("<i8")} | {n: np.dtype(f"<u{n}") for n in (4, 2, 1)}
 _BASE_CODES = ("b", 1 << 7), ("h", 1 << 15), ("i", 1 << 31), ("q", 1 << 63)
 _UNTIMED_ROWS_A_FIGURE = 8
 
@@ -84,7 +84,7 @@ def pack_table(runs: Inferences, plan_id: int, id_of: Callable[[Fact], int]) -> 
         codes.encode(), struct.pack(f"<{len(ids)}I{codes}", *ids, *bases), *matrices,
         *(np.concatenate(parts, axis=1).tobytes() for parts in (rows, record) if parts),
     ])  # fmt: skip
-    shape = count, timed_count, *counts, len(matrices), _TRACE_BYTES * traced
+    shape = count, timed_count, *counts, len(matrices), TRACE_BYTES * traced
     return HEAD.pack(HEAD.size + len(body), plan_id, *shape) + body
 
 
@@ -119,7 +119,7 @@ def _size(low: int, high: int) -> int:
 
 
 def _octets(values: Column, size: int) -> NDArray[np.uint8]:
-    return values.astype(_TYPES[size], order="C").view(np.uint8)
+    return values.astype(TYPES[size], order="C").view(np.uint8)
 
 
 def unpack_table(
@@ -157,7 +157,7 @@ def unpack_table(
     values, first = np.zeros((width, count), np.int64), 0
     for size, number in zip(SIZES, counts, strict=True):
         if size and number:
-            stored = np.ndarray((number, count), _TYPES[size], body, at, (size, record_bytes))
+            stored = np.ndarray((number, count), TYPES[size], body, at, (size, record_bytes))
             values[first : first + number] = stored
             first, at = first + number, at + number * size
     values += np.array(bases, np.int64).reshape(width, 1)
@@ -168,15 +168,15 @@ def unpack_table(
     if counts[0] or min(bases) < NOT_MEASURED or max(bases) >> 62 > 0:
         for column in (columns[WAIT], columns[CPU], *measured.values()):
             np.maximum(column, NOT_MEASURED, out=column)
-    if trace_bytes >= _TRACE_BYTES:
-        trace = np.ndarray((count, _TRACE_BYTES), np.uint8, body, at, (record_bytes, 1)).copy()
+    if trace_bytes >= TRACE_BYTES:
+        trace = np.ndarray((count, TRACE_BYTES), np.uint8, body, at, (record_bytes, 1)).copy()
         context = trace[:, :16], trace[:, 16:24], trace[:, 24]
     else:
         context = _no_trace(count)
 
     start_ns, calls = columns[START], None
     if not timed_count:
-        starts = own_ns = _not_measured(count, rows)
+        starts = own_ns = not_measured(count, rows)
     elif head[2] == head[3]:
         starts, own_ns, calls = _unpack_rows(body, rows_at, rows_step, matrices, rows, start_ns)
     else:
@@ -198,21 +198,26 @@ def _unpack_rows(
     shape, found = (len(start_ns), rows), {}
     for number, size, base in matrices:
         if size and number <= CALLS:
-            matrix = np.ndarray(shape, _TYPES[size], body, at, (step, size)).astype(np.int64)
+            matrix = np.ndarray(shape, TYPES[size], body, at, (step, size)).astype(np.int64)
             found[number] = np.add(matrix, base, out=matrix)
         elif number == OWN or not rows:
             raise ValueError("a table stores no times")
         else:
             found[number] = base
         at += size * rows
-    own_ns, gaps, starts = found[OWN], found[GAP], np.empty(shape, np.int64)
-    starts[:, 0], starts[:, 1:] = start_ns, own_ns[:, :-1]
-    if type(gaps) is not int or gaps:
-        starts += gaps
-    np.add.accumulate(starts, axis=1, out=starts)
+    starts = row_starts(start_ns, own_ns := found[OWN], found[GAP])
     if CALLS not in found:
         return starts, own_ns, None
     return starts, own_ns, np.maximum(found[CALLS], NOT_MEASURED, out=np.empty(shape, np.int64))
+
+
+def row_starts(start_ns: Column, own_ns: Column, gaps: Column | int) -> Column:
+    """When each row began, from its inference's start and the times and gaps before it."""
+    starts = np.empty(own_ns.shape, np.int64)
+    starts[:, 0], starts[:, 1:] = start_ns, own_ns[:, :-1]
+    if type(gaps) is not int or gaps:
+        starts += gaps
+    return np.add.accumulate(starts, axis=1, out=starts)
 
 
 def _spread(matrix: Column, timed: Column, count: int) -> Column:
@@ -222,7 +227,7 @@ def _spread(matrix: Column, timed: Column, count: int) -> Column:
 
 
 @functools.lru_cache(maxsize=256)
-def _not_measured(count: int, rows: int) -> Column:
+def not_measured(count: int, rows: int) -> Column:
     """A read-only matrix that takes no memory."""
     return np.broadcast_to(np.int64(NOT_MEASURED), (count, rows))
 

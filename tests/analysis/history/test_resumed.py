@@ -3,7 +3,7 @@ import time
 
 from layertap.analysis.explain import explain
 from layertap.analysis.history import resumed
-from layertap.pipe import read_capture
+from layertap.pipe.capture.reader import read_merged
 from tests.support import batches
 from tests.support.incidents import MIDDLING, NAMES, in_turn, noisy, recorded
 
@@ -17,9 +17,7 @@ def parts_of_an_incident():
 def held_back(monkeypatch):
     """Makes the replay wait for the event that this returns."""
     go = threading.Event()
-    monkeypatch.setattr(
-        resumed, "read_capture", lambda *a, **k: go.wait() and read_capture(*a, **k)
-    )
+    monkeypatch.setattr(resumed, "read_merged", lambda *a, **k: go.wait() and read_merged(*a, **k))
     return go
 
 
