@@ -204,6 +204,10 @@ class Backend(ABC):
         give the benefit of the doubt), and again for each plan, with the shapes that will run.
         """
 
+    def _infer(self, layer: Layer, tensors: Tensors) -> Tensors | None:
+        """The outputs of an operator that ONNX does not define; None if it cannot tell."""
+        return None
+
     @abstractmethod
     def create_workload_factory(self, network_id: int) -> WorkloadFactory: ...
 

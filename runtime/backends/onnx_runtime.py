@@ -1,6 +1,7 @@
 """OnnxRuntime: hands whole subgraphs to onnxruntime, each as one PreCompiled layer."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -9,9 +10,11 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto, helper
 
 from ...errors import one_line
-from ..graph import Graph, Layer, PreCompiledLayer, Tensor, Tensors, onnx_protos
+from ..graph import Dim, Graph, Layer, PreCompiledLayer, Tensor, Tensors, onnx_protos
+from ..graph.shape_inference import LARGEST_OPERAND, UNKNOWN
 from ..graph.variables import CELL_CLIP
 from .interface import Backend, WorkloadFactory
 from .layerwise import LayerwiseFactory, Workload
@@ -76,11 +79,32 @@ class OnnxRuntime(Backend):
             onnx_protos.model_of([layer], typed, layer.writes, typed).SerializeToString()
         )
 
+    def _infer(self, layer: Layer, tensors: Tensors) -> Tensors | None:
+        """Load the layer as a model, and ask onnxruntime what its outputs will be."""
+        given = {name: tensors[name] for name in layer.reads}
+        fed = [name for name, x in given.items() if x.value is None or x.size > LARGEST_OPERAND]
+        try:
+            model = onnx_protos.model_of([layer], fed, layer.writes, given)
+            outputs = _session(model.SerializeToString(), threads=1).get_outputs()
+        except Exception:  # `decline` will give the reason
+            return None
+        symbols = {size for tensor in given.values() for size in tensor.shape or ()}
+        return {output.name: _tensor_of(output, symbols) for output in outputs}
+
     def compile_subgraph(self, subgraph: Graph) -> "_Compiled":
         return _Compiled(subgraph, self.settings.threads)
 
     def create_workload_factory(self, network_id: int) -> WorkloadFactory:
         return _Factory()
+
+
+def _tensor_of(output: Any, symbols: set[Dim]) -> Tensor:
+    """An output as onnxruntime describes it. It has no sizes for a scalar or an unknown rank."""
+    if not (element := re.fullmatch(r"tensor\((\w+)\)", output.type)):
+        return UNKNOWN
+    dtype = helper.tensor_dtype_to_np_dtype(TensorProto.DataType.Value(element[1].upper()))
+    shape = tuple(n if isinstance(n, int) or n in symbols else None for n in output.shape)
+    return Tensor(shape or None, np.dtype(dtype))
 
 
 @cache

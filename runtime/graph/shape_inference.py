@@ -18,7 +18,7 @@ from .tensor import Shape, Tensor, Tensors
 
 UNKNOWN = Tensor(None, None)
 
-_LARGEST_OPERAND = 1024
+LARGEST_OPERAND = 1024
 """Constants of more elements are weights, whose values have no bearing on a shape."""
 
 BAD_OPERAND_ERRORS = (
@@ -44,6 +44,8 @@ def infer(layer: Layer, tensors: Tensors, typed: Tensors | None = None) -> dict[
             return variables.variable_outputs(layer, tensors)
         known = {name: typed.get(name, UNKNOWN) for name in layer.writes} if typed else None
         shapes = _by_rule(layer, tensors)
+        if shapes is None and known and onnx_protos.schema_of(layer) is None:
+            return {name: _without_symbols(tensor) for name, tensor in known.items()}
         if shapes is None or known is None or any(t.dtype is None for t in known.values()):
             known = _by_onnx(layer, tensors, with_shapes=shapes is None)
         check_operand_shapes(layer, tensors)
@@ -64,6 +66,12 @@ def infer_fused(layer: Layer, tensors: Tensors, typed: Tensors) -> dict[str, Ten
     if outputs and all(typed[name].rank in (None, t.rank) for name, t in outputs.items()):
         return outputs
     return None
+
+
+def _without_symbols(tensor: Tensor) -> Tensor:
+    """What a backend said of an output when the network was optimised, as far as a plan can use."""
+    shape = tensor.shape and tuple(size if isinstance(size, int) else None for size in tensor.shape)
+    return Tensor(shape, tensor.dtype)
 
 
 def _by_rule(layer: Layer, tensors: Tensors) -> list[Shape] | None:
@@ -88,7 +96,7 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
     values = {
         name: numpy_helper.from_array(tensor.value, name)
         for name, tensor in inputs.items()
-        if tensor.value is not None and tensor.value.size <= _LARGEST_OPERAND
+        if tensor.value is not None and tensor.value.size <= LARGEST_OPERAND
     }
     types = {name: onnx_protos.type_of(tensor) for name, tensor in inputs.items()}
     found = onnx.shape_inference.infer_node_outputs(

@@ -94,7 +94,7 @@ def _optimize(
 ) -> OptimizedNetwork:
     """Optimise a network's graph, or a subgraph that lies `depth` levels inside it."""
     try:
-        editor = canonicalise_graph(graph, preference.is_preferred, names)
+        editor = canonicalise_graph(graph, preference, names)
         _rewrite(editor)
         result, tensors = editor.finish(), editor.tensors
         inner = partial(_optimize, preference, names, depth + 1)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from ...errors import BackendError, UnsupportedOperatorError, one_line
 from ...pipe.model import Fallback
 from ..backends import Backend
-from ..graph import FUSED_DOMAIN, Layer, Tensors
-from ..graph.shape_inference import UNKNOWN
+from ..graph import FUSED_DOMAIN, Layer, Tensors, onnx_protos
+from ..graph.shape_inference import UNKNOWN, infer
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +36,14 @@ class BackendPreference:
             return False
         known = {name: tensors.get(name, UNKNOWN) for name in (*layer.reads, *layer.writes)}
         return _ask(backend, layer, known, planning=False) is None
+
+    def infer(self, layer: Layer, tensors: Tensors) -> Tensors:
+        """A layer's outputs. For an operator that ONNX does not define, a backend may know them."""
+        outputs = infer(layer, tensors)
+        if all(x is UNKNOWN for x in outputs.values()) and onnx_protos.schema_of(layer) is None:
+            answers = (backend._infer(layer, tensors) for backend in self.available)
+            return next(filter(None, answers), outputs)
+        return outputs
 
     def place(self, layer: Layer, tensors: Tensors, planning: bool) -> Placement | None:
         """Find the first backend that takes a layer; None if its parts must be placed instead."""

@@ -7,8 +7,9 @@ from ...errors import ModelError
 from ..graph import Graph, Layer, Tensor
 from ..graph.graph import reserve_name
 from ..graph.opsets import upgrade_opset
-from ..graph.shape_inference import check_size, infer
+from ..graph.shape_inference import check_size
 from ..limits import MAX_LAYERS
+from .assignment import BackendPreference
 from .classical import expand_classical
 from .contrib import expand_contrib, is_contrib
 from .editor import Editor, Preferred, is_op
@@ -27,12 +28,12 @@ class Names(NamedTuple):
     layers: dict[str, int]
 
 
-def canonicalise_graph(original: Graph, is_preferred: Preferred, names: Names) -> Editor:
+def canonicalise_graph(original: Graph, preference: BackendPreference, names: Names) -> Editor:
     """Canonicalise a copy of the graph, and return an editor on it.
 
     DequantizeLinear of a constant stays unfolded, for the quantised passes to find.
     """
-    graph = original.copy()
+    graph, is_preferred = original.copy(), preference.is_preferred
     graph._taken = names.tensors
     if not graph.outputs:
         raise ModelError("it has no outputs")
@@ -50,7 +51,7 @@ def canonicalise_graph(original: Graph, is_preferred: Preferred, names: Names) -
     widener = Widener(graph, tensors) if needs_widening(original, is_preferred) else None
     for source in _with_branches_inlined(original.layers, tensors, budget):
         for layer in _canonical_layers(source, graph, tensors, widener, is_preferred):
-            tensors.update(infer(layer, tensors))
+            tensors.update(preference.infer(layer, tensors))
             if not is_op(layer, "DequantizeLinear") and _fold_into(tensors, layer, budget):
                 continue
             if (value := symbols.refine(layer)) is not None:

@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -44,8 +45,33 @@ def test_it_takes_what_earlier_backends_declined():
         domains=', "com.microsoft": 1',
     )
     rows = rows_when_checked(model, X, ["CpuAcc", "CpuRef", "OnnxRuntime"])
-    assert [(row.name, row.backend) for row in rows][:2] == [("a", "CpuAcc"), ("b", "OnnxRuntime")]
+    assert [(row.name, row.backend) for row in rows] == [
+        ("a", "CpuAcc"),
+        ("b", "OnnxRuntime"),
+        ("y", "CpuAcc"),
+    ]
     assert [fallback.backend for fallback in rows[1].fallbacks] == ["CpuAcc", "CpuRef"]
+
+
+@pytest.mark.parametrize("batch", ["n", "4"])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "b = com.microsoft.Inverse (x)",
+        "b = com.microsoft.CDist (x, w)",
+        "u, i, c = com.microsoft.Unique (row)  b = Add (x, u)",
+        "t = com.microsoft.ExpandDims (x, axis)  b = Squeeze (t)",
+    ],
+)
+def test_layers_after_an_operator_of_its_own_return_to_the_first_backend(node, batch):
+    text = f"g (float[{batch},4] x, float[4] row) => (float[?,?] y) {{ {node}  y = MatMul (b, w) }}"
+    model = parsed(text, domains=', "com.microsoft": 1', w=floats(4, 4), axis=np.int32(0))
+    feeds = {"x": floats(4, 4, seed=1), "row": floats(4)}
+    rows = rows_when_checked(model, feeds, ["CpuAcc", "OnnxRuntime", "CpuRef"])
+    assert [row.backend for row in rows if row.op in ("MatMul", "PreCompiled")] == [
+        "OnnxRuntime",
+        "CpuAcc",
+    ]
 
 
 def test_it_declines_a_type_for_which_it_has_no_kernel():
