@@ -224,6 +224,10 @@ class ProfilingService:
         """For the taps: have the pump take inferences from `source` at each turn."""
         self._ring.sources.append(source)
 
+    def _wake_pump(self) -> None:
+        """For the taps: have the pump take its next turn now."""
+        self._ring.wake()
+
     def _set_in_flight(self, network: Network, count: int) -> None:
         """For the taps: say how many of a network's inferences are running."""
         self._catalogue.counts_of(network)[RUNNING] = count

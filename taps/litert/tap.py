@@ -107,6 +107,8 @@ class InterpreterTap:
                 signature = models[id(self)].signatures[None]
             except KeyError:
                 signature = find_signature(self)
+            if signature.quick_calls > 0:
+                return signature.quick_call(plain, self)
             if signature.budget.countdown > 0:
                 return signature.call(plain, (self,))
             model: Any = signature.model

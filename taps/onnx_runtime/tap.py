@@ -3,31 +3,21 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from operator import attrgetter
-from pathlib import Path
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ...pipe.model import Fallback, Shape, now_ns
-from ...pipe.tokens import CACHE, token_facts
+from ...pipe.model import NOT_MEASURED, now_ns
+from ...pipe.service.recording.caller import current_span, this_thread
 from ..injection.environment import tell_of_error
 from ..injection.proofs import why_unproved
 from ..injection.wrapping import Method, wrap_methods
-from ..recording.calls import Detail, Signature, TappedModel
+from ..recording.calls import Detail, Signature
 from ..recording.tap_service import tap_service
-from .nodes import CPU_PROVIDER, NodeReader, backend_name
 from .run_profiling import ProfiledRun, RunProfiling, libraries
+from .sessions import TappedSession, describe
 
 KNOWN_VERSIONS = (1, 25), 1
-ENQUEUEING_PROVIDERS = frozenset(
-    ("CUDA", "Tensorrt", "NvTensorRTRTX", "ROCM", "MIGraphX", "CANN", "WebGpu", "Dml")
-)
-"""Their nodes return before the work is done, so the profile has only the time to enqueue it."""
-_SESSION_OPTIONS = (
-    "intra_op_num_threads", "inter_op_num_threads", "execution_mode", "graph_optimization_level",
-)  # fmt: skip
-_shape_of = attrgetter("shape")
 
 
 def attach(onnxruntime: ModuleType) -> None:
@@ -47,17 +37,11 @@ def attach(onnxruntime: ModuleType) -> None:
     wrap_methods(onnxruntime.InferenceSession, wrappers)
 
 
-class TappedSession(TappedModel):
-    """A session, with what its samples need."""
-
-    nodes: NodeReader
-
-
 class Tap:
     """The sessions of this process. Nothing is stored in a session, so it copies as before."""
 
     def __init__(self, onnxruntime: ModuleType, why_no_layers: str | None) -> None:
-        self._version, self._why_no_layers = onnxruntime.__version__, why_no_layers
+        self._runtime, self._why_no_layers = f"onnxruntime {onnxruntime.__version__}", why_no_layers
         self._profiling = None if why_no_layers else RunProfiling(onnxruntime)
         self._sessions: dict[int, TappedSession] = {}
 
@@ -75,17 +59,45 @@ class Tap:
 
         def run(self: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
             try:
-                key = *input_feed, *map(_shape_of, input_feed.values())
-                signature = sessions[id(self)].signatures.get(key)
-            except (AttributeError, KeyError, TypeError):
+                model = sessions[id(self)]
+                branch = model.by_shapes
+                for name in model.varying_inputs:
+                    branch = branch[input_feed[name].shape]
+                signature = branch[None]
+            except Exception:
                 signature = None
-            signature = signature or find_signature(self, input_feed)
-            if signature.budget.countdown > 0:
-                return signature.call(plain, (self, output_names, input_feed, run_options))
-            detail, run_options = sample_if_allowed(signature, run_options)
-            return signature.call(plain, (self, output_names, input_feed, run_options), {}, detail)
+            if signature is None or signature.quick_calls <= 0:
+                return run_watched(signature, self, output_names, input_feed, run_options)
+            # This is `Signature.quick_call`, without the frame that would cost 1 µs more.
+            signature.quick_calls -= 1
+            model.running += 1
+            detail, start_ns = None, now_ns()
+            try:
+                return plain(self, output_names, input_feed, run_options)
+            except BaseException as error:
+                detail = Detail(error_type=type(error).__name__)
+                raise
+            finally:
+                span = current_span() if model.is_traced else None
+                model.queue += (
+                    signature,
+                    start_ns,
+                    now_ns(),
+                    this_thread.id,
+                    NOT_MEASURED,
+                    span,
+                    detail,
+                )
+                model.running -= 1
 
-        find_signature, sample_if_allowed = self._signature, self._sample
+        def run_watched(
+            known: Signature | None, session: Any, names: Any, feed: Any, options: Any
+        ) -> Any:
+            signature, detail = known or self._signature(session, feed), None
+            if signature.budget.countdown <= 0:
+                detail, options = self._sample(signature, options)
+            return signature.call(plain, (session, names, feed, options), None, detail)
+
         return run
 
     def wrap_other_run(self, plain: Method, feed: str) -> Method:
@@ -142,24 +154,13 @@ class Tap:
         return (Detail(sample), sample.options) if sample else (None, None)
 
     def _signature(self, session: Any, feed: Any) -> Signature:
-        """The signature of a call, for inputs of any kind."""
         model = self._sessions.get(id(session)) or self._add(session, None, None)
-        try:
-            shapes = {str(name): _shape(value) for name, value in feed.items()}
-            key = *shapes, *shapes.values()
-            if signature := model.signatures.get(key):
-                return signature
-            inputs, facts = tuple(sorted(shapes.items())), {}
-            if cache := shapes.get(f"{CACHE}.0.key"):
-                facts = token_facts(inputs, cache[-2])
-            return model.add_signature(key, inputs, tuple(map(bool, facts.values())), facts)
-        except Exception:  # the session will say what is wrong with them
-            return model.unknown
+        return model.signature(feed)
 
     def _add(self, session: Any, asked: Any, load_ns: int | None) -> TappedSession:
         """Record a session, which is a new model each time that its providers are set."""
         try:
-            model = self._describe(session, asked, load_ns)
+            model = describe(session, asked, load_ns, self._runtime, self._why_no_layers)
             if (earlier := self._sessions.get(id(session))) is not None:
                 earlier.unload()
             else:
@@ -170,49 +171,4 @@ class Tap:
         except Exception as error:
             tell_of_error("an onnxruntime session was not recorded", error)
             model = TappedSession("", {})  # no service reads it
-            model.nodes = NodeReader()
         return model
-
-    def _describe(self, session: Any, asked: Any, load_ns: int | None) -> TappedSession:
-        path, providers = session._model_path, session.get_providers()
-        options, backends = session.get_session_options(), list(map(backend_name, providers))
-        settings = {"runtime": f"onnxruntime {self._version}", "providers": ",".join(backends)}
-        for name in _SESSION_OPTIONS:
-            settings[name] = getattr(value := getattr(options, name), "name", value)
-        why_not = self._why_no_layers
-        if devices := ENQUEUEING_PROVIDERS.intersection(backends):
-            why_not = f"on {min(devices)}, onnxruntime times only the enqueueing of a node"
-        if options.enable_profiling:
-            why_not = "the program has turned on the session's own profiling"
-        model = TappedSession(
-            Path(path).stem if path else session.get_modelmeta().graph_name or "model",
-            settings,
-            declared={each.name: each.shape for each in session.get_inputs()},
-            load_ns=load_ns,
-            why_no_layers=why_not,
-        )
-        model.nodes = NodeReader(list(_fallbacks(asked, providers)))
-        return model
-
-
-def _fallbacks(asked: Any, providers: list[str]) -> Iterator[Fallback]:
-    """Why a node that runs on the CPU is not on each provider that the program preferred."""
-    for provider in asked or providers:
-        name = provider if isinstance(provider, str) else provider[0]
-        if name == CPU_PROVIDER:
-            return
-        if name not in providers:
-            yield Fallback(backend_name(name), "it is not in this build, or failed to start")
-        elif name != "AzureExecutionProvider":  # it is in every list, and takes no ordinary node
-            yield Fallback(backend_name(name), "onnxruntime left it to the CPU provider")
-
-
-def _shape(value: Any) -> Shape:
-    """The shape of an array, an `OrtValue` or nested lists. Anything else counts as a scalar."""
-    if isinstance(value, list | tuple):
-        return (len(value), *(_shape(value[0]) if value else ()))
-    if isinstance(value, Mapping) or not hasattr(value, "shape"):
-        return ()
-    if callable(value.shape):
-        return tuple(value.shape()) if value.is_tensor() else ()
-    return tuple(map(int, value.shape))

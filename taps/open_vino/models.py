@@ -51,6 +51,20 @@ class TappedCompiledModel(TappedModel):
         else:
             self.why_no_layers = why_not or f"only the CPU plugin shows layers, and this is {where}"
 
+    def known_signature(self, inputs: Any) -> Signature | None:
+        """The quick way to a signature, for fixed shapes or for arrays that were seen before."""
+        if self._fixed is not None:
+            return self.signatures.get(None)
+        try:
+            if type(inputs) is not dict:
+                inputs = dict(enumerate(inputs)) if type(inputs) is list else {0: inputs}
+            key: tuple[Any, ...] = ()
+            for name in inputs:
+                key += ((name, inputs[name].shape),)
+            return self.signatures.get(key)
+        except Exception:
+            return None
+
     def signature(self, request: Callable[[], Any], inputs: Any) -> Signature:
         """The signature of a call. Shapes that `inputs` does not give are the request's own."""
         try:

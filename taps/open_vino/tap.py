@@ -12,6 +12,7 @@ from ...pipe.model import now_ns
 from ..injection.environment import tell_launcher, tell_of_error
 from ..injection.proofs import why_unproved
 from ..injection.wrapping import Method, wrap_methods
+from ..recording.calls import Detail, Signature
 from ..recording.tap_service import tap_service
 from .collector import Collector
 from .models import AsyncCall, TappedCompiledModel
@@ -107,14 +108,22 @@ class Tap:
 
     def _infer(self, plain: Method) -> Method:
         def infer(request: Any, inputs: Any = None, *arguments: Any, **keywords: Any) -> Any:
-            model = self._model_of(request, lambda: request)
-            if model.started:  # this request's latency is about to be replaced
-                model.poll()
-            signature = model.signature(lambda: request, inputs)
-            detail = model.sample(signature)
+            handle = getattr(request, _HANDLE, None)
+            signature = handle and not handle.model.started and handle.model.known_signature(inputs)
+            if signature and signature.quick_calls > 0:
+                infer = partial(plain, **keywords) if keywords else plain
+                return signature.quick_call(infer, request, inputs, *arguments)
+            signature, detail = self._prepare(request, inputs)
             return signature.call(plain, (request, inputs, *arguments), keywords, detail)
 
         return infer
+
+    def _prepare(self, request: Any, inputs: Any) -> tuple[Signature, Detail | None]:
+        """The signature of a request's next call, and its sample if one is due."""
+        model = self._model_of(request, lambda: request)
+        model.poll()  # this request's latency is about to be replaced
+        signature = model.signature(lambda: request, inputs)
+        return signature, model.sample(signature)
 
     def _start_request(self, plain: Method) -> Method:
         def start_async(request: Any, inputs: Any = None, *arguments: Any, **keywords: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections import UserDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,8 @@ from ..recording.plans import Inputs
 MAX_ITEMS = 16
 """Of a list or a dict among the arguments, so many items are read."""
 MAX_DEPTH = 2
+_CACHE_KEYWORDS = CACHE, "cache", "cache_params"
+"""The names that the versions of transformers give a generator's cache."""
 _SEQUENCES, _MAPPINGS = (list, tuple), (dict, UserDict)
 
 Keywords = dict[str, Any]
@@ -22,7 +25,7 @@ Keywords = dict[str, Any]
 def call_key(arguments: tuple[Any, ...], keywords: Keywords) -> Hashable:
     """A value that is equal for calls that `describe` would not tell apart."""
     if not keywords and len(arguments) == 1 and type(only := arguments[0]) is Tensor:
-        return only.shape, only.dtype, only.device
+        return only.shape, only.dtype, only.is_cpu or only.device
     key: list[Hashable] = [_cached_tokens(keywords)]
     for name, tensor in _tensors(enumerate(arguments), keywords):
         key += name, tensor.shape, tensor.dtype, tensor.device
@@ -64,7 +67,7 @@ def _tensors(
     for name, value in (*positional, *keywords.items()):
         if isinstance(value, Tensor):
             yield name, value
-        elif value is not None and name != CACHE:
+        elif value is not None and name not in _CACHE_KEYWORDS:
             yield from _tensors_inside(name, value, MAX_DEPTH)
 
 
@@ -79,12 +82,14 @@ def _tensors_inside(name: Any, value: Any, depth: int) -> Iterator[tuple[Any, Te
 
 
 def _cached_tokens(keywords: Keywords) -> int | None:
-    """The length of a generator's cache: None for another call, -1 if only a device knows it."""
-    cache = keywords.get(CACHE)
-    if cache is None:
-        return 0 if CACHE in keywords or keywords.get("use_cache") is True else None
-    if hasattr(cache, "get_seq_length"):
-        length = cache.get_seq_length()
-        return length if type(length) is int else NOT_MEASURED
-    keys = first_tensor((cache,))
-    return int(keys.shape[-2]) if keys is not None and keys.dim() > 2 else 0
+    """The length of a generator's cache: None for another call, -1 if it cannot be read."""
+    cache = next((x for name in _CACHE_KEYWORDS if (x := keywords.get(name)) is not None), None)
+    if isinstance(cache, _SEQUENCES):
+        keys = first_tensor(cache)
+        return int(keys.shape[-2]) if keys is not None and keys.dim() > 2 else 0
+    if cache is not None and hasattr(cache, "get_seq_length"):
+        with suppress(Exception):  # a recurrent model's state has no length
+            if type(length := cache.get_seq_length()) is int:  # else only a device knows it
+                return length
+        return NOT_MEASURED
+    return NOT_MEASURED if CACHE in keywords or keywords.get("use_cache") is True else None

@@ -44,9 +44,10 @@ class TappedModule(TappedModel):
     def signature(
         self, module: nn.Module, arguments: tuple[Any, ...], keywords: Keywords
     ) -> Signature:
-        """The signature of a call with new inputs."""
+        """The signature of a call."""
         try:
-            key = call_key(arguments, keywords)
+            if known := self.signatures.get(key := call_key(arguments, keywords)):
+                return known
             inputs, tensors, facts = describe(self.parameters, arguments, keywords)
             self.follow_weights(module)
             device = self._device_of(tensors)
@@ -64,7 +65,7 @@ class TappedModule(TappedModel):
         if place == self._place:
             return False
         self._place, self._weight_devices = place, {x.device for x in module.parameters()}
-        self.signatures.clear()
+        self.forget_signatures()
         return True
 
     def _device_of(self, tensors: Iterable[torch.Tensor]) -> CudaDevice | None:
@@ -91,7 +92,9 @@ class Models:
         self._lock = threading.Lock()
 
     def find(self, module: nn.Module) -> TappedModule | None:
-        """Record a module that is not in `by_id`. Returns None if this call is not a model's."""
+        """A module's model, which is recorded if it is new; None if this call is no model's."""
+        if known := self.by_id.get(id(module)):
+            return known
         # A copy for one of DataParallel's threads, or a part that `backward` runs again.
         if vars(module).get("_is_replica") or torch._C._current_graph_task_id() >= 0:
             return None

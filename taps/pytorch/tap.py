@@ -98,47 +98,52 @@ class Tap:
 
     def _call_model(self, module: nn.Module, arguments: tuple[Any, ...], keywords: Keywords) -> Any:
         """Call a module from outside any other's call, and record it."""
-        thread, signature, detail = self._thread, None, None
+        thread = self._thread
         try:
-            if not is_tracing():
-                signature, detail = self._prepare(module, arguments, keywords)
-        except Exception as error:
-            tell_of_error("a call of a PyTorch module was not recorded", error)
+            signature = self._models.by_id[id(module)].signatures[call_key(arguments, keywords)]
+
+        except Exception:
+            signature = None
         try:
             thread.caller = None
-            if signature is None:
+            if signature and signature.quick_calls > 0 and not is_tracing():
+                plain = functools.partial(self._plain, **keywords) if keywords else self._plain
+                return signature.quick_call(plain, module, *arguments)
+            if (prepared := self._prepare(module, arguments, keywords, signature)) is None:
                 return self._plain(module, *arguments, **keywords)
+            signature, detail = prepared
             if detail is not None and isinstance(sample := detail.sample, ModuleSample):
                 thread.caller = sample.call
-                return signature.call(sample.call, (module, arguments, keywords), {}, detail)
+                return signature.call(sample.call, (module, arguments, keywords), None, detail)
             return signature.call(self._plain, (module, *arguments), keywords, detail)
         finally:
             thread.caller = self._outside
 
     def _prepare(
-        self, module: nn.Module, arguments: tuple[Any, ...], keywords: Keywords
-    ) -> tuple[Signature | None, Detail | None]:
-        """A call's signature, and its sample and device clock if it has them."""
-        model = self._models.by_id.get(id(module)) or self._models.find(module)
-        if model is None:
-            return None, None
+        self,
+        module: nn.Module,
+        arguments: tuple[Any, ...],
+        keywords: Keywords,
+        known: Signature | None,
+    ) -> tuple[Signature, Detail | None] | None:
+        """A call's signature, with any sample and device clock; None if it is no inference."""
         try:
-            signature = model.signatures.get(call_key(arguments, keywords))
-        except Exception:
-            signature = None
-        signature = signature or model.signature(module, arguments, keywords)
-        if signature.budget.countdown > 0 and signature.device is None:
-            return signature, None
-        if signature.budget.countdown <= 0 and model.follow_weights(module):
-            signature = model.signature(module, arguments, keywords)
-        return self._with_detail(module, model, signature)
+            if is_tracing() or (model := self._models.find(module)) is None:
+                return None
+            signature = known or model.signature(module, arguments, keywords)
+            if signature.budget.countdown <= 0 and model.follow_weights(module):
+                signature = model.signature(module, arguments, keywords)
+            return self._with_detail(module, model, signature)
+        except Exception as error:
+            tell_of_error("a call of a PyTorch module was not recorded", error)
+            return None
 
     def _with_detail(
         self, module: nn.Module, model: TappedModule, signature: Signature
-    ) -> tuple[Signature | None, Detail | None]:
+    ) -> tuple[Signature, Detail | None] | None:
         device = signature.device
         if device is not None and torch.cuda.is_current_stream_capturing():
-            return None, None  # no work is done until the graph is replayed
+            return None  # no work is done until the graph is replayed
         clock, sample = Stamps(device) if device else None, None
         if signature.budget.countdown <= 0:
             parts = module, model.tree, self._plain, self._thread, device, clock

@@ -1,25 +1,28 @@
 """Decides which calls have their layers timed, so that it costs a set share of their time."""
 
+import math
 import random
 import statistics
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
-DENSE_GAP = 4
-"""While sampling is dense, one call in so many is sampled."""
-FIRST_SAMPLES = 8
-SHIFT_SAMPLES = 16
-"""The dense samples at the start, and after a shift in latency."""
-RESERVE_SAMPLES = 2 * SHIFT_SAMPLES
+FIRST_GAP, GAP_GROWTH = 2.0, 1.3
+"""A burst of samples begins at this gap, which grows with each until it is the budget's."""
+BURST_SAMPLES, RESERVE_SAMPLES = 12, 48
+"""A burst after a shift in latency has so many samples at most, and is paid from a reserve."""
+KEPT_SAMPLES, CLEAR_RATIO = 40, 1.5
+"""So much of the reserve is kept for slowdowns. One of this ratio may use it all, a smaller one
+less, so that noise cannot use it up."""
 SAVED_SHARE = 0.2
-"""So much of the budget refills the reserve from which the samples after a shift are paid."""
+"""So much of the budget refills the reserve."""
 
 SHIFT_WINDOW = 12
 SHIFT_RATIO = 1.1
 """Latency has shifted if three quarters of a window of calls are this much slower, or faster."""
 
-_CPU_TIME_EVERY_NS = 1_000_000
-"""Thread time costs two system calls, so of shorter calls only some have it."""
+_SHORT_CALL_NS = 1_000_000
+"""Of shorter calls only some are watched: one in about six times this long."""
+MAX_STRIDE = 255
 _MAX_BASELINES = 4096
 _RETRY_GAP = 16
 _MAX_GAP = 1 << 28
@@ -28,58 +31,81 @@ _MAX_GAP = 1 << 28
 class Budget:
     """The sampling schedule of one group of like calls.
 
-    The calling thread counts `countdown` down, and samples once it is 0 or less. The pump works
-    out the gap between samples from what they cost. Races between them only move a sample.
+    The calling thread counts `countdown` down, and samples once it is 0 or less. The gap between
+    samples follows from the usual call's time and the usual sample's cost. Races between threads
+    only move a sample.
     """
 
     __slots__ = (
-        "_call_ns", "_costs_ns", "_dense", "_gap", "_random", "_reserve", "_share", "_shifts",
-        "countdown", "cpu_mask",
+        "_burst_gap", "_burst_left", "_cost_ns", "_costs_ns", "_durations_ns", "_gap", "_random",
+        "_reserve", "_share", "_shifts", "_stride", "countdown",
     )  # fmt: skip
 
     def __init__(self, share: float) -> None:
         self.countdown = 0
-        self.cpu_mask = 0
-        """A call's processor time is read if its countdown has none of these bits."""
+        self._stride = 0
         self._share = share
         self._gap = 1.0 if share >= 1 else float(_MAX_GAP)
-        self._dense, self._reserve = FIRST_SAMPLES - 1, float(RESERVE_SAMPLES)
+        self._reserve = float(RESERVE_SAMPLES)
+        self._burst_gap = FIRST_GAP
+        self._burst_left = _MAX_GAP
+        """The first burst is not paid for, and ends only when it reaches the budget's gap."""
         self._costs_ns: deque[int] = deque(maxlen=7)
-        self._call_ns = 0.0
+        self._cost_ns = 0
+        self._durations_ns: list[int] = []
         self._shifts = ShiftDetector()
         self._random = random.Random()  # not the module's: the program's sequence must not change
 
     def spend(self) -> None:
         """Schedule the next sample, as one begins."""
-        if self._dense > 0 and self._gap > DENSE_GAP:
-            self._dense -= 1
-            self.countdown = DENSE_GAP
-        else:  # at random, so as not to fall into step with a periodic load
-            self.countdown = round(self._gap * self._random.uniform(0.51, 1.49))
+        if self._burst_left > 0 and self._burst_gap < self._gap:
+            gap, self._burst_gap = self._burst_gap, self._burst_gap * GAP_GROWTH
+            self._burst_left -= 1
+        else:
+            gap, self._burst_left = self._gap, 0
+            self._reserve = min(self._reserve + SAVED_SHARE, RESERVE_SAMPLES)
+        # At random, so as not to fall into step with a periodic load.
+        least = 1 if self._share >= 1 else 2
+        self.countdown = max(round(gap * self._random.uniform(0.51, 1.49)), least)
 
     def skip(self) -> None:
         """Do without a sample that could not be taken."""
-        self.countdown = max(self.countdown, _RETRY_GAP)
+        self.countdown = max(self.countdown, _RETRY_GAP * (self._stride + 1))
+
+    def take_quick_calls(self, limit: int) -> int:
+        """Count some calls in advance, up to `limit`, which then need not be watched."""
+        count = max(min(self._stride, limit, self.countdown), 0)
+        self.countdown -= count
+        return count
 
     def charge(self, cost_ns: int) -> None:
         """Take note of what a sample cost, on all threads."""
         self._costs_ns.append(cost_ns)
+        self._cost_ns = statistics.median_low(self._costs_ns)
 
-    def update(self, calls: int, mean_ns: float, latest: Iterable[tuple[Hashable, int]]) -> None:
-        """Take the unsampled calls of one turn of the pump: some `latest`, each with its shapes."""
-        weight = calls / (calls + 32) if self._call_ns else 1
-        self._call_ns += weight * (mean_ns - self._call_ns)
-        self.cpu_mask = (1 << int(_CPU_TIME_EVERY_NS / max(self._call_ns, 1)).bit_length()) - 1
-        if not self._costs_ns or not 0 < self._share < 1:
-            return
-        gap = statistics.median_low(self._costs_ns) / (self._share * max(self._call_ns, 1))
-        self._reserve = min(self._reserve + SAVED_SHARE * calls / max(gap, 1), RESERVE_SAMPLES)
-        self._gap = min(max(gap / (1 - SAVED_SHARE), 2), _MAX_GAP)
-        self.countdown = min(self.countdown, round(1.5 * self._gap))
-        if self._shifts.has_shifted(latest) and not self._dense and self._reserve >= DENSE_GAP:
-            self._dense = min(SHIFT_SAMPLES, int(self._reserve))
-            self._reserve -= self._dense
-            self.countdown = 0
+    def watch(self, shapes: Hashable, duration_ns: int) -> None:
+        """Take note of a call that was not sampled, and did not fail."""
+        if ratio := self._shifts.ratio_after(shapes, duration_ns):
+            self._begin_burst(ratio)
+        durations_ns = self._durations_ns
+        durations_ns.append(duration_ns)
+        if len(durations_ns) >= SHIFT_WINDOW or self._gap == _MAX_GAP:
+            self._durations_ns = durations_ns[:] if len(durations_ns) < SHIFT_WINDOW else []
+            self._set_gap(max(sorted(durations_ns)[(len(durations_ns) - 1) // 2], 1))
+
+    def _begin_burst(self, ratio: float) -> None:
+        kept = KEPT_SAMPLES * (1 - min(math.log(max(ratio, 1), CLEAR_RATIO), 1))
+        if (count := min(int(self._reserve - kept), BURST_SAMPLES)) >= BURST_SAMPLES // 2:
+            self._reserve -= count
+            self._burst_gap, self._burst_left, self.countdown = FIRST_GAP, count - 1, 0
+
+    def _set_gap(self, call_ns: int) -> None:
+        self._stride = min(_SHORT_CALL_NS // call_ns * 6, MAX_STRIDE)
+        if self._cost_ns and 0 < self._share < 1:
+            gap = self._cost_ns / (self._share * (1 - SAVED_SHARE) * call_ns)
+            self._gap = min(max(gap, FIRST_GAP), _MAX_GAP - 1)
+            if self.countdown > 2 * self._gap:
+                self.countdown = round(self._gap)
 
 
 class ShiftDetector:
@@ -89,24 +115,25 @@ class ShiftDetector:
         self._baselines: dict[Hashable, tuple[float, int]] = {}
         self._ratios: deque[float] = deque(maxlen=SHIFT_WINDOW)
 
-    def has_shifted(self, calls: Iterable[tuple[Hashable, int]]) -> bool:
-        """Take more calls. After a shift, the new latency is the baseline."""
-        if len(self._baselines) > _MAX_BASELINES:
-            self._baselines.clear()
-        for shapes, duration_ns in calls:
-            usual_ns, seen = self._baselines.get(shapes, (duration_ns, 0))
-            if seen < 2:  # the first call of a shape is often slow
-                usual_ns = min(usual_ns, duration_ns)
-            else:
-                self._ratios.append(duration_ns / max(usual_ns, 1))
-                step = 1 + max(0.1 / seen, 0.002)  # steps of one size settle on the median
-                usual_ns = usual_ns * step if duration_ns > usual_ns else usual_ns / step
-            self._baselines[shapes] = usual_ns, seen + 1
-        if len(self._ratios) < SHIFT_WINDOW:
-            return False
-        ratios, quarter = sorted(self._ratios), SHIFT_WINDOW // 4
-        if ratios[quarter] < SHIFT_RATIO and ratios[-1 - quarter] > 1 / SHIFT_RATIO:
-            return False
+    def ratio_after(self, shapes: Hashable, duration_ns: int) -> float | None:
+        """Take a call. Returns the new latency over the old if it has shifted, and starts anew."""
+        usual_ns, seen = self._baselines.get(shapes, (duration_ns, 0))
+        if seen < 2:  # the first call of a shape is often slow
+            if len(self._baselines) > _MAX_BASELINES:
+                self._baselines.clear()
+            self._baselines[shapes] = min(usual_ns, duration_ns), seen + 1
+            return None
+        self._ratios.append(ratio := duration_ns / max(usual_ns, 1))
+        step = 1 + max(0.1 / seen, 0.002)  # steps of one size settle on the median
+        self._baselines[shapes] = usual_ns * step if ratio > 1 else usual_ns / step, seen + 1
+        if (
+            1 / SHIFT_RATIO < ratio < SHIFT_RATIO
+            or len(ratios := sorted(self._ratios)) < SHIFT_WINDOW
+        ):
+            return None
+        low, high = ratios[SHIFT_WINDOW // 4], ratios[-1 - SHIFT_WINDOW // 4]
+        if low < SHIFT_RATIO and high > 1 / SHIFT_RATIO:
+            return None
         self._baselines.clear()
         self._ratios.clear()
-        return True
+        return ratios[SHIFT_WINDOW // 2]

@@ -1,14 +1,14 @@
 """The calling thread's side of a tapped model: it times a call, and queues seven values."""
 
 import logging
-import sys
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from time import thread_time_ns
 from typing import Any
 
 from ...pipe.model import NOT_MEASURED, Fact, now_ns
-from ...pipe.service.recording.caller import current_span, this_thread
+from ...pipe.service.recording.caller import current_span, this_thread, uses_tracing
 from ..injection.environment import tell_of_error
 from .budget import Budget
 from .plans import Declared, Inputs
@@ -19,8 +19,9 @@ log = logging.getLogger(__name__)
 SIGNATURE, START, END, THREAD, CPU, SPAN, DETAIL, FIELDS = range(8)
 """The place of each value in a queued call."""
 
-MAX_QUEUED_CALLS = 1 << 16
-MAX_QUEUED_SAMPLES = 256
+MAX_QUEUED_CALLS, MAX_QUEUED_SAMPLES = 1 << 16, 256
+WAKE_CALLS, WAKE_SAMPLES = MAX_QUEUED_CALLS // 4, MAX_QUEUED_SAMPLES // 2
+"""With so many in its queue, a model does not wait for the pump's next turn."""
 MAX_SIGNATURES = 4096
 MAX_GROUPS = 32
 """Calls of any further kind are counted and timed, without their shapes or layers."""
@@ -28,9 +29,7 @@ MAX_INPUTS = 512
 MAX_FAILED_SAMPLES = 3
 """After so many in a row, a model's layers are no longer timed."""
 
-_MAX_QUEUED_VALUES = MAX_QUEUED_CALLS * FIELDS
-_NO_KEYWORDS: dict[str, Any] = {}
-_modules = sys.modules
+Keywords = dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -85,7 +84,8 @@ class TappedModel:
         """None while the tap can time layers."""
         self.why_none_yet: str | None = None
         """Why a sample could not be taken, though a later one may be."""
-        self.is_unloaded = False
+        self.is_unloaded = self.is_traced = self.has_woken_pump = False
+        self.wake_pump: Callable[[], object] = lambda: None
         self.queue: list[Any] = []
         self.signatures: dict[Hashable, Signature] = {}
         """By a key of the tap's choosing, which is cheap to make from a call's arguments."""
@@ -98,6 +98,9 @@ class TappedModel:
         self._groups: dict[Hashable, CallGroup] = {}
         self.unknown = Signature(self, CallGroup(0), (), {})
         """For a call whose inputs the tap cannot read."""
+        self.forget_signatures()
+
+    def forget_signatures(self) -> None:
         self.signatures.clear()
 
     def add_signature(
@@ -118,9 +121,14 @@ class TappedModel:
             group.admit(inputs)
             signature = Signature(self, group, inputs, facts or {})
         if len(self.signatures) >= MAX_SIGNATURES:
-            self.signatures.clear()
+            self.forget_signatures()
         self.signatures[key] = signature
         return signature
+
+    def span(self) -> bytes | None:
+        """The caller's current span, if the program uses tracing."""
+        self.is_traced = uses_tracing()
+        return current_span() if self.is_traced else None
 
     def poll(self) -> None:
         """Queue any calls that have ended unseen. The pump calls this before it takes them."""
@@ -140,13 +148,17 @@ class TappedModel:
 class Signature:
     """The input shapes and facts of a call, worked out once for all calls that have them."""
 
-    __slots__ = ("budget", "device", "facts", "group", "inputs", "model", "sizes")
+    __slots__ = (
+        "_watched", "budget", "device", "facts", "group", "inputs", "model", "quick_calls", "sizes",
+    )  # fmt: skip
 
     def __init__(
         self, model: TappedModel, group: CallGroup, inputs: Inputs, facts: Mapping[Fact, int]
     ) -> None:
         self.model, self.group, self.inputs, self.facts = model, group, inputs, facts
         self.budget = group.budget
+        self.quick_calls = self._watched = 0
+        """How many more calls need no attention. Of short calls, the budget watches only some."""
         self.device: Any = None
         """What a tap needs to time these calls by a device's clock, if it must."""
         self.sizes: Mapping[str, int] = {}
@@ -167,61 +179,97 @@ class Signature:
             self.budget.spend()
         return sample
 
+    def quick_call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Make one of the `quick_calls`, and record no more than its thread, span and times.
+
+        A model leaves the caches cold, so each step here costs about 0.1 µs.
+        """
+        model, detail = self.model, None
+        self.quick_calls -= 1
+        model.running += 1
+        start_ns = now_ns()
+        try:
+            return function(*arguments)
+        except BaseException as error:
+            detail = Detail(error_type=type(error).__name__)
+            raise
+        finally:
+            span = current_span() if model.is_traced else None
+            model.queue += self, start_ns, now_ns(), this_thread.id, NOT_MEASURED, span, detail
+            model.running -= 1
+
     def call(
         self,
         function: Callable[..., Any],
         arguments: tuple[Any, ...],
-        keywords: dict[str, Any] = _NO_KEYWORDS,
+        keywords: Keywords | None = None,
         detail: Detail | None = None,
     ) -> Any:
         """Make a call and record it. Its result or its exception passes through."""
-        model, budget = self.model, self.budget
-        budget.countdown = left = budget.countdown - 1
+        if self.quick_calls > 0 and detail is None:
+            return self.quick_call(
+                partial(function, **keywords) if keywords else function, *arguments
+            )
+        model = self.model
+        self.budget.countdown -= 1
         model.running += 1
-        cpu_ns = NOT_MEASURED if left & budget.cpu_mask else thread_time_ns()
+        cpu_ns = thread_time_ns()
         start_ns = now_ns()
         try:
-            return function(*arguments, **keywords)
+            return function(*arguments, **keywords or {})
         except BaseException as error:
             detail = detail or Detail()
             detail.error_type = type(error).__name__
             raise
         finally:
             end_ns = now_ns()
-            model.running -= 1
-            if cpu_ns >= 0:
-                cpu_ns = thread_time_ns() - cpu_ns
-            if detail is not None:
-                self._stop(detail)
-            span = current_span() if "opentelemetry.trace" in _modules else None
-            if len(model.queue) < _MAX_QUEUED_VALUES:
-                model.queue += self, start_ns, end_ns, this_thread.id, cpu_ns, span, detail
-            else:
-                model.lost += 1
+            cpu_ns = thread_time_ns() - cpu_ns
+            self._end(start_ns, end_ns, this_thread.id, cpu_ns, model.span(), detail)
+            if detail is None and len(model.queue) < MAX_QUEUED_CALLS * FIELDS // 2:
+                self._watched += 1
+                self.quick_calls = self.budget.take_quick_calls(self._watched)
 
     def begin(self, detail: Detail | None = None) -> Callable[[str | None, int | None], None]:
         """Begin an asynchronous call. Returns what ends it, on any thread.
 
         That takes the name of any error, and the call's duration if it did not end just now.
         """
-        model, thread_id = self.model, this_thread.id
-        span = current_span() if "opentelemetry.trace" in _modules else None
+        thread_id, span = this_thread.id, self.model.span()
         self.budget.countdown -= 1
-        model.running += 1
+        self.model.running += 1
         start_ns = now_ns()
 
         def end(error_type: str | None, duration_ns: int | None) -> None:
             end_ns = now_ns() if duration_ns is None else start_ns + duration_ns
-            more = detail or Detail()
-            model.running -= 1
-            more.error_type = error_type
-            self._stop(more)
-            if len(model.queue) < _MAX_QUEUED_VALUES:
-                model.queue += self, start_ns, end_ns, thread_id, NOT_MEASURED, span, more
-            else:
-                model.lost += 1
+            more = replace(detail or Detail(), error_type=error_type) if error_type else detail
+            self._end(start_ns, end_ns, thread_id, NOT_MEASURED, span, more)
 
         return end
+
+    def _end(
+        self,
+        start_ns: int,
+        end_ns: int,
+        thread_id: int,
+        cpu_ns: int,
+        span: bytes | None,
+        detail: Detail | None,
+    ) -> None:
+        """Queue a call, and keep the queue within its bound."""
+        model = self.model
+        model.running -= 1
+        if detail is None:
+            self.budget.watch(self, end_ns - start_ns)
+        else:
+            self._stop(detail)
+        if len(model.queue) < MAX_QUEUED_CALLS * FIELDS:
+            model.queue += self, start_ns, end_ns, thread_id, cpu_ns, span, detail
+        else:
+            model.lost += 1
+        is_filling = len(model.queue) > WAKE_CALLS * FIELDS or model.queued_samples > WAKE_SAMPLES
+        if is_filling and not model.has_woken_pump:
+            model.has_woken_pump = True
+            model.wake_pump()
 
     def _stop(self, detail: Detail) -> None:
         if detail.clock is not None:

@@ -11,7 +11,6 @@ from ...pipe import ProfilingService
 from ...pipe.model import NOT_MEASURED, Column, Inferences, Layer, Network, Plan, facts
 from ...pipe.model.structure import WHY_NO_LAYERS
 from ...pipe.service.recording.caller import NO_SPAN
-from .budget import SHIFT_WINDOW
 from .calls import (
     DETAIL,
     FIELDS,
@@ -27,6 +26,8 @@ from .plans import PlanBuilder, Totals, row_times, totals_of
 from .rows import Row
 
 DEVICE_TIMEOUT_S = 5.0
+HIDDEN_NS_A_SAMPLE = 50_000
+"""What the calling thread pays outside a sample's own stamps, as it runs code that is cold."""
 
 
 class Calls:
@@ -80,7 +81,7 @@ class ModelReporter:
         """Remove the queued calls, up to the first on which a device is still working."""
         queue, deadline = self.model.queue, time.monotonic() + flush * DEVICE_TIMEOUT_S
         self.model.poll()
-        self.model.queued_samples = 0
+        self.model.queued_samples, self.model.has_woken_pump = 0, False
         values = queue[:]
         if any(details := values[DETAIL::FIELDS]):
             for index, detail in enumerate(details):
@@ -95,7 +96,6 @@ class ModelReporter:
         calls = Calls(values, self.sequence)
         for index, detail in calls.details.items():
             self._resolve(calls, index, detail)
-        self._update_budgets(calls)
         self._learn_from_samples(calls)
         for signature in calls.signatures:
             if self._builder(signature, True).sizes_for(signature.inputs) is None:
@@ -116,6 +116,8 @@ class ModelReporter:
             self._device_end_ns = {thread: end_ns}
             calls.start_ns[index], calls.end_ns[index] = start_ns, end_ns
             calls.wait_ns[index], calls.cpu_ns[index] = start_ns - entry_ns, NOT_MEASURED
+            if detail.sample is None and detail.error_type is None:
+                (signature := calls.signature(index)).budget.watch(signature, end_ns - start_ns)
         if (sample := detail.sample) is None or detail.error_type is not None:
             return
         began_ns = time.thread_time_ns()
@@ -129,20 +131,8 @@ class ModelReporter:
                 calls.totals[index] = totals_of(timings)
         calls.sampled[index] = sample.cost_ns > 0
         # Fitting the shapes and encoding the rows cost about as much again as reading them.
-        calls.signature(index).budget.charge(
-            sample.cost_ns + 2 * (time.thread_time_ns() - began_ns)
-        )
-
-    def _update_budgets(self, calls: Calls) -> None:
-        ordinary, durations_ns = calls.sampled == 0, calls.end_ns - calls.start_ns
-        ordinary[[index for index, x in calls.details.items() if x.error_type]] = False
-        for group in dict.fromkeys(signature.group for signature in calls.signatures):
-            is_member = np.array([signature.group is group for signature in calls.signatures])
-            if len(mine := np.flatnonzero(is_member[calls.kinds] & ordinary)):
-                some = mine[:: max(len(mine) // SHIFT_WINDOW, 1)]
-                shapes = (calls.signatures[kind] for kind in calls.kinds[some].tolist())
-                latest = zip(shapes, durations_ns[some].tolist(), strict=True)
-                group.budget.update(len(mine), float(durations_ns[mine].mean()), latest)
+        pump_ns = 2 * (time.thread_time_ns() - began_ns)
+        calls.signature(index).budget.charge(sample.cost_ns + pump_ns + HIDDEN_NS_A_SAMPLE)
 
     def _learn_from_samples(self, calls: Calls) -> None:
         """Have the plans describe the samples, and note each sample's sizes in their terms."""

@@ -1,5 +1,6 @@
 """The one profiling service that all taps of a process share, and their models."""
 
+import functools
 import multiprocessing
 import os
 import threading
@@ -8,6 +9,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from ...errors import ConfigurationError
 from ...pipe import ProfilingOptions, ProfilingService
@@ -21,6 +23,7 @@ from .reporter import ModelReporter
 
 MAX_NAMES = 256
 """The models of one name that are told apart by a number. Any more share the name."""
+QUICK_EXIT_TIMEOUT_S = 2.0
 
 
 class TapService:
@@ -35,6 +38,7 @@ class TapService:
         self._service: ProfilingService | None = None
         self._counters: ArmNNCounters | None = None
         self._share = 0.0
+        self._queued = 0
         self._new_models: deque[TappedModel] = deque()
         self._reporters: list[ModelReporter] = []
         self._names: dict[str, list[Hashable]] = {}
@@ -52,6 +56,7 @@ class TapService:
             )
             if self._service is None:
                 restart_after_fork(self._renew_lock)
+                self._flush_before_quick_exit()
             else:
                 self._service.close()
             self._new_models += [reporter.model for reporter in self._reporters]
@@ -79,6 +84,7 @@ class TapService:
             if identity in known[1:]:
                 model.name += f"#{known.index(identity) + 1}"
             model.reset(self._share)
+            model.wake_pump = self._wake_pump
             weakref.finalize(owner, model.unload).atexit = False
             if self._service and self._service.options.enabled and not self._service._closed:
                 self._new_models.append(model)
@@ -94,13 +100,18 @@ class TapService:
             for plan in reporter.structure():
                 service.report_plan(plan)
 
+    def is_busy(self) -> bool:
+        """For the pump: whether calls have been queued since it last asked, or took them."""
+        before, self._queued = self._queued, sum(len(model.queue) for model in self._models())
+        return self._queued > before
+
     def take(self, flush: bool) -> tuple[list[Inferences], int]:
         """For the pump: the calls since its last turn, and how many were dropped."""
         assert self._service is not None and self._counters is not None
         while self._new_models:
             self._reporters.append(ModelReporter(self._new_models.popleft(), self._service))
             self._counters.network_loads.add(1)
-        blocks, lost = [], 0
+        blocks, lost, self._queued = [], 0, 0
         for reporter in list(self._reporters):
             model = reporter.model
             is_unloaded, values = model.is_unloaded, reporter.take(flush)
@@ -121,17 +132,36 @@ class TapService:
 
     def discard(self) -> None:
         """Forget the parent's calls, in a forked child."""
-        for model in (*self._new_models, *(reporter.model for reporter in self._reporters)):
+        for model in self._models():
             model.queue.clear()
             model.running = model.lost = model.queued_samples = 0
+            model.has_woken_pump = False
             model.reset(self._share)  # the samples that describe its plans may have been queued
         for reporter in self._reporters:
             reporter.sequence = 0
 
+    def _models(self) -> list[TappedModel]:
+        return [*self._new_models, *[reporter.model for reporter in self._reporters]]
+
+    def _flush_before_quick_exit(self) -> None:
+        """Have `os._exit`, by which a forked child usually ends, first write the last calls."""
+        plain = os._exit
+
+        @functools.wraps(plain)
+        def _exit(status: int) -> NoReturn:
+            try:
+                if self._service is not None:
+                    self._service.flush(QUICK_EXIT_TIMEOUT_S)
+            finally:
+                plain(status)
+
+        _exit.__module__ = os.__name__  # where pickle looks for it
+        os._exit = _exit
+
     def _unload(self, reporter: ModelReporter) -> None:
         assert self._service is not None and self._counters is not None
         self._reporters.remove(reporter)
-        reporter.model.signatures.clear()
+        reporter.model.forget_signatures()
         self._counters.network_unloads.add(1)
         if reporter.network is not None:
             self._service.report_unload(reporter.network)
@@ -142,6 +172,10 @@ class TapService:
         except Exception as error:
             environment.tell_of_error("nothing was recorded", error)
             self.start(ProfilingOptions(enabled=False), 0)
+
+    def _wake_pump(self) -> None:
+        if self._service is not None:
+            self._service._wake_pump()
 
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()

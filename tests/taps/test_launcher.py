@@ -4,12 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-import sysconfig
 import tomllib
 import venv
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
+import numpy
 import pytest
 
 from layertap.errors import ConfigurationError
@@ -82,7 +82,7 @@ def test_a_program_with_only_numpy_and_its_own_sitecustomize_is_tapped(folder):
     venv.create(folder / "other", symlinks=True)
     (site,) = folder.glob("other/lib/*/site-packages")
     for name in "numpy", "numpy.libs", "onnxruntime":
-        (site / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
+        (site / name).symlink_to(Path(numpy.__file__).parents[1] / name)
     (folder / "hooks").mkdir()
     (folder / "hooks/sitecustomize.py").write_text("print('theirs'); MARK = 1")
     ending = "import sitecustomize; print(sitecustomize.MARK)"

@@ -38,7 +38,16 @@ OPENING = """
 
 def with_models(folder):
     (folder / "loop.onnx").write_bytes(parsed(LOOP).SerializeToString())
-    for name in "dense", "ways", "own_options", "profiled", "gpu", "threads", "other/dense":
+    for name in (
+        "dense",
+        "ways",
+        "own_options",
+        "profiled",
+        "gpu",
+        "threads",
+        "quick",
+        "other/dense",
+    ):
         path = folder / f"{name}.onnx"
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(parsed(DENSE, w=floats(8, 4)).SerializeToString())
@@ -84,10 +93,12 @@ def recorded(tmp_path_factory):
         threads = [threading.Thread(target=work) for _ in range(4)]
         [thread.start() for thread in threads], [thread.join() for thread in threads]
 
-        loop = load("loop.onnx")
-        for index in range(5):
-            feed = {"x": np.eye(96, dtype="f"), "n": np.array(3), "c": np.array(index < 4)}
-            show(loop.run(None, feed))
+        quick = load("quick.onnx")
+        for index in range(600):
+            try:
+                quick.run(["y" if index % 100 < 99 else "absent"], x())
+            except Exception as error:
+                print(type(error), error)
     """
     return record(with_models(tmp_path_factory.mktemp("onnxruntime")), OPENING, program)
 
@@ -100,7 +111,8 @@ def test_every_call_is_counted_however_it_is_made(recorded):
     counts = {name: (x.inferences, x.failures) for name, x in recorded.networks.items()}
     single = dict.fromkeys(("dense#2", "own_options", "profiled", "gpu"), (1, 0))
     assert (
-        counts == {"dense": (63, 3), "ways": (4, 0), "threads": (400, 0), "loop": (5, 0)} | single
+        counts
+        == {"dense": (63, 3), "ways": (4, 0), "threads": (400, 0), "quick": (600, 6)} | single
     )
     errors = {name for runs in recorded.runs("dense") for name in runs.errors.values()}
     assert errors == {"InvalidArgument", "ValueError", "AttributeError"}
@@ -138,7 +150,14 @@ def test_exactly_the_calls_with_layer_times_are_marked_as_sampled(recorded):
     assert 0 < sum(recorded.fact("threads", facts.SAMPLED)) < 40
 
 
-def test_subgraphs_nest_repeat_and_may_not_run(recorded):
+def test_subgraphs_nest_repeat_and_may_not_run(tmp_path):
+    program = """
+        loop = load("loop.onnx")
+        for index in range(5):
+            feed = {"x": np.eye(96, dtype="f"), "n": np.array(3), "c": np.array(index < 4)}
+            show(loop.run(None, feed))
+    """
+    recorded = record(with_models(tmp_path), OPENING, program, options=["--budget", "100%"])
     layers = recorded.layers("loop")
     assert (layers["step"].parent, layers["step"].count) == ("z", 15)
     assert [(layers[name].parent, layers[name].count) for name in ("yes", "no")] == [
@@ -181,6 +200,20 @@ def test_each_child_has_a_capture_and_the_folder_opens(tmp_path, method):
     if method == "fork":
         assert "97 inferences" in layertap("report", recorded.folder).stdout
         assert "/block/act/Tanh" in layertap("diff", recorded.folder, recorded.folder).stdout
+
+
+def test_a_child_that_ends_by_os_exit_loses_no_call(tmp_path):
+    program = """
+        import os, pickle
+        dense = load("dense.onnx")
+        if os.fork() == 0:
+            for _ in range(30):
+                dense.run(None, x())
+            pickle.loads(pickle.dumps(os._exit))(3)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    recorded = record(with_models(tmp_path), OPENING, program)
+    assert (recorded.done.stdout, recorded.networks["dense"].inferences) == ("3\n", 30)
 
 
 def build_with_library(folder, library):

@@ -76,12 +76,15 @@ PROGRAM = """
         def __init__(self):
             super().__init__()
             self.embed = nn.Embedding(10, 8)
-        def forward(self, input_ids, past_key_values):
-            past_key_values.length += input_ids.shape[1]
+        def forward(self, input_ids, **_):
+            cache.length += input_ids.shape[1]
             return self.embed(input_ids)
-    generator, cache = Generator(), Cache()
-    for length in 5, 1, 1, 1:
-        generator(input_ids=torch.ones(2, length, dtype=torch.long), past_key_values=cache)
+    generator = Generator()
+    for keyword in "past_key_values", "cache", "unheard_of":
+        cache = Cache()
+        for length in 5, 1, 1, 1:
+            tokens = torch.ones(2, length, dtype=torch.long)
+            generator(input_ids=tokens, use_cache=True, **{keyword: cache})
 
     encoder = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     show(encoder(x))
@@ -147,7 +150,7 @@ def test_every_call_of_a_model_is_counted_and_nothing_else(recorded):
         "Net": (32, 2),
         "Sigmoid": (20, 0),
         "Threads": (200, 0),
-        "Generator": (4, 0),
+        "Generator": (12, 0),
     }
 
 
@@ -174,8 +177,8 @@ def test_rows_have_device_module_and_flops(recorded):
 
 
 def test_a_generator_s_prefill_and_decode_are_told_apart(recorded):
-    assert recorded.fact("Generator", facts.PREFILL_TOKENS) == [10, 0, 0, 0]
-    assert recorded.fact("Generator", facts.DECODE_TOKENS) == [0, 2, 2, 2]
+    assert recorded.fact("Generator", facts.PREFILL_TOKENS) == [10, 0, 0, 0] * 3
+    assert recorded.fact("Generator", facts.DECODE_TOKENS) == [0, 2, 2, 2] * 3
 
 
 def test_what_is_compiled_or_fused_is_one_row(recorded):

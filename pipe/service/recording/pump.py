@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 INTERVAL_S = 0.2
 """Draining can delay an inference or two by holding the GIL. Five a second stay out of the p99."""
 
+BUSY_SOURCE_INTERVAL_S = 1.0
+"""The interval while a tap's calls keep coming. Five turns a second would cost 1% of a core."""
+
 IDLE_INTERVAL_S = 2.0
 """The interval while no subscriber needs low latency. A filling ring still wakes the pump."""
 
@@ -65,6 +68,7 @@ class Pump:
         self._ring, self._catalogue, self._counters = ring, catalogue, counters
         self._requests: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._position = 0
+        self._drained_s = 0.0
         self._low_latency = False
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="layertap-pump", daemon=True)
@@ -120,6 +124,8 @@ class Pump:
                 request = self._requests.get(timeout=interval_s)
             except queue.Empty:
                 request = None
+                if self._can_wait():
+                    continue
             # A drain that fails must not take a flush or the stop with it.
             drain: Callable[[], object] = partial(self._drain, asked=request is not None)
             for task in filter(None, (None if self._stopped else drain, request)):
@@ -128,8 +134,13 @@ class Pump:
                 except Exception:
                     log.exception("the profiling pump failed a turn")
 
+    def _can_wait(self) -> bool:
+        is_recent = time.monotonic() < self._drained_s + BUSY_SOURCE_INTERVAL_S
+        return is_recent and any(source.is_busy() for source in self._ring.sources)
+
     def _drain(self, asked: bool, last: bool = False) -> None:
         """Offer what the ring holds. `asked` is for a flush, which reads the evidence afresh."""
+        self._drained_s = time.monotonic()
         # Endings are read before the ring, so a plan's inferences never arrive after its end.
         added = self._catalogue.update()
         drained_blocks, count = self._ring.drain(bool(self._subscribers), flush=asked)

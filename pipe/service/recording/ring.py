@@ -46,6 +46,9 @@ class Stager(Protocol):
 class BulkSource(Protocol):
     """Keeps a bounded queue of its own, of which it makes columns on the pump's thread."""
 
+    def is_busy(self) -> bool:
+        """Whether its queue has grown since the pump last asked."""
+
     def take(self, flush: bool) -> tuple[list[Inferences], int]:
         """Its finished inferences, and how many it dropped. A `flush` may wait for a device."""
 

@@ -1,0 +1,61 @@
+"""The sampling schedule, on calls whose durations are given."""
+
+import random
+
+import pytest
+
+from layertap.taps.recording.budget import Budget
+
+CALL_NS, SAMPLE_NS = 10_000_000, 5_000_000
+
+
+def sampled(durations_ns, share=0.01, cost_ns=SAMPLE_NS):
+    """The numbers of the calls that a budget samples."""
+    budget, chosen, quick_calls = Budget(share), [], 0
+    for number, duration_ns in enumerate(durations_ns):
+        if quick_calls:
+            quick_calls -= 1
+        elif budget.countdown <= 0:
+            chosen.append(number)
+            budget.spend()
+            budget.charge(cost_ns)
+            budget.countdown -= 1
+        else:
+            budget.countdown -= 1
+            budget.watch("shape", duration_ns)
+            quick_calls = budget.take_quick_calls(number)
+    return chosen
+
+
+def between(numbers, start, stop):
+    return sum(start <= number < stop for number in numbers)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.05])
+@pytest.mark.parametrize("call_ns", [CALL_NS, 100_000])
+def test_steady_samples_cost_most_of_the_budget_and_no_more(share, call_ns):
+    chosen = sampled([call_ns] * 200_000, share, cost_ns=5 * call_ns)
+    assert 0.7 * share < between(chosen, 20_000, 200_000) * 5 / 180_000 < share
+
+
+def test_a_full_budget_samples_every_call():
+    assert sampled([CALL_NS] * 50, share=1) == list(range(50))
+
+
+def noisy(count):
+    """A host whose speed changes by 15% every 40 calls."""
+    rng = random.Random(0)
+    levels = [rng.choice((CALL_NS, int(1.15 * CALL_NS))) for _ in range(count // 40)]
+    return [level for level in levels for _ in range(40)]
+
+
+def test_noise_neither_passes_the_budget_nor_uses_up_the_reserve():
+    chosen = sampled((calls := noisy(100_000)) + [2 * CALL_NS] * 100)
+    assert between(chosen, 2000, 100_000) * SAMPLE_NS / sum(calls[2000:]) < 0.01
+    assert between(chosen, 100_000, 100_100) >= 6
+
+
+def test_the_start_and_a_slowdown_are_sampled_densely():
+    chosen = sampled([CALL_NS] * 1000 + [int(1.15 * CALL_NS)] * 100)
+    assert between(chosen, 0, 100) >= 8 and between(chosen, 1000, 1100) >= 8
+    assert between(chosen, 900, 1000) <= 4
