@@ -24,6 +24,8 @@ from .timing import interleaved, machine, table_head, table_row
 EXPORTS = Path(__file__).with_name("exports")
 PROMPTS = {"short prompt": 12, "1,000 of context": 1000}
 NEW_TOKENS, PREFILL = 80, 128
+HEAD_SIZE = 64
+"""SmolLM2's, for a model that leaves it free, as those of onnxruntime's model builder do."""
 
 
 def written_by(command, path):
@@ -40,7 +42,8 @@ def steps(session, tokens):
     """Yield each greedy token, and the seconds of the call that gave it."""
     inputs = session.get_inputs()
     pasts = [x for x in inputs if x.name.startswith("past")]
-    cache, seen = [np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in pasts], 0
+    size = pasts[0].shape[3] if isinstance(pasts[0].shape[3], int) else HEAD_SIZE
+    cache, seen = [np.zeros((1, x.shape[1], 0, size), np.float32) for x in pasts], 0
     while True:
         offered = {
             "input_ids": np.array([tokens]),
