@@ -56,7 +56,8 @@ def _stft(layer: Layer) -> Workload:
         )
         if step.item() < 1:
             raise ValueError(f"frame_step is {step.item()}, and must be positive")
-        frames = sliding_window_view(_numbers(x), size, 1)[:, :: step.item()]
+        # In float32 a faint bin can cancel to 0 + 0j, and vocoders divide one part by the other.
+        frames = sliding_window_view(_numbers(x.astype(np.float64)), size, 1)[:, :: step.item()]
         frames = frames if window is None else frames * widened(window)
         return _parts(_spectrum(frames, None, -1, layer.attributes.get("onesided", 1)), x.dtype)
 
