@@ -93,6 +93,31 @@ def test_a_renewal_keeps_the_readers_choices_and_focus(page, tmp_path):
         assert figures(page)[0]["Inferences"] == "41"
 
 
+def test_ranges_and_groups_outlast_renewals_and_reloads(page, user, tmp_path):
+    socket = str(tmp_path / "socket")
+    with collecting("--listen", socket) as collector, ExitStack() as stack:
+        application = Application(stack, socket, "net")
+        application.run([1] * 20 + [2] * 20, collector.url)
+        page.clock.install()
+        page.goto(collector.url)
+        user.pick("Group by", "Backend")
+        user.span("range", 22, 38)
+        user.span("baseline", 2, 18)
+        chosen = address(page)
+
+        application.run([5] * 10, collector.url)
+        until(page, lambda: "50 of 50" in page.locator("#versions").inner_text())
+        page.reload()
+        assert address(page) == chosen
+        shapes = answer("report", collector.url)["networks"][0]["shapes"]
+        means_ns = {shape["shape"]: shape["total_ns"] / shape["sampled"] for shape in shapes}
+        sides = [number(table(page)["CpuAcc"][side]) for side in "AB"]
+        assert sides == near([means_ns["input 1x8"], means_ns["input 2x8"]])
+        while "range" in address(page):
+            page.go_back()
+        assert figures(page)[0]["Inferences"] == "50" and "CpuAcc" in table(page)
+
+
 def test_the_status_says_when_the_page_is_not_live(page, tmp_path):
     socket, http = str(tmp_path / "socket"), f"127.0.0.1:{free_port()}"
 

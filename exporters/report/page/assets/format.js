@@ -27,7 +27,7 @@ function scaled(value, units) {
 const duration = (ns) => scaled(ns, [["s", 1e9], ["ms", 1e6], ["µs", 1e3], ["ns", 1]]);
 const prefixed = (value, unit) =>
   scaled(value, [[`T${unit}`, 1e12], [`G${unit}`, 1e9], [`M${unit}`, 1e6], [`k${unit}`, 1e3], [unit, 1]]);
-const count = (n) => n.toLocaleString("en", { maximumFractionDigits: 2 });
+const count = new Intl.NumberFormat("en", { maximumFractionDigits: 2 }).format;
 const percent = (share) => (Number.isFinite(share) ? `${(share * 100).toFixed(1)}%` : UNMEASURED);
 const clock = (unixMs) => new Date(unixMs).toLocaleTimeString("en-GB");
 const moment = (unixMs) => new Date(unixMs).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "long" });
