@@ -101,7 +101,8 @@ def _varying_sizes(sides: Sequence[Samples]) -> list[tuple[str, list[int]]]:
     for key in (key for key in found[0] if all(key in sizes for sizes in found)):
         column = np.concatenate([sizes[key] for sizes in found])
         values, ranks = np.unique(column, return_inverse=True)
-        if len(values) > 1 and not (key == ELEMENTS and distinct):
+        # The total stands in when no axis varies. Two totals are then two models, not two sizes.
+        if (not distinct and len(values) > 2) if key == ELEMENTS else len(values) > 1:
             distinct.setdefault(ranks.tobytes(), (len(values), _size_name(key), column))
     ranked = sorted(distinct.values(), key=lambda size: -size[0])[:_MAX_SIZES]
     return [(name, column.astype(np.int64).tolist()) for _, name, column in ranked]

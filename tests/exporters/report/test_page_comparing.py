@@ -89,6 +89,15 @@ def test_a_finding_opens_the_comparison_around_its_onset_and_the_address_holds_i
     expect(page.locator("#choose-inference option:checked")).to_have_text(inference)
 
 
+def test_stalls_that_no_layers_median_shows_are_pointed_out(page, show, user):
+    times_ns = np.full((200, 5), 1000)
+    times_ns[np.arange(100, 200), np.arange(100) % 5] += 9000
+    show(in_turn((batches.plan("abcde"), times_ns)), "#baseline=0-99&range=100-199")
+    expect(page.locator("#figures-note")).to_contain_text("medians changed by only 0 ns")
+    user.pick("Compare Medians", "Means")
+    assert number(table(page)["a"]["Change"]) == near(9000 / 5)
+
+
 def test_onsets_that_are_close_share_a_label(page, show):
     times_ns = jittered(600)
     times_ns[300:, np.argsort(USUAL_NS)[-2:]] *= 5

@@ -78,7 +78,8 @@ function frameLabel({ line, selection, width, above }, baseline) {
     return [label, element("small", {}, baseline ? change() : percent(selection.share(line)))];
   }
   if (line.children) return room < Math.min(label.length, 4) ? [] : [label];
-  const names = [label, ...(view.blocks === "apart" ? [] : blockNames(line))];
+  const repeated = view.blocks !== "apart" && line.block !== line.module;
+  const names = [label, ...(repeated ? blockNames(line) : line.module === line.name ? label.split(".").slice(-1) : [])];
   return [names.find((name) => name.length <= room) ?? (room < 9 ? "" : tail(label, room))];
 }
 

@@ -66,7 +66,8 @@ function repeatsTogether(layers, besideModules) {
 function moduleGroups(layers, pathOf, depth = 0, above = 0) {
   return gathered(layers, (layer) => pathOf(layer)[depth]).flatMap(([part, mine]) => {
     if (part === undefined || depth === MAX_MODULE_DEPTH) return repeatsTogether(mine, mine.length < layers.length);
-    if (mine.length === 1 && !mine[0].module) return mine;
+    // A group would only repeat a lone layer that has no module, or has its module's name.
+    if (mine.length === 1 && [undefined, mine[0].name].includes(mine[0].module)) return mine;
     const path = pathOf(mine[0]);
     if (path[depth + 1] !== undefined && mine.every((layer) => pathOf(layer)[depth + 1] === path[depth + 1])) {
       return moduleGroups(mine, pathOf, depth + 1, above);

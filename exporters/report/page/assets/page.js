@@ -87,8 +87,12 @@ function renderHeading(scope) {
     return element("div", { className: `side ${baseline ? name : ""}` }, name ? element("b", {}, name) : null, list);
   }));
   const [before, after] = [baseline, main].map((selection) => selection?.latency()[0]);
+  const root = baseline && treeOf(network, "");
+  const inLayers = root && main.typical(root) - baseline.typical(root);
+  const stalls = root && view.measure !== "mean" && after - before > Math.max(2 * inLayers, before / 10);
   say("figures-note",
     before && after && `The median changed by ${signed(after - before)} (${growth(before, after)}).`,
+    before && stalls && `The layers' medians changed by only ${signed(inLayers)}. Compare means to see their stalls.`,
     main.estimated && `Estimated from ${counted(main.indices.length + (baseline?.indices.length ?? 0), "sampled inference")}.`);
   byId("errors").replaceChildren(...(network.errors ?? []).map((error) =>
     element("li", {}, `${count(error.count)} failed with ${failureText(error)}.`)));

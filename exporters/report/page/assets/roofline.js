@@ -27,7 +27,7 @@ function renderRoofline({ main, phases }) {
   const bandwidth = highest(points.map((point) => point.bandwidth));
   const [min, max] = [0.5 / highest(points.map(({ x }) => 1 / x)), 2 * highest(points.map(({ x }) => x))];
   const roof = [min, peak / bandwidth, max].map((x) => ({ x, y: Math.min(peak, x * bandwidth) }));
-  const datasets = gathered(points, ({ kind }) => kind).map(([kind, mine], i) => {
+  const datasets = gathered(points, ({ kind }) => kind).sort(([a], [b]) => collator.compare(a, b)).map(([kind, mine], i) => {
     const radii = mine.map(({ share }) => 3 + 12 * Math.sqrt(share));
     const ink = (phases.length && PHASE_INKS[kind.split(" ").at(-1)]) || BACKEND_INKS[i % BACKEND_INKS.length];
     const style = { pointRadius: radii, pointHoverRadius: radii, borderWidth: 1, backgroundColor: faint(ink, 0.35) };
