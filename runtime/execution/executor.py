@@ -73,11 +73,13 @@ class Executor:
         return executor
 
     def native_entry(self) -> NativeEntry | None:
-        """The whole plan as one native function, if it is one."""
+        """The plan's first stage as one native function, if it is one."""
         runner = self._runners[0][1]
-        if len(self._runners) > 1 or not isinstance(runner, NativeRunner):
-            return None
-        return runner.native_entry()
+        return runner.native_entry() if isinstance(runner, NativeRunner) else None
+
+    @property
+    def last_runner(self) -> Runner:
+        return self._runners[-1][1]
 
     def resize(self, registers: Registers) -> None:
         """Make the runners of a plan over symbols ready for new sizes."""

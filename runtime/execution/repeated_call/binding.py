@@ -7,7 +7,7 @@ import threading
 from array import array
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -18,7 +18,9 @@ from ....pipe.service.recording.recorder import CPU_TIME_EVERY_NS
 from ...backends.cpu_acc.jit import host_instruction_set
 from ...backends.cpu_acc.jit.compiler import address_of
 from ...backends.cpu_acc.processors import has_steady_cycle_counter
+from ...backends.cpu_acc.stage import SymbolicStage
 from ...backends.native_entry import NativeEntry
+from ...backends.resizable import Resizable
 from ...graph import Tensor
 from ...planning.plan import ExecutionPlan
 from ..bound_sizes import BoundSizes
@@ -27,6 +29,7 @@ from ..shared_state import SharedState
 from ..signature import C_ALIGNED_FLAGS
 from . import native
 from .clock import cycle_clock
+from .tail import has_tail, tail_actions
 
 _ONE_ARGUMENT = 8
 """METH_O."""
@@ -57,7 +60,13 @@ class RepeatedCall:
         self._inputs, self._settings = inputs, network.plans.choices.settings
         self._expected: dict[int, bytes] = {}
         kept.append(self._expected)
+        tail = []
+        if len(executor.plan.stages) > 1:
+            runner, names = cast(Resizable, executor.last_runner), network.signature.output_names
+            tail = tail_actions(executor.plan, names, runner, sizes.registers)
+        kept += tail, (actions := array("q", map(id, tail)))
         objects = {
+            native.EXCEPTION: Exception,
             native.NONE: None,
             native.FALSE: False,
             native.DICT: dict,
@@ -69,6 +78,8 @@ class RepeatedCall:
             native.SPILL: staging.spill,
         }
         words = {
+            native.TAIL: _address(actions),
+            native.TAIL_COUNT: len(actions),
             native.RUN: entry.function,
             native.STATE: entry.state,
             native.INPUTS: _address(inputs),
@@ -109,12 +120,14 @@ class RepeatedCall:
         locks: tuple[threading.Lock, threading.Lock],
     ) -> Self | None:
         """None if the plan needs Python: for several stages, a hook, or an input's conversion."""
-        signature, entry = network.signature, executor.native_entry()
+        signature, plan = network.signature, executor.plan
+        if len(plan.stages) > 1 and not has_tail(plan, signature.output_names):
+            return None
         if (
-            entry is None
+            (entry := executor.native_entry()) is None
             or network.after_enqueue
             or len(set(signature.output_names)) < len(signature.outputs)
-            or len(signature.inputs) + len(signature.outputs) > native.MAX_ARRAYS
+            or len(signature.inputs) + len(plan.stages[0].gives) > native.MAX_ARRAYS
             or any(info.dtype is None for info in signature.inputs)
         ):
             return None
@@ -146,7 +159,7 @@ def _describe_tensors(
     network: SharedState, plan: ExecutionPlan, sizes: BoundSizes, kept: list[object]
 ) -> tuple["array[int]", "array[int]"]:
     """The entries of the inputs and of the outputs. What they point at is added to `kept`."""
-    (stage,), signature = plan.stages, network.signature
+    stage, signature = plan.stages[0], network.signature
     names = [info.name for info in signature.inputs]
     read = set(stage.segment.inputs)
     order = (*stage.segment.inputs, *stage.segment.outputs, *(x for x in names if x not in read))
@@ -164,9 +177,14 @@ def _describe_tensors(
 
     kept.append(names)
     outputs, ranks = signature.output_names, [len(plan.tensors[name].dims) for name in names]
+    blocks = plan.output_registers
+    if len(plan.stages) > 1:  # the tail makes the network's outputs from the stage's
+        outputs = stage.segment.outputs
+        if isinstance(stage.stage, SymbolicStage):
+            blocks = tuple(block for block, _ in stage.stage.output_registers)
     return (
         entries([id(name) for name in names], names, list(accumulate(ranks, initial=0))),
-        entries(range(len(outputs)), outputs, [x.start for x in plan.output_registers if x]),
+        entries(range(len(outputs)), outputs, [x.start for x in blocks if x]),
     )
 
 

@@ -1,7 +1,7 @@
 """The native function behind a repeated call, written against the C APIs of Python and numpy.
 
 It is a built-in of one argument, the feed. It gives the list of outputs, or None to decline. It
-holds the GIL except while the layers run, so all that it changes, it changes in one step.
+lets other threads run only during the layers, so all that it changes, it changes in one step.
 """
 
 import time
@@ -30,16 +30,17 @@ C_FUNCTIONS = (
     "PyDict_GetItem", "PyDict_Size", "PyErr_Clear", "PyEval_RestoreThread", "PyEval_SaveThread",
     "PyList_New", "PyList_SetItem", "PyObject_CallNoArgs", "PyObject_CallOneArg",
     "PyThreadState_GetID", "PyThread_get_thread_native_id", "Py_DecRef", "Py_IncRef",
-    "clock_gettime", "PyArray_NewFromDescr",
+    "PyErr_ExceptionMatches", "PyErr_Fetch", "PyErr_Restore", "clock_gettime",
+    "PyArray_NewFromDescr",
 )  # fmt: skip
 
 (
     NONE, FALSE, DICT, NDARRAY, MODULES, RUN, STATE, INPUTS, INPUT_COUNT, OUTPUTS, OUTPUT_COUNT,
     QUEUE_LOCKED, ACQUIRE, RELEASE, SWITCHES, RING_COUNTS, NETWORK_COUNTS, STAMPS, STAMP_COUNT,
     HEAD_WORDS, STAGING, CAPACITY, SPILL, MODULE_COUNT, CURRENT_SPAN, CPU_EVERY, CPU_DUE_IN,
-    THREAD_KEY, THREAD_ID, FACT_VALUES, FACT_COUNT, FIRST_FACT, EVALUATE, INSTRUCTIONS,
-    INSTRUCTION_COUNT, REGISTERS, RESIZE, RESIZE_STATE, IS_READY, FUNCTIONS,
-) = range(40)  # fmt: skip
+    THREAD_KEY, THREAD_ID, FACT_VALUES, FACT_COUNT, FIRST_FACT, TAIL, TAIL_COUNT, EXCEPTION,
+    EVALUATE, INSTRUCTIONS, INSTRUCTION_COUNT, REGISTERS, RESIZE, RESIZE_STATE, IS_READY, FUNCTIONS,
+) = range(43)  # fmt: skip
 """The words of a call's table, which ends with C_FUNCTIONS. An object is given by its address.
 Those from EVALUATE to IS_READY are 0 unless the plan is over symbols: see `BoundSizes`."""
 
@@ -60,6 +61,8 @@ _HEADER = object.__basicsize__
 _TYPE = _HEADER - 8
 _DATA, _RANK, _SIZES, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 56, 8)
 _TUPLE_ITEMS, BYTES_DATA = tuple.__basicsize__, bytes.__basicsize__ - 1
+_INTERRUPTED = 1 << 62
+"""In place of a failed row: the tail raised what is no error."""
 _MOST_PREFETCHED = 2048
 _SPAN_WORDS = records.WAIT - records.TRACE_FLAGS
 
@@ -214,17 +217,22 @@ class _Call:
                 cpu_ns.value = self._clock_ns(time.CLOCK_THREAD_CPUTIME_ID)
         thread = self._c("PyEval_SaveThread")
         timing = where(self.recording, k.constant(IN_TICKS), 0)
-        failed = k.call(table[RUN], table[STATE], self.arrays.address, timing) >= 0
+        failed_row = k.variable(k.call(table[RUN], table[STATE], self.arrays.address, timing))
         self._c("PyEval_RestoreThread", thread)
-        resumed = self._ticks_if_recording()
+        resumed = k.variable(self._ticks_if_recording())
+        end = k.variable(resumed.value)
+        with k.when((failed_row.value < 0) & (table[TAIL_COUNT] > 0)):
+            self._run_tail(failed_row, resumed, end)
         with k.when(self.recording):
             _add(self.network_counts, ring.RUNNING, -1)
-        with k.when(failed):  # the ordinary way runs it again, to raise and record the error
+        with k.when(failed_row.value >= 0):  # the ordinary way runs it again, for the error
             _add(self.ring_counts, ring.BEGUN, -1)
+            with k.when(failed_row.value.equals(_INTERRUPTED)):
+                self._pass_on_exception()
             self._give_up_turn()
         for recording in k.branches(self.recording):
             if recording:
-                self._record(thread, resumed, cpu_ns)
+                self._record(thread, resumed.value, end, cpu_ns)
             else:
                 _add(self.ring_counts, ring.UNRECORDED, 1)
 
@@ -240,7 +248,37 @@ class _Call:
                 k.return_value(0)
         k.return_value(self.results.value)
 
-    def _record(self, thread: Value, resumed: Value, cpu_ns: Variable) -> None:
+    def _run_tail(self, failed_row: Variable, resumed: Variable, end: Variable) -> None:
+        """Call and stamp each action of the tail. `resumed` stays as far past the last stamp."""
+        k, table = self.k, self.table
+        stamps, first = Words(k, table[STAMPS]), table[STAMP_COUNT] - table[TAIL_COUNT]
+        end.value = k.constant(0)
+        for index in k.range(0, first):
+            end.value += stamps[index]
+        waited = resumed.value - end.value
+        for index in k.range(0, table[TAIL_COUNT]):
+            with k.when(failed_row.value < 0):
+                action = Words(k, table[TAIL])[index]
+                none = self._c("PyObject_CallOneArg", action, self.results.value)
+                self._c("Py_DecRef", none)
+                with k.when(none.equals(0)):
+                    is_error = self._c("PyErr_ExceptionMatches", table[EXCEPTION]) & 1
+                    failed_row.value = where(is_error.differs(0), k.constant(0), _INTERRUPTED)
+                now = self._ticks_if_recording()
+                stamps[first + index], end.value = now - end.value, now
+        resumed.value = end.value + waited
+
+    def _pass_on_exception(self) -> None:
+        """Let go of everything, and leave with the exception that is set, such as Ctrl-C's."""
+        parts = Words(self.k, self.k.stack(24))
+        self._c("PyErr_Fetch", *(parts.after(index).address for index in range(3)))
+        self._release_turn()
+        self._c("Py_DecRef", self.results.value)
+        self._release_inputs()
+        self._c("PyErr_Restore", parts[0], parts[1], parts[2])
+        self.k.return_value(0)
+
+    def _record(self, thread: Value, resumed: Value, end: Variable, cpu_ns: Variable) -> None:
         """Append a record in the form that `StagingBuffer` asks for."""
         k, table, used = self.k, self.table, self.staging[staging.USED]
         record = Words(k, self.staging.after(staging.FIRST_RECORD).address + used)
@@ -258,7 +296,6 @@ class _Call:
         stamps, copies = Words(k, table[STAMPS]), record.after(table[HEAD_WORDS])
         for index in k.range(0, table[STAMP_COUNT]):
             copies[index] = stamps[index]
-        end = k.variable(resumed)
         with k.when(cpu_ns.value >= 0):
             cpu_ns.value = self._clock_ns(time.CLOCK_THREAD_CPUTIME_ID) - cpu_ns.value
             table[CPU_DUE_IN], end.value = table[CPU_EVERY], self._ticks()

@@ -1,6 +1,7 @@
 """A call like the one before it runs in native code. Only its speed may differ."""
 
 import gc
+import signal
 import sys
 import threading
 import time
@@ -14,7 +15,9 @@ from layertap.pipe import ProfilingOptions
 from layertap.pipe.model import now_ns
 from layertap.runtime import Graph, InferenceSession
 from layertap.runtime.backends.cpu_acc import runner
+from layertap.runtime.backends.cpu_ref import KERNELS
 from layertap.runtime.execution.executor import Executor
+from layertap.runtime.ort import RunOptions
 from tests.support.pipe import Kept
 
 
@@ -214,3 +217,54 @@ def test_a_full_ring_counts_what_it_loses(kept):
         stuck.set()
     assert kept.dropped["ring"] > 0
     assert kept.count + kept.dropped.total() == 3000
+
+
+def classifier():
+    """Scores as dicts, and a label in text that an input chooses."""
+    graph = Graph("classifier")
+    x, pick = graph.add_input("x", ["n", 2]), graph.add_input("pick", ["n"], np.int64)
+    scores, pick = (graph.add_layer("Neg", name) for name in (x, pick))
+    graph.add_output(graph.add_layer("ai.onnx.ml.ZipMap", scores, classlabels_strings=["a", "b"]))
+    graph.add_output(graph.add_layer("Gather", np.array(["no", "yes"], object), pick))
+    graph.add_output(scores)
+    return graph
+
+
+def classify(session, rows, pick=-1, run_options=None):
+    given = {"x": np.tile(np.float32([1, rows]), (rows, 1)), "pick": np.full(rows, pick)}
+    maps, labels, scores = session.run(None, given, run_options)
+    assert maps == [{"a": -1, "b": -rows}] * rows
+    assert (labels.dtype, labels.tolist()) == (object, ["yes"] * rows)
+    assert scores.tolist() == [[-1, -rows]] * rows
+
+
+def test_a_classifiers_python_objects_are_made_and_timed_in_a_repeated_call(walks, kept):
+    options = {"threads": 1, "profiling": ProfilingOptions(sinks=[kept])}
+    with InferenceSession(classifier(), **options) as session:
+        for count in range(300):
+            classify(session, 2 + count % 3)
+        assert len(walks) < 20
+        classify(session, 4, run_options=RunOptions())  # the ordinary way, at the latest size
+    start, end = (np.array(kept.column(name)) for name in ("start_ns", "end_ns"))
+    rows, starts = (np.array(kept.column(name)) for name in ("layer_ns", "layer_start_ns"))
+    assert len(rows) == 301
+    assert (rows[:, -4:] > 0).all()
+    assert (starts[:, 1:] >= starts[:, :-1] + rows[:, :-1]).all()
+    assert (start <= starts[:, 0]).all()
+    assert (starts[:, -1] + rows[:, -1] <= end).all()
+
+
+def test_an_error_or_ctrl_c_among_those_leaves_the_session_usable(monkeypatch):
+    def zip_map(layer):
+        run = original(layer)
+        return lambda x: signal.raise_signal(signal.SIGINT) if len(x) == 5 else run(x)
+
+    original = KERNELS["ai.onnx.ml.ZipMap"]
+    monkeypatch.setitem(KERNELS, "ai.onnx.ml.ZipMap", zip_map)
+    with InferenceSession(classifier(), threads=1) as session:
+        for rows, pick, kind in [(3, -7, ExecutionError), (5, -1, KeyboardInterrupt)] * 2:
+            classify(session, 4)
+            classify(session, 3)
+            with pytest.raises(kind):
+                classify(session, rows, pick)
+        classify(session, 3)
