@@ -21,6 +21,6 @@ with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     page.locator(".finding", has_text="Backend fallback").get_by_role("button").first.click()
     page.evaluate("scrollTo(0, 0)")
     page.mouse.move(0, 0)
-    height = page.locator("#layers").bounding_box()["y"] + TABLE_PIXELS
-    clip = {"x": 0, "y": 0, "width": WIDTH, "height": height}
-    page.screenshot(path=Path(__file__).with_suffix(".png"), clip=clip)
+    top = page.locator("#layers").evaluate("table => table.getBoundingClientRect().top")
+    page.set_viewport_size({"width": WIDTH, "height": round(top) + TABLE_PIXELS})
+    page.screenshot(path=Path(__file__).with_suffix(".png"))
