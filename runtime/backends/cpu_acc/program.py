@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...graph import Layer, Shape, Tensors, operands
-from ...graph.sizes import Indices, NumberNeeded, is_symbolic, larger, smaller
+from ...graph.sizes import Indices, NumberNeeded, is_symbolic, larger, same, smaller
 from ..interface import Segment
 from .jit import FLOAT32, INT64, Float, InstructionSet, Kernel
 from .tables import Tables
@@ -91,6 +91,8 @@ class Program:
         self._own_words, self._runs = Buffer(0, np.empty(0)), 1
         self._shared, self._own = weights, WeightCache()
         self._views: dict[str, View] = {}
+        self._following: int | None = None
+        self._overwrites: list[tuple[int, Buffer, Buffer]] = []
         self._regions = concat_regions(segment.layers, segment.tensors)
         for slot, name in enumerate(segment.inputs):
             self.output(name, dense=True).buffer.slot = slot
@@ -231,6 +233,8 @@ class Program:
             worth = int(worth) if isinstance(worth, float) else worth
             chunks = larger(1, smaller(smaller(tasks, worth), threads * CHUNKS_PER_THREAD))
             chunks = larger(chunks // threads * threads, smaller(chunks, threads))
+        if "following" in kernel.parameters:
+            self._following = len(self.words) + list(kernel.parameters).index("following")
         runs = self._runs
         self.steps.append(Step(address * runs, self.write(words), tasks, chunks * runs))
 
@@ -243,6 +247,34 @@ class Program:
             yield
         finally:
             self._runs = outer
+
+    def may_overwrite(self, old: View, new: View, *others: View) -> None:
+        """Say that the next step reads each value of `old` before it writes that of `new`.
+
+        `others` are all else that it reads. If `old` is then dead, the two share their memory.
+        """
+        ours, theirs = ((x.buffer.size, x.offset, *x.shape, *x.strides) for x in (new, old))
+        is_alike = len(ours) == len(theirs) and all(map(same, ours, theirs))
+        if is_alike and all(old.buffer is not x.buffer for x in (new, *others)):
+            self._overwrites.append((len(self.steps), old.buffer, new.buffer))
+
+    def share_overwritten_buffers(self) -> None:
+        """Act on `may_overwrite`, once all steps are added."""
+        merged: dict[Buffer, Buffer] = {}
+        for step, old, new in self._overwrites:
+            old = merged.get(old, old)
+            are_in_arena = all(x.array is None and x.slot is None for x in (old, new))
+            if are_in_arena and old.last_step == step == new.first_step:
+                merged[new], old.last_step = old, new.last_step
+        self.addresses = [(index, merged.get(x, x)) for index, x in self.addresses]
+
+    def announce(self, table: list[Any]) -> None:
+        """Make `table` the argument `following` of the last step that has one.
+
+        So a step can prefetch what a later one reads. The table may name no part of the arena.
+        """
+        if self._following is not None:
+            self.words[self._following] = 8 * self.write(table)
 
     def may_fail(self, reason: str) -> None:
         """Set the error message for a failure of the step just added."""

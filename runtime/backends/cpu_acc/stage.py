@@ -148,6 +148,7 @@ def _lower_all(segment: Segment, program: Program) -> tuple[list[Layer | Transfe
             copy(program, source, view)
             end_row(Transfer(name, inward=False))
         view.buffer.slot = slot
+    program.share_overwritten_buffers()
     return list(rows), ends
 
 

@@ -1,14 +1,19 @@
 """softmax(scale * q @ k + mask) @ v, with the scores never leaving one core's cache."""
 
-from ..jit import Code, Float, Int, Span, Value, Words, flushing_kernel, fma, where
-from .normalisation import exponentials
-from .product import pack_panel
+import math
+from collections.abc import Callable
+
+from ..jit import FLOAT32, Code, Float, Int, Span, Value, Words, flushing_kernel, fma, where
+from . import maths
+
+_ROWS_AT_ONCE = 4
 
 
 @flushing_kernel
 def attention(
     k: Code,
     multiply: Int,
+    pack_panel: Int,
     heads: Words,
     queries: Int,
     block_rows: Int,
@@ -43,7 +48,7 @@ def attention(
                 multiply,
                 *(count, a, a_rows, zeros, 1, right[1], panel, panel),
                 (right[2] - column).at_most(width),
-                *(zeros, to + column * 4, rows, 0, 0, epilogue, 0),
+                *(zeros, to + column * 4, rows, 0, 0, epilogue, 0, 0),
             )
 
     def fetch_token(head: Words, token: Value) -> None:
@@ -66,22 +71,60 @@ def attention(
                 for column in k.range(0, right[2], width):
                     panel = k.scratch + right[5] + column * right[1] * 4
                     source = right[0] + offset + column * right[4]
-                    pack_panel(
-                        k, panel, source, (right[1], right[2] - column), (right[3], right[4])
+                    k.call(
+                        pack_panel, panel, source, right[1], right[2] - column, right[3], right[4]
                     )
         count = (queries - first).at_most(block_rows)
         times(keys, count, q + head[0], q_rows.after(first), k.scratch, score_rows)
         following = heads.after((task + blocks).at_most(k.end - 1) // blocks * 5)
-        for i in k.range(0, count):
-            fetch_token(following, first + i)
-            row, addends = k.scratch + score_rows[i], mask + head[3] + (first + i) * mask_stride
-
-            def read(span: Span, row: Value = row, addends: Value = addends) -> Value:
-                addend = span.load(addends)
-                return where(addend < hides_below, addend, fma(span.load(row), scale, addend))
-
-            _, total = exponentials(k, read, row, length)
-            factor, is_void = 1 / total, total.differs(total) & zero_masked_rows.differs(0)
-            for span in k.spans(length):
-                span.store(row, where(is_void, 0, span.load(row) * factor))
+        for start in k.range(0, count, _ROWS_AT_ONCE):
+            indices = [(start + i).at_most(count - 1) for i in range(_ROWS_AT_ONCE)]
+            for i in k.range(start, indices[-1] + 1):
+                fetch_token(following, first + i)
+            rows = [k.scratch + score_rows[i] for i in indices]
+            addends = [mask + head[3] + (first + i) * mask_stride for i in indices]
+            _softmax(k, rows, addends, length, scale, hides_below, zero_masked_rows.differs(0))
         times(values, count, k.scratch, score_rows, out + head[4], out_rows.after(first))
+
+
+def _softmax(
+    k: Code,
+    rows: list[Value],
+    addends: list[Value],
+    length: Value,
+    scale: Value,
+    hides_below: Value,
+    zero_masked_rows: Value,
+) -> None:
+    """Replace rows of scores by their weights. A row may be given twice.
+
+    One row alone would mostly wait for its maximum and its sum.
+    """
+
+    def rewrite(change: Callable[[int, Span, Value], Value]) -> None:
+        for span in k.spans(length):
+            changed = [change(i, span, span.load(row)) for i, row in enumerate(rows)]
+            for row, vector in zip(rows, changed, strict=True):
+                span.store(row, vector)
+
+    def masked(i: int, span: Span, score: Value) -> Value:
+        addend = span.load(addends[i])
+        score = where(addend < hides_below, addend, fma(score, scale, addend))
+        tops[i].value = tops[i].value.at_least(span.fill_masked(score, -math.inf))
+        return score
+
+    def exponential(i: int, span: Span, score: Value) -> Value:
+        term = maths.exp_of_negative(score - largest[i])
+        totals[i].value += span.fill_masked(term, 0)
+        return term
+
+    tops, totals = (
+        [k.variable(k.constant(start, FLOAT32, k.isa.lanes)) for _ in rows]
+        for start in (-math.inf, 0)
+    )
+    rewrite(masked)
+    largest = [k.reduce_lanes(top.value, Value.at_least) for top in tops]
+    rewrite(exponential)
+    factors = [1 / k.reduce_lanes(total.value, Value.__add__) for total in totals]
+    are_void = [factor.differs(factor) & zero_masked_rows for factor in factors]
+    rewrite(lambda i, span, term: where(are_void[i], 0, term * factors[i]))

@@ -17,7 +17,6 @@ from ..jit import (
     Words,
     flushing_kernel,
     fma,
-    kernel,
     routine,
     where,
 )
@@ -53,11 +52,12 @@ class _Prefetcher:
     The next panel is read as several streams, each of which sets the hardware prefetcher going.
     """
 
-    def __init__(self, k: Code, x: _Operands, tiles: Value, next_panel: Value) -> None:
+    def __init__(self, k: Code, x: _Operands, tiles: Value, panel: Value, size: Value) -> None:
         self._k, self._streams = k, max(2, k.isa.panel // 8)
-        self._weights = k.variable(next_panel)
-        self._pace = (4 * _UNROLL * k.isa.panel // self._streams - 1) // tiles + 1
-        self._stream_bytes = x.depth * x.tap_count * (4 * k.isa.panel // self._streams)
+        self._weights = k.variable(panel)
+        turns = (tiles * x.tap_count * (x.depth // _UNROLL)).at_least(1)
+        self._pace = ((size // self._streams + turns - 1) // turns).at_most(64)
+        self._stream_bytes = (size // self._streams).at_most(self._pace * turns)
         # A residual usually lies where the output will, and otherwise is the more urgent.
         is_plain = x.residual.equals(0)
         self._results = where(is_plain, x.out, x.residual)
@@ -104,12 +104,13 @@ def multiply(
     residual_rows: Words,
     epilogue: Words,
     lead: Int,
+    next_bytes: Int,
 ) -> None:
     """out = epilogue(a @ panel + bias + residual), for `count` rows and one panel's `columns`.
 
-    The bias is as wide as a panel, and the residual may be 0. Meanwhile `next_panel` is fetched,
-    evenly over the tiles. If the rows are not in the cache yet, `lead` is the bytes from one tile's
-    to the next's; otherwise it is 0.
+    The bias is as wide as a panel, and the residual may be 0. Meanwhile `next_bytes` of
+    `next_panel` are fetched, evenly over the tiles. If the rows are not in the cache yet, `lead` is
+    the bytes from one tile's to the next's; otherwise it is 0.
     """
     x = _Operands(
         *(a, a_rows, taps, tap_count, depth, panel, columns, bias),
@@ -117,7 +118,7 @@ def multiply(
     )
     isa = k.isa
     tiles = k.variable((count + isa.tile_rows - 1) // isa.tile_rows)
-    ahead = _Prefetcher(k, x, tiles.value, next_panel)
+    ahead = _Prefetcher(k, x, tiles.value, next_panel, next_bytes)
     row = k.variable(0)
     with k.when(columns.equals(isa.panel) & tap_count.equals(1) & (depth % _UNROLL).equals(0)):
         whole = tiles.value - where((count % isa.tile_rows).equals(0), 0, tiles.value.at_most(3))
@@ -238,15 +239,26 @@ def product(
     out: Words,
     residual: Words,
     epilogue: Words,
+    tasks: Int,
+    threads: Int,
+    following: Words,
 ) -> None:
     """A batch of products. A task is (item, block of rows, panel).
 
     `a`, `out` and `residual` are [address, table of the rows' offsets].
     Each item has five offsets: into a, the weights, the bias, the output and the residual.
     Items that share cache lines give their count as `interleaved`, and take turns within a block.
+
+    `following` is the next product's [weights, bytes of a panel, panels, tasks of an item, tasks,
+    bytes in use of a panel]. A thread's last task here fetches the panel of its first one there.
     """
     width = k.isa.panel
     panels, blocks = (columns + width - 1) // width, (row_count + block_rows - 1) // block_rows
+    thread = (k.end * threads - 1) // tasks.at_least(1)
+    last_task, upcoming = tasks * (thread + 1) // threads - 1, following[4] * thread // threads
+    # A step that these sizes skip may have no tasks.
+    its_panels = following[2].at_least(1)
+    upcoming = upcoming // following[3].at_least(1) * its_panels + upcoming % its_panels
     for group, members in k.grouped_tasks(panels):
         period = where(interleaved.equals(0), blocks, interleaved)
         slow, fast = group // period, group % period
@@ -258,50 +270,17 @@ def product(
         lead = k.variable(where(depth <= _SHORT_ROW, tile_bytes, 0))
         for panel in members:
             left, right = panel * (4 * width), weights + item[1] + panel * panel_bytes
+            is_last = (group * panels + panel).equals(last_task)
+            wraps = (panel + 1).equals(panels) & (row + count < row_count)
+            next_panel = where(wraps, weights + item[1], right + panel_bytes)
+            next_panel = where(is_last, following[0] + upcoming * following[1], next_panel)
+            next_bytes = where(is_last, following[5], depth * tap_count * (4 * width))
             k.call(
                 multiply,
                 *(count, a[0] + item[0], a[1] + row * 8, taps, tap_count, depth),
-                *(right, right + panel_bytes, (columns - panel * width).at_most(width)),
+                *(right, next_panel, (columns - panel * width).at_most(width)),
                 *(bias + item[2] + left, out[0] + item[3] + left, out[1] + row * 8),
                 where(residual[0].equals(0), 0, residual[0] + item[4] + left),
-                *(residual[1] + row * 8, epilogue, lead.value),
+                *(residual[1] + row * 8, epilogue, lead.value, next_bytes),
             )
             lead.value = lead.value.like(0)
-
-
-def pack_panel(
-    k: Code, target: Value, source: Value, shape: tuple[Value, Value], strides: tuple[Value, Value]
-) -> None:
-    """Copy up to a panel's columns of a strided matrix. Spare columns repeat the last."""
-    (depth, columns), (down, across), lanes = shape, strides, k.isa.lanes
-    for is_plain in k.branches(across.equals(4) & (columns >= k.isa.panel)):
-        for start in range(0, k.isa.panel, lanes):
-            places = [(columns - 1).at_most(start + lane) * across for lane in range(lanes)]
-            for step in k.range(0, depth):
-                row = source + step * down
-                if is_plain:
-                    vector = k.load(row, FLOAT32, lanes, offset=4 * start)
-                else:
-                    vector = k.gather([row + place for place in places])
-                k.store(target, vector, offset=(step * k.isa.panel + start) * 4)
-
-
-@kernel
-def pack(
-    k: Code,
-    target: Int,
-    source: Int,
-    items: Words,
-    depth: Int,
-    columns: Int,
-    down: Int,
-    across: Int,
-) -> None:
-    """Pack right sides that are not constants. A task is (item, panel)."""
-    width = k.isa.panel
-    panels = (columns + width - 1) // width
-    for task in k.tasks():
-        column = task % panels * width
-        start = source + items[task // panels] + column * across
-        panel = target + task * depth * (4 * width)
-        pack_panel(k, panel, start, (depth, columns - column), (down, across))

@@ -50,7 +50,16 @@ def recurrence(
                 k.call(
                     multiply,
                     *(batch, a, rows, zeros, 1, size, panel, panel + size * (4 * width), width),
-                    *(way[1] + offset, k.scratch + offset, gate_rows, 0, 0, plain, 0),
+                    *(
+                        way[1] + offset,
+                        k.scratch + offset,
+                        gate_rows,
+                        0,
+                        0,
+                        plain,
+                        0,
+                        size * (4 * width),
+                    ),
                 )
 
         for step in k.range(0, steps):

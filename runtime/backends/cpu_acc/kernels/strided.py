@@ -68,15 +68,21 @@ def _transpose(
             row, column = down.at_most(counts[1] - lanes), across.at_most(counts[0] - lanes)
             source = corners[1] + column * strides[1] + row * size
             square = [k.load(source, dtype, lanes, offset=i * strides[1]) for i in range(lanes)]
-            for bit in (1 << power for power in range(lanes.bit_length() - 1)):
-                low = [lanes + i - bit if i & bit else i for i in range(lanes)]
-                for i in (i for i in range(lanes) if not i & bit):
-                    first, second = square[i], square[i + bit]
-                    square[i] = first.shuffle(low, second)
-                    square[i + bit] = first.shuffle([pick + bit for pick in low], second)
             target = corners[0] + row * strides[0] + column * size
-            for i, vector in enumerate(square):
+            for i, vector in enumerate(transposed(square)):
                 k.store(target, vector, offset=i * strides[0])
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """The columns of a square of vectors."""
+    square, lanes = list(rows), len(rows)
+    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+        low = [lanes + i - bit if i & bit else i for i in range(lanes)]
+        for i in (i for i in range(lanes) if not i & bit):
+            first, second = square[i], square[i + bit]
+            square[i] = first.shuffle(low, second)
+            square[i + bit] = first.shuffle([pick + bit for pick in low], second)
+    return square
 
 
 def _along_row(

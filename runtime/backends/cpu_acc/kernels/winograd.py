@@ -235,7 +235,7 @@ def _convolve_row(
     k.call(
         multiply,
         *(channels, filters, filter_rows, zeros, 1, depth, panel, panel, side),
-        *(zeros, sums, sum_rows, 0, 0, plain, 0),
+        *(zeros, sums, sum_rows, 0, 0, plain, 0, 0),
     )
     return sums
 
@@ -274,7 +274,7 @@ def winograd_blocks(
                     multiply,
                     *(end - first, source, a[2], zeros, 1, depth, this, following),
                     (columns - column).at_most(width),
-                    *(zeros, target + 4 * column, out[2], 0, 0, epilogue, 0),
+                    *(zeros, target + 4 * column, out[2], 0, 0, epilogue, 0, following - this),
                 )
                 panel.value = following
         k.call(backward[0], backward.after(1), first, end, k.scratch)

@@ -7,6 +7,7 @@ from ....graph import Layer
 from ...arena import rounded_up
 from ..kernels.attention import attention
 from ..kernels.decode_attention import decode_attention
+from ..kernels.packing import pack_panel
 from ..kernels.product import multiply
 from ..program import Program
 from ..view import View
@@ -93,6 +94,7 @@ def _many_queries(
         math.prod(q.shape[:-2]) * -(-queries // block_rows),
         mask.size * (2 + (q.shape[-1] + v.shape[-1]) / isa.lanes / 2),
         multiply=program.address(multiply),
+        pack_panel=program.address(pack_panel),
         block_rows=block_rows,
         q=q,
         q_rows=program.offsets((queries,), q.strides[-2:-1]),

@@ -52,6 +52,8 @@ def multiply(
 
     weights = program.packed("bfloat16", names, pack)
     tasks, cycles, operands = plan_tasks(program, dot, a, taps, "bfloat16", weights, out)
+    if residual:
+        program.may_overwrite(residual, out, a)
     program.call(
         bfloat16_product,
         tasks,

@@ -28,6 +28,8 @@ def _convolution(program: Program, layer: Layer) -> None:
         _in_bfloat16(program, layer, window, x, residual, out)
     elif tile := winograd.tile_side(program, layer, window, filters.shape):
         winograd.lower(program, layer, window, x, residual, out, tile)
+    elif small_conv.applies(program, layer, window, x, out):
+        small_conv.lower(program, layer, window, x, out)
     else:
         _direct(program, layer, window, x, residual, out)
 
@@ -77,16 +79,13 @@ def _in_bfloat16(
 def _direct(
     program: Program, layer: Layer, window: Window, x: View, residual: View | None, out: View
 ) -> None:
-    """Lower a convolution to a matrix product, or to the small kernel where that applies.
+    """Lower a convolution to a matrix product.
 
     Each output pixel is a row of a product, read in place from the padded image.
     """
     groups = layer.attributes.get("group", 1)
     x = in_groups(padded(program, x, window.before, window.after), groups)
     rows, taps = window_rows(x, window)
-    if small_conv.applies(program, layer, rows, taps, out):
-        small_conv.lower(program, layer, rows, taps, out)
-        return
     multiply(
         program,
         rows,

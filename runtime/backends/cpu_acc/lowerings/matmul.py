@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ....graph import Activation, Layer
 from ..jit import FLOAT32
 from ..kernels.formulas import weighted_sum
-from ..kernels.product import pack
+from ..kernels.packing import pack, pack_panel
 from ..program import Program
 from ..view import View
 from ..weights import aligned_zeros, pack_in_panels
@@ -78,6 +78,7 @@ def _pack_at_run_time(program: Program, b: View) -> View:
         pack,
         panels.size // (depth * width),
         panels.size,
+        pack_panel=program.address(pack_panel),
         target=panels,
         source=b,
         items=program.offsets(b.shape[:-2], b.strides[:-2]),

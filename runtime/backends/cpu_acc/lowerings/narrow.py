@@ -45,9 +45,9 @@ def plan_tasks(
     threads, strips = program.config.threads, -(-panels // together)
     shares = row_shares(threads, rows, dot.rows // 2, run * a.dtype.itemsize, size, strips)
     # Weights that stay in the cache cost little to read again, so then the result stays there too.
-    budget, row_bytes = level_2_budget(), stride
+    budget, row_bytes = level_2_budget() * 5 // 3, stride
     if size <= level_2_budget():
-        budget, row_bytes = budget // 8, stride + out.shape[-1] * out.dtype.itemsize
+        budget, row_bytes = level_2_budget() // 8, stride + out.shape[-1] * out.dtype.itemsize
     fitting = max(2, budget // row_bytes // dot.rows) * dot.rows
     bands = shares * -(-rows // (fitting * shares))
     program.need_scratch((fitting + dot.rows) * stride)

@@ -131,9 +131,15 @@ def _step(
     together = items if are_close else 1
     row_bytes = 4 * larger(1, _new_values_per_row(a, taps)) * together
     block_rows = _block_rows(program, items, rows, row_bytes, 4 * terms * together, columns)
+    if residual:
+        program.may_overwrite(residual, out, a, weights)
+    each = -(-rows // block_rows) * panels
+    if weights.buffer.array is not None:
+        used = 4 * isa.panel * terms
+        program.announce([weights, panel_bytes, panels, each, items * each, used])
     program.call(
         kernels.product,
-        items * -(-rows // block_rows) * panels,
+        items * each,
         items * (rows + 4) * panels * isa.tile_vectors * (terms + 8) / 2,
         multiply=program.address(kernels.multiply),
         items=program.offsets(batch, *(view.strides[:batch_rank] for view in operands)),
@@ -151,6 +157,9 @@ def _step(
         out=by_row(out),
         residual=by_row(residual) if residual else [None, None],
         epilogue=ending,
+        tasks=items * each,
+        threads=program.config.threads,
+        following=[None, 0, 1, 1, 0, 0],
     )
 
 

@@ -142,5 +142,5 @@ def many_rows_by_blocks(
                 *(k.scratch, source.value, (columns - panel * isa.panel).at_most(isa.panel)),
                 *(bias + left, out[0] + left, out[1] + row * 8),
                 where(residual[0].equals(0), 0, residual[0] + left),
-                *(residual[1] + row * 8, epilogue),
+                *(residual[1] + row * 8, epilogue, 0, panel_bytes),
             )
