@@ -13,12 +13,19 @@ PARTS = {
     "profiling": latency.cost_of_profiling,
     "batch": latency.cost_of_a_batch,
     "start": footprint.start_and_memory,
+    "fast_math": latency.fast_math,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="these parts")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=PARTS,
+        default=[part for part in PARTS if part != "fast_math"],
+        help="these parts; fast_math needs torch and transformers, and runs only if named",
+    )
     parser.add_argument(
         "--models",
         nargs="+",

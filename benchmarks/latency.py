@@ -1,5 +1,6 @@
 """The time of one inference. Each part gives the lines of a Markdown table."""
 
+import itertools
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
@@ -10,17 +11,16 @@ import numpy as np
 from layertap.pipe import ProfilingOptions
 from layertap.runtime import InferenceSession
 
-from .models import model_path, sample_inputs
+from .models import ENCODERS, model_path, sample_inputs
 from .peak import peak_flops
-from .peers import onnxruntime_session, openvino_call
+from .peers import onnxruntime_session, openvino_call, torch_bfloat16_call
 from .timing import interleaved, table_head, table_row
 
 MODELS = ["resnet18", "resnet50", "mobilenetv2", "minilm:16", "minilm:128", "minilm_int8:128"]
 
 
 def against_peers(options: Namespace) -> Iterator[str]:
-    peak = peak_flops()
-    yield f"One core's measured float32 FMA peak: {peak / 1e9:.0f} GFLOP/s\n"
+    yield _peaks("float32", "int8")
     yield table_head(
         *("Model", "Threads", "layertap ms", "onnxruntime ms", "OpenVINO ms"),
         *("Over onnxruntime", "Over OpenVINO", "Of peak", "On CpuAcc", "Error"),
@@ -28,6 +28,7 @@ def against_peers(options: Namespace) -> Iterator[str]:
     for model in options.models:
         name, _, tokens = model.partition(":")
         path = Path(name) if name.endswith(".onnx") else model_path(name, options.folder)
+        peak = peak_flops("int8" if "int8" in path.stem else "float32")
         for threads in options.threads:
             cells = _compare(path, int(tokens or 128), threads, peak, options)
             yield table_row(path.stem + (f", {tokens} tokens" if tokens else ""), threads, *cells)
@@ -38,23 +39,66 @@ def _compare(path: Path, tokens: int, threads: int, peak: float, options: Namesp
     feed = sample_inputs(peer.get_inputs(), tokens=tokens, model=path.stem)
     wanted = peer.run(None, feed)
     with InferenceSession(path, threads=threads) as session:
-        pairs = zip(session.run(None, feed), wanted, strict=True)
-        error = max(
-            np.abs(np.subtract(a, b, dtype=float)).max() / np.abs(b).max() for a, b in pairs
-        )
+        error = _error(session.run(None, feed), wanted)
         rivals = {"us": partial(session.run, None, feed), "ort": partial(peer.run, None, feed)}
         if options.openvino:
             rivals["openvino"] = openvino_call(path, threads, feed)
         times = interleaved(rivals, options.seconds)
         layers = session.profiler.statistics().layers
-    us, others = times["us"], [times.get(name) for name in ("ort", "openvino")]
     native = sum(x.total_ns for x in layers if x.backend == "CpuAcc")
+    return [
+        *_times_and_ratios(times, "ort", "openvino"),
+        f"{sum(x.flops or 0 for x in layers) / times['us'] / threads / peak:.0%}",
+        f"{native / sum(x.total_ns for x in layers):.0%}",
+        f"{error:.0e}",
+    ]
+
+
+def _peaks(*kinds: str) -> str:
+    peaks = (f"{peak_flops(kind) / 1e9:.0f} in {kind}" for kind in kinds)
+    return f"One core's measured peak, in billions of operations a second: {', '.join(peaks)}\n"
+
+
+def _error(found, wanted) -> float:
+    pairs = zip(found, wanted, strict=True)
+    return max(np.abs(np.subtract(a, b, dtype=float)).max() / np.abs(b).max() for a, b in pairs)
+
+
+def fast_math(options: Namespace) -> Iterator[str]:
+    """Against onnxruntime's float32, and the bfloat16 of PyTorch and OpenVINO."""
+    yield _peaks("bfloat16")
+    yield table_head(
+        *("Model", "Threads", "fast_math ms", "onnxruntime ms", "PyTorch ms", "OpenVINO ms"),
+        *("Over onnxruntime", "Over PyTorch", "Over OpenVINO", "Of peak"),
+        *("Error", "PyTorch's error"),
+    )
+    for name, threads in itertools.product(ENCODERS, options.threads):
+        path, fast = model_path(name, options.folder), {"CpuAcc": {"fast_math": True}}
+        peer = onnxruntime_session(path, threads)
+        feed = sample_inputs(peer.get_inputs())
+        with InferenceSession(path, threads=threads, backend_options=fast) as session:
+            rivals = {"us": partial(session.run, None, feed), "ort": partial(peer.run, None, feed)}
+            rivals["torch"] = torch_bfloat16_call(name, threads, feed)
+            if options.openvino:
+                rivals["openvino"] = openvino_call(path, threads, feed, "bf16")
+            wanted = rivals["ort"]()
+            errors = _error(rivals["us"](), wanted), _error([rivals["torch"]()], wanted)
+            times = interleaved(rivals, options.seconds)
+            flops = sum(x.flops or 0 for x in session.profiler.statistics().layers)
+        yield table_row(
+            name,
+            threads,
+            *_times_and_ratios(times, "ort", "torch", "openvino"),
+            f"{flops / times['us'] / threads / peak_flops('bfloat16'):.0%}",
+            *(f"{error:.0e}" for error in errors),
+        )
+
+
+def _times_and_ratios(times: dict[str, float], *peers: str) -> list[str]:
+    us, others = times["us"], [times.get(name) for name in peers]
     return [
         *(f"{seconds * 1e3:.2f}" if seconds else "not run" for seconds in (us, *others)),
         *(f"{us / seconds:.2f}" if seconds else "not run" for seconds in others),
-        f"{sum(x.flops or 0 for x in layers) / us / threads / peak:.0%}",
-        f"{native / sum(x.total_ns for x in layers):.0%}",
-        f"{error:.0e}",
     ]
 
 

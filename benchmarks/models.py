@@ -32,7 +32,7 @@ _WORDS = dict.fromkeys(("minilm", "minilm_int8"), range(2000, 20_000))
 
 def model_path(name: str, folder: Path = FOLDER) -> Path:
     """The file of one of NAMES, which is written if it is not in `folder` yet."""
-    if name in _ENCODERS:
+    if name in ENCODERS:
         return exported("encoders", f"{name}.onnx", folder)
     path = Path(folder, f"{name}.onnx")
     if not path.exists():
@@ -199,9 +199,9 @@ MODELS: dict[str, Callable[[], bytes]] = {
     "resnet50_seeded": partial(_resnet, None, [3, 4, 6, 3], bottleneck=True),
     "resnext50": partial(_resnet, None, [3, 4, 6, 3], bottleneck=True, groups=32),
 }
-_ENCODERS = ("bert_base", "vit_b16")
+ENCODERS = ("bert_base", "vit_b16")
 _QUANTISED = {
     "resnet50_int8": ("resnet50_seeded", int8.static),
     "bert_base_int8": ("bert_base", int8.dynamic),
 }
-NAMES = (*MODELS, *_ENCODERS, *_QUANTISED)
+NAMES = (*MODELS, *ENCODERS, *_QUANTISED)

@@ -1,12 +1,13 @@
-"""The most multiply-adds that one core can do, with nothing to load or store."""
+"""The most multiply-adds that one core can do, with nothing to wait for."""
 
 import ctypes
+import time
 import timeit
-
-import numpy as np
+from functools import cache
 
 from layertap.runtime.backends.cpu_acc.jit import (
     FLOAT32,
+    INT32,
     Code,
     Int,
     fma,
@@ -14,6 +15,9 @@ from layertap.runtime.backends.cpu_acc.jit import (
     routine,
 )
 from layertap.runtime.backends.cpu_acc.jit.compiler import address_of
+from layertap.runtime.backends.cpu_acc.kernels.narrow import amx
+from layertap.runtime.backends.cpu_acc.kernels.narrow.dots import DOTS
+from layertap.runtime.backends.cpu_acc.weights import aligned_zeros
 
 CHAINS, ROUNDS = 12, 2_000_000
 
@@ -30,9 +34,42 @@ def spin(k: Code, memory: Int, rounds: Int) -> None:
         k.store(memory, total.value, offset=place)
 
 
-def peak_flops() -> float:
+@routine
+def spin_narrow(k: Code, memory: Int, rounds: Int, *, name: str) -> None:
+    dot = DOTS[name]
+    if dot.is_amx:
+        tiles, stride = amx.tiles_for(k, dot), k.constant(amx.ROW_BYTES)
+        with tiles.configured():
+            for tile in range(8):
+                tiles.load(tile, memory, stride)
+            for _ in k.range(0, rounds):
+                for i in range(CHAINS):
+                    tiles.multiply(i % 4, 4 + i // 2 % 2, 6 + i % 2)
+        return
+    places = [4 * dot.lanes * i for i in range(CHAINS)]
+    sums = [k.variable(k.load(memory, dot.sums, dot.lanes, offset=place)) for place in places]
+    right = k.load(memory, INT32, dot.lanes)
+    for turn in k.range(0, rounds):
+        for total, place in zip(sums, places, strict=True):
+            left = k.load(memory + (turn & 64), INT32, dot.lanes, offset=place)
+            total.value = dot.add(dot, total.value, left, right)
+    for total, place in zip(sums, places, strict=True):
+        k.store(memory, total.value, offset=place)
+
+
+@cache
+def peak_flops(kind: str = "float32") -> float:
+    """For float32, int8 or bfloat16; that of float32 if there is no instruction for the kind."""
     isa = host_instruction_set()
-    memory = np.zeros((CHAINS + 1, isa.lanes), np.float32)
-    call = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(address_of(spin, isa, {}))
-    best = min(timeit.repeat(lambda: call(memory.ctypes.data, ROUNDS), number=1, repeat=50))
-    return 2 * isa.lanes * CHAINS * ROUNDS / best
+    name = {"int8": isa.byte_dot, "bfloat16": isa.bfloat16_dot}.get(kind)
+    address, products, rounds = address_of(spin, isa, {}), isa.lanes, ROUNDS
+    if name:
+        dot, address = DOTS[name], address_of(spin_narrow, isa, {"name": name})
+        products = dot.lanes * dot.group // (2 if kind == "bfloat16" else 1)
+        if dot.is_amx:
+            products, rounds = products * amx.ROWS**2, rounds // 32
+    memory = aligned_zeros((1024,))
+    call = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(address)
+    timer = timeit.Timer(lambda: call(memory.ctypes.data, rounds), timer=time.thread_time)
+    best = min(timer.repeat(50, number=1))
+    return 2 * products * CHAINS * rounds / best
