@@ -18,7 +18,7 @@ from .processors import cache_sizes
 from .program import Program, TensorBindings
 from .view import View, channels_last
 
-_CHAINED, _SPILLING, _BAND = 1 / 3, 3 / 4, 1 / 2
+_CHAINED, _SPILLING, _BAND = 1 / 3, 3 / 4, 3 / 4
 """As shares of the threads' second-level caches: a tensor that is worth keeping in bands, one that
 is worth a chain, and all the bands of a chain together."""
 _MAX_BANDS = 32

@@ -235,6 +235,10 @@ class Code:
         operands = self._pointer(target), self._pointer(source), size.llvm, ir.IntType(1)(0)
         call_named(self.builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *operands)
 
+    def fill(self, target: Value, byte: Value, size: Value) -> None:
+        operands = self._pointer(target), byte.llvm, size.llvm, ir.IntType(1)(0)
+        call_named(self.builder, "llvm.memset.p0.i64", ir.VoidType(), *operands)
+
     def prefetch(self, address: Value, offset: Index = 0, to_write: bool = False) -> None:
         """Ask for a cache line. Any address will do: this never faults."""
         operands = self._pointer(address, offset), _INT(int(to_write)), _INT(2), _INT(1)

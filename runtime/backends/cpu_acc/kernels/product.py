@@ -239,6 +239,7 @@ def product(
     out: Words,
     residual: Words,
     epilogue: Words,
+    uncached_bytes: Int,
     tasks: Int,
     threads: Int,
     following: Words,
@@ -248,6 +249,7 @@ def product(
     `a`, `out` and `residual` are [address, table of the rows' offsets].
     Each item has five offsets: into a, the weights, the bias, the output and the residual.
     Items that share cache lines give their count as `interleaved`, and take turns within a block.
+    `uncached_bytes` is by how much `a` exceeds the caches. Only then is it worth prefetching.
 
     `following` is the next product's [weights, bytes of a panel, panels, tasks of an item, tasks,
     bytes in use of a panel]. A thread's last task here fetches the panel of its first one there.
@@ -267,7 +269,7 @@ def product(
         count = (row_count - row).at_most(block_rows)
         rows = Words(k, a[1]).after(row)
         tile_bytes = rows[(count - 1).at_most(k.isa.tile_rows)] - rows[0]
-        lead = k.variable(where(depth <= _SHORT_ROW, tile_bytes, 0))
+        lead = k.variable(where((depth <= _SHORT_ROW) & (uncached_bytes > 0), tile_bytes, 0))
         for panel in members:
             left, right = panel * (4 * width), weights + item[1] + panel * panel_bytes
             is_last = (group * panels + panel).equals(last_task)

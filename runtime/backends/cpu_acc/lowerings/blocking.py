@@ -3,8 +3,8 @@
 from ....graph.sizes import example, is_below
 from ..processors import cache_sizes
 
-_ROWS_PER_THREAD = 12
-"""With this many, a thread multiplies for about as long as it takes to fetch all the weights."""
+_ROWS_PER_THREAD = 40
+"""With this many, multiplying by a weight takes about as long as fetching it from memory."""
 
 
 def level_1_budget() -> int:
@@ -23,16 +23,19 @@ def row_shares(
     """Among how many threads the rows are divided. It divides `threads`; the rest divide columns.
 
     With small weights each thread keeps its own rows, which then stay in its cache from layer to
-    layer. Otherwise it reads its share of the rows and its share of the weights from beyond its own
-    caches, and the sum is least where the two are alike. The columns come in `strips`, which must
-    divide about evenly.
+    layer. Otherwise its share of the rows and its share of the weights pass between its caches and
+    the others', and the sum is least where the two are alike. `row_bytes` counts a row's operand
+    and result. The columns come in `strips`, which must divide about evenly.
     """
-    if weight_bytes <= cache_sizes().level_2 // 2 and rows >= threads * _ROWS_PER_THREAD:
+    fewest = (
+        _ROWS_PER_THREAD if weight_bytes > cache_sizes().level_2 // 8 else _ROWS_PER_THREAD // 4
+    )
+    if weight_bytes <= cache_sizes().level_2 // 2 and rows >= threads * fewest:
         return threads
     for shares in (n for n in range(1, threads) if threads % n == 0):
         groups = threads // shares
         is_even = -(-example(strips) // groups) * groups <= 1.2 * example(strips)
-        if is_even and is_below(rows * row_bytes * threads, 2 * shares**2 * weight_bytes + 1):
+        if is_even and is_below(rows * row_bytes * threads, shares**2 * weight_bytes + 1):
             return shares
         if is_below(rows, shares * height + 1):
             return shares

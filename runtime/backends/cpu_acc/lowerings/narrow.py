@@ -8,13 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...arena import rounded_up
+from ..kernels.halves import to_bfloat16
 from ..kernels.narrow.dots import Dot
 from ..kernels.narrow.product import Conversion, pack_rows
 from ..program import Program
 from ..view import View
 from .blocking import level_2_budget, row_shares
+from .strided import apply
 
 _LINE_BYTES = 64
+_MANY_READERS = 4
+"""Rows that so many threads read are first rounded to bfloat16, which halves what each fetches."""
 
 
 def in_panels(matrix: NDArray[Any], dot: Dot) -> NDArray[Any]:
@@ -23,6 +27,12 @@ def in_panels(matrix: NDArray[Any], dot: Dot) -> NDArray[Any]:
     padded = np.pad(matrix, [(0, count) for count in spare]) if any(spare) else matrix
     cut = padded.reshape(-1, dot.group // matrix.itemsize, padded.shape[1] // dot.panel, dot.panel)
     return cut.transpose(2, 0, 3, 1)
+
+
+def _rounded_once(program: Program, a: View) -> View:
+    rounded = View.dense(a.shape, np.dtype("uint16"))
+    apply(program, to_bfloat16, rounded, a)
+    return rounded
 
 
 def plan_tasks(
@@ -43,7 +53,10 @@ def plan_tasks(
     stride = rounded_up(depth) | _LINE_BYTES  # an odd count of lines spreads over the cache
     together = max(1, _LINE_BYTES // (dot.panel * out.dtype.itemsize))
     threads, strips = program.config.threads, -(-panels // together)
-    shares = row_shares(threads, rows, dot.rows // 2, run * a.dtype.itemsize, size, strips)
+    moved = run * a.dtype.itemsize + out.shape[-1] * out.dtype.itemsize // 2
+    shares = row_shares(threads, rows, dot.rows // 2, moved, size, strips)
+    if conversion == "bfloat16" and len(taps) == 1 and threads >= _MANY_READERS * shares:
+        a, conversion, run = _rounded_once(program, a), "none", 2 * run
     # Weights that stay in the cache cost little to read again, so then the result stays there too.
     budget, row_bytes = level_2_budget() * 5 // 3, stride
     if size <= level_2_budget():
@@ -51,7 +64,9 @@ def plan_tasks(
     fitting = max(2, budget // row_bytes // dot.rows) * dot.rows
     bands = shares * -(-rows // (fitting * shares))
     program.need_scratch((fitting + dot.rows) * stride)
-    lanes = next(n for n in (4 * dot.lanes // weights.dtype.itemsize, 16, 4, 1) if n <= run)
+    lanes = next(
+        n for n in (4 * dot.lanes // (1 + (conversion == "bfloat16")), 16, 4, 1) if n <= run
+    )
     packer = program.address(pack_rows, conversion=conversion, lanes=lanes, step=dot.step)
     starts = program.offsets(a.shape[:-1], a.strides[:-1])
     cycles = (rows + 8) * (size / (400 if dot.is_amx else 6 * dot.lanes) + out.shape[-1] / 3)

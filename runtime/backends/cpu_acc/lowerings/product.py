@@ -157,6 +157,8 @@ def _step(
         out=by_row(out),
         residual=by_row(residual) if residual else [None, None],
         epilogue=ending,
+        uncached_bytes=items // together * rows * row_bytes
+        - program.config.threads * level_2_budget(),
         tasks=items * each,
         threads=program.config.threads,
         following=[None, 0, 1, 1, 0, 0],
@@ -176,7 +178,7 @@ def _block_rows(
     else:
         fitting = level_2_budget() // row_bytes
     threads, panels = -(-program.config.threads // example(items)), -(-columns // program.isa.panel)
-    shares = row_shares(threads, rows, height, row_bytes, weight_bytes, panels)
+    shares = row_shares(threads, rows, height, row_bytes + 4 * columns, weight_bytes, panels)
     fitting = larger(2 * height, fitting) * shares
     blocks = shares * larger(1, (rows + fitting // 2) // fitting)
     # Whole tiles would leave some threads with less than their share.

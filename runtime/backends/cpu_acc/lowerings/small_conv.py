@@ -8,8 +8,8 @@ from ....graph.sizes import is_symbolic
 from ..kernels.small_conv import small_convolution
 from ..program import Program
 from ..view import View
+from .images import with_border
 from .product import epilogue, packed_bias, packed_filters
-from .strided import pad_into
 
 _MAX_TERMS = 32
 """The most terms in a sum, unless it is of a picture. With more, the matrix product is as fast."""
@@ -42,9 +42,7 @@ def lower(program: Program, layer: Layer, window: Window, x: View, out: View) ->
     """Add one call of the small convolution kernel. The image keeps its order in memory."""
     isa, (*lines, width, columns) = program.isa, out.shape
     if any(window.before + window.after):
-        sizes = map(sum, zip(window.before, x.shape[1:-1], window.after, strict=True))
-        source, x = x, View.dense((x.shape[0], *sizes, x.shape[-1]), x.dtype, x.order)
-        pad_into(program, source, (0, *window.before, 0), x)
+        x = with_border(program, x, window.before, window.after, x.order)
     *moves, step = map(operator.mul, x.strides[:-1], (1, *window.strides))
     term_steps = tuple(map(operator.mul, x.strides[1:], (*window.dilations, 1)))
     terms, vectors = math.prod(window.kernel) * x.shape[-1], min(columns, isa.panel) // isa.lanes

@@ -107,7 +107,9 @@ def lower(
     # An odd count of cache lines to a plane spreads the planes over the cache.
     in_bytes, out_bytes = (rounded_up(4 * channels) | 64 for channels in (depth, columns))
     budget = int(_CACHE_SHARE * cache_sizes().level_2)
-    block = budget // (positions * (in_bytes + out_bytes)) // isa.tile_rows * isa.tile_rows
+    # Weights that are small enough stay in the cache beside the planes.
+    room = budget - weights.buffer.size * (2 * weights.buffer.size < budget)
+    block = room // (positions * (in_bytes + out_bytes)) // isa.tile_rows * isa.tile_rows
     if block < 3 * isa.tile_rows or weights.buffer.size > 4 * budget:
         block = 9 * isa.tile_rows
     blocks = -(-tiles // block)

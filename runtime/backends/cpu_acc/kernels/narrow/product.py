@@ -11,6 +11,7 @@ import numpy as np
 
 from ...jit import FLOAT32, INT32, Code, DType, Int, Value, Words, kernel, routine, where
 from ..epilogue import ACTIVATIONS
+from ..halves import to_bfloat16
 from ..quantised.matmul import OutputWriter, Result
 from ..quantised.vector_ops import UINT8, overlapping_indices
 from .dots import DOTS, Dot
@@ -18,16 +19,8 @@ from .sums import TileSums
 
 Conversion = Literal["none", "flip_sign", "bfloat16"]
 
-_UINT16, _UINT32 = np.dtype("uint16"), np.dtype("uint32")
-
 _Finish = Callable[[Value, Value], None]
 """Takes a row's index and its sums for one panel."""
-
-
-def _to_bfloat16(x: Value) -> Value:
-    """The bits of the nearest bfloat16, with ties to even. A NaN stays one."""
-    bits = x.view(_UINT32)
-    return (where(x.equals(x), bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000) >> 16).to(_UINT16)
 
 
 @routine
@@ -57,7 +50,7 @@ def pack_rows(
             for index in overlapping_indices(k, 0, run, lanes):
                 values = k.load(source, dtype, lanes, offset=index * dtype.itemsize)
                 if conversion != "none":
-                    values = _to_bfloat16(values) if conversion == "bfloat16" else values ^ 0x80
+                    values = to_bfloat16(values) if conversion == "bfloat16" else values ^ 0x80
                 k.store(part, values, offset=index * size)
 
 

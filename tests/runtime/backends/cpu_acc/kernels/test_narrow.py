@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -116,6 +117,16 @@ def test_fast_math_rounds_the_factors_and_nothing_else(name):
         with expecting(bfloat16_product):
             found = run(one_layer("MatMul", x, w), x, seed, instruction_set=name, fast_math=True)
         np.testing.assert_allclose(found, rounded(x).astype(float) @ rounded(w), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", BFLOAT16_SETS)
+def test_rows_that_many_threads_read_are_rounded_once_with_the_same_result(name):
+    rng, options = np.random.default_rng(0), {"instruction_set": name, "fast_math": True}
+    x, w = (rng.standard_normal(shape, "f4") for shape in [(7, 101), (101, 384)])
+    with patch.object(narrow, "_rounded_once", wraps=narrow._rounded_once) as rounding:
+        alone, shared = (run(one_layer("MatMul", x, w), x, seed, **options) for seed in (0, 2))
+    rounding.assert_called_once()
+    np.testing.assert_array_equal(shared, alone)
 
 
 @pytest.mark.parametrize("name", BFLOAT16_SETS)

@@ -107,3 +107,22 @@ def test_a_small_model_cannot_make_planning_fill_the_memory():
 def test_a_bad_option_is_named(options):
     with pytest.raises(ConfigurationError, match=next(iter(options))):
         CpuAcc(backend.BackendSettings(options=options))
+
+
+@pytest.mark.parametrize("still_read", ["no", "by the product", "later", "as a view"])
+def test_a_sum_takes_the_memory_of_its_residual_only_if_that_is_dead(stages, still_read):
+    graph, rng = Graph(), np.random.default_rng(0)
+    x, w = rng.standard_normal((50, 40), "f4"), rng.standard_normal((40, 40), "f4")
+    given = graph.add_input("x", x.shape)
+    residual = graph.add_layer("Abs", given)
+    kept = {"later": residual}.get(still_read, given)
+    if still_read == "as a view":
+        kept = graph.add_layer("Slice", residual, *np.array([[3], [4], [0]]))
+    product = graph.add_layer("MatMul", residual if still_read == "by the product" else given, w)
+    graph.add_output(graph.add_layer("Max", graph.add_layer("Add", product, residual), kept))
+    found, wanted = (
+        InferenceSession(graph, backends=[name], threads=1).run(None, {"x": x})[0]
+        for name in ("CpuAcc", "CpuRef")
+    )
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
+    assert stages[0].working_bytes // x.nbytes == (1 if still_read == "no" else 2)
