@@ -7,7 +7,7 @@ let allFindingsShown = false;
 
 function causeOf({ cause, kind }) {
   const words = { layer_slower: "Slower layer", cpu_contention: "CPU contention", gc_pause: "Garbage collection" };
-  return (words[cause] ?? capitalised(cause.replaceAll("_", " "))) + (kind ? ` (${kind})` : "");
+  return (words[cause] ?? capitalised(cause.replaceAll("_", " "))) + (kind ? ` (${kind.replaceAll("_", " ")})` : "");
 }
 
 /** The ranges before and after an onset. Each stops where another finding begins or ends. */
