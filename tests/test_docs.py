@@ -67,7 +67,8 @@ def test_links_commands_and_flags_exist(page):
         for flag in re.findall(r" (--[a-z-]+)", rest):
             assert flag == "--help" or f"layertap {command} {flag}" in offered
     for module in re.findall(r"python -m (benchmarks\.\w+)", text):
-        assert (ROOT / f"{module.replace('.', '/')}.py").exists()
+        path = ROOT / module.replace(".", "/")
+        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists()
 
 
 def test_the_readme_leads_to_every_page():
