@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from ...model import Inferences, Layer, Network, Plan, Workload
 
-_BATCH_BYTES = _BLOCK_BYTES = 2048
+_BATCH_BYTES, _BLOCK_BYTES = 2048, 3072
 _ARRAY_BYTES = 192
+_INFERENCE_BYTES = 128
 _FORMULA_BYTES = 1024
 
 
@@ -21,7 +22,7 @@ def held_bytes(
 def _block_bytes(block: Inferences) -> int:
     matrices = 2 if block.layer_calls is None else 3
     facts = len(block.facts) * (_ARRAY_BYTES + 8 * len(block))
-    return _BLOCK_BYTES + 80 * len(block) + facts + matrices * block.layer_ns.nbytes
+    return _BLOCK_BYTES + _INFERENCE_BYTES * len(block) + facts + matrices * block.layer_ns.nbytes
 
 
 def _plan_bytes(plan: Plan) -> int:

@@ -67,6 +67,8 @@ def to_inferences(
     """Records as columns, in the order of their sequence numbers. `stamped` has one a row."""
     head, calls = stamped[:, : layout.head_words], None
     starts, durations = _stamped_rows(stamped, layout)
+    if len(layout.row_groups) > 1:  # the starts are a copy, so the stamps need not stay alive
+        head = head.copy()
     if unstamped:
         heads = np.frombuffer(b"".join(record for record, _ in unstamped), np.int64)
         head = np.concatenate([head, heads.reshape(len(unstamped), -1)])

@@ -5,8 +5,12 @@ import os
 import socket
 import tracemalloc
 
+import numpy as np
 import pytest
 
+from layertap.pipe.model import Fact
+from layertap.pipe.service.delivery.footprint import held_bytes
+from layertap.pipe.service.recording.records import Layout, to_inferences
 from layertap.pipe.wire.armnn.commands import Command
 from layertap.pipe.wire.packets import Kind
 from tests.support import batches as make
@@ -48,3 +52,20 @@ def test_memory_stays_within_the_stated_bound(start, profiler, stalled, rings, r
     profiler.close()
     assert (counts.dropped > 0) == stalled
     assert held < rings * RING_BYTES
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+@pytest.mark.parametrize("row_groups", [(1,), (100,), (50, 49, 1), (1,) * 100])
+def test_a_queue_is_charged_for_all_that_its_inferences_hold(row_groups, count):
+    plan = make.plan(LAYERS[: sum(row_groups)])
+    layout = Layout(tuple(Fact(f"fact_{index}") for index in range(8)), row_groups)
+    tracemalloc.start()
+    try:
+        blocks = [
+            to_inferences(plan, layout, np.zeros((count, layout.words), np.int64), [], {})
+            for _ in range(20)
+        ]
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held <= held_bytes(blocks, (), ()) < 2 * held
