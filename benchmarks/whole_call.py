@@ -1,16 +1,18 @@
 """How much of the caller's time is in the profile, and what recording it costs.
 
-python -m benchmarks.whole_call [coverage] [cold] [shapes]
+python -m benchmarks.whole_call [coverage] [cold] [shapes] [stalled]
 """
 
 import gc
 import multiprocessing
+import os
+import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,11 +20,15 @@ import numpy as np
 
 from layertap.pipe import ProfilingOptions
 from layertap.runtime import Graph, InferenceSession
+from tests.support.collect import collecting
 
 from .models import model_path, sample_inputs
 from .timing import machine, resident_bytes, table_head, table_row
 
 COVERAGE_TARGET, COLD_TARGET_US = 0.97, 3.0
+SHAPES_GROWTH_MB, SHAPES_BYTES = 20, 3500
+STALLED_BOUND_MIB = 80
+"""As docs/limits.md states it, for the default ring."""
 
 
 def small_model():
@@ -147,11 +153,9 @@ def shapes(count=500):
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         address, recording = f"{folder}/socket", Path(folder, "captures")
-        options = "--listen", address, "--record", recording, "--http", "127.0.0.1:0"
-        command = [sys.executable, "-m", "layertap", "collect", *options]
         profiling = ProfilingOptions(address=address)
         with (
-            subprocess.Popen(command, stderr=subprocess.DEVNULL) as collector,
+            collecting("--listen", address, "--record", recording) as collector,
             InferenceSession(model_path("minilm"), threads=1, profiling=profiling) as session,
         ):
             service, figures = session.runtime.profiling_service, []
@@ -163,14 +167,53 @@ def shapes(count=500):
                 time.sleep(1)
                 size = sum(file.stat().st_size for file in recording.iterdir())
                 figures.append((resident_bytes(collector.pid), cpu_seconds(collector.pid), size))
-            collector.terminate()
     (rss, cpu_s, size), (later_rss, later_cpu_s, later_size) = figures
     print(
         table_head("Shapes", "Collector MB", "Its ms an inference", "Recorded bytes an inference")
     )
     each = f"{(later_cpu_s - cpu_s) / count * 1e3:.2f}", (later_size - size) // count
     print(table_row(count, f"{rss / 1e6:.0f} to {later_rss / 1e6:.0f}", *each))
-    return True
+    return later_rss - rss <= SHAPES_GROWTH_MB * 1e6 and each[1] <= SHAPES_BYTES
+
+
+def stalled():
+    """What a process gains while its collector is suspended and its shapes keep changing."""
+    print(table_head("Inferences", "Shapes", "Dropped", "Growth MiB"))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_heap:
+        *counts, growth = fresh_heap.submit(beside_a_stalled_collector).result()
+    print(table_row(*(f"{count:,}" for count in counts), f"{growth:.0f}"))
+    return growth <= STALLED_BOUND_MIB
+
+
+def beside_a_stalled_collector():
+    """Runs until the queue drops inferences, and then half as long again."""
+    graph, rng, seen = Graph("chain"), np.random.default_rng(0), np.zeros((65, 65), bool)
+    x = graph.add_layer("GlobalAveragePool", graph.add_input("x", [1, 4, "height", "width"]))
+    for _ in range(100):
+        x = graph.add_layer("Softmax", x)
+    graph.add_output(x)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        collecting("--listen", address := f"{folder}/socket") as collector,
+        InferenceSession(graph, threads=1, profiling=ProfilingOptions(address=address)) as session,
+    ):
+        service = session.runtime.profiling_service
+
+        def turn():
+            for height, width in rng.integers(1, 65, (200, 2)).tolist():
+                session.run(None, {"x": np.ones((1, 4, height, width), np.float32)})
+                seen[height, width] = True
+            return service.accounting()[address], resident_bytes(os.getpid())
+
+        assert service.wait_for_profiler(60)
+        turn(), turn(), service.flush(60)
+        collector.send_signal(signal.SIGSTOP)
+        turns = [(None, resident_bytes(os.getpid())), turn()]
+        while not turns[-1][0].dropped:
+            turns.append(turn())
+        turns += [turn() for _ in range(len(turns) // 2)]
+    (account, _), growth = turns[-1], max(size for _, size in turns) - turns[0][1]
+    return account.run, int(seen.sum()), account.dropped, growth / 2**20
 
 
 def cpu_seconds(pid):
@@ -178,7 +221,7 @@ def cpu_seconds(pid):
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 
-PARTS = {"coverage": coverage, "cold": cold, "shapes": shapes}
+PARTS = {"coverage": coverage, "cold": cold, "shapes": shapes, "stalled": stalled}
 
 if __name__ == "__main__":
     print(machine())
