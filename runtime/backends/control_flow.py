@@ -8,7 +8,7 @@ class _RuntimeItself(Backend):
     """Stands for the runtime in placements and rows. The planner makes its stages."""
 
     name = "Runtime"
-    needs_static_shapes = False
+    needs_static_shapes, _takes_symbols = False, True
 
     def decline(self, layer: Layer, tensors: Tensors) -> str | None:
         return "it runs only control flow"

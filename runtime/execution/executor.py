@@ -14,7 +14,7 @@ from ..backends.interface import DeviceTimes, Stamps
 from ..backends.interruptible import Interruptible
 from ..backends.layerwise import LayerwiseRunner
 from ..backends.native_entry import NativeEntry, NativeRunner
-from ..backends.resizable import Registers, Resizable
+from ..backends.resizable import Registers, Resizable, SymbolicSegment
 from ..graph.sizes import example
 from ..planning.control_flow import ControlFlowStage
 from ..planning.plan import ExecutionPlan, PlannedStage
@@ -85,7 +85,8 @@ class Executor:
         """Make the runners of a plan over symbols ready for new sizes."""
         for planned, runner, *_ in self._runners:
             try:
-                cast(Resizable, runner).resize(registers)
+                if isinstance(planned.segment, SymbolicSegment):
+                    cast(Resizable, runner).resize(registers)
             except MemoryError as error:
                 size = registers[self.plan.working_registers][self.plan.stages.index(planned)]
                 raise _no_room(size) from error

@@ -16,7 +16,8 @@ from ..passes import OptimizedNetwork
 from ..passes.assignment import BackendPreference
 from ..planning.cache import PlanCache
 from ..planning.description import NetworkDescriber
-from ..planning.likely_shapes import likely_shapes, with_batch_of_one
+from ..planning.likely_shapes import likely_sequel_shapes, likely_shapes, with_batch_of_one
+from ..planning.plan import ExecutionPlan
 from ..profiler import Profiler
 from .cancellation import Cancellation
 from .executor import Executor
@@ -72,13 +73,18 @@ class LoadedNetwork:
             # A decoder's flag is false for its prompt, and true once it has a cache.
             pair = zip if len(guesses) == len(forms) else product
             for shapes, form in pair(guesses, forms):
-                self.plans.prepare_over_symbols(shapes, form)
+                self._prepare_sequels(self.plans.prepare_over_symbols(shapes, form))
             return
         is_certain = list(shapes) == [info.shape for info in inputs] and forms == [None]
         for form in forms:
             with suppress(*(() if is_certain else (ModelError,))):
                 plan = self.plans.prepare(shapes, form).plan
                 Executor.unrecorded(plan)  # working memory that cannot be had fails the load
+                self._prepare_sequels(plan)
+
+    def _prepare_sequels(self, plan: ExecutionPlan | None) -> None:
+        while plan and plan.sequel and (shapes := likely_sequel_shapes(plan, plan.sequel)):
+            plan = self.plans.prepare_over_symbols(shapes, plan.sequel)
 
     def create_handle(self) -> WorkingMemHandle:
         handle = WorkingMemHandle(self.shared)

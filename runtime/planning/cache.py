@@ -152,12 +152,15 @@ class PlanCache:
             )
             return self._keep(replace(cached, described=described, rooms=rooms))
 
-    def prepare_over_symbols(self, shapes: InputShapes, start: Sequel | None = None) -> None:
-        """Build, cache and describe a plan for these shapes, if there is one over symbols."""
+    def prepare_over_symbols(
+        self, shapes: InputShapes, start: Sequel | None
+    ) -> ExecutionPlan | None:
+        """Build, cache and describe a plan over symbols for new shapes, if there is one."""
         with delaying_forks(), self._lock, Stopwatch() as watch:
             is_new = self._find(shapes, start)[0] is None
             if is_new and (plan := self._planner.over_symbols(shapes, start)):
-                self._add(start, shapes, plan, watch)
+                return self._add(start, shapes, plan, watch).plan
+            return None
 
     def route(self, legs: Sequence[CachedPlan]) -> CachedRoute:
         """The description of these plans run in turn. It is reported for as long as it is held."""

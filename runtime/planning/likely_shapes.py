@@ -1,12 +1,17 @@
 """Guesses the input shapes from which a network is planned as it loads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from ...pipe.tokens import is_cache
-from ..graph import Dim, TensorInfo
+from ..graph import Dim, Layer, TensorInfo
+from ..graph.sizes import Size, example
+from .plan import ExecutionPlan
+from .sequels import Sequel
 from .sizes import InputShapes
 
-_IMAGE_SIDE, _LENGTH = 224, 56
+_IMAGE_SIDE, _LENGTH, _SELECTED, _COMPUTED_LENGTH = 224, 56, 44, 200
 
 
 def with_batch_of_one(inputs: Sequence[TensorInfo]) -> InputShapes | None:
@@ -45,3 +50,27 @@ def likely_shapes(inputs: Sequence[TensorInfo]) -> list[InputShapes]:
         tuple(tuple(size(x, *axis, *phase) for axis in enumerate(x.shape or ())) for x in inputs)
         for phase in phases
     ]
+
+
+def likely_sequel_shapes(plan: ExecutionPlan, sequel: Sequel) -> InputShapes | None:
+    """What a plan would leave to its sequel, on usual data; None if a rank is unknown."""
+    producers = {name: layer for layer in plan.placements for name in layer.writes}
+    values = []
+    for info in sequel.declared:
+        tensor = plan.tensors[info.name]
+        if tensor.shape is None:
+            return None
+        count = 0 if _selects_the_rest(info.name, producers) else _SELECTED
+        shape = [example(n) if isinstance(n, int | Size) else count for n in tensor.shape]
+        if tensor._formula is not None and info.name in sequel.holds_sizes:
+            values.append(np.array([*map(example, tensor._formula.flat)]))
+        else:
+            values.append(np.broadcast_to(_COMPUTED_LENGTH, shape))
+    return sequel.shapes_of(values)
+
+
+def _selects_the_rest(name: str, producers: Mapping[str, Layer]) -> bool:
+    """Whether a tensor is selected by a negated mask. That is for exceptions, so seldom true."""
+    while (layer := producers.get(name)) and layer.op in ("Compress", "Expand", "NonZero"):
+        name = layer.inputs[layer.op == "Compress"]
+    return layer is not None and layer.op == "Not"

@@ -10,7 +10,7 @@ import numpy as np
 from ...errors import BackendError, LayertapError, ModelError, one_line
 from ..backends import Backend, Segment, Stage, Transfer, WorkloadFactory
 from ..backends.layerwise import LayerwiseStage
-from ..backends.resizable import Registers, SymbolicSegment
+from ..backends.resizable import Registers, SymbolicSegment, takes_symbols
 from ..graph import Graph, Layer, Tensors
 from ..limits import MAX_WORKING_BYTES
 from ..passes.assignment import Placement
@@ -109,7 +109,8 @@ def compile_plan(
         inputs = tuple(name for name in dict.fromkeys(reads) if name in slots)
         outputs = tuple(n for n in writes if layer_by_layer or last_read.get(n, -1) > index)
         parts = layers, inputs, outputs if layers else unmade, tensors
-        segment = SymbolicSegment(*parts, sizes.tape) if sizes else Segment(*parts)
+        is_resized = backend is None or takes_symbols(backend)
+        segment = SymbolicSegment(*parts, sizes.tape) if sizes and is_resized else Segment(*parts)
         stage = _compile(backend, segment, factory_of) if backend else LayerwiseStage(segment, [])
         takes, gives = (
             tuple(slots[name] for name in inputs),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import takewhile
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from ...errors import ModelError
+from ...errors import ModelError, UnsupportedOperatorError
 from ..backends import Backend, WorkloadFactory
 from ..backends.resizable import takes_symbols
 from ..graph import Tensors
@@ -65,7 +65,11 @@ class Planner:
 
     def over_symbols(self, shapes: InputShapes, start: Sequel | None) -> ExecutionPlan | None:
         """A plan that admits other shapes besides these; None if there is none."""
-        sizes = self._free_sizes(shapes, start)
+        sizes = (
+            PlanSizes(start.declared, shapes)
+            if start and start.depth
+            else self._free_sizes(shapes, start)
+        )
         try:
             return self._over_symbols(shapes, sizes, start) if sizes else None
         except Exception:
@@ -83,12 +87,12 @@ class Planner:
         """Never raises for the shapes: they are data, of which the layer at fault will complain."""
         try:
             return self._over_symbols(shapes, PlanSizes(start.declared, shapes), start)
-        except ModelError:
-            sizes = None
         except Exception as error:
-            self._log_refusal(error)
-            self._fixed_counts[start] = count = self._fixed_counts.get(start, 0) + 1
-            sizes = PlanSizes(start.declared, shapes) if count > MAX_FIXED_SEQUELS else None
+            count = 0
+            if isinstance(error, UnsupportedOperatorError) or not isinstance(error, ModelError):
+                self._log_refusal(error)
+                self._fixed_counts[start] = count = self._fixed_counts.get(start, 0) + 1
+        sizes = PlanSizes(start.declared, shapes) if count > MAX_FIXED_SEQUELS else None
         if sizes is None:
             with suppress(ModelError):
                 return self.for_shapes(shapes, start)
@@ -159,8 +163,7 @@ class Planner:
     ) -> ExecutionPlan:
         """A plan without a sequel. Layers that lack their shapes go to a backend that copes."""
         with timed("optimising"):
-            preference = self._symbolic if sizes else self._preference
-            placements, tensors = specialise(network, preference, shapes)
+            placements, tensors = specialise(network, self._preference, shapes)
             placements = join_source_nodes(network.graph, placements, tensors)
         return compile_plan(
             network.graph, placements, tensors, self._factory_of, layer_by_layer, sizes

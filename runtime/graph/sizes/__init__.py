@@ -18,6 +18,7 @@ from .functions import (
     require,
     same,
     smaller,
+    stays_below,
 )
 from .size import NumberNeeded, Size
 from .symbols import Symbols
@@ -39,4 +40,5 @@ __all__ = [
     "require",
     "same",
     "smaller",
+    "stays_below",
 ]

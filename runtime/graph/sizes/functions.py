@@ -36,6 +36,11 @@ def is_below(size: Any, limit: Any, slack: int = 2) -> bool:
     return bool(slack * size < limit)
 
 
+def stays_below(size: Any, limit: Any) -> bool:
+    """`is_below` for a shortcut that small sizes can do without. Only a yes has a guard."""
+    return example(size) < example(limit) and is_below(size, limit)
+
+
 def require(holds: bool) -> None:
     """Name a comparison that is made only for its guard. It must hold for the example."""
     assert holds

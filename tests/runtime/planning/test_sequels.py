@@ -1,6 +1,7 @@
 """The layers after a size that the data decide stay on CpuAcc, in few plans and in one profile."""
 
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from layertap.errors import ExecutionError
 from layertap.pipe import ProfilingOptions
 from layertap.runtime import InferenceSession, load_model, ort
+from layertap.runtime.backends.cpu_acc import CpuAcc
 from layertap.runtime.graph.sizes import NumberNeeded
 from layertap.runtime.planning import planner
 from tests.support.changing_sizes import plans_made
@@ -80,12 +82,34 @@ def test_results_are_right_and_only_a_selection_is_on_numpy(network, guarded):
     model, feed = network()
     memory = nullcontext() if guarded is None else guard_pages(at_end=guarded)
     with memory, plans_made() as plans, InferenceSession(model, threads=1) as session:
+        plans.clear()
         run_and_compare(session, model, feed, 100)
         found = session.profiler.statistics()
     assert len(plans) <= 24
     assert found.inferences == 100
     on_numpy = {x.op for x in found.layers if x.backend == "CpuRef"}
     assert on_numpy <= {"NonZero", "Compress", "MemCopy"}
+
+
+def test_the_sequels_are_planned_at_load():
+    model, _ = durations()
+    with InferenceSession(model, threads=1) as session, plans_made() as plans:
+        session.run(None, {"x": floats(1, 4, 30), "ticks": np.full(30, 5)})
+    assert not plans
+
+
+def test_a_sequel_may_need_a_backend_that_takes_no_symbols():
+    text = """g (float[99] x, int64[1] end) => (float[?] y) {
+        part = Slice (x, zero, end)  y = Tanh (part) }"""
+    model, x = parsed(text, zero=[0]), floats(99)
+    with (
+        patch.object(CpuAcc, "decline", lambda *_: "for the test"),
+        plans_made() as plans,
+        InferenceSession(model, backends=["CpuAcc", "OnnxRuntime"]) as session,
+    ):
+        for end in range(2, 30):
+            assert_close(session.run(None, {"x": x, "end": np.array([end])}), [np.tanh(x[:end])])
+    assert len(plans) <= 1 + planner.MAX_FIXED_SEQUELS
 
 
 def test_an_inference_has_the_rows_and_costs_of_all_its_legs():

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ....graph import Layer
+from ....graph.sizes import example, same
 from ...arena import rounded_up
 from ..kernels.attention import attention
 from ..kernels.decode_attention import decode_attention
@@ -40,10 +41,17 @@ def _attention(program: Program, layer: Layer) -> None:
         "zero_masked_rows": int(layer.attributes.get("zero_masked_rows", False)),
     }
     in_vectors = q.shape[-1] % lanes == 0 and v.shape[-1] % lanes == 0
-    if in_vectors and k.strides[-2] == v.strides[-1] == 4 and q.shape[-2] <= _FEW_QUERIES:
+    if in_vectors and k.strides[-2] == v.strides[-1] == 4 and _are_few(q.shape[-2], length):
         _few_queries(program, q, k, v, mask, out, common)
     else:
         _many_queries(program, q, k, v, mask, out, common)
+
+
+def _are_few(queries: int, keys: int) -> bool:
+    """Whether to attend without packing. With as few keys it hardly matters, which saves a plan."""
+    if same(queries, keys) and example(queries) > _FEW_QUERIES:
+        return False
+    return queries <= _FEW_QUERIES
 
 
 def _in_groups(view: View, size: int) -> View:

@@ -27,10 +27,11 @@ def row_shares(
     the others', and the sum is least where the two are alike. `row_bytes` counts a row's operand
     and result. The columns come in `strips`, which must divide about evenly.
     """
-    fewest = (
-        _ROWS_PER_THREAD if weight_bytes > cache_sizes().level_2 // 8 else _ROWS_PER_THREAD // 4
-    )
-    if weight_bytes <= cache_sizes().level_2 // 2 and rows >= threads * fewest:
+    if threads == 1:
+        return 1
+    fewest = _ROWS_PER_THREAD // (4 if example(weight_bytes) <= cache_sizes().level_2 // 8 else 1)
+    is_light = is_below(weight_bytes, cache_sizes().level_2 // 2 + 1)
+    if is_light and not is_below(rows, threads * fewest):
         return threads
     for shares in (n for n in range(1, threads) if threads % n == 0):
         groups = threads // shares

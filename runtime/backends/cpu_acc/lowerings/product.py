@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Activation
-from ....graph.sizes import example, is_below, is_symbolic, larger, smaller
+from ....graph.sizes import example, is_below, is_symbolic, larger, smaller, stays_below
 from ...arena import rounded_up
 from ..kernels import product as kernels
 from ..kernels.epilogue import activate
@@ -80,7 +80,7 @@ def multiply(
     panel_bytes = 4 * program.isa.panel * depth * len(taps)
     fresh = _new_values_per_row(a, taps)
     is_short = is_symbolic([fresh]) or fresh <= _MAX_DEPTH
-    if is_short or is_below(rows * fresh * 4, level_2_budget() + 1):
+    if is_short or stays_below(rows * fresh * 4, level_2_budget() + 1):
         parts = [(a, taps)]
     elif len(taps) > 1:
         parts = [(a, [tap]) for tap in taps]
@@ -170,7 +170,7 @@ def _block_rows(
 ) -> int:
     """The rows in a block: as many as suit the caches, evenly cut, and shared among the threads."""
     height, weight_bytes = program.isa.tile_rows, column_bytes * columns
-    if is_below(weight_bytes, level_1_budget() * 5 // 3 + 1):
+    if stays_below(weight_bytes, level_1_budget() * 5 // 3 + 1):
         fitting = level_1_budget() // row_bytes
     elif is_below(weight_bytes, level_2_budget() + 1):
         # The weights cost little to read again, so a block's results stay in the cache too.

@@ -7,7 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from ....graph import Shape
-from ....graph.sizes import Indices, example, is_below, is_symbolic, larger, same, smaller
+from ....graph.sizes import (
+    Indices,
+    example,
+    is_below,
+    is_symbolic,
+    larger,
+    same,
+    smaller,
+    stays_below,
+)
 from ...strides import merged_axes
 from ..jit import DType, Value
 from ..kernels.formulas import identity
@@ -35,7 +44,7 @@ def apply(
     ordered = [tuple([view.strides[axis] for axis in order]) for view in views]
     loops = merged_axes(tuple([out.shape[axis] for axis in order]), ordered)[::-1]
     itemsizes = tuple([view.dtype.itemsize for view in views])
-    if len(loops) > 1 and is_below(loops[0][0], 4) and is_below(4 * loops[0][0], loops[1][0]):
+    if len(loops) > 1 and stays_below(loops[0][0], 4) and is_below(4 * loops[0][0], loops[1][0]):
         loops[:2] = loops[1], loops[0]
     loops += [(1, itemsizes)] * (2 - len(loops))
     accesses = tuple(map(_access, loops[0][1], itemsizes))
@@ -44,7 +53,7 @@ def apply(
         # Rows go along the axis on which that input is dense, so its cache lines get used up.
         slot = accesses.index("strided", 1)
         loops[1:] = sorted(loops[1:], key=lambda loop: abs(example(loop[1][slot])) or math.inf)
-        columns, cycles = _BLOCK if is_below(loops[1][0], 16) else _TILE, cycles + 1
+        columns, cycles = _BLOCK if stays_below(loops[1][0], 16) else _TILE, cycles + 1
         is_copy = function is identity and out.dtype == inputs[0].dtype and accesses[0] == "dense"
         is_crosswise = is_copy and same(loops[1][1][1], out.dtype.itemsize)
         if is_crosswise and _is_at_least(smaller(loops[0][0], loops[1][0]), program.isa.lanes):

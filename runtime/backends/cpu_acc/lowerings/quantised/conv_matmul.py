@@ -150,11 +150,12 @@ def _matmul(p: Program, layer: Layer) -> None:
     x, w = p.view(layer.inputs[0]), p.tensors[layer.inputs[1]]
     matrices, (depth, columns) = math.prod(w.dims[:-2]), w.dims[-2:]
     rows, zero_points = x.size // depth // matrices, _zero_points(p, layer)
-    few_rows = matrices == 1 and rows <= FEW_ROWS
-    if matrices == 1 and (panels := _byte_panels(p, layer, few_rows)):
+    is_tiny = w.size <= SMALL_WEIGHTS and rows <= FEW_ROWS
+    if matrices == 1 and (panels := _byte_panels(p, layer, is_tiny)):
         to = _destination(p, layer, range(x.rank), whole=True)
         multiply_bytes(p, layer, x, zero_points, panels, to)
         return
+    few_rows = matrices == 1 and rows <= FEW_ROWS
     if w.value is None:
         weights = panels_at_run_time(p, layer)
     else:
