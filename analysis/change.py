@@ -138,12 +138,9 @@ class Change:
     @cached_property
     def preemption_ns(self) -> float:
         """The rise in preemption, beyond what more work would have met with anyway."""
-        before, after = self.before, self.after
-        working_ns = (after.run_ns - after.blocked_ns - after.preempted_ns).clip(0)
-        shares = [w.preempted_ns / (w.run_ns - w.blocked_ns).clip(1) for w in (before, after)]
-        if p_of_rise(*shares) > SIGNIFICANCE:
-            return 0.0
-        return max(float(working_ns.mean()) * (after.stretch - before.stretch), 0)
+        windows = self.before, self.after
+        shares = [w.preempted_ns / (w.run_ns - w.blocked_ns).clip(1) for w in windows]
+        return max(self._preemption_shift_ns, 0) if p_of_rise(*shares) <= SIGNIFICANCE else 0.0
 
     def added(self, figure: Callable[[Window], Floats], scale: float = 1) -> float:
         """Return the rise in a figure's mean over `scale` times the old; 0 if it may be chance."""
@@ -159,6 +156,15 @@ class Change:
     def left_ns(self, found: Sequence[Finding]) -> float:
         """Return the rise in the mean latency that neither sizes nor these findings account for."""
         return float(self.after.latency_ns.mean()) - self.baseline_ns - claimed_ns(found)
+
+    def own_left_ns(self, found: Sequence[Finding]) -> float:
+        """Return `left_ns` without any change in preemption, even one too slight to be reported."""
+        reported_ns = claimed_ns(found, Cause.CPU_CONTENTION)
+        return self.left_ns(found) - (0 if reported_ns else self._preemption_shift_ns)
+
+    @property
+    def _preemption_shift_ns(self) -> float:
+        return float(self.after.working_ns.mean()) * (self.after.stretch - self.before.stretch)
 
     def _amounts(self) -> list[tuple[Floats, Floats]]:
         """Return two measures of both sides' calls: their work, and their input elements."""

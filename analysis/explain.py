@@ -4,7 +4,7 @@ Each new epoch is compared with the one before it. Within an epoch, the two side
 change point are compared. Either way, the table of causes judges the difference.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
@@ -98,7 +98,16 @@ def _explain_epoch(epoch: Samples) -> list[Finding]:
                 found.setdefault((finding.cause, finding.layer), dated)
     for finding in sorted(general, key=lambda f: (f.ended_inference is not None, -f.delta_ns)):
         found.setdefault((finding.cause, finding.layer), finding)
-    return list(found.values())
+    return [f for f in found.values() if not _is_accounted_for(f, found.values(), epoch)]
+
+
+def _is_accounted_for(finding: Finding, others: Iterable[Finding], epoch: Samples) -> bool:
+    """Whether a rest is `unexplained` only in its own comparison, and others found most of it."""
+    if finding.cause is not Cause.UNEXPLAINED:
+        return False
+    onset, reach = finding.onset_inference or 0, np.ptp(epoch.column("position")) / 8
+    near = (f for f in others if f is not finding and abs((f.onset_inference or 0) - onset) < reach)
+    return sum(f.delta_ns for f in near if f.layer) > finding.delta_ns / 2
 
 
 def _change_points(epoch: Samples) -> Iterator[tuple[Signal, ChangePoint]]:

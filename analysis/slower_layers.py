@@ -26,6 +26,8 @@ _SLICE_NS = 3e6
 _SIDE_EFFECT = 0.35
 """Whatever interrupts inferences also empties the caches. If it doubles their latency, a layer may
 slow down by this power of two."""
+_COLD_SHARE, _MAX_COLD_NS = 0.1, 250_000
+"""After a pause in every call, the next rows start cold, and may lose so much of the pause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +94,10 @@ def find_slower_layers(change: "Change") -> SlowerLayers:
     for column, ns in (_stalling_row(change, layers, own_ns) | waiting).items():
         if column not in found or found[column].loss_ns < ns / 2:
             found[column] = SlowerLayer(column, ns, column in waiting, _is_rare(layers, column))
-    return SlowerLayers(sorted(found.values(), key=lambda layer: -layer.loss_ns), shifts)
+    pause_ns = max([change.added(_pauses_ns), *waiting.values()])
+    cold_ns = min(_COLD_SHARE * pause_ns, _MAX_COLD_NS) * change.before.stretch
+    kept = (layer for layer in found.values() if layer.loss_ns > cold_ns)
+    return SlowerLayers(sorted(kept, key=lambda layer: -layer.loss_ns), shifts)
 
 
 def _waiting_rows(change: "Change", layers: LayerComparison, blocked_ns: float) -> dict[int, float]:
@@ -154,9 +159,13 @@ def _blocked_in_layers_ns(window: Window) -> Floats:
 
 
 def _interruptions_ns(window: Window, blocked: bool) -> Floats:
+    blocked_ns = blocked * _blocked_in_layers_ns(window)
+    return np.asarray(_pauses_ns(window) + window.preempted_ns + blocked_ns)
+
+
+def _pauses_ns(window: Window) -> Floats:
     parts = facts.WAIT, facts.INPUTS, facts.PLANNING, facts.RESUME, facts.GC
-    named_ns = np.sum([window.mean(part) for part in parts], axis=0)
-    return np.asarray(named_ns + window.preempted_ns + blocked * _blocked_in_layers_ns(window))
+    return np.asarray(np.sum([window.mean(part) for part in parts], axis=0))
 
 
 def _blocked_share(window: Window) -> float:

@@ -79,16 +79,27 @@ class Window:
         return np.asarray(np.maximum(self.off_cpu_ns - self.preempted_ns, resume_ns))
 
     @cached_property
+    def working_ns(self) -> Floats:
+        """The part of `run_ns` in which the thread ran."""
+        on_cpu_ns = self.run_ns - self.blocked_ns - self.preempted_ns
+        return np.asarray(np.maximum(on_cpu_ns, self.run_ns / 50).clip(1))
+
+    @cached_property
     def stretch(self) -> float:
         """The factor by which preemption lengthens any work."""
-        preempted_ns, blocked_ns = self.preempted_ns.mean(), self.blocked_ns.mean()
-        working_ns = self.run_ns.mean() - blocked_ns - preempted_ns
-        return float(1 + preempted_ns / max(working_ns, self.run_ns.mean() / 50, 1))
+        return float(1 + self.preempted_ns.mean() / self.working_ns.mean())
 
     @cached_property
     def source(self) -> Source:
         """The loaded copy of the network that ran most of the inferences."""
         return self.calls.sources[next(iter(self.calls.groups("source")))]
+
+    @cached_property
+    def threads(self) -> int:
+        """The threads of an inference; 1 if the source does not say."""
+        settings = self.source.settings
+        text = settings.get("threads") or settings.get("intra_op_num_threads", "1")
+        return (int(text) or int(self.allowed_cpus or 1)) if text.isdecimal() else 1
 
     @cached_property
     def allowed_cpus(self) -> float | None:

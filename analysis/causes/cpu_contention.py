@@ -6,7 +6,6 @@ from ...pipe.model import facts
 from ...text import duration
 from ..change import Change, claimed_ns
 from ..findings import Cause, Finding, from_to
-from ..window import Window
 
 MIN_SHARE = 0.15
 """The smallest cost that is reported, as a share of an inference."""
@@ -38,10 +37,11 @@ _MEASURES = {
 def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     """Report preemption, waits that no layer accounts for, and a smaller affinity mask."""
     before, after = change.before, change.after
-    if _threads(after) > _threads(before):
+    if after.threads > before.threads:
         return  # its own new threads compete with it, which `config_changed` reports
     # Without the run queue, being blocked includes preemption, which grows with the work.
-    scale = 1 if after.has(facts.RUN_QUEUE) else max(_working_ns(after) / _working_ns(before), 1)
+    more_work = max(after.working_ns.mean() / before.working_ns.mean(), 1)
+    scale = 1 if after.has(facts.RUN_QUEUE) else more_work
     blocked_ns = change.added(lambda window: window.blocked_ns, scale)
     blocked_ns = max(blocked_ns - change.slower_layers.waiting_ns, 0)
     paused_ns = claimed_ns(found, Cause.GC_PAUSE, Cause.MEMORY_PRESSURE)
@@ -49,9 +49,9 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     left_ns = change.left_ns(found) - change.slower_layers.loss_ns
 
     narrower = (after.allowed_cpus or 0) < (before.allowed_cpus or 0) and after.allowed_cpus
-    if narrower and (_threads(before) > narrower or measured_ns):
+    if narrower and (before.threads > narrower or measured_ns):
         added_ns = max(added_ns, change.left_ns(found))
-    elif _threads(after) > 1 and measured_ns > left_ns / 10:
+    elif after.threads > 1 and measured_ns > left_ns / 10:
         added_ns = max(added_ns, left_ns)  # the rest is the wait for preempted worker threads
     if claimed_ns(found, Cause.GC_PAUSE):  # the collecting thread may have taken the core
         added_ns = min(added_ns, left_ns)
@@ -94,7 +94,7 @@ def _evidence(change: Change) -> Iterator[str]:
     before, after = change.before, change.after
     yield (
         f"A mean run went {from_to(before.run_ns.mean(), after.run_ns.mean())}, "
-        f"and its working time {from_to(_working_ns(before), _working_ns(after))}."
+        f"and its working time {from_to(before.working_ns.mean(), after.working_ns.mean())}."
     )
     for fact, words in _MEASURES.items():
         old_ns, new_ns = before.calls.mean(fact), after.calls.mean(fact)
@@ -111,11 +111,3 @@ def _evidence(change: Change) -> Iterator[str]:
         )
 
 
-def _working_ns(window: Window) -> float:
-    return max(float((window.run_ns - window.blocked_ns - window.preempted_ns).mean()), 1)
-
-
-def _threads(window: Window) -> int:
-    """Return the threads of an inference; 1 if the source does not say."""
-    text = window.source.settings.get("threads", "")
-    return int(text) if text.isdecimal() else 1

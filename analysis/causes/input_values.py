@@ -17,7 +17,7 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     )
     if not len(before) or not after.any() or after.mean() < 3 * before.mean():
         return
-    added_ns = max(change.left_ns(found), change.slower_layers.loss_ns)
+    added_ns = max(change.own_left_ns(found), change.slower_layers.loss_ns)
     if change.matters(added_ns) and not claimed_ns(found, Cause.CONFIG_CHANGED):
         yield Finding(
             Cause.INPUT_VALUES,

@@ -24,7 +24,7 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     if not most_ns or change.configuration:
         return
     layers_ns = change.slower_layers.loss_ns
-    lost_ns = max(change.left_ns(found) - change.preemption_ns, layers_ns)
+    lost_ns = max(change.own_left_ns(found), layers_ns)
     added_ns = min(lost_ns, most_ns * change.after.stretch)
     in_layers = 0 < layers_ns < 2 * added_ns
     if not in_layers and (added_ns < lost_ns / 2 or not change.matters(added_ns)):

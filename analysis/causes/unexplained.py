@@ -6,6 +6,8 @@ from ...pipe.model import facts
 from ...text import duration, listed
 from ..change import Change, claimed_ns
 from ..findings import Cause, Finding
+from ..history.samples import Floats
+from ..window import Window
 from . import cpu_contention
 
 MIN_ALONE = 0.42
@@ -30,11 +32,12 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     If the source measures no contention, as Arm NN does not, contention is the likeliest cause of
     a slowdown of all layers, and is reported with no `kind`.
     """
-    left_ns, others_ns, baseline_ns = change.left_ns(found), claimed_ns(found), change.baseline_ns
+    left_ns = change.own_left_ns(found)
+    others_ns, baseline_ns = claimed_ns(found), change.baseline_ns
     least_ns = MIN_ALONE * change.caution * max(baseline_ns, others_ns)
     if left_ns < others_ns:
         least_ns = _MIN_REST * max(baseline_ns, others_ns)
-    if left_ns >= least_ns and change.added(lambda window: window.latency_ns, change.growth):
+    if left_ns >= least_ns and change.added(_unpreempted_ns, change.growth):
         what = f"The whole network became {left_ns / baseline_ns:.0%} slower"
         if others_ns:
             what = f"Another {duration(left_ns)} an inference was lost"
@@ -57,6 +60,10 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
             (*evidence, "This source does not measure contention, so it is inferred."),
             advice=cpu_contention.ADVICE[None],
         )
+
+
+def _unpreempted_ns(window: Window) -> Floats:
+    return window.latency_ns - window.preempted_ns
 
 
 def _ruled_out(change: Change, found: Sequence[Finding]) -> Iterator[str]:

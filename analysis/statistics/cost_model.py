@@ -19,6 +19,7 @@ _QUANTILE = 0.35
 _CLIPS = (1.0, 0.5, 0.5, 0.25, 0.25, 0.12, 0.12, 0.12, 0.06, 0.06, 0.06, 0.06)
 """The residual at which each iteration of Huber's method stops pulling, as a logarithm."""
 _RIDGE = 1e-3
+_MIN_RISES, _MAX_RESTARTS = 6, 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,14 +58,14 @@ class CostModel:
 
 
 def is_trending(log_sizes: Floats) -> bool:
-    """Whether sizes keep growing, as in one long generation.
+    """Whether sizes keep growing in small steps, as in one long generation, or a few.
 
     A flexible line could then follow the passing of time as well, and hide a regression.
     """
     steps = np.diff(log_sizes, axis=0)
-    return bool(
-        ((steps > 0).sum(axis=0) > len(steps) / 4).any() and (steps < 0).sum(axis=0).max() < 2
-    )
+    rises, falls = (steps > 0).sum(axis=0), (steps < 0).sum(axis=0).max(initial=0)
+    smooth = steps.max(axis=0, initial=0) < np.ptp(log_sizes, axis=0) / 2
+    return bool(falls <= _MAX_RESTARTS and (smooth & (rises >= _MIN_RISES * (falls + 1))).any())
 
 
 def _spread_over(log_sizes: Floats) -> np.ndarray:

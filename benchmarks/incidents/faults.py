@@ -41,6 +41,8 @@ class Fault:
     before_load: Callable[[], None] = lambda: None
     delays: bool = False
     """Whether it needs a program whose layers can be slowed."""
+    stretch: float = 1
+    """Lengthens the second phase, for a fault that strikes only about ten times a second."""
 
 
 @contextmanager
@@ -261,9 +263,9 @@ FAULTS = {
     "neighbour": Fault((_NEIGHBOUR,), neighbour, before_load=_one_core),
     "crowd": Fault((_NEIGHBOUR,), neighbour),
     "affinity": Fault(("cpu_contention:affinity",), narrower, _TWO),
-    "quota": Fault(("cpu_contention:quota",), quota, before_load=_enter_group),
+    "quota": Fault(("cpu_contention:quota",), quota, before_load=_enter_group, stretch=2),
     "gil": Fault(("cpu_contention:gil",), busy_thread),
-    "gc": Fault(("gc_pause",), collections),
+    "gc": Fault(("gc_pause",), collections, stretch=3),
     "queue": Fault(("lock_wait",), second_caller, {"threads": len(os.sched_getaffinity(0))}),
     "float64": Fault(("input_conversion",), converted(lambda x: x.astype(np.float64, order="F"))),
     "lists": Fault(("input_conversion",), converted(np.ndarray.tolist)),
@@ -279,5 +281,5 @@ FAULTS = {
     "slower+neighbour": Fault(
         (_LAYER, _NEIGHBOUR), both(slower, neighbour), before_load=_one_core, delays=True
     ),
-    "larger+gc": Fault((_SHAPE, "gc_pause"), both(larger, collections)),
+    "larger+gc": Fault((_SHAPE, "gc_pause"), both(larger, collections), stretch=3),
 }

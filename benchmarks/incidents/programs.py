@@ -60,9 +60,10 @@ class Program:
         self.run(feed)
         return time.perf_counter() - start
 
-    def serve(self):
+    def serve(self, stretch=1):
         """Serve for one phase of the scene, and note what the caller saw."""
-        end, seen = time.monotonic() + self.scene.seconds * self.random.uniform(0.7, 1.3), []
+        seconds = stretch * self.scene.seconds * self.random.uniform(0.7, 1.3)
+        end, seen = time.monotonic() + seconds, []
         while len(seen) < MIN_CALLS or time.monotonic() < end:
             seen.append(self.call())
         self.phases.append({"calls": self.calls, "mean_s": statistics.fmean(seen)})

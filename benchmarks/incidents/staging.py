@@ -28,7 +28,7 @@ def _live(scene, folder, life):
     program.serve()
     if fault.restart is None:
         with contextmanager(fault.begin)(program) as layer:
-            program.serve()
+            program.serve(fault.stretch)
     program.close()
     if options.get("backend") == "declining":
         from .backends import DECLINED
