@@ -4,7 +4,7 @@ import math
 import random
 import statistics
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Iterable
 
 FIRST_GAP, GAP_GROWTH = 2.0, 1.3
 """A burst of samples begins at this gap, which grows with each until it is the budget's."""
@@ -23,7 +23,8 @@ SHIFT_RATIO = 1.1
 _SHORT_CALL_NS = 1_000_000
 """Of shorter calls only some are watched: one in about six times this long."""
 MAX_STRIDE = 255
-_MAX_BASELINES = 4096
+_SIZE_STEP = 0.06
+"""Inputs are in one class if the logarithms of their sizes round to one multiple of this."""
 _RETRY_GAP = 16
 _MAX_GAP = 1 << 28
 
@@ -83,9 +84,9 @@ class Budget:
         self._costs_ns.append(cost_ns)
         self._cost_ns = statistics.median_low(self._costs_ns)
 
-    def watch(self, shapes: Hashable, duration_ns: int) -> None:
-        """Take note of a call that was not sampled, and did not fail."""
-        if ratio := self._shifts.ratio_after(shapes, duration_ns):
+    def watch(self, size: int, duration_ns: int) -> None:
+        """Take note of a call that was not sampled, and did not fail. See `size_class`."""
+        if ratio := self._shifts.ratio_after(size, duration_ns):
             self._begin_burst(ratio)
         durations_ns = self._durations_ns
         durations_ns.append(duration_ns)
@@ -109,23 +110,21 @@ class Budget:
 
 
 class ShiftDetector:
-    """Tells when calls have become slower or faster than earlier ones of the same shapes."""
+    """Tells when calls have become slower or faster than earlier ones of about their size."""
 
     def __init__(self) -> None:
-        self._baselines: dict[Hashable, tuple[float, int]] = {}
+        self._baselines: dict[int, tuple[float, int]] = {}
         self._ratios: deque[float] = deque(maxlen=SHIFT_WINDOW)
 
-    def ratio_after(self, shapes: Hashable, duration_ns: int) -> float | None:
+    def ratio_after(self, size: int, duration_ns: int) -> float | None:
         """Take a call. Returns the new latency over the old if it has shifted, and starts anew."""
-        usual_ns, seen = self._baselines.get(shapes, (duration_ns, 0))
+        usual_ns, seen = self._baselines.get(size) or self._inherited(size) or (duration_ns, 0)
         if seen < 2:  # the first call of a shape is often slow
-            if len(self._baselines) > _MAX_BASELINES:
-                self._baselines.clear()
-            self._baselines[shapes] = min(usual_ns, duration_ns), seen + 1
+            self._baselines[size] = min(usual_ns, duration_ns), seen + 1
             return None
         self._ratios.append(ratio := duration_ns / max(usual_ns, 1))
         step = 1 + max(0.1 / seen, 0.002)  # steps of one size settle on the median
-        self._baselines[shapes] = usual_ns * step if ratio > 1 else usual_ns / step, seen + 1
+        self._baselines[size] = usual_ns * step if ratio > 1 else usual_ns / step, seen + 1
         if (
             1 / SHIFT_RATIO < ratio < SHIFT_RATIO
             or len(ratios := sorted(self._ratios)) < SHIFT_WINDOW
@@ -137,3 +136,17 @@ class ShiftDetector:
         self._baselines.clear()
         self._ratios.clear()
         return ratios[SHIFT_WINDOW // 2]
+
+    def _inherited(self, size: int) -> tuple[float, int] | None:
+        """Start a new class from a near one, as a growing cache never has the same size twice."""
+        for steps in 1, -1, 2, -2:
+            usual_ns, seen = self._baselines.get(size - steps, (0, 0))
+            if seen >= 2:
+                return usual_ns * math.exp(steps * _SIZE_STEP / 2), min(seen, 4)
+        return None
+
+
+def size_class(shapes: Iterable[Iterable[int]]) -> int:
+    """Return a number that is the same for inputs of about the same size."""
+    elements = sum(math.prod(max(size, 1) for size in shape) for shape in shapes)
+    return round(math.log(max(elements, 1)) / _SIZE_STEP)

@@ -10,7 +10,8 @@ from typing import Any
 from ...pipe.model import NOT_MEASURED, Fact, now_ns
 from ...pipe.service.recording.caller import current_span, this_thread, uses_tracing
 from ..injection.environment import tell_of_error
-from .budget import Budget
+from .abnormal_values import count_abnormal
+from .budget import Budget, size_class
 from .plans import Declared, Inputs
 from .rows import DeviceClock, Sample
 
@@ -39,6 +40,9 @@ class Detail:
     sample: Sample | None = None
     clock: DeviceClock | None = None
     error_type: str | None = None
+    abnormal_values: int = NOT_MEASURED
+    checking_ns: int = 0
+    """What counting those cost."""
 
 
 class CallGroup:
@@ -149,14 +153,15 @@ class Signature:
     """The input shapes and facts of a call, worked out once for all calls that have them."""
 
     __slots__ = (
-        "_watched", "budget", "device", "facts", "group", "inputs", "model", "quick_calls", "sizes",
+        "_watched", "budget", "device", "facts", "group", "inputs", "model", "quick_calls",
+        "size_class", "sizes",
     )  # fmt: skip
 
     def __init__(
         self, model: TappedModel, group: CallGroup, inputs: Inputs, facts: Mapping[Fact, int]
     ) -> None:
         self.model, self.group, self.inputs, self.facts = model, group, inputs, facts
-        self.budget = group.budget
+        self.budget, self.size_class = group.budget, size_class(shape for _, shape in inputs)
         self.quick_calls = self._watched = 0
         """How many more calls need no attention. Of short calls, the budget watches only some."""
         self.device: Any = None
@@ -224,6 +229,10 @@ class Signature:
         finally:
             end_ns = now_ns()
             cpu_ns = thread_time_ns() - cpu_ns
+            if detail is not None and detail.sample is not None:
+                began_ns = thread_time_ns()
+                detail.abnormal_values = count_abnormal([*arguments, *(keywords or {}).values()])
+                detail.checking_ns = thread_time_ns() - began_ns
             self._end(start_ns, end_ns, this_thread.id, cpu_ns, model.span(), detail)
             if detail is None and len(model.queue) < MAX_QUEUED_CALLS * FIELDS // 2:
                 self._watched += 1
@@ -259,7 +268,7 @@ class Signature:
         model = self.model
         model.running -= 1
         if detail is None:
-            self.budget.watch(self, end_ns - start_ns)
+            self.budget.watch(self.size_class, end_ns - start_ns)
         else:
             self._stop(detail)
         if len(model.queue) < MAX_QUEUED_CALLS * FIELDS:

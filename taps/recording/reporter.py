@@ -117,7 +117,8 @@ class ModelReporter:
             calls.start_ns[index], calls.end_ns[index] = start_ns, end_ns
             calls.wait_ns[index], calls.cpu_ns[index] = start_ns - entry_ns, NOT_MEASURED
             if detail.sample is None and detail.error_type is None:
-                (signature := calls.signature(index)).budget.watch(signature, end_ns - start_ns)
+                signature = calls.signature(index)
+                signature.budget.watch(signature.size_class, end_ns - start_ns)
         if (sample := detail.sample) is None or detail.error_type is not None:
             return
         began_ns = time.thread_time_ns()
@@ -132,7 +133,8 @@ class ModelReporter:
         calls.sampled[index] = sample.cost_ns > 0
         # Fitting the shapes and encoding the rows cost about as much again as reading them.
         pump_ns = 2 * (time.thread_time_ns() - began_ns)
-        calls.signature(index).budget.charge(sample.cost_ns + pump_ns + HIDDEN_NS_A_SAMPLE)
+        caller_ns = sample.cost_ns + detail.checking_ns
+        calls.signature(index).budget.charge(caller_ns + pump_ns + HIDDEN_NS_A_SAMPLE)
 
     def _learn_from_samples(self, calls: Calls) -> None:
         """Have the plans describe the samples, and note each sample's sizes in their terms."""
@@ -224,6 +226,9 @@ def _inferences(calls: Calls, builder: PlanBuilder, kinds: list[int]) -> Inferen
     noted = {facts.SAMPLED: calls.sampled[mine]}
     for fact in given:
         noted[fact] = column(x.facts.get(fact, NOT_MEASURED) for x in calls.signatures)
+    if sampled:
+        noted[facts.ABNORMAL_VALUES] = abnormal = np.full(len(mine), NOT_MEASURED, np.int64)
+        abnormal[list(sampled.values())] = [calls.details[x].abnormal_values for x in sampled]
     for symbol in plan.symbols:
         sizes = column(x.sizes.get(symbol, NOT_MEASURED) for x in calls.signatures)
         for index, place in sampled.items():

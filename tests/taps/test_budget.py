@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from layertap.taps.recording.budget import Budget
+from layertap.taps.recording.budget import Budget, size_class
 
 CALL_NS, SAMPLE_NS = 10_000_000, 5_000_000
 
 
-def sampled(durations_ns, share=0.01, cost_ns=SAMPLE_NS):
+def sampled(durations_ns, share=0.01, cost_ns=SAMPLE_NS, lengths=None):
     """The numbers of the calls that a budget samples."""
     budget, chosen, quick_calls = Budget(share), [], 0
     for number, duration_ns in enumerate(durations_ns):
@@ -22,7 +22,7 @@ def sampled(durations_ns, share=0.01, cost_ns=SAMPLE_NS):
             budget.countdown -= 1
         else:
             budget.countdown -= 1
-            budget.watch("shape", duration_ns)
+            budget.watch(size_class([[lengths[number]]] if lengths else []), duration_ns)
             quick_calls = budget.take_quick_calls(number)
     return chosen
 
@@ -59,3 +59,13 @@ def test_the_start_and_a_slowdown_are_sampled_densely():
     chosen = sampled([CALL_NS] * 1000 + [int(1.15 * CALL_NS)] * 100)
     assert between(chosen, 0, 100) >= 8 and between(chosen, 1000, 1100) >= 8
     assert between(chosen, 900, 1000) <= 4
+
+
+@pytest.mark.parametrize("order", [list, lambda sizes: random.Random(0).sample(sizes, len(sizes))])
+@pytest.mark.parametrize("slowdown", [1, 1.4])
+def test_a_shift_is_seen_though_no_size_comes_twice(order, slowdown):
+    lengths = order(range(100, 1100))
+    factors = [slowdown if number >= 600 else 1 for number in range(1000)]
+    durations_ns = [int(k * CALL_NS * (1 + n / 500)) for n, k in zip(lengths, factors, strict=True)]
+    burst = between(sampled(durations_ns, cost_ns=4 * CALL_NS, lengths=lengths), 600, 660)
+    assert burst >= 6 if slowdown > 1 else burst <= 1

@@ -150,6 +150,18 @@ def test_exactly_the_calls_with_layer_times_are_marked_as_sampled(recorded):
     assert 0 < sum(recorded.fact("threads", facts.SAMPLED)) < 40
 
 
+def test_a_sampled_call_counts_the_abnormal_values_in_its_inputs(tmp_path):
+    with_models(tmp_path)
+    program = """
+        session, feed = load("dense.onnx"), x()
+        session.run(None, feed)
+        feed["x"][0, 0, :4] = np.nan, -np.inf, 1e-40, 0
+        session.run(None, feed)
+    """
+    recording = record(tmp_path, OPENING, program, options=("--budget", "100%"))
+    assert recording.fact("dense", facts.ABNORMAL_VALUES) == [0, 3]
+
+
 def test_subgraphs_nest_repeat_and_may_not_run(tmp_path):
     program = """
         loop = load("loop.onnx")
