@@ -13,13 +13,12 @@ from .history.sizes import ELEMENTS, log_sizes
 from .layer_comparison import LayerComparison
 from .slower_layers import SlowerLayers, find_slower_layers
 from .statistics.cost_model import CostModel
-from .statistics.intervals import p_of_more_events, p_of_rise
+from .statistics.intervals import has_risen, p_of_more_events
 from .statistics.size_matching import match_sizes
 from .window import Window, working_ns
 
 MIN_SHARE = 0.1
 """The smallest cost that is a finding, as a share of an inference. A layer's may be less."""
-SIGNIFICANCE = 0.02
 
 SLOW_FACTOR = 2
 """A call belongs to the tail if it took this many times as long as is usual."""
@@ -140,12 +139,12 @@ class Change:
         """The rise in preemption, beyond what more work would have met with anyway."""
         windows = self.before, self.after
         shares = [w.preempted_ns / (w.run_ns - w.blocked_ns).clip(1) for w in windows]
-        return max(self._preemption_shift_ns, 0) if p_of_rise(*shares) <= SIGNIFICANCE else 0.0
+        return self._more_preemption_ns if has_risen(*shares) else 0.0
 
     def added(self, figure: Callable[[Window], Floats], scale: float = 1) -> float:
         """Return the rise in a figure's mean over `scale` times the old; 0 if it may be chance."""
         old, new = figure(self.before) * scale, figure(self.after)
-        return float(new.mean() - old.mean()) if p_of_rise(old, new) < SIGNIFICANCE else 0.0
+        return max(float(new.mean() - old.mean()), 0) if has_risen(old, new) else 0.0
 
     def matters(self, cost_ns: float, share: float = MIN_SHARE) -> bool:
         """Whether a cost is `share` of an inference, or most of a rise in the tail."""
@@ -158,13 +157,14 @@ class Change:
         return float(self.after.latency_ns.mean()) - self.baseline_ns - claimed_ns(found)
 
     def own_left_ns(self, found: Sequence[Finding]) -> float:
-        """Return `left_ns` without any change in preemption, even one too slight to be reported."""
+        """Return `left_ns` without any rise in preemption, even one too unsure to be reported."""
         reported_ns = claimed_ns(found, Cause.CPU_CONTENTION)
-        return self.left_ns(found) - (0 if reported_ns else self._preemption_shift_ns)
+        return self.left_ns(found) - (0 if reported_ns else self._more_preemption_ns)
 
     @property
-    def _preemption_shift_ns(self) -> float:
-        return float(self.after.working_ns.mean()) * (self.after.stretch - self.before.stretch)
+    def _more_preemption_ns(self) -> float:
+        more = max(self.after.stretch - self.before.stretch, 0)
+        return float(self.after.working_ns.mean()) * more
 
     def _amounts(self) -> list[tuple[Floats, Floats]]:
         """Return two measures of both sides' calls: their work, and their input elements."""

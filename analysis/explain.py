@@ -4,7 +4,7 @@ Each new epoch is compared with the one before it. Within an epoch, the two side
 change point are compared. Either way, the table of causes judges the difference.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
@@ -18,13 +18,15 @@ from .history.network_state import NetworkHistory
 from .history.samples import Samples
 from .onsets import with_change_point, with_end, with_onset
 from .signals import Signal, signals
-from .statistics.change_points import MIN_SERIES, ChangePoint, find_rises, refined
+from .statistics.change_points import MIN_SERIES, ChangePoint
 
 RESTART_CAUTION = 1.3
 """Another process has its memory laid out otherwise, which moves single layers."""
 _MAX_EPOCHS = 32
 _NOT_FROM_ANY_SIGNAL = Cause.INPUT_SHAPE, Cause.MODEL_CHANGED, Cause.CONFIG_CHANGED
 _COMPARED_SAMPLES = 1024
+_NEAR = 1 / 6
+"""Onsets that lie within this share of an epoch may be of the same change."""
 
 
 def explain(history: NetworkHistory) -> list[Finding]:
@@ -84,36 +86,50 @@ def _ended_by(finding: Finding, change: Change, epoch: Samples) -> Finding:
 def _explain_epoch(epoch: Samples) -> list[Finding]:
     """Return each finding as its own signal dates it, or else from where it costs the most."""
     found: dict[tuple[Cause, str | None], Finding] = {}
-    general: list[Finding] = []
-    for signal, point in _change_points(epoch):
-        if (Cause.LAYER_SLOWER, signal.layer) in found:
-            continue
-        before, after = (_in_epoch(epoch, signal.samples, x) for x in (point.before, point.after))
-        build = None if signal.layer is None else signal.samples.setup.build
-        for finding in diagnose(Change(before, after, point.caution, build)):
-            dated = with_change_point(finding, signal.samples, point)
-            if signal.causes is None:
-                general += [dated] * (finding.cause not in _NOT_FROM_ANY_SIGNAL)
-            elif finding.cause in signal.causes and finding.layer in (None, signal.layer):
-                found.setdefault((finding.cause, finding.layer), dated)
-    for finding in sorted(general, key=lambda f: (f.ended_inference is not None, -f.delta_ns)):
-        found.setdefault((finding.cause, finding.layer), finding)
-    return [f for f in found.values() if not _is_accounted_for(f, found.values(), epoch)]
-
-
-def _is_accounted_for(finding: Finding, others: Iterable[Finding], epoch: Samples) -> bool:
-    """Whether a rest is `unexplained` only in its own comparison, and others found most of it."""
-    if finding.cause is not Cause.UNEXPLAINED:
-        return False
-    onset, reach = finding.onset_inference or 0, np.ptp(epoch.column("position")) / 8
-    near = (f for f in others if f is not finding and abs((f.onset_inference or 0) - onset) < reach)
-    return sum(f.delta_ns for f in near if f.layer) > finding.delta_ns / 2
-
-
-def _change_points(epoch: Samples) -> Iterator[tuple[Signal, ChangePoint]]:
+    general: list[tuple[Finding, list[Finding]]] = []
     for signal in signals(epoch) if len(epoch) >= MIN_SERIES else ():
-        for point in find_rises(len(signal.samples), signal.levels, signal.threshold, signal.trend):
-            yield signal, refined(point, signal.values)
+        for point in signal.change_points():
+            if (Cause.LAYER_SLOWER, signal.layer) in found:
+                break
+            diagnosis = _diagnose_at(epoch, signal, point)
+            for finding in diagnosis:
+                if signal.causes is None:
+                    general += [(finding, diagnosis)] * (finding.cause not in _NOT_FROM_ANY_SIGNAL)
+                elif finding.cause in signal.causes and finding.layer in (None, signal.layer):
+                    found.setdefault(_key(finding), finding)
+    general.sort(key=lambda entry: _precedence(entry[0]))
+    reach = float(np.ptp(epoch.column("position"))) * _NEAR
+    for finding, diagnosis in general:
+        elsewhere = (f for key, f in found.items() if key not in map(_key, diagnosis))
+        if finding.cause is not Cause.UNEXPLAINED or not _account_for(elsewhere, finding, reach):
+            found.setdefault(_key(finding), finding)
+    return list(found.values())
+
+
+def _diagnose_at(epoch: Samples, signal: Signal, point: ChangePoint) -> list[Finding]:
+    before, after = (_in_epoch(epoch, signal.samples, x) for x in (point.before, point.after))
+    build = None if signal.layer is None else signal.samples.setup.build
+    findings = diagnose(Change(before, after, point.caution, build))
+    return [with_change_point(finding, signal.samples, point) for finding in findings]
+
+
+def _key(finding: Finding) -> tuple[Cause, str | None]:
+    return finding.cause, finding.layer
+
+
+def _precedence(finding: Finding) -> tuple[bool, bool, int]:
+    return (
+        finding.cause is Cause.UNEXPLAINED,
+        finding.ended_inference is not None,
+        -finding.delta_ns,
+    )
+
+
+def _account_for(others: Iterable[Finding], rest: Finding, reach: float) -> bool:
+    """Whether findings of other comparisons, with about the same onset, hold most of a rest."""
+    onset = rest.onset_inference or 0
+    near = (other for other in others if abs((other.onset_inference or 0) - onset) <= reach)
+    return sum(other.delta_ns for other in near) > rest.delta_ns / 2
 
 
 def _in_epoch(epoch: Samples, samples: Samples, side: slice) -> Samples:

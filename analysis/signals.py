@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..pipe.model import Column, facts
 from .change import SLOW_FACTOR
@@ -15,9 +16,13 @@ from .layer_comparison import log_ns, stalled_ns
 from .slower_layers import MIN_LOSS_SHARE
 from .statistics.change_points import (
     MIN_SERIES,
+    ChangePoint,
+    find_rises,
+    first_event,
     log_means,
     lower_terciles,
     ratios,
+    refined,
     window_edges,
 )
 from .statistics.cost_model import CostModel, is_trending
@@ -31,6 +36,8 @@ _MIN_SLOW_SHARE = 0.005
 _MAX_SUSPECTS = 16
 _MAX_BUILDS = 3
 _FAULT_NS = 2_000
+_STALL_FACTOR, _STALL_NS = 2, 15e6
+"""A stall is long if it is this many times a call, and longer than a few time slices."""
 
 _PARTS = {
     Cause.LOCK_WAIT: facts.WAIT,
@@ -53,6 +60,15 @@ class Signal:
     """None for a signal of the whole call, which any cause may raise."""
     layer: str | None = None
     trend: Floats | None = None
+    events: NDArray[np.bool_] | None = None
+    """The samples that hold a long stall."""
+
+    def change_points(self) -> list[ChangePoint]:
+        rises = find_rises(len(self.samples), self.levels, self.threshold, self.trend)
+        points = [refined(point, self.values) for point in rises]
+        if self.events is not None and all(point.ended is not None for point in points):
+            points += first_event(self.events, self.samples.column("count"))
+        return points
 
 
 def signals(epoch: Samples) -> Iterator[Signal]:
@@ -71,7 +87,9 @@ def signals(epoch: Samples) -> Iterator[Signal]:
         def levels(edges: Column) -> Floats:
             return np.log1p(ratios(total, measured * expected_ns, edges))
 
-        return Signal(epoch, total / measured.clip(1) / expected_ns, levels, _MIN_PART, causes)
+        values = total / measured.clip(1) / expected_ns
+        events = values > np.maximum(_STALL_NS / expected_ns, _STALL_FACTOR) / measured.clip(1)
+        return Signal(epoch, values, levels, _MIN_PART, causes, events=events)
 
     for cause, fact in _PARTS.items():
         yield share(epoch.total(fact), epoch.measured(fact), {cause})

@@ -26,7 +26,7 @@ _SLICE_NS = 3e6
 _SIDE_EFFECT = 0.35
 """Whatever interrupts inferences also empties the caches. If it doubles their latency, a layer may
 slow down by this power of two."""
-_COLD_SHARE, _MAX_COLD_NS = 0.1, 250_000
+_COLD_SHARE, _MAX_COLD_NS = 0.25, 250_000
 """After a pause in every call, the next rows start cold, and may lose so much of the pause."""
 
 
@@ -94,7 +94,8 @@ def find_slower_layers(change: "Change") -> SlowerLayers:
     for column, ns in (_stalling_row(change, layers, own_ns) | waiting).items():
         if column not in found or found[column].loss_ns < ns / 2:
             found[column] = SlowerLayer(column, ns, column in waiting, _is_rare(layers, column))
-    pause_ns = max([change.added(_pauses_ns), *waiting.values()])
+    old_ns, new_ns = (np.median(_pauses_ns(w)) for w in (change.before, change.after))
+    pause_ns = max([float(new_ns - old_ns), *waiting.values()])
     cold_ns = min(_COLD_SHARE * pause_ns, _MAX_COLD_NS) * change.before.stretch
     kept = (layer for layer in found.values() if layer.loss_ns > cold_ns)
     return SlowerLayers(sorted(kept, key=lambda layer: -layer.loss_ns), shifts)

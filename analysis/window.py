@@ -67,7 +67,8 @@ class Window:
         lost_ns = (queued_ns + self.mean(facts.STEAL)) * self.run_ns / self.call_ns.clip(1)
         # Those totals are only shared out among the calls, and may miss a quarter.
         lost_ns = np.maximum(lost_ns, np.minimum(self.off_cpu_ns, lost_ns * 4 / 3))
-        return np.asarray(np.minimum(lost_ns, self.run_ns))
+        # A wait for the GIL ends in the run queue, and must not count twice.
+        return np.asarray(np.minimum(lost_ns, self.run_ns - self.mean(facts.RESUME)).clip(0))
 
     @cached_property
     def blocked_ns(self) -> Floats:

@@ -109,5 +109,3 @@ def _evidence(change: Change) -> Iterator[str]:
             f"In each, the thread loses its processor {lost[0]} times and gives it up {given[0]} "
             f"times, against {lost[1]} and {given[1]} before."
         )
-
-

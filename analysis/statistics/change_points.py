@@ -10,6 +10,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...pipe.model import Column
 from ..history.samples import Floats
@@ -33,6 +34,9 @@ _SHORT_SIDE = 0.2
 _MAX_CAUTION = 2.5
 _MIN_TRANSIENT = 40
 """The fewest samples in a rise that has ended. Shorter ones show among the slowest timelines."""
+MIN_EVENTS = 3
+"""The fewest stalls that are a change. One or two are outliers."""
+_CHANCE = 0.05
 
 _Shape = tuple[int, int, int]
 """The windows in which a rise starts, is complete, and ends."""
@@ -113,6 +117,20 @@ def find_rises(
         recent = _find_in_windows(levels(edges)[1:], edges[1:], threshold * _MAX_CAUTION)
         points += [replace(point, caution=_MAX_CAUTION) for point in recent if point.ended is None]
     return points
+
+
+def first_event(events: NDArray[np.bool_], weights: Column) -> list[ChangePoint]:
+    """Return the first of some rare events, if they would hardly all have come so late by chance.
+
+    Most windows lack such an event, so `find_rises` misses them. `weights` are the samples' counts.
+    """
+    onset, count = int(events.argmax()), int(events.sum())
+    late = weights[onset:].sum() / max(weights.sum(), 1)
+    if count < MIN_EVENTS or late ** (count - 1) > _CHANCE:
+        return []
+    if not _MIN_SIDE <= onset <= len(events) - _MIN_SIDE:
+        return []
+    return [ChangePoint(slice(0, onset), onset, slice(onset, len(events)), False, None, 1, 0)]
 
 
 def refined(change: ChangePoint, values: Floats) -> ChangePoint:

@@ -6,9 +6,11 @@ import numpy as np
 from scipy.special import bdtrc, stdtr, stdtrit
 
 from ..history.samples import Floats
-from .change_points import medians, window_edges
+from .change_points import MIN_EVENTS, medians, window_edges
 
 _BLOCKS = 10
+_SIGNIFICANCE = 0.02
+_DWARFING = 5
 FLOOR_QUANTILE = 0.1
 """The quantile that represents the fastest runs. Noise only adds time, so they have the least."""
 
@@ -49,6 +51,19 @@ def p_of_rise(before: Floats, after: Floats) -> float:
         return 1.0
     error = np.sqrt(sum(side.var(ddof=1) / len(side) for side in (before, after)))
     return float(stdtr(fewest - 1, (before.mean() - after.mean()) / max(error, 1e-9)))
+
+
+def has_risen(before: Floats, after: Floats) -> bool:
+    """Whether the means of long blocks rose: by Welch's test, or in ways that stalls hide from it.
+
+    Those are the same test on ranks, and several blocks that dwarf all earlier ones.
+    """
+    ranks = np.sort(both := np.concatenate([before, after])).searchsorted(both).astype(float)
+    by_ranks = p_of_rise(ranks[: len(before)], ranks[len(before) :])
+    dwarfing = (after > _DWARFING * before.max()).sum() >= MIN_EVENTS
+    return bool(
+        dwarfing or p_of_rise(before, after) < _SIGNIFICANCE or by_ranks < _SIGNIFICANCE / 4
+    )
 
 
 def p_of_more_events(before: np.ndarray, after: np.ndarray) -> float:
