@@ -100,7 +100,8 @@ class Change:
             return old_ns, new_ns
         more = np.maximum(*(new / old[match.nearest] for old, new in self._amounts()))
         pace = np.median((times_ns[1] / new_ns / more.clip(1))[seen]) if seen.sum() > 3 else 1
-        bounds = np.minimum(more, 1) / _SUPERLINEAR, np.where(more > 1, more * _SUPERLINEAR, 1)
+        extreme = np.where(more > 1, more * _SUPERLINEAR, more / _SUPERLINEAR)
+        bounds = np.minimum(extreme, 1), np.maximum(extreme, 1)
         return old_ns, new_ns * np.where(seen, 1, (times_ns[1] / pace / new_ns).clip(*bounds))
 
     @cached_property

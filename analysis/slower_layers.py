@@ -10,7 +10,7 @@ from ..pipe.model import facts
 from .history.samples import Floats
 from .layer_comparison import LayerComparison
 from .statistics.change_points import ratios, window_edges
-from .statistics.intervals import p_of_rise
+from .statistics.intervals import has_risen
 from .statistics.layer_regression import MIN_RISE, LayerShifts
 from .window import BLOCKS, Window
 
@@ -118,19 +118,25 @@ def _waiting_rows(change: "Change", layers: LayerComparison, blocked_ns: float) 
 def _stalling_row(
     change: "Change", layers: LayerComparison, own_ns: list[Floats]
 ) -> dict[int, float]:
-    """Return the loss of a row that holds most of a rise in the tail, on the processor."""
-    if change.tail is None:
-        return {}
+    """Return the loss of a row that, on the processor, holds most of a rise in slow calls."""
+    before, after = change.before, change.after
     # A worker thread that is preempted stalls a layer too, and that is not measured.
-    loss_ns = _beyond_share_ns(layers, own_ns, change.after.source.settings.get("threads") == "1")
+    all_measured = after.threads == 1 and after.has(facts.RUN_QUEUE)
+    added_ns = change.tail.added_ns / after.stretch if change.tail else 0
+    if all_measured:
+        working_ns = change.added(lambda window: window.working_ns, change.growth)
+        added_ns = max(added_ns, working_ns * change.matters(working_ns * before.stretch))
+    if not added_ns:
+        return {}
+    loss_ns = _beyond_share_ns(layers, own_ns, any_row=all_measured)
     column = int(loss_ns.argmax())
     overruns = [
         ratios(own[:, column], expected[:, column], window_edges(len(own), BLOCKS))
         for own, expected in zip(own_ns, layers.expected_ns, strict=True)
     ]
-    if loss_ns[column] < _MOST * change.tail.added_ns or p_of_rise(*overruns) > 0.01:
+    if loss_ns[column] < _MOST * added_ns or not has_risen(*overruns):
         return {}
-    return {column: float(loss_ns[column])} if _is_rare(layers, column) else {}
+    return {column: float(loss_ns[column]) * before.stretch} if _is_rare(layers, column) else {}
 
 
 def _beyond_share_ns(layers: LayerComparison, times_ns: list[Floats], any_row: bool) -> Floats:

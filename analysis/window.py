@@ -13,6 +13,7 @@ from .statistics.change_points import sums, window_edges
 BLOCKS = 8
 """Consecutive inferences are correlated, so significance is judged from so many blocks of them."""
 
+_THREAD_SETTINGS = "threads", "intra_op_num_threads", "num_threads"
 _MAX_MODELLED = 2048
 _MAX_ONE_OFFS = 2
 _ONE_OFF_FACTOR = 5
@@ -97,9 +98,9 @@ class Window:
 
     @cached_property
     def threads(self) -> int:
-        """The threads of an inference; 1 if the source does not say."""
+        """The threads of an inference; 1 if the source does not say. It may say 0 for all."""
         settings = self.source.settings
-        text = settings.get("threads") or settings.get("intra_op_num_threads", "1")
+        text = next((settings[name] for name in _THREAD_SETTINGS if name in settings), "")
         return (int(text) or int(self.allowed_cpus or 1)) if text.isdecimal() else 1
 
     @cached_property

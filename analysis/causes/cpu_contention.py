@@ -9,6 +9,8 @@ from ..findings import Cause, Finding, from_to
 
 MIN_SHARE = 0.15
 """The smallest cost that is reported, as a share of an inference."""
+_CROWDED = 1.25
+"""If preemption stretches the caller's work by so much, its worker threads meet it too."""
 
 ADVICE = {
     "neighbour": "Find the busy process with `top`, and move it or this one to other cores.",
@@ -45,20 +47,22 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     blocked_ns = change.added(lambda window: window.blocked_ns, scale)
     blocked_ns = max(blocked_ns - change.slower_layers.waiting_ns, 0)
     paused_ns = claimed_ns(found, Cause.GC_PAUSE, Cause.MEMORY_PRESSURE)
-    added_ns = measured_ns = change.preemption_ns + max(blocked_ns - paused_ns, 0)
+    blocked_ns = max(blocked_ns - paused_ns, 0)
+    added_ns = measured_ns = change.preemption_ns + blocked_ns
     left_ns = change.left_ns(found) - change.slower_layers.loss_ns
+    is_crowded = after.stretch > _CROWDED and change.added(lambda w: w.run_ns, change.growth)
 
     narrower = (after.allowed_cpus or 0) < (before.allowed_cpus or 0) and after.allowed_cpus
     if narrower and (before.threads > narrower or measured_ns):
         added_ns = max(added_ns, change.left_ns(found))
-    elif after.threads > 1 and measured_ns > left_ns / 10:
+    elif after.threads > 1 and (measured_ns > left_ns / 10 or is_crowded):
         added_ns = max(added_ns, left_ns)  # the rest is the wait for preempted worker threads
     if claimed_ns(found, Cause.GC_PAUSE):  # the collecting thread may have taken the core
         added_ns = min(added_ns, left_ns)
     if not change.matters(added_ns, MIN_SHARE):
         return
 
-    kind = "affinity" if narrower else _kind(change, measured_ns)
+    kind = "affinity" if narrower else _kind(change, measured_ns or added_ns, blocked_ns)
     old, new = (w.off_cpu_ns.mean() / max(w.run_ns.mean(), 1) for w in (before, after))
     detail = f"the thread is off the CPU for {new:.0%} of the time, against {old:.0%} before"
     if narrower:
@@ -75,7 +79,7 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     )
 
 
-def _kind(change: Change, added_ns: float) -> str | None:
+def _kind(change: Change, added_ns: float, blocked_ns: float) -> str | None:
     """Return the most specific kind that the facts show to account for a third of the loss."""
 
     def rise_ns(fact: facts.Fact) -> float:
@@ -87,7 +91,7 @@ def _kind(change: Change, added_ns: float) -> str | None:
     if not change.after.has(facts.RUN_QUEUE):
         return None
     # A wait that is spread over the layers, or lies outside them, is Python's wait for the GIL.
-    return "neighbour" if change.preemption_ns > 2 * added_ns / 3 else "gil"
+    return "gil" if blocked_ns > added_ns / 3 else "neighbour"
 
 
 def _evidence(change: Change) -> Iterator[str]:

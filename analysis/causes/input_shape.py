@@ -25,7 +25,8 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     ]
     before, after = change.before.modelled, change.after.modelled
     apart = change.expected_ns[1].min() > change.expected_ns[0].max()
-    if not apart and p_of_rise(*blocks) > _SIGNIFICANCE:
+    # Among all the short ranges of a random mix, some are heavier by chance.
+    if not apart and p_of_rise(*blocks) > _SIGNIFICANCE / change.caution**4:
         return
     old, new = (
         _middle(side, ns) for side, ns in zip((before, after), change.expected_ns, strict=True)

@@ -150,6 +150,13 @@ def test_a_rise_in_the_tail_alone_is_a_finding():
     assert finding.cause == "unexplained" and "Slow calls" in finding.summary
 
 
+def test_a_layer_that_is_slower_in_a_third_of_the_calls_is_named():
+    run = Run()
+    run.layer_ns[ONSET::3, HEAVIEST] *= 3
+    (finding,) = found(run)
+    assert (finding.layer, "in some inferences" in finding.summary) == (NAMES[HEAVIEST], True)
+
+
 def test_a_layer_that_waits_is_neither_contention_nor_the_fault_of_the_next():
     run = Run().stall(np.outer(LATER, np.arange(16) == 3) * 2e6)
     run.layer_ns[LATER, 4:6] += 10_000
