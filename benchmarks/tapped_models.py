@@ -13,7 +13,6 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .dense_models import dense_network
 from .models import model_path, sample_inputs
 from .peers import onnxruntime_session
 
@@ -143,6 +142,8 @@ def on_openvino(width: int | None, folder: Path) -> Case:
 
 def on_litert(width: int | None, folder: Path) -> Case:
     from ai_edge_litert.interpreter import Interpreter
+
+    from .dense_models import dense_network
 
     widths = (2 * width,) * (DEPTH + 1) if width else (2048,) * 7
     interpreter = Interpreter(model_content=dense_network(widths, quantised=False), num_threads=1)

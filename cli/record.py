@@ -53,7 +53,7 @@ def record(
     ] = None,
 ) -> None:
     """Profile a program on onnxruntime, PyTorch, OpenVINO or LiteRT, unmodified."""
-    from ..taps.injection import environment, launcher
+    from ..taps.injection import environment, launcher, replacement
 
     try:
         environment.parse_budget(budget)
@@ -63,6 +63,7 @@ def record(
     settings = {environment.BUDGET_VARIABLE: budget, environment.PYTHON_VARIABLE: sys.executable}
     if runtime:
         settings[environment.RUNTIME_VARIABLE] = runtime.value
+        settings[environment.PACKAGES_VARIABLE] = replacement.packages_to_lend()
     if connect:
         settings["LAYERTAP_ADDRESS"] = _addresses(connect)
     folder = output or (None if connect else Path(time.strftime("layertap-%Y%m%d-%H%M%S")))
@@ -128,7 +129,8 @@ def _summary(
     from ..taps.injection.environment import IMPORTED, LOADED, STARTED
 
     captures = sorted(_captures(folder) - earlier)
-    yield from sorted(x for x in notes if x not in (STARTED, LOADED) and not x.startswith(IMPORTED))
+    messages = [x for x in notes if x not in (STARTED, LOADED) and not x.startswith(IMPORTED)]
+    yield from sorted(messages)
     imported = sorted(note.removeprefix(IMPORTED) for note in notes if note.startswith(IMPORTED))
     if folder is not None and captures:
         yield from _networks(captures)
@@ -148,6 +150,8 @@ def _summary(
         yield "no model was seen: LAYERTAP_TAPS is off"
     elif STARTED in notes:
         yield f"no model was seen: Python started, but imported none of {', '.join(taps)}"
+    elif messages:
+        yield "no model was seen"
     else:
         yield (
             "no model was seen: no Python process started the taps. Is it a Python program? -I, -E "

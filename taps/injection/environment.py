@@ -13,6 +13,8 @@ BUDGET_VARIABLE = "LAYERTAP_BUDGET"
 RUNTIME_VARIABLE = "LAYERTAP_RUNTIME"
 PYTHON_VARIABLE = "LAYERTAP_PYTHON"
 """Names the launcher's interpreter, which has all of layertap's dependencies."""
+PACKAGES_VARIABLE = "LAYERTAP_PACKAGES"
+"""Lists the launcher's folders of packages, after the tag of its Python, for `--runtime`."""
 NOTES_VARIABLE = "LAYERTAP_NOTES"
 """Names the launcher's folder, in which a process leaves a file for each thing it has to say."""
 

@@ -1,5 +1,6 @@
 """Makes `import onnxruntime` give our runtime's module of the same shape."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -26,6 +27,7 @@ class _Replacer:
         if name != NAME:
             return None
         try:
+            _borrow_packages()
             import_module(_SWAP)
         except Exception as error:
             environment.tell_launcher(
@@ -43,6 +45,19 @@ class _Replacer:
         sys.meta_path.remove(self)  # the OnnxRuntime backend may import the real one
         self._on_replaced()
         import_module(_SWAP).stand_in()
+
+
+def packages_to_lend() -> str:
+    """The launcher's value for `LAYERTAP_PACKAGES`."""
+    folders = [folder for folder in sys.path if folder.endswith("-packages")]
+    return os.pathsep.join([str(sys.implementation.cache_tag), *folders])
+
+
+def _borrow_packages() -> None:
+    """Put the launcher's packages after the program's own, if they suit this Python."""
+    tag, *folders = os.environ.get(environment.PACKAGES_VARIABLE, "").split(os.pathsep)
+    if tag == sys.implementation.cache_tag:
+        sys.path += [folder for folder in folders if folder not in sys.path]
 
 
 def replace_onnxruntime(on_replaced: Callable[[], object]) -> None:

@@ -15,7 +15,7 @@ from ..recording.rows import Row, Shapes, Timing
 from .profiler import KernelProfiler
 
 BACKEND = "XNNPACK"
-OUTSIDE = "outside XNNPACK"
+OUTSIDE = "remaining operators"
 HIDDEN_NS_A_KERNEL = 300
 
 _OPERATORS = {

@@ -1,5 +1,6 @@
 """Runs programs that know nothing of layertap under `layertap record`, and reads what they left."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import numpy as np
 from layertap.pipe import read_capture
 from layertap.pipe.statistics import Statistics
 
-from .outside import layertap
+from .outside import layertap, missing
 
 
 @dataclass
@@ -48,6 +49,11 @@ class Recording:
 
     def settings(self, name):
         return dict(self.runs(name)[0].plan.network.settings)
+
+
+def installed(module, package):
+    if importlib.util.find_spec(module) is None:
+        missing(f"needs {module}: pip install {package}")
 
 
 def write_program(folder, *parts):

@@ -78,16 +78,21 @@ def test_a_mistake_is_named(folder, arguments, status, message):
     assert done.returncode == status and message in done.stderr
 
 
-def test_a_program_with_only_numpy_and_its_own_sitecustomize_is_tapped(folder):
+def bare_python(folder):
+    """The Python of another environment, which has only numpy and onnxruntime."""
     venv.create(folder / "other", symlinks=True)
     (site,) = folder.glob("other/lib/*/site-packages")
     for name in "numpy", "numpy.libs", "onnxruntime":
         (site / name).symlink_to(Path(numpy.__file__).parents[1] / name)
+    return "other/bin/python"
+
+
+def test_a_program_with_only_numpy_and_its_own_sitecustomize_is_tapped(folder):
     (folder / "hooks").mkdir()
     (folder / "hooks/sitecustomize.py").write_text("print('theirs'); MARK = 1")
     ending = "import sitecustomize; print(sitecustomize.MARK)"
     path = os.pathsep.join(filter(None, ["hooks", os.environ.get("PYTHONPATH")]))
-    done = record(folder, PROGRAM, ending, python="other/bin/python", PYTHONPATH=path).done
+    done = record(folder, PROGRAM, ending, python=bare_python(folder), PYTHONPATH=path).done
     assert done.stdout == "theirs\ntheirs\n1\n"  # the launcher is a Python too
     assert "dense: 9 calls" in done.stderr and "most in" in done.stderr
 
@@ -100,8 +105,9 @@ def test_taps_can_be_chosen(folder, taps, why):
     assert why in recorded.done.stderr and not list(recorded.folder.iterdir())
 
 
-def test_the_program_can_be_moved_to_our_runtime(folder):
-    network = record(folder, PROGRAM, options=["--runtime", "layertap"]).networks["dense"]
+def test_a_program_in_another_environment_can_be_moved_to_our_runtime(folder):
+    options, python = ["--runtime", "layertap"], bare_python(folder)
+    network = record(folder, PROGRAM, options=options, python=python).networks["dense"]
     assert network.inferences == 9
     assert network.layers[0].backend.startswith("Cpu") and network.layers[0].measured == 9
 

@@ -96,7 +96,7 @@ def test_kernels_are_named_after_operators_and_the_rest_is_a_fallback(recorded, 
     first, last = layers["net/first/MatMul"], layers["net/last/MatMul"]
     assert (first.op, first.backend, first.module) == ("Gemm", "XNNPACK", "net.first")
     assert (first.flops, last.flops) == (2 * 8 * 16, 2 * 16 * 4)
-    assert "CUMSUM" in layers["outside XNNPACK"].fallbacks[0].reason
+    assert "CUMSUM" in layers["remaining operators"].fallbacks[0].reason
 
 
 def test_a_resized_call_has_its_own_sizes(recorded):

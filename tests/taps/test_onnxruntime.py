@@ -1,5 +1,6 @@
 """The onnxruntime tap, on the real onnxruntime, in programs that know nothing of layertap."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -226,6 +227,21 @@ def test_a_child_that_ends_by_os_exit_loses_no_call(tmp_path):
     """
     recorded = record(with_models(tmp_path), OPENING, program)
     assert (recorded.done.stdout, recorded.networks["dense"].inferences) == ("3\n", 30)
+
+
+def test_explain_names_a_node_that_became_slower(tmp_path):
+    graph = """g (float[96,96] x, float e) => (float[96,96] z) {
+        a = MatMul (x, x)  b = Tanh (a)  c = MatMul (b, x)  d = Sigmoid (c)
+        [power] p = Pow (d, e)  q = MatMul (p, x)  r = Softmax (q)  z = MatMul (r, x) }"""
+    (tmp_path / "slowed.onnx").write_bytes(parsed(graph).SerializeToString())
+    program = """
+        slowed, x = load("slowed.onnx"), np.eye(96, dtype="f")
+        for index in range(4000):  # onnxruntime has a short cut for a square
+            slowed.run(None, {"x": x, "e": np.array(2 if index < 2000 else 2.5, "f")})
+    """
+    recorded = record(tmp_path, OPENING, program)
+    findings = json.loads(layertap("explain", "--json", recorded.folder).stdout)["findings"]
+    assert ("layer_slower", "power") in [(each["cause"], each["layer"]) for each in findings]
 
 
 def build_with_library(folder, library):

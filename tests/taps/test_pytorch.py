@@ -1,12 +1,9 @@
 """The PyTorch tap, on the real PyTorch, in programs that know nothing of layertap."""
 
-import importlib.util
-
 import pytest
 
 from layertap.pipe.model import facts
-from tests.support.outside import missing
-from tests.support.taps import record, without_layertap
+from tests.support.taps import installed, record, without_layertap
 
 OPENING = """
     import copy, hashlib, pickle, threading, time, warnings
@@ -127,8 +124,7 @@ PROGRAM = """
 
 @pytest.fixture(scope="module", autouse=True)
 def pytorch():
-    if importlib.util.find_spec("torch") is None:
-        missing("needs PyTorch: pip install torch==2.13.0")
+    installed("torch", "torch==2.13.0")
 
 
 @pytest.fixture(scope="module")
