@@ -20,8 +20,11 @@ _FLOPS_PER_ELEMENT = 32
 _USUAL_SIZE = 64
 """What a symbolic size is taken to be, other than the batch's."""
 
-_FAST_ON_CPU_REF = {"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Scan", "ZipMap"}
-"""No backend has a faster kernel for these, or the work is that of their subgraphs."""
+_FAST_ON_CPU_REF = {
+    *("Compress", "DFT", "GlobalLpPool", "LpPool", "NonMaxSuppression", "NonZero", "STFT"),
+    *("ReduceLogSumExp", "Unique", "ZipMap", "AssignVariables", "ReadVariables"),
+}
+"""No backend runs these much faster. Nor does any for text."""
 
 
 def slow_layers_warning(
@@ -33,7 +36,7 @@ def slow_layers_warning(
     slow = [
         layer
         for layer, backend in assignment.items()
-        if backend == CpuRef.name and layer in fallbacks and layer.op not in _FAST_ON_CPU_REF
+        if backend == CpuRef.name and layer in fallbacks and _could_be_faster(layer, tensors)
     ]
     by_op: Counter[str] = Counter()
     for layer in slow:
@@ -53,6 +56,11 @@ def slow_layers_warning(
         f"about {share:.0%} of the work runs on CpuRef, which is slow: {listed(ops, most=6)} "
         f"({declined[-1].backend}: {printable(declined[-1].reason)}). {remedy}."
     )
+
+
+def _could_be_faster(layer: Layer, tensors: Tensors) -> bool:
+    has_text = any(tensors[name].dtype == object for name in (*layer.reads, *layer.writes))
+    return layer.op not in _FAST_ON_CPU_REF and not has_text
 
 
 def _work(layer: Layer, tensors: Tensors) -> int:

@@ -75,7 +75,7 @@ class CpuRef(Backend):
             return None
         if layer.parts:
             return next(filter(None, (self.decline(part, tensors) for part in layer.parts)), None)
-        if any(isinstance(x, GraphProto) for x in layer.attributes.values()):
+        if not layer.domain and any(isinstance(x, GraphProto) for x in layer.attributes.values()):
             return "the runtime runs subgraphs"
         return onnx_reference.decline_reason(layer)
 
