@@ -14,25 +14,31 @@ from .tensor import Shape, Tensors
 
 Array = NDArray[Any]
 
-COORDINATES: dict[str, Callable[[Array, np.float32, int, int], Array]] = {
-    "half_pixel": lambda i, scale, old, new: (i + 0.5) / scale - 0.5,
-    "pytorch_half_pixel": lambda i, scale, old, new: ((i + 0.5) / scale - 0.5) * (new > 1),
-    "half_pixel_symmetric": lambda i, scale, old, new: (i + 0.5 - new / 2) / scale + (old - 1) / 2,
-    "tf_half_pixel_for_nn": lambda i, scale, old, new: (i + 0.5) / scale,
-    "align_corners": lambda i, scale, old, new: i * (old - 1) / max(1, new - 1),
-    "asymmetric": lambda i, scale, old, new: i / scale,
+COORDINATES: dict[str, Callable[..., Any]] = {
+    "half_pixel": lambda i, scale, *_: (i + 0.5) / scale - 0.5,
+    "pytorch_half_pixel": lambda i, scale, old, new, many: ((i + 0.5) / scale - 0.5) * many,
+    "half_pixel_symmetric": lambda i, scale, old, new, _: (
+        (i + 0.5 - new / 2) / scale + (old - 1) / 2
+    ),
+    "tf_half_pixel_for_nn": lambda i, scale, *_: (i + 0.5) / scale,
+    "align_corners": lambda i, scale, old, new, many: i * (old - 1) / (new - many),
+    "asymmetric": lambda i, scale, *_: i / scale,
 }
-"""Where output `i` lies along the input. They are worked in float32, as the scales are."""
+"""Where output `i` lies along the input. They are worked in float32, as the scales are.
+
+`many` is 1 if there are several outputs, else 0. The operands are arrays, or a kernel's values.
+"""
 
 TIE = 1e-6
 """A place this near to half-way between two pixels counts as half-way, as in onnxruntime."""
 
-ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda place: np.ceil(place - (0.5 + TIE)),
-    "round_prefer_ceil": lambda place: np.floor(place + (0.5 + TIE)),
-    "floor": np.floor,
-    "ceil": np.ceil,
+ROUNDINGS = {
+    "round_prefer_floor": ("ceil", -0.5 - TIE),
+    "round_prefer_ceil": ("floor", 0.5 + TIE),
+    "floor": ("floor", 0),
+    "ceil": ("ceil", 0),
 }
+"""Each is a function, and what is first added to the place."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +67,8 @@ class ResizedAxis:
         how = self.layer.attributes.get("coordinate_transformation_mode", "half_pixel")
         steps, (start, end) = np.arange(self.new, dtype=np.float32), map(np.float32, self.crop)
         if how != "tf_crop_and_resize":
-            places = _choice(COORDINATES, how)(steps, np.float32(self.scale), self.old, self.new)
+            sizes = self.old, self.new, self.new > 1
+            places = _choice(COORDINATES, how)(steps, np.float32(self.scale), *sizes)
         elif self.new > 1:
             last = self.old - 1
             places = start * last + steps * (end - start) * last / (self.new - 1)
@@ -72,9 +79,9 @@ class ResizedAxis:
     def nearest(self) -> NDArray[np.int64]:
         """The input that each output copies."""
         rounding = self.layer.attributes.get("nearest_mode", "round_prefer_floor")
-        return np.asarray(
-            _choice(ROUNDINGS, rounding)(self.places()).clip(0, self.old - 1), np.int64
-        )
+        function, shift = _choice(ROUNDINGS, rounding)
+        picks = getattr(np, function)(self.places() + shift)
+        return np.asarray(picks.clip(0, self.old - 1), np.int64)
 
     def taps(self) -> tuple[NDArray[np.int64], Array]:
         """The inputs that each output mixes, and their weights: both [new, taps]."""

@@ -76,7 +76,7 @@ def guard_pages(at_end):
         for buffer in (x for x in self.buffers if x.array is not None):
             if buffer not in constants:
                 buffer.array = constants[buffer] = moved(buffer.array)
-        self.zero = segment.tape.register(0)
+        self.register, self.zero = segment.tape.register, segment.tape.register(0)
         return numbers(self, segment, program)
 
     def make_room(self, registers):
@@ -85,7 +85,7 @@ def guard_pages(at_end):
         check_arena(self._stage, sizes, registers)
         self._memory = {buffer: guarded(size, at_end) for buffer, size in sizes.items()}
         buffers = [x for _, x in self._stage.addresses if x.array is None]
-        self._patches[self._stage.in_arena, 1] = [self._address_of(x) for x in buffers]
+        self._patches[self._stage.in_arena, 1] = [self._memory[x].ctypes.data for x in buffers]
         self._patches[self._stage.in_arena, 3] = self._stage.zero
         self._state[runner.sizes.CAPACITY] = 1 << 62
 
@@ -103,7 +103,6 @@ def guard_pages(at_end):
         patch.object(stage.CpuStage, "allocate_buffers", allocate_buffers),
         patch.object(stage.SymbolicStage, "_numbers", with_guarded_constants),
         patch.object(runner.SymbolicRunner, "_make_room", make_room),
-        patch.object(runner.SymbolicRunner, "_address_of", lambda x, y: x._memory[y].ctypes.data),
         patch.object(runner.CpuRunner, "run", run_guarded),
         patch.object(runner.CpuRunner, "native_entry", lambda _: None),  # or repeats would escape
     ):

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from ...graph import Layer, Shape, Tensors, operands
 from ...graph.sizes import Indices, NumberNeeded, is_symbolic, larger, same, smaller
 from ..interface import Segment
 from .jit import FLOAT32, INT64, Float, InstructionSet, Kernel
+from .kernels.tables import offsets
 from .tables import Tables
 from .view import Buffer, Order, View
 from .weights import WeightCache, aligned
@@ -87,7 +89,7 @@ class Program:
         """The words that are offsets into a buffer."""
         self.links: list[int] = []
         """The words that are offsets into the words themselves."""
-        self.scratch_bytes, self.tables = 0, Tables()
+        self.scratch_bytes, self.tables = 0, Tables(partial(_address, offsets, config.isa))
         self._own_words, self._runs = Buffer(0, np.empty(0)), 1
         self._shared, self._own = weights, WeightCache()
         self._views: dict[str, View] = {}
@@ -188,14 +190,10 @@ class Program:
         """A view of an array that this plan alone uses as a constant."""
         return View.of(aligned(array))
 
-    def computed_table(
-        self, shape: Shape, dtype: Any, make: Callable[..., NDArray[Any]], *operands: Any
-    ) -> View:
-        """The table `make(*operands)`. If they hold symbolic sizes, each resize makes it again.
-
-        `make` must depend on nothing else.
-        """
-        return self.tables.compute(shape, dtype, make, *operands)
+    def filled_table(self, routine: Kernel, shape: Shape, *words: Any, **variant: Any) -> View:
+        """A table of int64 that one of `kernels.tables` makes from `words`, for each new size."""
+        given = [_float_bits(x) if isinstance(x, float) else x for x in words]
+        return self.tables.filled(self.address(routine, **variant), shape, given)
 
     def need_scratch(self, size: int) -> None:
         """Reserve at least `size` bytes of `Code.scratch` for each thread."""
@@ -203,11 +201,9 @@ class Program:
 
     def address(self, function: Kernel, /, **variant: Any) -> int:
         """The address of a kernel's or a routine's machine code, compiled if need be."""
-        from .jit.compiler import address_of
-
         if is_symbolic(variant.values()):
             raise NumberNeeded(f"a variant of {function.body.__name__} depends on a size")
-        return address_of(function, self.isa, variant)
+        return _address(function, self.isa, **variant)
 
     def bind_arguments(self, kernel: Kernel, /, **arguments: Any) -> list[Any]:
         """A kernel's address followed by its arguments, for another kernel to call."""
@@ -306,6 +302,12 @@ class Program:
             elif argument is None:
                 words[index] = 0
         return start
+
+
+def _address(function: Kernel, isa: InstructionSet, /, **variant: Any) -> int:
+    from .jit.compiler import address_of
+
+    return address_of(function, isa, variant)
 
 
 def _float_bits(number: float) -> int:

@@ -15,9 +15,7 @@ from ..native_entry import IN_NS, UNTIMED, NativeEntry
 from ..resizable import Registers, room_for
 from .kernels import sizes
 from .processors import has_steady_cycle_counter
-from .tables import with_numbers
 from .thread_pool import load_executor
-from .view import Buffer
 
 if TYPE_CHECKING:
     from .stage import CpuStage, SymbolicStage
@@ -82,25 +80,20 @@ class SymbolicRunner(CpuRunner):
 
     def _allocate(self) -> None:
         stage, start = self._stage, self._words.ctypes.data
-        self._patches, self._tables = stage.patches.copy(), 8 * stage.native_tables + start
+        self._patches, self._tables = stage.patches.copy(), 8 * stage.tables + start
         self._patches[:, 0] = 8 * self._patches[:, 0] + start
         self._state = state = np.zeros(sizes.TABLE_COUNT + 1, np.int64)
         state[[sizes.NEEDED, sizes.CAPACITY]] = stage.working_register, -1
         state[[sizes.PATCHES, sizes.PATCH_COUNT]] = self._patches.ctypes.data, len(self._patches)
         state[[sizes.TABLES, sizes.TABLE_COUNT]] = self._tables.ctypes.data, len(self._tables)
         self._state_address = state.ctypes.data
-        if not stage.computed_tables:
-            self._resize = stage.resize_address, self._state_address
+        self._resize = stage.resize_address, self._state_address
 
     def resize(self, registers: Registers) -> None:
         stage, self._registers = self._stage, registers
         self._state[sizes.REGISTERS] = registers.buffer_info()[0]
         self._make_room(registers)
         _resizer(stage.resize_address)(self._state_address)
-        for view, make, operands in stage.computed_tables:
-            numbers = with_numbers((view.shape, *operands), lambda n: registers[stage.register(n)])
-            table = np.ascontiguousarray(make(*numbers[1:]), view.dtype).reshape(numbers[0])
-            ctypes.memmove(self._address_of(view.buffer), table.ctypes.data, table.nbytes)
 
     def _make_room(self, registers: Registers) -> None:
         """Replace an arena that is too small. What it holds is not needed."""
@@ -108,12 +101,8 @@ class SymbolicRunner(CpuRunner):
         if (needed := registers[stage.working_register]) > self._state[sizes.CAPACITY]:
             self._state[sizes.CAPACITY], self._memory = -1, None
             self._memory = arena = stage.settings.allocate(room_for(needed))
-            self._arena = arena.ctypes.data
-            self._patches[stage.in_arena, 1] = self._arena
+            self._patches[stage.in_arena, 1] = arena.ctypes.data
             self._state[sizes.CAPACITY] = len(arena)
-
-    def _address_of(self, buffer: Buffer) -> int:
-        return int(self._arena + self._registers[self._stage.register(self._stage.offsets[buffer])])
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
         stage, registers = self._stage, self._registers

@@ -15,7 +15,6 @@ from .kernels.sizes import resize
 from .lowerings.strided import copy
 from .program import Program, Step
 from .runner import CpuRunner, SymbolicRunner
-from .tables import with_numbers
 from .thread_pool import ThreadPool
 from .view import Buffer, View
 
@@ -45,7 +44,7 @@ class CpuStage(Stage):
         self.output_types: list[tuple[Any, Any]] = [
             (x.dims, x.dtype) for x in tensors[len(segment.inputs) :]
         ]
-        self.native_tables = np.array([program.write(x) for x in program.tables.native], np.int64)
+        self.tables = np.array([program.write(x) for x in program.tables.symbolic], np.int64)
         self.plan_at = _write_plan(program, ends, len(self.rows))
         self.links = np.array(program.links, np.int64)
         self.addresses = [(i, buffer) for i, buffer in program.addresses if buffer.slot is None]
@@ -75,7 +74,7 @@ class SymbolicStage(CpuStage):
         assert isinstance(segment, SymbolicSegment)
         tape = segment.tape
         words: list[Any] = list(program.words)
-        self.register = register = tape.register
+        register = tape.register
         zero, patches = register(0), []
         constants = {x: x.array.ctypes.data for x in self.buffers if x.array is not None}
         for index, buffer in self.addresses:
@@ -95,8 +94,6 @@ class SymbolicStage(CpuStage):
         self.working_register = register(self.working_bytes)
         self.byte_registers = tape.block(self.array_bytes)
         self.output_registers = [(tape.block(shape), dtype) for shape, dtype in self.output_types]
-        self.computed_tables = [x for x in program.tables.computed if x.view.buffer in self.offsets]
-        with_numbers([(x.view.shape, x.operands) for x in self.computed_tables], register)
         self.resize_address = program.address(resize)
         return words
 

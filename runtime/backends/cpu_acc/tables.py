@@ -1,41 +1,35 @@
 """Tables that depend on sizes. Over symbols they lie in the arena, and each resize fills them."""
 
+import ctypes
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import fields, is_dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...graph import Shape
-from ...graph.sizes import Size, is_symbolic
+from ...graph.sizes import is_symbolic
 from ..strides import merged_axes
 from .jit import FLOAT32, INT64
 from .view import View
-from .weights import WeightCache, aligned, aligned_zeros
+from .weights import WeightCache, aligned_zeros
 
 MAX_ROWS = 1 << 26
 """The most rows of one product. Each takes 8 bytes in a table of offsets."""
 
-
-class ComputedTable(NamedTuple):
-    """A table that Python fills with `make(*operands)`."""
-
-    view: View
-    make: Callable[..., NDArray[Any]]
-    operands: tuple[Any, ...]
+_Filler = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class Tables:
     """The tables of one program, each made once."""
 
-    def __init__(self) -> None:
-        self.native: list[list[Any]] = []
-        """For each table that `kernels.sizes.resize` fills, its words."""
-        self.computed: list[ComputedTable] = []
+    def __init__(self, offsets_filler: Callable[[], int]) -> None:
+        self._offsets_filler = offsets_filler
+        self.symbolic: list[list[Any]] = []
+        """For each table that `kernels.sizes.resize` fills: its routine, itself, and the words."""
         self._fixed = WeightCache()
-        self._symbolic: dict[Hashable, View] = {}
+        self._views: dict[Hashable, View] = {}
 
     def zeros(self, count: int) -> View:
         if not is_symbolic([count]):
@@ -47,51 +41,23 @@ class Tables:
         loops, rows, columns = tuple(merged_axes(shape, strides)), math.prod(shape), len(strides)
         if rows * columns > MAX_ROWS:
             raise ValueError(f"it has {rows:,} rows; the limit is {MAX_ROWS:,}")
+        if not rows:
+            return View.of(np.empty((0, columns), INT64))
         words = [word for size, steps in loops[::-1] for word in (size, *steps)]
+        return self.filled(self._offsets_filler(), (rows, columns), [columns, len(loops), *words])
+
+    def filled(self, routine: int, shape: Shape, words: Sequence[int]) -> View:
+        """The table that the routine at an address makes of some words, which decide its shape."""
         if not is_symbolic(words):
-            return self._fixed.get((columns, loops), lambda: offset_table(shape, *strides))
-        if (key := (columns, loops)) not in self._symbolic:
-            view = self._symbolic[key] = _lasting((rows, columns), INT64)
-            if rows:
-                self.native.append([view, columns, len(loops), *words])
-        return self._symbolic[key]
-
-    def compute(
-        self, shape: Shape, dtype: Any, make: Callable[..., NDArray[Any]], *operands: Any
-    ) -> View:
-        sizes: list[Size] = []
-        with_numbers(operands, sizes.append)
-        if not sizes:
-            return View.of(aligned(np.asarray(make(*operands), dtype).reshape(shape)))
-        key = make, *sizes, repr(with_numbers(operands, lambda _: None))
-        if key not in self._symbolic:
-            self._symbolic[key] = _lasting(shape, np.dtype(dtype))
-            self.computed.append(ComputedTable(self._symbolic[key], make, operands))
-        return self._symbolic[key]
+            return self._fixed.get((routine, *words), lambda: _filled_now(routine, shape, words))
+        if (key := (routine, *words)) not in self._views:
+            view = self._views[key] = View.dense(shape, INT64)
+            view.buffer.first_step, view.buffer.last_step = 0, 1 << 62  # no step may reuse it
+            self.symbolic.append([routine, view, *words])
+        return self._views[key]
 
 
-def offset_table(shape: Shape, *strides: Shape) -> NDArray[np.int64]:
-    """Every index into `shape`, in C order, as an offset by each of `strides`."""
-    table = np.zeros((1, len(strides)), np.int64)
-    for size, steps in merged_axes(shape, strides):
-        table = table.reshape(-1, 1, len(strides)) + np.outer(np.arange(size), steps)
-    return table.reshape(-1, len(strides))
-
-
-def _lasting(shape: Shape, dtype: np.dtype[Any]) -> View:
-    """A part of the arena that no step may reuse."""
-    view = View.dense(shape, dtype)
-    view.buffer.first_step, view.buffer.last_step = 0, 1 << 62
-    return view
-
-
-def with_numbers(value: Any, number_of: Callable[[Size], Any]) -> Any:
-    """Replace the symbolic sizes in a value, or in its tuples, lists and slotted dataclasses."""
-    if type(value) is Size:
-        return number_of(value)
-    if type(value) in (tuple, list):
-        return type(value)([with_numbers(item, number_of) for item in value])
-    if is_dataclass(value) and hasattr(value, "__slots__") and not isinstance(value, type):
-        parts = {x.name: with_numbers(getattr(value, x.name), number_of) for x in fields(value)}
-        return replace(value, **parts)
-    return value
+def _filled_now(routine: int, shape: Shape, words: Sequence[int]) -> NDArray[np.int64]:
+    table, given = np.empty(shape, INT64), np.array(words, INT64)
+    _Filler(routine)(table.ctypes.data, given.ctypes.data)
+    return table

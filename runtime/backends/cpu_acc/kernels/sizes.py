@@ -36,9 +36,10 @@ def evaluate(k: Code, instructions: Words, count: Int, registers: Words) -> None
 
 @routine
 def resize(k: Code, state: Words) -> None:
-    """Apply the patches and fill the tables of offsets. Give 0, or 1 if the arena is too small.
+    """Apply the patches and fill the tables. Give 0, or 1 if the arena is too small.
 
-    A patch is [address, base, two registers], and stores the sum of the last three.
+    A patch is [address, base, two registers], and stores the sum of the last three. A table is
+    given as [routine, table, words...]: see `tables`.
     """
     registers = Words(k, state[REGISTERS])
     k.fail_if(registers[state[NEEDED]] > state[CAPACITY])
@@ -46,22 +47,5 @@ def resize(k: Code, state: Words) -> None:
         patch = Words(k, state[PATCHES]).after(index * 4)
         Words(k, patch[0])[0] = patch[1] + registers[patch[2]] + registers[patch[3]]
     for index in k.range(0, state[TABLE_COUNT]):
-        _fill_offsets(k, Words(k, Words(k, state[TABLES])[index]))
-
-
-def _fill_offsets(k: Code, words: Words) -> None:
-    """`words` are [table, columns, count of loops], then the loops from the innermost outwards.
-
-    A loop is a size and a stride for each column. It repeats what the loops before it have filled.
-    """
-    table, columns = Words(k, words[0]), words[1]
-    for column in k.range(0, columns):
-        table[column] = k.constant(0)
-    filled = k.variable(columns)
-    for level in k.range(0, words[2]):
-        loop, count = words.after(3 + level * (1 + columns)), filled.value
-        filled.value = count * loop[0]
-        for column in k.range(0, columns):
-            stride = loop[1 + column]
-            for index in k.range(count + column, filled.value, columns):
-                table[index] = table[index - count] + stride
+        entry = Words(k, Words(k, state[TABLES])[index])
+        k.call(entry[0], entry[1], entry.after(2))

@@ -8,12 +8,12 @@ import numpy as np
 from ....graph import Activation, Layer, Shape, Window
 from ....graph.sizes import larger, same, smaller
 from ...arena import rounded_up
-from ..jit import INT64
+from ..kernels.tables import window_taps
 from ..kernels.window import depthwise, window_columns
 from ..program import Program
 from ..view import View
 from .elementwise import activate
-from .images import as_2d, taps_within, window_2d
+from .images import along_axis, as_2d, window_2d
 from .product import NO_ACTIVATION, epilogue, packed_bias
 from .strided import apply, dense, reshaped, with_dense_rows
 
@@ -65,7 +65,7 @@ def convolve(
     channels = out.shape[-1]
     (height, width), (lines, taps) = window.output, window.kernel
     across = {"taps": taps, "stride": window.strides[1], "dilation": window.dilations[1]}
-    inside = program.computed_table((height, 3), INT64, taps_within, window, 0, 0, x.shape[1])
+    inside = program.filled_table(window_taps, (height, 3), *along_axis(window, 0, x.shape[1]))
     for outputs, is_best in _pixels_at_once(width):
         with program.when(is_best):
             columns = len(window_columns(outputs, **across))

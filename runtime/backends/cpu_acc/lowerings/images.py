@@ -1,10 +1,5 @@
 """Images as the convolution kernels want them: [batch, spatial axes..., channels]."""
 
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-
 from ....graph import Shape, Window
 from ....graph.sizes import same
 from ..kernels.padding import pad_lines
@@ -84,12 +79,7 @@ def window_2d(window: Window) -> Window:
     return Window(kernel, strides, dilations, (0, *window.before), (0, *window.after), output)
 
 
-def taps_within(window: Window, axis: int, low: int, high: int) -> NDArray[Any]:
-    """For each output along an axis, the part of its window that lies in [low, high).
-
-    A row is [first input, first tap, count of taps].
-    """
-    step, taps = window.dilations[axis], window.kernel[axis]
-    starts = np.arange(window.output[axis]) * window.strides[axis] - window.before[axis]
-    first, end = (np.clip(-((starts - edge) // step), 0, taps) for edge in (low, high))
-    return np.stack([starts + first * step, first, end - first], axis=1)
+def along_axis(window: Window, axis: int, size: int) -> tuple[int, ...]:
+    """A window along one axis of `size` inputs, as the words that `kernels.tables` reads."""
+    steps = window.strides[axis], window.dilations[axis], window.kernel[axis]
+    return window.output[axis], *steps, size, window.before[axis], window.after[axis]

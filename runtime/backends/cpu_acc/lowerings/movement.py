@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from ....graph import Layer, Shape, Tensors, operands
 from ....graph.sizes import Indices, example, indices, larger, smaller
-from ..jit import INT32, INT64
+from ..jit import INT32
 from ..kernels.formulas import keep_if_ordered
+from ..kernels.tables import pad_picks
 from ..program import Program
 from ..view import View, channels_last
 from .indexing import take
@@ -101,19 +102,10 @@ def _pad(program: Program, layer: Layer) -> None:
         for axis in reversed(order):
             if any(widths[axis]):
                 size = x.shape[axis] + sum(widths[axis])
-                x = take(
-                    program,
-                    x,
-                    axis,
-                    program.computed_table(
-                        (size,), INT64, _picks, x.shape[axis], widths[axis], mode
-                    ),
-                )
+                words = size, x.shape[axis], widths[axis][0]
+                picks = program.filled_table(pad_picks, (size,), *words, reflects=mode == "reflect")
+                x = take(program, x, axis, picks)
         program.bind(layer.outputs[0], x)
-
-
-def _picks(size: int, widths: tuple[int, int], mode: Any) -> NDArray[Any]:
-    return np.pad(np.arange(size), widths, mode)
 
 
 def _pad_from_within(program: Program, x: View, starts: Shape, out: View, mode: str) -> None:

@@ -1,26 +1,14 @@
 """MaxPool and AveragePool over one or two axes."""
 
 import math
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ....graph import Layer, Tensors, Window
-from ..jit import INT64
+from ..kernels.tables import pool_taps
 from ..kernels.window import pool
 from ..program import Program
-from .images import as_2d, image, output_image, taps_within, window_2d
+from .images import along_axis, as_2d, image, output_image, window_2d
 from .rule import Lowering
 from .strided import with_dense_rows
-
-
-def _taps(window: Window, axis: int, size: int, with_pads: bool) -> NDArray[Any]:
-    """For each output along an axis: its first input, its count of inputs, and its divisor."""
-    counted = inside = taps_within(window, axis, 0, size)
-    if with_pads:
-        counted = taps_within(window, axis, -window.before[axis], size + window.after[axis])
-    return np.stack([inside[:, 0], inside[:, 2], counted[:, 2]], axis=1)
 
 
 def _pool(program: Program, layer: Layer) -> None:
@@ -29,8 +17,11 @@ def _pool(program: Program, layer: Layer) -> None:
     x, out = as_2d(with_dense_rows(program, x)), as_2d(output_image(program, layer.outputs[0]))
     with_pads = bool(layer.attributes.get("count_include_pad"))
     tables = [
-        program.computed_table(
-            (window.output[axis], 3), INT64, _taps, window, axis, size, with_pads
+        program.filled_table(
+            pool_taps,
+            (window.output[axis], 3),
+            *along_axis(window, axis, size),
+            with_pads=with_pads,
         )
         for axis, size in enumerate(x.shape[1:3])
     ]

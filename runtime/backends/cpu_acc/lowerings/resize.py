@@ -4,19 +4,16 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ....graph import Layer, Tensors
 from ....graph.resampling import COORDINATES, ROUNDINGS, ResizedAxis, known_axes
-from ..jit import FLOAT32, INT64
 from ..kernels.indexing import interpolate
+from ..kernels.tables import nearest_picks, resize_taps
 from ..program import Program
 from ..view import View
 from .indexing import take
 from .rule import ALL_BUT_FIRST_INPUT, MOVABLE, Lowering
 from .strided import dense
-
-Array = NDArray[Any]
 
 
 def _axes(layer: Layer, tensors: Tensors) -> list[ResizedAxis]:
@@ -25,20 +22,34 @@ def _axes(layer: Layer, tensors: Tensors) -> list[ResizedAxis]:
     return axes
 
 
-def _picks(resized: ResizedAxis) -> Array:
-    return resized.taps()[0]
+def _geometry(resized: ResizedAxis) -> tuple[list[Any], str]:
+    """The words and the `coordinates` from which `kernels.tables` places each output."""
+    how = resized.layer.attributes.get("coordinate_transformation_mode", "half_pixel")
+    return [resized.new, resized.old, float(resized.factor or 0)], how
 
 
-def _shares(resized: ResizedAxis) -> Array:
-    return resized.taps()[1]
+def _nearest(program: Program, x: View, axis: int, resized: ResizedAxis) -> View:
+    """Add a step that copies the nearest input along one axis."""
+    words, how = _geometry(resized)
+    rounding = resized.layer.attributes.get("nearest_mode", "round_prefer_floor")
+    picks = program.filled_table(
+        nearest_picks, (resized.new,), *words, coordinates=how, rounding=rounding
+    )
+    return take(program, x, axis, picks)
 
 
 def _interpolate(program: Program, x: View, axis: int, resized: ResizedAxis) -> View:
     """Add a step that resamples one axis."""
-    order, after, taps = (
-        x.order,
-        resized.new,
-        2 if resized.layer.attributes["mode"] == "linear" else 4,
+    order, after, get = x.order, resized.new, resized.layer.attributes.get
+    (words, how), taps = _geometry(resized), 2 if get("mode") == "linear" else 4
+    table = program.filled_table(
+        resize_taps,
+        (after * taps * 3 // 2,),
+        *words,
+        float(get("cubic_coeff_a", -0.75)),
+        coordinates=how,
+        taps=taps,
+        excludes_outside=bool(get("exclude_outside")),
     )
     out = View.dense((*x.shape[:axis], after, *x.shape[axis + 1 :]), x.dtype, order)
     inner = math.prod(x.shape[i] for i in order[order.index(axis) + 1 :])
@@ -51,8 +62,8 @@ def _interpolate(program: Program, x: View, axis: int, resized: ResizedAxis) -> 
         before=x.shape[axis],
         after=after,
         inner=inner,
-        picks=program.computed_table((after, taps), INT64, _picks, resized),
-        shares=program.computed_table((after, taps), FLOAT32, _shares, resized),
+        picks=table,
+        shares=table.strided((), (), 8 * after * taps),
         taps=taps,
     )
     return out
@@ -60,18 +71,10 @@ def _interpolate(program: Program, x: View, axis: int, resized: ResizedAxis) -> 
 
 def _resize(program: Program, layer: Layer) -> None:
     x, axes = program.view(layer.inputs[0]), _axes(layer, program.tensors)
+    resample = _nearest if layer.attributes.get("mode", "nearest") == "nearest" else _interpolate
     for place in reversed(x.order):
-        if axes[place].is_unchanged:
-            continue
-        if layer.attributes.get("mode", "nearest") == "nearest":
-            x = take(
-                program,
-                x,
-                place,
-                program.computed_table((axes[place].new,), INT64, ResizedAxis.nearest, axes[place]),
-            )
-        else:
-            x = _interpolate(program, x, place, axes[place])
+        if not axes[place].is_unchanged:
+            x = resample(program, x, place, axes[place])
     program.bind(layer.outputs[0], x)
 
 

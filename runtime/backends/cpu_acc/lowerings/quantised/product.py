@@ -6,18 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .....graph import Activation, Layer, Shape
+from .....graph import Activation, Layer
 from .....graph.quantised import BIAS, SCALE, product_multipliers
 from .....graph.sizes import Indices, is_symbolic, larger
-from ...jit import INT64
 from ...kernels.quantised.few_rows import few_rows_product
 from ...kernels.quantised.matmul import integer_product
 from ...program import Program
-from ...tables import offset_table
 from ...view import View
 from ..blocking import level_1_budget, level_2_budget
 from ..strided import dense, with_dense_rows
-from .panels import SMALL_WEIGHTS, Array, packed, pad_to_multiple
+from .panels import SMALL_WEIGHTS, packed, pad_to_multiple
 
 FEW_ROWS = 16
 """Up to this many rows go to `multiply_few_rows`."""
@@ -53,9 +51,7 @@ def multiply(
     tap_offsets = p.offsets(taps.shape, taps.strides)
     if depthwise:  # the last set may lack a tap, whose weights are zero
         tap_count, run = tap_count * depth, 2
-        tap_offsets = p.computed_table(
-            (taps.size + 1,), INT64, _with_spare, taps.shape, taps.strides
-        )
+        tap_offsets = p.offsets((2, *taps.shape), (0, *taps.strides))
     fresh = 4 * columns if depthwise else max(run * math.isqrt(tap_count), columns)
     block = _block_rows(p, rows, fresh, weights.size <= SMALL_WEIGHTS, groups * panels)
     if weights.dtype.itemsize == 1:
@@ -81,10 +77,6 @@ def multiply(
         activation=Activation.after(layer).kind,
         **output_arguments(p, layer, to.residual, rows, (groups, columns)),
     )
-
-
-def _with_spare(shape: Shape, strides: Shape) -> Array:
-    return np.append(offset_table(shape, strides), 0)
 
 
 def multiply_few_rows(

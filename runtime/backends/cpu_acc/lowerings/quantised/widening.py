@@ -3,18 +3,13 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from .....graph import Shape, Window
+from .....graph import Window
 from .....graph.sizes import is_below, larger, same
-from ...jit import INT64
 from ...kernels.quantised.vector_ops import INT16, lanes_for
-from ...kernels.quantised.widening import PADDING_ROW, widen
+from ...kernels.quantised.widening import widen
+from ...kernels.tables import padded_offsets
 from ...program import Program
-from ...tables import offset_table
 from ...view import View, channels_last
 from ..strided import with_dense_rows
 
@@ -44,7 +39,9 @@ def widened(p: Program, x: View, zero_points: View, pads: Sequence[tuple[int, in
     if _is_unpadded(pads[:outer]):
         sources = p.offsets(*source_rows)
     else:
-        sources = p.computed_table((rows,), INT64, _padded_rows, *source_rows, pads[:outer])
+        axes = zip(*source_rows, (pad[0] for pad in pads), y.shape, strict=False)
+        words = [word for axis in list(axes)[::-1] for word in axis]
+        sources = p.filled_table(padded_offsets, (rows,), rows, outer, *words)
     p.call(
         widen,
         rows,
@@ -65,10 +62,6 @@ def widened(p: Program, x: View, zero_points: View, pads: Sequence[tuple[int, in
 
 def _is_unpadded(pads: Sequence[tuple[int, int]]) -> bool:
     return all(same(width, 0) for pair in pads for width in pair)
-
-
-def _padded_rows(shape: Shape, strides: Shape, pads: Sequence[tuple[int, int]]) -> NDArray[Any]:
-    return np.pad(offset_table(shape, strides).reshape(shape), pads, constant_values=PADDING_ROW)
 
 
 def windowed(p: Program, x: View, zero_points: View, window: Window) -> tuple[View, View]:

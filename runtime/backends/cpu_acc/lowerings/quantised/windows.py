@@ -1,25 +1,24 @@
 """Pools, means and bilinear resizing of 8-bit tensors."""
 
-import functools
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
-from .....graph import Layer, Shape, Window
+from .....graph import Layer, Window
 from .....graph import quantised as formulas
-from ...jit import INT64
 from ...kernels.quantised.vector_ops import (
     BYTES,
     lanes_for,
 )
 from ...kernels.quantised.windows import pool_bytes, resize_bytes
+from ...kernels.tables import fixed_point_taps, window_counts
 from ...program import Program
 from ...view import View
-from ..images import image, output_image, taps_within
+from ..images import along_axis, image, output_image
 from ..rule import Lowering
 from ..strided import with_dense_rows
-from .panels import Array
 from .widening import widened, windowed
 
 
@@ -55,7 +54,9 @@ def _pool(p: Program, layer: Layer) -> None:
     window = Window.of(layer, x.shape[2:])
     origin = np.iinfo(x.dtype).min if function == "MaxPool" else 0
     starts, taps = windowed(p, x, p.scalar(origin, x.dtype), window)
-    counts = p.computed_table(window.output, INT64, _counts, window, x.shape[2:])
+    axes = [along_axis(window, axis, size) for axis, size in enumerate(x.shape[2:])]
+    words = math.prod(window.output), len(axes), *itertools.chain(*axes[::-1])
+    counts = p.filled_table(window_counts, window.output, *words)
     y = output_image(p, layer.outputs[0])
     _call_pool(
         p,
@@ -68,12 +69,6 @@ def _pool(p: Program, layer: Layer) -> None:
         counts=counts,
         period=counts.size,
     )
-
-
-def _counts(window: Window, sizes: Shape) -> Array:
-    """How many inputs lie in each window, but at least one."""
-    along = [taps_within(window, axis, 0, size)[:, 2] for axis, size in enumerate(sizes)]
-    return np.asarray(np.maximum(functools.reduce(np.multiply.outer, along), 1))
 
 
 def _mean(p: Program, layer: Layer) -> None:
@@ -99,23 +94,13 @@ def _mean(p: Program, layer: Layer) -> None:
     )
 
 
-def _taps(mode: str, shape: Shape, strides: Shape, wanted: int) -> Array:
-    """For each item and output along an axis: two inputs' offsets, and the second's weight."""
-    taps = formulas.resize_taps(mode, shape[1], wanted).T * [strides[1], strides[1], 1]
-    return np.asarray(
-        np.multiply.outer(np.arange(shape[0]) * strides[0], [1, 1, 0])[:, None] + taps
-    )
-
-
 def _resize(p: Program, layer: Layer) -> None:
     x, y = with_dense_rows(p, image(p, layer.inputs[0])), output_image(p, layer.outputs[0])
     mode, (batch, height, width, _) = layer.attributes["mode"], y.shape
-    rows = p.computed_table(
-        (batch, height, 3), INT64, _taps, mode, x.shape[:2], x.strides[:2], height
-    )
-    columns = p.computed_table(
-        (width, 3), INT64, _taps, mode, (1, x.shape[2]), (0, x.strides[2]), width
-    )
+    down = height, x.shape[1], x.strides[1], batch, x.strides[0]
+    rows = p.filled_table(fixed_point_taps, (batch, height, 3), *down, mode=mode)
+    across = width, x.shape[2], x.strides[2], 1, 0
+    columns = p.filled_table(fixed_point_taps, (width, 3), *across, mode=mode)
     p.call(
         resize_bytes,
         math.prod(y.shape[:2]),
