@@ -15,14 +15,14 @@ from .tensor import Shape, Tensors
 Array = NDArray[Any]
 
 COORDINATES: dict[str, Callable[..., Any]] = {
-    "half_pixel": lambda i, scale, *_: (i + 0.5) / scale - 0.5,
+    "half_pixel": lambda i, scale, old, new, _: (i + 0.5) / scale - 0.5,
     "pytorch_half_pixel": lambda i, scale, old, new, many: ((i + 0.5) / scale - 0.5) * many,
     "half_pixel_symmetric": lambda i, scale, old, new, _: (
         (i + 0.5 - new / 2) / scale + (old - 1) / 2
     ),
-    "tf_half_pixel_for_nn": lambda i, scale, *_: (i + 0.5) / scale,
+    "tf_half_pixel_for_nn": lambda i, scale, old, new, _: (i + 0.5) / scale,
     "align_corners": lambda i, scale, old, new, many: i * (old - 1) / (new - many),
-    "asymmetric": lambda i, scale, *_: i / scale,
+    "asymmetric": lambda i, scale, old, new, _: i / scale,
 }
 """Where output `i` lies along the input. They are worked in float32, as the scales are.
 
