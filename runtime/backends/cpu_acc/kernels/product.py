@@ -42,7 +42,7 @@ class _Operands(NamedTuple):
     residual: Value
     residual_rows: Words
     epilogue: Words
-    lead: Value | None
+    lead: Value
 
 
 class _Prefetcher:
@@ -53,7 +53,7 @@ class _Prefetcher:
     """
 
     def __init__(self, k: Code, x: _Operands, tiles: Value, panel: Value, size: Value) -> None:
-        self._k, self._streams = k, max(2, k.isa.panel // 8)
+        self._k, self._lead, self._streams = k, x.lead, max(2, k.isa.panel // 8)
         self._weights = k.variable(panel)
         turns = (tiles * x.tap_count * (x.depth // _UNROLL)).at_least(1)
         self._pace = ((size // self._streams + turns - 1) // turns).at_most(64)
@@ -69,7 +69,7 @@ class _Prefetcher:
         end = (row + self._k.isa.tile_rows).at_most(count)
         self._due.value, self._end.value = (self._rows.after(x).address for x in (row, end))
 
-    def turn(self, rows: list[Value], offset: Value, lead: Value | None) -> None:
+    def turn(self, rows: list[Value], offset: Value) -> None:
         """Fetch one turn's share of the next panel, of the results, and of the next tile's rows."""
         k = self._k
         for stream in range(self._streams):
@@ -79,10 +79,9 @@ class _Prefetcher:
             for line in range(0, 4 * k.isa.panel, 64):
                 k.prefetch(self._results + k.load(self._due.value, INT64), line, to_write=True)
             self._due.value += 8
-        if lead is not None:
-            with k.when(lead.differs(0)):
-                for row in rows:
-                    k.prefetch(row, offset + lead)
+        with k.when(self._lead.differs(0)):
+            for row in rows:
+                k.prefetch(row, offset + self._lead)
 
 
 @routine
@@ -120,16 +119,15 @@ def multiply(
     tiles = k.variable((count + isa.tile_rows - 1) // isa.tile_rows)
     ahead = _Prefetcher(k, x, tiles.value, next_panel, next_bytes)
     row = k.variable(0)
+    # The usual tiles have a loop of their own: with short rows, choosing among the rest would show.
     with k.when(columns.equals(isa.panel) & tap_count.equals(1) & (depth % _UNROLL).equals(0)):
         whole = tiles.value - where((count % isa.tile_rows).equals(0), 0, tiles.value.at_most(3))
         row.value, tiles.value = whole * isa.tile_rows, tiles.value - whole
         plain = x._replace(tap_count=k.constant(1), depth=depth & -_UNROLL)
-        for has_lead in k.branches(lead.differs(0)):
-            its = plain._replace(lead=lead if has_lead else None)
-            for first in k.range(0, row.value, isa.tile_rows):
-                ahead.queue_results(first + isa.tile_rows, count)
-                indices = [first + i for i in range(isa.tile_rows)]
-                _store(k, x, indices, _accumulate_tile(k, its, indices, isa.tile_vectors, ahead))
+        for first in k.range(0, row.value, isa.tile_rows):
+            ahead.queue_results(first + isa.tile_rows, count)
+            indices = [first + i for i in range(isa.tile_rows)]
+            _store(k, x, indices, _accumulate_tile(k, plain, indices, isa.tile_vectors, ahead))
     for _ in k.repeat(lambda: row.value < count):
         # The last few tiles share their rows evenly: a very low one would waste the processor.
         left = count - row.value
@@ -185,7 +183,7 @@ def _accumulate_tile(
         start = x.taps[tap]
         unrolled_end = start + (x.depth & -_UNROLL) * 4
         for offset in k.range(start, unrolled_end, 4 * _UNROLL):
-            ahead.turn(rows, offset, x.lead)
+            ahead.turn(rows, offset)
             advance(offset, _UNROLL)
         for offset in k.range(unrolled_end, start + x.depth * 4, 4):
             advance(offset, 1)

@@ -51,6 +51,7 @@ def depthwise(
     stride: int,
     dilation: int,
     group: int,
+    prefetches: bool,
 ) -> None:
     """Depthwise convolution, or one whose groups of `group` channels each fit within a vector.
 
@@ -87,7 +88,8 @@ def depthwise(
             shift, out_shift = ((start - tabled.value) * n for n in (stride * x_step, out_step))
             ahead = top + (left + outputs * stride + taps - 1) * x_step
             for c in k.overlapping_offsets(channels, lanes):
-                for j in range(outputs):  # stores would wait for other cores' lines one by one
+                # Stores would wait for other cores' lines one by one.
+                for j in range(outputs if prefetches else 0):
                     k.prefetch(targets[j], c + out_shift + 64, to_write=True)
                 sums = [k.variable(k.load(bias, FLOAT32, lanes, offset=c)) for _ in range(outputs)]
                 for i in k.range(0, count):
@@ -104,7 +106,7 @@ def depthwise(
                                 tap, miss = divmod(column - j * stride, dilation)
                                 if 0 <= tap < taps and not miss:
                                     total.value = fma(value, factors[tap], total.value)
-                for new_line in range(stride if stride <= 2 else 0):
+                for new_line in range(stride if prefetches and stride <= 2 else 0):
                     fresh = ahead + (count - 1 - new_line) * line_step + c * (outputs * stride)
                     for offset in range(0, 4 * lanes * outputs * stride, 64):
                         k.prefetch(fresh, offset)

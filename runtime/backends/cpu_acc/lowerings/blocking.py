@@ -17,6 +17,14 @@ def level_2_budget() -> int:
     return cache_sizes().level_2 * 3 // 8
 
 
+def is_cached(threads: int, size: int) -> bool:
+    """Whether a tensor that was just written is likely to be in the thread's own caches.
+
+    A wrong answer costs a few percent, which is not worth a guard.
+    """
+    return threads == 1 and example(size) <= cache_sizes().level_2
+
+
 def row_shares(
     threads: int, rows: int, height: int, row_bytes: int, weight_bytes: int, strips: int
 ) -> int:

@@ -12,6 +12,7 @@ from ..kernels.tables import window_taps
 from ..kernels.window import depthwise, window_columns
 from ..program import Program
 from ..view import View
+from .blocking import is_cached
 from .elementwise import activate
 from .images import along_axis, as_2d, window_2d
 from .product import NO_ACTIVATION, epilogue, packed_bias
@@ -92,6 +93,7 @@ def convolve(
                 lanes=program.isa.lanes_within(channels),
                 outputs=outputs,
                 group=group,
+                prefetches=not is_cached(program.config.threads, 4 * x.size),
                 **across,
             )
 
