@@ -11,6 +11,7 @@ PARTS = {
     "latency": latency.against_peers,
     "shapes": shapes.traffic,
     "profiling": latency.cost_of_profiling,
+    "special": latency.cost_of_special_values,
     "batch": latency.cost_of_a_batch,
     "start": footprint.start_and_memory,
     "fast_math": latency.fast_math,

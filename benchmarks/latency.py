@@ -102,6 +102,25 @@ def _times_and_ratios(times: dict[str, float], *peers: str) -> list[str]:
     ]
 
 
+def cost_of_special_values(options: Namespace) -> Iterator[str]:
+    """An image with NaN, infinity or subnormals in it, over an ordinary one."""
+    values = {"NaN": np.nan, "infinity": np.inf, "subnormal": 1e-40}
+    places = {"One {}": np.s_[0, 0, 112, 112], "All {}": np.s_[...]}
+    titles = [place.format(value) for value in values for place in places]
+    yield table_head("Model", *titles)
+    for name in ("resnet18_seeded", "mobilenetv2"):
+        with InferenceSession(model_path(name, options.folder), threads=1) as session:
+            (plain,) = sample_inputs(session.get_inputs()).values()
+            images = {title: plain.copy() for title in ("plain", *titles)}
+            for value, place in itertools.product(values, places):
+                images[place.format(value)][places[place]] = values[value]
+            rivals = {
+                title: partial(session.run, None, {"input": x}) for title, x in images.items()
+            }
+            times = interleaved(rivals, options.seconds)
+        yield table_row(name, *(f"{times[title] / times['plain']:.2f}" for title in titles))
+
+
 def cost_of_profiling(options: Namespace) -> Iterator[str]:
     path = model_path("chain100", options.folder)
     peer = onnxruntime_session(path, 1)

@@ -3,7 +3,7 @@
 resnet18, resnet50   timm's trained weights, with the batch norms not folded
 mobilenetv2          the published architecture, with seeded random weights
 minilm, minilm_int8  Xenova/all-MiniLM-L6-v2, as published
-resnet50_seeded      ResNet-50 with seeded random weights, for a machine with no network
+resnet18_seeded      with seeded random weights, for a machine with no network; resnet50_seeded too
 resnext50            ResNeXt-50 32x4d, with seeded random weights
 bert_base, vit_b16   with seeded random weights, as `exports/encoders.py` writes them
 resnet50_int8        resnet50_seeded, quantised statically by onnxruntime
@@ -196,6 +196,7 @@ MODELS: dict[str, Callable[[], bytes]] = {
         _published, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     ),
     "chain100": partial(_chain, 100),
+    "resnet18_seeded": partial(_resnet, None, [2, 2, 2, 2], bottleneck=False),
     "resnet50_seeded": partial(_resnet, None, [3, 4, 6, 3], bottleneck=True),
     "resnext50": partial(_resnet, None, [3, 4, 6, 3], bottleneck=True, groups=32),
 }

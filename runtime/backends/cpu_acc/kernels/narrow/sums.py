@@ -8,6 +8,10 @@ from ...jit import INT32, Code, Value
 from . import amx
 from .dots import Dot
 
+_AMX_PREFETCHES = 4, 2
+"""The streams in which the next panel is fetched, and each one's prefetches in a step."""
+_MAX_PACE = 128
+
 
 class TileSums:
     """Emits the inner loops for one instruction.
@@ -19,7 +23,8 @@ class TileSums:
         self._k, self._dot, self._depth, self._stride = k, dot, depth, stride
         self._tiles = amx.tiles_for(k, dot) if dot.is_amx else None
         self._ahead, self._pace = k.variable(0), k.variable(0)
-        self._prefetches = 16 if dot.is_amx else 2
+        self._streams, self._prefetches = _AMX_PREFETCHES if dot.is_amx else (2, 1)
+        self._stream_bytes = depth * (dot.panel // self._streams)
         self.address = k.stack(4 * dot.rows * dot.panel)
         self.low_rows = amx.ROWS if dot.is_amx else dot.group // 4
         """The height of the lower tile, which is for the last few rows."""
@@ -33,7 +38,8 @@ class TileSums:
         dot = self._dot
         tiles = (rows + dot.rows - 1) // dot.rows
         self._ahead.value = panel
-        self._pace.value = ((dot.step * dot.panel // self._prefetches - 1) // tiles + 1).at_most(64)
+        share = dot.step * dot.panel // (self._streams * self._prefetches)
+        self._pace.value = ((share - 1) // tiles + 1).at_most(_MAX_PACE)
 
     def multiply(self, height: int, rows: Value, panel: Value) -> None:
         """Multiply `height` rows, which is the instruction's `rows` or else `low_rows`."""
@@ -48,7 +54,8 @@ class TileSums:
         k, weights = self._k, self._k.variable(panel)
         for along in k.range(0, self._depth, self._dot.step):
             for _ in range(self._prefetches):
-                k.prefetch(self._ahead.value)
+                for stream in range(self._streams):
+                    k.prefetch(self._ahead.value, self._stream_bytes * stream)
                 self._ahead.value += self._pace.value
             yield along, weights.value
             weights.value += self._dot.step * self._dot.panel
