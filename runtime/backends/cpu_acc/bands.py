@@ -5,7 +5,7 @@ each holds only a band of lines, which stays in the cache. No line is computed t
 take turns, so each is still timed by itself.
 """
 
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -28,14 +28,9 @@ _HEIGHT = 2
 """The axis along which bands are cut."""
 
 
-def lower_in_bands(
-    program: Program, layers: Sequence[Layer], readers: Counter[str]
-) -> Iterator[Layer]:
-    """Lower layers, yielding each once its steps, or those of one band, are added.
-
-    `readers` counts the reads of each tensor, with one for being an output of the segment.
-    """
-    for chain in _chains(program, layers, readers):
+def lower_in_bands(program: Program, layers: Sequence[Layer]) -> Iterator[Layer]:
+    """Lower layers, yielding each once its steps, or those of one band, are added."""
+    for chain in _chains(program, layers):
         sizes = (example(program.tensors[layer.outputs[0]].nbytes) for layer in chain[:-1])
         spills = any(size > _SPILLING * _cache_bytes(program) for size in sizes)
         if spills and any(_is_depthwise(layer, program.tensors) for layer in chain):
@@ -73,7 +68,7 @@ def _can_join(layer: Layer, tensors: Tensors) -> bool:
     return is_cheap and always_reads and x.dims[0] == 1
 
 
-def _chains(program: Program, layers: Sequence[Layer], readers: Counter[str]) -> list[list[Layer]]:
+def _chains(program: Program, layers: Sequence[Layer]) -> list[list[Layer]]:
     """Group the layers. Within a group, each hands a large tensor to the next and to no other."""
     tensors = program.tensors
     chains: list[list[Layer]] = []
@@ -82,7 +77,7 @@ def _chains(program: Program, layers: Sequence[Layer], readers: Counter[str]) ->
             last is not None
             and program.config.slice_batches
             and layer.inputs[:1] == last.outputs
-            and readers[last.outputs[0]] == 1
+            and program.sole_readers.get(last) is layer
             and _can_join(last, tensors)
             and _can_join(layer, tensors)
             and example(tensors[last.outputs[0]].nbytes) > _CHAINED * _cache_bytes(program)

@@ -1,7 +1,7 @@
 """Takes a large batch through a run of layers a slice at a time, so that it stays in the cache."""
 
 import itertools
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Container, Iterator, Sequence
 
 from ...graph import Layer, Tensor, Tensors
@@ -83,14 +83,13 @@ def _slices(batch: int, image_bytes: int) -> list[Indices]:
 def lower_layers(program: Program, segment: Segment) -> Iterator[Layer]:
     """Lower a segment, yielding each layer once its steps, or those of one slice, are added."""
     last_read = {name: layer for layer in segment.layers for name in layer.reads}
-    readers = Counter([*segment.outputs, *(x for layer in segment.layers for x in layer.reads)])
     for run, slices in _split_into_runs(segment.layers, segment.tensors):
         if slices and program.config.slice_batches:
             members = {*run, None}
             read_later = {x.outputs[0] for x in run if last_read.get(x.outputs[0]) not in members}
             yield from _lower_in_slices(program, run, slices, read_later.union(segment.outputs))
         else:
-            yield from lower_in_bands(program, run, readers)
+            yield from lower_in_bands(program, run)
 
 
 def _lower_in_slices(

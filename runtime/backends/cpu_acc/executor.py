@@ -33,6 +33,7 @@ UNFINISHED, FAILED = 3 * LINE, 3 * LINE + 8
 UNCLAIMED = 4 * LINE  # then a line for each thread: how many of its chunks nobody has begun
 
 SPIN_NS = 200_000
+_SPINS_PER_YIELD = 256
 
 _ARM, _X86 = (platform.machine() == name for name in ("aarch64", "x86_64"))
 _FUTEX = {"x86_64": 202, "ppc64le": 221}.get(platform.machine(), 98)
@@ -158,6 +159,15 @@ def _entry_point(function: Callable[..., int]) -> Any:
 
 
 @_native_only
+def _wait(spins: int) -> None:
+    """Take one turn of a spin. Some turns offer the core, as the awaited thread may need it."""
+    if spins % _SPINS_PER_YIELD:
+        _pause()
+    else:
+        _yield_core()
+
+
+@_native_only
 def _run_chunks(pool: int, thread: int) -> None:
     """Run this thread's chunks, whose data its cache is likeliest to hold, then the others'.
 
@@ -205,10 +215,7 @@ def _run_in_parallel(pool: int, plan: int, step: int) -> int:
     spins = 0
     while _get(pool + UNFINISHED):
         spins += 1
-        if spins % 1024:
-            _pause()
-        else:
-            _yield_core()
+        _wait(spins)
     return _get(pool + FAILED)
 
 
@@ -274,9 +281,10 @@ def worker_loop(pool: int, thread: int) -> int:
     unclaimed = pool + UNCLAIMED + thread * LINE
     while not _get(pool + STOPPING):
         _run_chunks(pool, thread)
-        deadline = _now_ns() + SPIN_NS
+        deadline, spins = _now_ns() + SPIN_NS, 0
         while not _get(unclaimed) and _now_ns() < deadline:
-            _pause()
+            spins += 1
+            _wait(spins)
         if not _get(unclaimed) and _now_ns() >= deadline:
             wakes = _get(pool + WAKE_FUTEX)
             _add(pool + SLEEPERS, 1)

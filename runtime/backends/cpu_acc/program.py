@@ -1,6 +1,7 @@
 """What lowerings write to: a segment's tensors as views, and its steps as kernel calls."""
 
 import struct
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -76,6 +77,13 @@ def concat_regions(layers: Sequence[Layer], tensors: Tensors) -> dict[str, Conca
     return regions
 
 
+def sole_readers(segment: Segment) -> dict[Layer, Layer]:
+    """For each layer whose first output is read only once, the layer that reads it."""
+    counts = Counter([*segment.outputs, *(x for layer in segment.layers for x in layer.reads)])
+    readers = {name: layer for layer in segment.layers for name in layer.reads if counts[name] == 1}
+    return {x: readers[x.writes[0]] for x in segment.layers if x.writes and x.writes[0] in readers}
+
+
 class Program:
     """A segment as it is being lowered."""
 
@@ -93,6 +101,7 @@ class Program:
         self._own_words, self._runs = Buffer(0, np.empty(0)), 1
         self._shared, self._own = weights, WeightCache()
         self._views: dict[str, View] = {}
+        self.sole_readers = sole_readers(segment)
         self._following: int | None = None
         self._overwrites: list[tuple[int, Buffer, Buffer]] = []
         self._regions = concat_regions(segment.layers, segment.tensors)
@@ -250,7 +259,7 @@ class Program:
         `others` are all else that it reads. If `old` is then dead, the two share their memory.
         """
         ours, theirs = ((x.buffer.size, x.offset, *x.shape, *x.strides) for x in (new, old))
-        is_alike = len(ours) == len(theirs) and all(map(same, ours, theirs))
+        is_alike = (old.rank, old.dtype) == (new.rank, new.dtype) and all(map(same, ours, theirs))
         if is_alike and all(old.buffer is not x.buffer for x in (new, *others)):
             self._overwrites.append((len(self.steps), old.buffer, new.buffer))
 

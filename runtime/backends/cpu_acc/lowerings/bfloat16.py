@@ -7,12 +7,12 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-from ....graph import Activation
+from ....graph import Activation, Layer
 from ..kernels.narrow.dots import DOTS
-from ..kernels.narrow.product import bfloat16_product
+from ..kernels.narrow.product import Conversion, bfloat16_product
 from ..program import Program
 from ..view import View
-from .narrow import in_panels, plan_tasks
+from .narrow import BFLOAT16, in_panels, plan_tasks
 
 _MIN_DEPTH, _MIN_COLUMNS = 48, 16
 """A smaller product would be mostly padding."""
@@ -22,6 +22,15 @@ def applies(program: Program, depth: int, columns: int) -> bool:
     """Whether a product with a constant matrix of this shape is to be taken in bfloat16."""
     is_on = program.config.fast_math and program.isa.bfloat16_dot is not None
     return is_on and depth >= _MIN_DEPTH and columns >= _MIN_COLUMNS
+
+
+def keep_rounded(program: Program, layer: Layer) -> None:
+    """Have a dense layer store bfloat16, if the only reader of its output would round it anyway."""
+    name, reader = layer.outputs[0], program.sole_readers.get(layer)
+    if reader is None or reader.op != "FusedMatMul" or reader.inputs[0] != name:
+        return
+    if all(applies(program, *program.tensors[x.inputs[1]].dims) for x in (layer, reader)):
+        program.bind(name, View.dense(program.tensors[name].dims, BFLOAT16))
 
 
 def multiply(
@@ -51,7 +60,8 @@ def multiply(
         return program.offsets(view.shape[:-1], view.strides[:-1])
 
     weights = program.packed("bfloat16", names, pack)
-    tasks, cycles, operands = plan_tasks(program, dot, a, taps, "bfloat16", weights, out)
+    conversion: Conversion = "none" if a.dtype == BFLOAT16 else "bfloat16"
+    tasks, cycles, operands = plan_tasks(program, dot, a, taps, conversion, weights, out)
     if residual:
         program.may_overwrite(residual, out, a)
     program.call(
@@ -69,4 +79,5 @@ def multiply(
         dot=name,
         activation=activation.kind,
         has_residual=residual is not None,
+        rounds=out.dtype == BFLOAT16,
     )

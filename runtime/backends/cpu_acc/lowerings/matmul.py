@@ -24,6 +24,7 @@ from .strided import apply, with_dense_rows
 def _dense_layer(program: Program, layer: Layer) -> None:
     x = with_dense_rows(program, program.view(layer.inputs[0]))
     residual = with_dense_rows(program, program.view(layer.input(3))) if layer.input(3) else None
+    bfloat16.keep_rounded(program, layer)
     out = program.output(layer.outputs[0])
     bias = packed_bias(program, layer.input(2), out.shape[-1])
     activation = Activation.after(layer)

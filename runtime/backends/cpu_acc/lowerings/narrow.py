@@ -16,6 +16,8 @@ from ..view import View
 from .blocking import level_2_budget, row_shares
 from .strided import apply
 
+BFLOAT16 = np.dtype("uint16")
+"""How a view of those values is typed."""
 _LINE_BYTES = 64
 _MANY_READERS = 4
 """Rows that so many threads read are first rounded to bfloat16, which halves what each fetches."""
@@ -30,7 +32,7 @@ def in_panels(matrix: NDArray[Any], dot: Dot) -> NDArray[Any]:
 
 
 def _rounded_once(program: Program, a: View) -> View:
-    rounded = View.dense(a.shape, np.dtype("uint16"))
+    rounded = View.dense(a.shape, BFLOAT16)
     apply(program, to_bfloat16, rounded, a)
     return rounded
 
@@ -56,7 +58,9 @@ def plan_tasks(
     moved = run * a.dtype.itemsize + out.shape[-1] * out.dtype.itemsize // 2
     shares = row_shares(threads, rows, dot.rows // 2, moved, size, strips)
     if conversion == "bfloat16" and len(taps) == 1 and threads >= _MANY_READERS * shares:
-        a, conversion, run = _rounded_once(program, a), "none", 2 * run
+        a, conversion = _rounded_once(program, a), "none"
+    if a.dtype == BFLOAT16:  # it is copied as bytes
+        run *= 2
     # Weights that stay in the cache cost little to read again, so then the result stays there too.
     budget, row_bytes = level_2_budget() * 5 // 3, stride
     if size <= level_2_budget():

@@ -171,9 +171,14 @@ def bfloat16_product(
     dot: str,
     activation: str,
     has_residual: bool,
+    rounds: bool,
 ) -> None:
-    """out = activation(rows @ weights + bias + residual), with both factors in bfloat16."""
+    """out = activation(rows @ weights + bias + residual), with both factors in bfloat16.
+
+    The result is float32, unless the kernel `rounds` that too.
+    """
     how, alpha, beta = DOTS[dot], parameters.real(0), parameters.real(1)
+    out_bytes = (2 if rounds else 4) * how.panel
 
     def finisher(panel: Value) -> _Finish:
         place = panel * (4 * how.panel)
@@ -186,13 +191,15 @@ def bfloat16_product(
                 source = residual + residual_rows[row]
                 sums += k.load(source, FLOAT32, how.panel, offset=place, mask=mask)
             values = ACTIVATIONS[activation](sums, alpha, beta)
-            k.store(out + out_rows[row], values, offset=place, mask=mask)
+            values = to_bfloat16(values) if rounds else values
+            k.store(out + out_rows[row], values, offset=panel * out_bytes, mask=mask)
 
         return finish
 
     def fetch_row(panel: Value, row: Value) -> None:
-        for base, rows in [(out, out_rows), (residual, residual_rows)][: 1 + has_residual]:
-            for line in range(0, 4 * how.panel, 64):
-                k.prefetch(base + rows[row] + panel * (4 * how.panel), line, to_write=base is out)
+        for line in range(0, out_bytes, 64):
+            k.prefetch(out + out_rows[row] + panel * out_bytes, line, to_write=True)
+        for line in range(0, 4 * how.panel * has_residual, 64):
+            k.prefetch(residual + residual_rows[row] + panel * (4 * how.panel), line)
 
     _multiply(k, how, left, right, grid, finisher, fetch_row)

@@ -130,6 +130,19 @@ def test_rows_that_many_threads_read_are_rounded_once_with_the_same_result(name)
 
 
 @pytest.mark.parametrize("name", BFLOAT16_SETS)
+def test_a_tensor_between_two_products_is_stored_rounded_with_the_same_result(name):
+    rng, graph, found = np.random.default_rng(0), Graph(), []
+    x, up, down = (rng.standard_normal(s, "f4") for s in [(37, 50), (50, 70), (70, 50)])
+    hidden = graph.add_layer("Relu", graph.add_layer("MatMul", graph.add_input("x", x.shape), up))
+    for output in (graph.add_layer("MatMul", hidden, down), hidden):
+        graph.add_output(output)
+        with patch.object(Program, "call", autospec=True, side_effect=Program.call) as call:
+            found.append(run(graph, x, seed=1, instruction_set=name, fast_math=True))
+        assert call.call_args_list[0].kwargs["rounds"] == (output is not hidden)
+    np.testing.assert_array_equal(*found)
+
+
+@pytest.mark.parametrize("name", BFLOAT16_SETS)
 def test_fast_math_in_a_convolution_with_bias_residual_and_activation(name):
     rng, graph = np.random.default_rng(0), Graph()
     x, w, bias = (rounded(rng.normal(size=s)) for s in [(2, 20, 6, 5), (20, 20, 3, 3), 20])
@@ -169,7 +182,7 @@ def test_the_real_instruction_is_emitted_and_no_sum_spills(
     features = ",".join(f"+{feature}" for feature in wanted.features)
     monkeypatch.setattr(isa, "host_processor", lambda: (processor, features))
     assert (isa.host_instruction_set() == wanted) == (name not in isa._ONLY_BY_NAME)
-    kernel, variant = bfloat16_product, {"has_residual": False}
+    kernel, variant = bfloat16_product, {"has_residual": False, "rounds": False}
     if dot == wanted.byte_dot:
         kernel, variant = (
             byte_product,
