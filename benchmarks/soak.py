@@ -8,19 +8,23 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from opentelemetry.sdk.trace import TracerProvider
 
+from layertap import taps
 from layertap.exporters import OtlpExporter, PerfettoExporter, PrometheusExporter, TracerExporter
 from layertap.pipe import Collector, ProfilingOptions, read_capture
 from layertap.runtime import Graph, InferenceSession
 from tests.support.collect import collecting
+from tests.support.decoders import decoder, step_inputs
 from tests.support.outside import eventually
 from tests.support.prometheus import get, scrape
 
 from .exporters import SPAWN, helper, receive
+from .peers import onnxruntime_session
 
 MOST_GROWTH_MB = 5
 ROUNDS = 10
@@ -232,7 +236,73 @@ def clients(folder, scale, count=100):
     return level & together & all_equal(ROUNDS * count * runs, counts)
 
 
-PARTS = {part.__name__: part for part in (inferences, sessions, profilers, clients)}
+def under_traffic(collector, service, request, requests):
+    """Whether both ends stay level over so many calls of `request`, which counts its inferences."""
+    assert service.wait_for_profiler(PATIENCE_S)
+    total, ours, theirs = 0, [], []
+    for _ in range(ROUNDS):
+        for _ in range(requests // ROUNDS):
+            before, total = total, total + request()
+            assert before // BURST == total // BURST or service.flush(PATIENCE_S)
+        assert service.flush(PATIENCE_S)
+        samples = heard(collector, total)
+        ours.append(Footprint.of(os.getpid()))
+        theirs.append(Footprint.of(collector.pid))
+    level = is_level("application", ours) & is_level("collector", theirs)
+    counted = samples.total("pipe_increase_total", counter="Inferences run")
+    return level & all_equal(total, {"inferences": samples.total(RUN), "Inferences run": counted})
+
+
+def prompt(session, rng):
+    """One call of the decoder, on one of 4,000 sets of shapes."""
+    tokens, past, batch = rng.integers([1, 0, 1], [21, 100, 3]).tolist()
+    session.run(None, step_inputs(tokens, past, batch))
+    return 1
+
+
+def generate(session, rng):
+    """A prompt, and then token after token on the cache that the last call gave."""
+    length, count = rng.integers([2, 1], [21, 200]).tolist()
+    cache = {}
+    for tokens, past in [(length, 0), *((1, length + done) for done in range(count))]:
+        _, key, value = session.run(None, step_inputs(tokens, past) | cache)
+        cache = {"past_key": key, "past_value": value}
+    return 1 + count
+
+
+def on_our_runtime(folder, request, requests):
+    with host(folder) as collector:
+        options, rng = ProfilingOptions(address=collector.address), np.random.default_rng(0)
+        with InferenceSession(decoder().SerializeToString(), threads=1, profiling=options) as model:
+            service = model.runtime.profiling_service
+            return under_traffic(collector, service, partial(request, model, rng), requests)
+
+
+def shapes(folder, scale):
+    """A decoder whose every call has other shapes than the last."""
+    return on_our_runtime(folder, prompt, int(300_000 * scale))
+
+
+def generation(folder, scale):
+    """The same decoder generates sequences of random lengths."""
+    return on_our_runtime(folder, generate, int(3000 * scale))
+
+
+def tapped(folder, scale):
+    """The same generation on onnxruntime, through its tap."""
+    with (
+        host(folder) as collector,
+        taps.install(ProfilingOptions(address=collector.address)) as tap,
+    ):
+        model = onnxruntime_session(decoder().SerializeToString(), 1)
+        request = partial(generate, model, np.random.default_rng(0))
+        return under_traffic(collector, tap, request, int(3000 * scale))
+
+
+PARTS = {
+    part.__name__: part
+    for part in (inferences, sessions, profilers, clients, shapes, generation, tapped)
+}
 
 
 def passes(name, scale):
