@@ -68,7 +68,7 @@ def _whole_objects(content: str, start: int) -> tuple[str, int, bool]:
 
 def _event(name: str, members: _Members) -> _Event:
     event = _Event(name, {}, [])
-    for key, value in members:
+    for key, value in sorted(members, key=lambda member: _number(member[0])):
         if not isinstance(value, list) or key.startswith("layer_details"):
             continue
         label, fields = re.sub(r"_#\d+$", "", key), dict(value)
@@ -77,6 +77,11 @@ def _event(name: str, members: _Members) -> _Event:
         elif scale := _MICROSECONDS.get(fields.get("unit", "us")):
             event.times_ns[label] = [nanoseconds(scale * time) for time in fields["raw"]]
     return event
+
+
+def _number(key: str) -> int:
+    """The number that ends a key. It gives the order of running, even if the keys were sorted."""
+    return int(match[1]) if (match := re.search(r"_#(\d{1,18})$", key)) else 0
 
 
 def _runs(inferences: _Event, network: str) -> Iterator[Run]:

@@ -9,7 +9,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...errors import CaptureError
@@ -54,7 +54,20 @@ def read_runs(text: JsonText, profile: Profile) -> Iterator[Run]:
     if text.cut_short and len(runs) > 1:  # the last may lack rows
         profile.incomplete = 1
         runs.pop()
-    yield from runs
+    input_rows = _first_rows_that_vary(runs)
+    yield from (replace(run, input_row=input_rows.get(run.network)) for run in runs)
+
+
+def _first_rows_that_vary(runs: list[Run]) -> dict[str, str]:
+    """Each network's first row whose input shapes change. Earlier rows often read only buffers."""
+    seen: dict[tuple[str, str], set[Shapes]] = defaultdict(set)
+    for run in runs:
+        first_calls: dict[str, Shapes] = {}
+        for timing in run.timings:
+            first_calls.setdefault(timing.row.name, timing.input_shapes)
+        for name, shapes in first_calls.items():
+            seen[run.network, name].add(shapes)
+    return {network: name for (network, name), shapes in reversed(seen.items()) if len(shapes) > 1}
 
 
 def _kind_of_inference(roots: list[_Span]) -> int:

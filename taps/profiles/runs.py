@@ -29,11 +29,13 @@ class Run:
     timings: list[Timing]
     thread_id: int = 0
     network: str = DEFAULT_NETWORK
+    input_row: str | None = None
+    """The row whose inputs stand in for the model's, which no format gives; else the first."""
 
     @property
     def inputs(self) -> Inputs:
-        """What its first row with any shapes read. No format gives the model's own inputs."""
-        shapes = next((x.input_shapes for x in self.timings if x.input_shapes), ())
+        rows = (x for x in self.timings if self.input_row in (None, x.row.name))
+        shapes = next((x.input_shapes for x in rows if x.input_shapes), ())
         return tuple((f"input{index}", shape) for index, shape in enumerate(shapes))
 
 

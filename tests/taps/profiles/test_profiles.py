@@ -105,6 +105,14 @@ def test_a_pytorch_trace_that_does_not_repeat_is_one_inference(saved):
     assert (network.inferences, [x.count for x in network.layers]) == (1, [3, 1, 3, 3, 2])
 
 
+def test_the_first_pytorch_operator_whose_shapes_change_gives_the_sizes(saved):
+    trace = json.loads(text_of("pytorch-plain"))
+    for rows, event in enumerate((x for x in trace["traceEvents"] if x["name"] == "aten::relu"), 5):
+        event["args"]["Input Dims"] = [[rows, 7]]
+    (block,) = Kept(read_recording(saved(trace))).all("inferences")
+    assert [list(block.sizes(index).values()) for index in range(3)] == [[5], [6], [7]]
+
+
 def test_a_range_around_a_small_part_is_not_taken_for_the_inference(saved):
     trace = json.loads(text_of("pytorch-plain"))
     for event in [x for x in trace["traceEvents"] if x["name"] == "aten::flatten"]:
@@ -153,7 +161,7 @@ def test_arm_nn_s_gpu_rows_take_their_kernels_time_or_are_marked(saved, timer, d
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
 def test_any_way_of_saving_reads_the_same(saved, path, monkeypatch):
     text, expected = gzip.decompress(path.read_bytes()).decode(), networks_of(path)
-    reformatted = json.dumps(json.loads(text), indent=2).replace("\n", "\r\n")
+    reformatted = json.dumps(json.loads(text), indent=2, sort_keys=True).replace("\n", "\r\n")
     for data in (text.encode(), reformatted.encode("utf-8-sig"), text.encode("utf-16")):
         assert networks_of(saved(data)) == expected
     monkeypatch.setattr(json_text.Source.read, "__defaults__", (997,))
