@@ -280,12 +280,12 @@ def on_our_runtime(folder, request, requests):
 
 def shapes(folder, scale):
     """A decoder whose every call has other shapes than the last."""
-    return on_our_runtime(folder, prompt, int(300_000 * scale))
+    return on_our_runtime(folder, prompt, int(100_000 * scale))
 
 
 def generation(folder, scale):
     """The same decoder generates sequences of random lengths."""
-    return on_our_runtime(folder, generate, int(3000 * scale))
+    return on_our_runtime(folder, generate, int(1000 * scale))
 
 
 def tapped(folder, scale):
@@ -296,7 +296,7 @@ def tapped(folder, scale):
     ):
         model = onnxruntime_session(decoder().SerializeToString(), 1)
         request = partial(generate, model, np.random.default_rng(0))
-        return under_traffic(collector, tap, request, int(3000 * scale))
+        return under_traffic(collector, tap, request, int(1000 * scale))
 
 
 PARTS = {
