@@ -52,9 +52,11 @@ def _wait_until_idle() -> None:
 
 
 def machine() -> str:
-    """The processor, to print beside a figure."""
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{found[1] if found else platform.machine()}, Python {platform.python_version()}"
+    """The processor, to print beside a figure. A hypervisor may hide all but its numbers."""
+    fields = r"cpu family\s*: (.*)\nmodel\s*: (.*)\nmodel name\s*: (.*)"
+    found = re.search(fields, Path("/proc/cpuinfo").read_text())
+    name = found.expand(r"\3 (family \1, model \2)") if found else platform.machine()
+    return f"{name}, Python {platform.python_version()}"
 
 
 def resident_bytes(pid: int | str = "self") -> int:
