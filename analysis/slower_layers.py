@@ -94,8 +94,9 @@ def find_slower_layers(change: "Change") -> SlowerLayers:
     for column, ns in (_stalling_row(change, layers, own_ns) | waiting).items():
         if column not in found or found[column].loss_ns < ns / 2:
             found[column] = SlowerLayer(column, ns, column in waiting, _is_rare(layers, column))
-    old_ns, new_ns = (np.median(_pauses_ns(w)) for w in (change.before, change.after))
-    pause_ns = max([float(new_ns - old_ns), *waiting.values()])
+    longer_ns = np.quantile(_pauses_ns(change.after), 0.25)
+    longer_ns -= 2 * np.quantile(_pauses_ns(change.before), 0.75)
+    pause_ns = max([float(longer_ns), *waiting.values()])
     cold_ns = min(_COLD_SHARE * pause_ns, _MAX_COLD_NS) * change.before.stretch
     kept = (layer for layer in found.values() if layer.loss_ns > cold_ns)
     return SlowerLayers(sorted(kept, key=lambda layer: -layer.loss_ns), shifts)

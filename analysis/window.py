@@ -105,9 +105,10 @@ class Window:
 
     @cached_property
     def allowed_cpus(self) -> float | None:
-        """The usual size of the thread's affinity mask."""
+        """The size of the thread's affinity mask."""
+        # Not the median: the mask is read after the calls, so a narrower one shows early.
         known = (cpus := self.calls.fact(facts.ALLOWED_CPUS))[cpus > 0]
-        return float(np.median(known)) if len(known) else None
+        return float(np.quantile(known, 0.75, method="higher")) if len(known) else None
 
     @cached_property
     def modelled(self) -> Samples:

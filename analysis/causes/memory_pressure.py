@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from ...pipe.model.facts import MAJOR_FAULTS, MINOR_FAULTS
+import numpy as np
+
+from ...pipe.model.facts import MAJOR_FAULTS, MINOR_FAULTS, Fact
 from ...text import duration
 from ..change import Change, claimed_ns
 from ..findings import Cause, Finding
+from ..statistics.intervals import has_risen
 from .layer_slower import where_time_went
 
 _MINOR_FAULT_NS, _MAJOR_FAULT_NS = 8_000, 5_000_000
@@ -17,9 +20,7 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     # A conversion, a plan and another backend all touch fresh memory, and are the real cause.
     if claimed_ns(found, Cause.INPUT_CONVERSION, Cause.REPLANNING, Cause.BACKEND_FALLBACK):
         return
-    scale = 3 * max(change.growth, 1)
-    minor = change.added(lambda window: window.mean(MINOR_FAULTS), scale)
-    major = change.added(lambda window: window.mean(MAJOR_FAULTS), scale)
+    minor, major = _more(change, MINOR_FAULTS), _more(change, MAJOR_FAULTS)
     most_ns = minor * _MINOR_FAULT_NS + major * _MAJOR_FAULT_NS
     if not most_ns or change.configuration:
         return
@@ -48,3 +49,11 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
         "1073741824, and look for code that trims or unmaps memory between calls.",
         kind=kind,
     )
+
+
+def _more(change: Change, fact: Fact) -> float:
+    """Return the rise in an inference's faults if they have tripled, and otherwise 0."""
+    old, new = change.before.mean(fact) * max(change.growth, 1), change.after.mean(fact)
+    # A count is shared among the calls since the last reading, so some leaks into the baseline.
+    old = np.minimum(old, np.median(old))
+    return float(new.mean() - old.mean()) if has_risen(3 * old, new) else 0.0

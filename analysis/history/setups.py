@@ -53,12 +53,14 @@ class Setup:
     @classmethod
     def of(cls, plan: Plan) -> "Setup":
         names = {w.guid: w.layer.name for w in plan.workloads}
+        # A tap names no nodes. Its rows are the model's own, and none is a copy that we inserted.
+        knows_nodes = any(w.layer.sources for w in plan.workloads)
         rows = tuple(
             Row(
                 w.layer.name,
                 w.layer.op,
                 w.backend,
-                w.layer.sources,
+                w.layer.sources if knows_nodes or w.layer.op is None else (w.layer.name,),
                 w.flops,
                 w.bytes,
                 w.fallbacks,

@@ -1,7 +1,5 @@
 """CpuAcc with a fault. Each function takes the program, and returns a backend's class."""
 
-import time
-
 from layertap.pipe.model import now_ns
 from layertap.runtime.backends import Runner, WorkloadFactory
 from layertap.runtime.backends.cpu_acc import CpuAcc
@@ -19,16 +17,15 @@ def delaying(program):
             self._inner.resize(registers)
 
         def run(self, inputs, into, timed):
-            start_ns, start_cpu_ns = now_ns(), time.thread_time_ns()
-            outputs, stamps = self._inner.run(inputs, into, timed), self._stamps
-            stalled_ns = stamps[-1] - start_ns - (time.thread_time_ns() - start_cpu_ns)
+            start_ns, stamps = now_ns(), self._stamps
+            outputs = self._inner.run(inputs, into, timed)
             for name, delay in program.delays.items():
                 if (row := self._rows.get(name)) is not None:
-                    own_ns = stamps[row] - (stamps[row - 1] if row else start_ns)
-                    own_ns -= stalled_ns * (0 < stalled_ns < own_ns)
+                    own_s = int(stamps[row] - (stamps[row - 1] if row else start_ns)) / 1e9
                     began_ns = now_ns()
-                    delay(own_ns / 1e9)
-                    stamps[row:] += now_ns() - began_ns
+                    delay(own_s)
+                    taken_ns = now_ns() - began_ns
+                    stamps[row:] += taken_ns
             return outputs
 
     class Factory(WorkloadFactory):

@@ -127,7 +127,9 @@ def other_exponent(program):
 
 
 def all_slower(program):
-    program.delays.update(dict.fromkeys(program.shares(), lambda s: spin(2 * s)))
+    # A delay has a cost of its own, which would more than triple the very shortest layers.
+    names = (name for name, share in program.shares().items() if share > 0.003)
+    program.delays.update(dict.fromkeys(names, lambda s: spin(2 * s)))
     yield None
 
 
@@ -174,9 +176,11 @@ def _enter_group():
 
 
 def quota(program):
+    """Allows two fifths of the processor time that the program has had."""
     group, period_us = own_group(os.getpid()), program.random.choice([20_000, 100_000])
+    quota_us = max(int(0.4 * period_us * program.phases[0]["cpu_share"]), 1000)
     (group / "cpu.cfs_period_us").write_text(str(period_us))
-    (group / "cpu.cfs_quota_us").write_text(str(period_us * 2 // 5))
+    (group / "cpu.cfs_quota_us").write_text(str(quota_us))
     yield None
 
 

@@ -21,8 +21,8 @@ _WARM_UP_CALLS = 12
 
 
 def spin(seconds):
-    until = time.thread_time() + seconds
-    while time.thread_time() < until:
+    until = time.perf_counter() + seconds
+    while time.perf_counter() < until:
         pass
 
 
@@ -63,10 +63,13 @@ class Program:
     def serve(self, stretch=1):
         """Serve for one phase of the scene, and note what the caller saw."""
         seconds = stretch * self.scene.seconds * self.random.uniform(0.7, 1.3)
-        end, seen = time.monotonic() + seconds, []
-        while len(seen) < MIN_CALLS or time.monotonic() < end:
+        start, start_cpu, seen = time.monotonic(), time.process_time(), []
+        while len(seen) < MIN_CALLS or time.monotonic() < start + seconds:
             seen.append(self.call())
-        self.phases.append({"calls": self.calls, "mean_s": statistics.fmean(seen)})
+        cpu_share = (time.process_time() - start_cpu) / (time.monotonic() - start)
+        self.phases.append(
+            {"calls": self.calls, "mean_s": statistics.fmean(seen), "cpu_share": cpu_share}
+        )
 
     def shares(self) -> dict[str, float]:
         """Return each layer's share of the time so far."""
@@ -151,9 +154,9 @@ class PyTorch(Program):
 
     def _delayed(self, name, forward):
         def delayed(x):
-            start = time.thread_time()
+            start = time.perf_counter()
             y = forward(x)
-            self._seconds[name].append(seconds := time.thread_time() - start)
+            self._seconds[name].append(seconds := time.perf_counter() - start)
             if name in self.delays:
                 self.delays[name](seconds)
             return y
@@ -187,10 +190,10 @@ class Pipeline(Program):
     def run(self, _):
         with self._stages.run() as lap:
             for name in self.STEPS:
-                start = time.thread_time()
+                start = time.perf_counter()
                 zlib.compress(self._data)
                 if name in self.delays:
-                    self.delays[name](time.thread_time() - start)
+                    self.delays[name](time.perf_counter() - start)
                 lap()
 
     def layer_seconds(self):

@@ -22,9 +22,9 @@ def count_abnormal(arguments: Iterable[Any]) -> int:
             if array.dtype.kind == "f" and array.flags.forc and room:
                 sizes, limits = np.abs(array.ravel("K")[:room]), np.finfo(array.dtype)
                 normal = (sizes >= limits.smallest_normal) & (sizes <= limits.max)
-                count += len(sizes) - np.count_nonzero(normal | (sizes == 0))
+                count += len(sizes) - int(np.count_nonzero(normal | (sizes == 0)))
                 room -= len(sizes)
-    return int(count) if room < MAX_VALUES else NOT_MEASURED
+    return count if room < MAX_VALUES else NOT_MEASURED
 
 
 def _arrays(values: Iterable[Any], depth: int) -> Iterator[np.ndarray]:
