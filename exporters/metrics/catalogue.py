@@ -130,9 +130,9 @@ OVERFLOWED = _family("series.overflowed", GAUGE, "", "metric",
 COLLECTOR_EVENTS = _family("collector.events", COUNTER, "{event}", "event",
     "What the collector did with its peers and its recording.")
 EXPORTED = _family("otel.exported", COUNTER, "{item}", "signal",
-    "Spans or metric points that were delivered.")
+    "Spans, metric points or events that were delivered.")
 EXPORT_DROPPED = _family("otel.dropped", COUNTER, "{item}", "signal reason",
-    "Spans or metric points that were lost.")
+    "Spans, metric points or events that were lost.")
 SPANS_CAPPED = _family("otel.capped_spans", COUNTER, "{span}", "",
     "Spans that were summarised, because their caller's trace was at its cap.")
 EXPORT_RETRIES = _family("otel.retries", COUNTER, "{request}", "signal",

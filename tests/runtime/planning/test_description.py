@@ -172,3 +172,19 @@ def test_a_cost_that_its_formula_does_not_give_is_still_exact(monkeypatch):
     _, plans = traffic(negation("n"), vectors(2, 3, 4, 5), [Spy])
     flops = [row.flops for plan in plans for row in plan.workloads if row.layer.op == "Neg"]
     assert flops == [2, 3, 0, 5]
+
+
+def test_only_a_layer_whose_weights_differ_has_another_checksum():
+    def checksums(last):
+        weights, graph = floats(3, 64, 64), Graph("g")
+        weights[1, -1, -1] = last
+        x = graph.add_input("x", [1, 64])
+        for each in weights:
+            x = graph.add_layer("Softmax", graph.add_layer("MatMul", x, each))
+        graph.add_output(x)
+        described = description.NetworkDescriber(optimize(graph, BOTH), "g", lambda: 1)
+        return [layer.weights_hash for layer in described.network.layers]
+
+    old, new = checksums(1), checksums(2)
+    assert [a != b for a, b in zip(old, new, strict=True)] == [0, 0, 1, 0, 0, 0]
+    assert old[1] is None
