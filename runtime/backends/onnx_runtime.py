@@ -46,7 +46,7 @@ class OnnxRuntime(Backend):
 
     name = "OnnxRuntime"
     needs_static_shapes = False
-    compiles_subgraphs = True
+    compiles_subgraphs = _takes_symbols = True
 
     def unavailable(self) -> str | None:
         if sys.modules.get("onnxruntime", True) is None or not PathFinder.find_spec("onnxruntime"):

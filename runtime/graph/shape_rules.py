@@ -263,7 +263,7 @@ _RULES: dict[str, ShapeRule] = {
     "LeakyRelu Log Neg Not Reciprocal Relu Round Sigmoid Sign Sin Softplus Sqrt Tanh": _same,
     "DequantizeLinear QuantizeLinear": _same,
     "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul": _broadcast,
-    "Or Pow Sub Sum Where Xor": _broadcast,
+    "BitShift BitwiseAnd BitwiseOr BitwiseXor Or Pow Sub Sum Where Xor": _broadcast,
     "LogSoftmax Softmax": _softmax,
     "LayerNormalization": _layer_norm,
     "BatchNormalization InstanceNormalization": _per_channel,

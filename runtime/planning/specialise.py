@@ -131,7 +131,7 @@ class _Specialiser:
         """
         for member in plain_layers(layer.parts):
             self.tensors.update(dict.fromkeys(member.writes, UNKNOWN))
-            with suppress(ModelError):
+            with suppress(ModelError, NumberNeeded):
                 self._infer_and_fold(member)
         backend = next((x for x in self._preference.available if x.name == layer.backend), None)
         if backend is None:
@@ -183,7 +183,9 @@ class _SymbolicSpecialiser(_Specialiser):
         raise NumberNeeded(f"the shapes that {layer!r} gives are not known over symbols")
 
     def _pre_compiled(self, layer: PreCompiledLayer) -> None:
-        raise NumberNeeded(f"{layer!r} was compiled by {layer.backend}")
+        if all(backend.name != layer.backend for backend in self._preference.available):
+            raise NumberNeeded(f"{layer!r} was compiled by {layer.backend}")
+        super()._pre_compiled(layer)
 
 
 def _example_of(tensor: Tensor) -> Tensor:

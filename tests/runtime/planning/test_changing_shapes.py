@@ -15,10 +15,11 @@ from layertap.errors import InputError
 from layertap.pipe import ProfilingOptions
 from layertap.runtime import InferenceSession
 from layertap.runtime.backends import BackendSettings, resizable
+from layertap.runtime.backends.cpu_ref import CpuRef
 from tests.support import decoders
 from tests.support.changing_sizes import plans_made
 from tests.support.guard_pages import guard_pages, guarded
-from tests.support.networks import assert_close, floats, parsed
+from tests.support.networks import assert_close, by_onnxruntime, floats, parsed
 
 
 def encoder():
@@ -119,6 +120,45 @@ def test_a_size_that_the_model_cannot_take_is_refused_and_costs_no_symbols():
         for length in range(20, 30):
             session.run(None, feed(2, length))
     assert [bool(plan.sizes) for plan in plans] == [True]
+
+
+def mixed():
+    """Tan is not CpuAcc's. The shape arithmetic around it joins a compiled subgraph."""
+    text = """g (float[n,m] x) => (float[?,?] y) {
+        r = Relu (x)  t = Tan (r)  size = Shape (t)  turned = Gather (size, swap)  u = Tan (t)
+        v = Reshape (u, turned)  at = NonZero (r)  f = Cast <to = 1> (at)  top = ReduceSum (f)
+        y = Add (v, top) }"""
+    return parsed(text, swap=[1, 0]), [{"x": floats(n, 41 - n) / 5} for n in range(2, 40)]
+
+
+def test_layers_on_onnxruntime_need_no_plan_for_each_shape():
+    (model, feeds), backends = mixed(), ["CpuAcc", "OnnxRuntime", "CpuRef"]
+    with plans_made() as plans, InferenceSession(model, backends=backends, threads=1) as session:
+        for feed in feeds:
+            assert_close(session.run(None, feed), by_onnxruntime(model, feed))
+        assert {x.backend for x in session.profiler.statistics().layers} == {*backends[:2]}
+    assert len(plans) <= 8 and all(plan.sizes for plan in plans)
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_third_party_backend_is_given_only_numbers(place):
+    (model, feeds), planned = mixed(), []
+
+    class Tangents(CpuRef):
+        name, needs_static_shapes, takes_fused_layers = "Tangents", True, False
+
+        def decline(self, layer, tensors):
+            sizes = [n for name in layer.reads for n in tensors[name].shape or ()]
+            planned.extend(map(type, sizes))
+            return None if layer.op == "Tan" else "only Tan"
+
+    backends = ["CpuAcc", "CpuRef"]
+    backends.insert(place, Tangents)
+    with InferenceSession(model, backends=backends, threads=1) as session:
+        for feed in feeds[:4]:
+            assert_close(session.run(None, feed), by_onnxruntime(model, feed))
+        assert "Tangents" in {x.backend for x in session.profiler.statistics().layers}
+    assert int in planned and set(planned) <= {int, str, type(None)}
 
 
 def test_threads_that_share_a_session_each_get_their_own_sizes():

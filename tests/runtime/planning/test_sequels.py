@@ -10,6 +10,7 @@ from layertap.errors import ExecutionError
 from layertap.pipe import ProfilingOptions
 from layertap.runtime import InferenceSession, load_model, ort
 from layertap.runtime.backends.cpu_acc import CpuAcc
+from layertap.runtime.backends.onnx_runtime import OnnxRuntime
 from layertap.runtime.graph.sizes import NumberNeeded
 from layertap.runtime.planning import planner
 from tests.support.changing_sizes import plans_made
@@ -104,6 +105,7 @@ def test_a_sequel_may_need_a_backend_that_takes_no_symbols():
     model, x = parsed(text, zero=[0]), floats(99)
     with (
         patch.object(CpuAcc, "decline", lambda *_: "for the test"),
+        patch.object(OnnxRuntime, "_takes_symbols", False),
         plans_made() as plans,
         InferenceSession(model, backends=["CpuAcc", "OnnxRuntime"]) as session,
     ):
