@@ -1,4 +1,4 @@
-"""What a backend implements to be planned once over symbols. CpuAcc and CpuRef do."""
+"""What a backend implements to be planned once over symbols."""
 
 from array import array
 from dataclasses import dataclass
