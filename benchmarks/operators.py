@@ -6,6 +6,7 @@ It lists the cases that take both over 2 ms and over ten times onnxruntime's tim
 """
 
 import argparse
+import logging
 import re
 import statistics
 import time
@@ -51,6 +52,7 @@ def main():
     parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES)
     parser.add_argument("--all", action="store_true", help="list the other cases too")
     options = parser.parse_args()
+    logging.disable(logging.WARNING)  # of each case that falls to CpuRef
     print(machine(), end="\n\n")
     print(table_head("Case", "Type", "Backend", "layertap ms", "onnxruntime ms", "Ratio"))
     ratios, slow = [], 0

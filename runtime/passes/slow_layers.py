@@ -22,9 +22,9 @@ _USUAL_SIZE = 64
 
 _FAST_ON_CPU_REF = {
     *("Compress", "DFT", "GlobalLpPool", "LpPool", "NonMaxSuppression", "NonZero", "STFT"),
-    *("ReduceLogSumExp", "Unique", "ZipMap", "AssignVariables", "ReadVariables"),
+    *("ReduceLogSumExp", "Unique", "AssignVariables", "ReadVariables"),
 }
-"""No backend runs these much faster. Nor does any for text."""
+"""No backend runs these much faster. Nor does any for text, sequences and maps."""
 
 
 def slow_layers_warning(
@@ -59,8 +59,9 @@ def slow_layers_warning(
 
 
 def _could_be_faster(layer: Layer, tensors: Tensors) -> bool:
-    has_text = any(tensors[name].dtype == object for name in (*layer.reads, *layer.writes))
-    return layer.op not in _FAST_ON_CPU_REF and not has_text
+    touched = (tensors[name] for name in (*layer.reads, *layer.writes))
+    has_objects = any(x.onnx_type or x.dtype == object for x in touched)
+    return layer.op not in _FAST_ON_CPU_REF and not has_objects
 
 
 def _work(layer: Layer, tensors: Tensors) -> int:
