@@ -234,6 +234,20 @@ def test_a_capture_that_decompresses_to_gigabytes(capped, tmp_path):
     assert_refused(capped("report", path), "expands over 500 times")
 
 
+@pytest.mark.parametrize(
+    ("start", "filler", "cause"),
+    [
+        (b'[{"cat": "Session"}, ', b" ", "expands over 500 times"),
+        (b'{"ArmNN": {"name": "', b"x", "expands over 500 times"),
+        (b'{"schemaVersion": 1, "traceEvents": ', b"[", "malformed profile"),
+    ],
+)
+def test_a_profile_that_decompresses_to_gigabytes(capped, tmp_path, start, filler, cause):
+    body = gzip.compress(filler * (8 << 20))
+    (path := tmp_path / "profile.gz").write_bytes(gzip.compress(start) + body * 500)
+    assert_refused(capped("report", path), cause)
+
+
 def label(text):
     return packet(Kind.TIMELINE, struct.pack("<Iq", LABEL, 7) + pack_string(text))
 
