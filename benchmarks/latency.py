@@ -16,7 +16,15 @@ from .peak import peak_flops
 from .peers import onnxruntime_session, openvino_call, torch_bfloat16_call
 from .timing import interleaved, table_head, table_row
 
-MODELS = ["resnet18", "resnet50", "mobilenetv2", "minilm:16", "minilm:128", "minilm_int8:128"]
+MODELS = [
+    "resnet18",
+    "resnet50",
+    "resnext50",
+    "mobilenetv2",
+    "minilm:16",
+    "minilm:128",
+    "minilm_int8:128",
+]
 
 
 def against_peers(options: Namespace) -> Iterator[str]:
