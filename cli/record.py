@@ -142,10 +142,9 @@ def _summary(
     elif LOADED in notes or (imported and connect):
         yield f"calls on {listed(imported)} were offered to {listed(connect)}"
     elif imported:
-        yield (
-            f"no model was seen, though {listed(imported)} was imported. A PyTorch module is seen "
-            "when it is called, and not inside a function given to torch.compile."
-        )
+        yield f"no model was seen, though {listed(imported)} was imported"
+        if "torch" in imported:
+            yield "a PyTorch module is seen when it is called, but not inside a compiled function"
     elif not taps:
         yield "no model was seen: LAYERTAP_TAPS is off"
     elif STARTED in notes:

@@ -84,8 +84,11 @@ def tell_launcher(note: str) -> None:
 
 
 def tell_of_error(consequence: str, error: Exception) -> None:
-    """Tell the launcher of an error that must not reach the program, and log it quietly."""
+    """Tell the launcher of an error of ours, which must not reach the program. Log it quietly."""
     import logging
 
+    from .interruptions import pass_on_interruption
+
+    pass_on_interruption(error)
     logging.getLogger(__name__).debug("%s", consequence, exc_info=error)
     tell_launcher(f"{consequence}: {type(error).__name__}: {one_line(error)}")

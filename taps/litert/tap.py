@@ -10,6 +10,7 @@ from typing import Any
 
 from ...pipe.model import Shape, now_ns
 from ..injection.environment import tell_launcher, tell_of_error
+from ..injection.interruptions import pass_on_interruption
 from ..injection.proofs import why_unproved
 from ..injection.wrapping import Method, wrap_methods
 from ..recording.calls import Detail, Signature, TappedModel
@@ -123,7 +124,8 @@ class InterpreterTap:
             details = interpreter.get_input_details()
             inputs = tuple((x["name"], tuple(x["shape"].tolist())) for x in details)
             signature = model.signatures.get(inputs) or model.add_signature(inputs, inputs)
-        except Exception:  # the interpreter will say what is wrong
+        except Exception as error:  # the interpreter will say what is wrong
+            pass_on_interruption(error)
             return model.unknown
         model.signatures[None] = signature
         return signature
@@ -137,7 +139,8 @@ class InterpreterTap:
                 key = subgraph, shapes
                 signature = model.signatures.get(key) or model.add_signature(key, shapes, subgraph)
                 model.signatures.pop(None, None)  # the runner may resize the inputs of `invoke`
-            except Exception:
+            except Exception as error:
+                pass_on_interruption(error)
                 signature = None
             if signature is None:
                 return plain(runner, **inputs)
@@ -214,7 +217,8 @@ class CompiledModelTap:
                 inputs = tuple((str(n), tuple(x.get_tensor_details()["shape"])) for n, x in named)
                 key = kind, inputs
                 signature = model.signatures.get(key) or model.add_signature(key, inputs, kind)
-            except Exception:
+            except Exception as error:
+                pass_on_interruption(error)
                 signature = model.unknown
             return signature.call(plain, (compiled, *arguments), keywords)
 

@@ -3,7 +3,9 @@
 import ctypes
 import json
 import os
+import shutil
 import tempfile
+import weakref
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -62,6 +64,8 @@ class ProfiledRun:
         began_ns = now_ns()
         self._nodes, self._profile = nodes, b""
         self._folder = f"{profiling.folder}/layertap-{os.urandom(8).hex()}"
+        # For a call that a signal handler's exception ends before `stop`.
+        self._removal = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self.options = profiling.options(f"{self._folder}/run")
         os.mkdir(self._folder, 0o700)  # noqa: PTH102
         self.cost_ns = now_ns() - began_ns
@@ -76,6 +80,7 @@ class ProfiledRun:
                     self._profile = file.readall()
         finally:
             os.rmdir(self._folder)  # noqa: PTH106
+        self._removal.detach()
         self.cost_ns += now_ns() - began_ns
 
     def timings(self, start_ns: int, end_ns: int) -> list[Timing]:

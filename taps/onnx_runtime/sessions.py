@@ -6,6 +6,7 @@ from typing import Any
 
 from ...pipe.model import Fallback, Shape
 from ...pipe.tokens import CACHE, token_facts
+from ..injection.interruptions import pass_on_interruption
 from ..recording.calls import Signature, TappedModel
 from .nodes import CPU_PROVIDER, NodeReader, backend_name
 
@@ -43,7 +44,8 @@ class TappedSession(TappedModel):
             shapes = {str(name): _shape(value) for name, value in feed.items()}
             key = *shapes, *shapes.values()
             return self.signatures.get(key) or self._add(key, shapes)
-        except Exception:  # the session will say what is wrong with them
+        except Exception as error:  # the session will say what is wrong with them
+            pass_on_interruption(error)
             return self.unknown
 
     def _add(self, key: tuple[Any, ...], shapes: dict[str, Shape]) -> Signature:

@@ -10,6 +10,7 @@ from typing import Any
 from ...pipe.model import NOT_MEASURED, now_ns
 from ...pipe.service.recording.caller import current_span, this_thread
 from ..injection.environment import tell_of_error
+from ..injection.interruptions import pass_on_interruption
 from ..injection.proofs import why_unproved
 from ..injection.wrapping import Method, wrap_methods
 from ..recording.calls import Detail, Signature
@@ -64,31 +65,25 @@ class Tap:
                 for name in model.varying_inputs:
                     branch = branch[input_feed[name].shape]
                 signature = branch[None]
-            except Exception:
+            except Exception as error:
+                pass_on_interruption(error)
                 signature = None
             if signature is None or signature.quick_calls <= 0:
                 return run_watched(signature, self, output_names, input_feed, run_options)
             # This is `Signature.quick_call`, without the frame that would cost 1 µs more.
             signature.quick_calls -= 1
-            model.running += 1
             detail, start_ns = None, now_ns()
+            model.running += 1
             try:
                 return plain(self, output_names, input_feed, run_options)
             except BaseException as error:
                 detail = Detail(error_type=type(error).__name__)
                 raise
             finally:
-                span = current_span() if model.is_traced else None
-                model.queue += (
-                    signature,
-                    start_ns,
-                    now_ns(),
-                    this_thread.id,
-                    NOT_MEASURED,
-                    span,
-                    detail,
-                )
                 model.running -= 1
+                span, end_ns = current_span() if model.is_traced else None, now_ns()
+                thread_id = this_thread.id
+                model.queue += signature, start_ns, end_ns, thread_id, NOT_MEASURED, span, detail
 
         def run_watched(
             known: Signature | None, session: Any, names: Any, feed: Any, options: Any

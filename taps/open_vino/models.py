@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...pipe.tokens import token_facts
+from ..injection.interruptions import pass_on_interruption
 from ..recording.calls import Detail, Signature, TappedModel
 from .collector import Collector
 from .nodes import Nodes, NodeSample, shape_of
@@ -62,7 +63,8 @@ class TappedCompiledModel(TappedModel):
             for name in inputs:
                 key += ((name, inputs[name].shape),)
             return self.signatures.get(key)
-        except Exception:
+        except Exception as error:
+            pass_on_interruption(error)
             return None
 
     def signature(self, request: Callable[[], Any], inputs: Any) -> Signature:
@@ -70,7 +72,8 @@ class TappedCompiledModel(TappedModel):
         try:
             key = None if self._fixed is not None else self._key(request, inputs)
             return self.signatures.get(key) or self._add(request, key)
-        except Exception:  # the request will say what is wrong with them
+        except Exception as error:  # the request will say what is wrong with them
+            pass_on_interruption(error)
             return self.unknown
 
     def sample(self, signature: Signature) -> Detail | None:

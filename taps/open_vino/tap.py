@@ -17,7 +17,7 @@ from ..recording.tap_service import tap_service
 from .collector import Collector
 from .models import AsyncCall, TappedCompiledModel
 
-KNOWN_VERSIONS = (2026, 1), 2026
+KNOWN_VERSIONS = (2026, 4), 2026
 _HANDLE, _CALLS = "_layertap_model", "_layertap_calls"
 """Attributes of OpenVINO's objects, none of which can be copied or pickled."""
 

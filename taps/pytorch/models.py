@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ..injection.environment import tell_launcher, tell_of_error
+from ..injection.interruptions import pass_on_interruption
 from ..recording.calls import Signature, TappedModel
 from ..recording.tap_service import tap_service
 from .arguments import Keywords, call_key, describe
@@ -53,7 +54,8 @@ class TappedModule(TappedModel):
             device = self._device_of(tensors)
             kind = device, *(tensor.dtype for tensor in tensors), *map(bool, facts.values())
             signature = self.add_signature(key, inputs, kind, facts)
-        except Exception:  # as for a nested tensor, which has no shape
+        except Exception as error:  # as for a nested tensor, which has no shape
+            pass_on_interruption(error)
             signature, device = self.unknown, self._device_of(())
         signature.device = device
         return signature

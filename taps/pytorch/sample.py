@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ...pipe.model import now_ns
+from ..injection.interruptions import pass_on_interruption
 from ..recording.rows import Row, Shapes, Timing
 from .arguments import Keywords, first_tensor
 from .cuda import CudaDevice, Stamps
@@ -106,6 +107,7 @@ class ModuleSample:
                     call.outputs = _shapes(tensor)
                     call.device, call.dtype = tensor.device, tensor.dtype
             except Exception as error:
+                pass_on_interruption(error)
                 self._failure = error
             call.stamping_ns = start_ns - entry_ns + now_ns() - end_ns
 
@@ -147,6 +149,7 @@ class ModuleSample:
                     return None
                 call.start = self._stamp()
         except Exception as error:
+            pass_on_interruption(error)
             self._failure = error
             return None
         self._current = len(self._calls)

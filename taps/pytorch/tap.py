@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from ..injection.environment import tell_launcher, tell_of_error
+from ..injection.interruptions import pass_on_interruption
 from ..injection.proofs import why_unproved
 from ..recording.calls import Detail, Signature
 from ..recording.tap_service import tap_service
@@ -102,7 +103,8 @@ class Tap:
         try:
             signature = self._models.by_id[id(module)].signatures[call_key(arguments, keywords)]
 
-        except Exception:
+        except Exception as error:
+            pass_on_interruption(error)
             signature = None
         try:
             thread.caller = None

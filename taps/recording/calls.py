@@ -10,6 +10,7 @@ from typing import Any
 from ...pipe.model import NOT_MEASURED, Fact, now_ns
 from ...pipe.service.recording.caller import current_span, this_thread, uses_tracing
 from ..injection.environment import tell_of_error
+from ..injection.interruptions import pass_on_interruption
 from .abnormal_values import count_abnormal
 from .budget import Budget, size_class
 from .plans import Declared, Inputs
@@ -142,6 +143,7 @@ class TappedModel:
         self.is_unloaded = True
 
     def note_failed_sample(self, error: Exception) -> None:
+        pass_on_interruption(error)
         log.debug("the layers of %s could not be timed", self.name, exc_info=error)
         self.failed_samples += 1
         if self.failed_samples >= MAX_FAILED_SAMPLES:
@@ -191,17 +193,17 @@ class Signature:
         """
         model, detail = self.model, None
         self.quick_calls -= 1
-        model.running += 1
         start_ns = now_ns()
+        model.running += 1
         try:
             return function(*arguments)
         except BaseException as error:
             detail = Detail(error_type=type(error).__name__)
             raise
         finally:
+            model.running -= 1  # first, as a signal handler may raise at any call
             span = current_span() if model.is_traced else None
             model.queue += self, start_ns, now_ns(), this_thread.id, NOT_MEASURED, span, detail
-            model.running -= 1
 
     def call(
         self,
@@ -217,9 +219,9 @@ class Signature:
             )
         model = self.model
         self.budget.countdown -= 1
-        model.running += 1
         cpu_ns = thread_time_ns()
         start_ns = now_ns()
+        model.running += 1
         try:
             return function(*arguments, **keywords or {})
         except BaseException as error:
@@ -227,6 +229,7 @@ class Signature:
             detail.error_type = type(error).__name__
             raise
         finally:
+            model.running -= 1
             end_ns = now_ns()
             cpu_ns = thread_time_ns() - cpu_ns
             if detail is not None and detail.sample is not None:
@@ -249,6 +252,7 @@ class Signature:
         start_ns = now_ns()
 
         def end(error_type: str | None, duration_ns: int | None) -> None:
+            self.model.running -= 1
             end_ns = now_ns() if duration_ns is None else start_ns + duration_ns
             more = replace(detail or Detail(), error_type=error_type) if error_type else detail
             self._end(start_ns, end_ns, thread_id, NOT_MEASURED, span, more)
@@ -266,7 +270,6 @@ class Signature:
     ) -> None:
         """Queue a call, and keep the queue within its bound."""
         model = self.model
-        model.running -= 1
         if detail is None:
             self.budget.watch(self.size_class, end_ns - start_ns)
         else:
@@ -285,6 +288,7 @@ class Signature:
             try:
                 detail.clock.stop()
             except Exception as error:  # the device has failed, and the program will hear of it
+                pass_on_interruption(error)
                 detail.clock, detail.error_type = None, detail.error_type or type(error).__name__
         if detail.sample is not None:
             try:
@@ -292,5 +296,6 @@ class Signature:
                 self.model.queued_samples += 1
             except Exception as error:
                 detail.sample = None
+                pass_on_interruption(error)
                 if detail.error_type is None:
                     self.model.note_failed_sample(error)

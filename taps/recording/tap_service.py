@@ -1,6 +1,5 @@
 """The one profiling service that all taps of a process share, and their models."""
 
-import functools
 import multiprocessing
 import os
 import threading
@@ -9,7 +8,6 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
 
 from ...errors import ConfigurationError
 from ...pipe import ProfilingOptions, ProfilingService
@@ -23,7 +21,6 @@ from .reporter import ModelReporter
 
 MAX_NAMES = 256
 """The models of one name that are told apart by a number. Any more share the name."""
-QUICK_EXIT_TIMEOUT_S = 2.0
 
 
 class TapService:
@@ -56,7 +53,6 @@ class TapService:
             )
             if self._service is None:
                 restart_after_fork(self._renew_lock)
-                self._flush_before_quick_exit()
             else:
                 self._service.close()
             self._new_models += [reporter.model for reporter in self._reporters]
@@ -142,21 +138,6 @@ class TapService:
 
     def _models(self) -> list[TappedModel]:
         return [*self._new_models, *[reporter.model for reporter in self._reporters]]
-
-    def _flush_before_quick_exit(self) -> None:
-        """Have `os._exit`, by which a forked child usually ends, first write the last calls."""
-        plain = os._exit
-
-        @functools.wraps(plain)
-        def _exit(status: int) -> NoReturn:
-            try:
-                if self._service is not None:
-                    self._service.flush(QUICK_EXIT_TIMEOUT_S)
-            finally:
-                plain(status)
-
-        _exit.__module__ = os.__name__  # where pickle looks for it
-        os._exit = _exit
 
     def _unload(self, reporter: ModelReporter) -> None:
         assert self._service is not None and self._counters is not None

@@ -229,6 +229,31 @@ def test_a_child_that_ends_by_os_exit_loses_no_call(tmp_path):
     assert (recorded.done.stdout, recorded.networks["dense"].inferences) == ("3\n", 30)
 
 
+def test_a_signal_handler_s_exception_is_never_swallowed(tmp_path):
+    program = """
+        import signal
+        def time_out(*_):
+            global has_fired
+            has_fired = True
+            raise RuntimeError("timed out")
+        signal.signal(signal.SIGALRM, time_out)
+        dense = load("dense.onnx")
+        dense.disable_fallback()
+        for index in range(400):
+            has_fired, feed = False, {"x": x(1, 1 + index)["x"].tolist()[:1]}
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-6 * (1 + index))
+                while not has_fired:
+                    dense.run(None, feed if index % 2 else x())
+                print("swallowed")
+            except Exception:
+                pass
+    """
+    recorded = record(with_models(tmp_path), OPENING, program, options=["--budget", "20%"])
+    assert recorded.done.stdout == ""
+    assert not any(recorded.batches[-1].in_flight.values())
+
+
 def test_explain_names_a_node_that_became_slower(tmp_path):
     graph = """g (float[96,96] x, float e) => (float[96,96] z) {
         a = MatMul (x, x)  b = Tanh (a)  c = MatMul (b, x)  d = Sigmoid (c)

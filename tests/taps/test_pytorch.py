@@ -56,6 +56,10 @@ PROGRAM = """
         nn.Sigmoid()(x)
     show(named("Direct").forward(x))
 
+    grown = torch.rand(2, 3, 8)
+    named("Resized")(grown)
+    print(grown.resize_(40, 3, 8).shape)
+
     original = named("Copied")
     for each in original, copy.deepcopy(original):
         show(each(x))
@@ -138,7 +142,7 @@ def test_results_exceptions_copies_and_graphs_are_as_without_the_tap(recorded):
 
 def test_every_call_of_a_model_is_counted_and_nothing_else(recorded):
     counts = {name: (x.inferences, x.failures) for name, x in recorded.networks.items()}
-    once = "Sleepy Copied Copied#2 TransformerEncoderLayer Trained Exported"
+    once = "Resized Sleepy Copied Copied#2 TransformerEncoderLayer Trained Exported"
     once += " Direct.blocks.0 Direct.blocks.1 Direct.head"
     assert counts == {
         **dict.fromkeys(once.split(), (1, 0)),
