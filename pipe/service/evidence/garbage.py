@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import operator
 from collections import deque
 
 import numpy as np
@@ -9,39 +10,32 @@ import numpy as np
 from ...model import NOT_MEASURED, Column, Fact, facts, now_ns
 from .calls import Calls
 
-KEPT_COLLECTIONS = 2048
-_BRIEF_NS = 100_000
-"""Briefer collections add to the total, but their time is spread between the longer ones."""
+KEPT_COLLECTIONS = 8192
 
 
 class CollectionLog:
-    """Times every collection of the process, as points of a running total."""
+    """Stamps the start of every collection of the process, as a negative number, and its stop."""
 
     def __init__(self) -> None:
-        self._now_ns = now_ns  # a collection can outlive this module's globals
-        self._points = deque([(now_ns(), 0)], 2 * KEPT_COLLECTIONS)
-        self._total_ns = self._started_ns = 0
-        gc.callbacks.append(self._on_collection)
-
-    def _on_collection(self, phase: str, _: object) -> None:
-        time_ns = self._now_ns()
-        if phase == "start":
-            self._started_ns = time_ns
-        elif started_ns := self._started_ns:
-            before_ns, self._started_ns = self._total_ns, 0
-            self._total_ns += time_ns - started_ns
-            if time_ns - started_ns > _BRIEF_NS or started_ns - self._points[-1][0] > 10**8:
-                self._points += (started_ns, before_ns), (time_ns, self._total_ns)
+        self._stamps = deque([now_ns()], 2 * KEPT_COLLECTIONS)
+        # The callback is made of built-ins alone. In Python code, a signal that came during the
+        # collection would be handled, and the collector would discard its exception: a lost Ctrl-C.
+        clock = iter(now_ns, None)
+        phases = {"start": map(operator.neg, clock), "stop": clock}
+        stampers = {
+            phase: property(functools.partial(next, map(self._stamps.append, times_ns)))
+            for phase, times_ns in phases.items()
+        }
+        gc.callbacks.append(functools.partial(getattr, type("Stamper", (), stampers)()))
 
     def __call__(self, calls: Calls) -> dict[Fact, Column]:
-        points, total_ns, started_ns = self._points.copy(), self._total_ns, self._started_ns
-        time_ns, first_ns = now_ns(), int(calls.start_ns.min())
-        recent = [(time_ns, total_ns)]
-        if started_ns:  # the collecting thread has yet to run its second callback
-            recent = [(time_ns, total_ns + time_ns - started_ns), (started_ns, total_ns)]
-        while points and recent[-1][0] > first_ns:
-            recent.append(points.pop())
-        times_ns, totals_ns = np.array(recent[::-1]).T
+        stamps, first_ns = self._stamps.copy(), int(calls.start_ns.min())
+        recent = [now_ns()]
+        while stamps and abs(recent[-1]) > first_ns:
+            recent.append(stamps.pop())
+        signed = np.array(recent[::-1])
+        times_ns = np.abs(signed)
+        totals_ns = np.cumsum(np.append(0, np.diff(times_ns) * (signed[:-1] < 0)))
         before, after = (np.interp(x, times_ns, totals_ns) for x in (calls.start_ns, calls.end_ns))
         gc_ns = np.clip(np.rint(after - before).astype(np.int64), 0, calls.duration_ns)
         return {facts.GC: np.where(calls.start_ns < times_ns[0], NOT_MEASURED, gc_ns)}

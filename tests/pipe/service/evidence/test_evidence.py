@@ -85,6 +85,18 @@ def test_a_collection_on_another_thread_counts_only_while_it_runs(observe, stack
     assert (observe(spin)["gc_ns"], len(heap)) == (0, 300_000)
 
 
+def test_timing_a_collection_runs_no_python_that_could_swallow_ctrl_c(observe, stack):
+    assert observe(gc.collect)["gc_ns"] > 0
+    files = []
+    stack.callback(sys.setprofile, sys.getprofile())
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
+    )
+    gc.collect()
+    sys.setprofile(None)
+    assert not [name for name in files if name.endswith("garbage.py")]
+
+
 def test_a_thread_that_has_ended_has_no_counters(start, kept):
     service = start(sinks=[kept])
     service.recorder(Stages(service, "job", ["work"]).plan).report(1, 2, thread_id=2**22 + 1)
