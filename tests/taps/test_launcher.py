@@ -142,6 +142,17 @@ def test_install_taps_a_session_that_exists_already(folder):
         install(budget=5)
 
 
+def test_a_wrapper_that_hides_our_sitecustomize_finds_our_entry_point(folder):
+    """As opentelemetry-instrument does."""
+    (folder / "hooks").mkdir()
+    (folder / "hooks/sitecustomize.py").write_text(
+        "from importlib.metadata import entry_points\n"
+        "for each in entry_points(group='opentelemetry_instrumentor'): each.load()().instrument()"
+    )
+    script = f"PYTHONPATH=hooks:$PYTHONPATH {bare_python(folder)} {write_program(folder, PROGRAM)}"
+    assert "dense: 9 calls" in layertap("record", "sh", "-c", script, cwd=folder).stderr
+
+
 def test_opentelemetry_s_entry_point_starts_the_taps(folder):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     entry = EntryPoint("", project["entry-points"]["opentelemetry_instrumentor"]["layertap"], "")

@@ -29,7 +29,7 @@ def import_layertap(module):  # type: (str) -> object
     return import_module(name + "." + module)
 
 
-def _start_taps():  # type: () -> None
+def start_taps():  # type: () -> None
     try:
         if sys.version_info < (3, 11):  # noqa: UP036
             raise RuntimeError("the taps need Python 3.11 or later")
@@ -56,5 +56,5 @@ def _run_hidden_module():  # type: () -> None
 
 
 if __name__ == "sitecustomize":
-    _start_taps()
+    start_taps()
     _run_hidden_module()
