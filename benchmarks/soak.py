@@ -25,12 +25,15 @@ from tests.support.prometheus import get, scrape
 
 from .exporters import SPAWN, helper, receive
 from .peers import onnxruntime_session
+from .timing import cpu_seconds
 
 MOST_GROWTH_MB = 5
 ROUNDS = 10
 """The first is the warm-up. Each process is measured after every one."""
 BURST = 5_000
 """Inferences between two flushes. Perfetto takes longer over one than the network does."""
+FULL_HISTORY = 30_000
+"""The warm-up of a decoder: by then a collector keeps as much of it as it ever will."""
 PATIENCE_S = 600
 PAGES = ("/", "/explain.json", "/top.json")
 RUN = "inference_duration_seconds_count"
@@ -236,17 +239,26 @@ def clients(folder, scale, count=100):
     return level & together & all_equal(ROUNDS * count * runs, counts)
 
 
-def under_traffic(collector, service, request, requests):
-    """Whether both ends stay level over so many calls of `request`, which counts its inferences."""
+def is_at_rest(pid):
+    """Whether a collector is idle. While it explains many shapes, it borrows tens of megabytes."""
+    before = cpu_seconds(pid)
+    time.sleep(1.5)
+    return cpu_seconds(pid) - before < 0.03
+
+
+def under_traffic(collector, service, request, inferences):
+    """Whether both ends stay level while `request` is repeated. It returns how many it ran."""
     assert service.wait_for_profiler(PATIENCE_S)
     total, ours, theirs = 0, [], []
     for _ in range(ROUNDS):
-        for _ in range(requests // ROUNDS):
+        goal = max(total + inferences // ROUNDS, FULL_HISTORY)
+        while total < goal:
             before, total = total, total + request()
             assert before // BURST == total // BURST or service.flush(PATIENCE_S)
         assert service.flush(PATIENCE_S)
         samples = heard(collector, total)
         ours.append(Footprint.of(os.getpid()))
+        eventually(partial(is_at_rest, collector.pid), PATIENCE_S)
         theirs.append(Footprint.of(collector.pid))
     level = is_level("application", ours) & is_level("collector", theirs)
     counted = samples.total("pipe_increase_total", counter="Inferences run")
@@ -270,12 +282,12 @@ def generate(session, rng):
     return 1 + count
 
 
-def on_our_runtime(folder, request, requests):
+def on_our_runtime(folder, request, inferences):
     with host(folder) as collector:
         options, rng = ProfilingOptions(address=collector.address), np.random.default_rng(0)
         with InferenceSession(decoder().SerializeToString(), threads=1, profiling=options) as model:
             service = model.runtime.profiling_service
-            return under_traffic(collector, service, partial(request, model, rng), requests)
+            return under_traffic(collector, service, partial(request, model, rng), inferences)
 
 
 def shapes(folder, scale):
@@ -285,7 +297,7 @@ def shapes(folder, scale):
 
 def generation(folder, scale):
     """The same decoder generates sequences of random lengths."""
-    return on_our_runtime(folder, generate, int(1000 * scale))
+    return on_our_runtime(folder, generate, int(100_000 * scale))
 
 
 def tapped(folder, scale):
@@ -296,7 +308,7 @@ def tapped(folder, scale):
     ):
         model = onnxruntime_session(decoder().SerializeToString(), 1)
         request = partial(generate, model, np.random.default_rng(0))
-        return under_traffic(collector, tap, request, int(1000 * scale))
+        return under_traffic(collector, tap, request, int(100_000 * scale))
 
 
 PARTS = {

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import os
 import platform
 import re
 import statistics
@@ -71,3 +72,9 @@ def table_row(*cells: object) -> str:
 
 def table_head(*titles: str) -> str:
     return f"{table_row(*titles)}\n|---{'|--:' * (len(titles) - 1)}|"
+
+
+def cpu_seconds(pid: int) -> float:
+    """The processor time of another process, with that of its threads that have ended."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

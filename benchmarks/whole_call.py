@@ -23,7 +23,7 @@ from layertap.runtime import Graph, InferenceSession
 from tests.support.collect import collecting
 
 from .models import model_path, sample_inputs
-from .timing import machine, resident_bytes, table_head, table_row
+from .timing import cpu_seconds, machine, resident_bytes, table_head, table_row
 
 COVERAGE_TARGET, COLD_TARGET_US = 0.97, 3.0
 SHAPES_GROWTH_MB, SHAPES_BYTES = 20, 3500
@@ -214,11 +214,6 @@ def beside_a_stalled_collector():
         turns += [turn() for _ in range(len(turns) // 2)]
     (account, _), growth = turns[-1], max(size for _, size in turns) - turns[0][1]
     return account.run, int(seen.sum()), account.dropped, growth / 2**20
-
-
-def cpu_seconds(pid):
-    tasks = Path(f"/proc/{pid}/task").iterdir()
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 
 PARTS = {"coverage": coverage, "cold": cold, "shapes": shapes, "stalled": stalled}
