@@ -1,7 +1,7 @@
 """Compares two histories: the time that each layer lost, how sure that is, and the causes."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from .change import Change
 from .explain import RESTART_CAUTION
 from .findings import Cause, Finding, ranked
 from .history.samples import Floats, Samples
-from .layer_comparison import LayerComparison
 from .row_matching import RowPair
 from .sensitivity import sensitivity
 from .statistics.intervals import FLOOR_QUANTILE, median_difference
@@ -75,15 +74,16 @@ def _latest_build(samples: Samples) -> Samples:
 
 
 def _network_json(change: Change, findings: list[Finding]) -> dict[str, Any]:
+    calls = _compared_calls(change)
+    whole = median_difference(*calls.at_one_size(calls.call_ns()))
     comparison = change.layers
-    assert comparison is not None
-    whole = median_difference(*_at_one_size(comparison, _call_ns(comparison)))
-    layers = [_layer_json(pair) for pair in comparison.pairs]
+    layers = [_layer_json(pair) for pair in comparison.pairs] if comparison else []
+    shapes = comparison.shapes if comparison else [side.shape for side in calls.sides]
     return {
         **whole,
-        "sure_slowdown": _sure_loss_ns(comparison, findings, whole) / whole["before_ns"],
-        "samples": [len(comparison.before), len(comparison.after)],
-        "shapes": [shape.shape_text for shape in comparison.shapes],
+        "sure_slowdown": _sure_loss_ns(calls, findings, whole) / whole["before_ns"],
+        "samples": list(map(len, calls.sides)),
+        "shapes": [shape.shape_text for shape in shapes],
         "sensitivity": whole["interval_ns"] and sensitivity(change),
         "configuration": {name: list(values) for name, values in change.configuration.items()},
         "added": [layer["name"] for layer in layers if layer["before_ns"] is None],
@@ -92,23 +92,45 @@ def _network_json(change: Change, findings: list[Finding]) -> dict[str, Any]:
     }
 
 
-def _call_ns(comparison: LayerComparison) -> list[Column]:
-    """Return each side's whole calls; or its run times, if one side timed no more than those."""
-    sides = comparison.before, comparison.after
-    whole = all((side.fact(INPUTS) >= 0).any() for side in sides)
-    return [side.column("duration_ns") if whole else side.run_ns() for side in sides]
+@dataclass(frozen=True, slots=True)
+class _Calls:
+    """The calls by which the two sides are compared as a whole."""
+
+    sides: tuple[Samples, Samples]
+    scales: list[Floats]
+    """The factor from each call's time to that at the compared shape."""
+    is_another_build: bool
+
+    def call_ns(self) -> list[Column]:
+        """Return each side's whole calls; or its run times, if one timed no more than those."""
+        whole = all((side.fact(INPUTS) >= 0).any() for side in self.sides)
+        return [side.column("duration_ns") if whole else side.run_ns() for side in self.sides]
+
+    def at_one_size(self, times_ns: list[Column]) -> list[Floats]:
+        """Return each side's times as if all had one shape. Unmeasured ones are left out."""
+        sides = zip(times_ns, self.scales, strict=True)
+        return [(ns.clip(1) * scale)[ns >= 0] for ns, scale in sides]
 
 
-def _at_one_size(comparison: LayerComparison, times_ns: list[Column]) -> list[Floats]:
-    """Return each side's times as if all had the compared shape. Unmeasured ones are left out."""
-    return [
-        (ns.clip(1) * scale)[ns >= 0] for ns, scale in zip(times_ns, comparison.scales, strict=True)
-    ]
+def _compared_calls(change: Change) -> _Calls:
+    """Choose the calls with layer times, unless timing those slowed them or there are none."""
+    layers = change.layers
+    is_another_build = layers is not None and layers.before.setup.build != layers.after.setup.build
+    if layers and not any(x.slowed_by_sampling().any() for x in (layers.before, layers.after)):
+        return _Calls((layers.before, layers.after), layers.scales, is_another_build)
+    sides, scales = [], []
+    for window, expected_ns in zip((change.before, change.after), change.expected_ns, strict=True):
+        slowed = window.modelled.slowed_by_sampling()
+        kept = ~slowed | slowed.all()
+        typical_ns = (
+            np.median(change.expected_ns[1]) if layers and layers.comparable else expected_ns
+        )
+        sides.append(window.modelled[kept])
+        scales.append((typical_ns / expected_ns)[kept])
+    return _Calls((sides[0], sides[1]), scales, is_another_build)
 
 
-def _sure_loss_ns(
-    comparison: LayerComparison, findings: list[Finding], whole: dict[str, Any]
-) -> float:
+def _sure_loss_ns(calls: _Calls, findings: list[Finding], whole: dict[str, Any]) -> float:
     """Return the slowdown that `--fail-above` may act on.
 
     It is the larger of the loss that findings attribute to the model, its input or its backends,
@@ -116,21 +138,20 @@ def _sure_loss_ns(
     """
     if whole["interval_ns"] is None:
         return 0
-    sides = comparison.before, comparison.after
 
     def floor_rise_ns(times_ns: list[Column]) -> float:
-        old, new = _at_one_size(comparison, times_ns)
+        old, new = calls.at_one_size(times_ns)
         if not len(old) or not len(new):
             return np.inf
         return float(np.quantile(new, FLOOR_QUANTILE) - np.quantile(old, FLOOR_QUANTILE))
 
-    floor_ns = floor_rise_ns(_call_ns(comparison))
+    floor_ns = floor_rise_ns(calls.call_ns())
     overall_ns = min(
-        floor_ns, floor_rise_ns([side.cpu_ns() for side in sides]), *whole["interval_ns"]
+        floor_ns, floor_rise_ns([side.cpu_ns() for side in calls.sides]), *whole["interval_ns"]
     )
     caused_ns: float = sum(f.delta_ns for f in findings if f.cause not in _NOT_OF_THE_BUILD)
     # Gains elsewhere may make up for a loss. A machine that merely ran faster does not.
-    if sides[0].setup.build != sides[1].setup.build:
+    if calls.is_another_build:
         caused_ns = min(caused_ns, max(whole["delta_ns"], floor_ns))
     return float(max(caused_ns, overall_ns, 0))
 

@@ -160,8 +160,7 @@ def _read_samples(source: str) -> "dict[str, Samples]":
         found = {name: from_json(samples) for name, samples in sent.items()}
     else:
         found = {
-            network.name: network.samples
-            for network in history_source.read_history(source).networks
+            network.name: network.calls for network in history_source.read_history(source).networks
         }
     if not any(map(len, found.values())):
         raise CaptureError(f"{source} has no timed inference to compare")

@@ -144,8 +144,8 @@ class NetworkState:
         if len(self._setup_ids) > _KNOWN_PLANS:
             del self._setup_ids[next(iter(self._setup_ids))]
 
-        all_timed = runs.layer_ns.min(initial=0) >= 0
-        timed = np.ones(len(runs), bool) if all_timed else runs.layer_ns.max(axis=1) >= 0
+        all_timed = runs.layer_ns.size and runs.layer_ns.min() >= 0
+        timed = np.ones(len(runs), bool) if all_timed else runs.layer_ns.max(1, initial=-1) >= 0
         succeeded = np.ones(len(runs), bool)
         succeeded[list(runs.errors)] = False
         block.records["untimed"] = ~timed

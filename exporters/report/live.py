@@ -102,7 +102,7 @@ class ThrottledView(Generic[_View]):
 
 
 def _samples(snapshot: Snapshot) -> dict[str, Any]:
-    return {"samples": {n.name: samples_json.to_json(n.samples) for n in snapshot.networks}}
+    return {"samples": {n.name: samples_json.to_json(n.calls) for n in snapshot.networks}}
 
 
 def _json(value: dict[str, Any]) -> tuple[str, bytes]:

@@ -254,6 +254,21 @@ def test_a_signal_handler_s_exception_is_never_swallowed(tmp_path):
     assert not any(recorded.batches[-1].in_flight.values())
 
 
+@pytest.mark.parametrize("budget", ["0%", "1%"])
+def test_diff_compares_the_calls_that_sampling_did_not_slow(tmp_path, budget):
+    program = """
+        dense = load("dense.onnx")
+        for index in range(300):
+            dense.run(None, x(1, 3 + index % 2))
+    """
+    recorded = record(with_models(tmp_path), OPENING, program, options=["--budget", budget])
+    page, folder = tmp_path / "diff.html", recorded.folder
+    answer = layertap("diff", "--json", "--html", page, folder, folder)
+    (network,) = json.loads(answer.stdout)["networks"]
+    assert network["before_ns"] == pytest.approx(recorded.networks["dense"].p50_ns, rel=0.5)
+    assert (network["delta_ns"], len(network["layers"])) == (0, 2 * (budget == "1%"))
+
+
 def test_explain_names_a_node_that_became_slower(tmp_path):
     graph = """g (float[96,96] x, float e) => (float[96,96] z) {
         a = MatMul (x, x)  b = Tanh (a)  c = MatMul (b, x)  d = Sigmoid (c)
