@@ -1,6 +1,6 @@
 """Compares two histories: the time that each layer lost, how sure that is, and the causes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -97,7 +97,7 @@ class _Calls:
     """The calls by which the two sides are compared as a whole."""
 
     sides: tuple[Samples, Samples]
-    scales: list[Floats]
+    scales: Sequence[Floats]
     """The factor from each call's time to that at the compared shape."""
     is_another_build: bool
 

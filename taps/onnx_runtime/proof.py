@@ -1,5 +1,8 @@
 """Shows that per-run profiling works on the installed onnxruntime. It runs in a child process."""
 
+import tempfile
+from contextlib import chdir
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -35,8 +38,9 @@ def prove(onnxruntime: ModuleType) -> None:
     session = onnxruntime.InferenceSession(_model(), options, providers=[CPU_PROVIDER])
     feed = {"x": np.linspace(-1, 1, 6, dtype=np.float32).reshape(2, 3)}
     expected, profiling = session.run(None, feed)[0], RunProfiling(onnxruntime)
-    for _ in range(2):
-        sample, start_ns = ProfiledRun(profiling, NodeReader()), now_ns()
+    own = onnxruntime.RunOptions()
+    for given in None, own, own:
+        sample, start_ns = ProfiledRun(profiling, NodeReader(), given), now_ns()
         result, end_ns = session.run(None, feed, sample.options)[0], now_ns()
         sample.stop()
         timings = sample.timings(start_ns, end_ns)
@@ -45,3 +49,9 @@ def prove(onnxruntime: ModuleType) -> None:
         wanted = [("exp", "Exp", ((2, 3),)), ("neg", "Neg", ((2, 3),))]
         require(found == wanted, "the profile does not list the model's nodes")
         require(all(start_ns <= x.start_ns <= end_ns for x in timings), "its clock is another")
+    with tempfile.TemporaryDirectory() as folder:
+        profiling.enable(own, f"{folder}/run")
+        profiling.disable(own)
+        with chdir(folder):
+            session.run(None, feed, own)
+        require(not any(Path(folder).iterdir()), "profiling cannot be turned off")

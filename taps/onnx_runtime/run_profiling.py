@@ -15,8 +15,8 @@ from ..recording.rows import Timing
 from .nodes import NodeReader
 
 API_VERSION = 25
-ENABLE_PROFILING = 415
-"""The place of `RunOptionsEnableProfiling` in `OrtApi`, a table that only ever grows."""
+ENABLE_PROFILING, DISABLE_PROFILING = 415, 416
+"""The places of `RunOptionsEnableProfiling` and its twin in `OrtApi`, which only ever grows."""
 HIDDEN_NS_A_NODE = 2500
 """What profiling adds inside each node's own time."""
 
@@ -28,7 +28,7 @@ def libraries(onnxruntime: ModuleType) -> list[Path]:
 
 
 class RunProfiling:
-    """Makes `RunOptions` whose runs write a profile."""
+    """Switches `RunOptions`, so that their runs write a profile."""
 
     def __init__(self, onnxruntime: ModuleType) -> None:
         table = ctypes.POINTER(ctypes.c_void_p)
@@ -40,38 +40,46 @@ class RunProfiling:
             raise LookupError(f"its C API is older than version {API_VERSION}")
         # It returns at once, so the GIL is kept: getting it back can take milliseconds.
         signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
-        self._enable, self._new_options = signature(api[ENABLE_PROFILING]), onnxruntime.RunOptions
+        self._enable = signature(api[ENABLE_PROFILING])
+        self._disable = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(api[DISABLE_PROFILING])
+        self.options_type = onnxruntime.RunOptions
         in_memory = os.access("/dev/shm", os.W_OK)
         self.folder = "/dev/shm" if in_memory else tempfile.gettempdir()
 
-    def options(self, prefix: str) -> Any:
-        options = self._new_options()
-        # pybind11 keeps the address of the C++ object just after the Python object's header.
-        native = ctypes.c_void_p.from_address(id(options) + object.__basicsize__)
-        if self._enable(native, os.fsencode(prefix)):
+    def enable(self, options: Any, prefix: str) -> None:
+        if self._enable(_native(options), os.fsencode(prefix)):
             raise LookupError("it refused to profile a run")
-        return options
+
+    def disable(self, options: Any) -> None:
+        self._disable(_native(options))
+
+
+def _native(options: Any) -> ctypes.c_void_p:
+    """pybind11 keeps the address of the C++ object just after the Python object's header."""
+    return ctypes.c_void_p.from_address(id(options) + object.__basicsize__)
 
 
 class ProfiledRun:
-    """The `Sample` of a run that is given `options`.
+    """The `Sample` of a run that is given `options`: the program's own, or else new ones.
 
     Each has a private folder for its profile, so threads and forks cannot meet, and nothing
     outlives the call.
     """
 
-    def __init__(self, profiling: RunProfiling, nodes: NodeReader) -> None:
+    def __init__(self, profiling: RunProfiling, nodes: NodeReader, options: Any = None) -> None:
         began_ns = now_ns()
-        self._nodes, self._profile = nodes, b""
+        self._profiling, self._nodes, self._profile = profiling, nodes, b""
         self._folder = f"{profiling.folder}/layertap-{os.urandom(8).hex()}"
+        self.options = options or profiling.options_type()
         # For a call that a signal handler's exception ends before `stop`.
-        self._removal = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        self.options = profiling.options(f"{self._folder}/run")
+        self._undoing = weakref.finalize(self, _undo, profiling, self.options, self._folder)
         os.mkdir(self._folder, 0o700)  # noqa: PTH102
+        profiling.enable(self.options, f"{self._folder}/run")
         self.cost_ns = now_ns() - began_ns
 
     def stop(self) -> None:
         began_ns = now_ns()
+        self._profiling.disable(self.options)
         try:
             for name in os.listdir(self._folder):  # noqa: PTH208
                 path = f"{self._folder}/{name}"
@@ -80,7 +88,8 @@ class ProfiledRun:
                     self._profile = file.readall()
         finally:
             os.rmdir(self._folder)  # noqa: PTH106
-        self._removal.detach()
+        self._undoing.detach()
+        self.options = None
         self.cost_ns += now_ns() - began_ns
 
     def timings(self, start_ns: int, end_ns: int) -> list[Timing]:
@@ -92,3 +101,8 @@ class ProfiledRun:
         in_nodes_ns = sum(timing.own_ns for timing in timings)
         self.cost_ns += max(end_ns - start_ns - in_nodes_ns, 0) + HIDDEN_NS_A_NODE * len(timings)
         return timings
+
+
+def _undo(profiling: RunProfiling, options: Any, folder: str) -> None:
+    profiling.disable(options)
+    shutil.rmtree(folder, ignore_errors=True)

@@ -19,6 +19,7 @@ from .run_profiling import ProfiledRun, RunProfiling, libraries
 from .sessions import TappedSession, describe
 
 KNOWN_VERSIONS = (1, 25), 1
+_MANY_THREADS = -1
 
 
 def attach(onnxruntime: ModuleType) -> None:
@@ -45,6 +46,7 @@ class Tap:
         self._runtime, self._why_no_layers = f"onnxruntime {onnxruntime.__version__}", why_no_layers
         self._profiling = None if why_no_layers else RunProfiling(onnxruntime)
         self._sessions: dict[int, TappedSession] = {}
+        self._options_users = weakref.WeakKeyDictionary[Any, int]()
 
     def wrap_load(self, plain: Method) -> Method:
         def load(session: Any, providers: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -68,7 +70,7 @@ class Tap:
             except Exception as error:
                 pass_on_interruption(error)
                 signature = None
-            if signature is None or signature.quick_calls <= 0:
+            if signature is None or signature.quick_calls <= 0 or run_options is not None:
                 return run_watched(signature, self, output_names, input_feed, run_options)
             # This is `Signature.quick_call`, without the frame that would cost 1 µs more.
             signature.quick_calls -= 1
@@ -88,9 +90,8 @@ class Tap:
         def run_watched(
             known: Signature | None, session: Any, names: Any, feed: Any, options: Any
         ) -> Any:
-            signature, detail = known or self._signature(session, feed), None
-            if signature.budget.countdown <= 0:
-                detail, options = self._sample(signature, options)
+            signature = known or self._signature(session, feed)
+            detail, options = self._sample_if_due(signature, options)
             return signature.call(plain, (session, names, feed, options), None, detail)
 
         return run
@@ -103,14 +104,13 @@ class Tap:
             named = dict(zip(names, arguments, strict=False), **keywords)
             if len(named) < len(arguments) + len(keywords):  # the method will refuse these
                 return plain(session, *arguments, **keywords)
-            inputs, detail = named.get(feed), None
+            inputs = named.get(feed)
             if feed == "iobinding":
                 bound = getattr(inputs, "_bound_inputs", {})
                 inputs = {**bound, **getattr(inputs, "_numpy_obj_references", {})}
             signature = self._signature(session, inputs or {})
-            if signature.budget.countdown <= 0:
-                detail, options = self._sample(signature, named.get("run_options"))
-                named |= {"run_options": options} if detail else {}
+            detail, options = self._sample_if_due(signature, named.get("run_options"))
+            named |= {"run_options": options} if detail else {}
             return signature.call(plain, (session,), named, detail)
 
         return run
@@ -122,6 +122,7 @@ class Tap:
         ) -> Any:  # fmt: skip
             if not callable(callback):
                 return plain(self, output_names, input_feed, callback, user_data, run_options)
+            claim(run_options, _MANY_THREADS)
             end = find_signature(self, input_feed).begin()
 
             def finished(results: Any, data: Any, error: str) -> Any:
@@ -134,19 +135,29 @@ class Tap:
                 end(type(error).__name__, None)
                 raise
 
-        find_signature = self._signature
+        find_signature, claim = self._signature, self._claim
         return run_async
 
-    def _sample(self, signature: Signature, options: Any) -> tuple[Detail | None, Any]:
-        """Begin a sample if one may be taken. Returns it, and the `RunOptions` for the call."""
-        model = signature.model
-        if options is not None:  # other threads may share them, so they cannot be changed
-            model.why_none_yet = "the program passes RunOptions of its own"
+    def _sample_if_due(self, signature: Signature, options: Any) -> tuple[Detail | None, Any]:
+        """Begin a sample if one is due. Returns it, and the `RunOptions` for the call."""
+        model, may_change = signature.model, options is None or self._claim(options, this_thread.id)
+        if signature.budget.countdown > 0:
+            return None, options
+        if not may_change:
+            model.why_none_yet = "the program's RunOptions are shared between threads"
             signature.budget.skip()
             return None, options
         assert isinstance(model, TappedSession)
-        sample = signature.start_sample(ProfiledRun, self._profiling, model.nodes)
-        return (Detail(sample), sample.options) if sample else (None, None)
+        sample = signature.start_sample(ProfiledRun, self._profiling, model.nodes, options)
+        return (Detail(sample), sample.options) if sample else (None, options)
+
+    def _claim(self, options: Any, thread_id: int) -> bool:
+        """Note that a thread uses the program's `RunOptions`. Returns whether no other ever has."""
+        if self._profiling is None or type(options) is not self._profiling.options_type:
+            return self._profiling is None
+        if self._options_users.setdefault(options, thread_id) != thread_id:
+            self._options_users[options] = _MANY_THREADS
+        return self._options_users[options] == thread_id
 
     def _signature(self, session: Any, feed: Any) -> Signature:
         model = self._sessions.get(id(session)) or self._add(session, None, None)

@@ -35,20 +35,12 @@ OPENING = """
     def show(results):
         print(hashlib.sha1(results[0].tobytes()).hexdigest())
 """
+NAMES = "dense ways own_options shared_options profiled gpu threads quick other/dense"
 
 
 def with_models(folder):
     (folder / "loop.onnx").write_bytes(parsed(LOOP).SerializeToString())
-    for name in (
-        "dense",
-        "ways",
-        "own_options",
-        "profiled",
-        "gpu",
-        "threads",
-        "quick",
-        "other/dense",
-    ):
+    for name in NAMES.split():
         path = folder / f"{name}.onnx"
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(parsed(DENSE, w=floats(8, 4)).SerializeToString())
@@ -58,7 +50,7 @@ def with_models(folder):
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
     program = """
-        import random, threading, warnings
+        import os, random, threading, warnings
         warnings.simplefilter("ignore")
         random.seed(1)
         dense = load("dense.onnx")
@@ -83,10 +75,20 @@ def recorded(tmp_path_factory):
         waiting.run_async(None, feed, lambda y, *_: (show(y), finished.set()), None)
         finished.wait()
 
-        show(load("own_options.onnx").run(None, x(), ort.RunOptions()))
+        own, options = load("own_options.onnx"), ort.RunOptions()
+        for index in range(20):
+            options.terminate = index == 19
+            try:
+                show(own.run(None, x(), options))
+            except Exception as error:
+                print(error)
+        options.terminate = False
+        other = threading.Thread(target=load("shared_options.onnx").run, args=(None, x(), options))
+        other.start(), other.join()
+        print([name for name in os.listdir() if name.endswith(".json")])
         profiled = load("profiled.onnx", enable_profiling=True)
         show(profiled.run(None, x()))
-        print(open(profiled.end_profiling()).read().count("_kernel_time"))
+        print(open(path := profiled.end_profiling()).read().count("_kernel_time"), os.unlink(path))
         show(load("gpu.onnx", ["CUDAExecutionProvider", "CPUExecutionProvider"]).run(None, x()))
 
         shared = load("threads.onnx")
@@ -110,7 +112,8 @@ def test_results_exceptions_and_random_numbers_are_as_without_the_tap(recorded):
 
 def test_every_call_is_counted_however_it_is_made(recorded):
     counts = {name: (x.inferences, x.failures) for name, x in recorded.networks.items()}
-    single = dict.fromkeys(("dense#2", "own_options", "profiled", "gpu"), (1, 0))
+    single = dict.fromkeys(("dense#2", "shared_options", "profiled", "gpu"), (1, 0))
+    single["own_options"] = 20, 1
     assert (
         counts
         == {"dense": (63, 3), "ways": (4, 0), "threads": (400, 0), "quick": (600, 6)} | single
@@ -180,12 +183,18 @@ def test_subgraphs_nest_repeat_and_may_not_run(tmp_path):
     assert sum(layer.total_ns for layer in layers.values()) <= recorded.networks["loop"].total_ns
 
 
+def test_a_call_with_run_options_of_its_own_is_sampled(recorded):
+    assert 1 < recorded.networks["own_options"].layers[0].measured < 19
+
+
 def test_a_node_left_to_the_cpu_is_a_fallback(recorded):
     assert [x.backend for x in recorded.networks["gpu"].layers[0].fallbacks] == ["CUDA"]
     assert recorded.networks["dense"].layers[0].fallbacks == ()
 
 
-@pytest.mark.parametrize(("name", "why"), [("own_options", "RunOptions"), ("profiled", "own prof")])
+@pytest.mark.parametrize(
+    ("name", "why"), [("shared_options", "RunOptions"), ("profiled", "own prof")]
+)
 def test_a_call_that_cannot_be_sampled_is_timed_whole_and_says_why(recorded, name, why):
     assert recorded.networks[name].total_ns > 0
     assert recorded.networks[name].layers == ()
