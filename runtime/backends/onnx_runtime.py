@@ -14,7 +14,8 @@ from onnx import TensorProto, helper
 
 from ...errors import one_line
 from ..graph import Dim, Graph, Layer, PreCompiledLayer, Tensor, Tensors, onnx_protos
-from ..graph.shape_inference import LARGEST_OPERAND, UNKNOWN
+from ..graph.onnx_inference import LARGEST_OPERAND
+from ..graph.shape_inference import UNKNOWN
 from ..graph.variables import CELL_CLIP
 from .interface import Backend, WorkloadFactory
 from .layerwise import LayerwiseFactory, Workload

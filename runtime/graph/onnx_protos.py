@@ -1,6 +1,7 @@
 """Converts layers and tensors to and from ONNX's protobuf messages."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from .tensor import Tensor, Tensors
 
 IR_VERSION = 10
 
+_schema = lru_cache(maxsize=1024)(onnx.defs.get_schema)
+"""`onnx` copies a schema each time that it is asked."""
+
 
 def schema_of(layer: Layer) -> onnx.defs.OpSchema | None:
     """ONNX's definition of the layer's operator, if it has one."""
     try:
-        return onnx.defs.get_schema(layer.op, layer.version, layer.domain)
+        return _schema(layer.op, layer.version, layer.domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
 

@@ -4,22 +4,19 @@ import math
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from ...errors import ModelError, one_line
 from ..limits import MAX_RANK, MAX_TENSOR_BYTES
 from . import onnx_protos, variables
 from .fused import FUSED_RULES
 from .layer import FUSED_DOMAIN, Layer
+from .onnx_inference import ask_onnx
 from .operand_checks import check_operand_shapes
 from .shape_rules import SHAPE_RULES
 from .sizes import Size
 from .tensor import Shape, Tensor, Tensors
 
 UNKNOWN = Tensor(None, None)
-
-LARGEST_OPERAND = 1024
-"""Constants of more elements are weights, whose values have no bearing on a shape."""
 
 BAD_OPERAND_ERRORS = (
     ArithmeticError,
@@ -93,23 +90,8 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
     _check_variadic(layer, schema)
     if not with_shapes:
         inputs = {name: Tensor(None, tensor.dtype) for name, tensor in inputs.items()}
-    values = {
-        name: numpy_helper.from_array(tensor.value, name)
-        for name, tensor in inputs.items()
-        if tensor.value is not None and tensor.value.size <= LARGEST_OPERAND
-    }
-    types = {name: onnx_protos.type_of(tensor) for name, tensor in inputs.items()}
-    found = onnx.shape_inference.infer_node_outputs(
-        schema,
-        onnx_protos.node_of(_untrusting(layer)),
-        types | {"": onnx.TypeProto()},
-        values,
-        opset_imports=onnx_protos.opsets_of([layer]),
-    )
-    for result in found.values():
-        if any(size.dim_value < 0 for size in result.tensor_type.shape.dim):
-            raise ValueError("an output would have a negative size")
-    outputs = {n: onnx_protos.tensor_of(found[n]) if n in found else UNKNOWN for n in layer.writes}
+    found = ask_onnx(_untrusting(layer), schema, inputs)
+    outputs = {name: tensor or UNKNOWN for name, tensor in zip(layer.writes, found, strict=True)}
     named = {str(n): n for x in inputs.values() for n in x.shape or () if isinstance(n, Size)}
     for name, tensor in outputs.items():
         if named and tensor.shape:  # `onnx` carries symbolic sizes through by their names
@@ -150,6 +132,8 @@ def _without_declared_shapes(graph: onnx.GraphProto) -> onnx.GraphProto:
 
 def _check_variadic(layer: Layer, schema: onnx.defs.OpSchema) -> None:
     """Refuse a variadic input that is left out, which `onnx` does not check."""
+    if "" not in layer.inputs:
+        return
     options = [formal.option for formal in schema.inputs]
     is_variadic = schema.FormalParameterOption.Variadic in options
     if is_variadic and "" in layer.inputs[len(options) - 1 :]:
