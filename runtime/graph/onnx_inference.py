@@ -76,7 +76,7 @@ def _question(layer: Layer, inputs: Tensors) -> Hashable:
 
 
 def _described(tensor: Tensor) -> Hashable:
-    shape = tensor.shape and tuple([str(n) if type(n) is Size else n for n in tensor.shape])
+    shape = tensor.shape and tuple([str(n) if isinstance(n, Size) else n for n in tensor.shape])
     value = _operand(tensor)
     return tensor.dtype, shape, None if value is None else value.tobytes()
 
