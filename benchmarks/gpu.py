@@ -10,6 +10,7 @@ Every call starts with its input on the device, and ends when its output is fini
 """
 
 import argparse
+import copy
 import itertools
 import subprocess
 import sys
@@ -54,9 +55,15 @@ class GpuAccCall:
             backend_options={"GpuAcc": {"tuning_file": False, **options}},
         )
         self.backend = self.session.runtime.device_spec.backend("GpuAcc")
-        self.resize(batch)
+        self._make_arrays(batch)
 
-    def resize(self, batch):
+    def with_batch(self, batch):
+        """Return a call of the same session with another batch."""
+        other = copy.copy(self)
+        other._make_arrays(batch)
+        return other
+
+    def _make_arrays(self, batch):
         self.feed = sample_inputs(self.session.get_inputs(), batch)
         self.inputs = {name: self.backend.to_device(x) for name, x in self.feed.items()}
         first = self.session.runtime.enqueue_workload(self.session.network_id, self.inputs)
@@ -68,8 +75,7 @@ class GpuAccCall:
     def error(self, wanted):
         """Return the first output's largest error, as a share of its largest value."""
         self()
-        got = self.backend.to_host(next(iter(self.outputs.values())))
-        return np.abs(got - wanted).max() / np.abs(wanted).max()
+        return _error(self.backend.to_host(next(iter(self.outputs.values()))), wanted)
 
     def __enter__(self):
         return self
@@ -100,60 +106,90 @@ def agreement(folder, seconds):
             print(f"{name} batch {batch}, {mode}: {error:.1e}{_verdict(error, TOLERANCES[mode])}")
 
 
-def speed(folder, seconds):
+def speed(folder, seconds, names=tuple(TARGETS)):
     """Print GpuAcc's time as it comes, with no tuning, beside a CUDA graph of each precision."""
     from .gpu_models import cuda_graph, example_inputs, network
 
     print(table_head("Model, batch", "Mode", "ms", "CUDA graph", "Ratio", "Error", "Launches"))
-    for name, path in seeded_paths(folder, *TARGETS).items():
-        model, reference = network(name), onnxruntime_session(path, 0)
+    for name, path in seeded_paths(folder, *names).items():
+        model, reference, pairs = network(name), onnxruntime_session(path, 0), []
         with ExitStack() as stack:
             ours = {mode: stack.enter_context(GpuAccCall(path, 1, **MODES[mode])) for mode in MODES}
             for batch in BATCHES:
-                for call in ours.values():
-                    call.resize(batch)
-                wanted = reference.run(None, call.feed)[0]
-                for (mode, call), target in zip(ours.items(), TARGETS[name], strict=True):
+                calls = {mode: call.with_batch(batch) for mode, call in ours.items()}
+                wanted = reference.run(None, calls["float32"].feed)[0]
+                for (mode, call), target in zip(calls.items(), TARGETS[name], strict=True):
                     replay, _ = cuda_graph(model, example_inputs(model, batch), mode)
-                    mine, theirs = interleaved({"ours": call, "graph": replay}, seconds).values()
-                    error, ratio = call.error(wanted), mine / theirs
-                    cells = (
-                        *(f"{mine * 1e3:.3f}", f"{theirs * 1e3:.3f}"),
-                        f"{ratio:.2f}{_verdict(ratio, target)}",
-                        f"{error:.1e}{_verdict(error, TOLERANCES[mode])}",
+                    pairs.append(
+                        (f"{name}, {batch}", mode, call, replay, call.error(wanted), target)
                     )
-                    print(table_row(f"{name}, {batch}", mode, *cells, _launches(call)), flush=True)
+            for title, mode, call, replay, error, target in pairs:
+                mine, theirs = interleaved({"ours": call, "graph": replay}, seconds).values()
+                cells = (
+                    *(f"{mine * 1e3:.3f}", f"{theirs * 1e3:.3f}"),
+                    f"{mine / theirs:.2f}{_verdict(mine / theirs, target)}",
+                    f"{error:.1e}{_verdict(error, TOLERANCES[mode])}",
+                )
+                print(table_row(title, mode, *cells, _launches(call)), flush=True)
+
+
+class Generation:
+    """Greedy generation on GpuAcc in float16. The cache grows in new arrays on the device."""
+
+    def __init__(self, path, prompt):
+        options = {"GpuAcc": {"tuning_file": False, "float16": True}}
+        self.session = InferenceSession(path, backends=["GpuAcc"], backend_options=options)
+        self.backend = self.session.runtime.device_spec.backend("GpuAcc")
+        self.prompt, self._caches = prompt, self.session.get_inputs()[3:]
+        self._presents = [output.name for output in self.session.get_outputs()[1:]]
+
+    def feed(self, ids, past, caches):
+        """The inputs for these tokens after so many others."""
+        total = past + ids.shape[1]
+        return {
+            "input_ids": ids,
+            "attention_mask": np.ones((1, total), np.int64),
+            "position_ids": np.arange(past, total)[None],
+            **{info.name: cache for info, cache in zip(self._caches, caches, strict=True)},
+        }
+
+    def __call__(self, count):
+        """Write `count` tokens. Return the last step's inputs and logits."""
+        (_, heads, _, size), gpu, ids, past = self._caches[0].shape, self.backend, self.prompt, 0
+        caches = [np.empty((1, heads, 0, size), np.float32)] * len(self._caches)
+        for _ in range(count):
+            feed, past = self.feed(ids, past, caches), past + ids.shape[1]
+            caches = [gpu.empty((1, heads, past, size)) for _ in caches]
+            into = dict(zip(self._presents, caches, strict=True))
+            results = self.session.runtime.enqueue_workload(self.session.network_id, feed, into)
+            ids = results["logits"][:, -1:].argmax(-1)
+        return feed, results["logits"]
 
 
 def decoding(folder, seconds):
-    """Print the time of a greedy token over a cache of 128, which stays on the device."""
-    from .gpu_models import cuda_graph, eager_generation, example_inputs, network
+    """Print the time of a greedy token, as the cache grows from 120 to 136."""
+    from .gpu_models import TOKENS, cuda_graph, eager_generation, example_inputs, network
 
     (path,), model, count = seeded_paths(folder, "smollm2").values(), network("smollm2"), 16
-    replay, (logits, *_) = cuda_graph(model, example_inputs(model, 1), "float16")
-    with GpuAccCall(path, 1, float16=True) as ours:
-        error = ours.error(onnxruntime_session(path, 0).run(None, ours.feed)[0])
-        ours.outputs["output"] = np.empty(logits.shape, np.float32)
-        caches = [(name, name.replace("past", "present")) for name in ours.inputs if "past" in name]
-
-        def token():
-            ours()
-            ours.inputs["input_ids"] = ours.outputs["output"].argmax(-1)
-            for past, present in caches:
-                ours.inputs[past], ours.outputs[present] = ours.outputs[present], ours.inputs[past]
-
+    replay, logits = cuda_graph(model, example_inputs(model, 1), "float16")
+    ours = Generation(path, np.random.default_rng(0).integers(3, 100, (1, TOKENS - 8)))
+    with ours.session:
+        feed, got = ours(1 + count)
+        feed = {name: ours.backend.to_host(x) if "past" in name else x for name, x in feed.items()}
+        error = _error(got, onnxruntime_session(path, 0).run(["logits"], feed)[0])
         rivals = {
-            "ours": token,
+            "our prompt": lambda: ours(1),
+            "our text": lambda: ours(1 + count),
+            "their prompt": eager_generation(model, ours.prompt, 1),
+            "their text": eager_generation(model, ours.prompt, 1 + count),
             "graph": lambda: (replay(), logits.argmax().item()),
-            "short": eager_generation(model, 1),
-            "long": eager_generation(model, 1 + count),
         }
-        mine, graph, short, long = interleaved(rivals, seconds).values()
-        launches, eager = _launches(ours), (long - short) / count
+        times = interleaved(rivals, seconds)
+    mine, eager = ((times[f"{x} text"] - times[f"{x} prompt"]) / count for x in ("our", "their"))
     print(
-        f"a token: {mine * 1e3:.2f} ms in {launches} launches, error {error:.1e}; "
+        f"a token: {mine * 1e3:.2f} ms, error {error:.1e}{_verdict(error, TOLERANCES['float16'])}; "
         f"{mine / eager:.2f} of generate()'s {eager * 1e3:.2f} ms{_verdict(mine / eager, 0.5)}; "
-        f"{mine / graph:.2f} of a CUDA graph's {graph * 1e3:.2f} ms"
+        f"{mine / times['graph']:.2f} of a CUDA graph's {times['graph'] * 1e3:.2f} ms"
     )
 
 
@@ -191,6 +227,10 @@ def layers(folder, seconds):
                     by_op[layer.op] += layer.p50_ns
             shares = ", ".join(f"{op} {ns / 1e3:.0f}" for op, ns in by_op.most_common() if ns)
             print(f"{name} batch {batch}, {mode}, µs: {shares}")
+
+
+def _error(got, wanted):
+    return np.abs(got - wanted).max() / np.abs(wanted).max()
 
 
 def _launches(call):

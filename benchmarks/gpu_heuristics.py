@@ -91,8 +91,8 @@ def model_products(folder):
     """Every product that the benchmark models' plans ask the tuner about."""
     with patch.object(Tuner, "choose", autospec=True, side_effect=Tuner.choose) as choose:
         for path in seeded_paths(folder, *TARGETS).values():
-            with GpuAccCall(path, 32) as ours:
-                ours.resize(1)
+            with patch.object(GpuAcc, "_takes_symbols", False), GpuAccCall(path, 32):
+                pass  # its load has planned a batch of 1 too
     return [call.args[1] for call in choose.call_args_list]
 
 

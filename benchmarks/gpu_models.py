@@ -48,13 +48,13 @@ class Encoder(torch.nn.Module):
 
 
 class Decoder(torch.nn.Module):
-    """One token of SmolLM2 over a cache of fixed length, from which the oldest entry drops out."""
+    """One token of SmolLM2 over a cache of fixed length, as a CUDA graph needs it."""
 
-    def __init__(self, **changes):
+    def __init__(self):
         from transformers import LlamaConfig, LlamaForCausalLM
 
         super().__init__()
-        self.llama = LlamaForCausalLM(LlamaConfig(**SMOLLM2 | changes, attn_implementation="sdpa"))
+        self.llama = LlamaForCausalLM(LlamaConfig(**SMOLLM2, attn_implementation="sdpa"))
 
     def forward(self, input_ids, attention_mask, position_ids, *past):
         from transformers import DynamicCache
@@ -63,8 +63,7 @@ class Decoder(torch.nn.Module):
         for index, pair in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(*pair, index)
         mask = attention_mask[:, None, None, :].bool()
-        logits = self.llama(input_ids, mask, position_ids, cache, use_cache=True).logits
-        return logits, *(x[:, :, 1:] for layer in cache.layers for x in (layer.keys, layer.values))
+        return self.llama(input_ids, mask, position_ids, cache, use_cache=True).logits
 
 
 def network(name):
@@ -130,24 +129,22 @@ def cuda_graph(model, inputs, mode):
     return replay, outputs
 
 
-def eager_generation(decoder, count):
+def eager_generation(decoder, prompt, count):
     """Return a callable that has `generate` write `count` tokens in float16, after a prompt."""
     llama = copy.deepcopy(decoder.llama).to("cuda", torch.float16)
-    prompt = torch.randint(3, 100, (1, TOKENS - 8), device="cuda")
+    prompt = torch.tensor(prompt, device="cuda")
     options = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
     return lambda: llama.generate(prompt, do_sample=False, **options).tolist()
 
 
 def export(model, path):
-    """Write a network as ONNX. An encoder or classifier gets a free batch axis."""
-    decodes = isinstance(model, Decoder)
-    inputs = example_inputs(model, 1 if decodes else 2)
-    outputs = ["output", *(name.replace("past", "present") for name in inputs if "past" in name)]
+    """Write an encoder or classifier as ONNX, with a free batch axis."""
+    inputs = example_inputs(model, 2)
     torch.onnx.export(
         *(model, tuple(inputs.values()), path),
         input_names=list(inputs),
-        output_names=outputs,
-        dynamic_axes=None if decodes else {name: {0: "batch"} for name in (*inputs, *outputs)},
+        output_names=["output"],
+        dynamic_axes={name: {0: "batch"} for name in (*inputs, "output")},
         opset_version=17,
         dynamo=False,
     )
@@ -159,6 +156,11 @@ def write(name, folder):
     if name in ("resnet50", "mobilenetv2"):
         # With PyTorch's initial weights, their activations would vanish or explode.
         unfinished.write_bytes(seeded_model(name))
+    elif name == "smollm2":
+        from .exports import decoder
+
+        with torch.no_grad():
+            decoder.export(network(name).llama, unfinished, "torchscript")
     else:
         export(network(name), unfinished)
     unfinished.replace(Path(folder, f"{name}.seeded.onnx"))

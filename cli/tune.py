@@ -40,6 +40,9 @@ def tune(
     fast_math: Annotated[
         bool, typer.Option("--fast-math", help="Tune the kernels of GpuAcc's fast_math.")
     ] = False,
+    float16: Annotated[
+        bool, typer.Option("--float16", help="Tune the kernels of GpuAcc's float16.")
+    ] = False,
     file: Annotated[
         Path | None,
         typer.Option(metavar="F.json", help="The tuning file. Default: the one that GpuAcc reads."),
@@ -56,7 +59,7 @@ def tune(
     from .inputs.model_inputs import feeds_for
 
     def start(**more: Any) -> Runtime:
-        options = {"device": device, "fast_math": fast_math, **more}
+        options = {"device": device, "fast_math": fast_math, "float16": float16, **more}
         return Runtime(CreationOptions(backend_options={"GpuAcc": options}))
 
     _check_targets(model, file, heuristics)

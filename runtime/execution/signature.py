@@ -45,6 +45,8 @@ class Signature:
 
     def by_position(self, given: Mapping[Binding, Any], *, output: bool) -> dict[int, Any]:
         """Re-key a caller's dict from names or binding ids to positions."""
+        if type(given) is dict and given.keys() <= (known := self._positions[output]).keys():
+            return {known[name]: value for name, value in given.items()}
         if not isinstance(given, Mapping):
             raise InputError(f"arrays go in a dict by name, not in a {type(given).__name__}")
         found = {self.position(key, output=output): value for key, value in given.items()}
@@ -71,7 +73,7 @@ class Signature:
 
     def convert_inputs(self, given: Mapping[int, Any]) -> tuple[list[Any], InputShapes]:
         """Check and convert the inputs for the backends. Return them and their shapes."""
-        values = []
+        values, shapes = [], []
         for position, info in enumerate(self.inputs):
             if position not in given and not info.type.startswith("optional"):
                 raise InputError(f"input {info.name!r} is missing")
@@ -81,14 +83,17 @@ class Signature:
             elif info.dtype is not None:
                 value = _converted(info, value, info.dtype)
             values.append(value)
-        pairs = zip(self.inputs, values, strict=True)
-        return values, tuple(None if x.dtype is None else tuple(v.shape) for x, v in pairs)
+            shapes.append(None if info.dtype is None else tuple(value.shape))
+        return values, tuple(shapes)
 
     def owner(self, value: object) -> Backend | None:
         """The backend on whose device an array lies; None for anything on the host."""
         if isinstance(value, np.ndarray):
             return None
-        return next((backend for backend in self._backends if backend.owns(value)), None)
+        for backend in self._backends:
+            if backend.owns(value):
+                return backend
+        return None
 
     def check_shapes(self, shapes: InputShapes) -> None:
         for info, shape in zip(self.inputs, shapes, strict=True):

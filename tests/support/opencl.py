@@ -107,24 +107,31 @@ def guarded_buffer(cl_context, nbytes, at_end):
 @contextlib.contextmanager
 def guard_pages(at_end):
     """Every tensor gets a guarded buffer to itself. A CPU device's stray access is then fatal."""
+    from layertap.runtime.backends.gpu_acc import schedule
     from layertap.runtime.backends.gpu_acc.memory import DeviceMemory
     from layertap.runtime.backends.gpu_acc.runner import ClRunner
 
-    buffers, planned = {}, ClRunner._place
+    def apart(uses, most_bytes):
+        blocks = list(dict.fromkeys(block for block, _ in uses if not block.allocation))
+        return {block: (i, 0) for i, block in enumerate(blocks)}, [x.nbytes for x in blocks]
 
-    def place(runner, block):
-        faults = runner._schedule.faults
-        if block.allocation or (faults and block is faults[0].view.block):
-            return planned(runner, block)
-        if block not in buffers:
-            buffers[block] = guarded_buffer(runner._context.cl_context, block.nbytes, at_end)
-        return buffers[block], 0
+    def make_room(runner, needed):
+        context, arguments = runner._context.cl_context, runner._schedule.arguments
+        # A part of a block may be copied in quads, which count on the block's being aligned.
+        for launch in filter(None, arguments.launches):
+            for block in launch.blocks * (("WIDTH", 4) in launch.program.macros):
+                if (arena := runner._schedule.places[arguments.blocks[block], 0]) >= 0:
+                    needed[arena] += -needed[arena] % 16
+        runner._arenas = [mock.Mock(buffer=guarded_buffer(context, n, at_end)) for n in needed]
+        if fault := runner._schedule.fault:
+            runner._arenas[runner._schedule.places[fault.place, 0]] = runner._allocate(4)
 
     def weights(memory, nbytes, lender):
         return guarded_buffer(memory._cl_context, nbytes, at_end)
 
     with (
-        mock.patch.object(ClRunner, "_place", place),
+        mock.patch.object(schedule, "place_blocks", apart),
+        mock.patch.object(ClRunner, "_make_room", make_room),
         mock.patch.object(DeviceMemory, "_buffer", weights),
     ):
         yield

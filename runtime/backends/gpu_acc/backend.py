@@ -24,13 +24,14 @@ class GpuAcc(Backend):
 
     name = "GpuAcc"
     option_names = OPTION_NAMES
-    takes_fused_layers = True
+    takes_fused_layers = _takes_symbols = True
 
     def __init__(self, settings: BackendSettings | None = None) -> None:
         super().__init__(settings)
         self.options = Options.parse(self.settings.options)
         self._device: Device | None = None
         self._context: ClBackendContext | None = None
+        self._array_type: Any = ()
         self._lock = threading.Lock()
 
     @property
@@ -107,12 +108,15 @@ class GpuAcc(Backend):
             return Array(self.context.queue, tuple(shape), np.dtype(dtype))
 
     def owns(self, value: object) -> bool:
-        arrays = sys.modules.get("pyopencl.array")
-        return isinstance(value, getattr(arrays, "Array", ()))
+        if type(value) is self._array_type:
+            return True
+        self._array_type = getattr(sys.modules.get("pyopencl.array"), "Array", ())
+        return isinstance(value, self._array_type)
 
     def to_host(self, value: Any) -> NDArray[Any]:
-        from .runner import wait_for_array
+        from .device_arrays import place_of, wait_for
 
         with self.context.translating_errors("read an array"):
-            wait_for_array(value, "an input", self.context)
+            place_of(value, "an input", self.context.cl_context)
+            wait_for([value])
             return np.asarray(value.get(self.context.queue))

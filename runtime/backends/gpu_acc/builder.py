@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...graph import Layer, Shape, Tensors
+from ...graph.sizes import Indices
 from .chain import Chain
 from .devices import Device
 from .launch import Argument, Launch
@@ -54,13 +55,28 @@ class Builder:
         self.steps: list[Step] = []
         self.computed: dict[Hashable, View] = {}
         """Results by how they were made, so that nothing is made twice."""
+        self.originals: dict[Block, View] = {}
+        """For each dense copy that a reshape has made, the view that it copies."""
+        self.host_layers: list[Layer] = []
+        """The layers whose results follow from symbolic sizes. The host runs them at a resize."""
+        self.uploads: dict[str, View] = {}
+        """Those of their results, and of the sizes themselves, that the device reads."""
         self.fault = View.dense([1], np.dtype(np.int32), Block(4, lasting=True))
         """The error flag that kernels write: 0, or 1 + an index into `fault_messages`."""
         self.fault_messages: list[str] = []
 
     def view(self, name: str) -> View:
-        """Return a tensor's view. A constant is uploaded on first use."""
+        """Return a tensor's view. What the host knows is uploaded on first use."""
+        tensor = self.tensors[name]
+        if name not in self.views and tensor.value is None:
+            block = Block(tensor.nbytes, lasting=True)
+            view = View.dense(tensor.dims, np.dtype(tensor.dtype), block)
+            self.views[name] = self.uploads[name] = view
         return self.views.get(name) or self.packed(name, "as it is", np.asarray)
+
+    def is_known_to_host(self, name: str) -> bool:
+        """Whether a tensor is a constant, or follows from sizes without the device."""
+        return name not in self.views or name in self.uploads
 
     def optional(self, layer: Layer, slot: int) -> View | None:
         """Return the view of a layer's input, or None if that input is omitted."""
@@ -105,11 +121,12 @@ class Builder:
 
     def are_narrow(self, names: Iterable[str]) -> bool:
         """Whether these tensors are all stored as float16, or are constants within its range."""
+        repeated = {x.outputs[0]: x.inputs[0] for x in self.host_layers if x.op == "Expand"}
         return self._target.options.float16 and all(
             self.view(name).dtype == HALF
             if (value := self.tensors[name].value) is None
             else value.dtype.kind == "f" and np.abs(value).max(initial=0) <= _LARGEST_HALF
-            for name in names
+            for name in (repeated.get(name, name) for name in names)
         )
 
     def precision(self, layer: Layer) -> Precision:
@@ -135,7 +152,7 @@ class Builder:
     def copy(self, source: View, to: View) -> View:
         """Copy a view into another, which may have the other float type."""
         source = source.broadcast(to.shape)
-        if source.dtype == to.dtype:
+        if to.dtype not in (FLOAT, HALF):
             self.move("copy", to.size, to, source, walk(to, source))
         elif to.size:
             self.steps.append(Chain(to, source))
@@ -158,8 +175,17 @@ class Builder:
         return view if ready else self.copy(view, View.dense(view.shape, dtype))
 
     def reshaped(self, view: View, shape: Sequence[int]) -> View:
-        """Reshape a view, adding a copy if its strides do not allow the new shape."""
-        return view.reshaped(shape) or self.dense(view).viewed(*shape)
+        """Reshape a view, adding a copy if its strides do not allow the new shape.
+
+        Exporters often merge axes only to part them again. That gives a view of the original, and
+        `fusion` drops the copy if nothing else reads it.
+        """
+        if (result := view.reshaped(shape)) is None:
+            result = self.dense(view).viewed(*shape)
+            self.originals[result.block] = view
+        elif original := self.originals.get(result.block):
+            return result.before_copy(original) or result
+        return result
 
     def aligned(self, view: View, dtype: np.dtype[Any], lanes: int = 4) -> View:
         """Return the view as `dtype`, with a last axis that reads as aligned vectors of `lanes`.
@@ -174,7 +200,8 @@ class Builder:
                 (*view.shape[:-1], round_up(length, lanes)), dtype
             )
             place = replace(view, strides=(*[0] * last, 1))
-            starts = [each.sliced(last, range(0, out.shape[-1], 4)) for each in (out, view, place)]
+            quads = Indices(0, out.shape[-1] // 4, 4)
+            starts = [each.sliced(last, quads) for each in (out, view, place)]
             program = Program.of("strided", "to_quads", **type_macros(OUT=dtype, A=view.dtype))
             arguments = view, walk(*starts), length, view.strides[-1], int(view.is_aligned())
             self.launch(program, "copy_to_quads", math.prod(starts[0].shape), out, *arguments)

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from ....errors import ExecutionError
+from ....errors import BackendError, ExecutionError
 from ....pipe.model import now_ns
 from . import native
+from .arguments import Arguments
 from .devices import in_forked_child
-from .launch import Launch, Placement
 from .native import Table
 from .programs import ProgramCache
-from .views import Block
 
 
 class Queues:
@@ -86,36 +85,46 @@ class CommandList:
     """
 
     def __init__(
-        self,
-        launches: Sequence[Launch | None],
-        programs: ProgramCache,
-        place: Placement,
-        movable: Sequence[Block | None] = (),
+        self, arguments: Arguments, programs: ProgramCache, movable: Sequence[int] = ()
     ) -> None:
-        """`movable` are the blocks that `move` may put elsewhere."""
-        self._api = api = native.api()
-        self._table = np.zeros((len(launches), native.COMMAND_WORDS), np.int64)
-        self._sizes = np.zeros((len(launches), 2), np.uint64)
-        self._kernels, uses, slots = [], [], {block: i for i, block in enumerate(movable)}
-        for index, launch in enumerate(launches):
+        """`movable` are the numbers of the blocks that `move` may put elsewhere."""
+        self._api, self._arguments, count = native.api(), arguments, len(arguments.launches)
+        self._table = np.zeros((count, native.COMMAND_WORDS), np.int64)
+        self._sizes = np.ones((count, 2), np.int64)
+        self._kernels = []
+        for index, launch in enumerate(arguments.launches):
             if launch is None:
                 continue
-            kernel = launch.bind(programs, place)
-            self._kernels.append(kernel)
-            self._sizes[index] = launch.sizes(programs)
-            sizes = self._sizes[index].ctypes.data
-            self._table[index] = api.EnqueueNDRangeKernel, kernel.int_ptr, 1, 0, sizes, sizes + 8
-            uses += [
-                (kernel.int_ptr, argument, slots[view.block], view.dtype.itemsize, view.offset, 0)
-                for argument, view in launch.numbered_views()
-                if view.block in slots
-            ]
-        self._uses = np.array(uses, np.int64).reshape(-1, 6)
+            if not launch.fits(programs):
+                raise BackendError(
+                    f"the device cannot run {launch.kernel!r} in groups of {launch.group}"
+                )
+            self._kernels.append(kernel := cl.Kernel(programs.get(launch.program), launch.kernel))
+            for argument, value in arguments.fixed[index]:
+                kernel.set_arg(argument, value)
+            self._sizes[index, 1], at = launch.group_size(programs), self._sizes[index].ctypes.data
+            self._table[index] = self._api.EnqueueNDRangeKernel, kernel.int_ptr, 1, 0, at, at + 8
+        self._views, self._sized = arguments.views.copy(), arguments.sized.copy()
+        for table in (self._views, self._sized):
+            table[:, 0] = self._table[table[:, 0], 1]
+        self._movable_views = self._views[np.isin(self._views[:, 2], movable)]
 
-    def move(self, places: Sequence[tuple[int, int]]) -> None:
-        """Give each movable block a new (buffer, offset). The caller keeps the buffers alive."""
-        if status := native.rebind(self._uses, np.array(places, np.int64), self._api.SetKernelArg):
-            raise ExecutionError(f"OpenCL refused an array: {native.status_name(status)}")
+    def bind(self, registers: Table, places: Table) -> None:
+        """Set the sizes, and each block's (buffer, offset). The caller keeps the buffers alive."""
+        self._registers, groups = registers, self._sizes[:, 1]
+        self._sizes[:, 0] = -(-registers[self._arguments.items] // groups) * groups
+        words, set_argument = (
+            registers[self._arguments.words].astype(np.int32),
+            self._api.SetKernelArg,
+        )
+        _check(native.set_words(self._sized, words, set_argument))
+        _check(native.set_views(self._views, places, registers, set_argument))
+
+    def move(self, places: Table) -> None:
+        """Give the movable blocks new places."""
+        _check(
+            native.set_views(self._movable_views, places, self._registers, self._api.SetKernelArg)
+        )
 
     def skip(self, index: int) -> None:
         self._table[index, 0] = 0
@@ -128,23 +137,47 @@ class CommandList:
         self._table[index] = self._api.EnqueueWriteBuffer, buffer, 0, offset, size, address
 
     def set_read(self, index: int, buffer: int, offset: int, size: int, address: int) -> None:
-        self._table[index] = self._api.EnqueueReadBuffer, buffer, 0, offset, size, address
+        """Make command `index` a copy to the host.
+
+        It blocks: NVIDIA's driver would hand any other to a thread, which takes 30 µs longer.
+        """
+        self._table[index] = self._api.EnqueueReadBuffer, buffer, 1, offset, size, address
 
     def set_copy(self, index: int, source: tuple[int, int], to: tuple[int, int], size: int) -> None:
         """Make command `index` a copy within the device. Each end is (buffer, offset)."""
         self._table[index] = self._api.EnqueueCopyBuffer, source[0], to[0], source[1], to[1], size
 
     def run(self, queues: Queues) -> None:
-        self._submit(queues.plain, 0)
+        self._submit(self._table, queues.plain, 0)
 
     def run_timed(self, queues: Queues) -> Events:
-        events = Events(len(self._table))
+        return self._submit_timed(self._table, queues)
+
+    def run_some(self, indices: Sequence[int], queues: Queues) -> None:
+        """Run only these commands. With events, so that the driver sets those up too."""
+        self._submit_timed(self._table[list(indices)], queues)
+
+    def write_now(self, writes: Sequence[tuple[tuple[int, int], Any]], queues: Queues) -> None:
+        """Copy host arrays, each to its (buffer, offset), apart from the list."""
+        rows = [
+            (self._api.EnqueueWriteBuffer, buffer, 0, offset, array.nbytes, array.ctypes.data)
+            for (buffer, offset), array in writes
+        ]
+        self._submit(np.array(rows, np.int64).reshape(-1, native.COMMAND_WORDS), queues.plain, 0)
+
+    def _submit_timed(self, table: Table, queues: Queues) -> Events:
+        events = Events(len(table))
         address = events.handles.ctypes.data
         events.before_ns = now_ns()
-        self._submit(queues.timed, address)
+        self._submit(table, queues.timed, address)
         events.after_ns = now_ns()
         return events
 
-    def _submit(self, queue: Any, events: int) -> None:
-        if status := native.submit(self._table, queue.int_ptr, self._api.Finish, events):
+    def _submit(self, table: Table, queue: Any, events: int) -> None:
+        if status := native.submit(table, queue.int_ptr, self._api.Finish, events):
             raise ExecutionError(f"the OpenCL device failed: {native.status_name(status)}")
+
+
+def _check(status: int) -> None:
+    if status:
+        raise ExecutionError(f"OpenCL refused an argument: {native.status_name(status)}")

@@ -16,14 +16,18 @@ from .views import FLOAT, Block, View
 
 
 def fuse(steps: Sequence[Step], outputs: Iterable[Block]) -> list[Step | None]:
-    """Return the steps, with None in the place of each that another has taken over.
+    """Return the steps, with None in the place of each that is unread or that another took over.
 
     A chain that joins a product runs in the product's place. Two chains run in the later one's.
     """
-    readers = Counter([*outputs, *(block for step in steps for block in _reads(step))])
-    fused: list[Step | None] = list(steps)
+    readers, fused = Counter(outputs), list[Step | None](steps)
+    for index, each in reversed(list(enumerate(steps))):
+        if isinstance(each, Chain) and not readers[each.out.block]:
+            fused[index] = None
+        else:
+            readers.update(_reads(each))
     written_at: dict[Block, int] = {}
-    for index, step in enumerate(steps):
+    for index, step in [(index, step) for index, step in enumerate(fused) if step]:
         for chain in step.forms if isinstance(step, Chain) else ():
             at = written_at.get(chain.start.block)
             if at is None or readers[chain.start.block] != 1:

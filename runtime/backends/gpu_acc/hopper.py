@@ -29,6 +29,10 @@ def retargeted(binary: bytes, local_bytes: int) -> bytes:
     Raises ValueError if the compiler's output is not as expected.
     """
     ptx = binary.decode().replace(_HIDDEN, "")
+    if "tensormap" in ptx and re.search(r"\.version (7\.\d|8\.[0-5])\b", ptx):
+        raise ValueError("before PTX 8.6, drivers differ on the unit of a tensor map's strides")
+    if "setmaxnreg" in ptx:  # it shares out the registers of a whole multiprocessor
+        ptx = re.sub(r"(\.reqntid .*)", r"\1\n.minnctapersm 1", ptx)
     for pattern, replacement in (
         (r"\.target sm_90\b", ".target sm_90a"),
         (r"(\.shared .*small_ring\w*)\[16\]", rf"\1[{local_bytes}]"),

@@ -33,6 +33,11 @@ class DeviceMemory:
         self._lock = threading.RLock()  # a finalizer may run in the middle of an allocation
         self.used_bytes = 0
 
+    @property
+    def largest_allocation(self) -> int:
+        """The most bytes that the limits leave for one more buffer."""
+        return min(self._device.largest_buffer_bytes, self._limit_bytes - self.used_bytes) & -16
+
     def allocate(
         self,
         nbytes: int,

@@ -85,19 +85,30 @@ def _compiled(signature: str) -> Callable[[Callable[..., int]], Callable[..., in
     return decorate
 
 
-@_compiled("int32(int64[:, ::1], int64[:, ::1], int64)")
-def rebind(uses: Table, places: Table, set_argument: int) -> int:
-    """Point kernel arguments at their tensors' present places. Return the first error code or 0.
+@_compiled("int32(int64[:, ::1], int64[:, ::1], int64[::1], int64)")
+def set_views(views: Table, places: Table, registers: Table, set_argument: int) -> int:
+    """Point kernel arguments at their tensors. Return the first error code or 0.
 
-    A place is (buffer, offset in bytes). A use is (kernel, argument, place, element size, offset in
-    elements, and room for the whole offset).
+    `views` are as in `Arguments`, but start with the kernel. A place is (buffer, offset in bytes).
     """
-    for use in uses:
-        place = places[use[2]]
-        use[5] = place[1] // use[3] + use[4]
-        status: int = _call(set_argument, (use[0], use[1], 8, np.int64(place.ctypes.data)))
+    offset = np.empty(1, np.int64)
+    for kernel, argument, block, itemsize, register in views:
+        place = places[block]
+        offset[0] = place[1] // itemsize + registers[register]
+        status: int = _call(set_argument, (kernel, argument, 8, np.int64(place.ctypes.data)))
         if not status:
-            status = _call(set_argument, (use[0], use[1] + 1, 8, np.int64(use.ctypes.data) + 40))
+            status = _call(set_argument, (kernel, argument + 1, 8, np.int64(offset.ctypes.data)))
+        if status:
+            return status
+    return 0
+
+
+@_compiled("int32(int64[:, ::1], int32[::1], int64)")
+def set_words(sized: Table, words: NDArray[np.int32], set_argument: int) -> int:
+    """Set the arguments that follow from sizes. Return the first error code or 0."""
+    for kernel, argument, first, count in sized:
+        address = np.int64(words.ctypes.data) + 4 * first
+        status: int = _call(set_argument, (kernel, argument, 4 * count, address))
         if status:
             return status
     return 0

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...graph import Activation, Window
+from ...graph.sizes import example, is_symbolic, require, smaller
 from .devices import Device
 from .launch import Launch
 from .programs import Program, curved, type_macros
@@ -57,6 +58,8 @@ class Product:
     gain: View | None = None
     """Like `bias`."""
     tensor: bool = False
+    zeros: Block = field(default_factory=lambda: Block(0, lasting=True))
+    """Where NVIDIA's GPUs join split-K. It grows to fit, and products may share it."""
 
     @property
     def precision(self) -> Precision:
@@ -79,6 +82,19 @@ class Product:
             half=int(self.a.dtype == HALF),
         )
 
+    @property
+    def _has_plain_matrices(self) -> bool:
+        """Whether a tensor map can describe each operand."""
+        return (
+            self.problem.is_plain
+            and self.window == POINTWISE_WINDOW
+            and self.a.shape[3:5] == (1, 1)
+            and self.b.shape[3] == self.out.shape[3]
+            and self.a.shape[2] > 1
+            and self.a.strides[2] > 0
+            and self.b.strides[3] > 0
+        )
+
     def layout(self, out: View, splits: int = 1, split_depth: int = 0) -> tuple[int, ...]:
         """Return the sizes and strides that fill the `Layout` struct of product.cl."""
         a, b, w, lines = self.a, self.b, self.window, 3 if self.tensor else 2
@@ -95,12 +111,15 @@ class Product:
     def launches(self, config: Config, device: Device) -> list[Launch]:
         """Return the launches that compute the product with `config`.
 
-        That is one GEMM. With split-K, all but NVIDIA's GPUs need a second launch to add up the
-        partial sums.
+        That is one GEMM, and for split-K a second launch that adds up the partial sums, unless the
+        first can. There are none if the configuration cannot read these operands.
         """
         tile, problem, dtype = config.tile, self.problem, self.out.dtype
         split_depth = round_up(-(-problem.k // config.splits), tile.step(problem))
-        splits, groups = -(-problem.k // split_depth), tile.groups(problem)
+        splits, groups = (
+            -(-problem.k // split_depth) if config.splits > 1 else 1,
+            tile.groups(problem),
+        )
         layout = self.layout(self.out, splits, split_depth)
         epilogue = self.bias, self.gain, self.residual, self.out, layout, self.activation
 
@@ -109,18 +128,26 @@ class Product:
             return Launch(program, "gemm", items, (self.a, self.b, *rest), tile.items)
 
         whole = tile.program(dtype, dtype, curved(self.activation))
+        if tile.kind == "stream":
+            count = smaller(groups, device.compute_units)
+            arguments = self.a, self.b, View.dense((count, 64), np.dtype(np.int32)), *epilogue
+            launch = Launch(whole, "gemm", count * tile.items, arguments, tile.items)
+            return [launch] if self._has_plain_matrices else []
         if splits == 1:
-            return [gemm(whole, None, None, *epilogue)]
-        if device.ampere:
-            parts, count = View.dense((groups, splits, tile.rows, tile.columns)), groups * tile.team
-            tickets = View.dense([count], np.dtype(np.int32), Block(4 * count, lasting=True))
-            return [gemm(whole, parts, tickets, *epilogue)]
+            return [gemm(whole, None, *epilogue)]
+        if device.ampere and config.joins_in_kernel:
+            parts = View.dense((groups, splits - 1, tile.rows, tile.columns), block=self.zeros)
+            room = example(parts.nbytes) * (1 + is_symbolic([parts.nbytes]))
+            require(parts.nbytes <= room)
+            self.zeros.nbytes = max(self.zeros.nbytes, room)
+            joining = tile.program(dtype, dtype, curved(self.activation), joins=True)
+            return [gemm(joining, parts, *epilogue)]
         parts = View.dense((splits, *self.out.shape)).transposed(range(1, 5))
         bare = parts, self.layout(parts, splits, split_depth), Activation()
         join = Program.of(
             "product", "split_k", CURVED=curved(self.activation), **type_macros(OUT=dtype)
         )
         return [
-            gemm(tile.program(dtype, FLOAT, 0), *[None] * 5, *bare),
+            gemm(tile.program(dtype, FLOAT, 0), *[None] * 4, *bare),
             Launch(join, "join_splits", self.out.size // 4, (parts, *epilogue)),
         ]

@@ -46,7 +46,10 @@ class Program:
 
     @classmethod
     def of(cls, *files: str, **macros: int | str) -> Self:
-        return cls(files, tuple(macros.items()))
+        """Raises NumberNeeded if a macro is a symbolic size."""
+        return cls(
+            files, tuple((k, x if isinstance(x, str) else int(x)) for k, x in macros.items())
+        )
 
     @property
     def source(self) -> str:
@@ -114,7 +117,10 @@ class ProgramCache:
         """
         if (program, name) not in self._largest_groups:
             try:
-                size = self._query_largest_group(self.get(program), name)
+                built = self.get(program)
+                # NVIDIA's driver reports 256 at most, even for a kernel compiled for more.
+                edited = program.hopper_local_bytes and self._device.largest_group
+                size = edited or self._query_largest_group(built, name)
             except BackendError as error:
                 if not program.hopper_local_bytes:
                     raise

@@ -1,32 +1,29 @@
 """Runs a compiled segment in one working memory."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
-from ....errors import ExecutionError, InputError
+from ....errors import ExecutionError
 from ....pipe.model import now_ns
 from ... import stopwatch
 from ..interface import DeviceTimes, Runner, Stamps
+from ..layerwise import LayerwiseRunner
+from ..resizable import Registers, room_for
 from .commands import CommandList, Events
 from .context import ClBackendContext, NetworkResources
+from .device_arrays import Place, SameArrays, may_overlap, place_of, wait_for
 from .memory import Allocation
 from .native import Table
 from .schedule import Schedule, TensorCopy
-from .views import Block
-
-Place = tuple[int, int]
-"""A raw buffer handle, and an offset in bytes."""
 
 
 class ClRunner(Runner):
     """Runs a segment's schedule in its own arenas.
 
-    Kernel arguments are bound once, at construction. A run only points the copies at its host
+    Kernel arguments are set for each new set of sizes. A run only points the copies at its host
     arrays, and the kernels at its device arrays, which then need no copy.
     """
 
@@ -35,152 +32,148 @@ class ClRunner(Runner):
         context: ClBackendContext,
         resources: NetworkResources,
         schedule: Schedule,
-        arenas: Sequence[Allocation],
+        allocate: Callable[[int], Allocation],
         stamps: Stamps,
     ) -> None:
         self._context, self._resources, self._schedule = context, resources, schedule
-        self._arenas, self._stamps = arenas, stamps
-        self._queues = context.create_queues(resources)
+        self._allocate, self._stamps = allocate, stamps
+        self._queues, self._arenas = context.create_queues(resources), dict[int, Allocation]()
         self._copies = [*schedule.inputs, *schedule.outputs]
-        self._homes = [self._locate(copy) for copy in self._copies]
-        self._sizes = [copy.view.nbytes for copy in self._copies]
-        movable = _movable_blocks(self._copies)
-        self._movable = [block is not None for block in movable]
-        self._commands = CommandList(schedule.commands, context.programs, self._place, movable)
-        self._moved = False
-        self._launch_count = sum(launch is not None for launch in schedule.commands)
+        self._labels = [f"input {copy.name!r}" for copy in schedule.inputs]
+        self._labels += [f"output {copy.name!r}" for copy in schedule.outputs]
+        movable = [copy.place for copy in self._copies if copy.is_movable]
+        self._commands = CommandList(schedule.arguments, context.programs, movable)
+        self._launch_count = sum(launch is not None for launch in schedule.arguments.launches)
         self._events: Events | None = None
         self._fault = np.zeros(1, np.int32)
-        if schedule.faults:
-            copy = schedule.faults[0]
-            self._commands.set_read(copy.command, *self._locate(copy), 4, self._fault.ctypes.data)
         resources.runners.add(self)
+
+    def resize(self, registers: Registers) -> None:
+        """Lay out the memory and set every kernel's arguments for new sizes."""
+        self._refuse_if_disabled()
+        schedule, values = self._schedule, np.array(registers, np.int64)
+        with self._context.translating_errors("set up working memory"):
+            self._make_room(values[schedule.arena_registers].tolist())
+        buffers = [self._arenas[i].buffer.int_ptr for i in range(len(self._arenas))]
+        arenas, weights, offsets = schedule.places.T
+        handles = np.where(arenas < 0, weights, np.array([*buffers, 0])[arenas])
+        self._places = np.stack([handles, values[offsets]], axis=1)
+        self._commands.bind(values, self._places)
+        self._registers, self._listed_places = registers, self._places.tolist()
+        self._homes = [self._home(copy) for copy in self._copies]
+        self._sizes = [registers[copy.nbytes] for copy in self._copies]
+        self._moved, self._connected = False, SameArrays(None)
+        if copy := schedule.fault:
+            self._commands.set_read(copy.command, *self._home(copy), 4, self._fault.ctypes.data)
         self._warm_up()
+        if schedule.from_sizes:
+            on_host = LayerwiseRunner(schedule.from_sizes, self._stamps)
+            on_host.resize(registers)
+            self._write(schedule.uploads, on_host.run((), None, False))
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
-        if disabled_reason := self._resources.disabled_reason:
-            raise ExecutionError(f"GpuAcc cannot run: {disabled_reason}")
-        results = [
-            np.empty(copy.view.shape, copy.view.dtype) if not into or into[i] is None else into[i]
-            for i, copy in enumerate(self._schedule.outputs)
-        ]
-        commands, (sent, received) = self._commands, self._connect([*inputs, *results])
+        self._refuse_if_disabled()
+        results = list(into or [None] * len(self._schedule.outputs))
+        for slot, copy in enumerate(self._schedule.outputs):
+            if results[slot] is None:
+                results[slot] = np.empty(self._registers[copy.shape], copy.dtype)
+        commands, arrays, sent, received = self._commands, [*inputs, *results], 0, 0
+        if self._connected.are(arrays):
+            wait_for(arrays)
+        else:
+            sent, received = self._connect(arrays)
         if timed:
             self._events = commands.run_timed(self._queues)
             self._stamps[:] = now_ns()
         else:
             commands.run(self._queues)
         self._context.add_to_counters(self._launch_count, sent, received)
-        if self._fault[0]:
-            messages = self._schedule.faults[1] if self._schedule.faults else ()
-            message = messages[self._fault[0] - 1]
+        if code := self._fault[0]:
             self._clear_fault()
-            raise ExecutionError(message)
+            raise ExecutionError(self._schedule.fault_messages[code - 1])
         return results
 
     def take_device_times(self) -> DeviceTimes | None:
         events, self._events = self._events, None
         return partial(_row_times, events, self._schedule.row_ends) if events else None
 
+    def _refuse_if_disabled(self) -> None:
+        if disabled_reason := self._resources.disabled_reason:
+            raise ExecutionError(f"GpuAcc cannot run: {disabled_reason}")
+
+    def _make_room(self, needed: Sequence[int]) -> None:
+        """Replace each arena that is too small. One that has grown is likely to grow again."""
+        for index, size in enumerate(needed):
+            if index not in self._arenas:
+                self._arenas[index] = self._allocate(size)
+            elif self._arenas[index].nbytes < size:
+                self._arenas.pop(index).release()
+                spare = min(room_for(size), self._context.memory.largest_allocation)
+                self._arenas[index] = self._allocate(max(size, spare))
+
+    def _home(self, copy: TensorCopy) -> Place:
+        """Return where a copy's tensor lies in the runner's own memory."""
+        buffer, start = self._listed_places[copy.place]
+        return buffer, start + self._registers[copy.offset]
+
     def _connect(self, arrays: Sequence[Any]) -> tuple[int, int]:
         """Point the commands at the inputs and outputs. Return the bytes to and from the host."""
         commands, first_output, sent, received = self._commands, len(self._schedule.inputs), 0, 0
         on_device: dict[int, Place] = {}
-        for slot, (copy, size, array) in enumerate(
-            zip(self._copies, self._sizes, arrays, strict=True)
-        ):
+        self._connected = SameArrays(None)
+        for slot, array in enumerate(arrays):
+            command, size = self._copies[slot].command, self._sizes[slot]
             if not size:
                 continue
             if not isinstance(array, np.ndarray):
-                what = "input" if slot < first_output else "output"
-                on_device[slot] = wait_for_array(array, f"{what} {copy.name!r}", self._context)
+                on_device[slot] = place_of(array, self._labels[slot], self._context.cl_context)
             elif slot < first_output:
-                commands.set_write(copy.command, *self._homes[slot], size, array.ctypes.data)
+                commands.set_write(command, *self._homes[slot], size, array.ctypes.data)
                 sent += size
             else:
-                commands.set_read(copy.command, *self._homes[slot], size, array.ctypes.data)
+                commands.set_read(command, *self._homes[slot], size, array.ctypes.data)
                 received += size
         if on_device or self._moved:
-            self._connect_device_arrays(on_device, _may_overlap([arrays[i] for i in on_device]))
+            wait_for(theirs := [arrays[slot] for slot in on_device])
+            self._connect_device_arrays(on_device, may_overlap(theirs))
+        if on_device and len(on_device) == len(arrays):
+            self._connected = SameArrays(arrays)
         return sent, received
 
-    def _connect_device_arrays(self, arrays: dict[int, Place], may_overlap: bool) -> None:
+    def _connect_device_arrays(self, arrays: dict[int, Place], overlap: bool) -> None:
         """Have the kernels use each array where it is if they can, and else copy it."""
-        places = list(self._homes)
+        commands, places, moved = self._commands, self._places.copy(), False
         for slot, place in arrays.items():
-            command, home, size = self._copies[slot].command, places[slot], self._sizes[slot]
-            if self._movable[slot] and not (place[1] % 16 or may_overlap):
-                places[slot] = place
-                self._commands.skip(command)
+            copy, home, size = self._copies[slot], self._homes[slot], self._sizes[slot]
+            if copy.is_movable and not (place[1] % 16 or overlap):
+                places[copy.place], moved = place, True
+                commands.skip(copy.command)
             elif slot < len(self._schedule.inputs):
-                self._commands.set_copy(command, place, home, size)
+                commands.set_copy(copy.command, place, home, size)
             else:
-                self._commands.set_copy(command, home, place, size)
+                commands.set_copy(copy.command, home, place, size)
         self._moved = True  # also if the move fails halfway
-        self._commands.move(places)
-        self._moved = places != self._homes
+        commands.move(places)
+        self._moved = moved
 
     def _warm_up(self) -> None:
         """Launch each kernel that has never run, so that its first use is in no layer's time."""
-        programs = self._context.programs
-        kernels = {(x.program, x.kernel): x for x in self._schedule.commands if x}
-        if cold := [x for kernel, x in kernels.items() if kernel not in programs.launched]:
+        launched, kernels = self._context.programs.launched, self._schedule.kernels
+        if cold := [command for kernel, command in kernels.items() if kernel not in launched]:
             with stopwatch.timed("compiling"):
-                CommandList(cold, programs, self._place).run_timed(self._queues)
-            programs.launched.update(kernels)
+                self._commands.run_some(cold, self._queues)
+            launched.update(kernels)
             self._clear_fault()
 
     def _clear_fault(self) -> None:
-        if self._schedule.faults:
+        if self._schedule.fault:
             self._fault[0] = 0
-            reset = CommandList([None], self._context.programs, self._place)
-            reset.set_write(0, *self._locate(self._schedule.faults[0]), 4, self._fault.ctypes.data)
-            reset.run(self._queues)
+            self._write([self._schedule.fault], [self._fault])
 
-    def _place(self, block: Block) -> tuple[Any, int]:
-        """Return the buffer that holds a block, and the block's offset in bytes."""
-        if block.allocation is not None:
-            return block.allocation.buffer, 0
-        arena, offset = self._schedule.places[block]
-        return self._arenas[arena].buffer, offset
-
-    def _locate(self, copy: TensorCopy) -> Place:
-        """Return the raw buffer handle and byte offset of a copy's tensor."""
-        buffer, start = self._place(copy.view.block)
-        return buffer.int_ptr, start + copy.view.offset * copy.view.dtype.itemsize
-
-
-def _movable_blocks(copies: Sequence[TensorCopy]) -> list[Block | None]:
-    """Return each copy's block if a caller's array can stand in for it, and else None.
-
-    The tensor must be the whole of a block of working memory that no other copy moves.
-    """
-    uses = Counter(copy.view.block for copy in copies)
-    return [
-        x.block
-        if uses[x.block] == 1 and x.nbytes == x.block.nbytes and not x.block.allocation
-        else None
-        for _, x, _ in copies
-    ]
-
-
-def _may_overlap(arrays: Sequence[Any]) -> bool:
-    """Whether two device arrays share a buffer, or one lies in a sub-buffer of some other."""
-    buffers = {array.base_data.int_ptr: array.base_data for array in arrays}
-    parent = cl.mem_info.ASSOCIATED_MEMOBJECT
-    return len(buffers) < len(arrays) or any(x.get_info(parent) for x in buffers.values())
-
-
-def wait_for_array(array: Any, what: str, context: ClBackendContext) -> Place:
-    """Check a user's device array, wait for its pending work, and return (buffer, offset)."""
-    if array.context != context.cl_context:
-        raise InputError(f"{what} is in another OpenCL context; make it with GpuAcc's `to_device`")
-    if not (array.flags.c_contiguous and isinstance(array.base_data, cl.MemoryObjectHolder)):
-        raise InputError(f"{what} must lie in C order in an OpenCL buffer")
-    array.finish()
-    if array.queue is not None:
-        array.queue.finish()
-    return array.base_data.int_ptr, array.offset
+    def _write(self, copies: Sequence[TensorCopy], arrays: Sequence[Any]) -> None:
+        """Copy host arrays to their homes now, outside any inference's commands."""
+        pairs = zip(copies, arrays, strict=True)
+        self._commands.write_now([(self._home(x), y) for x, y in pairs if y.size], self._queues)
 
 
 def _row_times(events: Events, row_ends: Sequence[int]) -> tuple[Table, Table]:

@@ -1,78 +1,115 @@
 """Turns a segment into a list of commands, and places their memory in arenas."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...graph import Layer
-from ..arena import plan_arena
+from ...graph.sizes import same
+from ..cpu_ref import reference_workload
 from ..interface import Segment, Transfer
+from ..layerwise import LayerwiseStage
+from ..resizable import SymbolicSegment
 from . import operators
+from .arenas import place_blocks
+from .arguments import Arguments
 from .builder import Builder, Step
 from .fusion import fuse
 from .launch import Launch
-from .memory import ALIGNMENT
+from .product import Product
 from .views import Block, View
 
 
 class TensorCopy(NamedTuple):
-    """The copy of one dense tensor into or out of a segment, and the index of its command."""
+    """The copy of one dense tensor into or out of a segment."""
 
     name: str
-    view: View
     command: int
+    place: int
+    """The number of its block."""
+    is_movable: bool
+    """Whether a caller's array can stand in for that block."""
+    dtype: np.dtype[Any]
+    shape: slice
+    """The registers with its shape; likewise its offset in the block and its size, in bytes."""
+    offset: int
+    nbytes: int
 
 
-@dataclass(frozen=True)
 class Schedule:
     """A segment's commands and memory layout, shared by all of its runners.
 
-    A None among the commands is the slot of a `TensorCopy`.
+    Its rows are the inputs' copies, the layers, then the outputs' copies. A None among the launches
+    is the slot of a `TensorCopy`.
     """
 
-    rows: Sequence[Layer | Transfer]
-    commands: Sequence[Launch | None]
-    row_ends: Sequence[int]
-    """For each row, the number of commands up to its end."""
-    inputs: Sequence[TensorCopy]
-    outputs: Sequence[TensorCopy]
-    faults: tuple[TensorCopy, Sequence[str]] | None
-    """The copy that reads back the kernels' error flag, and the message for each code."""
-    places: Mapping[Block, tuple[int, int]]
-    """Each block's arena, and its offset there."""
-    arena_bytes: Sequence[int]
+    def __init__(
+        self, segment: Segment, builder: Builder, launches_of: Callable[[Step], list[Launch]]
+    ) -> None:
+        self.rows, views, step_ends = _lower(segment, builder)
+        steps = fuse(builder.steps, (view.block for row, view in views.items() if not row.inward))
+        zeros = Block(0, lasting=True)
+        steps = [replace(x, zeros=zeros) if isinstance(x, Product) else x for x in steps]
+        commands: list[Launch | None] = []
+        slots: dict[Transfer, int] = {}
+        self.row_ends: list[int] = []
+        """For each row, the number of commands up to its end."""
+        for row, (first, end) in zip(self.rows, itertools.pairwise([0, *step_ends]), strict=True):
+            commands += [x for step in steps[first:end] if step for x in launches_of(step)]
+            if isinstance(row, Transfer):
+                commands += [None] * bool(views[row].size)  # OpenCL rejects an empty copy
+                slots[row] = len(commands) - 1
+            self.row_ends.append(len(commands))
+        self.fault_messages = builder.fault_messages
+        commands += [None] * bool(self.fault_messages)
+        self.kernels = {(x.program, x.kernel): i for i, x in enumerate(commands) if x}
+        """A command for each distinct kernel."""
 
+        symbolic = segment if isinstance(segment, SymbolicSegment) else None
+        self.arguments = Arguments(commands, symbolic.tape if symbolic else None)
+        self._uses = [(x, i) for i, launch in enumerate(commands) if launch for x in launch.blocks]
+        self._copies_of = Counter(view.block for view in views.values())
+        copies = {row: self._copy(row.tensor, view, slots[row]) for row, view in views.items()}
+        self.inputs = [copy for row, copy in copies.items() if row.inward]
+        self.outputs = [copy for row, copy in copies.items() if not row.inward]
+        last = len(commands) - 1
+        self.fault = self._copy("", builder.fault, last) if self.fault_messages else None
+        """The copy that reads back the kernels' error flag."""
+        self.uploads = [self._copy(name, view, -1) for name, view in builder.uploads.items()]
+        self.from_sizes = _host_stage(symbolic, builder) if symbolic and self.uploads else None
+        """Computes the `uploads`, for each new set of sizes."""
+        self._lay_out(builder.device.largest_buffer_bytes)
 
-def schedule(
-    segment: Segment, builder: Builder, launches_of: Callable[[Step], list[Launch]]
-) -> Schedule:
-    """Lower a segment. Its rows are the inputs' copies, the layers, then the outputs' copies."""
-    rows, views, step_ends = _lower(segment, builder)
-    leaving = [view for row, view in views.items() if not row.inward]
-    steps = fuse(builder.steps, (view.block for view in leaving))
-    commands: list[Launch | None] = []
-    copies: dict[bool, list[TensorCopy]] = {True: [], False: []}
-    row_ends = []
+    def _copy(self, name: str, view: View, command: int) -> TensorCopy:
+        tape, blocks, block = self.arguments.tape, self.arguments.blocks, view.block
+        self._uses.append((block, command))
+        is_own = self._copies_of[block] == 1 and not (block.allocation or block.lasting)
+        return TensorCopy(
+            *(name, command, blocks.setdefault(block, len(blocks))),
+            is_movable=is_own and same(view.nbytes, block.nbytes),
+            dtype=view.dtype,
+            shape=tape.block(view.shape),
+            offset=tape.register(view.offset * view.dtype.itemsize),
+            nbytes=tape.register(view.nbytes),
+        )
 
-    def reserve_copy(name: str, view: View) -> TensorCopy:
-        """Reserve a command for a copy. An empty tensor gets none: OpenCL rejects it."""
-        commands.extend([None] * bool(view.size))
-        return TensorCopy(name, view, len(commands) - 1)
-
-    for row, (first, end) in zip(rows, itertools.pairwise([0, *step_ends]), strict=True):
-        commands += [launch for step in steps[first:end] if step for launch in launches_of(step)]
-        if isinstance(row, Transfer):
-            copies[row.inward].append(reserve_copy(row.tensor, views[row]))
-        row_ends.append(len(commands))
-    inputs, outputs = copies[True], copies[False]
-    fault = [reserve_copy("", builder.fault)] if builder.fault_messages else []
-    lives = _lifetimes(commands, [*inputs, *outputs, *fault])
-    memory = _place_blocks(lives, builder.device.largest_buffer_bytes)
-    faults = (fault[0], builder.fault_messages) if fault else None
-    return Schedule(rows, commands, row_ends, inputs, outputs, faults, *memory)
+    def _lay_out(self, most_bytes: int) -> None:
+        places, sizes = place_blocks(self._uses, most_bytes)
+        register = self.arguments.tape.register
+        self.working_bytes: int = sum(sizes)
+        self.arena_registers = np.array([*map(register, sizes)], np.int64)
+        rows = [
+            (-1, block.allocation.buffer.int_ptr, register(0))
+            if block.allocation
+            else (places[block][0], 0, register(places[block][1]))
+            for block in self.arguments.blocks
+        ]
+        self.places = np.array(rows, np.int64).reshape(-1, 3)
+        """For each block: its arena, or -1 and its own buffer; and the register of its offset."""
 
 
 def _lower(
@@ -98,47 +135,8 @@ def _lower(
     return rows, views, step_ends
 
 
-@dataclass(eq=False)
-class _Lifetime:
-    size: int
-    first_step: int
-    last_step: int
-
-
-def _lifetimes(
-    commands: Sequence[Launch | None], copies: Sequence[TensorCopy]
-) -> dict[Block, _Lifetime]:
-    """Return the first and last command that uses each block of working memory."""
-    uses = [
-        (block, step) for step, launch in enumerate(commands) if launch for block in launch.blocks
-    ]
-    uses += [(copy.view.block, copy.command) for copy in copies]
-    uses += [(block, end) for block, _ in uses if block.lasting for end in (-1, len(commands))]
-    lives: dict[Block, _Lifetime] = {}
-    for block, step in uses:
-        if block.allocation is None:
-            life = lives.setdefault(block, _Lifetime(block.nbytes, step, step))
-            life.first_step, life.last_step = min(life.first_step, step), max(life.last_step, step)
-    return lives
-
-
-def _place_blocks(
-    lives: Mapping[Block, _Lifetime], most_bytes: int
-) -> tuple[dict[Block, tuple[int, int]], list[int]]:
-    """Return each block's arena and offset, and the arenas' sizes.
-
-    Blocks whose lifetimes do not overlap share memory. Those that would end beyond the device's
-    largest buffer go into a further arena.
-    """
-    places: dict[Block, tuple[int, int]] = {}
-    sizes: list[int] = []
-    while lives:
-        offsets, _ = plan_arena(lives.values(), ALIGNMENT)
-        ends = {block: offsets[life] + life.size for block, life in lives.items()}
-        inside = [
-            block for block in lives if ends[block] <= most_bytes or not offsets[lives[block]]
-        ]
-        places |= {block: (len(sizes), offsets[lives[block]]) for block in inside}
-        sizes.append(max(ends[block] for block in inside))
-        lives = {block: life for block, life in lives.items() if block not in places}
-    return places, sizes
+def _host_stage(segment: SymbolicSegment, builder: Builder) -> LayerwiseStage:
+    """Return a stage that runs, on numpy, the layers whose results follow from sizes alone."""
+    layers, outputs = tuple(builder.host_layers), tuple(builder.uploads)
+    workloads = [reference_workload(layer, segment.tensors) for layer in layers]
+    return LayerwiseStage(replace(segment, layers=layers, inputs=(), outputs=outputs), workloads)

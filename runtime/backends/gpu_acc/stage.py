@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from ....errors import BackendError
 from ...stopwatch import timed
 from ..interface import Allocator, Runner, Segment, Stage, Stamps, WorkloadFactory
+from ..resizable import SymbolicSegment
 from .builder import Builder, Step
 from .chain import Chain
 from .context import ClBackendContext
 from .launch import Launch
 from .memory import Allocation
 from .runner import ClRunner
-from .schedule import schedule
+from .schedule import Schedule
 from .tuning.candidates import fallbacks
 from .views import Block, View
 
@@ -69,7 +70,7 @@ class ClWorkloadFactory(WorkloadFactory):
             return [step.launch()]
         for config in (self.context.tuner.choose(step), *fallbacks(step.problem, self.device)):
             launches = step.launches(config, self.device)
-            if self.can_run(launches[0]):
+            if launches and self.can_run(launches[0]):
                 return launches
         raise BackendError(f"{self.device.name} can run no tile of the matrix product")
 
@@ -83,17 +84,21 @@ class ClStage(Stage):
 
     def __init__(self, factory: ClWorkloadFactory, segment: Segment) -> None:
         self._factory, context = factory, factory.context
-        self._schedule = schedule(segment, Builder(segment.tensors, factory), factory.launches_of)
-        self.rows, self.working_bytes = self._schedule.rows, sum(self._schedule.arena_bytes)
+        self._schedule = Schedule(segment, Builder(segment.tensors, factory), factory.launches_of)
+        self.rows, self.working_bytes = self._schedule.rows, self._schedule.working_bytes
+        self._is_symbolic = isinstance(segment, SymbolicSegment)
         self.device = context.device.name
         usual = 1 if context.device.kind == "cpu" else SAMPLE_EVERY
         self.sample_every = context.options.sample_every or usual
         # A program that does not build fails the plan, not whoever first wants a runner.
-        for launch in filter(None, self._schedule.commands):
-            context.programs.get(launch.program)
+        for program, _ in self._schedule.kernels:
+            context.programs.get(program)
 
     def create_runner(self, stamps: Stamps) -> Runner:
-        factory = self._factory
-        with factory.context.translating_errors("set up working memory"):
-            arenas = [factory.allocate_arena(size) for size in self._schedule.arena_bytes]
-            return ClRunner(factory.context, factory.resources, self._schedule, arenas, stamps)
+        factory, schedule = self._factory, self._schedule
+        context, allocate = factory.context, factory.allocate_arena
+        with context.translating_errors("set up working memory"):
+            runner = ClRunner(context, factory.resources, schedule, allocate, stamps)
+        if not self._is_symbolic:
+            runner.resize(schedule.arguments.tape.registers)
+        return runner

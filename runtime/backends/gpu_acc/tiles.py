@@ -12,20 +12,22 @@ from .devices import Device
 from .programs import Program, type_macros
 from .views import HALF
 
-Kind = Literal["scalar", "direct", "tensor", "warpgroup"]
+Kind = Literal["scalar", "direct", "tensor", "warpgroup", "stream"]
+"""Portable; portable without local memory; mma.sync; wgmma; and wgmma fed by the copy engine."""
 
 MODES = "float32", "fast_math", "float16"
 MAX_SPLITS = 64
 _MAX_PARTIAL_SUMS = 1 << 23
 _CONFIG_PATTERN = re.compile(
-    r"(scalar|direct|tensor|warpgroup) (\d{1,3})x(\d{1,3})x(\d{1,3}) item=(\d\d?)x(\d\d?) "
+    r"(scalar|direct|tensor|warpgroup|stream) (\d{1,3})x(\d{1,3})x(\d{1,3}) item=(\d\d?)x(\d\d?) "
     r"slices=(\d\d?) stages=(\d) splits=(\d\d?)"
 )
 _FILES = {
-    "scalar": ("gemm_scalar", "gemm_ring"),
-    "direct": ("gemm_scalar", "gemm_direct"),
-    "tensor": ("tensor_tiles", "gemm_tensor", "gemm_ring"),
-    "warpgroup": ("tensor_tiles", "gemm_warpgroup", "gemm_ring"),
+    "scalar": ("gemm_scalar", "gemm_ring", "epilogue", "gemm"),
+    "direct": ("gemm_scalar", "gemm_direct", "epilogue", "gemm"),
+    "tensor": ("tensor_tiles", "gemm_tensor", "gemm_ring", "epilogue", "gemm"),
+    "warpgroup": ("tensor_tiles", "gemm_warpgroup", "gemm_ring", "epilogue", "gemm"),
+    "stream": ("tensor_tiles", "gemm_warpgroup", "epilogue", "gemm_stream"),
 }
 
 
@@ -52,6 +54,11 @@ class Problem(NamedTuple):
         return 2 * self.batch * self.m * self.n * self.k
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is one product of two matrices, with columns that gemm_stream.cl can take."""
+        return self.batch == self.taps == self.stride == 1 and not self.n % 32
+
+    @property
     def mode(self) -> str:
         return MODES[2 if self.half else self.tensor]
 
@@ -76,7 +83,11 @@ class Tile:
     @property
     def tensor(self) -> bool:
         """Whether it runs on the tensor cores."""
-        return self.kind in ("tensor", "warpgroup")
+        return self.kind == "tensor" or self.needs_hopper
+
+    @property
+    def needs_hopper(self) -> bool:
+        return self.kind in ("warpgroup", "stream")
 
     @property
     def team(self) -> int:
@@ -86,7 +97,7 @@ class Tile:
     @property
     def items(self) -> int:
         """The number of work-items in a work-group."""
-        return self.team * self.slices
+        return self.team * self.slices + 128 * (self.kind == "stream")
 
     @property
     def local_quads(self) -> int:
@@ -94,6 +105,8 @@ class Tile:
         if self.kind == "direct":
             return 1
         stage = (self.rows + self.columns) * self.depth // 4 + self.rows * (not self.tensor)
+        if self.kind == "stream":
+            return self.pipeline_depth * stage + 32  # with its tensor maps and barriers
         return max(self.pipeline_depth * stage, (self.slices - 1) * self.rows * self.columns // 4)
 
     @property
@@ -101,13 +114,17 @@ class Tile:
         """Whether the sizes meet the kernel's constraints. A file may name any tile."""
         if self.item_rows * self.item_columns > 128 or self.pipeline_depth < 2:
             return False
-        if self.kind == "warpgroup":
+        if self.needs_hopper:
             # Four warps take bands of 64 rows across the whole tile, 128 bytes deep.
+            teams = [(1, 1), (2, 1)]
+            if self.kind == "stream":
+                teams = [(1, 2), (2, 1), *[(3, 1)] * (self.item_rows * self.item_columns <= 96)]
             return (
-                (self.depth, self.slices, self.columns) == (32, 1, 4 * self.item_columns)
+                (self.depth, self.columns) == (32, 4 * self.item_columns)
                 and self.item_rows in (2, 4)
-                and self.rows in (32 * self.item_rows, 64 * self.item_rows)
+                and (self.rows / (32 * self.item_rows), self.slices) in teams
                 and self.columns in range(32, 257, 32)
+                and self.rows <= 256
             )
         sizes = self.rows, self.columns, self.depth, self.item_rows, self.item_columns, self.slices
         # A warp of the tensor core is 8 by 4 lanes, and one instruction is 8 deep.
@@ -123,7 +140,7 @@ class Tile:
 
     def fits(self, device: Device) -> bool:
         """Whether the device has the local memory, group size and tensor cores needed."""
-        if self.kind == "warpgroup":
+        if self.needs_hopper:
             return device.hopper and 16 * self.local_quads <= hopper.LOCAL_BYTES
         # Strictly less: NVIDIA's driver takes a few bytes for itself.
         return (
@@ -153,11 +170,13 @@ class Tile:
         """Return how much of k the kernel takes at a time."""
         return self.depth << (problem.half and self.tensor)
 
-    def program(self, operands: np.dtype[Any], result: np.dtype[Any], curved: int) -> Program:
-        """Return gemm.cl's program for this tile and these types."""
-        half, warpgroup = operands == HALF, self.kind == "warpgroup"
+    def program(
+        self, operands: np.dtype[Any], result: np.dtype[Any], curved: int, joins: bool = False
+    ) -> Program:
+        """Return the program for this tile and these types. One that `joins` adds up splits."""
+        half, warpgroup = operands == HALF, self.needs_hopper
         program = Program.of(
-            *("product", *_FILES[self.kind], "gemm"),
+            *("product", *_FILES[self.kind]),
             ROWS=self.rows,
             COLUMNS=self.columns,
             DEPTH=self.depth,
@@ -171,6 +190,7 @@ class Tile:
             STAGES=self.pipeline_depth,
             LOCAL_QUADS=self.local_quads,
             CURVED=curved,
+            JOINS=int(joins),
             HALVES=int(half),
             OCTETS=int(self.tensor and result == HALF),
             **type_macros(IN=operands, OUT=result),
@@ -217,8 +237,15 @@ class Config:
                 return cls(tile, splits)
         raise ValueError(f"{text[:80]!r} is not a kernel configuration")
 
+    @property
+    def joins_in_kernel(self) -> bool:
+        """Whether one work-item can add up the splits' sums sooner than a second launch could."""
+        return (self.splits - 1) * self.tile.item_rows * self.tile.item_columns <= 256
+
     def suits(self, problem: Problem, device: Device) -> bool:
         """Whether the tile fits the device, and reads the operands as they are laid out."""
+        if self.tile.kind == "stream" and not (problem.is_plain and self.splits == 1):
+            return False
         return self.tile.fits(device) and self.tile.tensor == problem.tensor
 
     def with_capped_splits(self, problem: Problem) -> "Config":

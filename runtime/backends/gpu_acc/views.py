@@ -1,5 +1,6 @@
 """Tensors as the kernels see them: strided views of blocks of device memory."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ...graph import Shape
+from ...graph.sizes import Indices, example, length, same
 from ..strides import Shaped, merged_axes, reshape_strides
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class Block:
     nbytes: int
     allocation: "Allocation | None" = None
     lasting: bool = False
-    """Whether it starts as zeros and keeps its content from one inference to the next."""
+    """Whether it keeps its content between inferences. If its size is fixed, it starts as zeros."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +68,9 @@ class View(Shaped):
     @property
     def order(self) -> list[int]:
         """The axes as they lie in memory, outermost first."""
-        if any(size > 1 and not stride for size, stride in self._axes):
+        if any(example(size) > 1 and same(stride, 0) for size, stride in self._axes):
             return list(range(self.rank))
-        return sorted(range(self.rank), key=lambda axis: -abs(self.strides[axis]))
+        return sorted(range(self.rank), key=lambda axis: -abs(example(self.strides[axis])))
 
     @property
     def is_dense(self) -> bool:
@@ -100,12 +102,16 @@ class View(Shaped):
             self, shape=tuple(shape), strides=(*[0] * (len(shape) - self.rank), *strides)
         )
 
-    def sliced(self, axis: int, indices: range) -> Self:
+    def sliced(self, axis: int, indices: Indices | range) -> Self:
         shape, strides = list(self.shape), list(self.strides)
         offset = self.offset + (indices.start * strides[axis] if indices else 0)
-        shape[axis] = len(indices)
-        strides[axis] *= indices.step if len(indices) > 1 else 1
+        shape[axis] = length(indices)
+        strides[axis] *= indices.step if indices.step != 1 and shape[axis] > 1 else 1
         return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def first(self, axis: int, count: int) -> Self:
+        """Keep the first `count` indices of an axis."""
+        return self.sliced(axis, Indices(0, count))
 
     def reshaped(self, shape: Sequence[int]) -> Self | None:
         """Reshape without copying, or return None if the strides do not allow it."""
@@ -113,6 +119,28 @@ class View(Shaped):
             return replace(self, shape=tuple(shape), strides=(0,) * len(shape))
         strides = reshape_strides(self.shape, self.strides, tuple(shape))
         return None if strides is None else replace(self, shape=tuple(shape), strides=strides)
+
+    def before_copy(self, original: Self) -> Self | None:
+        """Given that its block is a dense copy of `original`, return the same elements of that.
+
+        It returns None if an axis runs across several of the original's.
+        """
+        strides, offset, unit = [0] * self.rank, original.offset, 1
+        if not self.size or any(stride < 0 for stride in self.strides):
+            return None
+        for count, (step,) in reversed(merged_axes(original.shape, [original.strides])):
+            reach = self.offset // unit % count
+            offset += reach * step
+            for axis, (size, stride) in enumerate(self._axes):
+                if size > 1 and unit <= stride < unit * count:
+                    if stride % unit:
+                        return None
+                    strides[axis] = stride // unit * step
+                    reach += stride // unit * (size - 1)
+            if reach >= count:
+                return None
+            unit *= count
+        return replace(original, shape=self.shape, strides=tuple(strides), offset=offset)
 
     def viewed(self, *shape: int) -> Self:
         """Reshape where the caller knows that no copy is needed."""
@@ -132,7 +160,6 @@ def walk(*views: View | None) -> Shape:
     order = first.order
     strides = [view.transposed(order).strides if view else (0,) * len(order) for view in views]
     runs = merged_axes(first.transposed(order).shape, strides)[::-1]
-    table = np.zeros((5, MAX_RANK), np.int64)
-    for axis, (size, steps) in enumerate(runs):
-        table[: 1 + len(steps), axis] = size, *steps
-    return (first.size, len(runs), *table.ravel().tolist())
+    rows = [(size, *steps, 0, 0, 0)[:5] for size, steps in runs]
+    rows += [(0,) * 5] * (MAX_RANK - len(rows))
+    return (first.size, len(runs), *itertools.chain(*zip(*rows, strict=True)))

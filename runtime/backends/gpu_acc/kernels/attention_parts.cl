@@ -6,7 +6,7 @@
 // its keys. `sharing` heads of queries read the same keys and values. Query i may see the keys up
 // to i + `horizon`.
 #define ATTENTION_OPERANDS                                                                        \
-    OUTPUT(T, out), INPUT(T, q), INPUT(T, k), INPUT(T, v), INPUT(float, mask),                    \
+    OUTPUT(OUT, out), INPUT(Q, q), INPUT(T, k), INPUT(T, v), INPUT(float, mask),                  \
         const int4 out_steps, const int4 q_steps, const int4 k_steps, const int4 v_steps,         \
         const int4 mask_steps, const int heads, const int sharing, const int m, const int n,      \
         const int horizon, const float scale, const float hides_below, const int zero_masked_rows
@@ -22,8 +22,9 @@
     k += outer * k_steps.s0 + head / sharing * k_steps.s1;                                        \
     v += outer * v_steps.s0 + head / sharing * v_steps.s1
 
-#define MASK_AT(row, key)                                                                         \
-    VALUE(mask, mask_start + min(row, m - 1) * mask_steps.s2 + min(key, n - 1) * mask_steps.s3)
+#define MASK_INDEX(row, key)                                                                      \
+    (mask_start + min(row, m - 1) * mask_steps.s2 + min(key, n - 1) * mask_steps.s3)
+#define MASK_AT(row, key) VALUE(mask, MASK_INDEX(row, key))
 #define IS_SEEN(row, key) ((key) < min(n, (row) + horizon + 1))
 
 INLINE float masked(float score, float shift, float hides_below) {
@@ -34,7 +35,7 @@ INLINE float masked(float score, float shift, float hides_below) {
 INLINE float anchor(float largest) { return largest == -INFINITY ? 0.0f : largest; }
 
 #ifdef AMPERE
-#define EXP native_exp
+#define EXP(x) quick_exp2((x) * M_LOG2E_F)
 #else
 #define EXP exp
 #endif

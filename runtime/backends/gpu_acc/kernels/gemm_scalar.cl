@@ -19,26 +19,24 @@
 #define QUAD_OF(item, j) ((item) % ITEMS_ACROSS + (j) * ITEMS_ACROSS)
 
 #ifndef AMPERE
-INLINE void fetch_quad(__local float4 *to, __global const IN *from, int index, bool present) {
-    *to = present ? QUAD_AT(from + index) : (float4)(0.0f);
+INLINE void fetch_quad(__local float4 *to, __global const IN *from, bool present) {
+    *to = present ? QUAD_AT(from) : (float4)(0.0f);
 }
 #define END_COPIES()
 #define AWAIT_COPIES(pending)
 #endif
 
+// A work-item fetches the same quad of several rows of `b`. Its i-th goes to B_SLOT, and starts
+// out at B_INDEX, which each step moves on by B_STEP.
 #define B_ROWS_AT_ONCE (ITEMS / B_QUADS)
-
-INLINE void fetch_b(__local float4 *tile, __global const IN *b, const Layout p, int id, int k,
-                    int column) {
-    column += id % B_QUADS * 4;
-    const int depth = column < p.n ? p.b_lines : 0;
-    UNROLLED(i, (DEPTH + B_ROWS_AT_ONCE - 1) / B_ROWS_AT_ONCE) {
-        const int row = id / B_QUADS + i * B_ROWS_AT_ONCE;
-        if (B_ROWS_AT_ONCE <= DEPTH || row < DEPTH)
-            fetch_quad(tile + row * B_QUADS + id % B_QUADS, b, (uint)(k + row) * p.b_line + column,
-                       k + row < depth);
-    }
-}
+#define B_LOADS ((DEPTH + B_ROWS_AT_ONCE - 1) / B_ROWS_AT_ONCE)
+#define B_ROW(i) (id / B_QUADS + (i) * B_ROWS_AT_ONCE)
+#define B_COLUMN (column + id % B_QUADS * 4)
+#define B_IS_OURS(i) (B_ROWS_AT_ONCE <= DEPTH || B_ROW(i) < DEPTH)
+#define B_SLOT(i) (B_ROW(i) * B_QUADS + id % B_QUADS)
+#define B_INDEX(i, k) ((uint)((k) + B_ROW(i)) * p.b_line + B_COLUMN)
+#define B_STEP (DEPTH * p.b_line)
+#define B_IS_PRESENT(i, k) ((k) + B_ROW(i) < (B_COLUMN < p.n ? p.b_lines : 0))
 
 INLINE void multiply(float4 sums[ITEM_ROWS][ITEM_QUADS], __local const float4 *stage, int item,
                      int slice) {

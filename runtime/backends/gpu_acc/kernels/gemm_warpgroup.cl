@@ -12,14 +12,19 @@
 // Keeps the compiler from moving a use of the register across a wait.
 #define PIN(value) PTX("" : "+f"(value) : : "memory")
 
-// Describes rows of 128 swizzled bytes, in blocks of 8 that lie 1024 bytes apart.
-INLINE ulong described(__local const float4 *first) {
-    return upsample(1u << 30 | 1024 / 16, 1u << 16 | (LOCAL_ADDRESS(first) & 0x3ffff) / 16);
+// Describes rows of 128 swizzled bytes from a quad on, in blocks of 8 that lie 1024 bytes apart.
+INLINE ulong described(uint quad) { return upsample(1u << 30 | 1024 / 16, quad + (1u << 16)); }
+#define QUAD_NUMBER(pointer) ((LOCAL_ADDRESS(pointer) & 0x3ffff) / 16)
+
+// Tells the compiler that all lanes have the same value, so that it uses scalar registers.
+INLINE int uniform_in_warp(int value) {
+    PTX("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+    return value;
 }
 
 // Starts to add the product of 64 rows and COLUMNS columns, 8 words deep. The sums are laid out as
 // in `multiply_add`, one block after another. `hopper.py` lists their registers.
-INLINE void warpgroup_multiply_add(__local const float4 *a, __local const float4 *b, float *sums) {
+INLINE void warpgroup_multiply_add(uint a, uint b, float *sums) {
     PTX(SM_90A WARPGROUP_INSTRUCTION : WARPGROUP_SUMS : "l"(described(a)), "l"(described(b)));
 }
 
@@ -42,11 +47,11 @@ INLINE __local float4 *enlarged(__local float4 *ring) {
 // The sums of one band of 64 rows, in the order of the instruction's registers.
 typedef float Band[COLUMNS / 2];
 
-INLINE void start_to_multiply(Band bands[BANDS], __local const float4 *stage, int item) {
+INLINE void start_to_multiply(Band bands[BANDS], __local const float4 *stage, int first_row) {
+    const uint a = QUAD_NUMBER(stage) + first_row * A_QUADS, b = QUAD_NUMBER(stage) + A_TILE;
     START_WARPGROUP();
     UNROLLED(step, DEPTH / 8) UNROLLED(i, BANDS)
-        warpgroup_multiply_add(stage + (FIRST_ROW(item) + 64 * i) * A_QUADS + 2 * step,
-                               stage + A_TILE + 2 * step, bands[i]);
+        warpgroup_multiply_add(a + 64 * i * A_QUADS + 2 * step, b + 2 * step, bands[i]);
     END_WARPGROUP();
 }
 

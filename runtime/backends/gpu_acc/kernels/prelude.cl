@@ -80,23 +80,48 @@ typedef struct {
 } Activation;
 
 // Unlike clamp(), this keeps a NaN.
+#ifdef AMPERE
+INLINE float clip_one(float x, float low, float high) {
+    __asm__("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(low));
+    __asm__("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(high));
+    return x;
+}
+
+INLINE float4 clip(float4 v, float low, float high) {
+    return (float4)(clip_one(v.x, low, high), clip_one(v.y, low, high), clip_one(v.z, low, high),
+                    clip_one(v.w, low, high));
+}
+#else
 INLINE float4 clip(float4 x, float low, float high) {
     x = x < low ? (float4)(low) : x;
     return x > high ? (float4)(high) : x;
 }
+#endif
+
+#ifdef AMPERE
+// One instruction each, right to 2 ulp. The native functions spend three more on denormals.
+#define SPECIAL_FUNCTION(name, instruction)                                                       \
+    INLINE float name(float x) {                                                                  \
+        __asm__(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x));                                 \
+        return x;                                                                                 \
+    }
+SPECIAL_FUNCTION(quick_exp2, "ex2")
+SPECIAL_FUNCTION(quick_reciprocal, "rcp")
+#endif
 
 // CURVED is 0 for a program that only clips, 2 for one that only takes GELU, and else 1.
 #if CURVED == 2 && defined(AMPERE)
 // GELU from Abramowitz and Stegun's formula 7.1.26 for erfc, whose error is below 1.5e-7. It is
 // short enough to inline. Only NVIDIA's native functions are known to be accurate enough for it.
-INLINE float4 gelu(float4 x) {
-    const float4 t = native_recip(1.0f + 0.2316418883f * fabs(x));
-    const float4 high = 0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f);
-    const float4 series = t * (0.127414796f + t * (-0.142248368f + t * high));
-    const float4 tail = series * native_exp2(-0.7213475204f * x * x);
+INLINE float gelu(float x) {
+    const float t = quick_reciprocal(1.0f + 0.2316418883f * fabs(x));
+    const float high = 0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f);
+    const float series = t * (0.127414796f + t * (-0.142248368f + t * high));
+    const float tail = series * quick_exp2(-0.7213475204f * x * x);
     return x * (x < 0.0f ? tail : 1.0f - tail);
 }
-#define ACTIVATE(x, f) gelu(x)
+INLINE float4 gelu_quad(float4 v) { return (float4)(gelu(v.x), gelu(v.y), gelu(v.z), gelu(v.w)); }
+#define ACTIVATE(x, f) gelu_quad(x)
 #elif CURVED
 // Inlined into an unrolled epilogue, these would multiply the time to compile.
 static __attribute__((noinline)) float4 curve(float4 x, int kind, float alpha, float beta) {

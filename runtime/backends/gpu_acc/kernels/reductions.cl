@@ -55,7 +55,7 @@ INLINE float shared_fold(int fold, float value, __local float *values, const Tea
 // out = fold(x ^ power) / count, or its root. A power of 1 takes |x|, and 0 takes x itself.
 GROUP_KERNEL(GROUP) reduce(OUTPUT(OUT, out), INPUT(X, x), const Walk rows, const Team team,
                            const Walk row, const int fold, const int power, const int takes_root,
-                           const float count) {
+                           const int count) {
     __local float values[GROUP];
     const int4 at = locate(rows, min(ROW, rows.size - 1));
     float result = neutral(fold);
@@ -104,12 +104,11 @@ GROUP_KERNEL(GROUP) softmax(OUTPUT(float, out), INPUT(X, x), INPUT(float, mask),
 
 // Layer normalisation, or without `centres` RMS normalisation. `steps` are the strides of out, x,
 // scale and bias along the row.
-#define NORMALISE_OPERANDS                                                                        \
-    OUTPUT(OUT, out), INPUT(X, x), INPUT(float, scale), INPUT(float, bias), const Walk rows,      \
-        const Team team, const int length, const int4 steps, const float epsilon, const int centres
+GROUP_KERNEL(GROUP) normalise(OUTPUT(OUT, out), INPUT(X, x), INPUT(float, scale),
+                              INPUT(float, bias), const Walk rows, const Team team,
+                              const int length, const int4 steps, const float epsilon,
+                              const int centres) {
 #define MEAN(sum) quotient(shared_fold(FOLD_SUM, sum, values, team), length)
-
-GROUP_KERNEL(GROUP) normalise(NORMALISE_OPERANDS) {
     __local float values[GROUP];
     const int4 at = locate(rows, min(ROW, rows.size - 1));
 #define ELEMENT(i) VALUE(x, at.s1 + (i) * steps.s1)
@@ -122,25 +121,5 @@ GROUP_KERNEL(GROUP) normalise(NORMALISE_OPERANDS) {
         const float shift = bias ? VALUE(bias, at.s3 + i * steps.s3) : 0.0f;
         SET_VALUE(out, at.s0 + i * steps.s0,
                   (ELEMENT(i) - mean) * gain * VALUE(scale, at.s2 + i * steps.s2) + shift);
-    }
-}
-
-INLINE float sum_of(float4 x) { return x.x + x.y + (x.z + x.w); }
-
-// The same for rows that lie in quads, and fit in a team's registers. It reads them once.
-GROUP_KERNEL(GROUP) normalise_quads(NORMALISE_OPERANDS) {
-    __local float values[GROUP];
-    const int4 at = locate(rows, min(ROW, rows.size - 1));
-#define PLACE(i) (4 * (MEMBER + (i) * team.size))
-    float4 held[HELD_QUADS], sum = 0.0f, squares = 0.0f;
-    UNROLLED(i, HELD_QUADS) held[i] = PLACE(i) < length ? QUAD(x, at.s1 + PLACE(i)) : (float4)(0.0f);
-    if (centres) UNROLLED(i, HELD_QUADS) sum += held[i];
-    const float mean = MEAN(sum_of(sum));
-    UNROLLED(i, HELD_QUADS) if (PLACE(i) < length) squares += (held[i] - mean) * (held[i] - mean);
-    const float gain = 1.0f / sqrt(MEAN(sum_of(squares)) + epsilon);
-    UNROLLED(i, HELD_QUADS) if (PLACE(i) < length && ROW < rows.size) {
-        const float4 shift = bias ? QUAD(bias, at.s3 + PLACE(i)) : (float4)(0.0f);
-        SET_QUAD(out, at.s0 + PLACE(i),
-                 (held[i] - mean) * gain * QUAD(scale, at.s2 + PLACE(i)) + shift);
     }
 }

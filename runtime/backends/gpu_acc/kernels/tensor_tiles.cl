@@ -1,4 +1,4 @@
-// How operands for the tensor cores lie in local memory, for gemm_tensor.cl and gemm_warpgroup.cl.
+// How operands for the tensor cores lie in local memory, with mma.sync and with wgmma.
 //
 // Both `a` and `b` are lines along k, as they are stored. A quad is 16 bytes of either type. The
 // quads of a line are swizzled, so that eight lines' quads fall into different banks.
@@ -21,15 +21,14 @@
 #define QUAD_IN_WARP(lane, j) (4 * (j) + (lane) % 4)
 #endif
 
+// A work-item fetches the same quad of several lines of `b`. gemm_scalar.cl explains the macros.
 #define LINES_AT_ONCE (ITEMS / A_QUADS)
-
-INLINE void fetch_b(__local float4 *tile, __global const IN *b, const Layout p, int id, int k,
-                    int column) {
-    k += id % A_QUADS * PER_QUAD;
-    const int lines = k < p.k ? p.b_lines : 0;
-    UNROLLED(i, (COLUMNS + LINES_AT_ONCE - 1) / LINES_AT_ONCE) {
-        const int line = id / A_QUADS + i * LINES_AT_ONCE, n = column + COLUMN_IN(line);
-        if (COLUMNS % LINES_AT_ONCE == 0 || line < COLUMNS)
-            fetch_quad(tile + A_SLOT(line, id % A_QUADS), b, (uint)n * p.b_line + k, n < lines);
-    }
-}
+#define B_LOADS ((COLUMNS + LINES_AT_ONCE - 1) / LINES_AT_ONCE)
+#define B_LINE(i) (id / A_QUADS + (i) * LINES_AT_ONCE)
+#define B_COLUMN(i) (column + COLUMN_IN(B_LINE(i)))
+#define B_DEPTH(k) ((k) + id % A_QUADS * PER_QUAD)
+#define B_IS_OURS(i) (COLUMNS % LINES_AT_ONCE == 0 || B_LINE(i) < COLUMNS)
+#define B_SLOT(i) A_SLOT(B_LINE(i), id % A_QUADS)
+#define B_INDEX(i, k) ((uint)B_COLUMN(i) * p.b_line + B_DEPTH(k))
+#define B_STEP (A_QUADS * PER_QUAD)
+#define B_IS_PRESENT(i, from) (B_COLUMN(i) < (B_DEPTH(from) < p.k ? p.b_lines : 0))

@@ -1,13 +1,13 @@
 // What the tuner needs to judge a candidate without moving its operands to the host.
 
-// Values spread over [-1, 1) that depend only on their index and the seed.
+// Values spread over [-1, 1) that depend only on their index and the seed. Seed -1 is zeros.
 KERNEL scramble(OUTPUT(IN, out), const int size, const int seed) {
     const uint at = 4 * get_global_id(0);
     if (at >= size) return;
     uint4 bits = (at + (uint4)(0, 1, 2, 3)) * 0x9e3779b1u + (uint)seed * 0x632be5abu;
     bits = (bits ^ bits >> 16) * 0x85ebca6bu;
     bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
-    SET_QUAD(out, at, convert_float4(bits >> 8) * 0x1p-23f - 1.0f);
+    SET_QUAD(out, at, seed < 0 ? (float4)(0.0f) : convert_float4(bits >> 8) * 0x1p-23f - 1.0f);
 }
 
 // The product as its definition reads, sharing no code with the candidates.

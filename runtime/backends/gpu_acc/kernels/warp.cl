@@ -4,20 +4,23 @@
 #define LOCAL_ADDRESS(pointer) ((uint)(size_t)(pointer))
 
 // Starts to copy 16 bytes, or zeros, to local memory: in the background, and through no register.
-// By way of the L1 cache (.ca), other taps and groups find them. Large tiles leave it no room.
-#ifdef WARPGROUP
+// The address of what is not present is never used. By way of the L1 cache (.ca), other taps and
+// groups find the bytes. Large tiles, and attention's, leave it no room.
+#if defined(WARPGROUP) || defined(QUERIES)
 #define COPY_ASYNC "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
 #else
 #define COPY_ASYNC "cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;"
 #endif
-#define fetch_quad(to, from, index, present)                                                      \
+#define fetch_quad(to, from, present)                                                             \
     PTX(COPY_ASYNC                                                                                \
         :                                                                                         \
-        : "r"(LOCAL_ADDRESS(to)), "l"((ulong)((from) + ((present) ? (int)(index) : 0))),          \
-          "r"((present) ? 16 : 0)                                                                 \
+        : "r"(LOCAL_ADDRESS(to)), "l"((ulong)(from)), "r"((present) ? 16 : 0)                     \
         : "memory")
 #define END_COPIES() PTX("cp.async.commit_group;" : : : "memory")
 #define AWAIT_COPIES(pending) PTX("cp.async.wait_group %0;" : : "n"(pending) : "memory")
+
+// Starts to bring into the cache what will be read later, so that the two waits overlap.
+#define PREFETCH(pointer) PTX("prefetch.global.L1 [%0];" : : "l"((ulong)(pointer)))
 
 INLINE float from_lane_xor(float value, int gap) {
     float other;
@@ -64,4 +67,6 @@ INLINE float4 multiply_add(uint4 a, uint2 b, float4 sums) {
 #else
 #define rounded(words) as_uint4(as_float4(words) * ROUNDING_FACTOR)
 #endif
+#else
+#define PREFETCH(pointer)
 #endif

@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from typing import cast
 
 from ....graph import FUSED_DOMAIN, Layer, Tensor, Tensors
+from ....graph.sizes import NumberNeeded
+from ...cpu_ref import CpuRef
 from ..builder import Builder
 from ..devices import Device
 from ..views import MAX_ELEMENTS, MAX_RANK, View
@@ -16,12 +18,25 @@ RULES = {
     for op, rule in module.RULES.items()
 }
 _FUSED_STEPS = FUSED_DOMAIN, "FusedSteps"
+_REFERENCE = CpuRef()
 
 
 def decline(layer: Layer, tensors: Tensors, device: Device) -> str | None:
     """Return the reason why GpuAcc cannot run a layer, or None if it can."""
     if (layer.domain, layer.op) == _FUSED_STEPS:
         return None  # it is made only of layers that have been accepted
+    if _follows_from_sizes(layer, tensors):
+        reasons = (_unsupported_tensor(tensors[name], ALL_TYPES) for name in layer.writes)
+        return next(filter(None, reasons), None) or _REFERENCE.decline(layer, tensors)
+    return _lacks_kernel(layer, tensors, device)
+
+
+def _follows_from_sizes(layer: Layer, tensors: Tensors) -> bool:
+    """Whether a plan for fixed shapes would have folded the layer."""
+    return all(tensors[name].per_plan and tensors[name].value is None for name in layer.writes)
+
+
+def _lacks_kernel(layer: Layer, tensors: Tensors, device: Device) -> str | None:
     rule = RULES.get(layer.op) if layer.domain in ("", FUSED_DOMAIN) else None
     if rule is None:
         return f"it has no kernel for {layer.op}"
@@ -46,8 +61,9 @@ def _too_large(layer: Layer, rule: Rule, tensors: Tensors, device: Device) -> st
         if (elements := rule.temporary(layer, tensors)) > 4 * MAX_ELEMENTS:
             return f"it needs more than {4 * MAX_ELEMENTS:,} elements"
         sizes.append(4 * elements)
-    if max(sizes, default=0) > (most := device.largest_buffer_bytes):
-        return f"it needs a buffer of {max(sizes):,} bytes, and the device allows {most:,}"
+    if size := next((size for size in sizes if size > device.largest_buffer_bytes), None):
+        most = device.largest_buffer_bytes
+        return f"it needs a buffer of {size:,} bytes, and the device allows {most:,}"
     return None
 
 
@@ -57,6 +73,12 @@ def lower(builder: Builder, layer: Layer) -> None:
         for part in layer.parts:
             lower(builder, part)
         return
+    if _follows_from_sizes(layer, builder.tensors):
+        if all(map(builder.is_known_to_host, layer.reads)):
+            builder.host_layers.append(layer)
+            return
+        if reason := _lacks_kernel(layer, builder.tensors, builder.device):
+            raise NumberNeeded(f"{layer!r} reads another stage's result, and {reason}")
     outputs = [builder.tensors[name] for name in layer.writes]
     if all(map(_is_empty, outputs)):
         empty = (View.dense(tensor.dims, tensor.dtype) for tensor in outputs if tensor.dtype)
@@ -82,7 +104,7 @@ def _meaning(builder: Builder, layer: Layer) -> Hashable:
     def operand(name: str) -> Hashable:
         tensor = builder.tensors[name]
         if tensor.value is None:
-            return builder.views[name], tensor.dtype
+            return builder.view(name), tensor.dtype
         return (tensor.dims, tensor.dtype, tensor.value.tobytes()) if tensor.size == 1 else name
 
     return layer.op, repr(layer.attributes), *(name and operand(name) for name in layer.inputs)

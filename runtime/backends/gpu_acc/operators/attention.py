@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....graph import Layer, Tensor, Tensors
+from ....graph.sizes import example
 from ..builder import Builder
 from ..devices import Device
 from ..launch import Launch
@@ -15,7 +16,7 @@ from ..programs import Program, type_macros
 from ..views import FLOAT, HALF, View
 from .matmul import batched_matmul, swapped
 from .reductions import softmax
-from .rule import Rule, padded_size
+from .rule import Rule, largest, padded_size
 
 _MAX_HEAD_SIZE = 128
 """The largest head size that the kernels can keep in registers."""
@@ -24,11 +25,16 @@ _HEADS_INSIDE = 0, 2, 1, 3
 
 
 class _Blocking(NamedTuple):
-    """A work-group's size, its number of queries, and how many keys it takes at a time."""
+    """A work-group's size, its number of queries, and how many keys it takes at a time.
+
+    On the tensor cores, `stages` such tiles are in flight, and `slices` warps share each.
+    """
 
     group: int
     queries: int
     keys: int
+    stages: int = 1
+    slices: int = 1
 
 
 class _Weighting(NamedTuple):
@@ -47,8 +53,6 @@ def _attention(builder: Builder, layer: Layer) -> View:
     scale, hides_below = float(get("scale", 1.0)), float(get("hides_below", -math.inf))
     how = _Weighting(scale, hides_below, bool(get("zero_masked_rows")))
     precision, shape = builder.precision(layer), builder.output_shape(layer)
-    if k.dtype == v.dtype == FLOAT:  # converting a whole cache would cost more than it saves
-        precision = Precision(FLOAT, precision.tensor)
     out = None
     if max(q.shape[3], v.shape[3]) <= _MAX_HEAD_SIZE:
         horizon = _horizon(
@@ -56,7 +60,7 @@ def _attention(builder: Builder, layer: Layer) -> View:
         )
         out = _in_one_launch(builder, precision, q, swapped(k), v, mask, how, horizon)
     out = out or _in_steps(builder, precision, q, k, v, mask, how)
-    return builder.reshaped(out.sliced(3, range(shape[-1])), shape)
+    return builder.reshaped(out.first(3, shape[-1]), shape)
 
 
 def _horizon(mask: Tensor | None, m: int, n: int) -> int:
@@ -79,9 +83,13 @@ def _in_one_launch(
 ) -> View | None:
     """Launch a fused kernel and return its result, or None if none fits the device."""
     (dtype, tensor), lanes = precision, precision.lanes
-    q, k, v = (builder.aligned(view, dtype, lanes) for view in (q, k, v))
+    result_type = dtype
+    if k.dtype == v.dtype == FLOAT:  # converting a whole cache would cost more than it saves
+        dtype, lanes = FLOAT, 4
+    q = builder.aligned(q, q.dtype if dtype == FLOAT else dtype, lanes)
+    k, v = (builder.aligned(view, dtype, lanes) for view in (k, v))
     (outer, heads, m, depth), (n, width) = q.shape, v.shape[2:]
-    out = View.ordered((outer, heads, m, width), _HEADS_INSIDE, dtype)
+    out = View.ordered((outer, heads, m, width), _HEADS_INSIDE, result_type)
     views, quads = (out, q, k, v, mask), (depth // lanes, width // lanes)
     arguments = (
         *views,
@@ -90,24 +98,38 @@ def _in_one_launch(
     )
 
     def launch(blocking: _Blocking) -> Launch:
-        group, queries, keys = blocking
+        group, queries, keys, stages, slices = blocking
         program = Program.of(
             *("attention_parts", "attention_tensor" if tensor else "attention"),
             GROUP=group,
             QUERIES=queries,
             KEYS=keys,
+            STAGES=stages,
+            SLICES=slices,
+            MASK=0 if mask is None else 1 + bool(m > 1 and mask.strides[2]),
             HALVES=int(dtype == HALF),
-            **{"HEAD_QUADS": quads[0], "VALUE_QUADS": quads[1], **type_macros(T=dtype)},
+            HEAD_QUADS=quads[0],
+            VALUE_QUADS=quads[1],
+            **type_macros(T=dtype, Q=q.dtype, OUT=out.dtype),
         )
         return Launch(
             program, "attention", outer * heads * -(-m // queries) * group, arguments, group
         )
 
     if tensor:
-        blockings = iter([_Blocking(128, 64, 64 if sum(quads) <= 32 else 32)])
+        sizes = example(outer * heads), example(m), sum(quads)
+        blockings = iter([_tensor_blocking(builder.device, *sizes, dtype == HALF)])
     else:
-        blockings = _portable_blockings(builder.device, outer * heads * m, *quads)
+        blockings = _portable_blockings(builder.device, example(outer * heads * m), *quads)
     return out if builder.launch_first_that_fits(map(launch, blockings)) else None
+
+
+def _tensor_blocking(device: Device, heads: int, m: int, quads: int, half: bool) -> _Blocking:
+    """`quads` is the size of a key and a value together."""
+    stages = 2 if quads <= 32 else 1
+    if m <= 16 or 2 * heads * -(-m // 64) < device.compute_units:
+        return _Blocking(64, 16, 64 if quads <= 16 else 32, stages, slices=2)
+    return _Blocking(128, 64 if half or quads > 32 else 128, 32, stages)
 
 
 def _portable_blockings(device: Device, rows: int, depth: int, width: int) -> Iterator[_Blocking]:
@@ -145,7 +167,7 @@ def _largest_temporary(layer: Layer, tensors: Tensors) -> int:
     """Bound the padded operands, and the scores if they will be in memory."""
     q, k, v = (tensors[name].dims for name in layer.inputs[:3])
     scores = (*q[:-1], k[-1] * (max(q[-1], v[-1]) > _MAX_HEAD_SIZE))
-    return max(padded_size(shape, -2, -1) for shape in (q, k, v, scores, (*q[:-1], v[-1])))
+    return largest(padded_size(shape, -2, -1) for shape in (q, k, v, scores, (*q[:-1], v[-1])))
 
 
 RULES = dict.fromkeys(

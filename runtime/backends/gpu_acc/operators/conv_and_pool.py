@@ -1,18 +1,21 @@
 """Lowers convolutions and pooling over one or two spatial axes. Results are channels-last."""
 
 import math
-from dataclasses import astuple
+from dataclasses import fields
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Activation, Layer, Shape, Tensors, Window
+from ....graph.sizes import example
 from ..builder import Builder, narrowed, padded
+from ..devices import Device
 from ..product import POINTWISE_WINDOW, Product
 from ..programs import Program, curved, type_macros
 from ..views import FLOAT, View, round_up
-from .rule import Rule, constant, one_output, padded_size
+from .rule import Rule, constant, largest, one_output, padded_size
 
 _MAX_REACH = 1 << 24
 _SPECIALISED_DEPTHWISE = {(3, 1), (3, 2), (5, 1), (5, 2)}
@@ -27,7 +30,6 @@ class _Operands(NamedTuple):
 
     x: View
     window: Window
-    bias: View | None
     residual: View | None
 
 
@@ -35,7 +37,7 @@ def _as_2d(window: Window) -> Window:
     """Return the window in 2-D. A 1-D window slides over an image of one row."""
     if len(window.kernel) == 2:
         return window
-    pairs = zip(astuple(POINTWISE_WINDOW), astuple(window), strict=True)
+    pairs = ((getattr(POINTWISE_WINDOW, x.name), getattr(window, x.name)) for x in fields(window))
     return Window(*((first[0], *second) for first, second in pairs))
 
 
@@ -60,25 +62,15 @@ def _convolution(builder: Builder, layer: Layer) -> View:
     x, weights = builder.view(layer.inputs[0]), builder.tensors[layer.inputs[1]].dims
     window = _as_2d(Window.of(layer, x.shape[2:], weights[2:]))
     groups, shape = layer.attributes.get("group", 1), builder.output_shape(layer)
-    bias = layer.input(2)
     residual = builder.optional(layer, 3)
-    per_group = 1 < groups == x.shape[1] == shape[1]
-    lower = _depthwise if per_group else _implicit_gemm
-    lanes = 4 if per_group else builder.precision(layer).lanes
-
-    def pack_bias(value: NDArray[Any]) -> NDArray[Any]:
-        return padded(
-            value.astype(FLOAT).reshape(1 if per_group else groups, -1), lanes, -1
-        ).ravel()
-
-    packed = builder.packed(bias, ("bias", groups, per_group, lanes), pack_bias) if bias else None
-    operands = _Operands(_channels_last(x), window, packed, residual and _channels_last(residual))
+    lower = _depthwise if 1 < groups == x.shape[1] == shape[1] else _implicit_gemm
+    operands = _Operands(_channels_last(x), window, residual and _channels_last(residual))
     return _channels_first(lower(builder, layer, operands), shape)
 
 
 def _implicit_gemm(builder: Builder, layer: Layer, operands: _Operands) -> View:
     """Lower a convolution to one product, batched over its groups, with no im2col copy."""
-    x, window, bias, residual = operands
+    x, window, residual = operands
     groups, filters = layer.attributes.get("group", 1), builder.output_shape(layer)[1]
     images, height, width, channels = x.shape
     m, n = images * math.prod(window.output), filters // groups
@@ -92,6 +84,9 @@ def _implicit_gemm(builder: Builder, layer: Layer, operands: _Operands) -> View:
         filters = filters.reshape(1, groups, round_up(n, lanes), -1)
         return filters if tensor else filters.swapaxes(2, 3)
 
+    def pack_bias(value: NDArray[Any]) -> NDArray[Any]:
+        return padded(value.astype(FLOAT).reshape(groups, -1), lanes, -1).ravel()
+
     def by_group(rows: View) -> View:
         return builder.reshaped(rows, (1, m, groups, n)).transposed((0, 2, 1, 3))
 
@@ -103,6 +98,8 @@ def _implicit_gemm(builder: Builder, layer: Layer, operands: _Operands) -> View:
     out = View.ordered((1, groups, m, round_up(n, lanes)), (0, 2, 1, 3), dtype)
     b = builder.packed(layer.inputs[1], ("filters", groups, precision), pack)
     b = b.transposed((0, 1, 3, 2)) if tensor else b
+    name = layer.input(2)
+    bias = builder.packed(name, ("bias", groups, lanes), pack_bias) if name else None
     residual = residual and builder.aligned(by_group(residual), dtype, lanes)
     activation = Activation.after(layer)
     builder.steps.append(Product(a, b, out, seen, bias, residual, activation, tensor=tensor))
@@ -112,24 +109,34 @@ def _implicit_gemm(builder: Builder, layer: Layer, operands: _Operands) -> View:
 
 def _depthwise(builder: Builder, layer: Layer, operands: _Operands) -> View:
     """Lower a depthwise convolution, with a specialised kernel for common square windows."""
-    x, window, bias, residual = operands
+    x, window, residual = operands
     dtype, activation = builder.output_type(layer, narrow=True), Activation.after(layer)
     x = builder.aligned(x, dtype)
-    taps = builder.packed(
-        layer.inputs[1], "taps", lambda w: padded(w.astype(FLOAT).reshape(len(w), -1).T, 4, -1)
-    )
+    names = [name for name in layer.inputs[1:3] if name]
+
+    def taps_then_bias() -> NDArray[Any]:
+        weights, *bias = (np.asarray(builder.tensors[name].value, FLOAT) for name in names)
+        last = bias[0] if bias else np.zeros(len(weights), FLOAT)
+        return padded(np.vstack([weights.reshape(len(weights), -1).T, last.ravel()]), 4, -1)
+
+    taps = builder.derived(names, "taps", taps_then_bias)
     out = View.dense((x.shape[0], *window.output, x.shape[3]), dtype)
     residual = residual and builder.dense(builder.aligned(residual, dtype))
-    kernel, (tall, wide), macros = _depthwise_kernel(window, out.size // 4 >= _MANY_QUADS)
+    many = example(out.size) // 4 >= _MANY_QUADS
+    kernel, (tall, wide), macros = _depthwise_kernel(window, many, builder.device)
     program = Program.of("windows", CURVED=curved(activation), **macros, **type_macros(T=dtype))
     images, height, width, channels = out.shape
     items = images * -(-height // tall) * -(-width // wide) * channels // 4
-    arguments = x, taps, bias, residual, out, _sweep(x, window), activation
+    if sharers := macros.get("SHARERS"):
+        items = round_up(items, 32) * sharers
+    arguments = x, taps, residual, out, _sweep(x, window), activation
     builder.launch(program, kernel, items, *arguments)
     return out
 
 
-def _depthwise_kernel(window: Window, many: bool) -> tuple[str, tuple[int, int], dict[str, int]]:
+def _depthwise_kernel(
+    window: Window, many: bool, device: Device
+) -> tuple[str, tuple[int, int], dict[str, int]]:
     """Return a window's kernel, the rows and columns that a work-item takes, and the macros."""
     side, stride = window.kernel[0], window.strides[0]
     square = window.kernel, window.strides, window.dilations
@@ -140,8 +147,8 @@ def _depthwise_kernel(window: Window, many: bool) -> tuple[str, tuple[int, int],
         patch = 2 if many else 1
         return "depthwise_patch", (patch, patch), macros | {"PATCH": patch}
     if 5 < side <= _MAX_STRIP_SIDE and stride <= 2:
-        strip = 7 if many else 2
-        return "depthwise_strip", (1, strip), macros | {"STRIP": strip}
+        strip, sharers = (7, 1) if many else (2, 4 if device.ampere else 1)
+        return "depthwise_strip", (1, strip), macros | {"STRIP": strip, "SHARERS": sharers}
     return "depthwise", (1, 1), {}
 
 
@@ -160,10 +167,10 @@ def _largest_padded(layer: Layer, tensors: Tensors) -> int:
     x, out = tensors[layer.inputs[0]].dims, tensors[layer.outputs[0]].dims
     groups = max(1, layer.attributes.get("group", 1))
     if groups == x[1] == out[1] or not layer.input(1):
-        return max(padded_size(x, 1), padded_size(out, 1))
+        return largest(padded_size(shape, 1) for shape in (x, out))
     filters, *rest = tensors[layer.inputs[1]].dims
     images = (padded_size((s[0], s[1] // groups, *s[2:]), 1) for s in (x, out))
-    return groups * max(*images, padded_size((filters // groups, *rest), 0, 1))
+    return groups * largest([*images, padded_size((filters // groups, *rest), 0, 1)])
 
 
 def _window_supported(layer: Layer, tensors: Tensors) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ....graph import Activation, Layer, Tensors
+from ....graph.sizes import broadcast_shapes, example
 from ..builder import Builder
 from ..chain import Chain, Link, Op
 from ..programs import Program, enum_macros, type_macros
@@ -56,8 +57,8 @@ def _program(out: np.dtype[Any], a: np.dtype[Any], b: np.dtype[Any]) -> Program:
 
 def _new_output(dtype: np.dtype[Any], *operands: View) -> list[View]:
     """Return a new output in the largest operand's layout, then the operands broadcast to it."""
-    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
-    model = max(operands, key=lambda operand: operand.size).broadcast(shape)
+    shape = broadcast_shapes(*(operand.shape for operand in operands))
+    model = max(operands, key=lambda operand: example(operand.size)).broadcast(shape)
     return [View.ordered(shape, model.order, dtype), *(x.broadcast(shape) for x in operands)]
 
 
@@ -175,7 +176,7 @@ def _rotary(builder: Builder, layer: Layer) -> View:
     dtype = builder.output_type(layer, builder.are_narrow(layer.inputs[:1]))
     views = _new_output(dtype, x, cos, builder.view_as(layer.inputs[2], cos.dtype))
     half = x.shape[-1] // 2
-    path = walk(*(view.sliced(x.rank - 1, range(half)) for view in views))
+    path = walk(*(view.first(x.rank - 1, half) for view in views))
     program = Program.of("strided", "rotary", **type_macros(OUT=dtype, X=x.dtype, TABLE=cos.dtype))
     apart = tuple(half * view.strides[-1] for view in views)
     builder.launch(program, "rotary", path[0], *views, path, apart)

@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Activation, Layer, Tensors
+from ....graph.sizes import broadcast_shapes
 from ..builder import Builder, narrowed, padded
 from ..product import Precision, Product
 from ..views import FLOAT, View, round_up
 from .elementwise import map_elements
-from .rule import Rule, padded_size
+from .rule import Rule, largest, padded_size
 
 
 def _as_images(matrices: View) -> View:
@@ -25,6 +26,22 @@ def swapped(matrices: View) -> View:
     return matrices.transposed((*range(matrices.rank - 2), matrices.rank - 1, matrices.rank - 2))
 
 
+def _rows_as_stored(builder: Builder, x: View) -> tuple[View, list[int]]:
+    """Return a view of x's rows, and the order of its axes in which they are one matrix.
+
+    A product can take its rows in any order, so a sequence-first tensor needs no copy.
+    """
+    original, k, forms = builder.originals.get(x.block), x.shape[-1], [x]
+    if original and x.is_dense and x.size == original.size:
+        cuts = (i for i in range(original.rank) if math.prod(original.shape[i:]) == k)
+        forms[:0] = filter(None, (original.reshaped((*original.shape[:i], k)) for i in cuts))
+    for form in forms:
+        order = [*(axis for axis in form.order if axis < form.rank - 1), form.rank - 1]
+        if form.transposed(order).reshaped((x.size // k, k)):
+            return form, order
+    return x, list(range(x.rank))
+
+
 def _dense_layer(
     builder: Builder, layer: Layer, pairs: Sequence[tuple[str, str]], residual: View | None
 ) -> list[View]:
@@ -32,7 +49,8 @@ def _dense_layer(
 
     The weights are concatenated along n, and each result is a slice of the output.
     """
-    x, tensors = builder.view(layer.inputs[0]), builder.tensors
+    given, tensors = builder.view(layer.inputs[0]), builder.tensors
+    x, order = _rows_as_stored(builder, given)
     widths, m = [tensors[w].dims[1] for w, _ in pairs], math.prod(x.shape[:-1])
     dtype, tensor = precision = builder.precision(layer)
     names, lanes = [name for pair in pairs for name in pair if name], precision.lanes
@@ -49,6 +67,7 @@ def _dense_layer(
         return padded(whole.swapaxes(2, 3), lanes, -1) if tensor else whole
 
     def rows(view: View, width: int) -> View:
+        view = builder.reshaped(view, (*x.shape[:-1], width)).transposed(order)
         return builder.aligned(builder.reshaped(view, (1, 1, m, width)), dtype, lanes)
 
     b, bias = builder.derived(names, ("weights", *pairs, precision), weights), None
@@ -62,7 +81,10 @@ def _dense_layer(
     )
     results, start = [], 0
     for width in widths:
-        results.append(out.sliced(3, range(start, start + width)).viewed(*x.shape[:-1], width))
+        part = out.sliced(3, range(start, start + width))
+        part = part.viewed(*x.transposed(order).shape[:-1], width)
+        part = part.transposed(map(order.index, range(x.rank)))
+        results.append(builder.reshaped(part, (*given.shape[:-1], width)))
         start += round_up(width, lanes)
     return results
 
@@ -79,7 +101,7 @@ def _projections(builder: Builder, layer: Layer) -> list[View]:
 
 def batched_matmul(builder: Builder, precision: Precision, a: View, b: View) -> View:
     """Compute a @ b with broadcast batch axes. Both have at least two axes."""
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     (m, _), n, (dtype, tensor) = a.shape[-2:], b.shape[-1], precision
     two_axes = math.prod(batch[:-1]), math.prod(batch[-1:])
 
@@ -91,7 +113,7 @@ def batched_matmul(builder: Builder, precision: Precision, a: View, b: View) -> 
     out = View.dense((*two_axes, m, round_up(n, precision.lanes)), dtype)
     a, b = operand(a), swapped(operand(swapped(b))) if tensor else operand(b)
     builder.steps.append(Product(_as_images(a), b, out, tensor=tensor))
-    return out.sliced(3, range(n)).viewed(*batch, m, n)
+    return out.first(3, n).viewed(*batch, m, n)
 
 
 def _matmul(builder: Builder, layer: Layer) -> View:
@@ -130,16 +152,17 @@ def _largest_operand(layer: Layer, tensors: Tensors) -> int:
     """Bound the operands and the result, once padded, broadcast and concatenated."""
     a, b, out = (tensors[name].dims for name in (*layer.inputs[:2], layer.outputs[0]))
     if len(b) > 2:
-        batch = math.prod(np.broadcast_shapes(a[:-2], b[:-2]))
+        batch = math.prod(broadcast_shapes(a[:-2], b[:-2]))
         matrices = a[-2:], b[-2:], (*a[-2:-1], b[-1])
-        return batch * max(padded_size(matrix, 0, 1) for matrix in matrices)
+        return batch * largest(padded_size(matrix, 0, 1) for matrix in matrices)
     weights = layer.inputs[1::2] if layer.op == "FusedProjections" else layer.inputs[1:2]
-    return max(
+    sizes = (
         padded_size(a, 0 if layer.attributes.get("transA") else -1),
         sum(padded_size(tensors[name].dims, 0, 1) for name in weights),
         sum(padded_size(tensors[name].dims, -1) for name in layer.writes),
         8 * math.prod(out) * (len(b) == 1),
     )
+    return largest(sizes)
 
 
 RULES = {

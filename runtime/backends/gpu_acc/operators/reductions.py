@@ -1,19 +1,21 @@
 """Lowers operators over whole rows: reductions, softmax and normalisation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ....graph import Layer, operands
+from ....graph.sizes import example
 from ..builder import Builder
+from ..devices import GROUP_SIZE, Device
 from ..launch import Argument, Launch
 from ..programs import Program, enum_macros, type_macros
 from ..views import FLOAT, View, walk
 from .rule import Rule, constant, one_output
 
 _FOLDS = "sum", "max", "min", "product"
-_HELD_QUADS = 8
-"""How much of a row one work-item of a normalisation can keep in registers."""
+_HELD = 2, 3, 6, 8
+"""How many quads of a row one work-item of a normalisation may keep in registers."""
 _MANY_ELEMENTS = 1 << 20
 """From this size on, each work-item takes more elements: fewer barriers, and still a full GPU."""
 
@@ -55,23 +57,20 @@ def _launch(
     kept = [axis for axis in range(x.rank) if axis not in axes]
     length = math.prod(x.shape[axis] for axis in axes)
     side_by_side = any(x.shape[axis] > 1 and x.strides[axis] == 1 for axis in kept)
-    rows, each = x.size // length, 16 if x.size >= _MANY_ELEMENTS else 4
+    rows, each = (
+        math.prod(x.shape[axis] for axis in kept),
+        16 if example(x.size) >= _MANY_ELEMENTS else 4,
+    )
     path = walk(*(view and view.transposed(kept) for view in views))
-    in_quads = kernel == "normalise" and all(view.is_aligned() for view in views if view)
-    macros = {"HELD_QUADS": _HELD_QUADS, **enum_macros("FOLD", _FOLDS)}
-    macros |= type_macros(OUT=out.dtype, X=x.dtype)
+    macros = enum_macros("FOLD", _FOLDS) | type_macros(OUT=out.dtype, X=x.dtype)
 
     def in_groups_of(group: int) -> Launch:
         # Side by side, a small team leaves a group enough neighbouring rows for reads to coalesce.
-        most = max(1, group // 16) if side_by_side and rows >= group else group
-        name, size = kernel, min(most, _power_of_two(length // each))
-        if in_quads and length <= 4 * _HELD_QUADS * most:
-            # Up to a warp, a team needs no barrier on NVIDIA's GPUs.
-            name = "normalise_quads"
-            size = max(min(size, 32), _power_of_two(-(-length // (4 * _HELD_QUADS))))
+        most = max(1, group // 16) if side_by_side and example(rows) >= group else group
+        size = min(most, _power_of_two(example(length) // each))
         team = size, group // size if side_by_side else 1
         program = Program.of("strided", "reductions", GROUP=group, **macros)
-        return Launch(program, name, rows * size, (*views, path, team, *rest), group)
+        return Launch(program, kernel, rows * size, (*views, path, team, *rest), group)
 
     builder.launch_first_that_fits(map(in_groups_of, builder.device.group_sizes))
 
@@ -95,7 +94,7 @@ def _reduce(builder: Builder, layer: Layer) -> View:
     shape = tuple(1 if i in axes else size for i, size in enumerate(x.shape))
     out = View.ordered(shape, x.order, dtype)
     row = x.transposed(axes)
-    function = _FOLDS.index(how.fold), how.power, how.root, float(row.size if how.mean else 1)
+    function = _FOLDS.index(how.fold), how.power, how.root, row.size if how.mean else 1
     _launch(builder, "reduce", (out, x), axes, walk(row), *function)
     return out.viewed(*builder.output_shape(layer))
 
@@ -125,6 +124,27 @@ def _softmax(builder: Builder, layer: Layer) -> View:
     return softmax(builder, x, axis, logarithm=layer.op == "LogSoftmax")
 
 
+def _in_registers(
+    device: Device, views: Sequence[View | None], how: tuple[float, int]
+) -> Iterator[Launch]:
+    """Yield the launches of normalise.cl that suit these rows, in ever smaller groups."""
+    out, x = views[:2]
+    assert out is not None and x is not None
+    if not all(view.is_aligned() for view in views if view):
+        return
+    quads, path = x.shape[-1] // 4, walk(*(v and v.transposed(range(x.rank - 1)) for v in views))
+    # Few rows are spread widely. With many, a team is at most a warp, which needs no barrier.
+    wanted, widest = (3, 32) if example(x.size) >= _MANY_ELEMENTS else (2, GROUP_SIZE)
+    spread = min(widest if device.ampere else 32, _power_of_two(-(-example(quads) // wanted)))
+    team = max(spread, _power_of_two(-(-example(quads) // _HELD[-1])))
+    held = next(count for count in _HELD if count * team >= quads)
+    types = type_macros(OUT=out.dtype, X=x.dtype)
+    for group in (size for size in device.group_sizes if size >= team):
+        program = Program.of("strided", "normalise", GROUP=group, TEAM=team, HELD=held, **types)
+        arguments = *views, path, x.shape[-1], *how
+        yield Launch(program, "normalise_quads", path[0] * team, arguments, group)
+
+
 def _normalise(builder: Builder, layer: Layer) -> View:
     x = builder.view(layer.inputs[0])
     scale, bias = (
@@ -139,9 +159,9 @@ def _normalise(builder: Builder, layer: Layer) -> View:
     rows = [v and builder.reshaped(v.broadcast(x.shape), shape) for v in (x, scale, bias)]
     out = View.ordered(shape, (rows[0] or x).order, builder.output_type(layer, narrow=True))
     how = float(layer.attributes.get("epsilon", 1e-5)), int(layer.op != "FusedRmsNorm")
-    _launch(
-        builder, "normalise", (out, *rows), [axis], *_length_and_strides(axis, out, *rows), *how
-    )
+    views = out, *rows
+    if not builder.launch_first_that_fits(_in_registers(builder.device, views, how)):
+        _launch(builder, "normalise", views, [axis], *_length_and_strides(axis, *views), *how)
     return out.viewed(*x.shape)
 
 

@@ -1,10 +1,12 @@
 """The entry type of the operator table, and the support conditions that operators share."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ....graph import Layer, Shape, Tensors
+from ....graph.sizes import larger
 from ..builder import Builder
 from ..views import View, round_up
 
@@ -47,16 +49,17 @@ class Rule:
     temporary: Temporary | None = None
 
 
-def constant(what: str, *slots: int) -> Condition:
+def constant(what: str, *slots: int, sizes: bool = False) -> Condition:
     """Return a condition that the inputs at `slots` are constant or omitted.
 
-    It passes until shapes are fixed, since any input may still be folded into a constant.
+    With `sizes`, they may hold symbolic sizes too. It passes until shapes are fixed, since any
+    input may still be folded into a constant.
     """
 
     def check(layer: Layer, tensors: Tensors) -> str | None:
         planned = all(tensors[name].is_static for name in (*layer.reads, *layer.writes))
         given = [tensors[name] for slot in slots if (name := layer.input(slot))]
-        computed = any(tensor.value is None for tensor in given)
+        computed = any(x.value is None and not (sizes and x._formula is not None) for x in given)
         return f"it needs constant {what}" if planned and computed else None
 
     return check
@@ -66,6 +69,11 @@ def padded_size(shape: Shape, *axes: int) -> int:
     """Return a shape's size with those of `axes` that it has padded to the widest vector."""
     wide = {axis % len(shape) for axis in axes if -len(shape) <= axis < len(shape)}
     return math.prod(round_up(size, 8) if i in wide else size for i, size in enumerate(shape))
+
+
+def largest(sizes: Iterable[int]) -> int:
+    """`max`, without a guard on which of the sizes that is."""
+    return functools.reduce(larger, sizes)
 
 
 def one_output(layer: Layer, tensors: Tensors) -> str | None:

@@ -1,11 +1,15 @@
 """The GEMM configurations that tuning tries, and the rule that picks one without measuring."""
 
+import functools
 import math
 
+from .. import hopper
 from ..devices import Device
 from ..options import TuningLevel
 from ..tiles import Config, Problem, Tile
+from .cost_model import is_modelled, predicted_ns
 
+_SPLITS = 1, 2, 3, 4, 6, 8, 16, 32
 # The first tiles of each list are the rule's, from large to small. A rapid tuning tries only those.
 _RULE_TILES = 4
 _SCALAR = (
@@ -51,21 +55,29 @@ def _warpgroup(rows: int, columns: int, pipeline_depth: int, bands: int = 1) -> 
     return Tile(rows, columns, 32, 2 * bands, columns // 4, 1, pipeline_depth, "warpgroup")
 
 
+def _stream(rows: int, columns: int, bands: int = 1, teams: int = 1) -> Tile:
+    stages = min(8, (hopper.LOCAL_BYTES - 512) // (128 * (rows + columns)))
+    return Tile(rows, columns, 32, 2 * bands, columns // 4, teams, stages, "stream")
+
+
 _HOPPER = (
     _warpgroup(128, 128, 3),
     _warpgroup(128, 64, 4),
     _warpgroup(64, 64, 6),
     _warpgroup(64, 32, 8),
-    _warpgroup(128, 256, 4),
     _warpgroup(128, 192, 5),
     _warpgroup(128, 128, 3, bands=2),
     _warpgroup(128, 96, 3),
-    _warpgroup(128, 64, 2),
     _warpgroup(128, 32, 2),
     _warpgroup(64, 128, 4),
-    _warpgroup(64, 128, 2),
     _warpgroup(64, 96, 5),
     _warpgroup(64, 64, 3),
+    _stream(128, 128, bands=2, teams=2),
+    _stream(128, 64, bands=2, teams=2),
+    _stream(128, 256),
+    _stream(128, 192),
+    _stream(192, 192),
+    _stream(192, 128),
     *(_TENSOR[i] for i in (0, 3, 7, 8, 12, 15)),
 )
 # Where local memory is only global memory, and a work-item has few registers.
@@ -103,16 +115,22 @@ def _tiles(problem: Problem, device: Device, level: TuningLevel) -> list[Tile]:
 
 def fallbacks(problem: Problem, device: Device) -> list[Config]:
     """Return ever smaller configurations, for when the device refuses a kernel once it is built."""
-    tiles = _TENSOR[1:_RULE_TILES] if problem.tensor else _SMALL
+    tiles = (*_HOPPER[:1], *_TENSOR[1:_RULE_TILES]) if problem.tensor else _SMALL
     return [Config(tile) for tile in tiles if tile.fits(device)]
 
 
+@functools.lru_cache(maxsize=1024)
 def by_rule(problem: Problem, device: Device) -> Config:
     """Choose a configuration without measurements or heuristics.
 
-    It takes the largest tile that is mostly filled and still gives every compute unit work, and
-    splits k if units would stay idle.
+    On Hopper's tensor cores, it is the one that the cost model predicts to be fastest. Elsewhere it
+    has the largest tile that is mostly filled and still gives every compute unit work, and splits k
+    if units would stay idle.
     """
+    if problem.tensor and device.hopper:
+        units, configs = device.compute_units, candidates(problem, device, TuningLevel.EXHAUSTIVE)
+        modelled = (config for config in configs if is_modelled(problem, config, units))
+        return min(modelled, key=lambda config: predicted_ns(problem, config, units))
     for tile in _tiles(problem, device, TuningLevel.NONE):
         groups = tile.groups(problem)
         filled = problem.batch * problem.m * problem.n / (groups * tile.rows * tile.columns)
@@ -127,12 +145,15 @@ def candidates(problem: Problem, device: Device, level: TuningLevel) -> list[Con
 
     Splits are capped at a few waves of work-groups, since more only add partial sums.
     """
-    waves = 12 if level is TuningLevel.EXHAUSTIVE else 4
     found = []
     for tile in _tiles(problem, device, level):
-        most = max(1, waves * device.compute_units // tile.groups(problem))
-        counts = [splits for splits in (1, 2, 4, 8, 16, 32) if splits <= most]
-        if level is not TuningLevel.EXHAUSTIVE:
-            counts = [1, *counts[-2:]]
+        units, groups = device.compute_units, tile.groups(problem)
+        one_wave, three_waves, all_useful = (
+            [splits for splits in _SPLITS if splits <= max(1, waves * units // groups)]
+            for waves in (1, 3, 6)
+        )
+        counts = (
+            all_useful if level is TuningLevel.EXHAUSTIVE else (1, one_wave[-1], three_waves[-1])
+        )
         found += [Config(tile, splits).with_capped_splits(problem) for splits in counts]
-    return list(dict.fromkeys(found))
+    return [config for config in dict.fromkeys(found) if config.suits(problem, device)]

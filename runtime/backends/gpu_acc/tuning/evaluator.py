@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .....errors import BackendError, ExecutionError
+from ..arguments import Arguments
 from ..commands import CommandList, Queues
 from ..devices import Device
 from ..launch import Launch
@@ -52,7 +53,8 @@ class CandidateEvaluator:
         self._product = Product(a, b, out, product.window, bias, residual, tensor=product.tensor)
         self._wrong = View.dense([1], np.dtype(np.int32))
         # In a network the input has just been written, and the weights were last read long ago.
-        evict = [View.dense([_CACHE_FLOATS])] * (opened.device.kind != "cpu")
+        # Evicting three times lets the host get ahead of the device.
+        evict = [View.dense([_CACHE_FLOATS])] * 3 * (opened.device.kind != "cpu")
         self._refresh = [_random_fill(view, 0) for view in (*evict, a)]
         fills = [
             _random_fill(view, seed) for seed, view in enumerate((a, b, bias, residual)) if view
@@ -61,12 +63,14 @@ class CandidateEvaluator:
         b_layout = b.shape[2:], b.strides[2:]
         plain = Launch(_program(out), "plain_product", out.size // 4, (*arguments, *b_layout))
         self._command_list([*fills, plain, _random_fill(out, 4), *self._refresh]).run(self._queues)
-        self._place(self._wrong.block)
+        self._buffer(self._wrong.block)
 
     def is_correct(self, config: Config) -> bool:
         """Whether a configuration runs here, and writes every output with the expected value."""
         try:
             with self._launches(config) as launches:
+                if not launches:
+                    return False
                 if self._matches_reference(launches, config):
                     return True
             log.warning("the configuration %r gave a wrong result, and is not used", str(config))
@@ -77,16 +81,21 @@ class CandidateEvaluator:
     def time_ns(self, config: Config, repeats: int) -> int:
         """Return the median device time, from the first launch's start to the last's end."""
         with self._launches(config) as launches:
-            commands = self._command_list([*self._refresh, *launches])
+            # What products share stays in the cache.
+            zeros = {block for x in launches for block in x.blocks if block.lasting}
+            before = [*self._refresh, *(_random_fill(View.dense([0], block=x), -1) for x in zeros)]
+            commands = self._command_list([*before, *launches])
             spans = [commands.run_timed(self._queues).resolve() for _ in range(repeats)]
-        return max(1, int(np.median([end[-1] - start[len(self._refresh)] for start, end in spans])))
+        return max(1, int(np.median([end[-1] - start[len(before)] for start, end in spans])))
 
     @contextlib.contextmanager
     def _launches(self, config: Config) -> Iterator[list[Launch]]:
         """Yield a configuration's launches, and free any split-K partial sums afterwards."""
         kept = dict(self._memory)
         try:
-            yield self._product.launches(config, self._opened.device)
+            yield replace(self._product, zeros=Block(0, lasting=True)).launches(
+                config, self._opened.device
+            )
         finally:
             self._memory = kept
 
@@ -102,20 +111,24 @@ class CandidateEvaluator:
         compare = Launch(_program(out), "compare", out.size // 4, arguments)
         # The first comparison only wipes the last candidate's result.
         commands = self._command_list([compare, None, *launches, compare, None])
-        flag = self._place(self._wrong.block)[0].int_ptr, 0, wrong.nbytes, wrong.ctypes.data
+        flag = self._buffer(self._wrong.block), 0, wrong.nbytes, wrong.ctypes.data
         commands.set_write(1, *flag)
         commands.set_read(len(launches) + 3, *flag)
         commands.run(self._queues)
         return not wrong[0]
 
     def _command_list(self, launches: Sequence[Launch | None]) -> CommandList:
-        return CommandList(launches, self._opened.programs, self._place)
+        arguments = Arguments(launches)
+        commands = CommandList(arguments, self._opened.programs)
+        places = [(self._buffer(block), 0) for block in arguments.blocks]
+        commands.bind(np.array(arguments.tape.registers, np.int64), np.array(places, np.int64))
+        return commands
 
-    def _place(self, block: Block) -> tuple[Any, int]:
-        """Return a block's buffer and offset, allocating the buffer on first use."""
+    def _buffer(self, block: Block) -> int:
+        """Return the raw handle of a block's buffer, which is allocated on first use."""
         if block not in self._memory:
             self._memory[block] = self._opened.memory.allocate(block.nbytes, "tuning")
-        return self._memory[block].buffer, 0
+        return int(self._memory[block].buffer.int_ptr)
 
 
 def _scratch_view(view: View) -> View:

@@ -1,10 +1,12 @@
 """Chooses the GEMM configuration of each product in a plan, tuning it first if asked to."""
 
+import itertools
 import logging
 import threading
 from collections.abc import Callable
 
 from .....errors import BackendError
+from ....graph.sizes import NumberNeeded, example, is_symbolic, require
 from ....stopwatch import count_lookup, timed
 from ..devices import in_forked_child
 from ..options import Options, TuningLevel
@@ -54,6 +56,8 @@ class Tuner:
         Only one thread tunes at a time, so that timings do not disturb each other.
         """
         problem = product.problem
+        if is_symbolic(problem):
+            problem = self._stand_in(problem)
         if self.file:
             known = self.results.get(problem)
             count_lookup(
@@ -68,6 +72,22 @@ class Tuner:
         if result and result.best.suits(problem, self._device):
             return result.best.with_capped_splits(problem)
         return self.guess(problem)
+
+    def _stand_in(self, problem: Problem) -> Problem:
+        """Return the example of a symbolic product, with guards for as far as its choice holds.
+
+        That is within a factor of 2 of each size, but for the sizes that have been tuned.
+        """
+        if self._level is not TuningLevel.NONE:
+            raise NumberNeeded("each size is tuned")
+        now = Problem(*map(example, problem))
+        free = [is_symbolic([size]) for size in problem]
+        for size, number in itertools.compress(zip(problem, now, strict=True), free):
+            require(number <= 2 * size <= 4 * number)
+        for tuned in self.results:
+            if all(is_free or a == b for is_free, a, b in zip(free, tuned, now, strict=True)):
+                require((problem == tuned) == (now == tuned))
+        return now
 
     def guess(self, problem: Problem) -> Config:
         """Return the configuration for an untuned product, from the heuristics or the rule."""

@@ -33,3 +33,13 @@ def test_arrays_that_are_offset_or_overlap(gpu, reversing, start, shared):
     reversing(first[start : start + 4096], second[4:])
     wanted = np.append(values[:4], -values[start : start + 4096][::-1])
     assert np.array_equal(gpu.backend.to_host(second), wanted)
+
+
+def test_the_same_arrays_are_read_afresh_also_after_a_call_with_others(gpu, reversing):
+    x, y = gpu.backend.to_device(np.zeros(4096, np.float32)), gpu.backend.empty((4096,))
+    for value in range(1, 5):
+        x.fill(value)
+        if value == 3:
+            reversing(np.ones(4096, np.float32), y)
+        reversing(x, y)
+        assert (gpu.backend.to_host(y) == -value).all()

@@ -1,6 +1,5 @@
 """The product kernel's configurations. A GPU runs them all; a CPU, one that uses every feature."""
 
-import itertools
 from dataclasses import replace
 from typing import get_args
 from unittest import mock
@@ -22,29 +21,34 @@ LARGE = Problem(100_000, 256, 576, 1, 9, 1, 0, 0)
 
 
 def all_tiles(device, tensor):
-    found = candidates(LARGE._replace(tensor=tensor), device, TuningLevel.EXHAUSTIVE)
+    found = candidates(LARGE._replace(tensor=tensor, taps=1), device, TuningLevel.EXHAUSTIVE)
     return list(dict.fromkeys(config.tile for config in found))
 
 
-def awkward_net():
+def awkward_net(large):
+    """A `large` one gives each work-group of a stream several tiles."""
     net = Net()
     x, w = net.random(3, 22, 11, 13), net.weights(138, 11, 3, 3)
     y = net.add_layer("Conv", x, w, net.weights(138), pads=[1, 0, 1, 2], group=2)
     y = net.add_layer("Relu", net.add_layer("Add", y, net.random(3, 138, 11, 13)))
+    plain = net.add_layer("MatMul", net.random(20_001 if large else 5, 200), net.weights(200, 288))
+    net.giving(net.add_layer("Add", plain, net.random(20_001 if large else 5, 288)))
     return net.giving(y, net.add_layer("MatMul", net.random(2, 3, 5, 777), net.random(3, 777, 9)))
 
 
 @pytest.mark.parametrize("option", [None, "fast_math", "float16"])
-def test_every_tile_with_and_without_split_k(checker_with, caplog, option):
-    gpu, net = checker_with(option), awkward_net()
+@pytest.mark.parametrize("splits", [1, 3, 12])
+def test_every_tile_with_and_without_split_k(checker_with, caplog, option, splits):
+    gpu = checker_with(option)
     device, tuner = gpu.backend.device, gpu.backend.context.tuner
+    net = awkward_net(device.hopper)
     tensor = bool(option and device.ampere)
     if option == "fast_math" and not tensor:
         pytest.skip("only NVIDIA's GPUs have other tiles for fast math")
     tiles = [Tile(16, 16, 32, 4, 4, slices=8, pipeline_depth=3), all_tiles(MALI, 0)[2]]
     if device.kind != "cpu":
         tiles = [*all_tiles(device, tensor), *all_tiles(AMPERE if tensor else MALI, tensor)]
-    for tile, splits in itertools.product(dict.fromkeys(tiles), (1, 3)):
+    for tile in dict.fromkeys(tiles):
         with mock.patch.object(tuner, "choose", return_value=Config(tile, splits)):
             gpu.check(net, 3e-3 if option else 1e-5)
     assert "stands in" not in caplog.text
@@ -79,6 +83,15 @@ def test_the_rule_and_the_candidates_fit_the_device(device, problem):
     assert all(config.tile.is_valid and config.suits(problem, device) for config in configs)
 
 
+def test_on_hopper_the_rule_takes_tiles_that_fall_evenly_on_the_multiprocessors():
+    for m in (4096, 6304):
+        problem = Problem(m, 768, 3072, 1, 1, 1, 0, 1, 1)
+        tile = by_rule(problem, HOPPER).tile
+        assert tile.kind == "stream" and -tile.groups(problem) % 132 < 8
+    assert by_rule(problem._replace(taps=9), HOPPER).tile.kind == "warpgroup"
+    assert by_rule(problem._replace(m=16), HOPPER).splits > 1
+
+
 def test_the_rule_splits_a_deep_product_that_would_leave_the_device_idle():
     assert by_rule(Problem(49, 512, 4608, 1, 9, 1, 0, 0), AMPERE).splits > 1
     assert by_rule(LARGE, AMPERE).splits == 1
@@ -94,6 +107,8 @@ def test_the_rule_splits_a_deep_product_that_would_leave_the_device_idle():
         "scalar 32x32x32 item=4x4 slices=1 stages=2 splits=0",
         "scalar 4x4x64 item=4x4 slices=1 stages=2 splits=1",
         "warpgroup 64x48x32 item=2x12 slices=1 stages=2 splits=1",
+        "stream 64x64x32 item=2x16 slices=1 stages=2 splits=1",
+        "stream 192x256x32 item=2x64 slices=1 stages=2 splits=1",
         "direct 32x32x32 item=4x4 slices=2 stages=2 splits=1",
         "tensor 32x32x32 item=8x8 slices=1 stages=2 splits=1",
         "scalar 32x32x32 item=4x4 slices=1 stages=2 splits=1\n#define ROWS 0",

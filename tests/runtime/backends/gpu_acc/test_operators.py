@@ -298,6 +298,17 @@ def test_a_bad_index_fails_that_inference_alone(gpu, index):
     assert_close(gpu.runtime.enqueue_workload(network, net.feed).values(), [table[1:3]])
 
 
+@pytest.mark.parametrize(("batch_dims", "depth"), [(0, 1), (0, 3), (1, 2)])
+def test_gathering_along_several_axes(gpu, batch_dims, depth):
+    net = Net()
+    x = net.add_layer("Transpose", net.random(4, 3, 5), perm=[1, 0, 2])
+    picks = net.given(net.rng.integers(-3, 3, (3, 2, depth)))
+    gpu.check(net.giving(net.add_layer("GatherND", x, picks, batch_dims=batch_dims, name="some")))
+    net.feed[picks][-1, -1, -1] = 5
+    with pytest.raises(ExecutionError, match=r"'some'.*outside"):
+        gpu.run(net, net.feed)
+
+
 @pytest.mark.parametrize(
     ("build", "reason"),
     [

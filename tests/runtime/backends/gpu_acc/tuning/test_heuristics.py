@@ -54,12 +54,11 @@ def test_a_file_is_used_where_its_choice_fits_the_device(tmp_path):
             assert runtime.device_spec.backend("GpuAcc").context.tuner.guess(problem) == expected
 
 
-def test_the_shipped_trees_serve_the_h100_in_both_modes():
+def test_the_shipped_tree_serves_the_h100():
     facts = {"local_bytes": 48 << 10, "largest_group": 1024, "ampere": True}
     card = dataclasses.replace(need_device(), name="NVIDIA H100 PCIe", **facts)
     shipped = Heuristics.shipped(card)
-    for problem in (x._replace(tensor=mode) for x in problems(3, 200) for mode in (0, 1)):
-        assert shipped.choose(problem).suits(problem, card)
+    assert all(shipped.choose(problem).suits(problem, card) for problem in problems(3, 200))
     assert Heuristics.shipped(dataclasses.replace(card, name="Mali-G78")) is None
 
 
