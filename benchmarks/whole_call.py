@@ -28,7 +28,7 @@ from .timing import cpu_seconds, machine, resident_bytes, table_head, table_row
 COVERAGE_TARGET, COLD_TARGET_US = 0.97, 3.0
 SHAPES_GROWTH_MB, SHAPES_BYTES = 20, 3500
 STALLED_BOUND_MIB = 80
-"""As docs/limits.md states it, for the default ring."""
+"""As docs/reference/limits.md states it, for the default ring."""
 
 
 def small_model():

@@ -1,4 +1,4 @@
-"""The `onnx` package's node tests. docs/models.md lists the ones that fail."""
+"""The `onnx` package's node tests. docs/reference/models.md lists the ones that fail."""
 
 import re
 

@@ -27,7 +27,7 @@ DELIBERATE = {
     ),
     "STFT": lambda case, form: form == "large",
 }
-"""The cases in which we differ on purpose. docs/models.md gives the reasons."""
+"""The cases in which we differ on purpose. docs/reference/models.md gives the reasons."""
 
 NOT_COMPARED = {
     "have random results": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform "
@@ -145,5 +145,7 @@ def test_every_operator_that_we_claim_is_compared():
 
 
 def test_the_manual_lists_the_deliberate_differences():
-    text = (ROOT / "docs/models.md").read_text().split("### Differences from onnxruntime")[1]
+    text = (
+        (ROOT / "docs/reference/models.md").read_text().split("### Differences from onnxruntime")[1]
+    )
     assert set(re.findall(r"^\| `(\w+)`", text.split("\n#")[0], re.M)) >= DELIBERATE.keys()

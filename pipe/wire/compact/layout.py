@@ -1,4 +1,4 @@
-"""The fixed parts of a compact batch. `docs/protocol.md` describes them; they cannot change."""
+"""The fixed parts of a compact batch, as `docs/reference/protocol.md` has them for good."""
 
 import struct
 

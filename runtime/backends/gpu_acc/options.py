@@ -27,7 +27,7 @@ class TuningLevel(StrEnum):
 
 @dataclass(frozen=True)
 class Options:
-    """GpuAcc's parsed options. docs/gpu.md describes each."""
+    """GpuAcc's parsed options. docs/reference/gpu.md describes each."""
 
     device: str | None = None
     fast_math: bool = False

@@ -8,7 +8,7 @@ from tests.support.outside import ROOT
 
 
 def test_the_manual_lists_every_metric_as_it_is():
-    manual = (ROOT / "docs" / "metrics.md").read_text()
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
     rows = re.findall(
         r"^\| `((?:layertap|gen_ai)_\w+?)(?:_total)?` \| (\w+) \| (.*?) \|", manual, re.M
     )

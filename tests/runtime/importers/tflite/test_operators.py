@@ -53,5 +53,10 @@ def test_every_rule_has_a_case():
 
 
 def test_the_manual_lists_every_operator():
-    table = (ROOT / "docs/tflite.md").read_text().split("## Operators")[1].split("Any other")[0]
+    table = (
+        (ROOT / "docs/reference/tflite.md")
+        .read_text()
+        .split("## Operators")[1]
+        .split("Any other")[0]
+    )
     assert set(re.findall(r"`(\w+)`", table)) == {op.removeprefix("custom ") for op in RULES}
