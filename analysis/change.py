@@ -24,6 +24,7 @@ SLOW_FACTOR = 2
 """A call belongs to the tail if it took this many times as long as is usual."""
 _TAIL_SIGNIFICANCE = 0.005
 _MIN_TAIL_SHARE = 0.02
+_ONE_OFF = 5
 _SUPERLINEAR = 2
 """Beyond the baseline's sizes, time may grow by this many times more than the work does."""
 
@@ -145,6 +146,8 @@ class Change:
     def added(self, figure: Callable[[Window], Floats], scale: float = 1) -> float:
         """Return the rise in a figure's mean over `scale` times the old; 0 if it may be chance."""
         old, new = figure(self.before) * scale, figure(self.after)
+        if len(new) > 2 and new.max() > _ONE_OFF * (second := np.sort(new)[-2]):
+            new = np.minimum(new, second)  # a single pause is an outlier
         return max(float(new.mean() - old.mean()), 0) if has_risen(old, new) else 0.0
 
     def matters(self, cost_ns: float, share: float = MIN_SHARE) -> bool:

@@ -118,11 +118,8 @@ def _key(finding: Finding) -> tuple[Cause, str | None]:
 
 
 def _precedence(finding: Finding) -> tuple[bool, bool, int]:
-    return (
-        finding.cause is Cause.UNEXPLAINED,
-        finding.ended_inference is not None,
-        -finding.delta_ns,
-    )
+    is_rest = finding.cause is Cause.UNEXPLAINED  # the largest rest would be the least exact
+    return is_rest, finding.ended_inference is not None, 0 if is_rest else -finding.delta_ns
 
 
 def _account_for(others: Iterable[Finding], rest: Finding, reach: float) -> bool:

@@ -11,20 +11,23 @@ from .history.samples import Floats, Samples
 from .history.setups import Row
 from .history.sizes import log_sizes, sizes_of
 from .row_matching import RowGroup, RowPair, match_rows
-from .statistics.cost_model import CostModel
+from .statistics.cost_model import CostModel, is_trending
 from .statistics.layer_regression import (
     MIN_SAMPLES,
     LayerShifts,
     find_regressions,
     without_stalls,
 )
-from .statistics.size_matching import match_sizes
+from .statistics.size_matching import FARTHEST, match_sizes
 
 _MAX_SAMPLES = 1024
 _SHORTEST_NS = 200
 """Added to every time before its logarithm is taken, as clocks tick in tens of nanoseconds."""
 _SUPERLINEAR = 1.5
-"""Beyond the baseline's sizes, a row's time may grow with this power of its work."""
+"""Beyond the baseline's sizes, a row of unknown work may grow with this power of them."""
+_FARTHEST_IN_TREND = 1.2
+_DOUBT = 0.3
+"""Any other grows with its work, give or take this power: larger tensors also crowd the caches."""
 
 
 class LayerComparison:
@@ -38,8 +41,11 @@ class LayerComparison:
         before, after = before.thinned(_MAX_SAMPLES), after.thinned(_MAX_SAMPLES)
         sizes = log_sizes(sizes_of(before), sizes_of(after))
         match = match_sizes(*sizes)
-        self.comparable = bool(match.comparable.sum() >= min(MIN_SAMPLES, len(after)))
-        kept = match.comparable | (not self.comparable)
+        near = match.comparable
+        if near.sum() < 2 * MIN_SAMPLES and is_trending(np.vstack(sizes)):
+            near = match.distance < _FARTHEST_IN_TREND  # a tap samples a long generation seldom
+        self.comparable = bool(near.sum() >= min(MIN_SAMPLES, len(after)))
+        kept = near | (not self.comparable)
         self.before, self.after, self._sizes = before, after[kept], (sizes[0], sizes[1][kept])
         self._nearest, self._distance = match.nearest[kept], match.distance[kept]
 
@@ -126,24 +132,33 @@ class LayerComparison:
     def shifts(self, own_ns: Sequence[Floats], margin: float) -> LayerShifts:
         """Test each row for a regression. It must exceed the usual threshold by `margin`."""
         old, new = (log_ns(a) - np.log(b) for a, b in zip(own_ns, self.expected_ns, strict=True))
-        return find_regressions(old, new, self.usual_ns, margin + self._extrapolation())
+        growth, doubt = self._extrapolation()
+        return find_regressions(old, new - growth, self.usual_ns, margin + doubt)
 
     def mean_calls(self, column: int) -> list[float]:
         """Return how often the main row of a pair ran in a mean inference of each side."""
         sides = zip((self.before, self.after), self.rows, self.stayed[column], strict=True)
         return [float(s.layer_calls()[:, rows.index(g.main)].mean()) for s, rows, g in sides]
 
-    def _extrapolation(self) -> Floats:
-        """Return the rise in each row that sizes beyond those of the baseline may account for."""
+    def _extrapolation(self) -> tuple[Floats, Floats]:
+        """Return the rise that sizes beyond the baseline's should bring, and each row's margin.
+
+        The first is the logarithm of the growth in work, for each later sample and row.
+        """
         if not self._distance.any():
-            return np.zeros(len(self.stayed))
+            return np.zeros(1), np.zeros(1)
         old, new = (
             self._of_stayed(side, samples.layer_flops() + samples.layer_bytes())
             for side, samples in enumerate((self.before, self.after))
         )
-        growth = np.log(new.clip(1) / old[self._nearest].clip(1))
-        growth = np.where(np.isnan(growth), self._distance[:, None], growth.clip(0))
-        return np.asarray(_SUPERLINEAR * np.median(growth, axis=0))
+        beyond = (self._sizes[1] - self._sizes[0].max(axis=0)).max(axis=1).clip(0)[:, None]
+        growth = np.log(new.clip(1) / old[self._nearest].clip(1)).clip(0)
+        unknown = np.isnan(growth)
+        growth = np.where(unknown, 0, growth)
+        distance = self._distance[:, None]
+        doubt = np.where(unknown, _SUPERLINEAR * distance, _DOUBT * np.maximum(growth, distance))
+        doubt += _SUPERLINEAR * (distance - FARTHEST).clip(0)
+        return growth * (beyond > 0), np.median(doubt, axis=0)
 
     @cached_property
     def _scaled_ns(self) -> list[Floats]:

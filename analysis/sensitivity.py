@@ -7,10 +7,6 @@ from .causes.unexplained import MIN_ALONE
 from .change import Change
 from .history.samples import Samples
 from .statistics.change_points import MIN_SERIES
-from .statistics.layer_regression import NOTABLE_SHARE
-
-_HOPELESS = 3.0
-"""A limit above this fraction is given as none."""
 
 
 def sensitivity(change: Change) -> dict[str, Any]:
@@ -23,7 +19,7 @@ def sensitivity(change: Change) -> dict[str, Any]:
     error_ns = math.sqrt(sum(side.var() / max(len(side) - 1, 1) for side in blocks))
     network = round(max(MIN_ALONE * change.caution, 2.5 * error_ns / change.baseline_ns), 2)
     whole = f"the whole network by more than {network:.0%}"
-    if (layer := _layer_limit(change)) is not None:
+    if (layer := change.slower_layers.limit) is not None:
         summary = f"No layer with 1% of the time slowed by more than {layer:.0%}, nor {whole}."
     else:
         summary = f"Nothing slowed {whole}. A slower layer would not show: {_why_blind(change)}."
@@ -38,15 +34,6 @@ def sensitivity_within(samples: Samples) -> dict[str, Any] | None:
     (timed,) = (~samples.column("untimed")).nonzero()
     middle = int(timed[len(timed) // 2]) if len(timed) >= MIN_SERIES else len(samples) // 2
     return sensitivity(Change(samples[:middle], samples[middle:]))
-
-
-def _layer_limit(change: Change) -> float | None:
-    if change.layers is None or (shifts := change.slower_layers.shifts) is None:
-        return None
-    usual_ns = change.layers.usual_ns
-    limits = shifts.detectable[usual_ns >= min(NOTABLE_SHARE * usual_ns.sum(), usual_ns.max())]
-    limit = round(math.expm1(min(limits.max(), 10)), 2)
-    return limit if limit <= _HOPELESS else None
 
 
 def _why_blind(change: Change) -> str:

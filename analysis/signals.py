@@ -31,6 +31,7 @@ from .window import working_ns
 
 _MIN_PART = 0.015
 """The smallest rise in a part of the latency that is looked into, as a share of a call."""
+_CANDIDATE_RISE = 0.8 * MIN_RISE
 _MIN_GROWTH = 0.08
 _MIN_SLOW_SHARE = 0.005
 _MAX_SUSPECTS = 16
@@ -68,14 +69,14 @@ class Signal:
         points = [refined(point, self.values) for point in rises]
         if self.events is not None and all(point.ended is not None for point in points):
             points += first_event(self.events, self.samples.column("count"))
-        return points
+        return list({(x.before.start, x.onset, x.after.stop): x for x in points}.values())
 
 
 def signals(epoch: Samples) -> Iterator[Signal]:
     """Yield an epoch's signals, those that point to a single cause first."""
     sizes = sizes_of(epoch)
     (logs,), work = log_sizes(sizes), work_of(epoch, sizes)
-    trend = _trend(logs, work)
+    trend = _trend(logs)
     if trend is None:  # steady growth, as of a generator's cache, is no incident
         yield Signal(epoch, work, partial(log_means, work), _MIN_GROWTH, {Cause.INPUT_SHAPE})
 
@@ -130,19 +131,23 @@ def _layer_signals(build: Samples) -> Iterator[Signal]:
     levels = lower_terciles(residuals, window_edges(len(build)))
     lowest = np.minimum.accumulate(np.maximum(levels[:-1], levels[1:]))
     rises = np.sort(levels[1:] - lowest, axis=0)[-min(3, len(lowest))]
-    loss_ns = usual_ns * np.expm1(rises) * (rises > MIN_RISE)
+    if (trend := _trend(logs)) is not None and len(levels) > 4:
+        # The cost model has taken part of a step for growth, but the jump at its onset remains.
+        low, high = np.minimum(levels[:-1], levels[1:]), np.maximum(levels[:-1], levels[1:])
+        rises = np.maximum(rises, (low[3:] - high[:-3]).max(axis=0))
+    loss_ns = usual_ns * np.expm1(rises) * (rises > _CANDIDATE_RISE)
     suspects = np.argsort(-loss_ns)[:_MAX_SUSPECTS]
-    trend = _trend(logs, work_of(build, sizes))
     causes = Cause.LAYER_SLOWER, Cause.MEMORY_PRESSURE, Cause.INPUT_VALUES
     for column in suspects[loss_ns[suspects] > MIN_LOSS_SHARE * usual_ns.sum()].tolist():
         series = residuals[:, column]
         levels_of = partial(lower_terciles, series)
-        yield Signal(build, series, levels_of, 0.8 * MIN_RISE, causes, rows[column].name, trend)
+        yield Signal(build, series, levels_of, _CANDIDATE_RISE, causes, rows[column].name, trend)
 
 
-def _trend(logs: Floats, work: Floats) -> Floats | None:
+def _trend(logs: Floats) -> Floats | None:
     """Return the terms that a time may follow if sizes keep growing, and otherwise None."""
     if not is_trending(logs):
         return None
     size = logs[:, np.ptp(logs, axis=0).argmax()]
-    return np.column_stack([size, np.exp(size - size.max())])
+    bend = (size - np.median(np.unique(size))).clip(0)  # as the cost model has
+    return np.column_stack([size, bend, np.exp(size - size.max())])

@@ -1,6 +1,7 @@
 """Finds the layers that lost time in a change: in every inference, or in stalls now and then."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from .history.samples import Floats
 from .layer_comparison import LayerComparison
 from .statistics.change_points import ratios, window_edges
 from .statistics.intervals import has_risen
-from .statistics.layer_regression import MIN_RISE, LayerShifts
+from .statistics.layer_regression import MIN_RISE, NOTABLE_SHARE, SLICE_NS, LayerShifts
 from .window import BLOCKS, Window
 
 if TYPE_CHECKING:
@@ -20,14 +21,14 @@ if TYPE_CHECKING:
 MIN_LOSS_SHARE = 0.002
 """The smallest loss that is reported, as a share of an inference."""
 _MOST = 0.7
+_HOPELESS = math.log(4)
 _MAX_WAITING_ROWS = 3
-_SLICE_NS = 3e6
-"""About the time for which the scheduler gives a core to another process."""
 _SIDE_EFFECT = 0.35
 """Whatever interrupts inferences also empties the caches. If it doubles their latency, a layer may
 slow down by this power of two."""
 _COLD_SHARE, _MAX_COLD_NS = 0.25, 250_000
 """After a pause in every call, the next rows start cold, and may lose so much of the pause."""
+_COLD_ROWS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,8 @@ class SlowerLayers:
 
     found: list[SlowerLayer] = field(default_factory=list)
     shifts: LayerShifts | None = None
+    limit: float | None = None
+    """The rise, as a fraction, that would show in any row with 1% of the time; None if none."""
 
     @property
     def loss_ns(self) -> float:
@@ -85,7 +88,7 @@ def find_slower_layers(change: "Change") -> SlowerLayers:
         waits = column in waiting or loss_ns[column] / 2 < blocked_ns < 2 * loss_ns[column]
         if (
             unmeasured
-            and layers.usual_ns[column] > _SLICE_NS / 4
+            and layers.usual_ns[column] > SLICE_NS / 4
             and beyond_ns[column] < loss_ns[column] / 2
         ):
             continue  # a long row is preempted in most runs, and the short ones only in their means
@@ -94,12 +97,27 @@ def find_slower_layers(change: "Change") -> SlowerLayers:
     for column, ns in (_stalling_row(change, layers, own_ns) | waiting).items():
         if column not in found or found[column].loss_ns < ns / 2:
             found[column] = SlowerLayer(column, ns, column in waiting, _is_rare(layers, column))
-    longer_ns = np.quantile(_pauses_ns(change.after), 0.25)
-    longer_ns -= 2 * np.quantile(_pauses_ns(change.before), 0.75)
-    pause_ns = max([float(longer_ns), *waiting.values()])
-    cold_ns = min(_COLD_SHARE * pause_ns, _MAX_COLD_NS) * change.before.stretch
-    kept = (layer for layer in found.values() if layer.loss_ns > cold_ns)
-    return SlowerLayers(sorted(kept, key=lambda layer: -layer.loss_ns), shifts)
+    kept = _beyond_cold_caches(change, list(found.values()))
+    return SlowerLayers(
+        sorted(kept, key=lambda layer: -layer.loss_ns), shifts, _limit(layers, shifts)
+    )
+
+
+def _beyond_cold_caches(change: "Change", found: list[SlowerLayer]) -> Iterator[SlowerLayer]:
+    """Yield the layers whose loss is too large to be a cold start after a pause or a long row."""
+    pause_ns = float(np.quantile(_pauses_ns(change.after), 0.25))
+    pause_ns -= 2 * float(np.quantile(_pauses_ns(change.before), 0.75))
+    for layer in found:
+        earlier = (x for x in found if x.waiting or 0 < layer.column - x.column <= _COLD_ROWS)
+        longest_ns = max([pause_ns, *(x.loss_ns for x in earlier)])
+        if layer.loss_ns > min(_COLD_SHARE * longest_ns, _MAX_COLD_NS * change.before.stretch):
+            yield layer
+
+
+def _limit(layers: LayerComparison, shifts: LayerShifts) -> float | None:
+    usual_ns = layers.usual_ns
+    limits = shifts.detectable[usual_ns >= min(NOTABLE_SHARE * usual_ns.sum(), usual_ns.max())]
+    return round(math.expm1(limits.max()), 2) if limits.max() <= _HOPELESS else None
 
 
 def _waiting_rows(change: "Change", layers: LayerComparison, blocked_ns: float) -> dict[int, float]:
@@ -151,7 +169,7 @@ def _beyond_share_ns(layers: LayerComparison, times_ns: list[Floats], any_row: b
     usual_ns = layers.usual_ns
     added_ns, others_ns = (new - old) * usual_ns, usual_ns.sum() - usual_ns
     own_ns = added_ns - usual_ns * ((added_ns.sum() - added_ns) / others_ns).clip(0)
-    telling = others_ns * len(layers.after) * added_ns / usual_ns > 8 * _SLICE_NS
+    telling = others_ns * len(layers.after) * added_ns / usual_ns > 8 * SLICE_NS
     return np.where(any_row | telling, own_ns, 0)
 
 

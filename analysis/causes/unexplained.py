@@ -51,6 +51,8 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     if change.after.has(facts.RUN_QUEUE):
         summary = f"{what}, and nothing that was measured says why."
         advice = "Check the host's clock speed, and what else uses its caches, memory and cores."
+        if change.slower_layers.limit is None and change.after.has(facts.SAMPLED):
+            advice = "Time the layers of more calls, with `layertap record --budget 5%`."
         yield Finding(Cause.UNEXPLAINED, round(left_ns), summary, evidence, advice=advice)
     elif not claimed_ns(found, Cause.CPU_CONTENTION) and left_ns >= others_ns:
         yield Finding(
@@ -72,11 +74,13 @@ def _ruled_out(change: Change, found: Sequence[Finding]) -> Iterator[str]:
     measured = [words for fact, words in open_ones if change.after.has(fact)]
     if Cause.INPUT_SHAPE not in causes:
         measured.append("larger inputs")
-    if change.layers and change.layers.testable and Cause.LAYER_SLOWER not in causes:
-        measured.append("any one layer")
+    limit = change.slower_layers.limit
+    if limit is not None and Cause.LAYER_SLOWER not in causes:
+        measured.append(f"any one layer slowing by {limit:.0%} more than the others")
     if measured:
         yield f"Ruled out: {listed(measured, len(measured))}."
-    if missing := [words for fact, words in open_ones if not change.after.has(fact)]:
+    missing = [words for fact, words in open_ones if not change.after.has(fact)]
+    if missing := missing + ["enough times of single layers"] * (limit is None):
         yield f"Not measured: {listed(missing, len(missing))}."
     if change.layers and len(change.layers.stayed) == 1:
         yield "With one layer alone, a slower layer would look just the same."

@@ -22,6 +22,7 @@ _RECENT = 6
 """The last of so many parts of a series is also searched by itself."""
 _MIN_WINDOWS = 3
 """The fewest windows on each side of a change point."""
+_JUMP_WINDOWS = 5
 _MIN_SAMPLES = 2
 """The fewest samples in a window."""
 _MIN_SIDE = _MIN_WINDOWS * _MIN_SAMPLES
@@ -107,6 +108,7 @@ def find_rises(
         edges = window_edges(samples, windows)
         found = levels(edges)
         if trend is not None:
+            points += _largest_jump(found, edges, threshold) if windows == WINDOWS else ()
             found = _detrended(found, medians(trend, edges))
         points += _find_in_windows(found, edges, threshold)
         if any(point.ended is None for point in points):
@@ -138,7 +140,8 @@ def refined(change: ChangePoint, values: Floats) -> ChangePoint:
     if change.gradual:
         return change
     old, new = values[change.before], values[change.after]
-    low, high = np.median(old), np.median(new)
+    near = max(8 * change.window, 2 * _MIN_SIDE)
+    low, high = np.median(old[-near:]), np.median(new[:near])
     if high - low > (new.mean() - old.mean()) / 2:
         votes = values.clip(low, high) - (low + high) / 2
     else:  # the rise lies in rare large values
@@ -149,6 +152,19 @@ def refined(change: ChangePoint, values: Floats) -> ChangePoint:
     onset = first + int(np.argmin(np.cumsum(votes) - votes))
     sides = slice(change.before.start, onset), slice(onset, change.after.stop)
     return replace(change, before=sides[0], onset=onset, after=sides[1])
+
+
+def _largest_jump(levels: Floats, edges: Column, threshold: float) -> Iterator[ChangePoint]:
+    """Yield the largest rise from a few windows to the next few. No smooth trend can hide it."""
+    if len(levels) < 2 * _JUMP_WINDOWS + 2:
+        return
+    runs = np.sort(np.lib.stride_tricks.sliding_window_view(levels, _JUMP_WINDOWS), axis=1)
+    old, new = runs[:-_JUMP_WINDOWS], runs[_JUMP_WINDOWS:]
+    jumps = (new - old)[:, 1:-1].mean(axis=1)
+    best, at = int(jumps.argmax()), edges.tolist()
+    if jumps[best] >= threshold and new[best, 1] > old[best, -2]:
+        onset = at[best + _JUMP_WINDOWS]
+        yield ChangePoint(slice(0, onset), onset, slice(onset, at[-1]), False, None, 1, at[1])
 
 
 def _detrended(levels: Floats, terms: Floats) -> Floats:

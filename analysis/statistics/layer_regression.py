@@ -25,10 +25,14 @@ FALSE_DISCOVERY_RATE = 0.05
 MIN_SAMPLES = 4
 NOTABLE_SHARE = 0.009
 """A row with less of the time needs twice the rise: such rows are many, and caches sway them."""
+SLICE_NS = 3e6
+"""About the time for which the scheduler gives a core to another process."""
 
 _WINDOWS, _FINE_WINDOWS = 12, 64
 _MIN_CONTROLS, _MAX_PREDICTORS = 7, 24
 _MAX_TESTED = 128
+_ONSETS = 4
+"""An onset is chosen to suit the data, which counts as so many independent tests of a row."""
 _MACHINE_PRIOR, _LAYER_PRIOR = 0.4, 0.25
 """The prior standard deviations of a row's response to the machine, and to any one other row."""
 _MAX_SWING = 5
@@ -36,6 +40,7 @@ _MAX_SWING = 5
 _MIN_SPREADS, _MIN_WANDERS = 2.5, 4
 """A rise must be this many times the spread among the controls, and that of the row's levels."""
 _MIN_STALL_NS = 100_000
+_FASTEST = 0.15
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +75,8 @@ def without_stalls(times_ns: Floats, expected_ns: Floats, stalled_ns: Floats) ->
     A stall is long and strikes few rows, so it is taken from those that overran the most.
     """
     (hit,) = np.nonzero(stalled_ns > _MIN_STALL_NS)
+    if len(hit) > len(times_ns) / 2:
+        expected_ns = _with_lasting_rises(times_ns, expected_ns, stalled_ns)
     overruns = times_ns[hit] - expected_ns[hit]
     largest = -np.sort(-overruns, axis=1)
     levels = (largest.cumsum(axis=1) - stalled_ns[hit, None]) / np.arange(1, largest.shape[1] + 1)
@@ -77,6 +84,19 @@ def without_stalls(times_ns: Floats, expected_ns: Floats, stalled_ns: Floats) ->
     own_ns = times_ns.copy()
     own_ns[hit] -= (overruns - level).clip(0)
     return own_ns
+
+
+def _with_lasting_rises(times_ns: Floats, expected_ns: Floats, stalled_ns: Floats) -> Floats:
+    """Return the expected times, plus what even a row's fastest runs add, which is then no stall.
+
+    That holds for rows that used to escape stalls, as far as the stalls leave time to account for.
+    """
+    factors = np.quantile(times_ns / expected_ns, _FASTEST, axis=0)
+    fits = np.minimum(factors, 2) * expected_ns.mean(axis=0) < SLICE_NS
+    rises_ns = expected_ns * (factors - 1).clip(0) * fits
+    left_ns = np.median((times_ns - expected_ns).sum(axis=1) - stalled_ns)
+    share = np.clip(left_ns / max(np.median(rises_ns.sum(axis=1)), 1), 0, 1)
+    return np.asarray(expected_ns + share * rises_ns)
 
 
 def find_regressions(
@@ -102,19 +122,18 @@ def find_regressions(
         excess[row], error[row], wander[row] = _against_synthetic_control(
             predictors, row + 1, [0, *np.argsort(-usual_ns)[:_MAX_TESTED] + 1]
         )
+    error = np.maximum(error, np.hypot(*(_sampling_error(x, usual_ns) for x in (before, after))))
     # The more the machine slowed, the less the rows' own noise says of how they respond to it.
     spread = max(_spread(excess[controls]), _spread(raw[controls]) * min(2 * abs(shift), 1))
     least = np.maximum(MIN_RISE, np.maximum(_MIN_SPREADS * spread, _MIN_WANDERS * wander)) + margin
 
     freedom = max(sum(len(window_edges(len(side), _WINDOWS)) - 2 for side in (before, after)), 1)
     p_values = stdtr(freedom, (DRIFT + margin - excess) / error)
-    tested = np.isfinite(error)
+    tests = _ONSETS * max(int(np.isfinite(error).sum()), 1)
     regressed = (
-        (excess > least)
-        & (raw + abs(shift) > DRIFT + margin)
-        & _discoveries(p_values, tested.sum())
+        (excess > least) & (raw + abs(shift) > DRIFT + margin) & _discoveries(p_values, tests)
     )
-    critical = -stdtrit(freedom, FALSE_DISCOVERY_RATE / max(tested.sum(), 1))
+    critical = -stdtrit(freedom, FALSE_DISCOVERY_RATE / tests)
     detectable = np.maximum(least, DRIFT + margin + critical * error)
     return LayerShifts(excess, shift, detectable, regressed)
 
@@ -156,7 +175,13 @@ def _against_synthetic_control(
     variances = [_variance(side) for side in coarse]
     scatter = sum(1.5 * v / len(side) for v, side in zip(variances, coarse, strict=True))
     error = np.sqrt(scatter + counted @ covariance @ counted + 1e-9)
-    return float(excess), float(error), float(np.sqrt(np.mean(variances)))
+    # Neighbouring levels differ by chance alone. The error covers that, so the wander need not.
+    chance = [
+        0.75 * _variance(np.diff(side)) * len(few) / len(side) if len(side) > 2 else 0
+        for side, few in zip(left, coarse, strict=True)
+    ]
+    wander = np.sqrt(max(np.mean(variances) - np.mean(chance), np.mean(variances) / 4))
+    return float(excess), float(error), float(wander)
 
 
 def _machine_factors(residuals: Floats, usual_ns: Floats) -> Floats:
@@ -183,6 +208,13 @@ def _levels(residuals: Floats, usual_ns: Floats) -> tuple[Floats, Floats]:
     return lower_terciles(machine, edges), lower_terciles(residuals - machine[:, None], edges)
 
 
+def _sampling_error(residuals: Floats, usual_ns: Floats) -> Floats:
+    """Return the error of each row's median. With few samples, its windows can agree by chance."""
+    relative = residuals - _machine_factors(residuals, usual_ns)[:, None]
+    low, high = np.quantile(relative, [0.15, 0.7], axis=0)
+    return np.asarray((high - low) / np.sqrt(len(residuals)))
+
+
 def _spread(shifts: Floats) -> float:
     """Return the upper quartile of the shifts' sizes, which a few regressions do not move."""
     return float(np.sort(np.abs(shifts))[(len(shifts) - 1) * 3 // 4])
@@ -196,5 +228,5 @@ def _variance(levels: Floats) -> Floats:
 def _discoveries(p_values: Floats, tests: int) -> NDArray[np.bool_]:
     """Return a mask of the p-values that the Benjamini-Hochberg procedure accepts."""
     ordered = np.sort(p_values)
-    limits = FALSE_DISCOVERY_RATE * np.arange(1, len(ordered) + 1).clip(0, tests) / max(tests, 1)
+    limits = FALSE_DISCOVERY_RATE * np.arange(1, len(ordered) + 1) / tests
     return np.asarray(p_values <= ordered[ordered <= limits].max(initial=-1))

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ..history.samples import Floats
 
-_NEAR, _FARTHEST = 0.15, 0.35
+_NEAR, FARTHEST = 0.15, 0.35
 """How much a size may differ from the baseline's, as a logarithm: by choice, and at the most."""
 _WANTED = 24
 _MAX_BASELINE_SHAPES = 512
@@ -35,5 +35,5 @@ def match_sizes(before: Floats, after: Floats) -> SizeMatch:
         np.maximum(gaps, np.abs(new[:, None] - old), out=gaps)
     which = which.reshape(-1)
     distance = gaps.min(axis=1)[which]
-    reach = np.clip(np.sort(distance)[min(_WANTED, len(distance)) - 1], _NEAR, _FARTHEST)
+    reach = np.clip(np.sort(distance)[min(_WANTED, len(distance)) - 1], _NEAR, FARTHEST)
     return SizeMatch(firsts[gaps.argmin(axis=1)][which], distance, distance <= reach)

@@ -5,64 +5,25 @@ python -m benchmarks.incidents [PART...] [--torch PYTHON] [--keep FOLDER]
 
 import argparse
 import json
+import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
-from layertap.analysis.explain_json import explanation
-from layertap.cli.inputs.history_source import read_history
-
 from . import gate
-from .faults import CPU_GROUPS, FAULTS
+from .faults import CPU_GROUPS
+from .outcomes import Outcome, findings_in
 from .scenes import Scene, scenes
 
 PARTS = ("incidents", "healthy", "steps", "gate")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What `explain` said of a scene."""
-
-    scene: Scene
-    layer: str | None
-    """The layer that was slowed."""
-    findings: list[dict]
-
-    @property
-    def is_right(self) -> bool:
-        """Whether every staged cause was found, and the first finding is one of them."""
-        wanted = FAULTS[self.scene.fault].right
-        found = [{x for x in wanted if self._matches(f, x)} for f in self.findings]
-        return bool(found and found[0] and set().union(*found) == set(wanted))
-
-    @property
-    def blames_innocent(self) -> bool:
-        return any(finding["layer"] not in (None, self.layer) for finding in self.findings)
-
-    @property
-    def lacks_evidence(self) -> bool:
-        """Whether a finding rests on no measurement of its cause."""
-        return any(
-            not f["evidence"]
-            or f["cause"] == "unexplained"
-            or (f["cause"] == "cpu_contention" and not f["kind"])
-            for f in self.findings
-        )
-
-    def _matches(self, finding, wanted):
-        cause, _, kind = wanted.partition(":")
-        same_layer = finding["layer"] in (None, self.layer)
-        return finding["cause"] == cause and kind in ("", finding["kind"]) and same_layer
-
-    def __str__(self):
-        said = ("/".join(filter(None, (f["cause"], f["kind"], f["layer"]))) for f in self.findings)
-        return f"  {self.scene.name} ({self.layer or 'no layer'}): {', '.join(said) or 'nothing'}"
 
 
 class Stager:
@@ -78,14 +39,15 @@ class Stager:
             return f"a quota needs leave to write to {CPU_GROUPS}"
         return None
 
-    def outcome(self, scene: Scene) -> Outcome:
-        if not (truth := self._folder / f"{scene.name}.json").exists():
+    def stage(self, scene: Scene) -> None:
+        if not (self._folder / f"{scene.name}.json").exists():
+            shutil.rmtree(
+                self._folder / scene.name, ignore_errors=True
+            )  # of a run that was stopped
             worker = self._workers.get(scene.runtime) or self._start(scene.runtime)
             print(json.dumps(asdict(scene)), file=worker.stdin, flush=True)
             if not worker.stdout.readline():
                 sys.exit(1)
-        findings = explanation(read_history(str(self._folder / scene.name)))["findings"]
-        return Outcome(scene, json.loads(truth.read_text())["layer"], findings)
 
     def _start(self, runtime):
         python = self._torch if runtime == "torch" else sys.executable
@@ -100,6 +62,19 @@ class Stager:
             )
         )
         return self._workers[runtime]
+
+
+def outcomes_of(chosen: list[Scene], stager: Stager, folder: Path) -> list[Outcome]:
+    """Stage the scenes one at a time, and only then explain them, so that nothing disturbs them."""
+    for reason, skipped in Counter(filter(None, map(stager.why_not, chosen))).items():
+        print(f"{skipped} scenes are left out: {reason}")
+    possible = [scene for scene in chosen if not stager.why_not(scene)]
+    for scene in possible:
+        stager.stage(scene)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        found = pool.map(findings_in, [folder / scene.name for scene in possible])
+        layers = (json.loads((folder / f"{x.name}.json").read_text())["layer"] for x in possible)
+        return list(map(Outcome, possible, layers, found))
 
 
 def figure(what: str, count: int, total: int, target: str) -> None:
@@ -162,9 +137,7 @@ def main():
                     figure(*line)
             else:
                 chosen = [x for x in scenes(part, options.seed) if options.only in x.name]
-                for reason, skipped in Counter(filter(None, map(stager.why_not, chosen))).items():
-                    print(f"{skipped} scenes are left out: {reason}")
-                report(part, [stager.outcome(x) for x in chosen if not stager.why_not(x)])
+                report(part, outcomes_of(chosen, stager, folder))
             print(f"({time.monotonic() - start:.0f} s)\n", flush=True)
 
 

@@ -80,6 +80,11 @@ def _pick(program, least=0.01):
     return name, shares[name]
 
 
+def _usual_s(program):
+    """Return the processor time of a call so far."""
+    return program.phases[0]["mean_s"] * program.phases[0]["cpu_share"]
+
+
 def step(program):
     name, _ = _pick(program)
     program.delays[name] = lambda s: spin(0.3 * s)
@@ -101,7 +106,7 @@ def creep(program):
 
 
 def stalls(program):
-    (name, _), calls, usual_s = _pick(program), itertools.count(), program.phases[0]["mean_s"]
+    (name, _), calls, usual_s = _pick(program), itertools.count(), _usual_s(program)
     program.delays[name] = lambda _: spin(6 * usual_s * (next(calls) % 12 == 0))
     yield name
 

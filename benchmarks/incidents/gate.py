@@ -22,7 +22,7 @@ _SHAPES = {
 def _diff(model, files):
     """Return whether the gate tripped, and the slowdown that it measured."""
     shapes = [word for shape in _SHAPES[model] for word in ("--shape", shape)]
-    options = "--fail-above", "5%", "--threads", "1", "--json", *shapes
+    options = "--fail-above", "5%", "--threads", "1", "--seconds", "4", "--json", *shapes
     arguments = ["diff", *map(str, files), *options]
     done = CliRunner().invoke(build_app(), arguments, catch_exceptions=False)
     assert done.exit_code in (0, GATE_FAILED), done.output

@@ -21,8 +21,10 @@ _WARM_UP_CALLS = 12
 
 
 def spin(seconds):
-    until = time.perf_counter() + seconds
-    while time.perf_counter() < until:
+    # Processor time is the truer clock on a busy machine, but reading it takes microseconds.
+    clock = time.thread_time if seconds > 3e-4 else time.perf_counter
+    until = clock() + seconds
+    while clock() < until:
         pass
 
 

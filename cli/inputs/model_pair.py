@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,9 @@ from .model_inputs import feeds_for
 
 PRECISION = 0.01
 """With no limit to judge by, the turns end when the interval reaches this far from the median."""
-_TURN_S, _MIN_TURN_RUNS = 0.002, 2
-"""A turn counts its fastest run. The first finds the caches full of the other model."""
+_BURST_S = 0.002
 _WARM_UP_RUNS = 3
+_SCHEDSTAT = Path("/proc/thread-self/schedstat")
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,16 @@ class ModelPair:
     ) -> tuple[list[dict[str, Samples]], Slowdown]:
         """Return each side's samples, and the slowdown once it is clearly above or below `limit`.
 
-        Where a model's memory happens to lie can change its time by several percent. So a verdict
-        of "above" must be repeated with both loaded anew, in the other order; the lower one stands.
+        Where a model's memory happens to lie can change its time by several percent. So unless the
+        first result is far below the limit, both are loaded anew until two results agree.
         """
         histories = History(), History()
-        slowdown = self._load_and_run(histories, (0, 1), limit, seconds)
-        if limit is not None and slowdown.low > limit:
-            again = self._load_and_run(histories, (1, 0), limit, seconds)
-            slowdown = min(slowdown, again, key=lambda found: found.low)
+        found = [self._load_and_run(histories, (0, 1), limit, seconds)]
+        if limit is not None and found[0].median > limit / 2:
+            found.append(self._load_and_run(histories, (1, 0), limit, seconds))
+            if (found[0].low > limit) != (found[1].low > limit):
+                found.append(self._load_and_run(histories, (0, 1), limit, seconds))
+        slowdown = sorted(found, key=lambda result: result.low)[(len(found) - 1) // 2]
         sides = [{n.name: n.samples for n in side.snapshot().networks} for side in histories]
         return sides, slowdown
 
@@ -82,12 +84,25 @@ class ModelPair:
 
 
 def _turn(run: Callable[[], object]) -> float:
-    times_s: list[float] = []
-    while len(times_s) < _MIN_TURN_RUNS or sum(times_s) < _TURN_S:
-        start_s = time.perf_counter()
+    """Return a run's seconds in the faster of two bursts: the first finds the caches cold."""
+    return min(_burst(run), _burst(run))
+
+
+def _burst(run: Callable[[], object]) -> float:
+    """Return the mean seconds of a few runs, less any wait for a processor."""
+    start_s, queued_s, count = time.perf_counter(), _queued_s(), 0
+    while not count or time.perf_counter() - start_s < _BURST_S:
         run()
-        times_s.append(time.perf_counter() - start_s)
-    return min(times_s)
+        count += 1
+    queued_s = _queued_s() - queued_s
+    return (time.perf_counter() - start_s - queued_s) / count
+
+
+def _queued_s() -> float:
+    """Return how long this thread has been in the run queue; 0 if the kernel does not say."""
+    with suppress(OSError), _SCHEDSTAT.open("rb", 0) as file:
+        return int(file.read(128).split()[1]) / 1e9
+    return 0
 
 
 def _is_decided(slowdown: Slowdown, limit: float | None) -> bool:
