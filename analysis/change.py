@@ -12,6 +12,7 @@ from .history.samples import Floats, Samples
 from .history.sizes import ELEMENTS, log_sizes
 from .layer_comparison import LayerComparison
 from .slower_layers import SlowerLayers, find_slower_layers
+from .statistics.change_points import MIN_EVENTS
 from .statistics.cost_model import CostModel
 from .statistics.intervals import has_risen, p_of_more_events
 from .statistics.size_matching import match_sizes
@@ -119,6 +120,7 @@ class Change:
         old_ns, new_ns = (float(np.quantile(ns, 0.99)) for ns in latencies_ns)
         if (
             p_of_more_events(*slow) > _TAIL_SIGNIFICANCE
+            or slow[1].sum() < MIN_EVENTS
             or added_ns < _MIN_TAIL_SHARE * self.baseline_ns
             or new_ns < 1.5 * old_ns * self.growth
         ):

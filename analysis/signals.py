@@ -102,6 +102,8 @@ def signals(epoch: Samples) -> Iterator[Signal]:
 
     pace = np.log(own_ns / expected_ns)
     yield Signal(epoch, pace, partial(lower_terciles, pace), _MIN_GROWTH, trend=trend)
+    working = own_ns / expected_ns
+    yield Signal(epoch, working, partial(log_means, working), 2 * _MIN_GROWTH, trend=trend)
     latency = (
         (epoch.column("busy_ns") + epoch.total(facts.WAIT)).clip(1) / count.clip(1) / expected_ns
     )

@@ -91,7 +91,19 @@ def _kind(change: Change, added_ns: float, blocked_ns: float) -> str | None:
     if not change.after.has(facts.RUN_QUEUE):
         return None
     # A wait that is spread over the layers, or lies outside them, is Python's wait for the GIL.
-    return "gil" if blocked_ns > added_ns / 3 else "neighbour"
+    return "gil" if blocked_ns > added_ns / 3 or _yields_to_a_thread(change) else "neighbour"
+
+
+def _yields_to_a_thread(change: Change) -> bool:
+    """Whether most calls now give up the processor, as they do for the GIL and not for a neighbour.
+
+    If the thread that holds the GIL shares their core, their wait shows as time in the run queue.
+    """
+    if change.after.threads > 1 or change.slower_layers.found:
+        return False
+    old, new = (w.calls.mean(facts.VOLUNTARY_SWITCHES) for w in (change.before, change.after))
+    longer = change.after.call_ns.mean() / max(change.before.call_ns.mean(), 1)
+    return bool(new > max(0.5, 3 * old * longer))
 
 
 def _evidence(change: Change) -> Iterator[str]:

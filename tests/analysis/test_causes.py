@@ -112,6 +112,12 @@ def test_contention_has_the_kind_that_was_measured(lengths, kind, measured_as):
     assert said(run.stall(slices(run), *measured_as)) == [f"cpu_contention:{kind}"]
 
 
+def test_a_busy_python_thread_on_the_same_core_is_no_neighbour():
+    run = Run()
+    run.facts[facts.VOLUNTARY_SWITCHES] = LATER
+    assert said(run.stall(slices(run), facts.RUN_QUEUE)) == ["cpu_contention:gil"]
+
+
 def test_a_quota_that_stops_one_call_in_a_hundred_is_found():
     stalls = np.zeros((COUNT, 16))
     stalls[np.arange(ONSET, COUNT, 70), np.arange(8)] = 6e7
