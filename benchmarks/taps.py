@@ -53,7 +53,10 @@ def calling_thread(case: Case, seconds: float) -> tuple[float, float, float]:
 
 
 def background(case: Case, seconds: float) -> float:
-    """The other threads' processor time over the caller's, which runs the model flat out."""
+    """The other threads' processor time over the caller's, which runs the model flat out.
+
+    On a busy machine the caller gets less than a core, and this overstates the share of one.
+    """
     process, thread = time.process_time(), time.thread_time()
     repeat(case.call, seconds)
     thread = time.thread_time() - thread

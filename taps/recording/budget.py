@@ -15,6 +15,9 @@ KEPT_SAMPLES, CLEAR_RATIO = 40, 1.5
 less, so that noise cannot use it up."""
 SAVED_SHARE = 0.2
 """So much of the budget refills the reserve."""
+WHOLE_CALL_NS, LEAST_SAMPLING = 40_000, 0.4
+"""Timing a call whole costs about so much when the model has emptied the caches. That is taken from
+the budget, as long as this share of it is left for samples."""
 
 SHIFT_WINDOW = 12
 SHIFT_RATIO = 1.1
@@ -23,6 +26,8 @@ SHIFT_RATIO = 1.1
 _SHORT_CALL_NS = 1_000_000
 """Of shorter calls only some are watched: one in about six times this long."""
 MAX_STRIDE = 255
+_REVIEW_EVERY_NS, _MAX_REVIEWED = 50_000_000, 8
+"""Watched calls are reviewed several at a time, as most of the cost is in fetching the code."""
 _SIZE_STEP = 0.06
 """Inputs are in one class if the logarithms of their sizes round to one multiple of this."""
 _RETRY_GAP = 16
@@ -38,13 +43,29 @@ class Budget:
     """
 
     __slots__ = (
-        "_burst_gap", "_burst_left", "_cost_ns", "_costs_ns", "_durations_ns", "_gap", "_random",
-        "_reserve", "_share", "_shifts", "_stride", "countdown",
+        "_burst_gap",
+        "_burst_left",
+        "_cost_ns",
+        "_costs_ns",
+        "_durations_ns",
+        "_gap",
+        "_random",
+        "_reserve",
+        "_review_at",
+        "_share",
+        "_shifts",
+        "_watched",
+        "countdown",
+        "stride",
     )  # fmt: skip
 
     def __init__(self, share: float) -> None:
         self.countdown = 0
-        self._stride = 0
+        self._watched: list[tuple[int, int, int]] = []
+        """The `size_class`, duration and processor time of calls that were not sampled."""
+        self._review_at = 1
+        self.stride = 0
+        """How many calls in a row may go unwatched."""
         self._share = share
         self._gap = 1.0 if share >= 1 else float(_MAX_GAP)
         self._reserve = float(RESERVE_SAMPLES)
@@ -53,7 +74,7 @@ class Budget:
         """The first burst is not paid for, and ends only when it reaches the budget's gap."""
         self._costs_ns: deque[int] = deque(maxlen=7)
         self._cost_ns = 0
-        self._durations_ns: list[int] = []
+        self._durations_ns: deque[int] = deque(maxlen=SHIFT_WINDOW)
         self._shifts = ShiftDetector()
         self._random = random.Random()  # not the module's: the program's sequence must not change
 
@@ -71,28 +92,35 @@ class Budget:
 
     def skip(self) -> None:
         """Do without a sample that could not be taken."""
-        self.countdown = max(self.countdown, _RETRY_GAP * (self._stride + 1))
+        self.countdown = max(self.countdown, _RETRY_GAP * (self.stride + 1))
 
     def take_quick_calls(self, limit: int) -> int:
         """Count some calls in advance, up to `limit`, which then need not be watched."""
-        count = max(min(self._stride, limit, self.countdown), 0)
+        count = max(min(self.stride, limit, self.countdown), 0)
         self.countdown -= count
         return count
+
+    def watch(self, size: int, duration_ns: int, cpu_ns: int) -> None:
+        """Take note of a call that was not sampled, and did not fail."""
+        self._watched.append((size, duration_ns, cpu_ns))
+        if len(self._watched) >= self._review_at:
+            self._review()
 
     def charge(self, cost_ns: int) -> None:
         """Take note of what a sample cost, on all threads."""
         self._costs_ns.append(cost_ns)
         self._cost_ns = statistics.median_low(self._costs_ns)
 
-    def watch(self, size: int, duration_ns: int) -> None:
-        """Take note of a call that was not sampled, and did not fail. See `size_class`."""
-        if ratio := self._shifts.ratio_after(size, duration_ns):
-            self._begin_burst(ratio)
-        durations_ns = self._durations_ns
-        durations_ns.append(duration_ns)
-        if len(durations_ns) >= SHIFT_WINDOW or self._gap == _MAX_GAP:
-            self._durations_ns = durations_ns[:] if len(durations_ns) < SHIFT_WINDOW else []
-            self._set_gap(max(sorted(durations_ns)[(len(durations_ns) - 1) // 2], 1))
+    def _review(self) -> None:
+        """Look for a shift among the latest watched calls, and set the gap by their time."""
+        watched, self._watched = self._watched, []
+        for size, duration_ns, cpu_ns in watched:
+            if ratio := self._shifts.ratio_after(size, duration_ns):
+                self._begin_burst(ratio)
+            # Time without a processor earns no samples, unless another does the call's work.
+            self._durations_ns.append(cpu_ns if 16 * cpu_ns > duration_ns else duration_ns)
+        if durations_ns := sorted(self._durations_ns):
+            self._set_gap(max(durations_ns[(len(durations_ns) - 1) // 2], 1))
 
     def _begin_burst(self, ratio: float) -> None:
         kept = KEPT_SAMPLES * (1 - min(math.log(max(ratio, 1), CLEAR_RATIO), 1))
@@ -101,9 +129,12 @@ class Budget:
             self._burst_gap, self._burst_left, self.countdown = FIRST_GAP, count - 1, 0
 
     def _set_gap(self, call_ns: int) -> None:
-        self._stride = min(_SHORT_CALL_NS // call_ns * 6, MAX_STRIDE)
+        self.stride = min(_SHORT_CALL_NS // call_ns * 6, MAX_STRIDE)
+        self._review_at = min(_REVIEW_EVERY_NS // (call_ns * (self.stride + 1)) + 1, _MAX_REVIEWED)
         if self._cost_ns and 0 < self._share < 1:
-            gap = self._cost_ns / (self._share * (1 - SAVED_SHARE) * call_ns)
+            earned_ns = self._share * call_ns
+            earned_ns = max(earned_ns - WHOLE_CALL_NS, LEAST_SAMPLING * earned_ns)
+            gap = self._cost_ns / (earned_ns * (1 - SAVED_SHARE))
             self._gap = min(max(gap, FIRST_GAP), _MAX_GAP - 1)
             if self.countdown > 2 * self._gap:
                 self.countdown = round(self._gap)

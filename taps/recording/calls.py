@@ -237,7 +237,11 @@ class Signature:
                 detail.abnormal_values = count_abnormal([*arguments, *(keywords or {}).values()])
                 detail.checking_ns = thread_time_ns() - began_ns
             self._end(start_ns, end_ns, this_thread.id, cpu_ns, model.span(), detail)
-            if detail is None and len(model.queue) < MAX_QUEUED_CALLS * FIELDS // 2:
+            if (
+                self.budget.stride
+                and not detail
+                and len(model.queue) < MAX_QUEUED_CALLS * FIELDS // 2
+            ):
                 self._watched += 1
                 self.quick_calls = self.budget.take_quick_calls(self._watched)
 
@@ -271,14 +275,14 @@ class Signature:
         """Queue a call, and keep the queue within its bound."""
         model = self.model
         if detail is None:
-            self.budget.watch(self.size_class, end_ns - start_ns)
+            self.budget.watch(self.size_class, end_ns - start_ns, cpu_ns)
         else:
             self._stop(detail)
-        if len(model.queue) < MAX_QUEUED_CALLS * FIELDS:
+        if (queued := len(model.queue)) < MAX_QUEUED_CALLS * FIELDS:
             model.queue += self, start_ns, end_ns, thread_id, cpu_ns, span, detail
         else:
             model.lost += 1
-        is_filling = len(model.queue) > WAKE_CALLS * FIELDS or model.queued_samples > WAKE_SAMPLES
+        is_filling = queued > WAKE_CALLS * FIELDS or model.queued_samples > WAKE_SAMPLES
         if is_filling and not model.has_woken_pump:
             model.has_woken_pump = True
             model.wake_pump()

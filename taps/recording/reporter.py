@@ -26,7 +26,7 @@ from .plans import PlanBuilder, Totals, row_times, totals_of
 from .rows import Row
 
 DEVICE_TIMEOUT_S = 5.0
-HIDDEN_NS_A_SAMPLE = 50_000
+HIDDEN_NS_A_SAMPLE = 100_000
 """What the calling thread pays outside a sample's own stamps, as it runs code that is cold."""
 
 
@@ -118,7 +118,7 @@ class ModelReporter:
             calls.wait_ns[index], calls.cpu_ns[index] = start_ns - entry_ns, NOT_MEASURED
             if detail.sample is None and detail.error_type is None:
                 signature = calls.signature(index)
-                signature.budget.watch(signature.size_class, end_ns - start_ns)
+                signature.budget.watch(signature.size_class, end_ns - start_ns, NOT_MEASURED)
         if (sample := detail.sample) is None or detail.error_type is not None:
             return
         began_ns = time.thread_time_ns()

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from layertap.taps.recording.budget import Budget, size_class
+from layertap.taps.recording.budget import WHOLE_CALL_NS, Budget, size_class
 
 CALL_NS, SAMPLE_NS = 10_000_000, 5_000_000
 
@@ -22,7 +22,9 @@ def sampled(durations_ns, share=0.01, cost_ns=SAMPLE_NS, lengths=None):
             budget.countdown -= 1
         else:
             budget.countdown -= 1
-            budget.watch(size_class([[lengths[number]]] if lengths else []), duration_ns)
+            budget.watch(
+                size_class([[lengths[number]]] if lengths else []), duration_ns, duration_ns
+            )
             quick_calls = budget.take_quick_calls(number)
     return chosen
 
@@ -35,7 +37,8 @@ def between(numbers, start, stop):
 @pytest.mark.parametrize("call_ns", [CALL_NS, 100_000])
 def test_steady_samples_cost_most_of_the_budget_and_no_more(share, call_ns):
     chosen = sampled([call_ns] * 200_000, share, cost_ns=5 * call_ns)
-    assert 0.7 * share < between(chosen, 20_000, 200_000) * 5 / 180_000 < share
+    whole_calls = min(WHOLE_CALL_NS / call_ns, 0.6 * share)
+    assert 0.7 * share < between(chosen, 20_000, 200_000) * 5 / 180_000 + whole_calls < share
 
 
 def test_a_full_budget_samples_every_call():
