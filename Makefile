@@ -23,7 +23,7 @@ test: .venv/with-test
 test-aarch64: $(BIN)/uv
 	tests/aarch64/install.sh build/aarch64 $(BIN)/uv
 	build/aarch64/python -m pytest $(AARCH64_TESTS) $(ARGS)
-	build/aarch64/python -m layertap demo
+	build/aarch64/python -m layertap demo --iterations 40 --folder build/aarch64/demo
 
 # For the PyTorch tap's tests. It stands apart, as pip's usual build of it is several GB.
 torch: install
