@@ -48,7 +48,7 @@ def _channels_last(x: View) -> View:
 
 def _channels_first(out: View, shape: Shape) -> View:
     """View a channels-last result as `shape`, dropping any padding channels."""
-    return out.sliced(3, range(shape[1])).transposed((0, 3, 1, 2)).viewed(*shape)
+    return out.first(3, shape[1]).transposed((0, 3, 1, 2)).viewed(*shape)
 
 
 def _sweep(x: View, w: Window) -> Shape:
