@@ -64,7 +64,7 @@ def test_links_commands_and_flags_exist(page):
         re.MULTILINE,
     ):
         assert f"layertap {command}" in offered
-        for flag in re.findall(r" (--[a-z-]+)", rest):
+        for flag in re.findall(r" (--[a-z0-9-]+)", rest):
             assert flag == "--help" or f"layertap {command} {flag}" in offered
     for module in re.findall(r"python -m (benchmarks\.\w+)", text):
         path = ROOT / module.replace(".", "/")
