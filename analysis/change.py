@@ -152,6 +152,13 @@ class Change:
             new = np.minimum(new, second)  # a single pause is an outlier
         return max(float(new.mean() - old.mean()), 0) if has_risen(old, new) else 0.0
 
+    def added_blocking(self, figure: Callable[[Window], Floats]) -> float:
+        """Like `added`. Without the run queue, blocking holds preemption, which grows with work."""
+        if self.after.has(facts.RUN_QUEUE):
+            return self.added(figure)
+        more_work = self.after.working_ns.mean() / self.before.working_ns.mean()
+        return self.added(figure, max(float(more_work), 1))
+
     def matters(self, cost_ns: float, share: float = MIN_SHARE) -> bool:
         """Whether a cost is `share` of an inference, or most of a rise in the tail."""
         if cost_ns >= share * self.caution * self.baseline_ns:

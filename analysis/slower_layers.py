@@ -29,6 +29,7 @@ slow down by this power of two."""
 _COLD_SHARE, _MAX_COLD_NS = 0.25, 250_000
 """After a pause in every call, the next rows start cold, and may lose so much of the pause."""
 _COLD_ROWS = 3
+_PAUSES = facts.WAIT, facts.INPUTS, facts.PLANNING, facts.RESUME, facts.GC
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,7 @@ def find_slower_layers(change: "Change") -> SlowerLayers:
     layers = change.layers
     if layers is None or not layers.testable:
         return SlowerLayers()
-    blocked_ns = change.added(_blocked_in_layers_ns)
+    blocked_ns = change.added_blocking(_blocked_in_layers_ns)
     waiting = _waiting_rows(change, layers, blocked_ns)
     everywhere = change.matters(blocked_ns) and not waiting
     shares = [0 if everywhere else _blocked_share(w) for w in (change.before, change.after)]
@@ -105,8 +106,11 @@ def find_slower_layers(change: "Change") -> SlowerLayers:
 
 def _beyond_cold_caches(change: "Change", found: list[SlowerLayer]) -> Iterator[SlowerLayer]:
     """Yield the layers whose loss is too large to be a cold start after a pause or a long row."""
-    pause_ns = float(np.quantile(_pauses_ns(change.after), 0.25))
-    pause_ns -= 2 * float(np.quantile(_pauses_ns(change.before), 0.75))
+    old_ns, new_ns = (
+        float(np.median(sum(window.calls.fact(part).clip(0) for part in _PAUSES)))
+        for window in (change.before, change.after)
+    )
+    pause_ns = (new_ns - 2 * old_ns) * change.before.stretch
     for layer in found:
         earlier = (x for x in found if x.waiting or 0 < layer.column - x.column <= _COLD_ROWS)
         longest_ns = max([pause_ns, *(x.loss_ns for x in earlier)])
@@ -186,12 +190,7 @@ def _blocked_in_layers_ns(window: Window) -> Floats:
 
 def _interruptions_ns(window: Window, blocked: bool) -> Floats:
     blocked_ns = blocked * _blocked_in_layers_ns(window)
-    return np.asarray(_pauses_ns(window) + window.preempted_ns + blocked_ns)
-
-
-def _pauses_ns(window: Window) -> Floats:
-    parts = facts.WAIT, facts.INPUTS, facts.PLANNING, facts.RESUME, facts.GC
-    return np.asarray(np.sum([window.mean(part) for part in parts], axis=0))
+    return np.asarray(sum(map(window.mean, _PAUSES)) + window.preempted_ns + blocked_ns)
 
 
 def _blocked_share(window: Window) -> float:

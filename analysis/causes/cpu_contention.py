@@ -41,10 +41,7 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     before, after = change.before, change.after
     if after.threads > before.threads:
         return  # its own new threads compete with it, which `config_changed` reports
-    # Without the run queue, being blocked includes preemption, which grows with the work.
-    more_work = max(after.working_ns.mean() / before.working_ns.mean(), 1)
-    scale = 1 if after.has(facts.RUN_QUEUE) else more_work
-    blocked_ns = change.added(lambda window: window.blocked_ns, scale)
+    blocked_ns = change.added_blocking(lambda window: window.blocked_ns)
     blocked_ns = max(blocked_ns - change.slower_layers.waiting_ns, 0)
     paused_ns = claimed_ns(found, Cause.GC_PAUSE, Cause.MEMORY_PRESSURE)
     blocked_ns = max(blocked_ns - paused_ns, 0)

@@ -8,6 +8,8 @@ from ..change import Change
 from ..findings import Cause, Finding
 from ..history.sizes import ELEMENTS
 
+_MIN_SHARE = 0.05
+
 ADVICE = "Pass C-contiguous numpy arrays of the model's own type: `np.ascontiguousarray(x, dtype)`."
 
 
@@ -21,7 +23,7 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     # Whatever slows the whole call slows its inputs too, so they must have doubled.
     doubled = after.calls.mean(INPUTS) > 2 * scale * before.calls.mean(INPUTS)
     added_ns = change.added(lambda window: window.mean(INPUTS), scale)
-    if doubled and change.matters(added_ns):
+    if doubled and change.matters(added_ns, _MIN_SHARE):
         yield Finding(
             Cause.INPUT_CONVERSION,
             round(added_ns),

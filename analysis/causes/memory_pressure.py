@@ -16,7 +16,7 @@ _MINOR_FAULT_NS, _MAJOR_FAULT_NS = 8_000, 5_000_000
 
 
 def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
-    """Report page faults if they have at least tripled, and are enough to explain the loss."""
+    """Report page faults if they have at least doubled, and are enough to explain the loss."""
     # A conversion, a plan and another backend all touch fresh memory, and are the real cause.
     if claimed_ns(found, Cause.INPUT_CONVERSION, Cause.REPLANNING, Cause.BACKEND_FALLBACK):
         return
@@ -52,8 +52,8 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
 
 
 def _more(change: Change, fact: Fact) -> float:
-    """Return the rise in an inference's faults if they have tripled, and otherwise 0."""
+    """Return the rise in an inference's faults if they have doubled, and otherwise 0."""
     old, new = change.before.mean(fact) * max(change.growth, 1), change.after.mean(fact)
     # A count is shared among the calls since the last reading, so some leaks into the baseline.
     old = np.minimum(old, np.median(old))
-    return float(new.mean() - old.mean()) if has_risen(3 * old, new) else 0.0
+    return float(new.mean() - old.mean()) if has_risen(2 * old, new) else 0.0

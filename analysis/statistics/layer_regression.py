@@ -177,7 +177,7 @@ def _against_synthetic_control(
     error = np.sqrt(scatter + counted @ covariance @ counted + 1e-9)
     # Neighbouring levels differ by chance alone. The error covers that, so the wander need not.
     chance = [
-        0.75 * _variance(np.diff(side)) * len(few) / len(side) if len(side) > 2 else 0
+        0.75 * float(_variance(np.diff(side))) * len(few) / len(side) if len(side) > 2 else 0
         for side, few in zip(left, coarse, strict=True)
     ]
     wander = np.sqrt(max(np.mean(variances) - np.mean(chance), np.mean(variances) / 4))
