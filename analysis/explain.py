@@ -101,7 +101,7 @@ def _explain_epoch(epoch: Samples) -> list[Finding]:
     reach = float(np.ptp(epoch.column("position"))) * _NEAR
     for finding, diagnosis in general:
         elsewhere = (f for key, f in found.items() if key not in map(_key, diagnosis))
-        if finding.cause is not Cause.UNEXPLAINED or not _account_for(elsewhere, finding, reach):
+        if not _is_rest(finding) or not _account_for(elsewhere, finding, reach):
             found.setdefault(_key(finding), finding)
     return list(found.values())
 
@@ -117,9 +117,15 @@ def _key(finding: Finding) -> tuple[Cause, str | None]:
     return finding.cause, finding.layer
 
 
+def _is_rest(finding: Finding) -> bool:
+    """Whether a finding may hold merely what the other causes left."""
+    is_inferred = finding.cause is Cause.CPU_CONTENTION and finding.kind is None
+    return is_inferred or finding.cause is Cause.UNEXPLAINED
+
+
 def _precedence(finding: Finding) -> tuple[bool, bool, int]:
-    is_rest = finding.cause is Cause.UNEXPLAINED  # the largest rest would be the least exact
-    return is_rest, finding.ended_inference is not None, 0 if is_rest else -finding.delta_ns
+    """Order the findings of several comparisons. A wrong onset dilutes a cost."""
+    return _is_rest(finding), finding.ended_inference is not None, -finding.delta_ns
 
 
 def _account_for(others: Iterable[Finding], rest: Finding, reach: float) -> bool:

@@ -28,7 +28,8 @@ _SIDE_EFFECT = 0.35
 slow down by this power of two."""
 _COLD_SHARE, _MAX_COLD_NS = 0.25, 250_000
 """After a pause in every call, the next rows start cold, and may lose so much of the pause."""
-_COLD_ROWS = 3
+_COLD_ROWS, _MAX_COLD_RISE = 3, math.log(2.5)
+"""A row that computes for longer cools the caches of so many rows after it, and less so."""
 _PAUSES = facts.WAIT, facts.INPUTS, facts.PLANNING, facts.RESUME, facts.GC
 
 
@@ -98,13 +99,15 @@ def find_slower_layers(change: "Change") -> SlowerLayers:
     for column, ns in (_stalling_row(change, layers, own_ns) | waiting).items():
         if column not in found or found[column].loss_ns < ns / 2:
             found[column] = SlowerLayer(column, ns, column in waiting, _is_rare(layers, column))
-    kept = _beyond_cold_caches(change, list(found.values()))
+    kept = _beyond_cold_caches(change, list(found.values()), shifts)
     return SlowerLayers(
         sorted(kept, key=lambda layer: -layer.loss_ns), shifts, _limit(layers, shifts)
     )
 
 
-def _beyond_cold_caches(change: "Change", found: list[SlowerLayer]) -> Iterator[SlowerLayer]:
+def _beyond_cold_caches(
+    change: "Change", found: list[SlowerLayer], shifts: LayerShifts
+) -> Iterator[SlowerLayer]:
     """Yield the layers whose loss is too large to be a cold start after a pause or a long row."""
     old_ns, new_ns = (
         float(np.median(sum(window.calls.fact(part).clip(0) for part in _PAUSES)))
@@ -112,7 +115,8 @@ def _beyond_cold_caches(change: "Change", found: list[SlowerLayer]) -> Iterator[
     )
     pause_ns = (new_ns - 2 * old_ns) * change.before.stretch
     for layer in found:
-        earlier = (x for x in found if x.waiting or 0 < layer.column - x.column <= _COLD_ROWS)
+        reach = _COLD_ROWS if shifts.excess[layer.column] < _MAX_COLD_RISE else 0
+        earlier = (x for x in found if x.waiting or 0 < layer.column - x.column <= reach)
         longest_ns = max([pause_ns, *(x.loss_ns for x in earlier)])
         if layer.loss_ns > min(_COLD_SHARE * longest_ns, _MAX_COLD_NS * change.before.stretch):
             yield layer

@@ -69,6 +69,12 @@ def test_two_layers_have_an_onset_each():
     assert onsets == pytest.approx({NAMES[HEAVIEST]: 600, NAMES[MIDDLING]: 1400}, abs=5)
 
 
+def test_two_neighbouring_layers_that_slow_together_are_both_named_and_nothing_else():
+    times_ns = noisy(0, 400)
+    times_ns[200:, [3, 4]] *= 8
+    assert [finding.layer for finding in findings_in((PLAN, times_ns))] == ["layer3", "layer4"]
+
+
 def test_a_slow_spell_that_is_over_has_an_end():
     times_ns = noisy(1)
     times_ns[700:1300, MIDDLING] *= 2
