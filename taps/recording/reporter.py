@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -41,8 +42,7 @@ class Calls:
         )
         self.wait_ns = np.full(count, NOT_MEASURED, np.int64)
         self.spans: list[bytes | None] = values[SPAN::FIELDS]
-        details: list[Detail | None] = values[DETAIL::FIELDS]
-        self.details = {at: x for at, x in enumerate(details) if x} if any(details) else {}
+        self.details = _details(values)
         signatures: list[Signature] = values[SIGNATURE::FIELDS]
         numbers = {signature: at for at, signature in enumerate(dict.fromkeys(signatures))}
         self.signatures = list(numbers)
@@ -83,11 +83,10 @@ class ModelReporter:
         self.model.poll()
         self.model.queued_samples, self.model.has_woken_pump = 0, False
         values = queue[:]
-        if any(details := values[DETAIL::FIELDS]):
-            for index, detail in enumerate(details):
-                if detail and not _is_done(detail, deadline):
-                    del values[index * FIELDS :]
-                    break
+        for index, detail in _details(values).items():
+            if not _is_done(detail, deadline):
+                del values[index * FIELDS :]
+                break
         del queue[: len(values)]
         return values
 
@@ -194,6 +193,12 @@ class ModelReporter:
         raise AssertionError("the plan without rows has seen all inputs")
 
 
+def _details(values: list[Any]) -> dict[int, Detail]:
+    """The details of those queued calls that have any, by the call's index."""
+    details = values[DETAIL::FIELDS]
+    return {index: details[index] for index in compress(range(len(details)), details)}
+
+
 def _is_done(detail: Detail, deadline: float) -> bool:
     """Whether a call's device has finished, or failed, by the deadline."""
     try:
@@ -210,12 +215,14 @@ def _inferences(calls: Calls, builder: PlanBuilder, kinds: list[int]) -> Inferen
     """The calls of these signatures, as runs of the builder's plan."""
     plan = builder.plan
     assert plan is not None
-    mine = np.flatnonzero(np.isin(calls.kinds, kinds))
+    is_member = np.zeros(len(calls.signatures), bool)
+    is_member[kinds] = True
+    mine = np.flatnonzero(is_member[calls.kinds])
     kind_of = calls.kinds[mine]
     detailed = {
         index: int(np.searchsorted(mine, index))
         for index in calls.details
-        if calls.kinds[index] in kinds
+        if is_member[calls.kinds[index]]
     }
     sampled = {index: place for index, place in detailed.items() if index in calls.totals}
 
