@@ -28,7 +28,7 @@ class PageData:
     """The data of a history's page. Each network's part is built when it is first asked for."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._networks = {network.name: network for network in snapshot.networks}
+        self._networks = networks = {network.name: network for network in snapshot.networks}
         explained = explanation(snapshot)
         briefs = [
             {key: value for key, value in brief.items() if key != "outliers"}
@@ -37,7 +37,8 @@ class PageData:
         ]
         cost = profiler_cost(snapshot)
         self._overview: dict[str, Any] = explained | {"networks": briefs, "profiler": cost}
-        self._details = cache(lambda name, cells: _network_json(self._networks[name], cells))
+        # Not through `self`: in a cycle, every old snapshot would wait for a full collection.
+        self._details = cache(lambda name, cells: _network_json(networks[name], cells))
 
     def whole(self) -> dict[str, Any]:
         """Return the data with the details of every network."""
