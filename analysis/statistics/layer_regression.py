@@ -75,7 +75,7 @@ def without_stalls(times_ns: Floats, expected_ns: Floats, stalled_ns: Floats) ->
     A stall is long and strikes few rows, so it is taken from those that overran the most.
     """
     (hit,) = np.nonzero(stalled_ns > _MIN_STALL_NS)
-    if len(hit) > len(times_ns) / 2:
+    if len(hit) > len(times_ns) / 4:
         expected_ns = _with_lasting_rises(times_ns, expected_ns, stalled_ns)
     overruns = times_ns[hit] - expected_ns[hit]
     largest = -np.sort(-overruns, axis=1)
@@ -89,14 +89,15 @@ def without_stalls(times_ns: Floats, expected_ns: Floats, stalled_ns: Floats) ->
 def _with_lasting_rises(times_ns: Floats, expected_ns: Floats, stalled_ns: Floats) -> Floats:
     """Return the expected times, plus what even a row's fastest runs add, which is then no stall.
 
-    That holds for rows that used to escape stalls, as far as the stalls leave time to account for.
+    That holds for rows that used to escape stalls. A rise that is as long as a stall counts only
+    as far as the stalls leave time to account for.
     """
     factors = np.quantile(times_ns / expected_ns, _FASTEST, axis=0)
     fits = np.minimum(factors, 2) * expected_ns.mean(axis=0) < SLICE_NS
     rises_ns = expected_ns * (factors - 1).clip(0) * fits
     left_ns = np.median((times_ns - expected_ns).sum(axis=1) - stalled_ns)
     share = np.clip(left_ns / max(np.median(rises_ns.sum(axis=1)), 1), 0, 1)
-    return np.asarray(expected_ns + share * rises_ns)
+    return np.asarray(expected_ns + np.where(rises_ns < SLICE_NS / 4, 1, share) * rises_ns)
 
 
 def find_regressions(
