@@ -161,4 +161,5 @@ def collect(
             counted, unrecorded = unrecorded, collector.health().unrecorded
             totals_of(metrics).add_dropped("write", unrecorded - counted)
             findings.poll()
+            views.forget_stale_views()
             heap.release_free_pages()

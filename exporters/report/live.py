@@ -48,6 +48,11 @@ class LiveViews:
     def close(self) -> None:
         """Do nothing: the pages stay readable."""
 
+    def forget_stale_views(self) -> None:
+        """Free the answers that will not be given again. Each may hold a copy of the history."""
+        for view in self._report, self._explanation, self._samples, self._page_data:
+            view.forget_if_stale()
+
     def routes(self) -> dict[str, "Route"]:
         return {
             "/": self._page,
@@ -89,16 +94,21 @@ class ThrottledView(Generic[_View]):
     def __init__(self, history: History, view: Callable[[Snapshot], _View]) -> None:
         self._history, self._view = history, view
         self._lock = threading.Lock()
-        self._answer: _View
+        self._answer: _View | None = None
         self._stale_at = 0.0
 
     def get(self) -> _View:
         with self._lock:
-            if time.monotonic() >= self._stale_at:
+            if (answer := self._answer) is None or time.monotonic() >= self._stale_at:
                 began = time.thread_time()
-                self._answer = self._view(self._history.snapshot())
+                answer = self._view(self._history.snapshot())
                 self._stale_at = time.monotonic() + _REUSE_FACTOR * (time.thread_time() - began)
-            return self._answer
+                self._answer = answer
+            return answer
+
+    def forget_if_stale(self) -> None:
+        if time.monotonic() >= self._stale_at:
+            self._answer = None
 
 
 def _samples(snapshot: Snapshot) -> dict[str, Any]:

@@ -29,3 +29,5 @@ def test_an_outdated_view_frees_its_samples_at_once(route, monkeypatch, request)
     for _ in range(2):
         views.routes()[route]({})
     assert {copy() is None for copy in copies[0]} == {True}
+    views.forget_stale_views()
+    assert {copy() is None for copy in copies[1]} == {True}
