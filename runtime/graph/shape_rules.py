@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 
 from . import operands
+from .einsum import einsum_shape
 from .forest import forest_of
 from .layer import Layer
 from .resampling import known_axes
@@ -275,6 +276,7 @@ _RULES: dict[str, ShapeRule] = {
     "GlobalAveragePool GlobalMaxPool": _global_pool,
     "MatMul MatMulInteger": _matmul,
     "Gemm": _gemm,
+    "Einsum": lambda layer, shapes, _: [einsum_shape(layer, shapes)],
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Squeeze": _squeeze,

@@ -5,7 +5,14 @@ import pytest
 
 from layertap.errors import ExecutionError
 from layertap.runtime import InferenceSession
-from tests.support.networks import assert_close, by_onnxruntime, floats, one_node, parsed
+from tests.support.networks import (
+    assert_close,
+    by_onnxruntime,
+    floats,
+    one_node,
+    parsed,
+    rows_when_checked,
+)
 
 f32, i64 = np.float32, np.int64
 
@@ -150,3 +157,11 @@ def test_an_error_in_onnx_reference_gives_its_cause():
     model, feed = one_node("SoftmaxCrossEntropyLoss", [floats(1, 3), i64([9])])
     with pytest.raises(ExecutionError, match=r"CrossEntropyLoss.*9 is out of bounds"):
         run(model, feed)
+
+
+@pytest.mark.parametrize("equation", ["bij,bjk->bik", "...ij,...jk"])
+def test_a_size_of_one_broadcasts_in_an_einsum(equation):
+    text = f"""g (float[?,2,3] a, float[?,3,4] b) => (float[?,2,4] y) {{
+        e = Einsum <equation = "{equation}"> (a, b)  y = Neg (e) }}"""
+    feed = {"a": floats(1, 2, 3), "b": floats(5, 3, 4)}
+    assert rows_when_checked(parsed(text), feed, ["CpuAcc", "CpuRef"])

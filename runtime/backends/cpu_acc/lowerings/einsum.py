@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from ....graph import Layer, Tensors
+from ....graph.einsum import axis_labels
 from ..jit import FLOAT32
 from ..program import Program
 from ..view import View
@@ -26,21 +27,13 @@ class _Product(NamedTuple):
 
 def _parse(layer: Layer, tensors: Tensors) -> _Product:
     """Parse an equation that is a batch of matrix products. Raises ValueError for any other."""
-    left, arrow, right = layer.attributes["equation"].replace(" ", "").partition("->")
-    terms = left.split(",")
     shapes = [tensors[name].dims for name in (*layer.inputs, *layer.outputs)]
-    if len(terms) != 2:
+    if len(layer.inputs) != 2:
         raise ValueError("it takes an Einsum of two tensors only")
-    if not arrow:
-        single = sorted(x for x in left if x.isalpha() and left.count(x) == 1)
-        right = "..." * ("..." in left) + "".join(single)
-    labels, sizes = [], dict[str, int]()
-    for term, shape in zip((*terms, right), shapes, strict=True):
-        front, _, back = term.partition("...")
-        hidden = map(str, range(len(shape) - len(front) - len(back), 0, -1))
-        labels.append([*front, *hidden, *back])
-        for label, size in zip(labels[-1], shape, strict=True):
-            if sizes.setdefault(label, size) != size or labels[-1].count(label) > 1:
+    labels, sizes = axis_labels(layer, [len(x) for x in shapes[:2]]), dict[str, int]()
+    for term, shape in zip(labels, shapes, strict=True):
+        for label, size in zip(term, shape, strict=True):
+            if sizes.setdefault(label, size) != size or term.count(label) > 1:
                 raise ValueError("it neither broadcasts nor takes diagonals in an Einsum")
     if any(sum(label in term for term in labels) < 2 for label in sizes):
         raise ValueError("it sums only over axes that both tensors of an Einsum have")
