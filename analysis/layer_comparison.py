@@ -25,9 +25,10 @@ _SHORTEST_NS = 200
 """Added to every time before its logarithm is taken, as clocks tick in tens of nanoseconds."""
 _SUPERLINEAR = 1.5
 """Beyond the baseline's sizes, a row of unknown work may grow with this power of them."""
-_FARTHEST_IN_TREND = 1.2
 _DOUBT = 0.3
 """Any other grows with its work, give or take this power: larger tensors also crowd the caches."""
+_MAX_CROWDING = 1.25
+"""The logarithm of the most that this costs a row whose own work has not grown."""
 
 
 class LayerComparison:
@@ -42,8 +43,8 @@ class LayerComparison:
         sizes = log_sizes(sizes_of(before), sizes_of(after))
         match = match_sizes(*sizes)
         near = match.comparable
-        if near.sum() < 2 * MIN_SAMPLES and is_trending(np.vstack(sizes)):
-            near = match.distance < _FARTHEST_IN_TREND  # a tap samples a long generation seldom
+        if near.sum() < 2 * MIN_SAMPLES and is_trending(sizes[0]):
+            near = np.ones(len(after), bool)  # a tap samples a long generation seldom
         self.comparable = bool(near.sum() >= min(MIN_SAMPLES, len(after)))
         kept = near | (not self.comparable)
         self.before, self.after, self._sizes = before, after[kept], (sizes[0], sizes[1][kept])
@@ -158,6 +159,7 @@ class LayerComparison:
         distance = self._distance[:, None]
         doubt = np.where(unknown, _SUPERLINEAR * distance, _DOUBT * np.maximum(growth, distance))
         doubt += _SUPERLINEAR * (distance - FARTHEST).clip(0)
+        doubt = np.where(unknown | (growth > 0), doubt, doubt.clip(0, _MAX_CROWDING))
         return growth * (beyond > 0), np.median(doubt, axis=0)
 
     @cached_property

@@ -111,6 +111,7 @@ def find_regressions(
     shift = float(np.median(machine[1]) - np.median(machine[0]))
     raw = np.median(levels[1], axis=0) - np.median(levels[0], axis=0)
     controls = _control_layers(usual_ns)
+    doubts = np.broadcast_to(margin - margin.min(), raw.shape)[controls]
     # The rows' responses are learnt within each side, and say little of a larger slowdown.
     margin = margin + _MACHINE_PRIOR * max(shift - max(map(np.ptp, machine)), 0)
 
@@ -125,7 +126,8 @@ def find_regressions(
         )
     error = np.maximum(error, np.hypot(*(_sampling_error(x, usual_ns) for x in (before, after))))
     # The more the machine slowed, the less the rows' own noise says of how they respond to it.
-    spread = max(_spread(excess[controls]), _spread(raw[controls]) * min(2 * abs(shift), 1))
+    own, plain = (_spread(np.abs(shifts[controls]) - doubts) for shifts in (excess, raw))
+    spread = max(own, plain * min(2 * abs(shift), 1))
     least = np.maximum(MIN_RISE, np.maximum(_MIN_SPREADS * spread, _MIN_WANDERS * wander)) + margin
 
     freedom = max(sum(len(window_edges(len(side), _WINDOWS)) - 2 for side in (before, after)), 1)
@@ -216,9 +218,9 @@ def _sampling_error(residuals: Floats, usual_ns: Floats) -> Floats:
     return np.asarray((high - low) / np.sqrt(len(residuals)))
 
 
-def _spread(shifts: Floats) -> float:
+def _spread(sizes: Floats) -> float:
     """Return the upper quartile of the shifts' sizes, which a few regressions do not move."""
-    return float(np.sort(np.abs(shifts))[(len(shifts) - 1) * 3 // 4])
+    return max(float(np.sort(sizes)[(len(sizes) - 1) * 3 // 4]), 0)
 
 
 def _variance(levels: Floats) -> Floats:

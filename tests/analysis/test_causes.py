@@ -163,6 +163,19 @@ def test_a_layer_that_is_slower_in_a_third_of_the_calls_is_named():
     assert (finding.layer, "in some inferences" in finding.summary) == (NAMES[HEAVIEST], True)
 
 
+@pytest.mark.parametrize("factor", [1, 8])
+def test_a_generation_that_is_sampled_early_and_late_shows_a_much_slower_layer(factor):
+    fixed, growing, past = batches.plan(NAMES), batches.symbolic_plan(NAMES), 16 + np.arange(COUNT)
+    plan = replace(growing, workloads=growing.workloads[:4] + fixed.workloads[4:])
+    times_ns = Run().layer_ns
+    times_ns[:, :4] *= past[:, None] / 200
+    times_ns[LATER, 8] *= factor
+    untimed = np.setdiff1d(range(COUNT), [*range(0, 60, 4), *range(ONSET + 20, ONSET + 80, 5)])
+    runs = batches.inferences(plan, times_ns, facts={facts.size_fact("n"): past}, untimed=untimed)
+    findings = explain(history_of([batches.batch(runs)]).snapshot().networks[0])
+    assert [finding.layer for finding in findings] == ["layer8"] * (factor > 1)
+
+
 def test_a_layer_that_waits_is_neither_contention_nor_the_fault_of_the_next():
     run = Run().stall(np.outer(LATER, np.arange(16) == 3) * 2e6)
     run.layer_ns[LATER, 4:6] += 10_000
