@@ -17,15 +17,16 @@ _MINOR_FAULT_NS, _MAJOR_FAULT_NS = 8_000, 5_000_000
 
 def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     """Report page faults if they have at least doubled, and are enough to explain the loss."""
-    # A conversion, a plan and another backend all touch fresh memory, and are the real cause.
-    if claimed_ns(found, Cause.INPUT_CONVERSION, Cause.REPLANNING, Cause.BACKEND_FALLBACK):
-        return
+    if claimed_ns(found, Cause.BACKEND_FALLBACK):
+        return  # another backend touches fresh memory, and is the real cause
     minor, major = _more(change, MINOR_FAULTS), _more(change, MAJOR_FAULTS)
     most_ns = minor * _MINOR_FAULT_NS + major * _MAJOR_FAULT_NS
     if not most_ns or change.configuration:
         return
     layers_ns = change.slower_layers.loss_ns
     lost_ns = max(change.own_left_ns(found), layers_ns)
+    if claimed_ns(found, Cause.INPUT_CONVERSION, Cause.REPLANNING):
+        lost_ns = layers_ns  # these touch fresh memory too, and its layers must not be blamed
     added_ns = min(lost_ns, most_ns * change.after.stretch)
     in_layers = 0 < layers_ns < 2 * added_ns
     if not in_layers and (added_ns < lost_ns / 2 or not change.matters(added_ns)):

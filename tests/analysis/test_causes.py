@@ -199,6 +199,13 @@ def test_a_layer_is_not_blamed_for_what_was_done_to_it(answer, fact, count):
     assert NAMES[HEAVIEST] in found(run)[0].evidence[-1]
 
 
+def test_a_layer_is_not_blamed_for_the_fresh_memory_of_new_plans():
+    run = Run().outside(5e6 * LATER, facts.PLANNING)
+    run.facts[facts.MINOR_FAULTS] = 200 * LATER
+    run.layer_ns[LATER, 0] += 400_000
+    assert said(run) == ["replanning", "memory_pressure:minor"]
+
+
 def test_two_causes_split_the_slowdown_between_them():
     run = Run(np.where(LATER, 32, 16)).outside(CALL_NS * LATER, facts.GC, facts.RESUME)
     costs = {finding.cause: finding.delta_ns for finding in found(run)}
