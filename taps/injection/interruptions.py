@@ -9,13 +9,21 @@ import traceback
 from types import FrameType
 
 
-def pass_on_interruption(error: Exception) -> None:
-    """Raise `error` again if a signal handler raised it."""
-    if error.__traceback__ is None or error.__traceback__.tb_next is None:
-        return
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if any(itertools.starmap(_is_given, itertools.pairwise(frames))):
+def pass_on_interruption(error: BaseException) -> None:
+    """Raise what a signal handler raised: `error`, or the one that our clean-up failed after."""
+    if _is_from_handler(error):
         raise error
+    earlier = error.__context__
+    if earlier is not None and _frames(earlier)[:1] == _frames(error)[-1:]:
+        pass_on_interruption(earlier)
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _is_from_handler(error: BaseException) -> bool:
+    return any(itertools.starmap(_is_given, itertools.pairwise(_frames(error))))
 
 
 def _is_given(interrupted: FrameType, frame: FrameType) -> bool:

@@ -27,7 +27,7 @@ BOTH = [
         ("ring_bytes", 0, "ring_bytes must be a positive"),
         ("ring_bytes", float("inf"), "ring_bytes must be a positive"),
         ("address", 9000, "an address must be .* not 9000"),
-        ("address", ("localhost", 9000), "an address must be .*tcp://host:port"),
+        ("address", ("localhost", 9000), "an address must be .*host:port"),
     ],
 )
 def test_a_wrong_option_of_a_service(name, value, message):

@@ -103,7 +103,7 @@ def forks():
     def first_load():
         load("parent", record=None)
 
-    during("cpu_acc/backend.py:<module>", first_load, load_and_infer, "import")
+    during("cpu_acc/executor.py:<module>", first_load, load_and_infer, "import")
     during("graph/layer.py:reads", first_load, load_and_infer, "load")
 
     session = load("plan")
@@ -114,7 +114,8 @@ def forks():
 
     session = load("inference")
     infer(session, 1)
-    during("cpu_acc/stage.py:run", lambda: infer(session, 1), infer, session, 100)
+    to_convert = {"x": WEIGHTS[:64].astype(float)}  # a repeated call has no Python to pause in
+    during("cpu_acc/runner.py:run", lambda: session.run(None, to_convert), infer, session, 100)
 
 
 def forks_under_load():

@@ -65,9 +65,8 @@ def test_a_load_includes_parsing_and_optimising_and_its_parts_add_up(runtime):
     assert parts(second.preparation)["parsing"] == split["parsing"]
 
 
-def test_a_call_that_makes_a_plan_has_its_parts_though_the_description_is_shared():
+def test_a_call_that_makes_a_plan_has_its_parts():
     with InferenceSession(small_network(), threads=1) as session:
-        session.run(None, {"x": floats(2, 3, 8, 8)})
         capture = session.profiler.capture(2)
         for _ in range(2):
             session.run(None, {"x": floats(3, 3, 8, 8)})

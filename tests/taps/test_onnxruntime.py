@@ -240,21 +240,23 @@ def test_a_child_that_ends_by_os_exit_loses_no_call(tmp_path):
 
 def test_a_signal_handler_s_exception_is_never_swallowed(tmp_path):
     program = """
-        import signal
-        def time_out(*_):
+        import gc, signal, traceback
+        def time_out(_, frame):
             global has_fired
-            has_fired = True
+            has_fired = [f"{x.f_code.co_name}:{n}" for x, n in traceback.walk_stack(frame)]
             raise RuntimeError("timed out")
         signal.signal(signal.SIGALRM, time_out)
         dense = load("dense.onnx")
         dense.disable_fallback()
+        gc.freeze()
         for index in range(400):
+            gc.collect()  # Python itself drops what is raised in the last timeout's finalizers
             has_fired, feed = False, {"x": x(1, 1 + index)["x"].tolist()[:1]}
             try:
                 signal.setitimer(signal.ITIMER_REAL, 1e-6 * (1 + index))
                 while not has_fired:
                     dense.run(None, feed if index % 2 else x())
-                print("swallowed")
+                print("swallowed in", has_fired)
             except Exception:
                 pass
     """
