@@ -68,6 +68,9 @@ class Window:
         lost_ns = (queued_ns + self.mean(facts.STEAL)) * self.run_ns / self.call_ns.clip(1)
         # Those totals are only shared out among the calls, and may miss a quarter.
         lost_ns = np.maximum(lost_ns, np.minimum(self.off_cpu_ns, lost_ns * 4 / 3))
+        gave_up, lost = map(self.calls.mean, (facts.VOLUNTARY_SWITCHES, facts.INVOLUNTARY_SWITCHES))
+        if gave_up < lost / 4:  # it hardly ever blocks, whatever its share of those totals was
+            lost_ns = np.maximum(lost_ns, self.off_cpu_ns - self.mean(facts.GC))
         # A wait for the GIL ends in the run queue, and must not count twice.
         return np.asarray(np.minimum(lost_ns, self.run_ns - self.mean(facts.RESUME)).clip(0))
 
@@ -106,9 +109,9 @@ class Window:
     @cached_property
     def allowed_cpus(self) -> float | None:
         """The size of the thread's affinity mask."""
-        # Not the median: the mask is read after the calls, so a narrower one shows early.
+        # The widest: the mask is read up to a second after the calls, so a narrower shows early.
         known = (cpus := self.calls.fact(facts.ALLOWED_CPUS))[cpus > 0]
-        return float(np.quantile(known, 0.75, method="higher")) if len(known) else None
+        return float(np.quantile(known, 0.95, method="higher")) if len(known) else None
 
     @cached_property
     def modelled(self) -> Samples:
@@ -142,7 +145,7 @@ def working_ns(calls: Samples) -> Floats:
 
 def _without_one_offs(calls: Samples) -> Samples:
     """Drop the one or two samples that hold far longer pauses than any other, such as a load."""
-    if len(calls) < 4 * _MAX_ONE_OFFS:
+    if len(calls) < 3 * _MAX_ONE_OFFS:
         return calls
     busy_ns, count = calls.column("busy_ns"), calls.column("count").clip(1)
     usual_ns = np.median(busy_ns / count)

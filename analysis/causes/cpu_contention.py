@@ -44,7 +44,8 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     blocked_ns = change.added_blocking(lambda window: window.blocked_ns)
     blocked_ns = max(blocked_ns - change.slower_layers.waiting_ns, 0)
     paused_ns = claimed_ns(found, Cause.GC_PAUSE, Cause.MEMORY_PRESSURE)
-    blocked_ns = max(blocked_ns - paused_ns, 0)
+    collecting_ns = after.calls.mean(facts.GC) - before.calls.mean(facts.GC)
+    blocked_ns = max(blocked_ns - max(paused_ns, collecting_ns), 0)
     added_ns = measured_ns = change.preemption_ns + blocked_ns
     left_ns = change.left_ns(found) - change.slower_layers.loss_ns
     is_crowded = after.stretch > _CROWDED and change.added(lambda w: w.run_ns, change.growth)

@@ -34,6 +34,7 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     """
     left_ns = change.own_left_ns(found)
     others_ns, baseline_ns = claimed_ns(found), change.baseline_ns
+    tail = change.tail if change.caution < 2 else None  # any machine has brief spells of stalls
     least_ns = MIN_ALONE * change.caution * max(baseline_ns, others_ns)
     if left_ns < others_ns:
         least_ns = _MIN_REST * max(baseline_ns, others_ns)
@@ -41,8 +42,8 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
         what = f"The whole network became {left_ns / baseline_ns:.0%} slower"
         if others_ns:
             what = f"Another {duration(left_ns)} an inference was lost"
-    elif change.tail and others_ns + change.preemption_ns < change.tail.added_ns / 3:
-        left_ns, what = change.tail.added_ns - others_ns, "Slow calls became more frequent"
+    elif tail and others_ns + change.preemption_ns < tail.added_ns / 3:
+        left_ns, what = tail.added_ns - others_ns, "Slow calls became more frequent"
     else:
         return
 

@@ -16,7 +16,7 @@ from layertap.pipe import ProfilingOptions, ProfilingService, Stages
 from .models import DEPTH, INPUTS, onnx_file
 
 MIN_CALLS = 50
-"""In each phase of a scene."""
+"""In each phase of a scene, unless that would take too long."""
 _WARM_UP_CALLS = 12
 
 
@@ -66,7 +66,9 @@ class Program:
         """Serve for one phase of the scene, and note what the caller saw."""
         seconds = stretch * self.scene.seconds * self.random.uniform(0.7, 1.3)
         start, start_cpu, seen = time.monotonic(), time.process_time(), []
-        while len(seen) < MIN_CALLS or time.monotonic() < start + seconds:
+        while time.monotonic() < start + (
+            seconds if len(seen) >= MIN_CALLS else min(8 * seconds, 4)
+        ):
             seen.append(self.call())
         cpu_share = (time.process_time() - start_cpu) / (time.monotonic() - start)
         self.phases.append(

@@ -64,11 +64,15 @@ _STEPS = (
     "L.resnet18.f L.decoder.f L.minilm.f"
 )
 
+_BY_COUNTERS, _TAPPED_PHASE_S = ("affinity", "forks", "trims"), 2.0
+"""A tap reads the kernel's counters once a second, so these faults need phases longer than that."""
+
 
 def _scenes(fault, words, count, seed, seconds):
     for number, word in enumerate(itertools.islice(itertools.cycle(words.split()), count)):
         runtime, model, shapes = word.split(".")
-        yield Scene(fault, _RUNTIMES[runtime], model, _SHAPES[shapes], seed + number, seconds)
+        phase_s = _TAPPED_PHASE_S if runtime in "OT" and fault in _BY_COUNTERS else seconds
+        yield Scene(fault, _RUNTIMES[runtime], model, _SHAPES[shapes], seed + number, phase_s)
 
 
 def scenes(part: str, seed: int) -> list[Scene]:

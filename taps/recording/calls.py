@@ -219,8 +219,9 @@ class Signature:
             )
         model = self.model
         self.budget.countdown -= 1
-        cpu_ns = thread_time_ns()
+        # The kernel most often preempts a thread as it reads this clock, and the caller sees that.
         start_ns = now_ns()
+        cpu_ns = thread_time_ns()
         model.running += 1
         try:
             return function(*arguments, **keywords or {})
@@ -230,8 +231,8 @@ class Signature:
             raise
         finally:
             model.running -= 1
-            end_ns = now_ns()
             cpu_ns = thread_time_ns() - cpu_ns
+            end_ns = now_ns()
             if detail is not None and detail.sample is not None:
                 began_ns = thread_time_ns()
                 detail.abnormal_values = count_abnormal([*arguments, *(keywords or {}).values()])
