@@ -113,12 +113,12 @@ class LayerComparison:
     def expected_ns(self) -> list[Floats]:
         """Likewise, the times that the baseline's cost model expects."""
         model = CostModel.fit(self._sizes[0], log_ns(self.times_ns[0]))
-        return [np.exp(model.log_ns(sizes)) for sizes in self._sizes]
+        return [np.exp(model.log_ns(sizes), dtype=np.float32) for sizes in self._sizes]
 
     @cached_property
     def usual_ns(self) -> Floats:
         """What each row would take in a mean later inference, had nothing changed."""
-        return np.asarray(self.expected_ns[1].mean(axis=0))
+        return np.asarray(self.expected_ns[1].mean(axis=0, dtype=float))
 
     def own_ns(self, waiting: Sequence[float]) -> list[Floats]:
         """Return `times_ns` without stalls, but with each side's usual `waiting` in its layers."""
@@ -134,7 +134,8 @@ class LayerComparison:
         """Test each row for a regression. It must exceed the usual threshold by `margin`."""
         old, new = (log_ns(a) - np.log(b) for a, b in zip(own_ns, self.expected_ns, strict=True))
         growth, doubt = self._extrapolation()
-        return find_regressions(old, new - growth, self.usual_ns, margin + doubt)
+        new -= growth
+        return find_regressions(old, new, self.usual_ns, margin + doubt)
 
     def mean_calls(self, column: int) -> list[float]:
         """Return how often the main row of a pair ran in a mean inference of each side."""

@@ -119,15 +119,8 @@ def _layer_signals(build: Samples) -> Iterator[Signal]:
     rows = build.setup.rows
     if len(rows) < 2 or len(build) < MIN_SERIES:
         return
-    sizes, times_ns = sizes_of(build), build.layer_ns()
-    (logs,) = log_sizes(sizes)
-    expected_ns = np.exp(CostModel.fit(logs, log_ns(times_ns)).log_ns(logs))
-    usual_ns = expected_ns.mean(axis=0)
-    # A wait that lasts may be a layer's own, so only the preemption that was measured is taken out.
-    preempted = build.mean(facts.RUN_QUEUE) * build.column("count").sum()
-    preempted = min(preempted / max(build.column("off_cpu_ns").sum(), 1), 1)
-    own_ns = without_stalls(times_ns, expected_ns, stalled_ns(build, 0) * preempted)
-    residuals = log_ns(own_ns) - np.log(expected_ns)
+    (logs,) = log_sizes(sizes_of(build))
+    residuals, usual_ns = _layer_residuals(build, logs)
     residuals = relative_to_machine(residuals, usual_ns)
 
     levels = lower_terciles(residuals, window_edges(len(build)))
@@ -144,6 +137,20 @@ def _layer_signals(build: Samples) -> Iterator[Signal]:
         series = residuals[:, column]
         levels_of = partial(lower_terciles, series)
         yield Signal(build, series, levels_of, _CANDIDATE_RISE, causes, rows[column].name, trend)
+
+
+def _layer_residuals(build: Samples, logs: Floats) -> tuple[Floats, Floats]:
+    """Return [samples, rows] of log times over those expected, and each row's usual time."""
+    times_ns = build.layer_ns()
+    expected_ns = np.exp(CostModel.fit(logs, log_ns(times_ns)).log_ns(logs))
+    usual_ns = expected_ns.mean(axis=0)
+    # A wait that lasts may be a layer's own, so only the preemption that was measured is taken out.
+    preempted = build.mean(facts.RUN_QUEUE) * build.column("count").sum()
+    preempted = min(preempted / max(build.column("off_cpu_ns").sum(), 1), 1)
+    times_ns = without_stalls(times_ns, expected_ns, stalled_ns(build, 0) * preempted)
+    residuals = log_ns(times_ns)
+    residuals -= np.log(expected_ns, out=expected_ns)  # each of these can take 80 MB
+    return residuals, usual_ns
 
 
 def _trend(logs: Floats) -> Floats | None:

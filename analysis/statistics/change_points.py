@@ -76,7 +76,7 @@ def medians(values: Floats, edges: Column) -> Floats:
 def lower_terciles(values: Floats, edges: Column) -> Floats:
     """Return the 1/3 quantile of each window, which holds even if half of its samples stalled."""
     parts = np.split(values, edges[1:-1])
-    return np.array([np.sort(part, axis=0)[(len(part) - 1) // 3] for part in parts])
+    return np.array([np.sort(part, axis=0)[(len(part) - 1) // 3].copy() for part in parts])
 
 
 def sums(values: Floats | Column, edges: Column) -> Floats:

@@ -66,7 +66,8 @@ def relative_to_machine(residuals: Floats, usual_ns: Floats) -> Floats:
     x, y = (np.diff(lower_terciles(series, edges), axis=0) for series in (machine, relative))
     y = y.clip(-2 * np.abs(x[:, None]), 2 * np.abs(x[:, None]))
     sensitivity = np.einsum("i,ij->j", x, y) / (x @ x + MIN_RISE**2)
-    return np.asarray(relative - machine[:, None] * sensitivity)
+    relative -= machine[:, None] * sensitivity
+    return np.asarray(relative)
 
 
 def without_stalls(times_ns: Floats, expected_ns: Floats, stalled_ns: Floats) -> Floats:

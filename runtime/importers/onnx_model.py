@@ -144,7 +144,7 @@ def _layer(node: NodeProto, index: int, opsets: dict[str, int], weights: WeightR
         sources=(name,),
         captures=tuple(dict.fromkeys(captures)),
         opsets=opsets if graphs else {},
-        module=_module(node),
+        module=None if op == "Constant" else _module(node),
     )
 
 
