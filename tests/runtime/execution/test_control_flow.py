@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from layertap.errors import ExecutionError, UnsupportedOperatorError
 from layertap.pipe import ProfilingOptions, read_capture
 from layertap.runtime import InferenceSession, load_model, optimize, ort
+from layertap.runtime.planning.control_flow import SubgraphPlans
 from tests.support.networks import assert_close, by_onnxruntime, floats, parsed, rows_when_checked
 
 BOTH = ["CpuAcc", "CpuRef"]
@@ -112,7 +114,9 @@ def test_rows_nest_on_the_fast_backend_with_their_calls():
     assert not any(x.fallbacks for x in rows.values() if x.op in ("If", "Loop"))
 
 
-def test_own_times_and_planning_add_up_to_the_call(tmp_path):
+def test_own_times_and_planning_add_up_to_the_call(tmp_path, monkeypatch):
+    get = SubgraphPlans.get
+    monkeypatch.setattr(SubgraphPlans, "get", lambda *given: time.sleep(0.1) or get(*given))
     with InferenceSession(nested(), profiling=ProfilingOptions(record=tmp_path / "c.ltap")) as x:
         for n in 1, 50, 50:
             x.run(None, {"n": np.array(n), "x": floats(2, 8)})
@@ -121,7 +125,7 @@ def test_own_times_and_planning_add_up_to_the_call(tmp_path):
     for x in runs:
         named = x.layer_ns.sum(1) + x.fact("planning_ns") + x.fact("inputs_ns")
         assert (x.layer_ns >= 0).all() and (named <= x.duration_ns).all()
-    assert runs[0].fact("planning_ns")[0] > runs[0].layer_ns[0].sum()
+    assert runs[0].fact("planning_ns")[0] >= 2 * 10**8  # the body, and a branch
     assert runs[-1].fact("planning_ns")[-1] == 0
     product = next(i for i, x in enumerate(runs[-1].plan.workloads) if x.layer.op == "MatMul")
     assert runs[-1].layer_calls[-1, product] == 50
