@@ -103,7 +103,7 @@ def forks():
     def first_load():
         load("parent", record=None)
 
-    during("cpu_acc/executor.py:<module>", first_load, load_and_infer, "import")
+    during("cpu_acc/thread_pool.py:__init__", first_load, load_and_infer, "pool")
     during("graph/layer.py:reads", first_load, load_and_infer, "load")
 
     session = load("plan")

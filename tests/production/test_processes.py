@@ -81,7 +81,7 @@ def test_forks_while_another_thread_imports_loads_plans_compiles_or_infers(colle
     run_quietly("forks", tmp_path)
     samples = settled(collector)
     counts = {each.labels["network"]: each.value for each in samples.named(RUN) if each.value}
-    assert counts == {"import": 400, "load": 400, "plan": 401, "compile": 400, "inference": 402}
+    assert counts == {"pool": 400, "load": 400, "plan": 401, "compile": 400, "inference": 402}
     assert not samples.total("dropped_inferences_total")
 
 

@@ -100,7 +100,7 @@ def test_a_second_process_finds_the_kernels_on_disk(tmp_path):
 
     cold, warm = load(), load()
     assert cold["cpu_kernels"][::-1] == warm["cpu_kernels"] and warm["cpu_kernels"] >= (1, 0)
-    assert warm["cpu_kernels"][1] == 0 and sum(warm["numba"]) == sum(cold["numba"]) > 0
+    assert warm["cpu_kernels"][1] == 0
 
 
 def test_gpu_programs_and_the_tuning_file_are_counted(tmp_path):

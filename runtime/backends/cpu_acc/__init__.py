@@ -7,7 +7,8 @@ lowerings/     turn a layer into steps: layouts, packed weights, block sizes
 program        the steps, and each tensor as a strided view
 kernels/       what a step runs, written in the language of jit/
 suppression    non-maximum suppression, compiled for CpuRef to call
-executor       the numba loop that walks a stage's tables, helped by thread_pool
+executor       the native loop that walks a stage's tables, whose layout is in plan_table
+thread_pool    the threads that help the executor, in the native loop of workers
 """
 
 from .backend import CpuAcc

@@ -8,6 +8,7 @@ from ...graph import Layer, Tensors
 from ..interface import Backend, BackendSettings, Segment, Stage, WorkloadFactory
 from ..resizable import SymbolicSegment
 from .jit import EXTENDED_SETS, host_instruction_set
+from .jit.compiler import compiler_lock
 from .lowerings import decline
 from .program import CpuConfig, Program
 from .stage import CpuStage, SymbolicStage
@@ -61,8 +62,6 @@ class CpuAcc(Backend):
 
     def pool(self) -> ThreadPool:
         """The thread pool that all of the runtime's networks share, made on first use."""
-        from .jit.compiler import compiler_lock
-
         with compiler_lock():
             self._pool = self._pool or ThreadPool(self.config.threads)
             return self._pool

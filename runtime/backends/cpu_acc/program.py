@@ -15,6 +15,7 @@ from ...graph import Layer, Shape, Tensors, operands
 from ...graph.sizes import Indices, NumberNeeded, is_symbolic, larger, same, smaller
 from ..interface import Segment
 from .jit import FLOAT32, INT64, Float, InstructionSet, Kernel
+from .jit.compiler import address_of
 from .kernels.tables import offsets
 from .tables import Tables
 from .view import Buffer, Order, View
@@ -97,7 +98,7 @@ class Program:
         """The words that are offsets into a buffer."""
         self.links: list[int] = []
         """The words that are offsets into the words themselves."""
-        self.scratch_bytes, self.tables = 0, Tables(partial(_address, offsets, config.isa))
+        self.scratch_bytes, self.tables = 0, Tables(partial(address_of, offsets, config.isa, {}))
         self._own_words, self._runs = Buffer(0, np.empty(0)), 1
         self._shared, self._own = weights, WeightCache()
         self._views: dict[str, View] = {}
@@ -212,7 +213,7 @@ class Program:
         """The address of a kernel's or a routine's machine code, compiled if need be."""
         if is_symbolic(variant.values()):
             raise NumberNeeded(f"a variant of {function.body.__name__} depends on a size")
-        return _address(function, self.isa, **variant)
+        return address_of(function, self.isa, variant)
 
     def bind_arguments(self, kernel: Kernel, /, **arguments: Any) -> list[Any]:
         """A kernel's address followed by its arguments, for another kernel to call."""
@@ -311,12 +312,6 @@ class Program:
             elif argument is None:
                 words[index] = 0
         return start
-
-
-def _address(function: Kernel, isa: InstructionSet, /, **variant: Any) -> int:
-    from .jit.compiler import address_of
-
-    return address_of(function, isa, variant)
 
 
 def _float_bits(number: float) -> int:

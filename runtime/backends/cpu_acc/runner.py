@@ -13,14 +13,14 @@ from ..interface import Runner, Stamps
 from ..interruptible import INTERRUPTED
 from ..native_entry import IN_NS, UNTIMED, NativeEntry
 from ..resizable import Registers, room_for
+from . import plan_table
 from .kernels import sizes
-from .processors import has_steady_cycle_counter
-from .thread_pool import load_executor
 
 if TYPE_CHECKING:
     from .stage import CpuStage, SymbolicStage
 
 _TUPLE_ITEMS = tuple.__basicsize__
+_EXECUTOR = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
 
 
 class CpuRunner(Runner):
@@ -31,10 +31,8 @@ class CpuRunner(Runner):
         start = self._words.ctypes.data
         self._words[stage.links] += start
         self._plan = self._words[stage.plan_at :]
-        fields = load_executor()
-        self._plan[[fields.STAMPS // 8, fields.POOL // 8]] = stamps.ctypes.data, stage.pool.address
-        self._plan[fields.COUNTS_CYCLES // 8] = has_steady_cycle_counter()
-        self._address, self._execute = self._plan.ctypes.data, fields.run.ctypes
+        self._plan[[plan_table.STAMPS, plan_table.POOL]] = stamps.ctypes.data, stage.pool.address
+        self._address, self._execute = self._plan.ctypes.data, _EXECUTOR(stage.executor_address)
         self._resize = 0, 0
         self._allocate()
 
@@ -45,11 +43,11 @@ class CpuRunner(Runner):
         self._words[[i for i, _ in stage.addresses]] += [bases[x] for _, x in stage.addresses]
 
     def interrupt(self, stop: bool) -> None:
-        self._plan[load_executor().INTERRUPTED // 8] = stop
+        self._plan[plan_table.INTERRUPTED] = stop
 
     def native_entry(self) -> NativeEntry | None:
-        run = load_executor().run.address
-        return NativeEntry(run, self._address, has_steady_cycle_counter(), self._resize)
+        stage = self._stage
+        return NativeEntry(stage.executor_address, self._address, stage.counts_cycles, self._resize)
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
         stage = self._stage

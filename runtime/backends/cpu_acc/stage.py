@@ -11,8 +11,10 @@ from ..arena import plan_arena, rounded_up
 from ..interface import BackendSettings, Runner, Segment, Stage, Stamps, Transfer
 from ..resizable import SymbolicSegment
 from .batch_slicing import lower_layers
+from .executor import executor
 from .kernels.sizes import resize
 from .lowerings.strided import copy
+from .processors import has_steady_cycle_counter
 from .program import Program, Step
 from .runner import CpuRunner, SymbolicRunner
 from .thread_pool import ThreadPool
@@ -46,6 +48,10 @@ class CpuStage(Stage):
         ]
         self.tables = np.array([program.write(x) for x in program.tables.symbolic], np.int64)
         self.plan_at = _write_plan(program, ends, len(self.rows))
+        self.counts_cycles = has_steady_cycle_counter()
+        self.executor_address = program.address(
+            executor, counts_cycles=self.counts_cycles, data_offset=object.__basicsize__
+        )
         self.links = np.array(program.links, np.int64)
         self.addresses = [(i, buffer) for i, buffer in program.addresses if buffer.slot is None]
         self.buffers = list(dict.fromkeys(x for _, x in self.addresses))
@@ -102,7 +108,7 @@ class SymbolicStage(CpuStage):
 
 
 def _write_plan(program: Program, ends: dict[int, int], row_count: int) -> int:
-    """Append the steps, the patches and the plan, as `executor` lays them out. Give its index."""
+    """Append the steps, the patches and the plan, as `plan_table` lays them out. Give its index."""
     words, links = program.words, program.links
     steps_at = len(words)
     for index, (kernel, arguments, tasks, chunks) in enumerate(program.steps):
@@ -118,7 +124,7 @@ def _write_plan(program: Program, ends: dict[int, int], row_count: int) -> int:
     scratch = View.dense((each * program.config.threads,), np.dtype(np.uint8))
     scratch.buffer.first_step = 0
     tables = 8 * steps_at, len(program.steps), 8 * patches_at, (len(words) - patches_at) // 3
-    plan_at = program.write([*tables, None, row_count, None, scratch, each, None, 0])
+    plan_at = program.write([*tables, None, row_count, None, scratch, each, 0])
     links += plan_at, plan_at + 2
     return plan_at
 

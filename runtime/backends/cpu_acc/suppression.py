@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .jit import host_instruction_set
+from .jit.compiler import address_of
 from .kernels import selection
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 10, *[ctypes.c_float] * 2)
@@ -20,8 +21,6 @@ _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 10, *[ctypes.c
 
 @cache
 def _compiled() -> Callable[..., int]:
-    from .jit.compiler import address_of
-
     return _SIGNATURE(address_of(selection.suppress, host_instruction_set(), {}))
 
 

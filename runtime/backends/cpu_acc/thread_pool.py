@@ -1,30 +1,22 @@
-"""The worker threads of one backend, which live in the executor's native loop."""
+"""The worker threads of one backend, which live in the native loop of `workers`."""
 
+import ctypes
 import logging
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from functools import cache
-from types import ModuleType
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...stopwatch import timed
+from . import workers
+from .jit import Kernel, host_instruction_set
+from .jit.compiler import address_of
 from .weights import aligned_zeros
 
 _log = logging.getLogger(__name__)
-
-
-@cache
-@timed("compiling")
-def load_executor() -> ModuleType:
-    """Import the executor, which brings in numba and may have to be compiled."""
-    from .jit.compiler import compiler_lock
-
-    with compiler_lock():
-        from . import executor
-    return executor
 
 
 class ThreadPool:
@@ -34,20 +26,18 @@ class ThreadPool:
     """
 
     def __init__(self, threads: int) -> None:
-        executor = load_executor()
         self._threads = threads
-        self._state = aligned_zeros(
-            ((executor.UNCLAIMED + threads * executor.LINE) // 8,), np.int64
-        )
+        self._state = aligned_zeros(((workers.UNCLAIMED + threads * workers.LINE) // 8,), np.int64)
         self._workers: list[threading.Thread] = []
         self.address = self._state.ctypes.data
         self._reset()
-        self.close = weakref.finalize(self, _stop_workers, self._state, self._workers)
+        self._loop, stop = map(_native, (workers.worker_loop, workers.stop_workers))
+        self.close = weakref.finalize(self, _stop_workers, stop, self._state, self._workers)
         _pools().add(self)
 
     def _reset(self) -> None:
         self._state[:] = 0
-        self._state[load_executor().THREADS // 8] = self._threads
+        self._state[workers.THREADS // 8] = self._threads
         self._workers.clear()
         self._starting = threading.Lock()
         self.started = False
@@ -61,7 +51,7 @@ class ThreadPool:
             for index in range(1, self._threads):
                 name = f"layertap-cpu-{index}"
                 worker = threading.Thread(
-                    None, _run_worker, name, (self._state, index), daemon=True
+                    None, _run_worker, name, (self._loop, self._state, index), daemon=True
                 )
                 try:
                     worker.start()
@@ -71,13 +61,22 @@ class ThreadPool:
                 self._workers.append(worker)
 
 
-def _run_worker(state: NDArray[np.int64], index: int) -> None:
-    load_executor().worker_loop.ctypes(state.ctypes.data, index)
+def _native(routine: Kernel) -> Callable[..., int]:
+    """A routine as a function that releases the GIL."""
+    prototype = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + len(routine.parameters)))
+    return prototype(address_of(routine, host_instruction_set(), {}))
 
 
-def _stop_workers(state: NDArray[np.int64], workers: list[threading.Thread]) -> None:
-    load_executor().stop_workers.ctypes(state.ctypes.data)
-    for worker in workers:
+def _run_worker(loop: Callable[..., int], state: NDArray[np.int64], index: int) -> None:
+    """Run the native loop. The thread holds `state`, and must not hold the pool."""
+    loop(state.ctypes.data, index)
+
+
+def _stop_workers(
+    stop: Callable[..., int], state: NDArray[np.int64], threads: list[threading.Thread]
+) -> None:
+    stop(state.ctypes.data)
+    for worker in threads:
         if worker is not threading.current_thread():
             worker.join()
 

@@ -22,7 +22,7 @@ from ...backends.cpu_acc.jit import (
     routine,
     where,
 )
-from ...backends.cpu_acc.jit.value import call_named, llvm_type
+from ...backends.cpu_acc.jit.system import clock_ns, cycles
 from ...backends.native_entry import IN_TICKS
 from ...profiler_switches import CAPTURING, DEBUGGING, RECORDING
 
@@ -30,7 +30,7 @@ C_FUNCTIONS = (
     "PyDict_GetItem", "PyDict_Size", "PyErr_Clear", "PyEval_RestoreThread", "PyEval_SaveThread",
     "PyList_New", "PyList_SetItem", "PyObject_CallNoArgs", "PyObject_CallOneArg",
     "PyThreadState_GetID", "PyThread_get_thread_native_id", "Py_DecRef", "Py_IncRef",
-    "PyErr_ExceptionMatches", "PyErr_Fetch", "PyErr_Restore", "clock_gettime",
+    "PyErr_ExceptionMatches", "PyErr_Fetch", "PyErr_Restore",
     "PyArray_NewFromDescr",
 )  # fmt: skip
 
@@ -70,7 +70,7 @@ _SPAN_WORDS = records.WAIT - records.TRACE_FLAGS
 @routine
 def read_cycles(k: Code) -> None:
     """Give the processor's cycle counter."""
-    k.return_value(_cycles(k))
+    k.return_value(cycles(k))
 
 
 @routine
@@ -214,7 +214,7 @@ class _Call:
         with k.when(self.recording):
             _add(self.network_counts, ring.RUNNING, 1)
             with k.when(table[CPU_DUE_IN] <= 0):
-                cpu_ns.value = self._clock_ns(time.CLOCK_THREAD_CPUTIME_ID)
+                cpu_ns.value = clock_ns(self.k, time.CLOCK_THREAD_CPUTIME_ID)
         thread = self._c("PyEval_SaveThread")
         timing = where(self.recording, k.constant(IN_TICKS), 0)
         failed_row = k.variable(k.call(table[RUN], table[STATE], self.arrays.address, timing))
@@ -297,7 +297,7 @@ class _Call:
         for index in k.range(0, table[STAMP_COUNT]):
             copies[index] = stamps[index]
         with k.when(cpu_ns.value >= 0):
-            cpu_ns.value = self._clock_ns(time.CLOCK_THREAD_CPUTIME_ID) - cpu_ns.value
+            cpu_ns.value = clock_ns(self.k, time.CLOCK_THREAD_CPUTIME_ID) - cpu_ns.value
             table[CPU_DUE_IN], end.value = table[CPU_EVERY], self._ticks()
         took = end.value - self.start
         is_long = took * BRIEF_CALLS_SPACING >= table[CPU_EVERY]
@@ -379,16 +379,7 @@ class _Call:
         return ticks.value
 
     def _ticks(self) -> Value:
-        return _cycles(self.k) if self._counts_cycles else self._clock_ns(time.CLOCK_MONOTONIC_RAW)
-
-    def _clock_ns(self, clock: int) -> Value:
-        parts = Words(self.k, self.k.stack(16))
-        self._c("clock_gettime", clock, parts.address)
-        return parts[0] * 10**9 + parts[1]
-
-
-def _cycles(k: Code) -> Value:
-    return Value(k.builder, call_named(k.builder, "llvm.readcyclecounter", llvm_type(INT64)), INT64)
+        return cycles(self.k) if self._counts_cycles else clock_ns(self.k)
 
 
 def _word(k: Code, address: Value, offset: int) -> Value:

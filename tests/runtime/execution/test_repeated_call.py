@@ -14,7 +14,7 @@ from layertap.errors import ExecutionError, InputError, NetworkError
 from layertap.pipe import ProfilingOptions
 from layertap.pipe.model import now_ns
 from layertap.runtime import Graph, InferenceSession
-from layertap.runtime.backends.cpu_acc import runner
+from layertap.runtime.backends.cpu_acc import stage
 from layertap.runtime.backends.cpu_ref import KERNELS
 from layertap.runtime.execution.executor import Executor
 from layertap.runtime.ort import RunOptions
@@ -61,11 +61,11 @@ def session(kept):
         yield made
 
 
-@pytest.mark.parametrize("cycles", {False, runner.has_steady_cycle_counter()})
+@pytest.mark.parametrize("cycles", {False, stage.has_steady_cycle_counter()})
 def test_repeats_skip_python_and_are_recorded_on_the_callers_clock(
     cycles, walks, kept, monkeypatch
 ):
-    monkeypatch.setattr(runner, "has_steady_cycle_counter", lambda: cycles)
+    monkeypatch.setattr(stage, "has_steady_cycle_counter", lambda: cycles)
     given, marks = feed(), []
     with InferenceSession(
         network(), threads=1, profiling=ProfilingOptions(sinks=[kept])

@@ -1,4 +1,4 @@
-"""Compiles kernels with numba's LLVM, and keeps them loaded for the life of the process."""
+"""Compiles kernels with llvmlite, and keeps them loaded for the life of the process."""
 
 import logging
 import sys

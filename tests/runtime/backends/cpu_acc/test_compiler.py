@@ -3,7 +3,6 @@
 import os
 import pty
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,19 +16,18 @@ from layertap.runtime.backends.cpu_acc.kernels.product import multiply
 SCRIPT = """
 import logging, sys
 import numpy as np
-from layertap.runtime import Graph, InferenceSession, Runtime, optimize
+from layertap.runtime import Graph, InferenceSession
 logging.basicConfig(level="INFO", format="%(message)s", stream=sys.stdout)
 graph = Graph()
 graph.add_output(graph.add_layer("Softmax", graph.add_input("x", [4])))
-optimize(graph, ["CpuAcc"], Runtime().device_spec)
-assert "numba" not in sys.modules
 (y,) = InferenceSession(graph, backends=["CpuAcc"]).run(None, {"x": np.ones(4, "f4")})
 assert y.tolist() == [0.25] * 4
+assert "numba" not in sys.modules, "importing it would double the time to a first result"
 """
 
 
-def start(cache, stderr=None, **environment):
-    environment = os.environ | {"XDG_CACHE_HOME": str(cache)} | environment
+def start(cache, stderr=None):
+    environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
     command = [sys.executable, "-c", SCRIPT]
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True
@@ -43,26 +41,21 @@ def output_of(process):
 
 
 def test_two_first_runs_at_once_fill_a_cache_that_survives_damage(tmp_path):
-    numba_cache = {"NUMBA_CACHE_DIR": str(tmp_path / "numba")}
-    both = [start(tmp_path, **numba_cache) for _ in range(2)]
+    both = [start(tmp_path) for _ in range(2)]
     said = [output_of(process) for process in both]
     assert "compiling the softmax kernel" in "".join(said)
     assert max(each.count("compiling the executor") for each in said) == 1
-    assert "compiling" not in output_of(start(tmp_path, **numba_cache))
+    assert "compiling" not in output_of(start(tmp_path))
     for file in filter(Path.is_file, tmp_path.rglob("*")):
         file.write_bytes(file.read_bytes()[:100])
-    assert "compiling the softmax kernel" in output_of(start(tmp_path, **numba_cache))
+    assert "compiling the softmax kernel" in output_of(start(tmp_path))
 
 
 def test_an_install_that_can_write_nowhere_runs_and_shows_its_progress(tmp_path):
-    """A file where each folder should be stops root too, which permissions would not."""
-    root, blocked = Path(compiler.__file__).parents[4], tmp_path / "blocked"
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "tests")
-    copy = shutil.copytree(root, tmp_path / "layertap", ignore=ignored)
-    for path in (blocked, copy / "runtime/backends/cpu_acc/__pycache__"):
-        path.touch()
+    """A file where the folder should be stops root too, which permissions would not."""
+    (blocked := tmp_path / "blocked").touch()
     terminal, its_end = pty.openpty()
-    process = start(blocked, its_end, PYTHONPATH=str(tmp_path), NUMBA_CACHE_DIR="")
+    process = start(blocked, its_end)
     assert "kernels cannot be kept" in output_of(process)
     shown = os.read(terminal, 1 << 16)
     os.close(terminal), os.close(its_end)

@@ -5,7 +5,7 @@ import pytest
 
 from layertap.pipe.model import now_ns
 from layertap.runtime import InferenceSession
-from layertap.runtime.backends.cpu_acc import batch_slicing, runner
+from layertap.runtime.backends.cpu_acc import batch_slicing, runner, stage
 from tests.support.guard_pages import guard_pages
 from tests.support.random_layers import Case
 
@@ -57,9 +57,9 @@ def test_a_batch_in_slices_gives_the_same_result_and_one_time_a_row(seed, runs, 
     assert times == sorted(times)
 
 
-@pytest.mark.parametrize("cycles", {False, runner.has_steady_cycle_counter()})
+@pytest.mark.parametrize("cycles", {False, stage.has_steady_cycle_counter()})
 def test_the_time_goes_to_the_row_that_took_it(cycles, runs, monkeypatch):
-    monkeypatch.setattr(runner, "has_steady_cycle_counter", lambda: cycles)
+    monkeypatch.setattr(stage, "has_steady_cycle_counter", lambda: cycles)
     case = Case(0)
     x = case.node("Neg", case.given(case.values([1, 1])))
     x = case.node("Exp", case.node("Expand", x, case.constant([1000, 1000])))
