@@ -13,7 +13,6 @@ from .layer import FUSED_DOMAIN, Layer
 from .onnx_inference import ask_onnx
 from .operand_checks import check_operand_shapes
 from .shape_rules import SHAPE_RULES
-from .sizes import Size
 from .tensor import Shape, Tensor, Tensors
 
 UNKNOWN = Tensor(None, None)
@@ -92,10 +91,6 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
         inputs = {name: Tensor(None, tensor.dtype) for name, tensor in inputs.items()}
     found = ask_onnx(_untrusting(layer), schema, inputs)
     outputs = {name: tensor or UNKNOWN for name, tensor in zip(layer.writes, found, strict=True)}
-    named = {str(n): n for x in inputs.values() for n in x.shape or () if isinstance(n, Size)}
-    for name, tensor in outputs.items():
-        if named and tensor.shape:  # `onnx` carries symbolic sizes through by their names
-            outputs[name] = Tensor(tuple(named.get(str(n), n) for n in tensor.shape), tensor.dtype)
     if layer.attributes.get("ceil_mode") or (
         layer.op == "ConvTranspose" and "auto_pad" in layer.attributes
     ):

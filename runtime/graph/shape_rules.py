@@ -301,3 +301,5 @@ _RULES: dict[str, ShapeRule] = {
     "DynamicQuantizeLinear": _dynamic_quantize,
 }
 SHAPE_RULES = {op: rule for ops, rule in _RULES.items() for op in ops.split()}
+ELEMENTWISE = {op for op, rule in SHAPE_RULES.items() if rule in (_same, _broadcast)}
+"""Operators whose output's shape never depends on an input's value."""

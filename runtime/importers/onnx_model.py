@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
+from numpy.typing import NDArray
 from onnx import AttributeProto, GraphProto, NodeProto
 from onnx.numpy_helper import from_array
 
@@ -82,13 +83,10 @@ def _import(model: onnx.ModelProto, name: str, weights: WeightReader) -> Graph:
     graph.inputs = [x for x in map(_info, model.graph.input) if x.name not in graph.constants]
     graph.outputs = [_info(end) for end in model.graph.output]
     for index, node in enumerate(model.graph.node):
-        layer = _layer(node, index, opsets, weights)
-        if (layer.op, layer.domain) == ("Constant", ""):
-            ((kind, value),) = layer.attributes.items()
-            dtype = _CONSTANT_TYPES.get(kind.removeprefix("value_").removesuffix("s"))
-            graph.constants[layer.outputs[0]] = np.asarray(value, dtype)
+        if node.op_type == "Constant" and not _domain(node.domain):
+            graph.constants[_text(node.output[0])] = _constant(node, weights)
         else:
-            graph.layers.append(layer)
+            graph.layers.append(_layer(node, index, opsets, weights))
     graph.layers = _in_running_order(graph.layers)
     return graph
 
@@ -123,6 +121,13 @@ def _info(end: onnx.ValueInfoProto) -> TensorInfo:
     return TensorInfo(_text(end.name), tensor.shape, tensor.dtype, onnx_type=tensor.onnx_type)
 
 
+def _constant(node: NodeProto, weights: WeightReader) -> NDArray[Any]:
+    if len(node.attribute) != 1:
+        raise ModelError(f"the Constant {_text(node.name)!r} must have exactly one value")
+    kind = _text(node.attribute[0].name).removeprefix("value_").removesuffix("s")
+    return np.asarray(_attribute(node.attribute[0], weights), _CONSTANT_TYPES.get(kind))
+
+
 def _layer(node: NodeProto, index: int, opsets: dict[str, int], weights: WeightReader) -> Layer:
     op, domain = _text(node.op_type), _domain(node.domain)
     name = _text(node.name) or f"{op}_{index}"
@@ -144,7 +149,7 @@ def _layer(node: NodeProto, index: int, opsets: dict[str, int], weights: WeightR
         sources=(name,),
         captures=tuple(dict.fromkeys(captures)),
         opsets=opsets if graphs else {},
-        module=None if op == "Constant" else _module(node),
+        module=_module(node),
     )
 
 
