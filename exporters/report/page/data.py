@@ -32,7 +32,7 @@ class PageData:
         explained = explanation(snapshot)
         briefs = [
             {key: value for key, value in brief.items() if key != "outliers"}
-            | {"last_inference": int(network.samples.column("position").max(initial=0))}
+            | {"last_inference": int(network.calls.column("position").max(initial=0))}
             for brief, network in zip(explained["networks"], snapshot.networks, strict=True)
         ]
         cost = profiler_cost(snapshot)
@@ -94,10 +94,10 @@ def _network_json(network: NetworkHistory, cells: int) -> dict[str, Any]:
     return {
         "name": network.name,
         "rows": rows.to_json(exact[""]["rows"]["total_ns"]),
-        "series": series_json([network.samples], rows, cells),
+        "series": series_json([network.calls], rows, cells),
         "exact": exact,
         "timelines": _timelines_json(network.timelines[:most_timelines], rows),
-        "ran": [provenance(network.samples)],
+        "ran": [provenance(network.calls)],
         "load": statistics.load and asdict(statistics.load),
         "errors": list(map(asdict, statistics.errors)),
         "omitted": statistics.omitted,

@@ -1,7 +1,6 @@
 """A network's sampled inferences as the columns and matrices that the page works from."""
 
 from collections.abc import Hashable, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,14 @@ from ....analysis.history.sizes import ELEMENTS, sizes_of
 from ....analysis.inference_json import overhead_of
 from ....pipe.model import Column
 from ....pipe.model.facts import WAIT
+from ....pipe.statistics.attribution import OTHER
 from ....pipe.statistics.phases import PHASES
 from ....text import size_text
 from .packing import pack
 from .rows import Rows
 
 _MIN_SAMPLES = 64
+_MAX_WHOLE_CALLS = 8192
 _MAX_SIZES = 6
 _MAX_LISTED_INPUTS = 4
 
@@ -26,31 +27,25 @@ _MAX_LISTED_INPUTS = 4
 def series_json(sides: Sequence[Samples], rows: Rows, most_cells: int) -> dict[str, Any]:
     """Join the samples of one history, or of two that are compared, into one series.
 
-    They are thinned evenly until they have at most `most_cells` layer times.
+    The series has the samples whose layers were timed, thinned evenly to at most `most_cells` layer
+    times. If others were timed only as a whole, `whole` is a second series of all, without layers.
     """
+    sides = [side[np.argsort(side.column("position"), kind="stable")] for side in sides]
     most = max(most_cells // len(rows) // len(sides), _MIN_SAMPLES)
-    thinned = [_thinned(side, most) for side in sides]
-    kept = [samples for samples, _ in thinned]
-    parts = [sums | _columns(samples) for samples, sums in thinned]
-    for earlier, later in pairwise(parts):
-        later["position"] = later["position"] + earlier["position"].max(initial=-1) + 1
-    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-    labels: dict[str, int] = {}
-    shapes = np.concatenate(
-        [side.per_shape(lambda x: labels.setdefault(shape_label(x), len(labels))) for side in kept]
-    )
-    dated = all(source.wall_clock for side in kept for source in side.sources.values())
+    timed = [_spaced(np.flatnonzero(~side.column("untimed")), most) for side in sides]
+    kept = [side[chosen] for side, chosen in zip(sides, timed, strict=True)]
+    whole = None
+    if any(side.column("untimed").any() for side in sides):
+        whole = _calls_json(sides, [_spaced(np.arange(len(x)), _MAX_WHOLE_CALLS) for x in sides])
+    times = np.hstack([_times(side, rows) for side in kept])
+    if whole:  # the rest of a sampled call is mostly the cost of sampling it
+        slowed = np.concatenate([side.slowed_by_sampling() for side in kept])
+        times[rows.place_of_part(OTHER), slowed] = np.nan
     repeats = any(side.calls for side in kept)
     return {
-        **{name: column.tolist() for name, column in columns.items()},
-        "dated": dated,
-        "sides": [len(side) for side in kept],
-        "shape": shapes.astype(int).tolist(),
-        "shapes": list(labels),
-        "phases": list(PHASES),
-        "sizes": _varying_sizes(kept),
-        "times": pack(np.hstack([_times(side, rows) for side in kept])),
+        **_calls_json(sides, timed),
+        "whole": whole,
+        "times": pack(times),
         "calls": pack(np.hstack([_calls(side, rows) for side in kept])) if repeats else None,
         **_costs(kept, rows),
     }
@@ -67,13 +62,40 @@ def shape_label(shape: SizedSetup) -> str:
     return ", ".join(told) + (f" and {rest} more of these sizes" if rest else "")
 
 
-def _thinned(samples: Samples, most: int) -> tuple[Samples, dict[str, Column]]:
-    """Return at most `most` samples in order, and exact sums over the inferences up to each."""
-    samples = samples[np.argsort(samples.column("position"), kind="stable")]
-    kept = np.linspace(len(samples) - 1, 0, min(len(samples), most)).round().astype(np.intp)[::-1]
+def _spaced(indices: Column, most: int) -> Column:
+    """Return at most `most` of the indices, evenly spaced and with the last."""
+    places = np.linspace(len(indices) - 1, 0, min(len(indices), most))
+    return indices[places.round().astype(np.intp)[::-1]]
+
+
+def _calls_json(sides: Sequence[Samples], chosen: Sequence[Column]) -> dict[str, Any]:
+    """Describe the chosen samples of each side as whole calls. B's are numbered on from A's."""
+    kept, parts, first_position = [], [], 0
+    for side, indices in zip(sides, chosen, strict=True):
+        kept.append(side[indices])
+        parts.append(_sums_up_to(side, indices) | _columns(kept[-1]))
+        parts[-1]["position"] = parts[-1]["position"] + first_position
+        first_position += int(side.column("position").max(initial=-1)) + 1
+    labels: dict[str, int] = {}
+    shapes = np.concatenate(
+        [side.per_shape(lambda x: labels.setdefault(shape_label(x), len(labels))) for side in kept]
+    )
+    return {
+        **{name: np.concatenate([part[name] for part in parts]).tolist() for name in parts[0]},
+        "dated": all(source.wall_clock for side in kept for source in side.sources.values()),
+        "sides": [len(side) for side in kept],
+        "shape": shapes.astype(int).tolist(),
+        "shapes": list(labels),
+        "phases": list(PHASES),
+        "sizes": _varying_sizes(kept),
+    }
+
+
+def _sums_up_to(samples: Samples, indices: Column) -> dict[str, Column]:
+    """Return, for each of these samples, exact sums over the inferences since the one before."""
     sums = {name: samples.column(name) for name in ("count", "busy_ns")}
     sums["waited_ns"] = samples.total(WAIT)
-    return samples[kept], {k: np.diff(np.cumsum(x)[kept], prepend=0) for k, x in sums.items()}
+    return {name: np.diff(np.cumsum(x)[indices], prepend=0) for name, x in sums.items()}
 
 
 def _columns(samples: Samples) -> dict[str, Column]:

@@ -125,3 +125,30 @@ def test_a_history_too_long_for_the_page_is_estimated_and_says_so(page, show, mo
     (shown,) = figures(page)
     assert number(shown["Inferences"].removeprefix("about ")) == near(200, 0.03)
     expect(page.locator("#figures-note")).to_have_text("Estimated from 50 sampled inferences.")
+
+
+def seldom_timed():
+    """As from a tap: twice 200 calls, of which one in 20 has layer times. Then a layer triples."""
+    plan, times_ns = batches.plan(NAMES), jittered(400)
+    times_ns[200:, HEAVIEST] *= 3
+    untimed = {"untimed": [index for index in range(200) if index % 20 != 5]}
+    return list(in_turn((plan, times_ns[:200], untimed), (plan, times_ns[200:], untimed)))
+
+
+def test_calls_without_layer_times_are_in_the_charts_and_in_no_layer_s_figures(page, show):
+    show(seldom_timed(), "#baseline=0-199&range=200-399&inference=300")
+    assert [side["Inferences"] for side in figures(page)] == ["200", "200"]
+    medians_ns = {point["first"]: point["y"] for point in points(page, "latency")}
+    assert medians_ns[200] - medians_ns[191] == near(2 * USUAL_NS[HEAVIEST], 0.1)
+    assert number(table(page)[SLOW]["Change"]) == near(2 * USUAL_NS[HEAVIEST], 0.1)
+    expect(page.locator("#layers-note")).to_contain_text("come from 20 inferences")
+    expect(page.locator("#timelines-note")).to_contain_text("Its layers were not timed.")
+
+
+def test_diff_s_page_compares_the_layers_of_seldom_timed_captures(page, tmp_path):
+    a, b = (recorded(tmp_path / f"{n}.ltap", [batch]) for n, batch in enumerate(seldom_timed()))
+    command("diff", a, b, "--html", tmp_path / "diff.html")
+    page.goto((tmp_path / "diff.html").as_uri())
+    name, line = next(iter(table(page).items()))
+    assert name == SLOW and number(line["A"]) == near(USUAL_NS[HEAVIEST], 0.05)
+    assert [number(side["Outside layers"]) for side in figures(page)] == [0, 0]

@@ -31,10 +31,10 @@ function keptInference(network, index) {
   return { ...kept, shape: printable(kept.shape), spans };
 }
 
-/** A sample has no starts, so its rows are laid end to end. */
-function sampledInference(selection, index) {
-  const { series, rows } = selection.network;
+/** A sample, by its index in a series. It has no starts, so its rows are laid end to end. */
+function sampledInference({ rows }, series, index) {
   const spans = () => {
+    if (!series.times) return [];
     const first = (row) => rows[row].part && ["(inputs)", "(planning)"].includes(rows[row].name);
     const ran = [...rows.keys()].filter((row) => FIGURES[series.times(row)[index]] >= (rows[row].part ? 1 : 0));
     let end = 0;
@@ -45,17 +45,16 @@ function sampledInference(selection, index) {
   };
   return {
     position: series.position[index], latency_ns: series.duration_ns[index], facts: {}, spans,
-    shape: printable(series.shapes[series.shape[index]]), phase: selection.phaseAt(index),
+    shape: printable(series.shapes[series.shape[index]]), phase: series.phases[series.phase[index] - 1] ?? "",
   };
 }
 
 /** The inference of this number, if the page has it. */
-function inferenceAt(selection, position) {
-  const { timelines, series } = selection.network;
-  const kept = timelines.inferences.findIndex((each) => each.position === position);
-  if (kept >= 0) return keptInference(selection.network, kept);
-  const index = series.position.indexOf(position);
-  return index < 0 ? undefined : sampledInference(selection, index);
+function inferenceAt({ network }, position) {
+  const kept = network.timelines.inferences.findIndex((each) => each.position === position);
+  if (kept >= 0) return keptInference(network, kept);
+  const series = [network.series, network.whole].find((each) => each.position.includes(position));
+  return series && sampledInference(network, series, series.position.indexOf(position));
 }
 
 /** The slowest inferences of a selection, with any that failed. Warm-up comes after the others. */
@@ -64,7 +63,7 @@ function slowInferences(selection) {
   const kept = network.timelines.inferences.map((_, i) => keptInference(network, i)).filter((x) => selection.holds(x));
   const slowest = [...selection.indices].sort((a, b) => series.duration_ns[b] - series.duration_ns[a]);
   const others = slowest.slice(0, MAX_OFFERED).filter((i) => !kept.some((x) => x.position === series.position[i]));
-  const all = [...kept, ...others.map((i) => sampledInference(selection, i))];
+  const all = [...kept, ...others.map((i) => sampledInference(network, series, i))];
   all.sort((a, b) => Boolean(a.warm_up) - Boolean(b.warm_up) || b.latency_ns - a.latency_ns);
   return [...all.slice(0, MAX_OFFERED), ...all.slice(MAX_OFFERED).filter((x) => x.error).slice(0, MAX_OFFERED)];
 }

@@ -73,8 +73,8 @@ const onsetMarks = {
 
 /** The median and the 90th percentile of each window; and of a whole history, its exact means. */
 function latencyDatasets(selection, line, named) {
-  const { series, indices } = selection;
-  const times = line ? selection.times(line) : selection.column(series.duration_ns);
+  const { series, indices } = line ? selection : selection.whole;
+  const times = line ? selection.times(line) : selection.whole.column(series.duration_ns);
   const windows = windowsOf(times.length, LATENCY_WINDOWS);
   const points = (valueOf) => windows.map(([start, end]) => {
     const [first, last] = [start, end - 1].map((n) => series.position[indices[n]]);
@@ -86,7 +86,7 @@ function latencyDatasets(selection, line, named) {
   if (named) return [dataset(`${selection.phase} median`, PHASE_INKS[selection.phase], level(0.5), dots)];
   const datasets = [dataset("median", "blue", level(0.5), dots), dataset("90th percentile", "pale", level(0.9))];
   if (line || selection.shape || selection.phase) return datasets;
-  // Rare stalls show in the mean alone, and so do the inferences that a device did not time.
+  // Rare stalls show in the mean alone, which covers every inference, sampled or not.
   datasets.push(dataset("mean", "soft", mean(series.busy_ns), { borderWidth: 1 }));
   const waits = mean(series.waited_ns);
   const notable = highest(waits.map(({ y }) => y)) > highest(datasets[0].data.map(({ y }) => y)) / 100;
@@ -94,7 +94,7 @@ function latencyDatasets(selection, line, named) {
 }
 
 function renderLatency({ network, main, baseline, phases, findings }) {
-  const { series, extent } = network;
+  const { whole: series, extent } = network;
   const line = chartedLine(network);
   byId("latency-card").hidden = !series.position.length;
   byId("whole").hidden = !line;

@@ -21,7 +21,7 @@ function chosenNetwork() {
 
 /** `phases` has a selection for each phase of a generator, unless one phase alone is shown. */
 function scopeOf(network) {
-  const { position, sides } = network.series;
+  const { position, sides } = network.whole;
   const captures = sides.length > 1 && [[position[0], position[sides[0] - 1]], [position[sides[0]], position.at(-1)]];
   const range = parseRange(view.range) ?? captures[1] ?? null;
   const before = parseRange(view.baseline) ?? captures[0] ?? null;
@@ -41,9 +41,9 @@ function scopeOf(network) {
 
 /** Every shape that the samples have, the costliest first. */
 function shapeOptions({ network, main }) {
-  const { indices, series } = select(network, { phase: main.phase });
+  const { indices, series } = select(network, { phase: main.phase }).whole;
   const costs = gathered(indices, (i) => printable(series.shapes[series.shape[i]]))
-    .map(([shape, mine]) => [shape, sum(mine.map((i) => network.weights[i] * series.duration_ns[i]))]);
+    .map(([shape, mine]) => [shape, sum(mine.map((i) => series.weights[i] * series.duration_ns[i]))]);
   const shapes = costs.sort((a, b) => b[1] - a[1]).map(([shape]) => shape).filter(Boolean);
   if (view.shape && !shapes.includes(view.shape)) shapes.unshift(view.shape);
   if (shapes.length < 2 && !view.shape) return [];
@@ -89,11 +89,11 @@ function renderHeading(scope) {
   const [before, after] = [baseline, main].map((selection) => selection?.latency()[0]);
   const root = baseline && treeOf(network, "");
   const inLayers = root && main.typical(root) - baseline.typical(root);
-  const stalls = root && view.measure !== "mean" && after - before > Math.max(2 * inLayers, before / 10);
+  const stalls = root && network.whole === network.series && view.measure !== "mean" && after - before > Math.max(2 * inLayers, before / 10);
   say("figures-note",
     before && after && `The median changed by ${signed(after - before)} (${growth(before, after)}).`,
     before && stalls && `The layers' medians changed by only ${signed(inLayers)}. Compare means to see their stalls.`,
-    main.estimated && `Estimated from ${counted(main.indices.length + (baseline?.indices.length ?? 0), "sampled inference")}.`);
+    main.estimated && `Estimated from ${counted(main.whole.indices.length + (baseline?.whole.indices.length ?? 0), "sampled inference")}.`);
   byId("errors").replaceChildren(...(network.errors ?? []).map((error) =>
     element("li", {}, `${count(error.count)} failed with ${failureText(error)}.`)));
 }

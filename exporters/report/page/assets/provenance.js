@@ -22,7 +22,7 @@ function processFacts({ latest_process: process, processes, settings, weights_ha
 function renderProvenance({ network }) {
   const sides = network.ran.map(processFacts);
   const values = (term) => [...new Set(sides.map((side) => side.get(term)))].join(" → ");
-  const kept = network.exact[""] && `${count(network.weights.length)} of ${counted(network.exact[""].inferences, "inference")}`;
+  const kept = network.exact[""] && `${count(network.whole.position.length)} of ${counted(network.exact[""].inferences, "inference")}`;
   describe(byId("versions"), [
     ...[...sides[0].keys()].map((term) => [term, values(term)]),
     ["Load", network.load && loadText(network.load)],

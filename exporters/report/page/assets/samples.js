@@ -31,19 +31,24 @@ function memo(most = Infinity) {
   };
 }
 
-function openNetwork(details) {
-  const series = unpacked(details.series, ["times", "calls", "flops", "bytes"]);
-  const whole = details.exact[""];
-  const counted = sum(series.count);
-  const succeeded = whole ? whole.inferences - whole.failures : counted;
+/** Adds `weights` to a series: how many of the `succeeded` inferences each sample stands for. */
+function weighted(series, succeeded) {
   const complete = series.count.length === succeeded;
+  const counted = sum(series.count);
+  return { ...series, complete, weights: series.count.map((n) => (complete ? 1 : (n * succeeded) / counted)) };
+}
+
+/** `series` has the samples whose layers were timed. `whole` also has those timed only as a whole. */
+function openNetwork(details) {
+  const all = details.exact[""];
+  const succeeded = all ? all.inferences - all.failures : sum((details.series.whole ?? details.series).count);
+  const series = weighted(unpacked(details.series, ["times", "calls", "flops", "bytes"]), succeeded);
+  const whole = series.whole ? weighted(series.whole, succeeded) : series;
   return {
-    ...details, series, complete,
+    ...details, series, whole,
     timelines: unpacked(details.timelines, ["starts", "times", "calls"]),
-    /** How many inferences each sample stands for. */
-    weights: series.count.map((n) => (complete ? 1 : (n * succeeded) / counted)),
-    phases: series.phases.filter((name, i) => details.exact[name] || series.phase.includes(i + 1)),
-    extent: [series.position[0] ?? 0, series.position.at(-1) ?? 0],
+    phases: whole.phases.filter((name, i) => details.exact[name] || whole.phase.includes(i + 1)),
+    extent: [whole.position[0] ?? 0, whole.position.at(-1) ?? 0],
     selections: memo(16),
     trees: memo(8),
   };

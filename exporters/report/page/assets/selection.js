@@ -5,28 +5,15 @@ function select(network, { range = null, shape = "", phase = "" }) {
   return network.selections(JSON.stringify(filter), () => new InferenceSelection(network, filter));
 }
 
-/**
- * All inferences, and all of one phase, have exact figures. Others are worked out from the samples.
- * A `line` is anything with `rows`, whose times add up; see `lines.js`.
- */
-class InferenceSelection {
-  #cached = new Map();
-
-  constructor(network, filter) {
-    const { series } = network;
-    Object.assign(this, { network, series, ...filter });
+/** The samples of one series that a filter selects. */
+class SampleSelection {
+  constructor(series, filter) {
+    Object.assign(this, { series, ...filter });
     const shapes = series.shapes.map(printable);
     this.indices = Uint32Array.from(series.position.keys()).filter((i) => this.holds({
       position: series.position[i], shape: shapes[series.shape[i]], phase: this.phaseAt(i),
     }));
-    this.exact = filter.range || filter.shape ? undefined : network.exact[filter.phase];
-    this.estimated = !this.exact && !network.complete;
-    this.weights = this.column(network.weights);
-    this.succeeded = this.exact ? this.exact.inferences - this.exact.failures : sum(this.weights);
-    this.rowTotals = this.exact?.rows.total_ns ?? network.rows.map((_, row) => this.#total(series.times(row)));
-    this.totalNs = this.exact ? this.exact.total_ns : this.#weighted(series.duration_ns);
-    // A device's rows may overlap, and add up to more than the calls.
-    this.wholeNs = Math.max(sum(this.rowTotals), this.totalNs ?? 0, 1);
+    this.weights = this.column(series.weights);
   }
 
   holds({ position, shape, phase }) {
@@ -43,14 +30,47 @@ class InferenceSelection {
     return Float64Array.from(this.indices, (i) => values[i]);
   }
 
+  /** A column's sum over all the inferences that the selected samples stand for. */
+  estimatedSum(values) {
+    return this.indices.reduce((total, i, n) => total + this.weights[n] * values[i], 0);
+  }
+}
+
+/**
+ * All inferences, and all of one phase, have exact figures. Others are worked out from the samples:
+ * the figures of layers from those whose layers were timed, and the figures of calls from `whole`.
+ * A `line` is anything with `rows`, whose times add up; see `lines.js`.
+ */
+class InferenceSelection extends SampleSelection {
+  #cached = new Map();
+
+  constructor(network, filter) {
+    const { series } = network;
+    super(series, filter);
+    const whole = network.whole === series ? this : new SampleSelection(network.whole, filter);
+    Object.assign(this, { network, whole });
+    this.exact = filter.range || filter.shape ? undefined : network.exact[filter.phase];
+    this.estimated = !this.exact && !network.whole.complete;
+    this.succeeded = this.exact ? this.exact.inferences - this.exact.failures : sum(whole.weights);
+    if (whole !== this) {
+      const scale = this.succeeded / sum(this.weights);
+      this.weights = this.weights.map((weight) => weight * scale);
+    }
+    this.rowTotals = this.exact?.rows.total_ns ?? network.rows.map((_, row) => this.#total(series.times(row)));
+    this.totalNs = this.exact ? this.exact.total_ns : whole.estimatedSum(whole.series.duration_ns);
+    // A device's rows may overlap, and add up to more than the calls.
+    const sameCalls = this.exact || whole === this;
+    this.wholeNs = Math.max(sum(this.rowTotals), sameCalls ? this.totalNs ?? 0 : 0, 1);
+  }
+
   /** The median and the 99th percentile of whole calls. */
   latency() {
     if (this.exact) return [this.exact.p50_ns, this.exact.p99_ns];
-    return quantiles(this.column(this.series.duration_ns), 0.5, 0.99);
+    return quantiles(this.whole.column(this.whole.series.duration_ns), 0.5, 0.99);
   }
 
   tokens() {
-    return this.exact?.facts[`${this.phase}_tokens`] ?? this.#weighted(this.series.tokens);
+    return this.exact?.facts[`${this.phase}_tokens`] ?? this.whole.estimatedSum(this.whole.series.tokens);
   }
 
   /** Null if the line never ran, or was never timed. */
@@ -147,10 +167,6 @@ class InferenceSelection {
       ran ||= code > 0;
     }
     return ran ? total : null;
-  }
-
-  #weighted(values) {
-    return this.indices.reduce((total, i, n) => total + this.weights[n] * values[i], 0);
   }
 
   #once(figure, line, compute) {

@@ -3,7 +3,7 @@
 const MAX_DOTS = 1000;
 
 function sizeDots(selection, sizes, label, ink) {
-  const { series, indices } = selection;
+  const { series, indices } = selection.whole;
   const dots = spaced(indices, MAX_DOTS)
     .map((i) => ({ x: sizes[i], y: series.run_ns[i], position: series.position[i] }));
   return dataset(label, ink, dots, { pointRadius: 2.5, borderWidth: 0, backgroundColor: faint(ink, 0.5) });
@@ -11,16 +11,17 @@ function sizeDots(selection, sizes, label, ink) {
 
 /** The fit is of all sizes at once, so against one of them it is drawn through the median at each. */
 function fittedCurve(selection, sizes, label, ink) {
-  const points = gathered(selection.indices, (i) => sizes[i])
-    .map(([x, mine]) => ({ x, y: median(mine.map((i) => selection.series.fitted_ns[i])) }));
+  const { series, indices } = selection.whole;
+  const points = gathered(indices, (i) => sizes[i])
+    .map(([x, mine]) => ({ x, y: median(mine.map((i) => series.fitted_ns[i])) }));
   const style = { showLine: true, borderWidth: 1.5, usual: true, order: -1 };
   return dataset(label, ink, points.sort((a, b) => a.x - b.x), style);
 }
 
 function renderSizes({ network, main, baseline, phases }) {
-  const options = network.series.sizes.map(([name]) => [printable(name), name]);
-  const [name, sizes] = network.series.sizes.find(([each]) => printable(each) === view.size) ??
-    network.series.sizes[0] ?? [];
+  const options = network.whole.sizes.map(([name]) => [printable(name), name]);
+  const [name, sizes] = network.whole.sizes.find(([each]) => printable(each) === view.size) ??
+    network.whole.sizes[0] ?? [];
   byId("sizes-card").hidden = !sizes;
   if (!sizes) return;
   offer("choose-size", options, printable(name));

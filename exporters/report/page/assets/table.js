@@ -131,13 +131,13 @@ function renderTable(scope) {
   }));
 
   byId("nodes").replaceChildren(...(view.search.trim() ? nodeNotes(network) : []));
-  const sampled = network.exact[""]?.facts.sampled;
+  const timed = main.indices.length + (baseline?.indices.length ?? 0);
   say("layers-note",
     !visible.length && view.search && "No layer matches.",
     visible.length && "Choose a name to chart it above. Rows in brackets are the time outside layers.",
     baseline && view.measure !== "mean" && "A group's time is the sum of its layers' medians.",
     phases.length && "A phase's column is the mean time in one of its calls.",
     network.layers_not_timed && `Only whole calls were timed: ${network.layers_not_timed}.`,
-    sampled && `The charts show the ${counted(sampled, "inference")} whose layers were timed. Timing may have slowed them.`,
-    main.estimated && !main.indices.length && "No sample is left of these inferences.");
+    network.whole !== network.series && timed && `These figures come from ${counted(timed, "inference")} whose layers were timed.`,
+    !main.exact && !main.indices.length && "No sample of these inferences has layer times.");
 }

@@ -143,7 +143,7 @@ function inferenceSentences({ inference, spans }, typical) {
     "cpu_ns" in facts && `It had ${duration(facts.cpu_ns)} of CPU time.`,
     spans.every((span) => span.part) && "Its layers were not timed.",
     facts.sampled && "It was sampled: timing its layers may have slowed it.",
-    !inference.trace_id && "Its layers' starts were not kept, so they are drawn end to end.",
+    !inference.trace_id && spans.length && "Its layers' starts were not kept, so they are drawn end to end.",
   ];
 }
 
