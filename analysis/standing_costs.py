@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..pipe.model import facts
-from ..pipe.statistics import NetworkStatistics
+from ..pipe.statistics import LayerStatistics, NetworkStatistics
 from ..text import counted, duration, listed
 from .causes.backend_fallback import advice_for
 from .causes.cpu_contention import ADVICE as CONTENTION_ADVICE
@@ -26,7 +26,9 @@ _MIN_SHARE = 0.2
 _MIN_NS = 20_000
 """And above this time, which is about what a call from Python costs anyway."""
 _ROOFLINE_SHARE, _ROOFLINE_FACTOR = 0.05, 5
-"""A layer is reported if it has this share of the time, and takes this many times what it need."""
+"""A layer is reported if it has this share of the time, and is this far below the roofline."""
+_MIN_ROOFLINE_NS = 1_000
+"""With less work than this, a layer's time is the fixed cost of a call, which no rate predicts."""
 
 _PARTS = (
     (Cause.LOCK_WAIT, facts.WAIT, "Waiting for a turn at the network", WAIT_ADVICE),
@@ -115,23 +117,31 @@ def _fallbacks(network: NetworkStatistics, reported: set[str | None]) -> Iterato
 def _far_below_roofline(network: NetworkStatistics) -> Iterator[Finding]:
     """Yield the layer that would gain most at the best rates that other layers reach here."""
     total_ns = sum(layer.total_ns or 0 for layer in network.layers)
-    # Each entry is a layer with its FLOPs, its bytes and its time, of one call.
-    known = [
-        (x, x.flops or 0, x.bytes, x.total_ns / x.count)
+    notable = [
+        x
         for x in network.layers
-        if x.bytes and x.count and x.total_ns and x.total_ns > total_ns / 100 and not x.fallbacks
+        if x.bytes and (x.total_ns or 0) > total_ns / 100 and not (x.fallbacks or x.enqueue_only)
     ]
     gains = []
-    for layer, flops, size, ns in known:
-        peers = [entry for entry in known if entry[0].backend == layer.backend]
-        best_flops, best_bytes = (max(p[i] / p[3] for p in peers) for i in (1, 2))  # type: ignore[operator]
-        least_ns = max(flops / best_flops if flops else 0, size / best_bytes)
-        if ns > _ROOFLINE_FACTOR * least_ns and ns * layer.count > _ROOFLINE_SHARE * total_ns:
+    for layer in notable:
+        peers = [peer for peer in notable if peer.backend == layer.backend]
+        best_flops = max((peer.flops or 0) / _mean_call_ns(peer) for peer in peers)
+        best_bytes = max((peer.bytes or 0) / _mean_call_ns(peer) for peer in peers)
+        compute_ns = layer.flops / best_flops if layer.flops else 0
+        least_ns = max(compute_ns, (layer.bytes or 0) / best_bytes)
+        calls = layer.count / max(network.inferences - network.failures, 1)
+        # A few stalls raise the mean, and say nothing of the layer.
+        ns = min(_mean_call_ns(layer), (layer.p50_ns or 0) / max(calls, 1))
+        if (
+            least_ns >= _MIN_ROOFLINE_NS
+            and ns > _ROOFLINE_FACTOR * least_ns
+            and ns * layer.count > _ROOFLINE_SHARE * total_ns
+        ):
             rates = f"{best_flops:.3g} GFLOP/s and {best_bytes:.3g} GB/s"
             gains.append(
                 Finding(
                     Cause.LAYER_SLOWER,
-                    round((ns - least_ns) * layer.count / max(network.inferences, 1)),
+                    round((ns - least_ns) * calls),
                     f"{layer.name} takes {duration(ns)}. At the {rates} that other layers reach "
                     f"on {layer.backend}, it would take {duration(least_ns)}.",
                     layer=layer.name,
@@ -141,3 +151,7 @@ def _far_below_roofline(network: NetworkStatistics) -> Iterator[Finding]:
                 )
             )
     yield from sorted(gains, key=lambda gain: -gain.delta_ns)[:1]
+
+
+def _mean_call_ns(layer: LayerStatistics) -> float:
+    return (layer.total_ns or 0) / max(layer.count, 1)
