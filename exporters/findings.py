@@ -1,4 +1,4 @@
-"""Explains a collector's history again and again, and publishes the findings that still last."""
+"""Explains a collector's history periodically, and publishes the findings that have not ended."""
 
 import logging
 import time
@@ -14,7 +14,7 @@ from .metrics.table import Labels
 
 MIN_INTERVAL_S = 5.0
 CPU_SHARE = 0.03
-"""The share of one core that explaining may take. A dearer round makes for a longer pause."""
+"""The share of one core that explaining may take. A longer round is followed by a longer pause."""
 SILENT_NS = 15 * 60 * 10**9
 """The findings of a network that has not run for this long are withdrawn."""
 
@@ -81,7 +81,7 @@ def _labels(finding: Finding) -> Labels:
 
 
 def _is_running(network: NetworkHistory) -> bool:
-    samples = network.samples
+    samples = network.calls
     if not len(samples):
         return False
     latest = int(samples.column("position").argmax())

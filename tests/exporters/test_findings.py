@@ -13,7 +13,7 @@ from layertap.exporters.otel.events import FindingEvents
 from layertap.pipe.model import ClockAnchor
 from tests.support import batches
 from tests.support.collect import collecting
-from tests.support.incidents import MIDDLING, NAMES, USUAL_NS, in_turn, noisy, recorded
+from tests.support.incidents import MIDDLING, NAMES, USUAL_NS, history_of, in_turn, noisy, recorded
 from tests.support.otlp import Receiver, attributes
 
 
@@ -37,6 +37,15 @@ def test_a_finding_is_published_while_it_lasts(monkeypatch):
     cost = {("", "net", "layer_slower", NAMES[MIDDLING]): USUAL_NS[MIDDLING] / 1e9}
     assert published == [{}, pytest.approx(cost, rel=0.3), {}]
     assert told == [(NAMES[MIDDLING], True), (NAMES[MIDDLING], False)]
+
+
+def test_a_network_that_is_timed_only_as_a_whole_has_its_findings_published(monkeypatch):
+    monkeypatch.setattr("time.time_ns", lambda: batches.ANCHOR.unix_ns)
+    times_ns, told = noisy(1, 600), []
+    times_ns[300:] *= 3
+    history = history_of(in_turn((batches.plan(NAMES), times_ns, {"untimed": range(600)})))
+    FindingPublisher(history, Totals(), [lambda f, _: told.append(f.onset_inference)]).publish()
+    assert told == [pytest.approx(300, abs=10)]
 
 
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
