@@ -26,13 +26,17 @@ class _Usual:
     overhead_ns: Mapping[str, int | None]
 
     @classmethod
-    def of(cls, shape: SizedSetup, samples: Samples) -> "_Usual":
-        if not len(peers := samples.run_with(shape)):
-            return cls(None, [None] * len(shape.setup.rows), dict.fromkeys(OVERHEAD_PARTS))
-        parts = overhead_of(peers)
+    def of(cls, shape: SizedSetup, sampled: bool, calls: Samples) -> "_Usual":
+        """Take the medians. Sampling slows a call, so `whole_ns` is of calls `sampled` alike."""
+        peers = calls.run_with(shape)
+        alike = peers[peers.slowed_by_sampling() == sampled] or peers
+        whole_ns = round(np.median(alike.column("duration_ns"))) if len(alike) else None
+        if not len(timed := peers[~peers.column("untimed")]):
+            return cls(whole_ns, [None] * len(shape.setup.rows), dict.fromkeys(OVERHEAD_PARTS))
+        parts = overhead_of(timed)
         return cls(
-            round(np.median(peers.column("duration_ns"))),
-            list(map(round, np.median(peers.layer_ns(), axis=0).tolist())),
+            whole_ns,
+            list(map(round, np.median(timed.layer_ns(), axis=0).tolist())),
             {p: round(np.median(parts[p])) if p in parts else None for p in OVERHEAD_PARTS},
         )
 
@@ -47,12 +51,13 @@ def overhead_of(samples: Samples) -> dict[str, Floats]:
 
 def describe(network: NetworkHistory, timelines: Iterable[Timeline]) -> Iterator[dict[str, Any]]:
     """Yield each timeline as JSON, with the medians of its shape. Unmeasured values are null."""
-    samples = network.samples.steady()
-    known: dict[SizedSetup, _Usual] = {}
+    calls = network.calls.steady()
+    known: dict[tuple[SizedSetup, bool], _Usual] = {}
     for timeline in timelines:
         shape, process = timeline.shape, timeline.source.process
-        if (usual := known.get(shape)) is None:
-            usual = known[shape] = _Usual.of(shape, samples)
+        sampled = timeline.facts.get(SAMPLED, 0) > 0
+        if (usual := known.get((shape, sampled))) is None:
+            usual = known[shape, sampled] = _Usual.of(shape, sampled, calls)
         layers, overhead_ns = _layers(timeline, usual), _overhead_ns(timeline)
         by_layer = ((x["name"], x["duration_ns"], x["usual_ns"]) for x in layers)
         by_part = ((part, ns, usual.overhead_ns[part]) for part, ns in overhead_ns.items())
@@ -66,7 +71,7 @@ def describe(network: NetworkHistory, timelines: Iterable[Timeline]) -> Iterator
             "shape": shape.shape_text,
             "sizes": {symbol: value for symbol, value in shape.sizes.items() if value >= 0},
             "warm_up": timeline.warm_up,
-            "sampled": timeline.facts.get(SAMPLED, 0) > 0,
+            "sampled": sampled,
             "error": timeline.error,
             "latency_ns": timeline.latency_ns,
             "usual_ns": usual.whole_ns,
