@@ -79,11 +79,14 @@ def _network_json(change: Change, findings: list[Finding]) -> dict[str, Any]:
     comparison = change.layers
     layers = [_layer_json(pair) for pair in comparison.pairs] if comparison else []
     shapes = comparison.shapes if comparison else [side.shape for side in calls.sides]
+    sizes_vary = any(len(side.shape_ids()) > 1 for side in calls.sides)
+    is_scaled = sizes_vary and comparison is not None and comparison.comparable
     return {
         **whole,
         "sure_slowdown": _sure_loss_ns(calls, findings, whole) / whole["before_ns"],
         "samples": list(map(len, calls.sides)),
         "shapes": [shape.shape_text for shape in shapes],
+        "scaled_to": shapes[1].shape_text if is_scaled else None,
         "sensitivity": whole["interval_ns"] and sensitivity(change),
         "configuration": {name: list(values) for name, values in change.configuration.items()},
         "added": [layer["name"] for layer in layers if layer["before_ns"] is None],

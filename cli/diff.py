@@ -191,6 +191,8 @@ def _print_network(network: dict[str, Any], rows: int, output: "Console") -> Non
     ratio = network["delta_ns"] / network["before_ns"]
     heading = f"{network['name']}: median {old} to {new} ({ratio:+.1%}, {delta}{spread})"
     output.print(printable(heading), style="bold")
+    if shape := network["scaled_to"]:
+        output.print(printable(f"The inputs vary in size, so all times are scaled to {shape}."))
     if network["paired"]:
         output.print(f"Run side by side, B takes {_paired_text(network['paired'])}.")
     for side, replaced in zip("AB", network["replaced"], strict=True):

@@ -13,7 +13,7 @@ _CROWDED = 1.25
 """If preemption stretches the caller's work by so much, its worker threads meet it too."""
 
 ADVICE = {
-    "neighbour": "Find the busy process with `top`, and move it or this one to other cores.",
+    "neighbour": "Find the busy process with `htop`, and move it or this one to other cores.",
     "quota": "Raise the CPU limit, or use no more threads than the limit has cores.",
     "gil": "Move the busy Python thread to another process; `py-spy dump` shows which it is.",
     "affinity": "Widen the affinity mask again, or use no more threads than it has cores.",

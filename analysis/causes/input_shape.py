@@ -14,6 +14,8 @@ from ..window import BLOCKS
 
 _SIGNIFICANCE = 0.005
 _MAX_SHAPES_NAMED = 3
+_MANY = 128
+"""So many calls have shown how large a traffic's inputs get."""
 
 
 def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
@@ -24,7 +26,10 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
         ratios(ns, np.ones(len(ns)), window_edges(len(ns), BLOCKS)) for ns in change.expected_ns
     ]
     before, after = change.before.modelled, change.after.modelled
-    apart = change.expected_ns[1].min() > change.expected_ns[0].max()
+    largest_ns = change.expected_ns[0].max()
+    apart = change.expected_ns[1].min() > largest_ns
+    if min(len(before), len(after)) >= _MANY:  # the inputs may have grown for only part of the time
+        apart |= (blocks[1] > (1 + MIN_SHARE) * largest_ns).sum() >= BLOCKS // 4
     # Among all the short ranges of a random mix, some are heavier by chance.
     if not apart and p_of_rise(*blocks) > _SIGNIFICANCE / change.caution**4:
         return

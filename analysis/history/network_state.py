@@ -31,6 +31,7 @@ class NetworkHistory:
     found: tuple[Timeline, ...]
     """The inferences that matched the query."""
     with_untimed: Samples | None = None
+    """What `calls` returns, where that is not `samples`."""
 
     @property
     def calls(self) -> Samples:

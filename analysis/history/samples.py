@@ -197,10 +197,6 @@ class Samples:
         """Return the run time of all inferences since the sample before."""
         return np.asarray((self.column("busy_ns") - sum(map(self.total, BEFORE_RUN))).clip(0))
 
-    def mean_run_ns(self) -> float:
-        """Return the mean run time of all inferences, sampled or not."""
-        return float(self.total_run_ns().sum() / max(self.column("count").sum(), 1))
-
     def cpu_ns(self) -> Column:
         """Return each sample's CPU time; NOT_MEASURED also where a device did the work."""
         devices = [i for i in self.setup_ids() if self.setups[i].on_device]

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ...pipe.model.facts import SAMPLED
+from ...pipe.model.facts import RUN_QUEUE, SAMPLED
 from ...pipe.statistics.phases import PHASES
 from ...pipe.statistics.summary import outside_layers
 from ...text import UNMEASURED, counted, duration, listed, printable
@@ -17,6 +17,7 @@ from .table import MAX_INDENTS, bar, cells, console, plain_table
 
 _BAR_FROM_WIDTH = 100
 _MAX_NODE_SENTENCES = 10
+_CONTENDED_SHARE = 0.2
 _TITLES = {"op": "Op", "module": "Module", "backend": "Backend"}
 
 
@@ -138,11 +139,11 @@ def _load_sentence(load: dict[str, Any]) -> str:
 
 
 def _notes(network: dict[str, Any]) -> Iterable[str]:
-    """Say what became of the nodes that have `text` in their name, and no row of their own."""
+    """Yield what a reader must know of a table: failures, fallbacks, and how it was measured."""
     if why := network.get("layers_not_timed"):
         yield f"Only whole calls were timed: {why}."
-    if queued := sorted({x["backend"] for x in network["layers"] if x.get("enqueue_only")}):
-        yield f"Times on {' and '.join(queued)} are of queueing the work, not of doing it."
+    if enqueued := sorted({x["backend"] for x in network["layers"] if x.get("enqueue_only")}):
+        yield f"Times on {' and '.join(enqueued)} are of queueing the work, not of doing it."
     for error in network.get("errors", ()):
         place = f" in {error['layer']}" if error["layer"] else ""
         reason = f": {error['reason']}" if error["reason"] else ""
@@ -157,6 +158,12 @@ def _notes(network: dict[str, Any]) -> Iterable[str]:
     measured = sum(layer["measured"] for layer in network["layers"])
     if 0 < measured < count:
         yield f"Layer times come from a sample: {measured / count:.1%} of executions."
-    sampled = network.get("facts", {}).get(SAMPLED.name, {}).get("value", 0)
+    facts = {name: fact["value"] for name, fact in network.get("facts", {}).items()}
+    if (queued := facts.get(RUN_QUEUE.name, 0) / (network["total_ns"] or 1)) > _CONTENDED_SHARE:
+        yield (
+            f"The thread waited for a processor for {queued:.0%} of the time. That counts towards "
+            "whichever layers it struck, so trust their p50 over their share."
+        )
+    sampled = facts.get(SAMPLED.name, 0)
     if 0 < sampled < network["inferences"] - network["failures"]:
         yield f"The network's p50 and p99 leave out {counted(sampled, 'sampled inference')}."

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from layertap.analysis.diff import diff
 from layertap.analysis.explain import explain
 from layertap.analysis.explain_json import explanation
 from layertap.pipe.model import facts
@@ -256,3 +257,42 @@ def test_with_no_regression_it_says_where_most_could_be_won():
     assert answer["findings"] == []
     assert advice.keys() == {"input_conversion", "quota", "below_roofline"}
     assert "Set threads to 2" in advice["quota"]
+
+
+@pytest.mark.parametrize(
+    ("size", "times_ns", "expected"),
+    [
+        (10**5, [10**6], ["odd"]),
+        (4, [10**6], []),  # a scalar, whose time is the cost of any call
+        (10**5, [10**4] * 9 + [10**7], []),  # it only met with stalls
+    ],
+)
+def test_a_layer_is_below_the_roofline_only_if_its_work_should_decide_its_time(
+    size, times_ns, expected
+):
+    plan = batches.plan(["fast", "odd"], rows={"fast": {"bytes": 10**7}, "odd": {"bytes": size}})
+    rows = tuple(replace(row, flops=0) for row in plan.workloads)
+    layer_ns = np.column_stack([np.full(100, 10**6), np.resize(times_ns, 100)])
+    runs = batches.inferences(replace(plan, workloads=rows), layer_ns)
+    answer = explanation(history_of([batches.batch(runs)]).snapshot())
+    assert [cost["layer"] for cost in answer["standing"]] == expected
+
+
+def test_diff_sees_inputs_that_grew_late_in_the_second_run():
+    lengths = np.random.default_rng(0).integers(8, 24, COUNT)
+    grown = np.where(np.arange(COUNT) < COUNT * 5 // 8, lengths, lengths * 3)
+    before, after = (
+        {"net": history_of([Run(x).batch()]).snapshot().networks[0].calls} for x in (lengths, grown)
+    )
+    assert [finding["cause"] for finding in diff(before, after)["findings"]] == ["input_shape"]
+    assert diff(before, before)["findings"] == []
+
+
+def test_an_untimed_outlier_is_set_beside_the_calls_that_sampling_did_not_slow():
+    sampled = np.arange(200) % 20 == 5
+    layer_ns = np.where(sampled, 5000, 1000)[:, None] * [1, 1]
+    layer_ns[110] *= 3
+    untimed, given = np.flatnonzero(~sampled), {facts.SAMPLED: sampled}
+    runs = batches.inferences(batches.plan("ab"), layer_ns, untimed=untimed, facts=given)
+    (network,) = explanation(history_of([batches.batch(runs)]).snapshot())["networks"]
+    assert [(x["inference"], x["usual_ns"]) for x in network["outliers"]] == [(110, 2000)]

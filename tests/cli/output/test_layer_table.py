@@ -5,7 +5,7 @@ from rich.console import Console
 
 from layertap.cli.output.layer_table import print_report
 from layertap.pipe.model import Fallback, Preparation
-from layertap.pipe.model.facts import SAMPLED
+from layertap.pipe.model.facts import RUN_QUEUE, SAMPLED
 from layertap.pipe.statistics import Statistics
 from tests.support import batches
 from tests.support.whole_calls import looping_calls
@@ -57,6 +57,14 @@ def test_the_load_and_sampling_are_told_under_the_table(capsys):
         "Layer times come from a sample: 25.0% of executions.",
         "The network's p50 and p99 leave out 1 sampled inference.",
     ]
+
+
+def test_a_busy_machine_is_told_under_the_table(capsys):
+    quiet, busy = (
+        lines_of(batches.inferences(batches.plan("ab"), 500, facts={RUN_QUEUE: ns}), capsys)
+        for ns in (100, 400)
+    )
+    assert busy[:-1] == quiet and "waited for a processor for 40%" in busy[-1]
 
 
 def test_names_stay_text_and_whole_in_a_pipe(capsys):
