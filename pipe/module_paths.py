@@ -1,12 +1,13 @@
 """Works out the dotted path of the module that a node belongs to, from what its exporter wrote."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 
 _QUOTED = re.compile(r"'([^']*)'")
 _NO_SCOPE = "_empty_nn_module_stack_from_metadata_hook"
 _CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
+_MAX_MERGED = 4
 _KERAS_MAIN_OPS = {
     "CONV_2D": "Conv2D",
     "DEPTHWISE_CONV_2D": "depthwise",
@@ -55,6 +56,17 @@ def common_module(modules: Iterable[str | None]) -> str | None:
     """The innermost module that holds all of these. Those that are None are passed over."""
     levels = zip(*(module.split(".") for module in modules if module), strict=False)
     return ".".join(names[0] for names in takewhile(lambda x: len({*x}) == 1, levels)) or None
+
+
+def merged_module(modules: Sequence[str | None]) -> str | None:
+    """The module of layers that were merged into one: `mlp.gate+up` for `mlp.gate` and `mlp.up`.
+
+    Unless they are a few modules with one parent, it is the module that holds them all.
+    """
+    common, paths = common_module(modules), [(x or "").rpartition(".") for x in modules]
+    if common and len(paths) <= _MAX_MERGED and all(parent == common for parent, _, _ in paths):
+        return f"{common}.{'+'.join(dict.fromkeys(name for _, _, name in paths))}"
+    return common
 
 
 def _joined(scopes: Iterable[str]) -> str | None:

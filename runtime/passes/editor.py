@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ...errors import ModelError
-from ...pipe.module_paths import common_module
+from ...pipe.module_paths import common_module, merged_module
 from ..graph import FUSED_DOMAIN, Graph, Layer, Tensor, Tensors
 from ..graph.shape_inference import infer
 from ..limits import SPARE_BYTES
@@ -113,10 +113,10 @@ class Editor:
     ) -> Layer:
         """Replace `layers` by one fused layer, which takes the name and module of `main`.
 
-        If they are `peers`, with equal shares of the work, it takes the module that holds them all.
+        If they are `peers`, with equal shares of the work, its module is named for them all.
         """
         group = self.in_order(layers)
-        module = None if peers else main.module
+        modules = [layer.module for layer in group]
         fused = Layer(
             main.name,
             op,
@@ -128,7 +128,7 @@ class Editor:
             sources=sources_of(main, *group),
             source_op=shown_op or main.shown_op,
             parts=tuple(part for layer in group for part in layer.parts or (layer,)),
-            module=module or common_module(layer.module for layer in group),
+            module=merged_module(modules) if peers else main.module or common_module(modules),
         )
         self.replace(group, [fused], early=early)
         return fused

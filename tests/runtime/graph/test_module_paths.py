@@ -74,8 +74,9 @@ def block():
 BLOCK = {"q": "b.0.attn.q", "k": "b.0.attn.k", "o": "b.0.out", "y": "b.0.act"}
 
 
-def test_a_fused_layer_has_its_main_source_s_module_and_merged_ones_their_common_one():
-    assert modules(block(), **BLOCK) == {"q": "b.0.attn", "s": None, "o": "b.0.out"}
+def test_a_fused_layer_has_its_main_source_s_module_and_merged_ones_are_named_for_all():
+    assert modules(block(), **BLOCK) == {"q": "b.0.attn.q+k", "s": None, "o": "b.0.out"}
+    assert modules(block(), **BLOCK | {"k": "b.1.attn.k"})["q"] == "b"
 
 
 def test_a_pre_compiled_layer_has_the_module_that_holds_its_members():
