@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-FLUSH_TIMEOUT_S = 5.0
+from .abrupt_exits import FLUSH_TIMEOUT_S, flush_briefly
 
 
 class SigtermFlusher:
@@ -66,9 +66,7 @@ class SigtermFlusher:
             if number == signal.SIGTERM and self._is_handler():
                 break
         try:
-            flusher = threading.Thread(target=self._flush, name="flushing at SIGTERM", daemon=True)
-            flusher.start()
-            flusher.join(FLUSH_TIMEOUT_S)
+            flush_briefly(self._flush)
         finally:
             _die()
 
@@ -81,7 +79,9 @@ class SigtermFlusher:
 def _die() -> None:
     """End this process by SIGTERM's default action.
 
-    That is restored through libc, since Python lets only the main thread do it.
+    It goes through libc: Python lets only the main thread restore the action, and `os.kill` would
+    flush once more.
     """
-    ctypes.CDLL(None).signal(signal.SIGTERM, None)
-    os.kill(os.getpid(), signal.SIGTERM)
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGTERM, None)
+    libc.kill(os.getpid(), signal.SIGTERM)

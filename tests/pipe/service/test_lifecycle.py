@@ -150,6 +150,34 @@ assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == {status}
     assert sorted(by_process(kept).values()) == [2, 7]
 
 
+def test_a_stop_signal_that_ends_nothing_leaves_profiling_on(program, kept):
+    program("""
+import faulthandler, signal
+load()
+faulthandler.register(signal.SIGQUIT, open(os.devnull, "w"))
+os.kill(os.getpid(), signal.SIGQUIT)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+signal.raise_signal(signal.SIGTERM)
+infer(3)
+""")
+    assert kept.count == 3
+
+
+def test_the_wrapped_functions_behave_as_built_in_ones(program):
+    program("""
+import pickle, signal
+load()
+class Reaper: kill = os.kill
+Reaper().kill(os.getpid(), 0)
+assert all(pickle.loads(pickle.dumps(f)) is f for f in (os.kill, signal.raise_signal))
+def interrupt(_): raise KeyboardInterrupt
+if not (child := os.fork()):
+    threading.Thread.start = interrupt
+    os._exit(3)
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+""")
+
+
 def infer_once(service):
     with Stages(service, "net", ["only"]).run() as lap:
         lap()
