@@ -33,6 +33,13 @@ def epilogue(program: Program, activation: Activation = NO_ACTIVATION) -> list[A
     return [-math.inf, math.inf, program.address(activate, kind=activation.kind), *parameters]
 
 
+def by_row(program: Program, view: View | None, batch_rank: int = 0) -> list[View | None]:
+    """An operand as [its address, a table of its rows' offsets]; zeros if it is absent."""
+    if view is None:
+        return [None, None]
+    return [view, program.offsets(view.shape[batch_rank:-1], view.strides[batch_rank:-1])]
+
+
 def packed_bias(program: Program, name: str, columns: int, groups: int = 1) -> View:
     """A bias as [groups, columns], each group padded to whole panels; zeros if it is absent."""
     width = -(-columns // program.isa.panel) * program.isa.panel
@@ -124,9 +131,6 @@ def _step(
     bias = bias or program.zeros(panels * isa.panel).broadcast((*batch, panels * isa.panel))
     operands = a, weights, bias, out, residual or out
 
-    def by_row(view: View) -> list[View]:
-        return [view, program.offsets(view.shape[batch_rank:-1], view.strides[batch_rank:-1])]
-
     are_close = bool(batch) and 0 < example(a.strides[batch_rank - 1]) <= _SHARED_LINES_BYTES
     together = items if are_close else 1
     row_bytes = 4 * larger(1, _new_values_per_row(a, taps)) * together
@@ -146,7 +150,7 @@ def _step(
         interleaved=together if example(together) > 1 else 0,
         row_count=rows,
         block_rows=block_rows,
-        a=by_row(a),
+        a=by_row(program, a, batch_rank),
         taps=list(taps),
         tap_count=len(taps),
         depth=depth,
@@ -154,8 +158,8 @@ def _step(
         panel_bytes=panel_bytes,
         columns=columns,
         bias=bias,
-        out=by_row(out),
-        residual=by_row(residual) if residual else [None, None],
+        out=by_row(program, out, batch_rank),
+        residual=by_row(program, residual, batch_rank),
         epilogue=ending,
         uncached_bytes=items // together * rows * row_bytes
         - program.config.threads * level_2_budget(),

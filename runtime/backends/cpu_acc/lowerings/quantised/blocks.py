@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from .....graph import Activation, Layer, Tensors
 from ....arena import rounded_up
 from ...kernels.product import multiply
-from ...kernels.quantised.blocks import few_rows_by_blocks, many_rows_by_blocks
+from ...kernels.quantised.blocks import Operands, few_rows_by_blocks, many_rows_by_blocks
 from ...program import Program
-from ...view import View
 from ...weights import pack_in_panels
 from ..blocking import level_2_budget
-from ..product import epilogue, packed_bias
+from ..product import by_row, epilogue, packed_bias
 from ..rule import Lowering
 from ..strided import with_dense_rows
 
@@ -52,23 +51,15 @@ def _block_product(program: Program, layer: Layer) -> None:
     rows, (depth, columns) = math.prod(out.shape[:-1]), program.tensors[layer.inputs[1]].dims
     panels, padded = weights.shape[0], rounded_up(depth, size)
 
-    def by_row(view: View) -> list[View]:
-        return [view, program.offsets(view.shape[:-1], view.strides[:-1])]
-
-    arguments = {
-        "x": by_row(x),
-        "row_count": rows,
-        "depth": depth,
-        "weights": weights,
-        "panel_bytes": weights.strides[0],
-        "block_size": size,
-        "columns": columns,
-        "bias": packed_bias(program, layer.input(4), columns),
-        "out": by_row(out),
-        "residual": by_row(residual) if residual else [None, None],
-        "epilogue": epilogue(program, Activation.after(layer)),
-        "bits": _bits(program.value(layer.inputs[1])),
-    }
+    operands = Operands._make(
+        [
+            *(word for view in (x, out, residual) for word in by_row(program, view)),
+            *(rows, depth, columns, size, weights, weights.strides[0]),
+            packed_bias(program, layer.input(4), columns),
+            epilogue(program, Activation.after(layer)),
+        ]
+    )
+    arguments = {"operands": list(operands), "bits": _bits(program.value(layer.inputs[1]))}
     vectors = panels * isa.tile_vectors * depth
     if rows <= _FEW_ROWS:
         program.need_scratch(_FEW_ROWS * 4 * (padded + padded // size))
