@@ -77,7 +77,7 @@ def _chains(program: Program, layers: Sequence[Layer]) -> list[list[Layer]]:
             last is not None
             and program.config.slice_batches
             and layer.inputs[:1] == last.outputs
-            and program.sole_readers.get(last) is layer
+            and program.sole_readers.get(last.outputs[0]) is layer
             and _can_join(last, tensors)
             and _can_join(layer, tensors)
             and example(tensors[last.outputs[0]].nbytes) > _CHAINED * _cache_bytes(program)

@@ -78,11 +78,10 @@ def concat_regions(layers: Sequence[Layer], tensors: Tensors) -> dict[str, Conca
     return regions
 
 
-def sole_readers(segment: Segment) -> dict[Layer, Layer]:
-    """For each layer whose first output is read only once, the layer that reads it."""
+def sole_readers(segment: Segment) -> dict[str, Layer]:
+    """For each tensor that is read only once, the layer that reads it."""
     counts = Counter([*segment.outputs, *(x for layer in segment.layers for x in layer.reads)])
-    readers = {name: layer for layer in segment.layers for name in layer.reads if counts[name] == 1}
-    return {x: readers[x.writes[0]] for x in segment.layers if x.writes and x.writes[0] in readers}
+    return {name: layer for layer in segment.layers for name in layer.reads if counts[name] == 1}
 
 
 class Program:

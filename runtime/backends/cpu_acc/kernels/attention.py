@@ -1,12 +1,60 @@
 """softmax(scale * q @ k + mask) @ v, with the scores never leaving one core's cache."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ..jit import FLOAT32, Code, Float, Int, Span, Value, Words, flushing_kernel, fma, where
 from . import maths
 
+BLOCK_TILES = 4
+"""The height of a block of queries, in register tiles."""
 _ROWS_AT_ONCE = 4
+
+
+class Softmax(NamedTuple):
+    """Emits the softmax of rows of scores, all but its division, which is left to the results."""
+
+    k: Code
+    length: Value
+    scale: Value
+    hides_below: Value
+    zero_masked_rows: Value
+
+    def groups(self, count: Value) -> Iterator[list[Value]]:
+        """Loop over rows, a few at a time: one alone would mostly wait for its maximum and sum."""
+        for start in self.k.range(0, count, _ROWS_AT_ONCE):
+            yield [(start + i).at_most(count - 1) for i in range(_ROWS_AT_ONCE)]
+
+    def exponentials(
+        self, rows: list[Value], addends: list[Value], write: Callable[[int, Span, Value], None]
+    ) -> list[Value]:
+        """Give each row's terms to `write`, and return the reciprocals of their sums.
+
+        The scores are overwritten. A row may be given twice.
+        """
+        k = self.k
+        tops, totals = (
+            [k.variable(k.constant(start, FLOAT32, k.isa.lanes)) for _ in rows]
+            for start in (-math.inf, 0)
+        )
+        for span in k.spans(self.length):
+            pairs = [(span.load(x), span.load(y)) for x, y in zip(rows, addends, strict=True)]
+            for row, top, (raw, addend) in zip(rows, tops, pairs, strict=True):
+                score = where(addend < self.hides_below, addend, fma(raw, self.scale, addend))
+                top.value = top.value.at_least(span.fill_masked(score, -math.inf))
+                span.store(row, score)
+        largest = [k.reduce_lanes(top.value, Value.at_least) for top in tops]
+        for span in k.spans(self.length):
+            for i, score in enumerate([span.load(row) for row in rows]):
+                term = maths.exp_of_negative(score - largest[i])
+                totals[i].value += span.fill_masked(term, 0)
+                write(i, span, term)
+        return [1 / k.reduce_lanes(total.value, Value.__add__).lane(0) for total in totals]
+
+    def normalised(self, sums: Value, factor: Value) -> Value:
+        """A row's results, from its weighted sums and what `exponentials` returned for it."""
+        return where(factor.differs(factor) & self.zero_masked_rows.differs(0), 0, sums * factor)
 
 
 @flushing_kernel
@@ -16,7 +64,6 @@ def attention(
     pack_panel: Int,
     heads: Words,
     queries: Int,
-    block_rows: Int,
     q: Int,
     q_rows: Words,
     keys: Words,
@@ -39,7 +86,10 @@ def attention(
     `keys` and `values` are [address, rows, columns, two strides, offset of their panels in the
     scratch]. The scores are at the start of the scratch.
     """
+    block_rows = BLOCK_TILES * k.isa.tile_rows
     width, blocks, length = k.isa.panel, (queries + block_rows - 1) // block_rows, keys[2]
+    softmax = Softmax(k, length, scale, hides_below, zero_masked_rows)
+    factors = k.stack(4 * BLOCK_TILES * k.isa.tile_rows)
 
     def times(right: Words, count: Value, a: Value, a_rows: Words, to: Value, rows: Words) -> None:
         for column in k.range(0, right[2], width):
@@ -77,54 +127,20 @@ def attention(
         count = (queries - first).at_most(block_rows)
         times(keys, count, q + head[0], q_rows.after(first), k.scratch, score_rows)
         following = heads.after((task + blocks).at_most(k.end - 1) // blocks * 5)
-        for start in k.range(0, count, _ROWS_AT_ONCE):
-            indices = [(start + i).at_most(count - 1) for i in range(_ROWS_AT_ONCE)]
-            for i in k.range(start, indices[-1] + 1):
+        for indices in softmax.groups(count):
+            for i in k.range(indices[0], indices[-1] + 1):
                 fetch_token(following, first + i)
             rows = [k.scratch + score_rows[i] for i in indices]
+
+            def write(i: int, span: Span, term: Value, rows: list[Value] = rows) -> None:
+                span.store(rows[i], term)
+
             addends = [mask + head[3] + (first + i) * mask_stride for i in indices]
-            _softmax(k, rows, addends, length, scale, hides_below, zero_masked_rows.differs(0))
+            found = softmax.exponentials(rows, addends, write)
+            for index, factor in zip(indices, found, strict=True):
+                k.store(factors, factor, offset=index * 4)
         times(values, count, k.scratch, score_rows, out + head[4], out_rows.after(first))
-
-
-def _softmax(
-    k: Code,
-    rows: list[Value],
-    addends: list[Value],
-    length: Value,
-    scale: Value,
-    hides_below: Value,
-    zero_masked_rows: Value,
-) -> None:
-    """Replace rows of scores by their weights. A row may be given twice.
-
-    One row alone would mostly wait for its maximum and its sum.
-    """
-
-    def rewrite(change: Callable[[int, Span, Value], Value]) -> None:
-        for span in k.spans(length):
-            changed = [change(i, span, span.load(row)) for i, row in enumerate(rows)]
-            for row, vector in zip(rows, changed, strict=True):
-                span.store(row, vector)
-
-    def masked(i: int, span: Span, score: Value) -> Value:
-        addend = span.load(addends[i])
-        score = where(addend < hides_below, addend, fma(score, scale, addend))
-        tops[i].value = tops[i].value.at_least(span.fill_masked(score, -math.inf))
-        return score
-
-    def exponential(i: int, span: Span, score: Value) -> Value:
-        term = maths.exp_of_negative(score - largest[i])
-        totals[i].value += span.fill_masked(term, 0)
-        return term
-
-    tops, totals = (
-        [k.variable(k.constant(start, FLOAT32, k.isa.lanes)) for _ in rows]
-        for start in (-math.inf, 0)
-    )
-    rewrite(masked)
-    largest = [k.reduce_lanes(top.value, Value.at_least) for top in tops]
-    rewrite(exponential)
-    factors = [1 / k.reduce_lanes(total.value, Value.__add__) for total in totals]
-    are_void = [factor.differs(factor) & zero_masked_rows for factor in factors]
-    rewrite(lambda i, span, term: where(are_void[i], 0, term * factors[i]))
+        for index in k.range(0, count):
+            row, factor = out + head[4] + out_rows[first + index], k.load(factors + index * 4)
+            for span in k.spans(values[2]):
+                span.store(row, softmax.normalised(span.load(row), factor))

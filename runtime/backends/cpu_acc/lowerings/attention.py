@@ -1,24 +1,26 @@
-"""Lowers attention to one call of a kernel: one for many queries, another for a few."""
+"""Lowers attention to one call of a kernel: for many queries, for a few, or in bfloat16."""
 
 import math
 from typing import Any
 
 from ....graph import Layer
-from ....graph.sizes import example, same
+from ....graph.sizes import example
 from ...arena import rounded_up
-from ..kernels.attention import attention
+from ..kernels.attention import BLOCK_TILES, attention
 from ..kernels.decode_attention import decode_attention
+from ..kernels.narrow.attention import PADDING_BYTES, bfloat16_attention
+from ..kernels.narrow.dots import BFLOAT16, DOTS
+from ..kernels.narrow.product import Conversion
 from ..kernels.packing import pack_panel
 from ..kernels.product import multiply
 from ..program import Program
 from ..view import View
+from . import bfloat16
+from .blocking import has_few_queries
+from .narrow import row_packer
 from .product import epilogue
 from .rule import Lowering
 from .strided import with_dense_rows
-
-_BLOCK_TILES = 4
-_FEW_QUERIES = 4
-"""With no more queries than this, packing the keys and values would cost more than it saves."""
 
 
 def _attention(program: Program, layer: Layer) -> None:
@@ -29,7 +31,12 @@ def _attention(program: Program, layer: Layer) -> None:
     mask = with_dense_rows(program, mask.broadcast((*mask.shape[:-1], length)))
     mask = mask.broadcast((*q.shape[:-1], length))
     # With the heads inside the tokens, the Transpose and Reshape that follow are free.
-    out = program.output(layer.outputs[0], (0, 2, 1, 3) if q.rank == 4 else None)
+    name, order = layer.outputs[0], (0, 2, 1, 3) if q.rank == 4 else None
+    if in_bfloat16 := bfloat16.attends(program, layer):
+        k = with_dense_rows(program, k.transposed((*range(k.rank - 2), -1, -2)))
+        v, out = with_dense_rows(program, v), bfloat16.output(program, name, order)
+    else:
+        out = program.output(name, order)
     if group_size := layer.attributes.get("group_size"):
         q, mask, out = (_in_groups(view, group_size) for view in (q, mask, out))
         k, v = (_shared_by_group(view, group_size) for view in (k, v))
@@ -41,17 +48,13 @@ def _attention(program: Program, layer: Layer) -> None:
         "zero_masked_rows": int(layer.attributes.get("zero_masked_rows", False)),
     }
     in_vectors = q.shape[-1] % lanes == 0 and v.shape[-1] % lanes == 0
-    if in_vectors and k.strides[-2] == v.strides[-1] == 4 and _are_few(q.shape[-2], length):
+    in_place = in_vectors and not in_bfloat16 and k.strides[-2] == v.strides[-1] == 4
+    if in_bfloat16:
+        _in_bfloat16(program, q, k, v, mask, out, common)
+    elif in_place and has_few_queries(q.shape[-2], length):
         _few_queries(program, q, k, v, mask, out, common)
     else:
         _many_queries(program, q, k, v, mask, out, common)
-
-
-def _are_few(queries: int, keys: int) -> bool:
-    """Whether to attend without packing. With as few keys it hardly matters, which saves a plan."""
-    if same(queries, keys) and example(queries) > _FEW_QUERIES:
-        return False
-    return queries <= _FEW_QUERIES
 
 
 def _in_groups(view: View, size: int) -> View:
@@ -92,7 +95,7 @@ def _many_queries(
     program: Program, q: View, k: View, v: View, mask: View, out: View, common: dict[str, Any]
 ) -> None:
     isa, queries, length = program.isa, q.shape[-2], k.shape[-1]
-    block_rows = _BLOCK_TILES * isa.tile_rows
+    block_rows = BLOCK_TILES * isa.tile_rows
     row_bytes = rounded_up(4 * length) | 64  # an odd count of lines spreads over the cache
     keys_at = block_rows * row_bytes
     values_at = keys_at + 4 * k.shape[-2] * rounded_up(length, isa.panel)
@@ -103,7 +106,6 @@ def _many_queries(
         mask.size * (2 + (q.shape[-1] + v.shape[-1]) / isa.lanes / 2),
         multiply=program.address(multiply),
         pack_panel=program.address(pack_panel),
-        block_rows=block_rows,
         q=q,
         q_rows=program.offsets((queries,), q.strides[-2:-1]),
         keys=[k, *k.shape[-2:], *k.strides[-2:], keys_at],
@@ -115,6 +117,58 @@ def _many_queries(
         out_rows=program.offsets((queries,), out.strides[-2:-1]),
         zeros=program.zeros(isa.panel),
         epilogue=epilogue(program),
+        **common,
+    )
+
+
+def _in_bfloat16(
+    program: Program, q: View, k: View, v: View, mask: View, out: View, common: dict[str, Any]
+) -> None:
+    """Here `k` has a row for each key. Heads are cut just enough to divide among the threads."""
+    name, threads = program.isa.bfloat16_dot or "", program.config.threads
+    dot, heads, (length, width) = DOTS[name], math.prod(q.shape[:-2]), v.shape[-2:]
+    padded_length, used = rounded_up(length, dot.panel), 0
+
+    def reserve(rows: int, row_bytes: int) -> list[int]:
+        nonlocal used
+        size = rounded_up(row_bytes, PADDING_BYTES)
+        start, stride = used, size | 64  # an odd count of lines spreads over the cache
+        used += rows * stride
+        return [start, stride, size]
+
+    def packed(x: View, rows: int) -> list[Any]:
+        run = x.shape[-1] * (2 if x.dtype == BFLOAT16 else 1)
+        conversion: Conversion = "none" if x.dtype == BFLOAT16 else "bfloat16"
+        packer = row_packer(program, dot, conversion, run, PADDING_BYTES)
+        starts = program.offsets(x.shape[-2:-1], x.strides[-2:-1])
+        return [packer, x, starts, run, [0], *reserve(rows, 2 * x.shape[-1])]
+
+    parts = {
+        "q": packed(q, dot.rows),
+        "keys": packed(k, length),
+        "values": packed(v, padded_length),
+        "panels": [reserve(padded_length, 2 * x.shape[-1])[0] for x in (k, v)],
+        "scores": reserve(dot.rows, 4 * padded_length),
+        "weights": reserve(dot.rows, 2 * padded_length),
+        "sums": reserve(dot.rows, 4 * rounded_up(width, dot.panel)),
+    }
+    program.need_scratch(used)
+    shares = threads // math.gcd(threads, example(heads))
+    program.call(
+        bfloat16_attention,
+        heads * shares,
+        mask.size,
+        pack_panel=program.address(pack_panel),
+        shares=shares,
+        length=length,
+        width=width,
+        **parts,
+        mask=mask,
+        mask_stride=mask.strides[-2],
+        out=out,
+        out_stride=out.strides[-2],
+        dot=name,
+        rounds=out.dtype == BFLOAT16,
         **common,
     )
 

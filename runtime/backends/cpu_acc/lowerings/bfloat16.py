@@ -1,4 +1,4 @@
-"""The `fast_math` option: products with constant weights, of factors rounded to bfloat16."""
+"""The `fast_math` option: where it applies, and its products with constant weights."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,29 +8,54 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from ....graph import Activation, Layer
-from ..kernels.narrow.dots import DOTS
+from ..kernels.narrow.dots import BFLOAT16, DOTS
 from ..kernels.narrow.product import Conversion, bfloat16_product
 from ..program import Program
-from ..view import View
-from .narrow import BFLOAT16, in_panels, plan_tasks
+from ..view import Order, View
+from .blocking import has_few_queries
+from .narrow import in_panels, plan_tasks
 
 _MIN_DEPTH, _MIN_COLUMNS = 48, 16
 """A smaller product would be mostly padding."""
 
 
+def _is_on(program: Program) -> bool:
+    return program.config.fast_math and program.isa.bfloat16_dot is not None
+
+
 def applies(program: Program, depth: int, columns: int) -> bool:
     """Whether a product with a constant matrix of this shape is to be taken in bfloat16."""
-    is_on = program.config.fast_math and program.isa.bfloat16_dot is not None
-    return is_on and depth >= _MIN_DEPTH and columns >= _MIN_COLUMNS
+    return _is_on(program) and depth >= _MIN_DEPTH and columns >= _MIN_COLUMNS
 
 
-def keep_rounded(program: Program, layer: Layer) -> None:
-    """Have a dense layer store bfloat16, if the only reader of its output would round it anyway."""
-    name, reader = layer.outputs[0], program.sole_readers.get(layer)
-    if reader is None or reader.op != "FusedMatMul" or reader.inputs[0] != name:
-        return
-    if all(applies(program, *program.tensors[x.inputs[1]].dims) for x in (layer, reader)):
-        program.bind(name, View.dense(program.tensors[name].dims, BFLOAT16))
+def attends(program: Program, layer: Layer) -> bool:
+    """Whether a layer is attention whose products are to be taken in bfloat16."""
+    if not _is_on(program) or layer.op not in ("FusedAttention", "FusedGroupedAttention"):
+        return False
+    q, k = (program.tensors[name].dims for name in layer.inputs[:2])
+    return not has_few_queries(q[-2], k[-1])
+
+
+def is_only_read_rounded(program: Program, name: str) -> bool:
+    """Whether a tensor's only use is as a factor in bfloat16, so that it may be stored as such."""
+    reader = program.sole_readers.get(name)
+    while reader is not None and reader.op in ("Reshape", "Transpose"):
+        name = reader.outputs[0]
+        reader = program.sole_readers.get(name)
+    if reader is None:
+        return False
+    if reader.op in ("FusedMatMul", "FusedProjections"):
+        columns = sum(program.tensors[x].dims[-1] for x in reader.outputs)
+        depth = program.tensors[name].dims[-1]
+        return name == reader.inputs[0] and applies(program, depth, columns)
+    return name in reader.inputs[:3] and attends(program, reader)
+
+
+def output(program: Program, name: str, order: Order | None = None) -> View:
+    """Memory for the result of a kernel that can round it, in bfloat16 if that loses nothing."""
+    if is_only_read_rounded(program, name):
+        program.bind(name, View.dense(program.tensors[name].dims, BFLOAT16, order))
+    return program.output(name, order)
 
 
 def multiply(

@@ -1,10 +1,12 @@
 """How a product's rows are cut into blocks, for the caches and for the threads."""
 
-from ....graph.sizes import example, is_below
+from ....graph.sizes import example, is_below, same
 from ..processors import cache_sizes
 
 _ROWS_PER_THREAD = 40
 """With this many, multiplying by a weight takes about as long as fetching it from memory."""
+_FEW_QUERIES = 4
+"""With no more queries than this, packing the keys and values would cost more than it saves."""
 
 
 def level_1_budget() -> int:
@@ -23,6 +25,13 @@ def is_cached(threads: int, size: int) -> bool:
     A wrong answer costs a few percent, which is not worth a guard.
     """
     return threads == 1 and example(size) <= cache_sizes().level_2
+
+
+def has_few_queries(queries: int, keys: int) -> bool:
+    """Whether to attend without packing. With as few keys it hardly matters, which saves a plan."""
+    if same(queries, keys) and example(queries) > _FEW_QUERIES:
+        return False
+    return queries <= _FEW_QUERIES
 
 
 def row_shares(

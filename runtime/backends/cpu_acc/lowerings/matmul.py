@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ....graph import Activation, Layer
 from ..jit import FLOAT32
 from ..kernels.formulas import weighted_sum
+from ..kernels.narrow.dots import BFLOAT16
 from ..kernels.packing import pack, pack_panel
 from ..program import Program
 from ..view import View
@@ -24,8 +25,9 @@ from .strided import apply, with_dense_rows
 def _dense_layer(program: Program, layer: Layer) -> None:
     x = with_dense_rows(program, program.view(layer.inputs[0]))
     residual = with_dense_rows(program, program.view(layer.input(3))) if layer.input(3) else None
-    bfloat16.keep_rounded(program, layer)
-    out = program.output(layer.outputs[0])
+    name = layer.outputs[0]
+    can_round = bfloat16.applies(program, *program.tensors[layer.inputs[1]].dims)
+    out = bfloat16.output(program, name) if can_round else program.output(name)
     bias = packed_bias(program, layer.input(2), out.shape[-1])
     activation = Activation.after(layer)
     _times_constants(
@@ -63,7 +65,10 @@ def _projections(program: Program, layer: Layer) -> None:
             bias[start:end] = program.value(name) if name else 0
         return bias
 
-    out = View.dense((*x.shape[:-1], edges[-1]), FLOAT32)
+    rounds = bfloat16.applies(program, x.shape[-1], edges[-1]) and all(
+        bfloat16.is_only_read_rounded(program, name) for name in layer.outputs
+    )
+    out = View.dense((*x.shape[:-1], edges[-1]), BFLOAT16 if rounds else FLOAT32)
     bias = program.packed(("biases", *widths), biases, joined_bias)
     _times_constants(program, x, layer.inputs[1::2], out, bias=bias)
     for name, start, end in zip(layer.outputs, edges, edges[1:], strict=False):

@@ -8,16 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...arena import rounded_up
-from ..kernels.halves import to_bfloat16
-from ..kernels.narrow.dots import Dot
+from ..kernels.narrow.dots import BFLOAT16, Dot, rounded
 from ..kernels.narrow.product import Conversion, pack_rows
 from ..program import Program
 from ..view import View
 from .blocking import level_2_budget, row_shares
 from .strided import apply
 
-BFLOAT16 = np.dtype("uint16")
-"""How a view of those values is typed."""
 _LINE_BYTES = 64
 _MANY_READERS = 4
 """Rows that so many threads read are first rounded to bfloat16, which halves what each fetches."""
@@ -32,9 +29,16 @@ def in_panels(matrix: NDArray[Any], dot: Dot) -> NDArray[Any]:
 
 
 def _rounded_once(program: Program, a: View) -> View:
-    rounded = View.dense(a.shape, BFLOAT16)
-    apply(program, to_bfloat16, rounded, a)
-    return rounded
+    copy = View.dense(a.shape, BFLOAT16)
+    apply(program, rounded, copy, a)
+    return copy
+
+
+def row_packer(program: Program, dot: Dot, conversion: Conversion, run: int, step: int) -> int:
+    """The address of the variant of `pack_rows` with the widest vectors that a run fills."""
+    widths = 4 * dot.lanes // (1 + (conversion == "bfloat16")), 16, 4, 1
+    lanes = next(n for n in widths if n <= run)
+    return program.address(pack_rows, conversion=conversion, lanes=lanes, step=step)
 
 
 def plan_tasks(
@@ -68,10 +72,7 @@ def plan_tasks(
     fitting = max(2, budget // row_bytes // dot.rows) * dot.rows
     bands = shares * -(-rows // (fitting * shares))
     program.need_scratch((fitting + dot.rows) * stride)
-    lanes = next(
-        n for n in (4 * dot.lanes // (1 + (conversion == "bfloat16")), 16, 4, 1) if n <= run
-    )
-    packer = program.address(pack_rows, conversion=conversion, lanes=lanes, step=dot.step)
+    packer = row_packer(program, dot, conversion, run, dot.step)
     starts = program.offsets(a.shape[:-1], a.strides[:-1])
     cycles = (rows + 8) * (size / (400 if dot.is_amx else 6 * dot.lanes) + out.shape[-1] / 3)
     return (

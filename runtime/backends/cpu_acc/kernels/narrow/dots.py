@@ -12,7 +12,10 @@ from llvmlite import ir
 from ...jit import FLOAT32, INT32, DType, Value
 from ...jit.isa import host_has
 from ...jit.value import call_named, llvm_type
+from ..halves import to_bfloat16
 
+BFLOAT16 = np.dtype("uint16")
+"""How those values are typed."""
 _INT8, _INT16, _UINT8 = map(np.dtype, ("int8", "int16", "uint8"))
 
 
@@ -116,6 +119,15 @@ class _BFloat16(ir.Type):  # type: ignore[misc]
 
     def __hash__(self) -> int:
         return hash(_BFloat16)
+
+
+def rounded(x: Value) -> Value:
+    """float32 as bfloat16, for a product. Subnormals may become zero, as they do there anyway."""
+    if x.lanes < 16 or not host_has("avx512bf16"):
+        return to_bfloat16(x)
+    halves = x.builder.fptrunc(x.llvm, ir.VectorType(_BFloat16(), x.lanes))
+    bits = x.builder.bitcast(halves, llvm_type(BFLOAT16, x.lanes))
+    return Value(x.builder, bits, BFLOAT16, x.lanes)
 
 
 def _vdpbf16ps(dot: Dot, sums: Value, left: Value, right: Value) -> Value:

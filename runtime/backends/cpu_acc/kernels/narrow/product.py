@@ -5,22 +5,25 @@ It then takes the band through panels of weights, and finishes each tile of sums
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from ...jit import FLOAT32, INT32, Code, DType, Int, Value, Words, kernel, routine, where
 from ..epilogue import ACTIVATIONS
-from ..halves import to_bfloat16
 from ..quantised.matmul import OutputWriter, Result
 from ..quantised.vector_ops import UINT8, overlapping_indices
-from .dots import DOTS, Dot
+from .dots import DOTS, Dot, rounded
 from .sums import TileSums
 
 Conversion = Literal["none", "flip_sign", "bfloat16"]
 
 _Finish = Callable[[Value, Value], None]
 """Takes a row's index and its sums for one panel."""
+_AMX_PREFETCHES = 4, 2
+"""The streams in which the next panel is fetched, and each one's prefetches in a step."""
+_MAX_PACE = 128
 
 
 @routine
@@ -50,8 +53,61 @@ def pack_rows(
             for index in overlapping_indices(k, 0, run, lanes):
                 values = k.load(source, dtype, lanes, offset=index * dtype.itemsize)
                 if conversion != "none":
-                    values = to_bfloat16(values) if conversion == "bfloat16" else values ^ 0x80
+                    values = rounded(values) if conversion == "bfloat16" else values ^ 0x80
                 k.store(part, values, offset=index * size)
+
+
+def _through_panel(
+    k: Code,
+    tile: TileSums,
+    first: Value,
+    end: Value,
+    weights: Value,
+    finish: _Finish,
+    fetch_row: Callable[[Value], None],
+) -> None:
+    """Multiply the packed rows by one panel, and meanwhile fetch the next, evenly over the tiles.
+
+    AMX works beside the vector units, so there a tile is finished during the next one's steps.
+    """
+    dot, line = tile.dot, k.constant(4 * tile.dot.panel)
+    streams, prefetches = _AMX_PREFETCHES if dot.is_amx else (2, 1)
+    share, tiles = dot.step * dot.panel // (streams * prefetches), (end - first - 1) // dot.rows + 1
+    ahead = k.variable(weights + tile.depth * dot.panel)
+    pace = ((share - 1) // tiles + 1).at_most(_MAX_PACE)
+    rows_a_step = (dot.rows * dot.step - 1) // tile.depth + 1
+    sums = k.stack(4 * dot.rows * dot.panel)
+    unfinished, summed, its_sums = k.variable(first), k.variable(first), k.variable(sums)
+
+    def finish_up_to(stop: Value) -> None:
+        for row in k.range(unfinished.value, stop):
+            finish(row, k.load(its_sums.value, dot.sums, dot.panel))
+            its_sums.value += line
+        unfinished.value = stop
+
+    def each_step() -> None:
+        for _ in range(prefetches):
+            for stream in range(streams):
+                k.prefetch(ahead.value, tile.depth * (dot.panel // streams * stream))
+            ahead.value += pace
+        if dot.is_amx:
+            finish_up_to((unfinished.value + rows_a_step).at_most(summed.value))
+
+    for _ in k.repeat(lambda: summed.value < end):
+        start = summed.value
+        is_tall = end - start > max(tile.low_rows, 2)
+        stop = (start + where(is_tall, start.like(dot.rows), tile.low_rows)).at_most(end)
+        for row in k.range(start, stop):
+            fetch_row(row)
+        for tall in k.branches(is_tall):
+            height = dot.rows if tall else tile.low_rows
+            packed = k.scratch + (start - first) * tile.stride
+            tile.multiply(height, packed, weights, (sums, line), each_step)
+        summed.value, its_sums.value = stop, sums
+        if not dot.is_amx:
+            finish_up_to(stop)
+    if dot.is_amx:
+        finish_up_to(end)
 
 
 def _multiply(
@@ -86,21 +142,7 @@ def _multiply(
                 k.call(left[0], k.scratch, stride, depth, *source)
                 for panel in k.range(low, high.at_most(panels)):
                     weights, finish = right[0] + panel * panel_bytes, finisher(panel)
-                    tile.prefetch_during(end - first, weights + panel_bytes)
-                    next_row = k.variable(first)
-                    for _ in k.repeat(lambda: next_row.value < end):  # noqa: B023 - called at once
-                        start = next_row.value
-                        is_tall = end - start > max(tile.low_rows, 2)
-                        stop = start + where(is_tall, start.like(dot.rows), tile.low_rows)
-                        next_row.value = stop = stop.at_most(end)
-                        for row in k.range(start, stop):
-                            fetch_row(panel, row)
-                        for tall in k.branches(is_tall):
-                            packed = k.scratch + (start - first) * stride
-                            tile.multiply(dot.rows if tall else tile.low_rows, packed, weights)
-                        for row in k.range(start, stop):
-                            place = (row - start) * (4 * dot.panel)
-                            finish(row, k.load(tile.address, dot.sums, dot.panel, offset=place))
+                    _through_panel(k, tile, first, end, weights, finish, partial(fetch_row, panel))
 
 
 @kernel
@@ -191,7 +233,7 @@ def bfloat16_product(
                 source = residual + residual_rows[row]
                 sums += k.load(source, FLOAT32, how.panel, offset=place, mask=mask)
             values = ACTIVATIONS[activation](sums, alpha, beta)
-            values = to_bfloat16(values) if rounds else values
+            values = rounded(values) if rounds else values
             k.store(out + out_rows[row], values, offset=panel * out_bytes, mask=mask)
 
         return finish
