@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import InputError, one_line
+from ...pipe.tokens import is_cache
 from ...runtime import TensorInfo
 from ...runtime.graph import Shape, Tensor
 from ...runtime.graph.shape_inference import check_size
@@ -43,6 +44,7 @@ def feeds_for(
         for symbol, size in zip(infos[name].shape or (), shape, strict=False)
         if isinstance(symbol, str)
     }
+    symbols = _decoder_sizes(inputs, symbols) | symbols
     random = np.random.default_rng(SEED)
     for name, info in infos.items():
         if name not in feeds:
@@ -108,6 +110,21 @@ def _parse_shape(text: str) -> Shape:
     if not all(size.isascii() and size.isdigit() and len(size) < 19 for size in sizes):
         raise InputError(f"--shape: {text!r} is not a shape such as 1x3x224x224")
     return tuple(map(int, sizes))
+
+
+def _decoder_sizes(inputs: Sequence[TensorInfo], known: dict[str, int]) -> dict[str, int]:
+    """The free sizes of a decoder, whose mask is as long as its cache and its new tokens."""
+    shapes = {info.name: info.shape or () for info in inputs}
+    past = next((x[-2] for name, x in shapes.items() if is_cache(name) and len(x) > 2), None)
+    tokens, total = (shapes.get(name, ())[1:2] for name in ("input_ids", "attention_mask"))
+    if not (isinstance(past, str) and tokens and total and isinstance(total[0], str)):
+        return {}
+    new = tokens[0] if isinstance(tokens[0], int) else known.get(tokens[0] or "", 1)
+    if total == tokens:  # one name for both leaves no room for a cache
+        return {past: 0}
+    if total[0] in known:
+        return {past: max(known[total[0]] - new, 0)}
+    return {total[0]: known.get(past, 1) + new}
 
 
 def _default_shape(info: TensorInfo, symbols: dict[str, int]) -> Shape:

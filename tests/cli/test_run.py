@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from layertap.pipe import ProfilingOptions, ProfilingService, read_capture
+from tests.support.decoders import decoder
 from tests.support.networks import floats, parsed
 from tests.support.outside import eventually, layertap
 
@@ -61,6 +62,17 @@ def test_several_outputs_are_refused_a_npy_file_and_an_unknown_array_is_named(mo
     model.write_bytes(parsed(TEXT.replace("file)", "file, float[n,t] a)")).SerializeToString())
     done = layertap("run", model, *REFERENCE, "--output", tmp_path / "out.npy")
     assert done.returncode == 1 and "2 outputs need a .npz file" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("shape", "length"), [("input_ids=1x1", 2), ("input_ids=1x5", 6), ("attention_mask=1x9", 9)]
+)
+def test_a_decoder_s_random_mask_covers_its_cache_and_its_tokens(tmp_path, shape, length):
+    (path := tmp_path / "decoder.onnx").write_bytes(decoder().SerializeToString())
+    done = layertap("run", path, *REFERENCE, "--shape", shape, "--output", tmp_path / "out.npz")
+    assert done.returncode == 0, done.stderr
+    with np.load(tmp_path / "out.npz") as outputs:
+        assert outputs["present_key"].shape[2] == length
 
 
 def test_random_inputs_are_seeded_and_share_named_sizes(model, tmp_path):
