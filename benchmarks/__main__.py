@@ -5,7 +5,7 @@ from pathlib import Path
 
 from . import footprint, latency, shapes
 from .models import FOLDER, NAMES
-from .timing import machine
+from .timing import print_parts
 
 PARTS = {
     "latency": latency.against_peers,
@@ -42,11 +42,7 @@ def main() -> None:
     for name, _, _ in (model.partition(":") for model in options.models):
         if not (Path(name).is_file() if name.endswith(".onnx") else name in NAMES):
             parser.error(f"{name!r} is neither an ONNX file nor one of {', '.join(NAMES)}")
-    print(machine())
-    for part in options.only:
-        print()
-        for line in PARTS[part](options):
-            print(line, flush=True)
+    print_parts(PARTS, options)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from layertap.runtime import InferenceSession
 
 from .models import FOLDER, model_path, sample_inputs
 from .peers import onnxruntime_session
-from .timing import interleaved, machine, table_head, table_row
+from .timing import interleaved, print_parts, table_head, table_row
 
 EXPORTS = Path(__file__).with_name("exports")
 PROMPTS = {"short prompt": 12, "1,000 of context": 1000}
@@ -120,12 +120,7 @@ def main():
     parser.add_argument("--decoders", nargs="+", type=Path, help="ONNX files, in SmolLM2's place")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=2.0, help="of measuring, for each form")
-    options = parser.parse_args()
-    print(machine())
-    for part in options.only:
-        print()
-        for line in PARTS[part](options):
-            print(line, flush=True)
+    print_parts(PARTS, parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from layertap.runtime import Graph, InferenceSession
 from .exports import exported
 from .models import FOLDER, model_path, sample_inputs
 from .peers import onnxruntime_session
-from .timing import machine, resident_bytes, table_head, table_row
+from .timing import print_parts, resident_bytes, table_head, table_row
 
 _LOAD = """
 import sys, time
@@ -195,12 +195,7 @@ def main() -> None:
     parser.add_argument(
         "--earlier", type=Path, help="holds an earlier `layertap`, to compare loads"
     )
-    options = parser.parse_args()
-    print(machine())
-    for part in options.only:
-        print()
-        for line in PARTS[part](options):
-            print(line, flush=True)
+    print_parts(PARTS, parser.parse_args())
 
 
 if __name__ == "__main__":

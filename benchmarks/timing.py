@@ -7,7 +7,8 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 
@@ -58,6 +59,15 @@ def machine() -> str:
     found = re.search(fields, Path("/proc/cpuinfo").read_text())
     name = found.expand(r"\3 (family \1, model \2)") if found else platform.machine()
     return f"{name}, Python {platform.python_version()}"
+
+
+def print_parts(parts: Mapping[str, Callable[[Namespace], Iterable[str]]], options: Namespace):
+    """Print the machine, and then the lines of each part that `options.only` names."""
+    print(machine())
+    for name in options.only:
+        print()
+        for line in parts[name](options):
+            print(line, flush=True)
 
 
 def resident_bytes(pid: int | str = "self") -> int:

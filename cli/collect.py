@@ -159,7 +159,7 @@ def collect(
                 stops.get(timeout=1)
                 return
             counted, unrecorded = unrecorded, collector.health().unrecorded
-            totals_of(metrics).add_dropped("write", unrecorded - counted)
+            totals_of(metrics).count(catalogue.DROPPED, ("write",), unrecorded - counted)
             findings.poll()
             views.forget_stale_views()
             heap.release_free_pages()

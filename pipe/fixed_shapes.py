@@ -7,8 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from .model import Batch, Inferences, Plan
-from .model.facts import size_fact
-from .model.inferences import select
+from .model.inferences import select, symbol_values
 from .model.structure import input_shapes_at, workload_at
 
 FIRST_GUID = 1 << 59
@@ -57,7 +56,7 @@ class FixedShapes:
         if not plan.symbols:
             yield runs
             return
-        table = np.column_stack([runs.fact(size_fact(symbol)) for symbol in plan.symbols])
+        table = symbol_values(runs)
         _, firsts, groups = np.unique(table, axis=0, return_index=True, return_inverse=True)
         for group in np.argsort(firsts).tolist():
             key = plan.guid, tuple(table[firsts[group]].tolist())

@@ -50,12 +50,6 @@ class FactTable:
         return self.rows.get(fact)
 
 
-def sizes_of(runs: Inferences) -> Column:
-    """Return the values of the plan's symbols as [inferences, symbols]."""
-    columns = [runs.fact(size_fact(symbol)) for symbol in runs.plan.symbols]
-    return np.array(columns, np.int64).reshape(len(columns), len(runs)).T
-
-
 def padded(matrix: Column, rows: int, value: int) -> Column:
     """Return the matrix with rows of `value` added, so that it has `rows` rows."""
     if len(matrix) == rows:

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...pipe.model import NOT_MEASURED, Column, Inferences
-from .fact_columns import FactTable, padded, sizes_of
+from ...pipe.model.inferences import symbol_values
+from .fact_columns import FactTable, padded
 from .samples import RECORD, TOTALS, Floats, Records, Samples
 from .setups import Setup, SizedSetup, Source
 
@@ -43,7 +44,7 @@ class Block:
     def of(cls, runs: Inferences, records: Records, facts: Column, totals: Column) -> "Block":
         layer_ns = np.maximum(runs.layer_ns, 0).astype(np.float32)
         calls = None if runs.layer_calls is None else runs.layer_calls.clip(0).astype(np.float32)
-        return cls(records, layer_ns, calls, sizes_of(runs), facts, totals)
+        return cls(records, layer_ns, calls, symbol_values(runs), facts, totals)
 
     @classmethod
     def joined(cls, parts: Sequence["Block"]) -> "Block":

@@ -91,11 +91,6 @@ class Totals:
         """Register a callback that supplies some of a metric's values at each `read`."""
         self._watchers.append((family, watcher))
 
-    def add_dropped(self, drop_point: str, count: int) -> None:
-        """Count a loss that no batch tells of, such as that of a collector's recording."""
-        with self._lock:
-            self._tables[catalogue.DROPPED].add((drop_point,), count)
-
     def add_exemplars(
         self,
         process: Process,

@@ -13,7 +13,6 @@ from functools import lru_cache
 import numpy as np
 from opentelemetry.proto.common.v1.common_pb2 import (
     AnyValue,
-    ArrayValue,
     InstrumentationScope,
     KeyValue,
 )
@@ -30,10 +29,10 @@ from ... import __version__
 from ...pipe.model import Column, Inferences, Plan, Process
 from ...pipe.model.facts import OVERHEAD
 from ...pipe.trace_ids import Bytes, span_ids, trace_ids
-from ..names import exportable
 from ..timeline import RowTree, Timeline
 from . import attributes
 from .sender import MAX_REQUEST_BYTES, EncodedRequest
+from .values import key_values
 
 _SAMPLED = 1
 _NOT_REMOTE = SpanFlags.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
@@ -70,7 +69,7 @@ class Encoder:
 
     def __init__(self, process: Process, plan: Plan, resource: Mapping[str, object]) -> None:
         self.process, self.tree = process, RowTree(plan)
-        described = Resource(attributes=_key_values(resource))
+        described = Resource(attributes=key_values(resource))
         self._resource = ResourceSpans(resource=described).SerializeToString()
         self._shared = _constant_part(attributes.inference_name(plan), {})
         self._parts = {
@@ -192,7 +191,7 @@ class Encoder:
 
 def _constant_part(name: str, facts: Mapping[str, object]) -> bytes:
     """Serialise the fields of a span that are the same in every inference."""
-    span = Span(name=name, kind=Span.SPAN_KIND_INTERNAL, attributes=_key_values(facts))
+    span = Span(name=name, kind=Span.SPAN_KIND_INTERNAL, attributes=key_values(facts))
     return span.SerializeToString()
 
 
@@ -218,7 +217,7 @@ def _encoded_attributes(described: attributes.Attributes) -> bytes:
 def _encoded_attribute(key: str, value: object) -> bytes:
     """Serialise one attribute. Most come again and again: names, shapes, costs and zeros."""
     if not isinstance(value, int):
-        return Span(attributes=_key_values({key: value})).SerializeToString()
+        return Span(attributes=key_values({key: value})).SerializeToString()
     number = _field(KeyValue.VALUE_FIELD_NUMBER, AnyValue(int_value=value).SerializeToString())
     pair = _field(KeyValue.KEY_FIELD_NUMBER, key.encode()) + number
     return _field(Span.ATTRIBUTES_FIELD_NUMBER, pair)
@@ -236,15 +235,3 @@ def _field_head(number: int, length: int) -> bytes:
         head.append(length & 127 | 128)
         length >>= 7
     return bytes([*head, length])
-
-
-def _key_values(facts: Mapping[str, object]) -> list[KeyValue]:
-    return [KeyValue(key=key, value=_any_value(value)) for key, value in facts.items()]
-
-
-def _any_value(value: object) -> AnyValue:
-    if isinstance(value, tuple):
-        return AnyValue(array_value=ArrayValue(values=map(_any_value, value)))
-    if isinstance(value, int):
-        return AnyValue(int_value=value)
-    return AnyValue(string_value=exportable(str(value)))

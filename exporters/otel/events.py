@@ -1,10 +1,9 @@
 """Sends findings as OTLP log events, when they appear and when they are over."""
 
 import time
-from typing import Any
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope, KeyValue
+from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 from opentelemetry.proto.logs.v1 import logs_pb2
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
@@ -12,15 +11,14 @@ from ... import __version__
 from ...analysis.findings import Finding
 from ...pipe.model import Process
 from ..metrics import Totals
-from ..names import exportable
 from . import settings
 from .resources import Resources
 from .sender import EncodedRequest, Limits, Sender
+from .values import any_value, key_values
 
 EVENT_NAME = "layertap.finding"
 _LIMITS = Limits(queue_items=4096, request_items=256, delay_s=0.1, retry_s=60)
 _CLOSE_SECONDS = 1.0
-_VALUE_FIELDS = {bool: "bool_value", int: "int_value", float: "double_value"}
 
 
 class FindingEvents:
@@ -37,7 +35,7 @@ class FindingEvents:
         resource = self._resources.of_metrics(Process("", 0, "", service=finding.service))
         scope = InstrumentationScope(name="layertap", version=__version__)
         logs = logs_pb2.ResourceLogs(
-            resource=Resource(attributes=_key_values(resource)),
+            resource=Resource(attributes=key_values(resource)),
             scope_logs=[logs_pb2.ScopeLogs(scope=scope, log_records=[_record(finding, lasts)])],
         )
         request = ExportLogsServiceRequest(resource_logs=[logs])
@@ -69,17 +67,6 @@ def _record(finding: Finding, lasts: bool) -> logs_pb2.LogRecord:
         event_name=EVENT_NAME,
         severity_number=logs_pb2.SEVERITY_NUMBER_WARN if lasts else logs_pb2.SEVERITY_NUMBER_INFO,
         severity_text="WARN" if lasts else "INFO",
-        body=_value(finding.summary if lasts else f"No longer: {finding.summary}"),
-        attributes=_key_values(attributes),
+        body=any_value(finding.summary if lasts else f"No longer: {finding.summary}"),
+        attributes=key_values({key: x for key, x in attributes.items() if x not in (None, "")}),
     )
-
-
-def _key_values(attributes: Any) -> list[KeyValue]:
-    given = ((key, x) for key, x in attributes.items() if x not in (None, ""))
-    return [KeyValue(key=key, value=_value(x)) for key, x in given]
-
-
-def _value(value: Any) -> AnyValue:
-    if field := _VALUE_FIELDS.get(type(value)):
-        return AnyValue(**{field: value})
-    return AnyValue(string_value=exportable(str(value)))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...errors import ConfigurationError
 from ...pipe.model import Column, Inferences, Process
-from ...pipe.model.facts import size_fact
+from ...pipe.model.inferences import symbol_values
 from ...pipe.trace_ids import trace_ids
 from . import settings
 
@@ -144,8 +144,7 @@ def _size_classes(runs: Inferences) -> Iterator[tuple[bytes, Column | slice]]:
     if not runs.plan.symbols:
         yield b"", slice(None)
         return
-    sizes = np.column_stack([runs.fact(size_fact(symbol)) for symbol in runs.plan.symbols])
-    steps = (2 * np.log2(np.maximum(sizes, 1))).astype(np.uint8)
+    steps = (2 * np.log2(np.maximum(symbol_values(runs), 1))).astype(np.uint8)
     classes, groups = np.unique(steps, axis=0, return_inverse=True)
     for group, size_class in enumerate(classes):
         yield size_class.tobytes(), np.flatnonzero(groups == group)

@@ -5,10 +5,10 @@ A frame that needs a lost declaration waits for the next copy of it, as do those
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ...errors import ProtocolError
 from ..model import Batch, Process
+from ..model.batch import accounted_for, with_earlier_loss
 from ..wire import compact
 from ..wire.compact.merging import Merger
 from ..wire.packets import ParseGuard
@@ -172,12 +172,8 @@ class _Stream:
 
     def _count(self, batch: Batch, tally: int) -> Iterator[Batch]:
         """Yield the batch with any gap before it as dropped, unless it was read already."""
-        gap = tally - self.counted - batch.inference_count - sum(batch.dropped.values())
+        gap = tally - self.counted - accounted_for(batch)
         if gap < 0:
             return
         self.counted, self.damaged = tally, self.damaged + gap
-        if gap:
-            dropped = {**batch.dropped, "damaged": batch.dropped.get("damaged", 0) + gap}
-            position = batch.position and max(batch.position - gap, 0)
-            batch = replace(batch, dropped=dropped, position=position)
-        yield batch
+        yield with_earlier_loss(batch, "damaged", gap)

@@ -7,6 +7,7 @@ apart. Damage to one copy then costs nothing.
 from collections.abc import Iterable
 
 from ..model import Batch, Process
+from ..model.batch import accounted_for
 from ..wire import compact
 from ..wire.compact.layout import PROCESS_ID
 from .format import BATCH, END, pack_frame
@@ -41,7 +42,7 @@ class StreamWriter:
             frames += self._copies(self._written_once.intersection(encoded.forgotten))
             for number in encoded.forgotten:
                 self._declared_bytes -= len(self._declarations.pop(number))
-            self._tally += part.inference_count + sum(part.dropped.values())
+            self._tally += accounted_for(part)
             self._bytes_since_copies += len(encoded.batch)
             frames.append(pack_frame(self._number, BATCH, self._tally, encoded.batch))
         return b"".join(frames)

@@ -4,11 +4,11 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ...errors import CaptureError
 from ..model import Batch
+from ..model.batch import accounted_for, with_earlier_loss
 from ..sink import CountedLossError
 from .format import OPENING, SIGNATURE, SUFFIX, UNWRITTEN, VERSION, pack_frame
 from .stream_writer import StreamWriter
@@ -82,16 +82,14 @@ class CaptureFile:
             self._file = AppendOnlyFile(sibling(self.path, self._pid))
             self._start()
         key = batch.process.runtime_id
-        if owed := self._unwritten_by_process.pop(key, 0):
-            dropped = {**batch.dropped, "write": batch.dropped.get("write", 0) + owed}
-            position = batch.position and max(batch.position - owed, 0)
-            batch = replace(batch, dropped=dropped, position=position)
+        owed = self._unwritten_by_process.pop(key, 0)
+        batch = with_earlier_loss(batch, "write", owed)
         # A failed write may have held declarations, so the stream is kept only after a good one.
         stream = self._streams.pop(key, None) or self._new_stream(batch)
         try:
             self._append(stream.encode(batch) + (stream.end() if batch.last else b""))
         except CaptureError as error:
-            lost = batch.inference_count + sum(batch.dropped.values())
+            lost = accounted_for(batch)
             if not batch.last:
                 self._unwritten_by_process[key] = lost
             self._count_unwritten(lost - owed)

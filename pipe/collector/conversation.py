@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..model import Batch, ClockAnchor, Process
+from ..model.batch import accounted_for
 from ..wire import compact
 from ..wire.armnn.commands import Command
 from ..wire.armnn.counters import MAX_CAPTURED
@@ -136,7 +137,7 @@ class Conversation:
             return batch
         if self._counted_untimed and not self._timeline_on:  # any that never completed among them
             batch = replace(batch, dropped={})
-        arrived = batch.inference_count + sum(batch.dropped.values())
+        arrived = accounted_for(batch)
         self._received_inferences += arrived
         self._reported_inferences += sum(
             s.value for s in batch.counters if s.counter.name == "Inferences run"

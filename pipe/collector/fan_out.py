@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ..capture import CaptureFolder
 from ..fixed_shapes import FixedShapes, takes_symbols
 from ..model import Batch
+from ..model.batch import accounted_for, with_earlier_loss
 from ..sink import CountedLossError, Sink, close_sink
 from .deduplication import Deduplicator
 
@@ -38,10 +38,7 @@ class FanOut:
     def _write(self, index: int, batch: Batch) -> None:
         """Write to one sink. What it fails to take is reported as dropped in its next batch."""
         sink, key = self.sinks[index], (index, batch.process.runtime_id)
-        if missed := self._missed.pop(key, 0):
-            dropped = {**batch.dropped, "write": batch.dropped.get("write", 0) + missed}
-            position = batch.position and max(batch.position - missed, 0)
-            batch = replace(batch, dropped=dropped, position=position)
+        batch = with_earlier_loss(batch, "write", self._missed.pop(key, 0))
         try:
             sink.write(batch)
         except Exception as error:
@@ -50,7 +47,7 @@ class FanOut:
                 self.unrecorded += error.inferences
                 self.recording_error = str(error)
             elif not batch.last:
-                self._missed[key] = batch.inference_count + sum(batch.dropped.values())
+                self._missed[key] = accounted_for(batch)
             if index not in self._failing:
                 log.warning("%s is losing inferences: %s", type(sink).__name__, error)
                 log.debug("it raised", exc_info=True)

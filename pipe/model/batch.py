@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from .counters import CounterSample
@@ -92,3 +92,17 @@ class Batch:
     @property
     def inference_count(self) -> int:
         return sum(map(len, self.inferences))
+
+
+def accounted_for(batch: Batch) -> int:
+    """How many inferences the batch holds or counts as dropped."""
+    return batch.inference_count + sum(batch.dropped.values())
+
+
+def with_earlier_loss(batch: Batch, drop_point: str, count: int) -> Batch:
+    """The batch, also counting as dropped the `count` inferences that came just before it."""
+    if not count:
+        return batch
+    dropped = {**batch.dropped, drop_point: batch.dropped.get(drop_point, 0) + count}
+    position = batch.position and max(batch.position - count, 0)
+    return replace(batch, dropped=dropped, position=position)

@@ -143,6 +143,12 @@ def concatenate(parts: Sequence[Inferences]) -> Inferences:
     return Inferences(parts[0].plan, **arrays, errors=errors, facts=facts, layer_calls=calls)
 
 
+def symbol_values(runs: Inferences) -> Column:
+    """[inferences, symbols]: the values of the plan's symbols."""
+    columns = [runs.fact(size_fact(symbol)) for symbol in runs.plan.symbols]
+    return np.array(columns, np.int64).reshape(len(columns), len(runs)).T
+
+
 def calls_of(runs: Inferences) -> Column:
     """[inferences, workloads]: how often each row ran; NOT_MEASURED where it was not timed."""
     calls = 1 if runs.layer_calls is None else runs.layer_calls
