@@ -16,6 +16,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from layertap import taps
 from layertap.exporters import OtlpExporter, PerfettoExporter, PrometheusExporter, TracerExporter
+from layertap.exporters.report.live import REUSE_FACTOR
 from layertap.pipe import Collector, ProfilingOptions, read_capture
 from layertap.runtime import Graph, InferenceSession
 from tests.support.collect import collecting
@@ -256,8 +257,10 @@ def under_traffic(collector, service, request, inferences):
             before, total = total, total + request()
             assert before // BURST == total // BURST or service.flush(PATIENCE_S)
         assert service.flush(PATIENCE_S)
+        idle_s = cpu_seconds(collector.pid)
         samples = heard(collector, total)
         ours.append(Footprint.of(os.getpid()))
+        time.sleep(REUSE_FACTOR * (cpu_seconds(collector.pid) - idle_s))  # it keeps its pages
         eventually(partial(is_at_rest, collector.pid), PATIENCE_S)
         theirs.append(Footprint.of(collector.pid))
     level = is_level("application", ours) & is_level("collector", theirs)

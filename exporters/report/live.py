@@ -19,7 +19,7 @@ from .page import PageData, render_html
 if TYPE_CHECKING:
     from ..server import Route
 
-_REUSE_FACTOR = 4
+REUSE_FACTOR = 4
 """An answer is reused for this many times as long as it took, so that viewers cannot swamp us."""
 
 _Query = Mapping[str, str]
@@ -102,7 +102,7 @@ class ThrottledView(Generic[_View]):
             if (answer := self._answer) is None or time.monotonic() >= self._stale_at:
                 began = time.thread_time()
                 answer = self._view(self._history.snapshot())
-                self._stale_at = time.monotonic() + _REUSE_FACTOR * (time.thread_time() - began)
+                self._stale_at = time.monotonic() + REUSE_FACTOR * (time.thread_time() - began)
                 self._answer = answer
             return answer
 
