@@ -30,3 +30,6 @@ class NativeRunner(Protocol):
     """A runner that has such an entry. It may be used once `run` has succeeded."""
 
     def native_entry(self) -> NativeEntry | None: ...
+
+    def start_ns(self) -> int:
+        """When the first row of the latest timed `Runner.run` began, after its work in Python."""

@@ -27,8 +27,8 @@ Observer = Callable[[PlannedStage, Sequence[Any]], None]
 class Executor:
     """Runs one plan with a runner for each stage.
 
-    `stamps` has, for each stage, its start and then the end of each of its rows. So the wait for
-    the GIL after a native stage is in no row.
+    `stamps` has, for each stage, its start and then the end of each of its rows. So neither the
+    set-up of a native stage nor the wait for the GIL after it is in a row.
     """
 
     def __init__(self, plan: ExecutionPlan, stamps: Stamps, nesting: Nesting) -> None:
@@ -46,6 +46,9 @@ class Executor:
         self._interruptible: list[Interruptible] = [
             x for _, x, *_ in self._runners if isinstance(x, Interruptible)
         ]
+        self._native_starts = {
+            first: x.start_ns for _, x, first, _ in self._runners if isinstance(x, NativeRunner)
+        }
         self._sample_every, self._count = plan.sample_every, 0
         self.times_next = True
         """Whether the stages' sampling has the rows of the next inference timed."""
@@ -112,7 +115,7 @@ class Executor:
                 self._words[first] = now_ns()
             values += runner.run([values[slot] for slot in planned.takes], None, timed)
             if timed:
-                self._note_resume(first, last)
+                self._after_timed_stage(first, last)
             for slot in planned.frees:
                 values[slot] = None
         return [values[slot] for slot in self.plan.outputs]
@@ -140,7 +143,7 @@ class Executor:
                     raise InputError(f"output {name!r} is not made on the device of its array")
             values += runner.run(inputs, destinations, timed)
             if timed:
-                self._note_resume(first, last)
+                self._after_timed_stage(first, last)
             if observe:
                 observe(planned, values[planned.gives.start :])
             for slot in planned.frees:
@@ -156,7 +159,10 @@ class Executor:
         devices = [(rows, runner.take_device_times()) for rows, runner in self._on_devices]
         return partial(_row_times, self.plan.row_groups, self.stamps.copy(), devices)
 
-    def _note_resume(self, first: int, last: int) -> None:
+    def _after_timed_stage(self, first: int, last: int) -> None:
+        """Keep the time in Python before and after a native stage out of its rows."""
+        if start_ns := self._native_starts.get(first):
+            self._words[first] = start_ns()
         waited_ns = now_ns() - max(self._words[first], self._words[last])
         self.resume_ns = waited_ns + self.resume_ns if first else waited_ns
 

@@ -106,10 +106,10 @@ class WorkingMemHandle:
         """Run and record one inference. The caller holds the handle's lock."""
         if (network := self._network) is None or (memories := self._memories) is None:
             raise NetworkError(f"network {self.network_id} has been unloaded")
+        ready_ns, (entry_ns, entry_cpu_ns) = now_ns(), entry
         choices = network.plans.choices
         form = choices.form_for(values) if choices.settings else None
         bound = memories.ready_for(shapes, form)
-        ready_ns, (entry_ns, entry_cpu_ns) = now_ns(), entry
         memories.planning.clear()
         if (latest := self._latest) is not None:  # its native repeats have left no such mark
             latest.cached.last_used = ready_ns - 1

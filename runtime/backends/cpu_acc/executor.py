@@ -65,7 +65,7 @@ class _RowTimer:
 
     def __init__(self, k: Code, plan: Words, timing: Value, counts_cycles: bool) -> None:
         self._k, self._timing, self._counts_cycles = k, timing, counts_cycles
-        self._stamps = Words(k, plan[plan_table.STAMPS])
+        self._plan, self._stamps = plan, Words(k, plan[plan_table.STAMPS])
         self._start_ns, self._start, self._last, self._rows_done = map(k.variable, [0] * 4)
         with k.when(timing.differs(UNTIMED)):
             for row in k.range(0, plan[plan_table.ROW_COUNT]):
@@ -93,7 +93,7 @@ class _RowTimer:
                 start_ns = self._start_ns.value
                 elapsed = (cycles(k).at_least(self._last.value) - start).at_least(1)
                 ns_per_tick = (clock_ns(k) - start_ns).to(_FLOAT64) / elapsed.to(_FLOAT64)
-            ticks = k.variable(0)
+            self._plan[plan_table.START_NS], ticks = start_ns, k.variable(0)
             for row in k.range(0, self._rows_done.value):
                 ticks.value += self._stamps[row]
                 self._stamps[row] = start_ns + (ticks.value.to(_FLOAT64) * ns_per_tick).to(INT64)

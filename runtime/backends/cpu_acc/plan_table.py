@@ -2,9 +2,9 @@
 
 (
     STEPS, STEP_COUNT, PATCHES, PATCH_COUNT, STAMPS, ROW_COUNT, POOL, SCRATCH, SCRATCH_BYTES,
-    INTERRUPTED,
-) = range(10)  # fmt: skip
-"""The fields of a plan."""
+    INTERRUPTED, START_NS,
+) = range(11)  # fmt: skip
+"""The fields of a plan. A run that is timed in nanoseconds leaves its start in START_NS."""
 
 KERNEL, ARGUMENTS, TASKS, CHUNKS, ROW, STEP_WORDS = range(6)
 """Of a step. One with no kernel only stamps. The time up to its end goes to its row, unless -1."""

@@ -49,6 +49,9 @@ class CpuRunner(Runner):
         stage = self._stage
         return NativeEntry(stage.executor_address, self._address, stage.counts_cycles, self._resize)
 
+    def start_ns(self) -> int:
+        return self._plan.item(plan_table.START_NS)
+
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
         stage = self._stage
         outputs: list[NDArray[Any]] = []

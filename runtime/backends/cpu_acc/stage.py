@@ -124,7 +124,7 @@ def _write_plan(program: Program, ends: dict[int, int], row_count: int) -> int:
     scratch = View.dense((each * program.config.threads,), np.dtype(np.uint8))
     scratch.buffer.first_step = 0
     tables = 8 * steps_at, len(program.steps), 8 * patches_at, (len(words) - patches_at) // 3
-    plan_at = program.write([*tables, None, row_count, None, scratch, each, 0])
+    plan_at = program.write([*tables, None, row_count, None, scratch, each, 0, 0])
     links += plan_at, plan_at + 2
     return plan_at
 

@@ -12,7 +12,7 @@ from tests.support.batches import every_feature
 
 @pytest.mark.parametrize("route", ["/", "/page.json", "/report.json", "/explain.json"])
 def test_an_outdated_view_frees_its_samples_at_once(route, monkeypatch, request):
-    monkeypatch.setattr(live, "_REUSE_FACTOR", 0)
+    monkeypatch.setattr(live, "REUSE_FACTOR", 0)
     history, copies = History(), []
     snapshot = history.snapshot
 

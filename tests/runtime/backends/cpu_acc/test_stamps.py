@@ -1,11 +1,14 @@
 """The times that rows get, by either clock, and when a batch goes through in slices."""
 
+import time
+
 import numpy as np
 import pytest
 
 from layertap.pipe.model import now_ns
-from layertap.runtime import InferenceSession
+from layertap.runtime import Graph, InferenceSession
 from layertap.runtime.backends.cpu_acc import batch_slicing, runner, stage
+from layertap.runtime.execution.bound_sizes import BoundSizes
 from tests.support.guard_pages import guard_pages
 from tests.support.random_layers import Case
 
@@ -72,3 +75,22 @@ def test_the_time_goes_to_the_row_that_took_it(cycles, runs, monkeypatch):
     gaps = np.diff([times for _, times in runs])
     assert gaps.min() >= 0
     assert np.median(gaps[:, 2] / gaps.sum(axis=1)) > 0.5
+
+
+@pytest.mark.parametrize("owner, step", [(runner.CpuRunner, "run"), (BoundSizes, "bind")])
+def test_setting_up_a_run_is_charged_to_no_layer_nor_to_the_inputs(owner, step, monkeypatch):
+    original = getattr(owner, step)
+
+    def delayed(*arguments):
+        time.sleep(0.05)
+        return original(*arguments)
+
+    graph = Graph()
+    graph.add_output(graph.add_layer("Softmax", graph.add_input("x", ["length"])))
+    monkeypatch.setattr(runner.CpuRunner, "native_entry", lambda self: None)
+    with InferenceSession(graph, threads=1) as session:
+        monkeypatch.setattr(owner, step, delayed)
+        for length in range(2, 12):
+            session.run(None, {"x": np.ones(length, np.float32)})
+        found = session.profiler.statistics()
+    assert found.layers[0].total_ns + found.overhead_ns["inputs"] < found.overhead_ns["other"] / 2
