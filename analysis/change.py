@@ -98,7 +98,7 @@ class Change:
         model = CostModel.fit(old, np.log(times_ns[0])[:, None])
         old_ns, new_ns = (np.exp(model.log_ns(side)[:, 0]) for side in sizes)
         match = match_sizes(old, new)
-        if (seen := match.comparable).all() or self._other_model:
+        if (seen := match.comparable).all() or self.is_another_model:
             return old_ns, new_ns
         more = np.maximum(*(new / old[match.nearest] for old, new in self._amounts()))
         pace = np.median((times_ns[1] / new_ns / more.clip(1))[seen]) if seen.sum() > 3 else 1
@@ -186,7 +186,7 @@ class Change:
         return [(self.before.work, self.after.work), (elements[0], elements[1])]
 
     @property
-    def _other_model(self) -> bool:
+    def is_another_model(self) -> bool:
         """Whether the sides share no layer, so that their sizes cannot be compared."""
         return self.layers is not None and not (self.layers.stayed or self.layers.moved)
 

@@ -41,7 +41,12 @@ def _finding(change: Change, slower: SlowerLayer) -> Finding:
     assert layers is not None and shifts is not None
     old, new = layers.stayed[slower.column]
     row, usual_ns = new.main, float(layers.usual_ns[slower.column])
-    what = f"became {math.expm1(shifts.excess[slower.column]):.0%} slower"
+    factor = math.exp(shifts.excess[slower.column])
+    what = (
+        f"became {factor - 1:.0%} slower" if factor < 10 else f"became {factor:.0f} times as slow"
+    )
+    # PyTorch numbers the items of a Sequential, and a bare number would not read as a name.
+    name = row.name if any(map(str.isalpha, row.name)) else f"layer {row.name} ({row.op or '?'})"
     if slower.stalls or not shifts.regressed[slower.column]:
         what = "now stalls in some inferences" if slower.stalls else "is waiting"
     evidence = [
@@ -50,14 +55,14 @@ def _finding(change: Change, slower: SlowerLayer) -> Finding:
         f"The other {counted(len(layers.stayed) - 1, 'layer')} changed by "
         f"{math.expm1(shifts.machine):+.0%}, which has been allowed for.",
     ]
-    kind, advice = None, f"Profile {row.name} alone, and look for what changed in it at the onset."
+    kind, advice = None, f"Profile {name} alone, and look for what changed in it at the onset."
     old_calls, new_calls = layers.mean_calls(slower.column)
     if slower.waiting:
         evidence.append("The thread's CPU time did not rise with it: the layer is waiting.")
-        kind, advice = "waiting", f"Check the disk, service or lock that {row.name} waits for."
+        kind, advice = "waiting", f"Check the disk, service or lock that {name} waits for."
     elif new_calls > 1.1 * old_calls:
         evidence.insert(0, f"It runs {new_calls:.1f} times an inference, up from {old_calls:.1f}.")
-        kind, advice = "more_calls", f"Check the inputs that decide how often {row.name} runs."
+        kind, advice = "more_calls", f"Check the inputs that decide how often {name} runs."
     elif (
         old.flops
         and new.flops
@@ -68,7 +73,7 @@ def _finding(change: Change, slower: SlowerLayer) -> Finding:
         evidence.insert(
             0, f"The model now gives it {new.flops / old.flops:.1f} times the arithmetic."
         )
-        kind, advice = "more_work", f"Compare the shapes of {row.name} in the two models."
+        kind, advice = "more_work", f"Compare the shapes of {name} in the two models."
     elif change.after.calls.column("clocked_ns").any():
         evidence.append("The thread stayed on the CPU: the time went into computing.")
         kind = "computing"
@@ -76,10 +81,11 @@ def _finding(change: Change, slower: SlowerLayer) -> Finding:
         evidence.append(
             f"Its nodes ran as {counted(len(old.rows), 'layer')}, and now as {len(new.rows)}."
         )
+    subject = name if name == row.name else f"The {name}"
     return Finding(
         Cause.LAYER_SLOWER,
         round(slower.loss_ns),
-        f"{row.name} on {row.backend} {what}, which costs {duration(slower.loss_ns)} an inference.",
+        f"{subject} on {row.backend} {what}, which costs {duration(slower.loss_ns)} an inference.",
         tuple(evidence),
         row.name,
         row.backend,

@@ -14,7 +14,7 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     if layers is None or change.before.source is change.after.source:
         return  # one loaded network may have other rows for other sizes, but it is the same model
     old, new = (shape.setup.weights_hash for shape in layers.shapes)
-    if change.configuration and not (old and new and old != new):
+    if change.configuration and not (change.is_another_model or (old and new and old != new)):
         return  # another optimisation level or version gives other rows for the same model
     added, removed = unmatched(layers.pairs, copies=False)
     slower = {slower.column for slower in change.slower_layers.found}

@@ -161,8 +161,8 @@ def _notes(network: dict[str, Any]) -> Iterable[str]:
     facts = {name: fact["value"] for name, fact in network.get("facts", {}).items()}
     if (queued := facts.get(RUN_QUEUE.name, 0) / (network["total_ns"] or 1)) > _CONTENDED_SHARE:
         yield (
-            f"The thread waited for a processor for {queued:.0%} of the time. That counts towards "
-            "whichever layers it struck, so trust their p50 over their share."
+            f"The thread waited for a processor for {queued:.0%} of the time. A wait counts "
+            "towards the layer that it interrupts, so trust the layers' p50 over their shares."
         )
     sampled = facts.get(SAMPLED.name, 0)
     if 0 < sampled < network["inferences"] - network["failures"]:

@@ -1,5 +1,6 @@
 """Each cause that rests on facts: its evidence, its cost, and what it must not be taken for."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,15 @@ from layertap.analysis.explain import explain
 from layertap.analysis.explain_json import explanation
 from layertap.pipe.model import facts
 from tests.support import batches
-from tests.support.incidents import HEAVIEST, MIDDLING, NAMES, USUAL_NS, history_of, preempted
+from tests.support.incidents import (
+    HEAVIEST,
+    MIDDLING,
+    NAMES,
+    USUAL_NS,
+    findings_in,
+    history_of,
+    preempted,
+)
 
 COUNT, ONSET = 1200, 700
 LATER = np.arange(COUNT) >= ONSET
@@ -286,6 +295,25 @@ def test_diff_sees_inputs_that_grew_late_in_the_second_run():
     )
     assert [finding["cause"] for finding in diff(before, after)["findings"]] == ["input_shape"]
     assert diff(before, before)["findings"] == []
+
+
+def test_a_model_with_no_layer_in_common_is_another_model_whatever_else_changed():
+    def side(names, layer_ns, threads):
+        process = replace(batches.process(), settings=(("threads", threads),))
+        runs = batches.inferences(batches.plan(names), layer_ns, 100)
+        return {
+            "net": history_of([batches.batch(runs, process=process)]).snapshot().networks[0].calls
+        }
+
+    findings = diff(side("ab", 1000, "1"), side("xy", 3000, "2"))["findings"]
+    assert [(x["cause"], x["delta_ns"]) for x in findings] == [("model_changed", 4000)]
+
+
+def test_a_layer_that_has_only_a_number_is_named_with_its_operator():
+    times_ns = Run().layer_ns
+    times_ns[LATER, 4] *= 26
+    (finding,) = findings_in((batches.plan(list(map(str, range(16)))), times_ns))
+    assert re.match(r"The layer 4 \(Conv\) on CpuAcc became 2\d times as slow", finding.summary)
 
 
 def test_an_untimed_outlier_is_set_beside_the_calls_that_sampling_did_not_slow():
