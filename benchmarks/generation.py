@@ -18,7 +18,7 @@ import numpy as np
 from layertap.runtime import InferenceSession
 
 from .models import FOLDER, model_path, sample_inputs
-from .peers import onnxruntime_session
+from .peers import SESSIONS, onnxruntime_session
 from .timing import interleaved, print_parts, table_head, table_row
 
 EXPORTS = Path(__file__).with_name("exports")
@@ -59,7 +59,7 @@ def steps(session, tokens):
 
 
 def compared(pairs):
-    """The cells for pairs of (token, seconds): ours, and onnxruntime's."""
+    """The cells for pairs of (token, seconds): ours, and the peer's."""
     return (
         *(f"{statistics.median(x[side][1] for x in pairs) * 1e3:.1f}" for side in (0, 1)),
         f"{statistics.median(us / theirs for (_, us), (_, theirs) in pairs):.2f}",
@@ -74,10 +74,10 @@ def generation(options):
         plain,
         written_by(f"variants.py {plain} int4", FOLDER / "smollm2_int4.onnx"),
     ]
-    titles = "layertap ms", "onnxruntime ms", "Over onnxruntime", "In sum", "Equal tokens"
+    titles = "layertap ms", f"{options.peer} ms", f"Over {options.peer}", "In sum", "Equal tokens"
     yield table_head("Model", "Call", *titles)
     for path in paths:
-        peer = onnxruntime_session(path, options.threads)
+        peer = SESSIONS[options.peer](path, options.threads)
         with InferenceSession(path, threads=options.threads) as session:
             for name, length in PROMPTS.items():
                 both = zip(*(steps(x, prompt_of(length)) for x in (session, peer)), strict=True)
@@ -118,6 +118,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.generation")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--decoders", nargs="+", type=Path, help="ONNX files, in SmolLM2's place")
+    parser.add_argument("--peer", choices=SESSIONS, default="onnxruntime", help="for generation")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=2.0, help="of measuring, for each form")
     print_parts(PARTS, parser.parse_args())

@@ -21,7 +21,7 @@ from layertap.runtime import Graph, InferenceSession
 
 from .exports import exported
 from .models import FOLDER, model_path, sample_inputs
-from .peers import onnxruntime_session
+from .peers import SESSIONS
 from .timing import print_parts, resident_bytes, table_head, table_row
 
 _LOAD = """
@@ -74,8 +74,8 @@ def _timed(session, feed) -> tuple[float, list[np.ndarray]]:
 
 def traffic(options) -> Iterator[str]:
     yield table_head(
-        *("Model", "Each call has new sizes", "layertap ms", "onnxruntime ms", "Over onnxruntime"),
-        *("In sum", "Of that, planning", "On CpuAcc", "Error"),
+        *("Model", "Each call has new sizes", "layertap ms", f"{options.peer} ms"),
+        *(f"Over {options.peer}", "In sum", "Of that, planning", "On CpuAcc", "Error"),
     )
     for name, (what, feeds) in TRAFFIC.items():
         if name == "whisper_decoder" and not (options.folder / f"{name}.onnx").exists():
@@ -84,7 +84,7 @@ def traffic(options) -> Iterator[str]:
             )
             continue
         path, pairs, error = _path(name, options.folder), [], 0.0
-        peer = onnxruntime_session(path, 1)
+        peer = SESSIONS[options.peer](path, 1)
         with InferenceSession(path, threads=1) as session:
             for feed in feeds(peer.get_inputs(), np.random.default_rng(0)):
                 (us, ours), (theirs, wanted) = _timed(session, feed), _timed(peer, feed)
@@ -191,6 +191,7 @@ PARTS = {part.__name__: part for part in (traffic, new_size, plans, memory, load
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.shapes")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--peer", choices=SESSIONS, default="onnxruntime", help="for traffic")
     parser.add_argument("--folder", type=Path, default=FOLDER, help="where models are kept")
     parser.add_argument(
         "--earlier", type=Path, help="holds an earlier `layertap`, to compare loads"
