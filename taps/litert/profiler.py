@@ -1,4 +1,4 @@
-"""A `tflite::Profiler` made by hand, to which XNNPACK reports the time of each of its kernels.
+"""A `tflite::Profiler` built in memory, to which XNNPACK reports the time of each of its kernels.
 
 Python cannot reach an interpreter's `TfLiteContext`, which has the profiler. But a delegate is
 given it, so we add one that takes no operator.

@@ -1,4 +1,4 @@
-"""Corners of operators in which implementations go wrong. The values are worked out by hand."""
+"""Corners of operators in which implementations go wrong. The values follow from the spec."""
 
 import numpy as np
 import pytest

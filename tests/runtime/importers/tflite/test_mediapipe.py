@@ -1,4 +1,4 @@
-"""MediaPipe's transforms, which LiteRT lacks. The values are worked out by hand."""
+"""MediaPipe's transforms, which LiteRT lacks. The values follow from the definitions."""
 
 import numpy as np
 from flatbuffers import flexbuffers
