@@ -47,6 +47,18 @@ def winograd(c):
     return _convolve(c, sizes, 1, c.pick(16, 19, 40), c.pick(16, 21, 48), **window)
 
 
+def wide_product(c):
+    """With terms and columns enough to be paired, directly or between Winograd's transforms."""
+    depth, columns = c.pick(64, 72, 136), c.pick(64, 80)
+    if c.chance(0.25):
+        y = c.node("MatMul", c.tensor([*c.shape(1, 2), 8 * depth]), c.weights(8 * depth, columns))
+        return c.activation(c.node("Add", y, c.weights(columns)))
+    sizes, window = _window(c, c.pick(1, 2, 2))
+    if c.chance(0.4):
+        sizes, window = [c.pick(7, 14, 23), 14], {"kernel_shape": [3, 3], "pads": [1] * 4}
+    return _convolve(c, sizes, 1, depth, columns, **window)
+
+
 def transposed_convolution(c):
     rank, groups, depth, columns = (
         c.pick(1, 2, 2, 3),
@@ -384,7 +396,7 @@ def top_k(c):
 
 
 FAMILIES = [
-    *(convolution, depthwise, narrow_groups, winograd, transposed_convolution, pool),
+    *(convolution, depthwise, narrow_groups, winograd, wide_product, transposed_convolution, pool),
     *(dense_layer, matmul, gemm, deep_product, einsum, recurrence, attention),
     *(unary, arithmetic, logic_and_casts, reduction, normalisation),
     *(movement, transposition, gather, resize),

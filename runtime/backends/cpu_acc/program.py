@@ -173,9 +173,15 @@ class Program:
 
     def packed(self, how: Hashable, names: Iterable[str], make: Callable[[], NDArray[Any]]) -> View:
         """An array that depends only on `how` and on the named constants, made once."""
+        return self.packed_together(how, names, lambda: [make()])[0]
+
+    def packed_together(
+        self, how: Hashable, names: Iterable[str], make: Callable[[], list[NDArray[Any]]]
+    ) -> list[View]:
+        """The same for several arrays that are made at once."""
         names = tuple(names)
         per_plan = any(self.tensors[name].per_plan for name in names if name)
-        return (self._own if per_plan else self._shared).get((how, names), make)
+        return (self._own if per_plan else self._shared).get_together((how, names), make)
 
     def scalar(self, number: float, dtype: np.dtype[Any] = FLOAT32) -> View:
         """A constant of one value."""

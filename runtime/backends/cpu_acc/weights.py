@@ -44,12 +44,15 @@ class WeightCache:
     """Packed constants by key, each made on first use."""
 
     def __init__(self) -> None:
-        self._views: dict[Hashable, View] = {}
+        self._views: dict[Hashable, list[View]] = {}
         self.nbytes = 0
 
     def get(self, key: Hashable, make: Callable[[], NDArray[Any]]) -> View:
+        return self.get_together(key, lambda: [make()])[0]
+
+    def get_together(self, key: Hashable, make: Callable[[], list[NDArray[Any]]]) -> list[View]:
         if key not in self._views:
             with timed("packing"):
-                view = self._views[key] = View.of(aligned(make()))
-            self.nbytes += view.buffer.size
+                views = self._views[key] = [View.of(aligned(array)) for array in make()]
+            self.nbytes += sum(view.buffer.size for view in views)
         return self._views[key]

@@ -239,9 +239,11 @@ class Code:
         operands = self._pointer(target), byte.llvm, size.llvm, ir.IntType(1)(0)
         call_named(self.builder, "llvm.memset.p0.i64", ir.VoidType(), *operands)
 
-    def prefetch(self, address: Value, offset: Index = 0, to_write: bool = False) -> None:
-        """Ask for a cache line. Any address will do: this never faults."""
-        operands = self._pointer(address, offset), _INT(int(to_write)), _INT(2), _INT(1)
+    def prefetch(
+        self, address: Value, offset: Index = 0, to_write: bool = False, level: int = 2
+    ) -> None:
+        """Ask for a line in that level of the cache. Any address will do: this never faults."""
+        operands = self._pointer(address, offset), _INT(int(to_write)), _INT(4 - level), _INT(1)
         call_named(self.builder, "llvm.prefetch.p0", ir.VoidType(), *operands)
 
     def call(self, address: Value, *arguments: Index | Words) -> Value:

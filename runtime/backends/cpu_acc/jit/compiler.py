@@ -71,6 +71,7 @@ def host_machine() -> Any:
     """LLVM's target machine for this processor."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     name, features = host_processor()
     target = binding.Target.from_triple(binding.get_process_triple())
     return target.create_target_machine(cpu=name, features=features, opt=2, jit=True)

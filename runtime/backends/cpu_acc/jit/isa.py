@@ -28,6 +28,8 @@ class InstructionSet:
     byte_dot: str | None = None
     bfloat16_dot: str | None = None
     """The instructions that multiply those types, as keys of `kernels.narrow.dots.DOTS`."""
+    spare_adders: bool = False
+    """Whether vectors are added by units of their own, which a plain product leaves idle."""
 
     @property
     def panel(self) -> int:
@@ -61,6 +63,7 @@ EXTENDED_SETS = {
         _VNNI,
         _AVX512,
         _AVX2.extended("avx_vnni", "avxvnni", byte_dot="vpdpbusd256"),
+        replace(_AVX2.extended("zen3", "sse4a", "vaes"), spare_adders=True),
         _AVX2,
         _NEON_DOT.extended("neon_i8mm", "i8mm", byte_dot="smmla"),
         _NEON_DOT,

@@ -205,8 +205,8 @@ def _store(
             source = x.residual + x.residual_rows[index]
             for j, total in enumerate(row):
                 total.value += k.load(source, FLOAT32, lanes, offset=4 * lanes * j, mask=masks[j])
-    for index, row in zip(indices, totals, strict=True):
-        target = x.out + x.out_rows[index]
+    targets = [x.out + x.out_rows[index] for index in indices]  # a load waits for earlier stores
+    for target, row in zip(targets, totals, strict=True):
         for j, total in enumerate(row):
             k.store(target, epilogue.clip(total.value), offset=4 * lanes * j, mask=masks[j])
 
@@ -216,6 +216,20 @@ def _store_partial(k: Code, x: _Operands, indices: list[Value], sums: list[list[
     spare = x.columns & (k.isa.lanes - 1)
     for is_ragged in k.branches(spare.differs(0)):
         _store(k, x, indices, sums, k.mask(spare, k.isa.lanes) if is_ragged else None)
+
+
+def handover(k: Code, tasks: Value, threads: Value, following: Words) -> tuple[Value, Value]:
+    """This thread's last task here, and the first panel that it will read in the next product.
+
+    `following` is that product's [weights, bytes of a panel, panels, tasks of an item, tasks, bytes
+    in use of a panel].
+    """
+    thread = (k.end * threads - 1) // tasks.at_least(1)
+    task = following[4] * thread // threads
+    # A step that these sizes skip may have no tasks.
+    panels = following[2].at_least(1)
+    panel = task // following[3].at_least(1) * panels + task % panels
+    return tasks * (thread + 1) // threads - 1, following[0] + panel * following[1]
 
 
 @flushing_kernel
@@ -248,17 +262,11 @@ def product(
     Each item has five offsets: into a, the weights, the bias, the output and the residual.
     Items that share cache lines give their count as `interleaved`, and take turns within a block.
     `uncached_bytes` is by how much `a` exceeds the caches. Only then is it worth prefetching.
-
-    `following` is the next product's [weights, bytes of a panel, panels, tasks of an item, tasks,
-    bytes in use of a panel]. A thread's last task here fetches the panel of its first one there.
+    A thread's last task fetches its first panel of the `following` product.
     """
     width = k.isa.panel
     panels, blocks = (columns + width - 1) // width, (row_count + block_rows - 1) // block_rows
-    thread = (k.end * threads - 1) // tasks.at_least(1)
-    last_task, upcoming = tasks * (thread + 1) // threads - 1, following[4] * thread // threads
-    # A step that these sizes skip may have no tasks.
-    its_panels = following[2].at_least(1)
-    upcoming = upcoming // following[3].at_least(1) * its_panels + upcoming % its_panels
+    last_task, upcoming = handover(k, tasks, threads, following)
     for group, members in k.grouped_tasks(panels):
         period = where(interleaved.equals(0), blocks, interleaved)
         slow, fast = group // period, group % period
@@ -273,7 +281,7 @@ def product(
             is_last = (group * panels + panel).equals(last_task)
             wraps = (panel + 1).equals(panels) & (row + count < row_count)
             next_panel = where(wraps, weights + item[1], right + panel_bytes)
-            next_panel = where(is_last, following[0] + upcoming * following[1], next_panel)
+            next_panel = where(is_last, upcoming, next_panel)
             next_bytes = where(is_last, following[5], depth * tap_count * (4 * width))
             k.call(
                 multiply,

@@ -14,6 +14,10 @@ from collections.abc import Callable, Sequence
 from ..jit import BOOL, FLOAT32, Code, Int, Value, Words, flushing_kernel, fma, where
 from .epilogue import Epilogue
 
+POINTS = 0.625, 1.5
+"""F(4x4, 3x3) interpolates at 0, infinity and plus and minus these. With the usual 1 and 2 its
+rounding error would be several times as large."""
+
 _Transform = Callable[[Sequence[Value]], list[Value]]
 
 
@@ -21,10 +25,15 @@ def _input_transform(d: Sequence[Value]) -> list[Value]:
     """Winograd's input transform of one row or column of 4 or 6 values."""
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
-    even, odd = fma(d[2], -4, d[4]), fma(d[1], -4, d[3])
-    near, far = d[4] - d[2], d[3] - d[1]
-    ends = fma(d[0] - d[2], 4, near), fma(far, -4, d[5] - d[3])
-    return [ends[0], even + odd, even - odd, fma(far, 2, near), fma(far, -2, near), ends[1]]
+    near, far = POINTS
+    first, last = (
+        fma(d[i], (near * far) ** 2, fma(d[i + 2], -(near**2) - far**2, d[i + 4])) for i in (0, 1)
+    )
+    middle: list[Value] = []
+    for point, other in ((near, far), (far, near)):
+        even, odd = (fma(d[i], -(other**2), d[i + 2]) for i in (2, 1))
+        middle += fma(odd, point, even), fma(odd, -point, even)
+    return [first, *middle, last]
 
 
 def _output_transform(m: Sequence[Value]) -> list[Value]:
@@ -32,8 +41,13 @@ def _output_transform(m: Sequence[Value]) -> list[Value]:
     plus, minus = m[1] + m[2], m[1] - m[2]
     if len(m) == 4:
         return [m[0] + plus, minus + m[3]]
-    more, less = m[3] + m[4], m[3] - m[4]
-    return [m[0] + plus + more, fma(less, 2, minus), fma(more, 4, plus), fma(less, 8, minus) + m[5]]
+    (near, far), more, less = POINTS, m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + plus + more,
+        fma(less, far, minus * near),
+        fma(more, far**2, plus * near**2),
+        fma(less, far**3, fma(minus, near**3, m[5])),
+    ]
 
 
 def _transform_2d(
@@ -246,6 +260,7 @@ def winograd_blocks(
     forward: Words,
     backward: Words,
     multiply: Int,
+    pairing: Words,
     tiles: Int,
     blocks: Int,
     positions: Int,
@@ -260,21 +275,31 @@ def winograd_blocks(
     """Transform, multiply and transform back a block of tiles, within one core's cache.
 
     `a` and `out` are [offset in the scratch, bytes of a plane, table of the tiles' offsets].
+    `pairing` is 0 for the plain `multiply`. For the paired one it is [scales, their bytes for a
+    position, table of a row's vectors, offset in the scratch].
     """
     width = k.isa.panel
+    panels, panel_bytes = (columns + width - 1) // width, depth * (4 * width)
     for block in k.tasks():
         first, end = tiles * block // blocks, tiles * (block + 1) // blocks
         k.call(forward[0], forward.after(1), first, end, k.scratch)
-        panel = k.variable(weights)
-        for position in k.range(0, positions):
+        for position in k.range(0, where(first < end, positions, 0)):
             source, target = (k.scratch + side[0] + position * side[1] for side in (a, out))
-            for column in k.range(0, columns, width):
-                this, following = panel.value, panel.value + depth * (4 * width)
+            matrix = weights + position * panels * panel_bytes
+            with k.when(pairing.address.differs(0)):
                 k.call(
                     multiply,
-                    *(end - first, source, a[2], zeros, 1, depth, this, following),
-                    (columns - column).at_most(width),
-                    *(zeros, target + 4 * column, out[2], 0, 0, epilogue, 0, following - this),
+                    *(end - first, source, a[2], pairing[2], depth, matrix, panel_bytes),
+                    *(pairing[0] + position * pairing[1], 0, panels, zeros, target, out[2]),
+                    *(0, out[2], epilogue, k.scratch + pairing[3]),
+                    *(matrix + panels * panel_bytes, source, 0),
                 )
-                panel.value = following
+            for index in k.range(0, where(pairing.address.equals(0), panels, 0)):
+                panel, column = matrix + index * panel_bytes, index * width
+                k.call(
+                    multiply,
+                    *(end - first, source, a[2], zeros, 1, depth, panel, panel + panel_bytes),
+                    (columns - column).at_most(width),
+                    *(zeros, target + 4 * column, out[2], 0, 0, epilogue, 0, panel_bytes),
+                )
         k.call(backward[0], backward.after(1), first, end, k.scratch)

@@ -2,15 +2,17 @@
 
 import itertools
 import operator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ....graph import Activation, Layer, Shape, Window
 from ..program import Program
 from ..view import View
-from . import bfloat16, depthwise, small_conv, winograd
+from . import bfloat16, depthwise, paired, small_conv, winograd
 from .images import image, output_image, padded
-from .product import multiply, packed_bias, packed_filters
+from .product import filter_panels, multiply, packed_bias, packed_filters
 from .rule import Lowering
 from .strided import with_dense_rows
 
@@ -83,20 +85,40 @@ def _direct(
 
     Each output pixel is a row of a product, read in place from the padded image.
     """
-    groups = layer.attributes.get("group", 1)
-    x = in_groups(padded(program, x, window.before, window.after), groups)
-    rows, taps = window_rows(x, window)
+    groups, name, columns = layer.attributes.get("group", 1), layer.inputs[1], out.shape[-1]
+    x, activation = padded(program, x, window.before, window.after), Activation.after(layer)
+    bias = packed_bias(program, layer.input(2), columns // groups, groups)
+    if groups == 1 and x.shape[-1] % program.isa.lanes == 0:
+        shape, pack = (
+            (1, program.value(name)[0].size, columns),
+            partial(filter_panels, program, name),
+        )
+        panels, scales = paired.packed(program, ("filters", 1), [name], shape, pack)
+    else:
+        panels, scales = packed_filters(program, name, groups), None
+    if scales:
+        ending: dict[str, Any] = {"bias": bias, "residual": residual, "activation": activation}
+        paired.multiply(program, _windows(x, window), panels, scales, out, **ending)
+        return
+    rows, taps = window_rows(in_groups(x, groups), window)
     multiply(
         program,
         rows,
-        packed_filters(program, layer.inputs[1], groups),
+        panels,
         in_groups(out, groups),
         batch_rank=1,
         taps=taps,
-        bias=packed_bias(program, layer.input(2), out.shape[-1] // groups, groups),
+        bias=bias,
         residual=residual and in_groups(residual, groups),
-        activation=Activation.after(layer),
+        activation=activation,
     )
+
+
+def _windows(x: View, window: Window) -> View:
+    """A padded image as [batch, output's axes, window's axes, channels]."""
+    (batch, *pixels, channel), steps = x.strides, (*window.strides, *window.dilations)
+    shape = (x.shape[0], *window.output, *window.kernel, x.shape[-1])
+    return x.strided(shape, (batch, *map(operator.mul, pixels * 2, steps), channel))
 
 
 LOWERINGS = dict.fromkeys(

@@ -16,7 +16,7 @@ from ..kernels.packing import pack, pack_panel
 from ..program import Program
 from ..view import View
 from ..weights import aligned_zeros, pack_in_panels
-from . import bfloat16
+from . import bfloat16, paired
 from .product import multiply, packed_bias
 from .rule import ALL_BUT_FIRST_INPUT, Lowering
 from .strided import apply, with_dense_rows
@@ -46,10 +46,14 @@ def _times_constants(
 
     if bfloat16.applies(program, x.shape[-1], out.shape[-1]):
         bfloat16.multiply(program, x, names, joined, out, **ending)
+        return
+    shape = 1, x.shape[-1], out.shape[-1]
+    panels, scales = paired.packed(
+        program, "panels", names, shape, lambda: pack_in_panels(joined(), program.isa.panel)
+    )
+    if scales:
+        paired.multiply(program, x, panels, scales, out, **ending)
     else:
-        panels = program.packed(
-            "panels", names, lambda: pack_in_panels(joined(), program.isa.panel)
-        )
         multiply(program, x, panels, out, **ending)
 
 

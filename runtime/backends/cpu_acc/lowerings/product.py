@@ -52,15 +52,16 @@ def packed_bias(program: Program, name: str, columns: int, groups: int = 1) -> V
     return program.packed(("bias", groups, columns), [name], pack)
 
 
-def packed_filters(program: Program, name: str, groups: int = 1) -> View:
+def filter_panels(program: Program, name: str, groups: int = 1) -> NDArray[np.float32]:
     """A convolution's weights as panels of [taps x input channels, output channels], by group."""
+    filters = program.value(name)
+    by_tap = filters.reshape(groups, len(filters) // groups, filters.shape[1], -1)
+    return pack_in_panels(by_tap.transpose(0, 3, 2, 1), program.isa.panel, depth_axes=2)
 
-    def pack() -> NDArray[np.float32]:
-        filters = program.value(name)
-        by_tap = filters.reshape(groups, len(filters) // groups, filters.shape[1], -1)
-        return pack_in_panels(by_tap.transpose(0, 3, 2, 1), program.isa.panel, depth_axes=2)
 
-    return program.packed(("filters", groups), [name], pack)
+def packed_filters(program: Program, name: str, groups: int = 1) -> View:
+    """The `filter_panels` of a constant, made once."""
+    return program.packed(("filters", groups), [name], lambda: filter_panels(program, name, groups))
 
 
 def multiply(

@@ -1,6 +1,7 @@
 """Decides where Winograd's method pays, transforms the weights, and lays out the planes."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,17 @@ from ....graph import Activation, Layer, Shape, Window
 from ...arena import rounded_up
 from ..jit import FLOAT32, INT64
 from ..kernels import product
-from ..kernels.winograd import winograd_blocks, winograd_input, winograd_output
+from ..kernels.paired.product import multiply_paired
+from ..kernels.paired.scaling import TILE_ROWS
+from ..kernels.winograd import POINTS, winograd_blocks, winograd_input, winograd_output
 from ..processors import cache_sizes
 from ..program import Program
 from ..view import View
 from ..weights import aligned_zeros
+from . import paired
 from .product import epilogue, multiply, packed_bias
 from .strided import with_dense_rows
 
-_WEIGHT_TRANSFORMS = {
-    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
-}
 _MIN_CHANNELS = 16
 _CACHE_SHARE = 0.69
 """How much of the second-level cache a block's planes may take."""
@@ -50,9 +50,17 @@ def tile_side(program: Program, layer: Layer, window: Window, filters: Shape) ->
     return None
 
 
+def _weight_transform(side: int) -> NDArray[np.float64]:
+    """The matrix that takes a row of a filter to its scaled values at the tile's points."""
+    points = np.array([0, 1, -1] if side == 2 else [0, *np.outer(POINTS, (1, -1)).flat])
+    divisors = (points[:, None] - points + np.eye(len(points))).prod(axis=1)
+    divisors[0] = abs(divisors[0])  # the smaller tile's input transform has the other sign there
+    return np.vstack([np.vander(points, 3, increasing=True) / divisors[:, None], [0, 0, 1]])
+
+
 def _transform_weights(filters: NDArray[np.float32], side: int, width: int) -> NDArray[np.float32]:
     """Transform 3x3 filters, and pack them as [positions, panels, input channels, width]."""
-    both_ways = np.kron(_WEIGHT_TRANSFORMS[side], _WEIGHT_TRANSFORMS[side]).astype(np.float32)
+    both_ways = np.kron(_weight_transform(side), _weight_transform(side)).astype(np.float32)
     columns, depth = filters.shape[:2]
     packed = aligned_zeros((len(both_ways), -(-columns // width), depth, width))
     for panel, start in enumerate(range(0, columns, width)):
@@ -101,17 +109,21 @@ def lower(
     depth, columns, positions = x.shape[-1], out.shape[-1], (side + 2) ** 2
     grid = [*(-(-size // side) for size in window.output), side]
     tiles, threads = out.shape[0] * grid[0] * grid[1], program.config.threads
-    weights = program.packed(
-        ("winograd", side), [name], lambda: _transform_weights(program.value(name), side, isa.panel)
-    )
+    transform = partial(_transform_weights, program.value(name), side, isa.panel)
+    if depth <= paired.MAX_DEPTH:
+        shape = positions, depth, columns
+        weights, scales = paired.packed(program, ("winograd", side), [name], shape, transform)
+    else:
+        weights, scales = program.packed(("winograd", side), [name], transform), None
+    height = TILE_ROWS if scales else isa.tile_rows
     # An odd count of cache lines to a plane spreads the planes over the cache.
     in_bytes, out_bytes = (rounded_up(4 * channels) | 64 for channels in (depth, columns))
     budget = int(_CACHE_SHARE * cache_sizes().level_2)
     # Weights that are small enough stay in the cache beside the planes.
     room = budget - weights.buffer.size * (2 * weights.buffer.size < budget)
-    block = room // (positions * (in_bytes + out_bytes)) // isa.tile_rows * isa.tile_rows
-    if block < 3 * isa.tile_rows or weights.buffer.size > 4 * budget:
-        block = 9 * isa.tile_rows
+    block = room // (positions * (in_bytes + out_bytes)) // height * height
+    if block < 3 * height or weights.buffer.size > 4 * budget:
+        block = 9 * isa.tile_rows // height * height
     blocks = -(-tiles // block)
     handover = 3 * tiles * positions * (in_bytes + out_bytes)
     is_fused = blocks >= threads or weights.buffer.size * (threads - 1) <= handover
@@ -123,6 +135,7 @@ def lower(
         _image_arguments(x, window.before),
     )
     in_at, out_at = out_bytes, out_bytes + is_fused * block * positions * in_bytes
+    end_at = out_at + is_fused * block * positions * out_bytes
     shared = {"grid": grid, "zeros": zeros, "size": side + 2}
     shared["nan_pixels"] = View.dense((tiles,), INT64)
     forward = {"image": source, "channels": depth}
@@ -132,23 +145,24 @@ def lower(
         "channels": columns,
         "bias": packed_bias(program, layer.input(2), columns),
         "epilogue": epilogue(program, Activation.after(layer)),
-        "direct": [
-            *_fallback_arguments(
-                program, name, side, out_at + is_fused * block * positions * out_bytes
-            ),
-            *source,
-        ],
+        "direct": [*_fallback_arguments(program, name, side, end_at), *source],
     }
     vectors = tiles * positions / isa.lanes
     if is_fused:
         forward["planes"], backward["planes"] = [None, in_at, in_bytes], [None, out_at, out_bytes]
+        pairing = None
+        if scales:
+            program.need_scratch(end_at + paired.scratch_bytes(block, depth))
+            terms = program.offsets((depth // isa.lanes,), (4 * isa.lanes,))
+            pairing = [scales, scales.strides[0], terms, end_at]
         program.call(
             winograd_blocks,
             blocks,
             vectors * depth * columns / 2,
             forward=program.bind_arguments(winograd_input, **shared, **forward),
             backward=program.bind_arguments(winograd_output, **shared, **backward),
-            multiply=program.address(product.multiply),
+            multiply=program.address(multiply_paired if scales else product.multiply),
+            pairing=pairing,
             tiles=tiles,
             blocks=blocks,
             positions=positions,
@@ -167,5 +181,8 @@ def lower(
     )
     forward["planes"], backward["planes"] = [a, 0, in_bytes], [sums, 0, out_bytes]
     program.call(winograd_input, tiles, 4 * vectors * depth, **shared, **forward)
-    multiply(program, a, weights, sums, batch_rank=1)
+    if scales:
+        paired.multiply(program, a, weights, scales, sums, batch_rank=1)
+    else:
+        multiply(program, a, weights, sums, batch_rank=1)
     program.call(winograd_output, tiles, 4 * vectors * columns, **shared, **backward)
