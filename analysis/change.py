@@ -26,6 +26,7 @@ SLOW_FACTOR = 2
 _TAIL_SIGNIFICANCE = 0.005
 _MIN_TAIL_SHARE = 0.02
 _ONE_OFF = 5
+"""A block with this many times the figure of any other holds a single pause, not a trend."""
 _SUPERLINEAR = 2
 """Beyond the baseline's sizes, time may grow by this many times more than the work does."""
 
@@ -101,10 +102,10 @@ class Change:
         if (seen := match.comparable).all() or self.is_another_model:
             return old_ns, new_ns
         more = np.maximum(*(new / old[match.nearest] for old, new in self._amounts()))
-        pace = np.median((times_ns[1] / new_ns / more.clip(1))[seen]) if seen.sum() > 3 else 1
+        machine = np.median((times_ns[1] / new_ns / more.clip(1))[seen]) if seen.sum() > 3 else 1
         extreme = np.where(more > 1, more * _SUPERLINEAR, more / _SUPERLINEAR)
         bounds = np.minimum(extreme, 1), np.maximum(extreme, 1)
-        return old_ns, new_ns * np.where(seen, 1, (times_ns[1] / pace / new_ns).clip(*bounds))
+        return old_ns, new_ns * np.where(seen, 1, (times_ns[1] / machine / new_ns).clip(*bounds))
 
     @cached_property
     def tail(self) -> Tail | None:
@@ -140,7 +141,7 @@ class Change:
 
     @cached_property
     def preemption_ns(self) -> float:
-        """The rise in preemption, beyond what more work would have met with anyway."""
+        """The rise in preemption, beyond the share that longer calls would have had anyway."""
         windows = self.before, self.after
         shares = [w.preempted_ns / (w.run_ns - w.blocked_ns).clip(1) for w in windows]
         return self._more_preemption_ns if has_risen(*shares) else 0.0
@@ -153,7 +154,11 @@ class Change:
         return max(float(new.mean() - old.mean()), 0) if has_risen(old, new) else 0.0
 
     def added_blocking(self, figure: Callable[[Window], Floats]) -> float:
-        """Like `added`. Without the run queue, blocking holds preemption, which grows with work."""
+        """Return the rise in a blocked time, as `added` does.
+
+        Where the run queue is not measured, blocked time includes preemption, which grows with the
+        work. That growth is then allowed for.
+        """
         if self.after.has(facts.RUN_QUEUE):
             return self.added(figure)
         more_work = self.after.working_ns.mean() / self.before.working_ns.mean()

@@ -21,7 +21,7 @@ from .signals import Signal, signals
 from .statistics.change_points import MIN_SERIES, ChangePoint
 
 RESTART_CAUTION = 1.3
-"""Another process has its memory laid out otherwise, which moves single layers."""
+"""Multiplies thresholds across a restart: another memory layout changes single layers' times."""
 _MAX_EPOCHS = 32
 _NOT_FROM_ANY_SIGNAL = Cause.INPUT_SHAPE, Cause.MODEL_CHANGED, Cause.CONFIG_CHANGED
 _COMPARED_SAMPLES = 1024
@@ -63,7 +63,7 @@ def _explain_replica(replica: Samples) -> list[Finding]:
     for earlier, epoch in pairwise(epochs):
         own = _explain_epoch(epoch.steady())
         if earlier.source_at(-1) is not epoch.source_at(0) or len(earlier) >= MIN_SERIES:
-            # What began later within the epoch must not be laid to its start.
+            # Compare only the epoch's start, or a later change would be dated to it.
             onset = min((f.onset_inference or 0 for f in own), default=np.inf)
             start = epoch[: max(int((epoch.column("position") < onset).sum()), MIN_SERIES)]
             before, after = (
@@ -79,12 +79,16 @@ def _explain_replica(replica: Samples) -> list[Finding]:
 
 def _ended_by(finding: Finding, change: Change, epoch: Samples) -> Finding:
     """Return the finding, as ended if the new epoch wins most of its cost back."""
-    mended = change.left_ns([]) < -finding.delta_ns / 2 or finding.delta_ns <= 0
-    return with_end(finding, epoch, 0) if mended and finding.ended_inference is None else finding
+    is_over = change.left_ns([]) < -finding.delta_ns / 2 or finding.delta_ns <= 0
+    return with_end(finding, epoch, 0) if is_over and finding.ended_inference is None else finding
 
 
 def _explain_epoch(epoch: Samples) -> list[Finding]:
-    """Return each finding as its own signal dates it, or else from where it costs the most."""
+    """Return the findings within one epoch.
+
+    A cause that has a signal of its own is dated by that. Any other is dated by whichever change
+    point of the whole call gives it the highest cost.
+    """
     found: dict[tuple[Cause, str | None], Finding] = {}
     general: list[tuple[Finding, list[Finding]]] = []
     for signal in signals(epoch) if len(epoch) >= MIN_SERIES else ():
@@ -101,7 +105,7 @@ def _explain_epoch(epoch: Samples) -> list[Finding]:
     reach = float(np.ptp(epoch.column("position"))) * _NEAR
     for finding, diagnosis in general:
         elsewhere = (f for key, f in found.items() if key not in map(_key, diagnosis))
-        if not _is_rest(finding) or not _account_for(elsewhere, finding, reach):
+        if not _is_remainder(finding) or not _account_for(elsewhere, finding, reach):
             found.setdefault(_key(finding), finding)
     return list(found.values())
 
@@ -117,19 +121,19 @@ def _key(finding: Finding) -> tuple[Cause, str | None]:
     return finding.cause, finding.layer
 
 
-def _is_rest(finding: Finding) -> bool:
-    """Whether a finding may hold merely what the other causes left."""
+def _is_remainder(finding: Finding) -> bool:
+    """Whether a finding is only a remainder: time that no cause had evidence for."""
     is_inferred = finding.cause is Cause.CPU_CONTENTION and finding.kind is None
     return is_inferred or finding.cause is Cause.UNEXPLAINED
 
 
 def _precedence(finding: Finding) -> tuple[bool, bool, int]:
-    """Order the findings of several comparisons. A wrong onset dilutes a cost."""
-    return _is_rest(finding), finding.ended_inference is not None, -finding.delta_ns
+    """Sort key among duplicates. The costliest comes first, as a wrong onset dilutes a cost."""
+    return _is_remainder(finding), finding.ended_inference is not None, -finding.delta_ns
 
 
 def _account_for(others: Iterable[Finding], rest: Finding, reach: float) -> bool:
-    """Whether findings of other comparisons, with about the same onset, hold most of a rest."""
+    """Whether findings of other comparisons, with about the same onset, explain most of `rest`."""
     onset = rest.onset_inference or 0
     near = (other for other in others if abs((other.onset_inference or 0) - onset) <= reach)
     return sum(other.delta_ns for other in near) > rest.delta_ns / 2

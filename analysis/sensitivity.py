@@ -1,4 +1,4 @@
-"""Says what `explain` could have seen, so that finding nothing means something."""
+"""Estimates the smallest slowdown that would have been found, to report when none was."""
 
 import math
 from typing import Any

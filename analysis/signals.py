@@ -37,6 +37,7 @@ _MIN_SLOW_SHARE = 0.005
 _MAX_SUSPECTS = 16
 _MAX_BUILDS = 3
 _FAULT_NS = 2_000
+"""The usual cost of a minor page fault, by which counts of faults become a time."""
 _STALL_FACTOR, _STALL_NS = 2, 15e6
 """A stall is long if it is this many times a call, and longer than a few time slices."""
 
@@ -100,8 +101,8 @@ def signals(epoch: Samples) -> Iterator[Signal]:
     for build in epoch.by_build()[:_MAX_BUILDS]:
         yield from _layer_signals(build)
 
-    pace = np.log(own_ns / expected_ns)
-    yield Signal(epoch, pace, partial(lower_terciles, pace), _MIN_GROWTH, trend=trend)
+    residuals = np.log(own_ns / expected_ns)
+    yield Signal(epoch, residuals, partial(lower_terciles, residuals), _MIN_GROWTH, trend=trend)
     working = own_ns / expected_ns
     yield Signal(epoch, working, partial(log_means, working), 2 * _MIN_GROWTH, trend=trend)
     latency = (

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 MIN_LOSS_SHARE = 0.002
 """The smallest loss that is reported, as a share of an inference."""
 _MOST = 0.7
-_HOPELESS = math.log(4)
+"""A few rows are blamed for waits or stalls only if they hold this share of them."""
+_MAX_USEFUL_LIMIT = math.log(4)
+"""If only a larger rise than this would show, the layers count as not judged."""
 _MAX_WAITING_ROWS = 3
 _SIDE_EFFECT = 0.35
 """Whatever interrupts inferences also empties the caches. If it doubles their latency, a layer may
@@ -79,7 +81,7 @@ def find_slower_layers(change: "Change") -> SlowerLayers:
     at_onset_ns = min(new_ns.mean() - old_ns.mean(), new_ns[:2].mean() - old_ns[-2:].mean())
     side_effect = _SIDE_EFFECT * math.log1p(np.clip(at_onset_ns / change.baseline_ns, 0, 3))
     shifts = layers.shifts(own_ns, side_effect + MIN_RISE * (change.caution - 1))
-    # The cost is for the machine at its faster pace: the rest is the machine's own.
+    # Cost the rise at the faster of the machine's two speeds. Any more is due to the machine.
     loss_ns = layers.usual_ns * np.expm1(shifts.excess) * math.exp(min(shifts.machine, 0))
     notable = loss_ns > MIN_LOSS_SHARE * layers.usual_ns.sum()
 
@@ -93,7 +95,7 @@ def find_slower_layers(change: "Change") -> SlowerLayers:
             and layers.usual_ns[column] > SLICE_NS / 4
             and beyond_ns[column] < loss_ns[column] / 2
         ):
-            continue  # a long row is preempted in most runs, and the short ones only in their means
+            continue  # preemption raises a long row's median, but only the means of short rows
         stretch = 1 if waits else change.before.stretch
         found[column] = SlowerLayer(column, float(loss_ns[column]) * stretch, waits, stalls=False)
     for column, ns in (_stalling_row(change, layers, own_ns) | waiting).items():
@@ -125,7 +127,7 @@ def _beyond_cold_caches(
 def _limit(layers: LayerComparison, shifts: LayerShifts) -> float | None:
     usual_ns = layers.usual_ns
     limits = shifts.detectable[usual_ns >= min(NOTABLE_SHARE * usual_ns.sum(), usual_ns.max())]
-    return round(math.expm1(limits.max()), 2) if limits.max() <= _HOPELESS else None
+    return round(math.expm1(limits.max()), 2) if limits.max() <= _MAX_USEFUL_LIMIT else None
 
 
 def _waiting_rows(change: "Change", layers: LayerComparison, blocked_ns: float) -> dict[int, float]:
@@ -134,7 +136,7 @@ def _waiting_rows(change: "Change", layers: LayerComparison, blocked_ns: float) 
         return {}
     measured = change.after.has(facts.RUN_QUEUE)
     own_ns = _beyond_share_ns(layers, layers.times_ns, any_row=measured)
-    # Time slices can keep step with inferences, and so strike the same few rows for a while.
+    # Time slices can keep step with inferences, and so interrupt the same few rows for a while.
     few = np.argsort(-own_ns)[: min(_MAX_WAITING_ROWS if measured else 1, len(own_ns) // 2)]
     few = few[own_ns[few] > blocked_ns / 5]
     if own_ns[few].sum() < _MOST * blocked_ns:
@@ -177,8 +179,8 @@ def _beyond_share_ns(layers: LayerComparison, times_ns: list[Floats], any_row: b
     usual_ns = layers.usual_ns
     added_ns, others_ns = (new - old) * usual_ns, usual_ns.sum() - usual_ns
     own_ns = added_ns - usual_ns * ((added_ns.sum() - added_ns) / others_ns).clip(0)
-    telling = others_ns * len(layers.after) * added_ns / usual_ns > 8 * SLICE_NS
-    return np.where(any_row | telling, own_ns, 0)
+    can_tell = others_ns * len(layers.after) * added_ns / usual_ns > 8 * SLICE_NS
+    return np.where(any_row | can_tell, own_ns, 0)
 
 
 def _is_rare(layers: LayerComparison, column: int) -> bool:
@@ -200,6 +202,6 @@ def _interruptions_ns(window: Window, blocked: bool) -> Floats:
 def _blocked_share(window: Window) -> float:
     """Return the share of the time off the processor in which the thread is known to be blocked."""
     off_cpu_ns = window.off_cpu_ns.mean()
-    if not window.has(facts.RUN_QUEUE):  # with so much, time slices may strike a row in every run
+    if not window.has(facts.RUN_QUEUE):  # past a quarter, it may be preemption in every run
         return float(off_cpu_ns < window.run_ns.mean() / 4)
     return min(float(window.blocked_ns.mean() / max(off_cpu_ns, 1)), 1)

@@ -1,4 +1,4 @@
-"""Says where the most could be won in a network as it runs now, whether or not it got slower.
+"""Finds a network's largest avoidable costs as it runs now, whether or not it got slower.
 
 These costs are not regressions, so the JSON of `explain` lists them apart, under `standing`.
 """

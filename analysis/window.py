@@ -62,7 +62,7 @@ class Window:
 
     @cached_property
     def preempted_ns(self) -> Floats:
-        """The part of `run_ns` in which the thread was ready to run, but was not let."""
+        """The part of `run_ns` in which the thread was ready to run, but had no processor."""
         # The kernel counts most of a throttled thread's wait as time in the run queue too.
         queued_ns = np.maximum(self.mean(facts.RUN_QUEUE), self.mean(facts.THROTTLED))
         lost_ns = (queued_ns + self.mean(facts.STEAL)) * self.run_ns / self.call_ns.clip(1)

@@ -62,7 +62,7 @@ class NetworkProperties:
     profiling_enabled: bool = True
     """Whether the network's profiler starts enabled."""
     max_plans: int = 64
-    """How many plans, one a set of input shapes, are cached. The least recently used is evicted."""
+    """How many plans are cached. The least recently used is evicted."""
 
     def __post_init__(self) -> None:
         check_kind("name", self.name or "", str)

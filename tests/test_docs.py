@@ -76,6 +76,11 @@ def test_the_readme_leads_to_every_page():
     assert [name_of(page) for page in PAGES[1:] if f"{page.name})" not in reached] == []
 
 
+def test_the_readme_s_collector_needs_no_other_server():
+    lines = re.findall(r"^layertap collect.*", PAGES[0].read_text(), re.MULTILINE)
+    assert lines and not any("--otlp" in line for line in lines)
+
+
 def test_the_architecture_page_has_every_folder():
     listed = set(re.findall(r"`([a-z_/]+)/`", (ROOT / "docs/architecture.md").read_text()))
     packages = {

@@ -10,7 +10,7 @@ from .change_points import MIN_EVENTS, medians, window_edges
 
 _BLOCKS = 10
 _SIGNIFICANCE = 0.02
-_DWARFING = 5
+_FAR_ABOVE = 5
 FLOOR_QUANTILE = 0.1
 """The quantile that represents the fastest runs. Noise only adds time, so they have the least."""
 
@@ -54,15 +54,16 @@ def p_of_rise(before: Floats, after: Floats) -> float:
 
 
 def has_risen(before: Floats, after: Floats) -> bool:
-    """Whether the means of long blocks rose: by Welch's test, or in ways that stalls hide from it.
+    """Whether the means of long blocks rose significantly.
 
-    Those are the same test on ranks, and several blocks that dwarf all earlier ones.
+    Rare stalls inflate the variance and defeat Welch's test. So a rise also counts if that test
+    finds it in the ranks, or if several blocks are far above all earlier ones.
     """
     ranks = np.sort(both := np.concatenate([before, after])).searchsorted(both).astype(float)
     by_ranks = p_of_rise(ranks[: len(before)], ranks[len(before) :])
-    dwarfing = (after > _DWARFING * before.max()).sum() >= MIN_EVENTS
+    far_above = (after > _FAR_ABOVE * before.max()).sum() >= MIN_EVENTS
     return bool(
-        dwarfing or p_of_rise(before, after) < _SIGNIFICANCE or by_ranks < _SIGNIFICANCE / 4
+        far_above or p_of_rise(before, after) < _SIGNIFICANCE or by_ranks < _SIGNIFICANCE / 4
     )
 
 

@@ -73,7 +73,7 @@ def relative_to_machine(residuals: Floats, usual_ns: Floats) -> Floats:
 def without_stalls(times_ns: Floats, expected_ns: Floats, stalled_ns: Floats) -> Floats:
     """Return [samples, rows] of times, less the time for which each sample was stopped.
 
-    A stall is long and strikes few rows, so it is taken from those that overran the most.
+    A stall is long and falls in few rows, so it is taken from those that overran the most.
     """
     (hit,) = np.nonzero(stalled_ns > _MIN_STALL_NS)
     if len(hit) > len(times_ns) / 4:

@@ -199,6 +199,8 @@ tests:
         values: 0+10x30
       - series: 'layertap_dropped_inferences_total{job="j", instance="b", stage="ring"}'
         values: 0x12 500x18
+      - series: 'layertap_dropped_inferences_total{job="j", instance="full", stage="write"}'
+        values: 0+10x30
       - series: 'layertap_otel_dropped_total{job="j", instance="c", signal="traces", reason="queue_full"}'
         values: 0+10x30
     alert_rule_test:
@@ -210,6 +212,10 @@ tests:
             exp_annotations:
               summary: Telemetry is being lost. Inference is not affected.
               description: a keeps losing inferences (ring).
+          - exp_labels: {job: j, instance: full, stage: write, severity: warning}
+            exp_annotations:
+              summary: Telemetry is being lost. Inference is not affected.
+              description: full keeps losing inferences (write).
           - exp_labels: {job: j, instance: c, signal: traces, reason: queue_full, severity: warning}
             exp_annotations:
               summary: Telemetry is being lost. Inference is not affected.

@@ -172,3 +172,4 @@ def test_every_command_takes_a_collector_as_host_and_port():
         for command, form in ("top", "{}"), ("report", "{}/"), ("explain", "http://{}/metrics/"):
             done = layertap(command, form.format(address))
             assert done.returncode == 0, done.stderr
+        assert f"{address} has no timed inference" in layertap("diff", address, address).stderr

@@ -28,7 +28,7 @@ class Evidence:
         self._devices = devices
         self._threads, self._machine = ThreadCounters(), (Throttling(), Steal())
         self._cheap: list[Source] = [collection_log()]
-        self._dear: list[Source] = [self._threads, *self._machine]
+        self._costly: list[Source] = [self._threads, *self._machine]
         self._due_ns = 0
         self.start_here()
 
@@ -45,7 +45,7 @@ class Evidence:
         sources, calls = self._cheap, Calls.of(blocks)
         if force or now_ns() >= self._due_ns:
             sources, self._due_ns = (
-                [*sources, *self._dear, *self._devices],
+                [*sources, *self._costly, *self._devices],
                 now_ns() + MIN_INTERVAL_NS,
             )
         found: dict[Fact, Column] = {}

@@ -1,1 +1,1 @@
-"""The folder that the launcher puts on a command's PYTHONPATH. It holds only `sitecustomize`."""
+"""The folder that the launcher puts on a command's PYTHONPATH. See `sitecustomize`."""

@@ -11,7 +11,6 @@ from tests.support.networks import by_onnxruntime, floats
 
 FOLDER = Path(__file__).parent
 NAMES = sorted(path.stem for path in FOLDER.glob("*.onnx"))
-TREES = ("boosting", "forest", "isolation", "lightgbm", "xgboost")
 WORDS = np.array(["ant", "bee", "cat", "Ant", "dog"], object)
 
 
