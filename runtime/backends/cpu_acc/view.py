@@ -26,6 +26,8 @@ class Buffer:
     """The place of the caller's array among the inputs followed by the outputs."""
     first_step: int = -1
     last_step: int = -1
+    is_balanced: bool | None = None
+    """For packed weights, once it has been asked: whether Strassen's method is accurate on them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,14 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Activation
-from ....graph.sizes import example, is_below, is_symbolic, larger, smaller, stays_below
+from ....graph.sizes import example, is_below, is_symbolic, larger, same, smaller, stays_below
 from ...arena import rounded_up
 from ..kernels import product as kernels
 from ..kernels.epilogue import activate
 from ..program import Program
 from ..view import View
 from ..weights import aligned_zeros, pack_in_panels
+from . import strassen
 from .blocking import level_1_budget, level_2_budget, row_shares
+from .strided import by_row
 
 _MAX_DEPTH = 1024
 """Longer rows are multiplied in parts, unless they all fit the cache."""
@@ -31,13 +33,6 @@ def epilogue(program: Program, activation: Activation = NO_ACTIVATION) -> list[A
     if activation.kind == "clip":
         return [*parameters, None]
     return [-math.inf, math.inf, program.address(activate, kind=activation.kind), *parameters]
-
-
-def by_row(program: Program, view: View | None, batch_rank: int = 0) -> list[View | None]:
-    """An operand as [its address, a table of its rows' offsets]; zeros if it is absent."""
-    if view is None:
-        return [None, None]
-    return [view, program.offsets(view.shape[batch_rank:-1], view.strides[batch_rank:-1])]
 
 
 def packed_bias(program: Program, name: str, columns: int, groups: int = 1) -> View:
@@ -88,22 +83,30 @@ def multiply(
     panel_bytes = 4 * program.isa.panel * depth * len(taps)
     fresh = _new_values_per_row(a, taps)
     is_short = is_symbolic([fresh]) or fresh <= _MAX_DEPTH
-    if is_short or stays_below(rows * fresh * 4, level_2_budget() + 1):
+    is_single = same(math.prod(out.shape[:batch_rank]), 1) and len(taps) == 1 and same(taps[0], 0)
+    if cut := strassen.cut(program, a, weights, out) if is_single else None:
+        parts = [(part, taps) for part in _in_parts(a, cut.part)]
+    elif is_short or stays_below(rows * fresh * 4, level_2_budget() + 1):
         parts = [(a, taps)]
     elif len(taps) > 1:
         parts = [(a, [tap]) for tap in taps]
     else:
         size = rounded_up(-(-depth // -(-depth // _MAX_DEPTH)), 16)
-        parts = [
-            (a.sliced(a.rank - 1, range(depth)[i : i + size]), taps) for i in range(0, depth, size)
-        ]
+        parts = [(part, taps) for part in _in_parts(a, size)]
     for left, (part, its_taps) in zip(range(len(parts))[::-1], parts, strict=True):
         ending = epilogue(program, NO_ACTIVATION if left else activation)
-        _step(
-            program, part, its_taps, weights, panel_bytes, bias, residual, out, batch_rank, ending
-        )
+        operands = weights, panel_bytes, bias, residual, out
+        if cut:
+            strassen.step(program, cut, part, *operands, ending)
+        else:
+            _step(program, part, its_taps, *operands, batch_rank, ending)
         used = 4 * program.isa.panel * part.shape[-1] * len(its_taps)
         weights, bias, residual = weights.strided(weights.shape, weights.strides, used), None, out
+
+
+def _in_parts(a: View, size: int) -> list[View]:
+    depth = a.shape[-1]
+    return [a.sliced(a.rank - 1, range(depth)[i : i + size]) for i in range(0, depth, size)]
 
 
 def _new_values_per_row(a: View, taps: Sequence[int]) -> int:

@@ -109,6 +109,13 @@ def with_dense_rows(program: Program, view: View) -> View:
     return view if view.is_dense([view.rank - 1]) else dense(program, view)
 
 
+def by_row(program: Program, view: View | None, batch_rank: int = 0) -> list[View | None]:
+    """An operand as [its address, a table of its rows' offsets]; zeros if it is absent."""
+    if view is None:
+        return [None, None]
+    return [view, program.offsets(view.shape[batch_rank:-1], view.strides[batch_rank:-1])]
+
+
 def reshaped(program: Program, view: View, shape: Shape) -> View:
     """A view if the strides allow it, else a copy."""
     return view.reshaped(shape) or reshaped(program, dense(program, view), shape)

@@ -13,9 +13,9 @@ from ...kernels.quantised.blocks import Operands, few_rows_by_blocks, many_rows_
 from ...program import Program
 from ...weights import pack_in_panels
 from ..blocking import level_2_budget
-from ..product import by_row, epilogue, packed_bias
+from ..product import epilogue, packed_bias
 from ..rule import Lowering
-from ..strided import with_dense_rows
+from ..strided import by_row, with_dense_rows
 
 _FEW_ROWS = 2
 """More rows than this share one unpacking of each panel."""
