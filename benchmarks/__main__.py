@@ -38,6 +38,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=4.0, help="of measuring, for each row")
     parser.add_argument("--folder", type=Path, default=FOLDER, help="where models are kept")
     parser.add_argument("--no-openvino", dest="openvino", action="store_false")
+    parser.add_argument(
+        "--by-kind", action="store_true", help="follow the latency table with the time by operator"
+    )
     options = parser.parse_args()
     for name, _, _ in (model.partition(":") for model in options.models):
         if not (Path(name).is_file() if name.endswith(".onnx") else name in NAMES):

@@ -2,6 +2,7 @@
 
 import itertools
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from layertap.pipe import ProfilingOptions
 from layertap.runtime import InferenceSession
 
 from .models import ENCODERS, model_path, sample_inputs
-from .peak import peak_flops
+from .peak import loaded_peak_flops, peak_flops
 from .peers import onnxruntime_session, openvino_call, torch_bfloat16_call
 from .timing import interleaved, table_head, table_row
 
@@ -33,16 +34,35 @@ def against_peers(options: Namespace) -> Iterator[str]:
         *("Model", "Threads", "layertap ms", "onnxruntime ms", "OpenVINO ms"),
         *("Over onnxruntime", "Over OpenVINO", "Of peak", "On CpuAcc", "Error"),
     )
+    kinds = []
     for model in options.models:
         name, _, tokens = model.partition(":")
         path = Path(name) if name.endswith(".onnx") else model_path(name, options.folder)
         peak = peak_flops("int8" if "int8" in path.stem else "float32")
         for threads in options.threads:
-            cells = _compare(path, int(tokens or 128), threads, peak, options)
-            yield table_row(path.stem + (f", {tokens} tokens" if tokens else ""), threads, *cells)
+            title = path.stem + (f", {tokens} tokens" if tokens else "")
+            cells, layers = _compare(path, int(tokens or 128), threads, peak, options)
+            yield table_row(title, threads, *cells)
+            kinds += [table_row(title, threads, *x) for x in _by_kind(layers, threads * peak)]
+    if options.by_kind:
+        yield f"\nThe float32 peak with operands from the cache: {loaded_peak_flops() / 1e9:.0f}\n"
+        yield table_head("Model", "Threads", "Operator", "ms", "Of the time", "Of peak")
+        yield from kinds
 
 
-def _compare(path: Path, tokens: int, threads: int, peak: float, options: Namespace) -> list[str]:
+def _by_kind(layers, peak: float) -> Iterator[list[str]]:
+    """For each operator that takes a noticeable part of the time, its layers' medians summed."""
+    seconds, flops = Counter(), Counter()
+    for layer in layers:
+        seconds[layer.op] += (layer.p50_ns or 0) / 1e9
+        flops[layer.op] += layer.flops or 0
+    for op, spent in seconds.most_common():
+        if (share := spent / seconds.total()) >= 0.005:
+            yield [op, f"{spent * 1e3:.1f}", f"{share:.1%}", f"{flops[op] / spent / peak:.0%}"]
+
+
+def _compare(path: Path, tokens: int, threads: int, peak: float, options: Namespace):
+    """The cells of a row, and the statistics of layertap's layers."""
     peer = onnxruntime_session(path, threads)
     feed = sample_inputs(peer.get_inputs(), tokens=tokens, model=path.stem)
     wanted = peer.run(None, feed)
@@ -59,7 +79,7 @@ def _compare(path: Path, tokens: int, threads: int, peak: float, options: Namesp
         f"{sum(x.flops or 0 for x in layers) / times['us'] / threads / peak:.0%}",
         f"{native / sum(x.total_ns for x in layers):.0%}",
         f"{error:.0e}",
-    ]
+    ], layers
 
 
 def _peaks(*kinds: str) -> str:

@@ -20,6 +20,7 @@ from layertap.runtime.backends.cpu_acc.kernels.narrow.dots import DOTS
 from layertap.runtime.backends.cpu_acc.weights import aligned_zeros
 
 CHAINS, ROUNDS = 12, 2_000_000
+_UNROLL = 4
 
 
 @routine
@@ -31,6 +32,23 @@ def spin(k: Code, memory: Int, rounds: Int) -> None:
         for total in sums:
             total.value = fma(factor, factor, total.value)
     for total, place in zip(sums, places[1:], strict=True):
+        k.store(memory, total.value, offset=place)
+
+
+@routine
+def spin_loading(k: Code, memory: Int, rounds: Int) -> None:
+    """As a product's inner loop does, it loads each vector and each factor that it broadcasts."""
+    lanes = k.isa.lanes
+    places = [4 * lanes * i for i in range(CHAINS)]
+    sums = [k.variable(k.load(memory, FLOAT32, lanes, offset=place)) for place in places]
+    for turn in k.range(0, rounds // _UNROLL):
+        for step in range(_UNROLL):
+            start = memory + (turn & 1) * 1024 + 256 * step
+            right = [k.load(start, FLOAT32, lanes, offset=4 * lanes * j) for j in range(2)]
+            for i, total in enumerate(sums):
+                left = k.load(start, offset=128 + i // 2 * 4)
+                total.value = fma(right[i % 2], left, total.value)
+    for total, place in zip(sums, places, strict=True):
         k.store(memory, total.value, offset=place)
 
 
@@ -68,6 +86,16 @@ def peak_flops(kind: str = "float32") -> float:
         products = dot.lanes * dot.group // (2 if kind == "bfloat16" else 1)
         if dot.is_amx:
             products, rounds = products * amx.ROWS**2, rounds // 32
+    return _best_rate(address, products, rounds)
+
+
+def loaded_peak_flops() -> float:
+    """The float32 peak with operands from the first-level cache. A Xeon slows its clock for it."""
+    isa = host_instruction_set()
+    return _best_rate(address_of(spin_loading, isa, {}), isa.lanes, ROUNDS)
+
+
+def _best_rate(address: int, products: int, rounds: int) -> float:
     memory = aligned_zeros((1024,))
     call = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(address)
     timer = timeit.Timer(lambda: call(memory.ctypes.data, rounds), timer=time.thread_time)
