@@ -30,6 +30,8 @@ _ROOFLINE_SHARE, _ROOFLINE_FACTOR = 0.05, 5
 _MIN_ROOFLINE_NS = 1_000
 """With less work than this, a layer's time is the fixed cost of a call, which no rate predicts."""
 
+_MIN_ROOFLINE_CALLS = 8
+"""With fewer timed calls, the median may be that of a cold start."""
 _PARTS = (
     (Cause.LOCK_WAIT, facts.WAIT, "Waiting for a turn at the network", WAIT_ADVICE),
     (Cause.REPLANNING, facts.PLANNING, "Making plans", PLANNING_ADVICE),
@@ -134,6 +136,7 @@ def _far_below_roofline(network: NetworkStatistics) -> Iterator[Finding]:
         ns = min(_mean_call_ns(layer), (layer.p50_ns or 0) / max(calls, 1))
         if (
             least_ns >= _MIN_ROOFLINE_NS
+            and layer.measured >= _MIN_ROOFLINE_CALLS
             and ns > _ROOFLINE_FACTOR * least_ns
             and ns * layer.count > _ROOFLINE_SHARE * total_ns
         ):

@@ -208,7 +208,9 @@ def _print_network(network: dict[str, Any], rows: int, output: "Console") -> Non
         fused = " ({} > {} layers)".format(*layer["rows"]) if max(layer["rows"]) > 1 else ""
         row = [layer["name"] + fused, " > ".join(dict.fromkeys(backends)), *change(layer)]
         table.add_row(*cells(row), style="dim" if low_ns <= 0 <= high_ns else None)
-    output.print(table)
+    output.print(
+        table if layers else "The layers cannot be compared, as a side has no layer times."
+    )
     if len(layers) > len(largest):
         output.print(f"{len(layers) - len(largest):,} more changed less; --rows 0 shows all.")
     for verb in ("added", "removed"):

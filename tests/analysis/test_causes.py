@@ -287,6 +287,11 @@ def test_a_layer_is_below_the_roofline_only_if_its_work_should_decide_its_time(
     assert [cost["layer"] for cost in answer["standing"]] == expected
 
 
+def test_one_cold_run_gets_no_advice_on_its_layers():
+    runs = batches.inferences(batches.plan(NAMES), USUAL_NS)
+    assert explanation(history_of([batches.batch(runs)]).snapshot())["standing"] == []
+
+
 def test_diff_sees_inputs_that_grew_late_in_the_second_run():
     lengths = np.random.default_rng(0).integers(8, 24, COUNT)
     grown = np.where(np.arange(COUNT) < COUNT * 5 // 8, lengths, lengths * 3)
