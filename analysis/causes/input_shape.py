@@ -15,7 +15,7 @@ from ..window import BLOCKS
 _SIGNIFICANCE = 0.005
 _MAX_SHAPES_NAMED = 3
 _MANY = 128
-"""So many calls have shown how large a traffic's inputs get."""
+"""The calls that it takes to show how large a run's inputs get."""
 
 
 def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
@@ -28,7 +28,9 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     before, after = change.before.modelled, change.after.modelled
     largest_ns = change.expected_ns[0].max()
     apart = change.expected_ns[1].min() > largest_ns
-    if min(len(before), len(after)) >= _MANY:  # the inputs may have grown for only part of the time
+    # Another run's inputs may have grown for only part of it. Within one run, the search for change
+    # points would pick out any long generation.
+    if change.before.source is not change.after.source and min(len(before), len(after)) >= _MANY:
         apart |= (blocks[1] > (1 + MIN_SHARE) * largest_ns).sum() >= BLOCKS // 4
     # Among all the short ranges of a random mix, some are heavier by chance.
     if not apart and p_of_rise(*blocks) > _SIGNIFICANCE / change.caution**4:
