@@ -22,6 +22,9 @@ class BoundSizes:
         """The values of the symbols of the plan's description."""
         self.is_ready = array("q", [0])
         """One word: whether the runners were last resized for what the registers hold."""
+        self.shapes: InputShapes | None = None if self.sizes else cached.shapes
+        """The inputs' shapes at the latest `bind`, if it succeeded."""
+        self._output_shapes: list[Shape | None] | None = None
 
     def bind(self, shapes: InputShapes, executor: Executor) -> bool:
         """Get ready for these shapes. False if the plan, or its stated room, will not do."""
@@ -29,20 +32,22 @@ class BoundSizes:
         if self.sizes is None:
             return shapes == cached.shapes
         before = self.is_ready[0] and registers[: len(self.sizes.symbols.names)]
-        self.is_ready[0] = 0
+        self.is_ready[0], self.shapes, self._output_shapes = 0, None, None
         if not self.sizes.admits(shapes, registers):
             return False
         if not before or before != registers[: len(before)]:
             if any(map(operator.gt, registers[cached.plan.working_registers], cached.rooms)):
                 return False
             executor.resize(registers)
-        self.is_ready[0] = 1
+        self.is_ready[0], self.shapes = 1, shapes
         return True
 
     def output_shapes(self, names: Sequence[str]) -> list[Shape | None]:
         """The shapes of the plan's outputs, which have these names; None where the data decide."""
-        if self.sizes is None:
+        if self._output_shapes is None and self.sizes is None:
             tensors = map(self._cached.plan.tensors.__getitem__, names)
-            return [x.dims if x.is_static else None for x in tensors]
-        blocks = self._cached.plan.output_registers
-        return [block and tuple(self.registers[block]) for block in blocks]
+            self._output_shapes = [x.dims if x.is_static else None for x in tensors]
+        elif self._output_shapes is None:
+            blocks = self._cached.plan.output_registers
+            self._output_shapes = [block and tuple(self.registers[block]) for block in blocks]
+        return self._output_shapes

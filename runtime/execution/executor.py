@@ -49,9 +49,9 @@ class Executor:
         self._native_starts = {
             first: x.start_ns for _, x, first, _ in self._runners if isinstance(x, NativeRunner)
         }
-        self._sample_every, self._count = plan.sample_every, 0
-        self.times_next = True
-        """Whether the stages' sampling has the rows of the next inference timed."""
+        self._sample_every, self._next_timed = plan.sample_every, 0
+        self.untimed_ahead = 0
+        """How many inferences the stages' sampling passes over before it has one's rows timed."""
 
     @classmethod
     def unrecorded(cls, plan: ExecutionPlan, nesting: Nesting | None = None) -> "Executor":
@@ -100,13 +100,17 @@ class Executor:
             runner.interrupt(stop)
 
     def take_sample(self) -> bool:
-        """Give `times_next`, and move it on."""
+        """Count an inference, and return whether its rows are to be timed."""
         if (every := self._sample_every) == 1:
             return True
-        timed, self._count = self.times_next, (count := self._count + 1)
+        if self.untimed_ahead:
+            self.untimed_ahead -= 1
+            return False
         # Powers of two as well, at first, so that a short run has more than one sample.
-        self.times_next = not count % every or (count < every and count.bit_count() == 1)
-        return timed
+        count = self._next_timed
+        self._next_timed = min(2 * count or 1, every) if count < every else count + every
+        self.untimed_ahead = self._next_timed - count - 1
+        return True
 
     def walk(self, values: list[Any], timed: bool) -> list[Any]:
         """Run the stages on host inputs, and return newly allocated outputs."""

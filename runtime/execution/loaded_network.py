@@ -58,6 +58,7 @@ class LoadedNetwork:
             network_id, service, self.signature, self.describer, self.plans, self.profiler
         )
         self._imports_inputs = properties.input_source is not MemorySource.UNDEFINED
+        self._imports_outputs = properties.output_source is not MemorySource.UNDEFINED
         self._handles: weakref.WeakSet[WorkingMemHandle] = weakref.WeakSet()
         self._closed = False
         if any(isinstance(backend, CpuAcc) for backend in preference.available):
@@ -107,19 +108,26 @@ class LoadedNetwork:
 
         `entry_ns` is when the call began, if that was earlier than now.
         """
-        plain = outputs is None and not (
-            imported_inputs or imported_outputs or self._imports_inputs
-        )
+        imports = imported_inputs or imported_outputs or self._imports_inputs
+        plain = outputs is None and not imports
         if plain and cancellation is None and (results := handle._repeat(inputs)) is not None:
             return results
-        entry, signature = self.shared.enter(entry_ns or now_ns()), self.signature
+        entry_ns = entry_ns or now_ns()
+        if (
+            (latest := handle._latest) is not None
+            and latest.on_device is not None
+            and not (imports or cancellation or self._imports_outputs)
+            and (results := handle._repeat_on_device(inputs, outputs, entry_ns)) is not None
+        ):
+            return results
+        entry, signature = self.shared.enter(entry_ns), self.signature
         if plain and (ready := signature.fast_inputs(inputs)):
             return handle._run(*ready, None, entry, cancellation)
         given = signature.by_position(inputs, output=False)
         into = signature.by_position({} if outputs is None else outputs, output=True)
         if self._imports_inputs:
             given = self.imported_inputs.wrap(given, self.properties.input_source)
-        if self.properties.output_source is not MemorySource.UNDEFINED:
+        if self._imports_outputs:
             into = self.imported_outputs.wrap(into, self.properties.output_source)
         self.imported_inputs.merge(imported_inputs, given)
         self.imported_outputs.merge(imported_outputs, into)

@@ -14,6 +14,7 @@ from ..stopwatch import Stopwatch
 from .bound_sizes import BoundSizes
 from .control_flow.subgraph import Nesting
 from .control_flow.times import nested_times
+from .device_call import DeviceCall
 from .executor import Executor
 from .repeated_call import RepeatedCall
 from .shared_state import SharedState
@@ -38,6 +39,8 @@ class PlanMemory:
         )
         self.executor = Executor(plan, self.recorder.stamps, nesting)
         self.debugger: tuple[InputShapes, Executor] | None = None
+        parts = network, self.executor, self.recorder, self.sizes
+        self.on_device = DeviceCall.of(*parts) if cached.is_whole and not cached.start else None
         self.bind_locks(network, locks)
 
     def bind_locks(self, network: SharedState, locks: Locks) -> None:

@@ -50,6 +50,28 @@ class WorkingMemHandle:
     def _is_busy(self) -> bool:
         return self._turn.locked() or self._queue.locked()
 
+    def _repeat_on_device(self, inputs: Any, outputs: Any, entry_ns: int) -> list[Any] | None:
+        """Run a call the short way if a plan on a device can, with no waiting. Otherwise None."""
+        if self._turn.locked() or self._queue.locked():
+            return None
+        with self._turn:
+            network, memories, bound = self._network, self._memories, self._latest
+            if network is None or memories is None or bound is None or bound.on_device is None:
+                return None
+            if (ready := bound.on_device.take_inputs(inputs)) is None:
+                return None
+            values, shapes = ready
+            if shapes != bound.sizes.shapes and not bound.bind(shapes):
+                bound.cached.last_used = entry_ns
+                bound = memories.ready_for(shapes)
+            if bound is None or bound.on_device is None:
+                return None
+            self._latest = bound
+            if (results := bound.on_device.run(values, outputs, entry_ns)) is not None:
+                for hook in network.after_enqueue:
+                    self._run_callback(hook, self.network_id)
+            return results
+
     def _run(
         self,
         values: list[Any],
@@ -111,7 +133,7 @@ class WorkingMemHandle:
         form = choices.form_for(values) if choices.settings else None
         bound = memories.ready_for(shapes, form)
         memories.planning.clear()
-        if (latest := self._latest) is not None:  # its native repeats have left no such mark
+        if (latest := self._latest) is not None:  # its repeats have left no such mark
             latest.cached.last_used = ready_ns - 1
         if bound is None:
             self._latest, self._repeat, latest = None, _decline, None
@@ -163,7 +185,7 @@ class WorkingMemHandle:
             try:
                 self._after_success(network, bound)
             finally:
-                network.note_work(entry, executor.times_next)
+                network.note_work(entry, not executor.untimed_ahead)
                 recorder.end_call(timed, walker.resume_ns if timed else NOT_MEASURED, resolve)
         finally:
             for capture in captures:
@@ -171,12 +193,14 @@ class WorkingMemHandle:
         return results
 
     def _after_success(self, network: SharedState, bound: PlanMemory) -> None:
-        """Call the backends' hooks, and offer the next call to this plan's native form."""
+        """Call the backends' hooks, and offer the next call to this plan's short way."""
         for hook in network.after_enqueue:
             self._run_callback(hook, network.network_id)
         if (repeated := bound.repeated) is not None:
             repeated.notice_imports()
             self._latest, self._repeat = bound, repeated.function
+        elif bound.on_device is not None:
+            self._latest, self._repeat = bound, _decline
 
     def _debug_walk(
         self,

@@ -1,14 +1,21 @@
 """The recorder of a runtime that times its whole calls, and names the parts outside layers."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
-from ...model import Column, Plan, facts, now_ns
+from ....errors import one_line
+from ...model import NOT_MEASURED, Column, Plan, facts, now_ns
+from ...model.inferences import Failure
+from .caller import NO_SPAN, current_span, this_thread
 from .catalogue import Catalogue
 from .recorder import Recorder
 from .records import FACTS, START, TIMED, UNTIMED, WAIT, Layout, Resolver
-from .ring import Ring
-from .staging import INPUTS, PLANNING, RESUME, StagingBuffer
+from .ring import BEGUN, NEXT_SEQUENCE, RUNNING, Ring
+from .staging import INPUTS, PLANNING, RESUME, StagingBuffer, pack_untimed
+
+T = TypeVar("T")
 
 _SAMPLED = RESUME + 1
 _PARTS = facts.INPUTS, facts.PLANNING, facts.RESUME
@@ -50,6 +57,10 @@ class CallRecorder(Recorder):
         """The start of the latest call."""
         return self._words[START]
 
+    @property
+    def ring_counts(self) -> Sequence[int]:
+        return self._ring.counts
+
     def begin_call(self, entry_ns: int, entry_cpu_ns: int, inputs_ns: int, wait_ns: int) -> None:
         """Start the rows of a call that was entered at `entry_ns`, and has spent these times."""
         self._open()
@@ -58,6 +69,32 @@ class CallRecorder(Recorder):
         words[INPUTS], words[PLANNING] = inputs_ns, 0
         words[self._size_words] = self._sizes
         self._stamp_words[0] = now_ns()
+
+    def record_untimed(
+        self, entry_ns: int, run: Callable[..., T], inputs: object, into: object
+    ) -> T:
+        """Call `run(inputs, into, timed=False)`, and record it as a call that did not wait.
+
+        This takes a third of the time of `begin_call` and `end_call`, but tells no watcher.
+        """
+        ring, counts, inputs_ns = self._ring, self._network_counts, now_ns() - entry_ns
+        ring.counts[BEGUN] += 1
+        counts[RUNNING] += 1
+        try:
+            results = run(inputs, into, False)
+        except BaseException as error:
+            ring.counts[BEGUN] -= 1
+            counts[RUNNING] -= 1
+            self.begin_call(entry_ns, NOT_MEASURED, inputs_ns, 0)
+            self.end_call(False, NOT_MEASURED, None, Failure(type(error).__name__, one_line(error)))
+            raise
+        counts[RUNNING] -= 1
+        staging = self._staging or self.staging_buffer(None)
+        span = current_span() if "opentelemetry.trace" in sys.modules else NO_SPAN
+        counts[NEXT_SEQUENCE] = (sequence := counts[NEXT_SEQUENCE]) + 1
+        head = pack_untimed(sequence, this_thread.id, entry_ns, now_ns(), span, inputs_ns)
+        staging.append(head + self._sizes)
+        return results
 
     def take_over(self, other: "CallRecorder") -> None:
         """Go on with a call that `other` began, before it was known which rows the call has."""
@@ -93,8 +130,8 @@ class CallRecorder(Recorder):
         else:
             self._close(TIMED if timed and resolve is None else UNTIMED, resolve)
 
-    def staging_buffer(self, ticks_to_ns: Callable[[Column], Column]) -> StagingBuffer:
-        """Where native code records calls of this plan, with no Python on the way."""
+    def staging_buffer(self, ticks_to_ns: Callable[[Column], Column] | None) -> StagingBuffer:
+        """Where native code records calls of this plan; with no clock, `record_untimed` does."""
         if self._staging is None:
             kept = self._blank_facts[FACTS - WAIT :]
             self._staging = StagingBuffer(

@@ -109,6 +109,8 @@ def _stamped_rows(table: Column, layout: Layout) -> tuple[Column, Column]:
         unfinished = np.logical_or.accumulate(steps < 0, axis=1)[:, rows] & failed[:, None]
         starts = np.where(unfinished, NOT_MEASURED, starts)
         durations[unfinished] = NOT_MEASURED
+    if (untimed := table[:, OUTCOME] == UNTIMED).any():  # staged, with stamps that nothing wrote
+        starts[untimed] = durations[untimed] = NOT_MEASURED
     return starts, durations
 
 
