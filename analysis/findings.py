@@ -23,6 +23,7 @@ class Cause(StrEnum):
     INPUT_VALUES = "input_values"
     CONFIG_CHANGED = "config_changed"
     MEMORY_PRESSURE = "memory_pressure"
+    GPU_THROTTLED = "gpu_throttled"
     UNEXPLAINED = "unexplained"
 
 

@@ -15,6 +15,7 @@ from . import (
     config_changed,
     cpu_contention,
     gc_pause,
+    gpu_throttled,
     input_conversion,
     input_shape,
     input_values,
@@ -39,6 +40,7 @@ CAUSES: Sequence[Callable[[Change, Sequence[Finding]], Iterator[Finding]]] = (
     # What slows layers from outside, and so must be ruled out before one is blamed.
     memory_pressure.find,
     cpu_contention.find,
+    gpu_throttled.find,
     config_changed.find,
     input_values.find,
     layer_slower.find,

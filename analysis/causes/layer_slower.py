@@ -12,7 +12,9 @@ from ..findings import Cause, Finding
 from ..slower_layers import SlowerLayer
 from .backend_fallback import bordering_layers
 
-_EXPLAIN_LAYERS = Cause.MEMORY_PRESSURE, Cause.CONFIG_CHANGED, Cause.INPUT_VALUES
+_EXPLAIN_LAYERS = (
+    Cause.MEMORY_PRESSURE, Cause.GPU_THROTTLED, Cause.CONFIG_CHANGED, Cause.INPUT_VALUES,
+)  # fmt: skip
 
 
 def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:

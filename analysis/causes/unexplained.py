@@ -8,7 +8,7 @@ from ..change import Change, claimed_ns
 from ..findings import Cause, Finding
 from ..history.samples import Floats
 from ..window import Window
-from . import cpu_contention
+from . import cpu_contention, gpu_throttled
 
 MIN_ALONE = 0.42
 """The smallest slowdown that is reported with no other finding. Shared machines drift by less."""
@@ -48,7 +48,11 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
         return
 
     means = [duration(window.latency_ns.mean()) for window in (change.before, change.after)]
-    evidence = (f"The mean latency went from {means[0]} to {means[1]}.", *_ruled_out(change, found))
+    evidence = (
+        f"The mean latency went from {means[0]} to {means[1]}.",
+        *gpu_throttled.other_tenants(change),
+        *_ruled_out(change, found),
+    )
     if change.after.has(facts.RUN_QUEUE):
         summary = f"{what}, and nothing that was measured says why."
         advice = "Check the host's clock speed, and what else uses its caches, memory and cores."

@@ -28,6 +28,7 @@ MEASURED = (
     facts.INPUTS, facts.PLANNING, facts.RESUME, facts.GC, facts.RUN_QUEUE, facts.THROTTLED,
     facts.STEAL, facts.MINOR_FAULTS, facts.MAJOR_FAULTS, facts.ABNORMAL_VALUES,
 )  # fmt: skip
+THROTTLED = facts.GPU_THERMAL_THROTTLED, facts.GPU_POWER_THROTTLED
 
 
 class Run:
@@ -39,7 +40,7 @@ class Run:
         self.layer_ns = USUAL_NS * noise * (self.lengths[:, None] / 16) ** np.linspace(0.5, 1.5, 16)
         self.facts = {fact: np.zeros(COUNT) for fact in MEASURED} | {facts.ALLOWED_CPUS: 4}
         self.off_cpu_ns, self.outside_ns = np.zeros(COUNT), np.zeros(COUNT)
-        self.settings = {"threads": "1"}
+        self.settings, self.device = {"threads": "1"}, None
 
     def stall(self, ns, *measured_as):
         """Keep the thread off the processor for [calls, layers] of time."""
@@ -59,6 +60,9 @@ class Run:
 
     def batch(self, pid=100):
         plan, given = batches.symbolic_plan(NAMES), {facts.size_fact("n"): self.lengths}
+        plan = replace(
+            plan, workloads=tuple(replace(x, device=self.device) for x in plan.workloads)
+        )
         start_ns, gap_ns = pid * 10**12, int(self.outside_ns.max()) + 1
         runs = batches.inferences(
             plan, self.layer_ns, facts=self.facts | given, start_ns=start_ns, gap_ns=gap_ns
@@ -207,6 +211,39 @@ def test_a_layer_is_not_blamed_for_what_was_done_to_it(answer, fact, count):
     run.layer_ns[LATER, HEAVIEST] += CALL_NS
     assert said(run) == [answer]
     assert NAMES[HEAVIEST] in found(run)[0].evidence[-1]
+
+
+def on_a_gpu(later_mhz, flag, factor):
+    run = Run()
+    run.device, run.facts[facts.GPU_CLOCK] = "H100", np.where(LATER, later_mhz, 1980) * 10**6
+    run.facts |= {x: LATER * (x is flag) for x in THROTTLED}
+    run.layer_ns[LATER] *= factor
+    return run
+
+
+@pytest.mark.parametrize(("kind", "flag"), [("thermal", THROTTLED[0]), ("power", THROTTLED[1])])
+def test_a_throttled_gpu_is_named_with_its_clock(kind, flag):
+    run = on_a_gpu(1320, flag, np.where(np.arange(16) == HEAVIEST, 1.5, 1.2))
+    assert said(run) == [f"gpu_throttled:{kind}"]
+    assert "from 1,980 to 1,320 MHz" in found(run)[0].summary
+
+
+def test_a_gpus_clock_is_not_blamed_for_what_it_cannot_have_done():
+    assert said(on_a_gpu(1320, THROTTLED[0], 1)) == []
+    assert said(on_a_gpu(1900, THROTTLED[0], 2)) == ["unexplained"]
+    assert said(on_a_gpu(345, None, 2)) == ["unexplained"]  # it idles when the clock is read
+    on_the_processor = on_a_gpu(990, THROTTLED[0], 2)
+    on_the_processor.device = None
+    assert said(on_the_processor) == ["unexplained"]
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_another_user_of_the_gpus_memory_is_a_clue(is_ours):
+    run = on_a_gpu(1980, None, 2)
+    run.facts[facts.GPU_FREE_MEMORY] = (70 - 3 * LATER) << 30
+    run.facts[facts.GPU_MEMORY] = (1 + 3 * LATER * is_ours) << 30
+    (finding,) = found(run)
+    assert ("has taken 3.0 GiB more" in " ".join(finding.evidence)) != is_ours
 
 
 def test_a_layer_is_not_blamed_for_the_fresh_memory_of_new_plans():

@@ -6,7 +6,10 @@ const MIN_SIDE_INFERENCES = 20;
 let allFindingsShown = false;
 
 function causeOf({ cause, kind }) {
-  const words = { layer_slower: "Slower layer", cpu_contention: "CPU contention", gc_pause: "Garbage collection" };
+  const words = {
+    layer_slower: "Slower layer", cpu_contention: "CPU contention", gc_pause: "Garbage collection",
+    gpu_throttled: "GPU throttled",
+  };
   return (words[cause] ?? capitalised(cause.replaceAll("_", " "))) + (kind ? ` (${kind.replaceAll("_", " ")})` : "");
 }
 
