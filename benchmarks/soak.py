@@ -240,11 +240,10 @@ def clients(folder, scale, count=100):
     return level & together & all_equal(ROUNDS * count * runs, counts)
 
 
-def is_at_rest(pid):
-    """Whether a collector is idle. While it explains many shapes, it borrows tens of megabytes."""
-    before = cpu_seconds(pid)
-    time.sleep(1.5)
-    return cpu_seconds(pid) - before < 0.03
+def footprint_at_rest(pid):
+    """A collector's footprint, or None if it worked meanwhile: explaining borrows megabytes."""
+    before, footprint = cpu_seconds(pid), Footprint.of(pid)
+    return footprint if cpu_seconds(pid) - before < 0.03 else None
 
 
 def under_traffic(collector, service, request, inferences):
@@ -261,8 +260,7 @@ def under_traffic(collector, service, request, inferences):
         samples = heard(collector, total)
         ours.append(Footprint.of(os.getpid()))
         time.sleep(REUSE_FACTOR * (cpu_seconds(collector.pid) - idle_s))  # it keeps its pages
-        eventually(partial(is_at_rest, collector.pid), PATIENCE_S)
-        theirs.append(Footprint.of(collector.pid))
+        theirs.append(eventually(partial(footprint_at_rest, collector.pid), PATIENCE_S))
     level = is_level("application", ours) & is_level("collector", theirs)
     counted = samples.total("pipe_increase_total", counter="Inferences run")
     return level & all_equal(total, {"inferences": samples.total(RUN), "Inferences run": counted})
