@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .layer import Layer
 from .operands import axes_of
-from .sizes import is_symbolic
+from .sizes import is_symbolic, smaller
 from .tensor import Shape, Tensors
 
 Array = NDArray[Any]
@@ -28,6 +28,9 @@ COORDINATES: dict[str, Callable[..., Any]] = {
 
 `many` is 1 if there are several outputs, else 0. The operands are arrays, or a kernel's values.
 """
+
+_FLOAT32_WHOLE = 1 << 24
+"""float32 holds every whole number up to this."""
 
 TIE = 1e-6
 """A place this near to half-way between two pixels counts as half-way, as in onnxruntime."""
@@ -155,11 +158,18 @@ def known_axes(layer: Layer, tensors: Tensors) -> list[ResizedAxis] | None:
 
 
 def _scaled(size: int, factor: float) -> int:
-    """The product in float32, rounded down. A symbolic size needs a product that is exact."""
+    """The product in float32, rounded down."""
     above, below = float(np.float32(factor)).as_integer_ratio()
-    if is_symbolic([size]) and size * above < 1 << 24:
-        return size * above // below
-    return int(np.float32(size) * np.float32(factor))
+    most = min(_FLOAT32_WHOLE, _FLOAT32_WHOLE * below // above) // 2
+    if not (is_symbolic([size]) and size < most):
+        return int(np.float32(size) * np.float32(factor))
+    # float32 rounds the product up to a whole number if that is within half a unit in its last
+    # place. That half starts at 1, and doubles with each further bit that the product needs.
+    half_unit, limit = 0, _FLOAT32_WHOLE
+    while limit < most * above:
+        is_past = smaller(size // -(-limit // above), 1)
+        half_unit, limit = half_unit + is_past * max(limit // _FLOAT32_WHOLE // 2, 1), 2 * limit
+    return (size * above + half_unit) // below
 
 
 def _choice(table: dict[str, Any], name: Any) -> Any:
