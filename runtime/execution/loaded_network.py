@@ -70,7 +70,7 @@ class LoadedNetwork:
         """Build the first plan at load time, for a batch of 1 and, if it can, for any length."""
         inputs, forms = self.signature.inputs, self.plans.choices.likely_forms()
         if (shapes := with_batch_of_one(inputs)) is None:
-            guesses = likely_shapes(inputs)
+            guesses = likely_shapes(inputs, self.signature.outputs)
             # A decoder's flag is false for its prompt, and true once it has a cache.
             pair = zip if len(guesses) == len(forms) else product
             for shapes, form in pair(guesses, forms):

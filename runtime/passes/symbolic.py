@@ -50,6 +50,8 @@ class SymbolicSizes:
             self._tensors[layer.outputs[0]] = Tensor(value.shape, np.dtype(np.int64))
         elif layer.op == "Reshape":
             self._reshape(layer)
+        elif layer.op == "Slice":
+            self._slice(layer)
         # A symbol from a subgraph or a sequence's type is the model's own claim.
         claimed = layer.op in _NESTING or any(self._tensors[n].dtype is None for n in layer.reads)
         for name in layer.writes:
@@ -100,6 +102,16 @@ class SymbolicSizes:
         if tensor.value is not None:
             return tensor.value.astype(object)
         return np.array([f"{name}@{i}" for i in range(tensor.size)], object).reshape(tensor.dims)
+
+    def _slice(self, layer: Layer) -> None:
+        """Keep the sizes of the axes that a Slice leaves alone, although its ends are computed."""
+        source, result = (self._tensors[name] for name in (layer.inputs[0], layer.outputs[0]))
+        axes = self._tensors[layer.input(3)].value if layer.input(3) else None
+        if axes is not None and source.shape and result.shape and None in result.shape:
+            sliced = {axis % len(source.shape) for axis in axes.ravel().tolist()}
+            pairs = enumerate(zip(result.shape, source.shape, strict=True))
+            shape = tuple(after if axis in sliced else before for axis, (after, before) in pairs)
+            self._tensors[layer.outputs[0]] = Tensor(shape, result.dtype)
 
     def _reshape(self, layer: Layer) -> None:
         """Derive a Reshape's output shape from its symbolic target."""

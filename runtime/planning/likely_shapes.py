@@ -22,7 +22,7 @@ def with_batch_of_one(inputs: Sequence[TensorInfo]) -> InputShapes | None:
     return tuple(tuple(n if isinstance(n, int) else 1 for n in x or ()) for x in declared)
 
 
-def likely_shapes(inputs: Sequence[TensorInfo]) -> list[InputShapes]:
+def likely_shapes(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> list[InputShapes]:
     """Shapes with a batch of 1: one set, or for a decoder with a cache, a prompt and a token.
 
     A wrong guess costs only the time of a plan that is not used.
@@ -30,6 +30,9 @@ def likely_shapes(inputs: Sequence[TensorInfo]) -> list[InputShapes]:
     if any(info.shape is None for info in inputs):
         return []
     batch = {info.shape[0] for info in inputs if info.shape and len(info.shape) > 1} - {None}
+    # A model may leave a head's size free in its past. Its present then has the inferred one.
+    presents = (info.shape[-1] for info in outputs if info.shape and len(info.shape) == 4)
+    head_size = next((size for size in presents if isinstance(size, int)), None)
 
     def size(info: TensorInfo, axis: int, declared: Dim, new: int, cached: int) -> int:
         shape = info.shape or ()
@@ -38,7 +41,7 @@ def likely_shapes(inputs: Sequence[TensorInfo]) -> list[InputShapes]:
         if declared in batch or (axis == 0 and len(shape) > 1):
             return 1
         if is_cache(info.name):
-            return cached
+            return head_size if head_size and axis == 3 and isinstance(shape[2], str) else cached
         if len(shape) == 4 and sum(not isinstance(n, int) for n in shape[1:]) > 1:
             return _IMAGE_SIDE
         return _LENGTH if "encoder" in info.name else new + cached * ("mask" in info.name)

@@ -101,8 +101,30 @@ def test_every_size_gives_onnxruntimes_result(network, memory, threads):
     assert len(plans) <= 36
 
 
+def built_decoder():
+    """As onnxruntime's model builder writes one: a head's size is free in the past."""
+    text = """g (float[batch,n,32] x, int64[batch,total] attention_mask,
+                 float[batch,2,past,head] past_key, float[batch,2,past,head] past_value)
+            => (float[?,?,?] y, float[batch,2,total,head] k, float[batch,2,total,head] v) {
+        sums = ReduceSum <keepdims = 0> (attention_mask, axes)  ends = Sub (sums, one)
+        last = Cast <to = 6> (ends)  shape = Shape (attention_mask)  whole = Gather (shape, one)
+        total = Cast <to = 6> (whole)
+        y, k, v = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 2>
+            (x, x, x, past_key, past_value, last, total) }"""
+    model = parsed(text, axes=[1], one=np.int64(1))
+    model.opset_import.add(domain="com.microsoft", version=1)
+
+    def feed(tokens, past):
+        given = decoders.step_inputs(tokens, past)
+        kept = "attention_mask", "past_key", "past_value"
+        return {"x": floats(1, tokens, 32), **{name: given[name] for name in kept}}
+
+    return model, feed, None
+
+
 @pytest.mark.parametrize(
-    ("network", "sizes"), [(encoder, [(1, 9), (1, 150)]), (decoder, [(9, 0), (1, 9)])]
+    ("network", "sizes"),
+    [(encoder, [(1, 9), (1, 150)]), (decoder, [(9, 0), (1, 9)]), (built_decoder, [(9, 0), (1, 9)])],
 )
 def test_the_first_requests_need_no_planning(network, sizes):
     model, feed, _ = network()
@@ -110,6 +132,19 @@ def test_the_first_requests_need_no_planning(network, sizes):
         for each in sizes:
             session.run(None, feed(*each))
     assert not plans
+
+
+@pytest.mark.parametrize("scale", [0.6, 0.7, 0.75, 1.3, 1 / 3, 1 / 300, 2.3, 300])
+def test_one_plan_rounds_a_scaled_size_as_float32_does(scale):
+    text = 'g (float[1,n] x) => (float[?,?] y) { y = Resize (x, "", scales) }'
+    model, rng = parsed(text, scales=np.float32([1, scale])), np.random.default_rng(0)
+    peer, least = onnxruntime.InferenceSession(model.SerializeToString()), int(2 / scale) + 2
+    large = rng.integers(1, int(2000 / max(scale, 1)), 40) * 300
+    with InferenceSession(model, threads=1) as session, plans_made() as plans:
+        for size in [*range(least, least + 1000), *(large + least // 300 * 300)]:
+            feed = {"x": np.zeros((1, size), np.float32)}
+            assert session.run(None, feed)[0].shape == peer.run(None, feed)[0].shape
+    assert len(plans) <= 4
 
 
 def test_a_size_that_the_model_cannot_take_is_refused_and_costs_no_symbols():
