@@ -36,6 +36,15 @@ def depthwise(c):
     return _convolve(c, sizes, c.pick(*CHANNELS[1:]), 1, c.pick(1, 1, 2), **window)
 
 
+def mobile_block(c):
+    """A 3x3 depthwise or a 1x1 convolution, with the shapes that have kernels of their own."""
+    sizes, channels = [c.pick(3, 7, 16, 31), c.pick(7, 8, 13, 14, 15, 28, 37)], c.pick(8, 24, 168)
+    if c.chance():
+        return _convolve(c, sizes, 1, channels, c.pick(16, 24, 32, 72), kernel_shape=[1, 1])
+    window = {"pads": c.ints(0, 1, 4) if c.chance() else [1] * 4, "strides": [c.int(1, 2)] * 2}
+    return _convolve(c, sizes, channels, 1, 1, kernel_shape=[3, 3], **window)
+
+
 def narrow_groups(c):
     (sizes, window), width = _window(c, c.pick(1, 2, 2)), c.pick(2, 4, 4, 8)
     return _convolve(c, sizes, c.pick(2, 3, 5, 9), width, width, **window)
@@ -49,7 +58,7 @@ def winograd(c):
 
 def wide_product(c):
     """With terms and columns enough to be paired, directly or between Winograd's transforms."""
-    depth, columns = c.pick(64, 72, 136), c.pick(64, 80)
+    depth, columns = c.pick((64, 192), (136, 96), (200, 64))
     if c.chance(0.25):
         y = c.node("MatMul", c.tensor([*c.shape(1, 2), 8 * depth]), c.weights(8 * depth, columns))
         return c.activation(c.node("Add", y, c.weights(columns)))
@@ -396,7 +405,16 @@ def top_k(c):
 
 
 FAMILIES = [
-    *(convolution, depthwise, narrow_groups, winograd, wide_product, transposed_convolution, pool),
+    *(
+        convolution,
+        depthwise,
+        narrow_groups,
+        winograd,
+        wide_product,
+        mobile_block,
+        transposed_convolution,
+        pool,
+    ),
     *(dense_layer, matmul, gemm, deep_product, einsum, recurrence, attention),
     *(unary, arithmetic, logic_and_casts, reduction, normalisation),
     *(movement, transposition, gather, resize),

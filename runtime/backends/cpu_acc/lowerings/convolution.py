@@ -10,7 +10,7 @@ import numpy as np
 from ....graph import Activation, Layer, Shape, Window
 from ..program import Program
 from ..view import View
-from . import bfloat16, depthwise, paired, small_conv, winograd
+from . import bfloat16, depthwise, paired, pointwise, small_conv, winograd
 from .images import image, output_image, padded
 from .product import filter_panels, multiply, packed_bias, packed_filters
 from .rule import Lowering
@@ -33,7 +33,11 @@ def _convolution(program: Program, layer: Layer) -> None:
     elif small_conv.applies(program, layer, window, x, out):
         small_conv.lower(program, layer, window, x, out)
     else:
-        _direct(program, layer, window, x, residual, out)
+        x = padded(program, x, window.before, window.after)
+        if pointwise.applies(program, layer, window, x, residual, out):
+            pointwise.lower(program, layer, x, residual, out)
+        else:
+            _direct(program, layer, window, x, residual, out)
 
 
 def in_groups(view: View, groups: int) -> View:
@@ -83,10 +87,10 @@ def _direct(
 ) -> None:
     """Lower a convolution to a matrix product.
 
-    Each output pixel is a row of a product, read in place from the padded image.
+    Each output pixel is a row of a product, read in place from `x`, which is padded.
     """
     groups, name, columns = layer.attributes.get("group", 1), layer.inputs[1], out.shape[-1]
-    x, activation = padded(program, x, window.before, window.after), Activation.after(layer)
+    activation = Activation.after(layer)
     bias = packed_bias(program, layer.input(2), columns // groups, groups)
     if groups == 1 and x.shape[-1] % program.isa.lanes == 0:
         shape, pack = (

@@ -6,13 +6,15 @@ from functools import reduce
 import numpy as np
 
 from ....graph import Activation, Layer, Shape, Window
-from ....graph.sizes import larger, same, smaller
+from ....graph.sizes import example, is_symbolic, larger, same, smaller
 from ...arena import rounded_up
+from ..kernels.depthwise_3x3 import depthwise_3x3
 from ..kernels.tables import window_taps
 from ..kernels.window import depthwise, window_columns
+from ..processors import cache_sizes
 from ..program import Program
 from ..view import View
-from .blocking import is_cached
+from .blocking import is_cached, level_1_budget
 from .elementwise import activate
 from .images import along_axis, as_2d, window_2d
 from .product import NO_ACTIVATION, epilogue, packed_bias
@@ -20,6 +22,12 @@ from .strided import apply, dense, reshaped, with_dense_rows
 
 _MAX_TAPS_ACROSS = 64
 """The most that a window's width times a group's channels may be, as a row is unrolled."""
+_STRIP_LANES = 8
+"""The vectors for which strips were measured to be faster."""
+_STRIP_LINES = 14
+"""The most lines of a task, whose inputs stay in the second-level cache from strip to strip."""
+_FEW_PIXELS = 40
+"""With fewer for each thread, the products on either side divide the channels among them."""
 
 
 def applies(program: Program, layer: Layer, window: Window, filters: Shape) -> bool:
@@ -64,6 +72,10 @@ def convolve(
     """Add one call of the depthwise kernel. The weights are [rows, group, taps, channels]."""
     x, out, window = as_2d(with_dense_rows(program, x)), as_2d(out), window_2d(window)
     channels = out.shape[-1]
+    is_near = example(4 * x.size) <= program.config.threads * cache_sizes().level_2
+    if group == 1 and is_near and (pixels := _strip_width(program, window, channels)):
+        _in_strips(program, window, x, weights, bias, out, activation, pixels)
+        return
     (height, width), (lines, taps) = window.output, window.kernel
     across = {"taps": taps, "stride": window.strides[1], "dilation": window.dilations[1]}
     inside = program.filled_table(window_taps, (height, 3), *along_axis(window, 0, x.shape[1]))
@@ -96,6 +108,56 @@ def convolve(
                 prefetches=not is_cached(program.config.threads, 4 * x.size),
                 **across,
             )
+
+
+def _strip_width(program: Program, window: Window, channels: int) -> int | None:
+    """How many pixels wide the 3x3 kernel's strips are; None if it does not suit the window."""
+    pads, width = window.before + window.after, window.output[1]
+    if program.isa.lanes != _STRIP_LANES or is_symbolic([*window.output, *pads]):
+        return None
+    is_usual = window.kernel == (3, 3) and window.dilations == (1, 1) and max(pads) <= 1
+    if not is_usual or window.strides not in ((1, 1), (2, 2)) or channels % _STRIP_LANES:
+        return None
+    pixels = min((7, 8), key=lambda n: rounded_up(width, n))
+    return pixels if pixels <= width and rounded_up(width, pixels) <= 1.2 * width else None
+
+
+def _in_strips(
+    program: Program,
+    window: Window,
+    x: View,
+    weights: View,
+    bias: View,
+    out: View,
+    activation: Activation,
+    pixels: int,
+) -> None:
+    """Add one call of the 3x3 kernel."""
+    (images, height, width, channels), threads = out.shape, program.config.threads
+    vectors = channels // _STRIP_LANES
+    by_lines = min(threads, height) if height * width >= threads * _FEW_PIXELS else 1
+    parts = rounded_up(-(-height // _STRIP_LINES), by_lines)
+    shares = min(threads // by_lines, vectors)
+    # Three lines of a strip at a stride of 1 fill the budget.
+    strips = -(-4 * channels * 3 * 7 // (shares * level_1_budget()))
+    program.call(
+        depthwise_3x3,
+        images * parts * shares,
+        out.size,
+        x=[x, *x.shape[1:3], *x.strides[:3]],
+        out=[out, height, width, *out.strides[:3]],
+        pads=list(window.before),
+        channels=channels,
+        parts=parts,
+        shares=shares,
+        strip_bytes=rounded_up(-(-4 * channels // (shares * strips))),
+        weights=weights,
+        bias=bias,
+        zeros=program.zeros(channels),
+        epilogue=epilogue(program, activation),
+        stride=window.strides[0],
+        pixels=pixels,
+    )
 
 
 def _pixels_at_once(width: int) -> list[tuple[int, int]]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....graph import Activation
-from ....graph.sizes import larger
+from ....graph.sizes import example, larger
 from ...arena import rounded_up
 from ..kernels.paired.product import multiply_paired, paired_product
 from ..kernels.paired.scaling import (
@@ -27,7 +27,7 @@ from ..weights import aligned_zeros
 from .blocking import level_1_budget, level_2_budget, row_shares
 from .product import NO_ACTIVATION, epilogue
 
-_MIN_DEPTH, _MIN_COLUMNS = 64, 64
+_MIN_SIDE, _MIN_WEIGHTS = 64, 64 * 192
 """With fewer, scaling the results or the rows costs more than pairing saves."""
 MAX_DEPTH = 1024
 """Longer rows are multiplied in parts."""
@@ -58,7 +58,7 @@ def packed(
     The number of rows plays no part, so that all plans share their weights.
     """
     items, depth, columns = shape
-    is_large = depth >= _MIN_DEPTH and columns >= _MIN_COLUMNS
+    is_large = min(depth, columns) >= _MIN_SIDE and depth * columns >= _MIN_WEIGHTS
     is_whole = depth % LANES == columns % WIDTH == 0
     if not (program.isa.spare_adders and program.config.winograd and is_large and is_whole):
         return Weights(program.packed(how, names, pack))
@@ -186,7 +186,9 @@ def _cut(threads: int, rows: int, depth: int, columns: int) -> tuple[int, int]:
     Every share scales the rows for itself, so there are no more than the threads need.
     """
     weight_bytes, panels = 4 * depth * columns, columns // WIDTH
-    budget = level_1_budget() if weight_bytes <= level_2_budget() else level_2_budget()
+    # Weights that cost little to read again let a block's rows stay in the first-level cache.
+    is_light = weight_bytes <= level_2_budget() and example(rows) * 4 * depth > 2 * level_2_budget()
+    budget = level_1_budget() if is_light else level_2_budget()
     by_rows = row_shares(threads, rows, TILE_ROWS, 4 * (depth + columns), weight_bytes, panels)
     fitting = max(budget // (4 * depth), 2 * TILE_ROWS) * by_rows
     return by_rows * larger(1, (rows + fitting // 2) // fitting), min(threads // by_rows, panels)
