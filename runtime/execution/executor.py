@@ -119,7 +119,7 @@ class Executor:
                 self._words[first] = now_ns()
             values += runner.run([values[slot] for slot in planned.takes], None, timed)
             if timed:
-                self._after_timed_stage(first, last)
+                self._after_timed_stage(runner, first, last)
             for slot in planned.frees:
                 values[slot] = None
         return [values[slot] for slot in self.plan.outputs]
@@ -147,7 +147,7 @@ class Executor:
                     raise InputError(f"output {name!r} is not made on the device of its array")
             values += runner.run(inputs, destinations, timed)
             if timed:
-                self._after_timed_stage(first, last)
+                self._after_timed_stage(runner, first, last)
             if observe:
                 observe(planned, values[planned.gives.start :])
             for slot in planned.frees:
@@ -163,11 +163,12 @@ class Executor:
         devices = [(rows, runner.take_device_times()) for rows, runner in self._on_devices]
         return partial(_row_times, self.plan.row_groups, self.stamps.copy(), devices)
 
-    def _after_timed_stage(self, first: int, last: int) -> None:
+    def _after_timed_stage(self, runner: Runner, first: int, last: int) -> None:
         """Keep the time in Python before and after a native stage out of its rows."""
         if start_ns := self._native_starts.get(first):
             self._words[first] = start_ns()
-        waited_ns = now_ns() - max(self._words[first], self._words[last])
+        ended_ns = max(self._words[first], self._words[last])
+        waited_ns = 0 if type(runner) is LayerwiseRunner else now_ns() - ended_ns  # it has the GIL
         self.resume_ns = waited_ns + self.resume_ns if first else waited_ns
 
 
