@@ -134,7 +134,7 @@ def batches(draw, flat=False):
         inferences=tuple(draw(blocks(plan, repeated=not flat)) for plan in chosen),
         counters=tuple(CounterSample(each, draw(counts), draw(counts)) for each in counters),
         dropped=draw(st.dictionaries(st.sampled_from(["ring", "queue"]), counts)),
-        in_flight=draw(st.none() | st.dictionaries(counts, counts, max_size=2)),
+        in_flight=draw(st.none() | st.dictionaries(counts, st.integers(0, 2**32 - 1), max_size=2)),
         retired=chosen[: draw(st.integers(0, 2))],
         unloaded=(chosen[0].network,) * draw(st.booleans()),
         last=True,
