@@ -36,6 +36,7 @@ TRACE_BYTES = 25
 TYPES: dict[int, np.dtype[Any]] = {8: np.dtype("<i8")} | {n: np.dtype(f"<u{n}") for n in (4, 2, 1)}
 _BASE_CODES = ("b", 1 << 7), ("h", 1 << 15), ("i", 1 << 31), ("q", 1 << 63)
 _UNTIMED_ROWS_A_FIGURE = 8
+_STACKED_INFERENCES = 1024
 
 
 def figures(count: int, timed: int, rows: int, facts: int) -> int:
@@ -46,10 +47,12 @@ def figures(count: int, timed: int, rows: int, facts: int) -> int:
 
 def timed_mask(runs: Inferences) -> NDArray[np.bool_]:
     """Mask of the inferences that have a time for any row."""
-    timed: NDArray[np.bool_] = (runs.layer_ns[:, :1] != NOT_MEASURED).any(axis=1)
-    if not timed.all():
-        timed = np.asarray((runs.layer_ns != NOT_MEASURED).any(axis=1))
-    return timed
+    is_measured = runs.layer_ns != NOT_MEASURED
+    timed: NDArray[np.bool_] = is_measured[:, :1].any(axis=1)
+    # Usually the first row tells. Counting shows that far sooner than a pass along each inference.
+    if timed.all() or np.count_nonzero(is_measured) == np.count_nonzero(is_measured[timed]):
+        return timed
+    return np.asarray(is_measured.any(axis=1))
 
 
 def pack_table(runs: Inferences, plan_id: int, id_of: Callable[[Fact], int]) -> bytes:
@@ -58,21 +61,21 @@ def pack_table(runs: Inferences, plan_id: int, id_of: Callable[[Fact], int]) -> 
     timed_count = int(np.count_nonzero(timed))
     facts = dict(itertools.islice(runs.facts.items(), MAX_FACTS))
     own = runs.sequence, runs.thread_id, runs.start_ns, runs.duration_ns, runs.wait_ns, runs.cpu_ns
-    values = np.array([*own, timed, *facts.values()], np.int64)
-    lows, highs = values.min(axis=1).tolist(), values.max(axis=1).tolist()
+    values = [*own, timed, *facts.values()]
+    lows, highs = _extremes(values)
     highs[START] = max(highs[START], lows[START] + 1)  # so that a record is never empty
     kept = [(number, number) for number in range(TIMED + 1)]
     kept += [(at, id_of(fact)) for at, fact in enumerate(facts, TIMED + 1) if highs[at] >= 0]
     columns = [(_size(lows[at], highs[at]), number, lows[at], at) for at, number in kept]
     columns.sort(key=lambda column: -column[0])
     sizes, ids, bases, places = zip(*columns, strict=True)
-    offsets = values[list(places)] - np.array(bases)[:, None]
-    edges = [0, *itertools.accumulate(counts := [sizes.count(size) for size in SIZES])]
-    record = [
-        _octets(offsets[start:stop].T, size)
-        for size, start, stop in zip(SIZES, edges, edges[1:], strict=False)
-        if size and stop > start
-    ]
+    counts, record = (
+        [sizes.count(size) for size in SIZES],
+        [np.empty((count, sum(sizes)), np.uint8)],
+    )
+    for size, base, at, end in zip(sizes, bases, places, itertools.accumulate(sizes), strict=True):
+        if size:
+            record[0][:, end - size : end].view(TYPES[size])[:, 0] = values[at] - base
     trace = runs.trace_id, runs.parent_span_id, runs.trace_flags[:, None]
     if traced := any(part.any() for part in trace):
         record += trace
@@ -86,6 +89,14 @@ def pack_table(runs: Inferences, plan_id: int, id_of: Callable[[Fact], int]) -> 
     ])  # fmt: skip
     shape = count, timed_count, *counts, len(matrices), TRACE_BYTES * traced
     return HEAD.pack(HEAD.size + len(body), plan_id, *shape) + body
+
+
+def _extremes(columns: list[Any]) -> tuple[list[int], list[int]]:
+    """Each column's least and greatest value. Stacking long ones would cost many page faults."""
+    if len(columns[0]) > _STACKED_INFERENCES:
+        return [int(x.min()) for x in columns], [int(x.max()) for x in columns]
+    stacked = np.array(columns, np.int64)
+    return stacked.min(axis=1).tolist(), stacked.max(axis=1).tolist()
 
 
 def _pack_rows(
