@@ -109,7 +109,7 @@ class InterpreterTap:
             except KeyError:
                 signature = find_signature(self)
             if signature.quick_calls > 0:
-                return signature.quick_call(plain, self)
+                return signature.quick_call(plain, (self,), None)
             if signature.budget.countdown > 0:
                 return signature.call(plain, (self,))
             model: Any = signature.model

@@ -4,16 +4,17 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
+from time import monotonic_ns
 from types import ModuleType
 from typing import Any
 
-from ...pipe.model import NOT_MEASURED, now_ns
+from ...pipe.model import now_ns
 from ...pipe.service.recording.caller import current_span, this_thread
 from ..injection.environment import tell_of_error
 from ..injection.interruptions import pass_on_interruption
 from ..injection.proofs import why_unproved
 from ..injection.wrapping import Method, wrap_methods
-from ..recording.calls import Detail, Signature
+from ..recording.calls import QUICK, Detail, Signature
 from ..recording.tap_service import tap_service
 from .run_profiling import ProfiledRun, RunProfiling, libraries
 from .sessions import TappedSession, describe
@@ -74,7 +75,7 @@ class Tap:
                 return run_watched(signature, self, output_names, input_feed, run_options)
             # This is `Signature.quick_call`, without the frame that would cost 1 µs more.
             signature.quick_calls -= 1
-            detail, start_ns = None, now_ns()
+            detail, start_ns = None, monotonic_ns()
             model.running += 1
             try:
                 return plain(self, output_names, input_feed, run_options)
@@ -83,9 +84,8 @@ class Tap:
                 raise
             finally:
                 model.running -= 1
-                span, end_ns = current_span() if model.is_traced else None, now_ns()
-                thread_id = this_thread.id
-                model.queue += signature, start_ns, end_ns, thread_id, NOT_MEASURED, span, detail
+                end_ns, span = monotonic_ns(), current_span() if model.is_traced else None
+                model.queue += signature, start_ns, end_ns, this_thread.id, QUICK, span, detail
 
         def run_watched(
             known: Signature | None, session: Any, names: Any, feed: Any, options: Any

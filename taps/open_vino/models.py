@@ -5,6 +5,9 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from ...pipe.model import Shape
 from ...pipe.tokens import token_facts
 from ..injection.interruptions import pass_on_interruption
 from ..recording.calls import Detail, Signature, TappedModel
@@ -12,6 +15,12 @@ from .collector import Collector
 from .nodes import Nodes, NodeSample, shape_of
 
 _PROPERTIES = "PERFORMANCE_HINT", "NUM_STREAMS", "INFERENCE_NUM_THREADS", "INFERENCE_PRECISION_HINT"
+
+Expectation = tuple[Signature | None, Hashable, Shape]
+"""A signature, a key and a shape: a call has that signature if its `inputs[key]` has that shape.
+
+The key is `...` if `inputs` is itself the array, and None if the model's shapes are fixed."""
+NO_EXPECTATION: Expectation = None, None, ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -75,6 +84,20 @@ class TappedCompiledModel(TappedModel):
         except Exception as error:  # the request will say what is wrong with them
             pass_on_interruption(error)
             return self.unknown
+
+    def expectation(self, signature: Signature, inputs: Any) -> Expectation:
+        """How to know another call like this one, if that takes one shape at most."""
+        if self.started or self.is_traced or signature is self.unknown:
+            return NO_EXPECTATION
+        if self._fixed is not None:
+            return signature, None, ()
+        if len(self._names) == 1 and type(inputs) is np.ndarray:
+            return signature, ..., inputs.shape
+        if len(self._names) == 1 and type(inputs) in (dict, list, tuple) and len(inputs) == 1:
+            key = next(iter(inputs)) if type(inputs) is dict else 0
+            if type(inputs[key]) is np.ndarray:
+                return signature, key, inputs[key].shape
+        return NO_EXPECTATION
 
     def sample(self, signature: Signature) -> Detail | None:
         """Begin a sample, if one is due."""

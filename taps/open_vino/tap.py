@@ -12,10 +12,10 @@ from ...pipe.model import now_ns
 from ..injection.environment import tell_launcher, tell_of_error
 from ..injection.proofs import why_unproved
 from ..injection.wrapping import Method, wrap_methods
-from ..recording.calls import Detail, Signature
 from ..recording.tap_service import tap_service
 from .collector import Collector
-from .models import AsyncCall, TappedCompiledModel
+from .models import NO_EXPECTATION, AsyncCall, TappedCompiledModel
+from .quick_infer import with_quick_calls
 
 KNOWN_VERSIONS = (2026, 4), 2026
 _HANDLE, _CALLS = "_layertap_model", "_layertap_calls"
@@ -38,8 +38,10 @@ def attach(openvino: ModuleType) -> None:
 class _Handle:
     """Shared by a compiled model and its requests. The model is unloaded when all are gone."""
 
+    __slots__ = ("__weakref__", "expected", "model")
+
     def __init__(self, model: TappedCompiledModel) -> None:
-        self.model = model
+        self.model, self.expected = model, NO_EXPECTATION
 
 
 class Tap:
@@ -108,22 +110,17 @@ class Tap:
 
     def _infer(self, plain: Method) -> Method:
         def infer(request: Any, inputs: Any = None, *arguments: Any, **keywords: Any) -> Any:
-            handle = getattr(request, _HANDLE, None)
-            signature = handle and not handle.model.started and handle.model.known_signature(inputs)
-            if signature and signature.quick_calls > 0:
-                infer = partial(plain, **keywords) if keywords else plain
-                return signature.quick_call(infer, request, inputs, *arguments)
-            signature, detail = self._prepare(request, inputs)
-            return signature.call(plain, (request, inputs, *arguments), keywords, detail)
+            handle = getattr(request, _HANDLE, None) or self._handle_of(request, lambda: request)
+            model, given = handle.model, (request, inputs, *arguments)
+            signature = None if model.started else model.known_signature(inputs)
+            if signature is not None and signature.quick_calls > 0:
+                return signature.quick_call(plain, given, keywords)
+            model.poll()  # this request's latency is about to be replaced
+            signature = signature or model.signature(lambda: request, inputs)
+            handle.expected = model.expectation(signature, inputs)
+            return signature.call(plain, given, keywords, model.sample(signature))
 
-        return infer
-
-    def _prepare(self, request: Any, inputs: Any) -> tuple[Signature, Detail | None]:
-        """The signature of a request's next call, and its sample if one is due."""
-        model = self._model_of(request, lambda: request)
-        model.poll()  # this request's latency is about to be replaced
-        signature = model.signature(lambda: request, inputs)
-        return signature, model.sample(signature)
+        return with_quick_calls(infer, plain, self._openvino.InferRequest)
 
     def _start_request(self, plain: Method) -> Method:
         def start_async(request: Any, inputs: Any = None, *arguments: Any, **keywords: Any) -> None:
@@ -147,7 +144,8 @@ class Tap:
     ) -> None:
         """Start an asynchronous call of a request, or of one slot of a queue."""
         request = partial(request_of, owner)
-        model, calls = self._model_of(owner, request), vars(owner).setdefault(_CALLS, {})
+        handle, calls = self._handle_of(owner, request), vars(owner).setdefault(_CALLS, {})
+        model, handle.expected = handle.model, NO_EXPECTATION
         if earlier := calls.get(slot):
             model.finish(earlier, None, only_if_ended=True)
         signature = model.signature(request, inputs)
@@ -175,12 +173,12 @@ class Tap:
 
         return wait
 
-    def _model_of(self, owner: Any, request: Callable[[], Any]) -> TappedCompiledModel:
-        """The model of a request or a queue. One that was compiled unseen is recorded now."""
-        if (handle := vars(owner).get(_HANDLE)) is None:
+    def _handle_of(self, owner: Any, request: Callable[[], Any]) -> _Handle:
+        """The handle of a request or a queue. A model that was compiled unseen is recorded now."""
+        handle: _Handle | None = vars(owner).get(_HANDLE)
+        if handle is None:
             handle = vars(owner)[_HANDLE] = self._add(request().get_compiled_model(), None, None)
-        model: TappedCompiledModel = handle.model
-        return model
+        return handle
 
     def _add(self, compiled: Any, path: str | None, load_ns: int | None) -> _Handle:
         model = TappedCompiledModel("model", self._runtime, load_ns)

@@ -17,10 +17,12 @@ from .modules import ModuleEntry, entries_of, entry_of
 
 MAX_MODULE_CALLS = 50_000
 """In one sample. The time of any further ones is their parent's own."""
-HIDDEN_NS_A_CALL = 1000
-"""What a timed call costs outside its stamps."""
+HIDDEN_NS_A_CALL = 5000
+"""What a timed call costs outside its stamps, as it leaves the caches colder for the model."""
 
-Caller = Callable[[nn.Module, tuple[Any, ...], Keywords], Any]
+Run = Callable[..., Any]
+"""Makes a module's call as PyTorch would, given its arguments."""
+Caller = Callable[[nn.Module, Run, tuple[Any, ...], Keywords], Any]
 
 
 class ModuleTree:
@@ -73,13 +75,12 @@ class ModuleSample:
         self,
         root: nn.Module,
         tree: ModuleTree,
-        plain: Callable[..., Any],
         thread: threading.local,
         device: CudaDevice | None,
         stamps: Stamps | None,
     ) -> None:
         self._root: nn.Module | None = root
-        self._tree, self._plain, self._thread = tree, plain, thread
+        self._tree, self._thread = tree, thread
         self._device, self._stamps = device, stamps
         self._stamp = stamps.mark if stamps else now_ns
         self._calls: list[ModuleCall] = []
@@ -87,15 +88,17 @@ class ModuleSample:
         self._failure: Exception | None = None
         self.cost_ns = 0
 
-    def call(self, module: nn.Module, arguments: tuple[Any, ...], keywords: Keywords) -> Any:
+    def call(
+        self, module: nn.Module, run: Run, arguments: tuple[Any, ...], keywords: Keywords
+    ) -> Any:
         """Call a module and time it. If timing it fails, the call is made all the same."""
         entry_ns, parent = now_ns(), self._current
         call = self._begin(module, arguments, keywords)
         if call is None:
-            return self._plain(module, *arguments, **keywords)
+            return run(*arguments, **keywords)
         result, start_ns = None, now_ns()
         try:
-            return (result := self._plain(module, *arguments, **keywords))
+            return (result := run(*arguments, **keywords))
         finally:
             end_ns, self._current = now_ns(), parent
             try:

@@ -8,25 +8,36 @@ import functools
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from time import monotonic_ns
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ...pipe.service.recording.caller import current_span, this_thread
 from ..injection.environment import tell_launcher, tell_of_error
 from ..injection.interruptions import pass_on_interruption
 from ..injection.proofs import why_unproved
-from ..recording.calls import Detail, Signature
+from ..recording.calls import QUICK, Detail, Signature
 from ..recording.tap_service import tap_service
 from .arguments import Keywords, call_key
 from .cuda import Stamps
 from .models import Models, TappedModule
-from .sample import Caller, ModuleSample, is_tracing
+from .sample import Caller, ModuleSample, Run, is_tracing
 
 KNOWN_VERSIONS = (2, 7), 2
-_PLAIN_NAMES = "_compiled_call_impl", "_call_impl"
-"""All that PyTorch's own `__call__` reads, if it is the one that ours can repeat."""
+_PLAIN_NAMES = (
+    ("_compiled_call_impl", "_call_impl"),
+    (
+        "torch", "_C", "_get_tracing_state", "_slow_forward", "forward", "_backward_hooks",
+        "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks", "_global_backward_pre_hooks",
+        "_global_backward_hooks", "_global_forward_hooks", "_global_forward_pre_hooks", "set",
+    ),
+)  # fmt: skip
+"""What PyTorch's `__call__` and `_call_impl` read before `forward`, if ours can repeat them."""
+
+_tracing_state = torch._C._get_tracing_state
 
 
 def attach(_: ModuleType) -> None:
@@ -56,21 +67,39 @@ class Tap:
         nn.Module.__call__ = functools.wraps(self._plain)(call)
 
     def _proved_call(self) -> Callable[..., Any]:
-        """A `__call__` that adds no frame to a module inside a model, and that Dynamo ignores."""
+        """A `__call__` that costs a module inside a model nothing, and that Dynamo ignores.
+
+        PyTorch's takes two frames to reach the `forward` of a module without hooks. This makes the
+        same checks in one, which more than pays for asking whether the thread is inside a model.
+        """
         plain, thread, frames = self._plain, self._thread, torch._C._dynamo.eval_frame
         is_dynamo_compiling = torch.compiler.is_dynamo_compiling
         dynamo_callback = frames.get_eval_frame_callback
-        is_known = getattr(getattr(plain, "__code__", None), "co_names", None) == _PLAIN_NAMES
+        shared = nn.modules.module
+        known_impl = nn.Module._call_impl if _is_known(plain, nn.Module._call_impl) else None
 
         def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return plain(self, *args, **kwargs)
+            try:
+                own = self.__dict__
+                has_more_to_do = (
+                    type(self)._call_impl is not known_impl or "_call_impl" in own
+                    or self._compiled_call_impl is not None or _tracing_state()
+                    or own["_backward_hooks"] or own["_backward_pre_hooks"]
+                    or own["_forward_hooks"] or own["_forward_pre_hooks"]
+                    or shared._global_backward_hooks or shared._global_backward_pre_hooks
+                    or shared._global_forward_hooks or shared._global_forward_pre_hooks
+                )  # fmt: skip
+            except KeyError:  # a proxy for another module
+                has_more_to_do = True
+            run = MethodType(plain, self) if has_more_to_do else self.forward
             # Inside a compiled function, Dynamo would compile any function that is called here.
             if (caller := thread.caller) is not None and dynamo_callback() is None:
-                return caller(self, args, kwargs)
-            if is_known and self._compiled_call_impl is None:
-                return self._call_impl(*args, **kwargs)
-            return plain(self, *args, **kwargs)
+                return caller(self, run, args, kwargs)
+            if kwargs or len(args) != 1:
+                return run(*args, **kwargs)
+            return run(args[0])  # the interpreter makes such a call without recursing
 
         # As for PyTorch's own: otherwise all compiled models would share this code's few caches.
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
@@ -85,7 +114,7 @@ class Tap:
         def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or thread.caller is None:
                 return plain(self, *args, **kwargs)
-            return thread.caller(self, args, kwargs)
+            return thread.caller(self, MethodType(plain, self), args, kwargs)
 
         @functools.wraps(plain_compile)
         def compile_untapped(*arguments: Any, **keywords: Any) -> Any:
@@ -97,27 +126,59 @@ class Tap:
         torch.compile = compile_untapped
         return call
 
-    def _call_model(self, module: nn.Module, arguments: tuple[Any, ...], keywords: Keywords) -> Any:
+    def _call_model(
+        self, module: nn.Module, run: Run, arguments: tuple[Any, ...], keywords: Keywords
+    ) -> Any:
         """Call a module from outside any other's call, and record it."""
-        thread = self._thread
         try:
-            signature = self._models.by_id[id(module)].signatures[call_key(arguments, keywords)]
-
+            model = self._models.by_id[id(module)]
+            if not keywords and len(arguments) == 1 and type(x := arguments[0]) is Tensor:
+                signature = model.signatures[x.shape, x.dtype, x.is_cpu or x.device]  # `call_key`
+                is_quick = signature.quick_calls > 0 and not _tracing_state()
+            else:
+                signature, is_quick = model.signatures[call_key(arguments, keywords)], False
         except Exception as error:
             pass_on_interruption(error)
-            signature = None
+            signature, is_quick = None, False
+        if signature is None or not is_quick:
+            return self._call_any(module, run, arguments, keywords, signature)
+        # This is `Signature.quick_call`, without the frame that would cost 1 µs more.
+        signature.quick_calls -= 1
+        thread, detail, start_ns = self._thread, None, monotonic_ns()
+        model.running += 1
+        thread.caller = None
+        try:
+            return run(x)
+        except BaseException as error:
+            detail = Detail(error_type=type(error).__name__)
+            raise
+        finally:
+            model.running -= 1
+            thread.caller = self._outside
+            end_ns, span = monotonic_ns(), current_span() if model.is_traced else None
+            model.queue += signature, start_ns, end_ns, this_thread.id, QUICK, span, detail
+
+    def _call_any(
+        self,
+        module: nn.Module,
+        run: Run,
+        arguments: tuple[Any, ...],
+        keywords: Keywords,
+        known: Signature | None,
+    ) -> Any:
+        """Call a model with arguments of any kind, and take a sample if one is due."""
+        thread = self._thread
         try:
             thread.caller = None
-            if signature and signature.quick_calls > 0 and not is_tracing():
-                plain = functools.partial(self._plain, **keywords) if keywords else self._plain
-                return signature.quick_call(plain, module, *arguments)
-            if (prepared := self._prepare(module, arguments, keywords, signature)) is None:
-                return self._plain(module, *arguments, **keywords)
+            if known and known.quick_calls > 0 and not is_tracing():
+                return known.quick_call(run, arguments, keywords)
+            if (prepared := self._prepare(module, arguments, keywords, known)) is None:
+                return run(*arguments, **keywords)
             signature, detail = prepared
             if detail is not None and isinstance(sample := detail.sample, ModuleSample):
                 thread.caller = sample.call
-                return signature.call(sample.call, (module, arguments, keywords), None, detail)
-            return signature.call(self._plain, (module, *arguments), keywords, detail)
+                return signature.call(sample.call, (module, run, arguments, keywords), None, detail)
+            return signature.call(run, arguments, keywords, detail)
         finally:
             thread.caller = self._outside
 
@@ -148,6 +209,13 @@ class Tap:
             return None  # no work is done until the graph is replayed
         clock, sample = Stamps(device) if device else None, None
         if signature.budget.countdown <= 0:
-            parts = module, model.tree, self._plain, self._thread, device, clock
+            parts = module, model.tree, self._thread, device, clock
             sample = signature.start_sample(ModuleSample, *parts)
         return signature, Detail(sample, clock) if sample or clock else None
+
+
+def _is_known(call: object, call_impl: object) -> bool:
+    """Whether PyTorch's way to a module's `forward` is the one that the tap repeats."""
+    codes = (getattr(function, "__code__", None) for function in (call, call_impl))
+    outer, inner = (getattr(code, "co_names", ()) for code in codes)
+    return (outer, inner[: len(_PLAIN_NAMES[1])]) == _PLAIN_NAMES

@@ -24,7 +24,7 @@ SHIFT_RATIO = 1.1
 """Latency has shifted if three quarters of a window of calls are this much slower, or faster."""
 
 _SHORT_CALL_NS = 1_000_000
-"""Of shorter calls only some are watched: one in about six times this long."""
+"""Of shorter calls only some are watched: one in about sixteen times this long."""
 MAX_STRIDE = 255
 _REVIEW_EVERY_NS, _MAX_REVIEWED = 50_000_000, 8
 """Watched calls are reviewed several at a time, as most of the cost is in fetching the code."""
@@ -129,7 +129,7 @@ class Budget:
             self._burst_gap, self._burst_left, self.countdown = FIRST_GAP, count - 1, 0
 
     def _set_gap(self, call_ns: int) -> None:
-        self.stride = min(_SHORT_CALL_NS // call_ns * 6, MAX_STRIDE)
+        self.stride = min(_SHORT_CALL_NS // call_ns * 16, MAX_STRIDE)
         self._review_at = min(_REVIEW_EVERY_NS // (call_ns * (self.stride + 1)) + 1, _MAX_REVIEWED)
         if self._cost_ns and 0 < self._share < 1:
             earned_ns = self._share * call_ns

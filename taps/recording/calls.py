@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from time import thread_time_ns
+from time import monotonic_ns, thread_time_ns
 from typing import Any
 
 from ...pipe.model import NOT_MEASURED, Fact, now_ns
@@ -20,6 +19,8 @@ log = logging.getLogger(__name__)
 
 SIGNATURE, START, END, THREAD, CPU, SPAN, DETAIL, FIELDS = range(8)
 """The place of each value in a queued call."""
+QUICK = -2
+"""In place of a quick call's processor time. Its start and end are times of `monotonic_ns`."""
 
 MAX_QUEUED_CALLS, MAX_QUEUED_SAMPLES = 1 << 16, 256
 WAKE_CALLS, WAKE_SAMPLES = MAX_QUEUED_CALLS // 4, MAX_QUEUED_SAMPLES // 2
@@ -74,6 +75,8 @@ class CallGroup:
 class TappedModel:
     """One loaded model of another runtime, and the queue of its calls."""
 
+    __slots__ = ("__dict__", "is_traced", "queue", "running")  # a quick call reads one cache line
+
     def __init__(
         self,
         name: str,
@@ -106,6 +109,8 @@ class TappedModel:
         self.forget_signatures()
 
     def forget_signatures(self) -> None:
+        for signature in list(self.signatures.values()):
+            signature.quick_calls = 0  # a tap may still hold it
         self.signatures.clear()
 
     def add_signature(
@@ -186,24 +191,26 @@ class Signature:
             self.budget.spend()
         return sample
 
-    def quick_call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def quick_call(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: Keywords | None
+    ) -> Any:
         """Make one of the `quick_calls`, and record no more than its thread, span and times.
 
         A model leaves the caches cold, so each step here costs about 0.1 µs.
         """
         model, detail = self.model, None
         self.quick_calls -= 1
-        start_ns = now_ns()
+        start_ns = monotonic_ns()
         model.running += 1
         try:
-            return function(*arguments)
+            return function(*arguments, **keywords) if keywords else function(*arguments)
         except BaseException as error:
             detail = Detail(error_type=type(error).__name__)
             raise
         finally:
             model.running -= 1  # first, as a signal handler may raise at any call
-            span = current_span() if model.is_traced else None
-            model.queue += self, start_ns, now_ns(), this_thread.id, NOT_MEASURED, span, detail
+            end_ns, span = monotonic_ns(), current_span() if model.is_traced else None
+            model.queue += self, start_ns, end_ns, this_thread.id, QUICK, span, detail
 
     def call(
         self,
@@ -214,9 +221,7 @@ class Signature:
     ) -> Any:
         """Make a call and record it. Its result or its exception passes through."""
         if self.quick_calls > 0 and detail is None:
-            return self.quick_call(
-                partial(function, **keywords) if keywords else function, *arguments
-            )
+            return self.quick_call(function, arguments, keywords)
         model = self.model
         self.budget.countdown -= 1
         # The kernel most often preempts a thread as it reads this clock, and the caller sees that.

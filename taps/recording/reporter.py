@@ -15,6 +15,7 @@ from ...pipe.service.recording.caller import NO_SPAN
 from .calls import (
     DETAIL,
     FIELDS,
+    QUICK,
     SIGNATURE,
     SPAN,
     START,
@@ -24,6 +25,7 @@ from .calls import (
     TappedModel,
 )
 from .plans import PlanBuilder, Totals, row_times, totals_of
+from .quick_clock import QuickClock
 from .rows import Row
 
 DEVICE_TIMEOUT_S = 5.0
@@ -34,17 +36,22 @@ HIDDEN_NS_A_SAMPLE = 100_000
 class Calls:
     """The calls of one turn of the pump, as columns."""
 
-    def __init__(self, values: list[Any], first_sequence: int) -> None:
+    def __init__(self, values: list[Any], first_sequence: int, clock: QuickClock) -> None:
         count = len(values) // FIELDS
         self.sequence = np.arange(first_sequence, first_sequence + count)
         self.start_ns, self.end_ns, self.thread_id, self.cpu_ns = (
-            np.fromiter(values[field::FIELDS], np.int64, count) for field in range(START, SPAN)
+            _column(values[field::FIELDS]) for field in range(START, SPAN)
         )
+        if (is_quick := self.cpu_ns == QUICK).any():
+            self.cpu_ns[is_quick] = NOT_MEASURED
+            for times_ns in self.start_ns, self.end_ns:
+                np.copyto(times_ns, clock.convert(times_ns), where=is_quick)
         self.wait_ns = np.full(count, NOT_MEASURED, np.int64)
         self.spans: list[bytes | None] = values[SPAN::FIELDS]
         self.details = _details(values)
         signatures: list[Signature] = values[SIGNATURE::FIELDS]
-        numbers = {signature: at for at, signature in enumerate(dict.fromkeys(signatures))}
+        distinct = signatures[:1] if _is_constant(signatures) else dict.fromkeys(signatures)
+        numbers = {signature: at for at, signature in enumerate(distinct)}
         self.signatures = list(numbers)
         self.kinds = np.zeros(count, np.int64)
         """Which of `signatures` each call has."""
@@ -90,9 +97,9 @@ class ModelReporter:
         del queue[: len(values)]
         return values
 
-    def columns(self, values: list[Any]) -> list[Inferences]:
+    def columns(self, values: list[Any], clock: QuickClock) -> list[Inferences]:
         """The calls as inferences. Any new network or plan is reported."""
-        calls = Calls(values, self.sequence)
+        calls = Calls(values, self.sequence, clock)
         for index, detail in calls.details.items():
             self._resolve(calls, index, detail)
         self._learn_from_samples(calls)
@@ -191,6 +198,16 @@ class ModelReporter:
                 signature.sizes = sizes
                 return builder
         raise AssertionError("the plan without rows has seen all inputs")
+
+
+def _is_constant(values: list[Any]) -> bool:
+    return values[0] is values[-1] and values.count(values[0]) == len(values)
+
+
+def _column(values: list[int]) -> Column:
+    if _is_constant(values):
+        return np.full(len(values), values[0], np.int64)
+    return np.fromiter(values, np.int64, len(values))
 
 
 def _details(values: list[Any]) -> dict[int, Detail]:

@@ -17,6 +17,7 @@ from ...pipe.model import Inferences
 from ...pipe.service.counters import ArmNNCounters
 from ..injection import environment
 from .calls import FIELDS, TappedModel
+from .quick_clock import QuickClock
 from .reporter import ModelReporter
 
 MAX_NAMES = 256
@@ -36,6 +37,7 @@ class TapService:
         self._counters: ArmNNCounters | None = None
         self._share = 0.0
         self._queued = 0
+        self._clock = QuickClock()
         self._new_models: deque[TappedModel] = deque()
         self._reporters: list[ModelReporter] = []
         self._names: dict[str, list[Hashable]] = {}
@@ -108,13 +110,14 @@ class TapService:
             self._reporters.append(ModelReporter(self._new_models.popleft(), self._service))
             self._counters.network_loads.add(1)
         blocks, lost, self._queued = [], 0, 0
+        self._clock.renew()
         for reporter in list(self._reporters):
             model = reporter.model
             is_unloaded, values = model.is_unloaded, reporter.take(flush)
             dropped, count = model.lost, len(values) // FIELDS
             model.lost -= dropped
             try:
-                blocks += reporter.columns(values) if values else []
+                blocks += reporter.columns(values, self._clock) if values else []
             except Exception as error:
                 environment.tell_of_error(f"calls of {model.name} were lost", error)
                 lost += count

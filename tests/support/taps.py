@@ -12,9 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from layertap.pipe import read_capture
+from layertap.pipe.model.structure import input_shapes_at
 from layertap.pipe.statistics import Statistics
 
 from .outside import layertap, missing
+
+CLOCKS_DIFFER_NS = 500_000
+"""How far NTP can move a quick call's clock from the others' in a second."""
 
 
 @dataclass
@@ -41,11 +45,27 @@ class Recording:
         every = (runs for batch in self.batches for runs in batch.inferences)
         return [runs for runs in every if runs.plan.network.name == name]
 
-    def fact(self, name, fact):
-        """A fact of each of a network's inferences, in their order."""
+    def in_order(self, name, values_of):
+        """A value for each of a network's inferences, in their order."""
         runs = self.runs(name)
         order = np.argsort(np.concatenate([each.sequence for each in runs]))
-        return np.concatenate([each.fact(fact) for each in runs])[order].tolist()
+        return np.concatenate([values_of(each) for each in runs])[order].tolist()
+
+    def fact(self, name, fact):
+        return self.in_order(name, lambda runs: runs.fact(fact))
+
+    def batch_sizes(self, name):
+        """The first size of each inference's first input."""
+
+        def sizes_of(runs):
+            return [input_shapes_at(runs.plan, runs.sizes(at))[0][1][0] for at in range(len(runs))]
+
+        return self.in_order(name, sizes_of)
+
+    def are_in_turn(self, name):
+        """Whether each inference ends after it starts, and about before the next one starts."""
+        starts, ends = np.array(self.in_order(name, lambda x: np.c_[x.start_ns, x.end_ns])).T
+        return (starts < ends).all() and (ends[:-1] < starts[1:] + CLOCKS_DIFFER_NS).all()
 
     def settings(self, name):
         return dict(self.runs(name)[0].plan.network.settings)

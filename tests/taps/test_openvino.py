@@ -5,7 +5,6 @@ import platform
 
 import pytest
 
-from layertap.pipe.model.structure import input_shapes_at
 from tests.support.networks import floats, parsed
 from tests.support.outside import missing
 from tests.support.taps import record, without_layertap
@@ -41,6 +40,15 @@ PROGRAM = """
     while request.latency <= 0:
         time.sleep(0.001)
 
+    quick, feeds = core.compile_model("quick.onnx", "CPU", settings), [x(1), x(2), x(2)[:, :7]]
+    for index in range(3000):
+        feed = feeds[2 if index % 500 == 499 else index // 50 % 2]
+        try:
+            given = [feed, [feed], {"x": feed}][index // 125 % 3]
+            results = quick(given, share_inputs=index > 1500)
+        except RuntimeError:
+            print(index, type(results), results[0].tobytes())
+
     queue = ov.AsyncInferQueue(core.compile_model("queued.onnx", "CPU", {"NUM_STREAMS": 2}), 2)
     results = {}
     queue.set_callback(lambda done, n: results.update({n: done.get_output_tensor().data.copy()}))
@@ -56,7 +64,7 @@ def recorded(tmp_path_factory):
     if importlib.util.find_spec("openvino") is None:
         missing("needs OpenVINO: pip install openvino")
     folder = tmp_path_factory.mktemp("openvino")
-    for name, batch in {"fixed": 2, "sized": "batch", "queued": "batch"}.items():
+    for name, batch in {"fixed": 2, "sized": "n", "quick": "n", "queued": "n"}.items():
         model = parsed(DENSE.format(batch=batch), w=floats(8, 4))
         (folder / f"{name}.onnx").write_bytes(model.SerializeToString())
     return record(folder, PROGRAM)
@@ -68,13 +76,13 @@ def test_results_and_exceptions_are_as_without_the_tap(recorded):
 
 def test_every_call_is_counted_even_if_nothing_waits_for_it(recorded):
     counts = {name: (x.inferences, x.failures) for name, x in recorded.networks.items()}
-    assert counts == {"fixed": (21, 1), "sized": (7, 0), "queued": (30, 0)}
+    assert counts == {"fixed": (21, 1), "sized": (7, 0), "quick": (3000, 6), "queued": (30, 0)}
 
 
 def test_every_call_has_its_sizes_however_its_inputs_are_given(recorded):
-    every = recorded.runs("sized")
-    shapes = [input_shapes_at(x.plan, x.sizes(at))[0][1] for x in every for at in range(len(x))]
-    assert sorted(batch for batch, _ in shapes) == [1, 2, 3, 4, 4, 5, 6]
+    assert recorded.batch_sizes("sized") == [1, 2, 3, 4, 4, 5, 6]
+    assert recorded.batch_sizes("quick") == [1 + index // 50 % 2 for index in range(3000)]
+    assert recorded.are_in_turn("quick")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, calls are timed whole")

@@ -97,6 +97,34 @@ PROGRAM = """
         trained(x).sum().backward()
         show(trained.head.weight.grad)
 
+    hooked, every, seen = named("Hooked"), nn.modules.module, []
+    def note(module, *_):
+        seen.append(type(module).__name__)
+    def call_impl(x):
+        note(hooked.head)
+        return nn.Linear.forward(hooked.head, x)
+    kinds = "forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"
+    places = (hooked, "register_"), (hooked.head, "register_"), (every, "register_module_")
+    with torch.enable_grad():
+        for owner, prefix in places:
+            for kind in kinds:
+                with getattr(owner, prefix + kind)(note):
+                    for _ in range(10):
+                        hooked(x.clone().requires_grad_()).sum().backward()
+                print(kind, len(seen))
+    hooked.head._call_impl = call_impl
+    hooked.blocks[0].__class__ = type("Own", (Block,), {"_call_impl": lambda _, x: 2 * x})
+    for _ in range(10):
+        show(hooked(x))
+    print(seen)
+
+    quick = named("Quick")
+    for index in range(2000):
+        try:
+            quick(x.double() if index % 100 == 99 else x[: 1 + index // 50 % 2])
+        except RuntimeError:
+            pass
+
     graphs = []
     def backend(graph, _):
         graphs.append([node.name for node in graph.graph.nodes])
@@ -148,10 +176,19 @@ def test_every_call_of_a_model_is_counted_and_nothing_else(recorded):
         **dict.fromkeys(once.split(), (1, 0)),
         **dict.fromkeys(("Compiled", "InPlace", "Partly"), (6, 0)),
         "Net": (32, 2),
+        "Hooked": (130, 0),
+        "Quick": (2000, 20),
         "Sigmoid": (20, 0),
         "Threads": (200, 0),
         "Generator": (12, 0),
     }
+
+
+def test_short_calls_have_their_own_sizes_and_follow_each_other(recorded):
+    assert recorded.batch_sizes("Quick") == [
+        2 if index % 100 == 99 else 1 + index // 50 % 2 for index in range(2000)
+    ]
+    assert recorded.are_in_turn("Quick")
 
 
 def test_modules_nest_and_repeat_with_their_own_time(recorded):
