@@ -115,7 +115,7 @@ def test_cuda_is_timed_by_events_and_graphs_and_forks_are_unharmed(tmp_path):
     assert network.total_ns == pytest.approx(finished_s * 1e9, rel=0.15)
     assert enqueued_s < 0.7 * finished_s
     assert layers["5"].p50_ns == pytest.approx(8 * layers["4"].p50_ns, rel=0.15)
-    assert recorded.networks["Captured"].inferences == 2
+    assert recorded.networks["Captured"].inferences == 3  # all but the call that was captured
 
 
 def test_a_device_that_lags_is_timed_by_its_own_clock(tmp_path):
