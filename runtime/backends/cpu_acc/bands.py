@@ -13,6 +13,7 @@ from ...graph import Layer, Tensor, Tensors, Window
 from ...graph.sizes import example, is_symbolic
 from .jit import FLOAT32
 from .lowerings import lower
+from .lowerings.images import image, with_border
 from .lowerings.strided import copy
 from .processors import cache_sizes
 from .program import Program, TensorBindings
@@ -24,6 +25,9 @@ is worth a chain, and all the bands of a chain together."""
 _MAX_BANDS = 32
 """Bounds the time to plan, as each band is lowered by itself."""
 _FEW_CHANNELS = 4
+_NARROW_LANES, _WHOLE_BYTES = 8, 6 << 20
+"""With vectors no wider, arithmetic hides the cost of writing to the last-level cache. If its
+bands overlap, a tensor up to that size is then laid out whole, so that no line has to be moved."""
 _HEIGHT = 2
 """The axis along which bands are cut."""
 
@@ -99,11 +103,12 @@ def _within(lines: range, height: int) -> range:
     return range(min(max(lines.start, 0), height), min(max(lines.stop, 0), height))
 
 
-def _schedule(windows: Sequence[Window], bands: int) -> list[list[range]]:
+def _schedule(windows: Sequence[Window], bands: int, threads: int) -> list[list[range]]:
     """For each band, the new output lines of each layer: those that the next one needs by then."""
-    schedule, done = [], [0] * len(windows)
+    schedule, done, height = [], [0] * len(windows), windows[-1].output[0]
+    unit = threads if height >= bands * threads else 1  # so that threads get equal shares
     for band in range(1, bands + 1):
-        ends = [windows[-1].output[0] * band // bands]
+        ends = [min(height, -(-height // unit) * band // bands * unit)]
         for reader, writer in zip(windows[:0:-1], windows[-2::-1], strict=True):
             ends.insert(0, _within(_lines_read(reader, range(ends[0])), writer.output[0]).stop)
         schedule.append(list(map(range, done, ends)))
@@ -116,7 +121,7 @@ class _Lines:
 
     def __init__(self, shape: tuple[int, ...], capacity: int) -> None:
         self._buffer = View.dense((*shape[:2], capacity, shape[3]), FLOAT32, channels_last(4))
-        self._held = range(0)
+        self._held, self.shape = range(0), shape
 
     def advance(self, program: Program, wanted: range) -> None:
         """Hold `wanted` from now on, and move the lines that are there already to the top."""
@@ -141,7 +146,7 @@ def _lower_chain(program: Program, chain: Sequence[Layer]) -> Iterator[Layer]:
     bands = min(
         -(-sum(example(x.nbytes) for x in between) // budget), _MAX_BANDS, windows[-1].output[0]
     )
-    schedule = _schedule(windows, bands)
+    schedule = _schedule(windows, bands, program.config.threads)
     # In each band, a tensor between layers holds its new lines and the older ones to be read.
     held = [
         [
@@ -152,16 +157,34 @@ def _lower_chain(program: Program, chain: Sequence[Layer]) -> Iterator[Layer]:
         ]
         for band in schedule
     ]
-    buffers = [_Lines(x.dims, max(len(band[i]) for band in held)) for i, x in enumerate(between)]
-    ends = program.view(chain[0].inputs[0]), program.output(chain[-1].outputs[0], channels_last(4))
-    images: list[View | _Lines] = [ends[0], *buffers, ends[1]]
+    images: list[View | _Lines] = [program.view(chain[0].inputs[0])]
+    for i, (x, reader) in enumerate(zip(between, windows[1:], strict=True)):
+        if reader.kernel[0] > reader.strides[0] and _may_be_whole(program, x):
+            images.append(View.dense(x.dims, FLOAT32, channels_last(4)))
+        else:
+            images.append(_Lines(x.dims, max(len(band[i]) for band in held)))
+    images.append(program.output(chain[-1].outputs[0], channels_last(4)))
+    if not _is_depthwise(chain[0], tensors) and _may_be_whole(program, tensors[chain[0].inputs[0]]):
+        images[0], windows[0] = _padded_whole(program, chain[0], windows[0])
     for band, its_held in zip(schedule, held, strict=True):
         for i, (layer, lines) in enumerate(zip(chain, band, strict=True)):
             if lines:
-                if i < len(buffers):
-                    buffers[i].advance(program, its_held[i])
-                _lower_band(program, layer, windows[i], lines, images[i], images[i + 1])
+                if isinstance(target := images[i + 1], _Lines):
+                    target.advance(program, its_held[i])
+                _lower_band(program, layer, windows[i], lines, images[i], target)
                 yield layer
+
+
+def _may_be_whole(program: Program, x: Tensor) -> bool:
+    return program.isa.lanes <= _NARROW_LANES and example(x.nbytes) <= _WHOLE_BYTES
+
+
+def _padded_whole(program: Program, layer: Layer, window: Window) -> tuple[View, Window]:
+    """A layer's input with its border, which all threads copy at once, and the window on that."""
+    x = image(program, layer.inputs[0])
+    if any(window.before + window.after):
+        x = with_border(program, x, window.before, window.after, x.order)
+    return x.transposed((0, 3, 1, 2)), replace(window, before=(0, 0), after=(0, 0))
 
 
 def _lower_band(
@@ -169,7 +192,7 @@ def _lower_band(
 ) -> None:
     """Lower the part of a convolution that gives some of its output lines."""
     read = _lines_read(window, lines)
-    inside = _within(read, program.tensors[layer.inputs[0]].dims[_HEIGHT])
+    inside = _within(read, x.shape[_HEIGHT])
     views = {layer.inputs[0]: x.sliced(_HEIGHT, inside), layer.outputs[0]: y.sliced(_HEIGHT, lines)}
     if residual := layer.input(3):
         views[residual] = program.view(residual).sliced(_HEIGHT, lines)

@@ -72,8 +72,7 @@ def convolve(
     """Add one call of the depthwise kernel. The weights are [rows, group, taps, channels]."""
     x, out, window = as_2d(with_dense_rows(program, x)), as_2d(out), window_2d(window)
     channels = out.shape[-1]
-    is_near = example(4 * x.size) <= program.config.threads * cache_sizes().level_2
-    if group == 1 and is_near and (pixels := _strip_width(program, window, channels)):
+    if group == 1 and _is_fresh(program, x) and (pixels := _strip_width(program, window, channels)):
         _in_strips(program, window, x, weights, bias, out, activation, pixels)
         return
     (height, width), (lines, taps) = window.output, window.kernel
@@ -108,6 +107,12 @@ def convolve(
                 prefetches=not is_cached(program.config.threads, 4 * x.size),
                 **across,
             )
+
+
+def _is_fresh(program: Program, x: View) -> bool:
+    """Whether an image is likely to be in the threads' caches. Strips are slow if it is not."""
+    fits = example(4 * x.size) <= program.config.threads * cache_sizes().level_2
+    return fits and x.buffer.last_step >= len(program.steps) - 1
 
 
 def _strip_width(program: Program, window: Window, channels: int) -> int | None:

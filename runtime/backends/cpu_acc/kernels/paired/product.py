@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from llvmlite import ir
 
-from ...jit import FLOAT32, Code, Int, Value, Variable, Words, flushing_kernel, fma, routine, where
+from ...jit import Code, Int, Value, Variable, Words, flushing_kernel, fma, routine, where
 from ...jit.isa import host_has
 from ..epilogue import Epilogue
 from ..product import handover
@@ -79,11 +79,9 @@ def _sum_tile(
 ) -> list[list[Value]]:
     """Multiply a tile by a panel, both as they are scaled."""
     k, left = tile.k, tile.k.variable(tile.values)
-    sums = [[k.variable(k.constant(0, FLOAT32, LANES)) for _ in range(2)] for _ in range(height)]
+    starts = [where(tile.words[1].differs(0), x, 0) for x in load_line(k, scales)]
+    sums = [[k.variable(start) for start in starts] for _ in range(height)]
     for is_paired in k.branches(tile.words[1].differs(0)):
-        for i, totals in enumerate(sums if is_paired else ()):
-            for j, (total, start) in enumerate(zip(totals, load_line(k, scales), strict=True)):
-                total.value = start - k.load(tile.numbers(i), offset=4 * j)
         for right in k.range(panel, panel + depth * LINE, LANES * LINE):
             ahead.turn()
             for term in range(0, LANES, 2):
@@ -122,8 +120,9 @@ def _store(
         targets, results = [tile.outputs[i] + column for i in range(len(sums))], []
         columns = list(zip(load_line(k, scales, 1), load_line(k, bias + column), strict=True))
         for i, row in enumerate(sums):
-            scale = k.load(tile.numbers(i), offset=8)
-            values = [fma(x * scale, *its) for x, its in zip(row, columns, strict=True)]
+            *crosses, scale = (k.load(tile.numbers(i), offset=4 * n).splat(LANES) for n in range(3))
+            unscaled = (fma(x, scale, cross) for x, cross in zip(row, crosses, strict=True))
+            values = [fma(x, *its) for x, its in zip(unscaled, columns, strict=True)]
             if has_residual:
                 values = [*map(Value.__add__, values, load_line(k, tile.residuals[i] + column))]
             results.append(values)
@@ -225,14 +224,16 @@ def paired_product(
     A thread's last task fetches its first panel of the `following` product.
     """
     last_task, upcoming = handover(k, tasks, threads, following)
-    tiles, rows = (row_count + TILE_ROWS - 1) // TILE_ROWS, Words(k, a[1])
+    # Blocks are whole tiles, unless each is all that a thread has.
+    unit = where(blocks <= threads, k.constant(1), TILE_ROWS)
+    units, rows = (row_count + unit - 1) // unit, Words(k, a[1])
     for group, members in k.grouped_tasks(blocks):
         index, share = group // shares, group % shares
         item, matrix = items.after(index * 4), weights + index * panels * panel_bytes
         first, end = (panels * n // shares for n in (share, share + 1))
         for block in members:
             start, stop, ahead = (
-                (tiles * (block + n) // blocks * TILE_ROWS).at_most(row_count) for n in range(3)
+                (units * (block + n) // blocks * unit).at_most(row_count) for n in range(3)
             )
             with k.when(start < stop):
                 next_rows, next_end = (rows[n.at_most(row_count - 1)] for n in (stop, ahead))

@@ -98,7 +98,7 @@ class Tile(NamedTuple):
         return self.words.after(2 + TILE_ROWS)
 
     def numbers(self, row: int) -> Value:
-        """The address of a row's sum of a0 a1 for each vector of a panel, and then of its scale."""
+        """The address of a row's -a0 a1 times its scale, for each vector, and then of the scale."""
         return self.address + (TILE_HEADER_BYTES // 2 + 16 * row)
 
     @property
@@ -130,12 +130,12 @@ def scale_rows(tile: Tile, rows: list[Value], terms: Words, depth: Value, scales
     tile.words[1] = is_usual
     with k.when(is_usual.equals(0)):
         for i in range(TILE_ROWS):
-            k.store(tile.numbers(i), k.constant(1, FLOAT32, 4))
+            k.store(tile.numbers(i), k.vector([0, 0, 1, 1], FLOAT32))
     with k.when(is_usual.differs(0)):
         # Halving the exponent gives the power of two that is nearest to the root.
         roots = [(((x.view(INT32) + (128 << 23)) >> 24) << 23).view(FLOAT32) for x in means]
         for i, (total, root) in enumerate(zip(totals, roots, strict=True)):
-            scaled = total * _reciprocal(root) * _reciprocal(root)
+            scaled = -total * _reciprocal(root)
             k.store(tile.numbers(i), scaled.shuffle([0, 1, 6, 7], root))
         wide = [_reciprocal(root).shuffle([0] * LANES) for root in roots]
         for place in k.range(tile.values, tile.values + steps * step_bytes, step_bytes):
