@@ -13,6 +13,7 @@ import numpy as np
 from .model import Column
 from .model.polynomial import Monomial, Polynomial, Size, evaluate, from_terms
 from .model.structure import Shape, SymbolicShape
+from .pacing import paced
 
 MAX_OBSERVATIONS = 256
 """A formula is guessed only while all observations are kept, so that it fits every one of them."""
@@ -71,7 +72,8 @@ class ShapeFitter:
     def shapes(self) -> dict[str, SymbolicShape]:
         """Each tensor's shape in terms of the symbols."""
         sizes = map(self._formulas.__getitem__, self._classes.tolist())
-        return {name: tuple(itertools.islice(sizes, rank)) for name, rank in self._ranks.items()}
+        ranks = paced(self._ranks.items())
+        return {name: tuple(itertools.islice(sizes, rank)) for name, rank in ranks}
 
     def _refine(self, flat: list[int]) -> None:
         """Split the classes by these sizes, and find a formula or a symbol for each."""
@@ -82,7 +84,7 @@ class ShapeFitter:
         formulas: list[Size] = []
         symbols: dict[str, int] = {}
         free: dict[str, _Values] = {}
-        for place, name, is_input in self._places():
+        for place, name, is_input in paced(self._places()):
             key = old, value = old_classes[place], flat[place]
             if key not in numbers:
                 numbers[key], values = len(numbers), (*history[old], value)
@@ -119,7 +121,7 @@ class ShapeFitter:
         named: dict[str, int] = {}
         others: list[tuple[int, str, bool]] = []
         axes = ((name, axis) for name, rank in self._ranks.items() for axis in range(rank))
-        for place, (tensor, axis) in enumerate(axes):
+        for place, (tensor, axis) in paced(enumerate(axes)):
             declared = self._inputs.get(tensor) or ()
             name = declared[axis] if axis < len(declared) else None
             if isinstance(name, str) and name and name[:_MAX_NAME] not in named:

@@ -1,10 +1,12 @@
 """Reads the node events of an onnxruntime profile as rows."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ...pipe.model import Fallback
 from ...pipe.module_paths import module_of_name
+from ...pipe.pacing import paced
 from ..recording.costs import OperatorCost
 from ..recording.rows import Row, Shapes, Timing
 
@@ -30,63 +32,107 @@ def backend_name(provider: str) -> str:
     return provider.removesuffix("ExecutionProvider")
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class _Node:
+    """What all of a node's events have in common."""
+
+    name: str
+    op: str
+    provider: str
+    item_bytes: tuple[int | None, ...]
+
+
+class _Run:
+    """One run's events, as lists. An object for each would start full garbage collections."""
+
+    def __init__(self) -> None:
+        self.nodes: list[_Node] = []
+        self.starts_us: list[int] = []
+        self.durations_us: list[int] = []
+        self.reads: list[Shapes] = []
+        self.writes: list[Shapes] = []
+        self.outermost: list[int] = []
+        """The places of the events that are in no subgraph; `children` has those of the others."""
+        self.children: dict[int, list[int]] = {}
+        self._distinct: dict[Shapes, Shapes] = {}
+
+    def add(self, node: _Node, event: Event) -> None:
+        # Events are listed as they end, so those of a subgraph come just before their If or Loop.
+        outermost, place = self.outermost, len(self.nodes)
+        if node.op in _CONTROL_FLOW:
+            first = len(outermost)
+            while first and self.starts_us[outermost[first - 1]] >= event["ts"]:
+                first -= 1
+            self.children[place], outermost[first:] = outermost[first:], []
+        outermost.append(place)
+        self.nodes.append(node)
+        self.starts_us.append(event["ts"])
+        self.durations_us.append(event["dur"])
+        self.reads.append(self._shapes(event["args"].get("input_type_shape", ())))
+        self.writes.append(self._shapes(event["args"].get("output_type_shape", ())))
+
+    def _shapes(self, tensors: Iterable[Mapping[str, Sequence[int]]]) -> Shapes:
+        shapes = tuple([tuple(shape) for tensor in tensors for shape in tensor.values()])
+        return self._distinct.setdefault(shapes, shapes)
+
+
 class NodeReader:
     """Reads the profiles of one session. `fallbacks` go to each node that ran on the CPU."""
 
     def __init__(self, fallbacks: Sequence[Fallback] = ()) -> None:
         self._fallbacks = tuple(fallbacks)
-        self._rows: dict[tuple[Row | None, str, object], Row] = {}
+        self._nodes: dict[tuple[str, str, object], _Node] = {}
+        self._rows: dict[tuple[Row | None, _Node], Row] = {}
         self._names: set[str] = set()
 
-    def read(self, events: Iterable[Event], start_ns: int) -> list[Timing]:
+    def read(self, events: Iterable[Event], start_ns: int) -> Iterator[Timing]:
         """The nodes of one run, whose times count in microseconds from `start_ns`."""
-        # Events are listed as they end, so those of a subgraph come just before their If or Loop.
-        nested: list[tuple[Event, list[Any]]] = []
-        for event in events:
+        run = _Run()
+        for event in paced(events):
             if event["cat"] == "Node" and event["name"].endswith(SUFFIX):
-                first = len(nested)
-                if event["args"]["op_name"] in _CONTROL_FLOW:
-                    while first and nested[first - 1][0]["ts"] >= event["ts"]:
-                        first -= 1
-                nested[first:] = [(event, nested[first:])]
-        timings: list[Timing] = []
-        self._add(nested, None, start_ns, timings)
-        return timings
+                run.add(self._node(event), event)
+        return self._timings(run, run.outermost, None, start_ns)
 
-    def _add(
-        self, nested: list[Any], parent: Row | None, start_ns: int, timings: list[Timing]
-    ) -> None:
-        for event, children in nested:
-            facts, own_us = event["args"], event["dur"]
-            key = parent, event["name"], facts.get("node_index")
-            row = self._rows.get(key) or self._rows.setdefault(key, self._row(event, parent))
-            for child, _ in children:
-                own_us -= child["dur"]
-            reads, writes = _shapes(facts, "input"), _shapes(facts, "output")
-            timings.append(
-                Timing(row, start_ns + 1000 * event["ts"], 1000 * own_us, parent, reads, writes)
+    def _timings(
+        self, run: _Run, places: list[int], parent: Row | None, start_ns: int
+    ) -> Iterator[Timing]:
+        for at in places:
+            row = self._rows.get((parent, run.nodes[at])) or self._add_row(run.nodes[at], parent)
+            began_ns, own_ns = start_ns + 1000 * run.starts_us[at], 1000 * run.durations_us[at]
+            for child in run.children.get(at, ()):
+                own_ns -= 1000 * run.durations_us[child]
+            yield Timing(row, began_ns, own_ns, parent, run.reads[at], run.writes[at])
+            if at in run.children:
+                yield from self._timings(run, run.children[at], row, start_ns)
+
+    def _node(self, event: Event) -> _Node:
+        facts = event["args"]
+        if (key := (event["name"], facts["op_name"], facts.get("node_index"))) not in self._nodes:
+            tensors = (*facts.get("input_type_shape", ()), *facts.get("output_type_shape", ()))
+            self._nodes[key] = _Node(
+                event["name"].removesuffix(SUFFIX),
+                facts["op_name"],
+                facts.get("provider", ""),
+                tuple(_ITEM_BYTES.get(kind) for tensor in tensors for kind in tensor),
             )
-            if children:
-                self._add(children, row, start_ns, timings)
+        return self._nodes[key]
 
-    def _row(self, event: Event, parent: Row | None) -> Row:
-        facts, node = event["args"], event["name"].removesuffix(SUFFIX)
-        op, provider, name = facts["op_name"], facts.get("provider", ""), node
+    def _add_row(self, node: _Node, parent: Row | None) -> Row:
+        name = node.name
         if name in self._names and parent is not None:  # each subgraph numbers its own nodes
-            name = f"{parent.name}/{node}"
+            name = f"{parent.name}/{node.name}"
         while name in self._names:
             name += "'"
         self._names.add(name)
-        tensors = (*facts.get("input_type_shape", ()), *facts.get("output_type_shape", ()))
-        item_bytes = tuple(_ITEM_BYTES.get(kind) for tensor in tensors for kind in tensor)
-        return Row(
+        row = self._rows[parent, node] = Row(
             name,
-            op,
-            backend_name(provider),
-            module=module_of_name(_source_of(node), op),
-            fallbacks=self._fallbacks if provider == CPU_PROVIDER else (),
-            cost=OperatorCost(op, item_bytes),
+            node.op,
+            backend_name(node.provider),
+            module=module_of_name(_source_of(node.name), node.op),
+            fallbacks=self._fallbacks if node.provider == CPU_PROVIDER else (),
+            cost=OperatorCost(node.op, node.item_bytes),
         )
+        return row
 
 
 def _source_of(node: str) -> str:
@@ -95,8 +141,3 @@ def _source_of(node: str) -> str:
     while len(parts) > 1 and "Fusion" in parts[-1]:
         parts.pop()
     return "/".join(parts)
-
-
-def _shapes(facts: Event, side: str) -> Shapes:
-    tensors = facts.get(side + "_type_shape", ())
-    return tuple([tuple(shape) for tensor in tensors for shape in tensor.values()])

@@ -43,7 +43,7 @@ def prove(onnxruntime: ModuleType) -> None:
         sample, start_ns = ProfiledRun(profiling, NodeReader(), given), now_ns()
         result, end_ns = session.run(None, feed, sample.options)[0], now_ns()
         sample.stop()
-        timings = sample.timings(start_ns, end_ns)
+        timings = list(sample.timings(start_ns, end_ns))
         require(result.tobytes() == expected.tobytes(), "profiling changed a result")
         found = [(x.row.name, x.row.op, x.input_shapes) for x in timings]
         wanted = [("exp", "Exp", ((2, 3),)), ("neg", "Neg", ((2, 3),))]

@@ -6,19 +6,23 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ...pipe.model import now_ns
 from ..recording.rows import Timing
-from .nodes import NodeReader
+from .nodes import Event, NodeReader
 
 API_VERSION = 25
 ENABLE_PROFILING, DISABLE_PROFILING = 415, 416
 """The places of `RunOptionsEnableProfiling` and its twin in `OrtApi`, which only ever grows."""
 HIDDEN_NS_A_NODE = 2500
 """What profiling adds inside each node's own time."""
+_BETWEEN_EVENTS, _PIECE_BYTES = b',\n{"cat"', 1 << 14
+
+_decode = json.JSONDecoder(strict=False).decode  # names are written without escapes
 
 
 def libraries(onnxruntime: ModuleType) -> list[Path]:
@@ -92,15 +96,26 @@ class ProfiledRun:
         self.options = None
         self.cost_ns += now_ns() - began_ns
 
-    def timings(self, start_ns: int, end_ns: int) -> list[Timing]:
-        if not self._profile:
+    def timings(self, start_ns: int, end_ns: int) -> Iterator[Timing]:
+        profile, self._profile = self._profile, b""
+        if not profile:
             raise LookupError("onnxruntime wrote no profile")
-        timings = self._nodes.read(
-            json.loads(self._profile.decode(errors="replace"), strict=False), start_ns
-        )
-        in_nodes_ns = sum(timing.own_ns for timing in timings)
-        self.cost_ns += max(end_ns - start_ns - in_nodes_ns, 0) + HIDDEN_NS_A_NODE * len(timings)
-        return timings
+        outside_nodes_ns = end_ns - start_ns
+        for timing in self._nodes.read(_events(profile), start_ns):
+            outside_nodes_ns -= timing.own_ns
+            self.cost_ns += HIDDEN_NS_A_NODE
+            yield timing
+        self.cost_ns += max(outside_nodes_ns, 0)
+
+
+def _events(profile: bytes) -> Iterator[Event]:
+    """Parse a profile a piece at a time, as the whole could hold the GIL for many milliseconds."""
+    start, end = profile.index(b"[") + 1, profile.rindex(b"]")
+    while start < end:
+        stop = profile.find(_BETWEEN_EVENTS, start + _PIECE_BYTES, end)
+        stop = end if stop < 0 else stop
+        yield from _decode(f"[{profile[start:stop].decode(errors='replace')}]")
+        start = stop + 1
 
 
 def _undo(profiling: RunProfiling, options: Any, folder: str) -> None:

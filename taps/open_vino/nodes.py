@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ...pipe.model import Shape, now_ns
 from ...pipe.module_paths import module_of_name
+from ...pipe.pacing import paced
 from ..recording.costs import OperatorCost
 from ..recording.rows import Row, Timing
 from .collector import FIELDS, NAME, NANOSECONDS, SECONDS, THREAD, Collector
@@ -52,7 +53,7 @@ class Nodes:
         passes: dict[int, list[dict[Row, Timing]]] = defaultdict(lambda: [{}])
         begun: dict[int, list[tuple[int, int]]] = defaultdict(list)
         columns = events[:, NAME].tolist(), events[:, THREAD].tolist(), times_ns.tolist()
-        for handle, thread, time_ns in zip(*columns, strict=True):
+        for handle, thread, time_ns in paced(zip(*columns, strict=True)):
             stack = begun[thread]
             if handle:
                 stack.append((handle, time_ns))

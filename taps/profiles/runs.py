@@ -9,7 +9,7 @@ import numpy as np
 
 from ...pipe.model import NOT_MEASURED, Batch, ClockAnchor, Inferences, Layer, Network, Process
 from ...pipe.model.facts import size_fact
-from ..recording.plans import Inputs, PlanBuilder, Totals, row_times, totals_of
+from ..recording.plans import Inputs, PlanBuilder, Totals, row_times
 from ..recording.rows import Row, Timing
 
 BATCH_FIGURES = 1 << 16
@@ -89,7 +89,7 @@ class _BatchMaker:
                 self._builders[key] = PlanBuilder({})
             if (builder := self._builders.get(key)) is not None:
                 sequence = next(self._networks[run.network].sequence)
-                groups[builder].append((run, totals_of(run.timings), sequence))
+                groups[builder].append((run, Totals(run.timings), sequence))
         known = {name for name, state in self._networks.items() if state.network}
         earlier = [builder.plan for builder in groups]
         blocks = tuple(self._inferences(*group) for group in groups.items())

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ...pipe.model import now_ns
+from ...pipe.pacing import paced
 from ..injection.interruptions import pass_on_interruption
 from ..recording.rows import Row, Shapes, Timing
 from .arguments import Keywords, first_tensor
@@ -131,7 +132,7 @@ class ModuleSample:
         for call in calls[1:]:
             own_ns[call.parent] -= call.end - call.start + call.stamping_ns
         timings: list[Timing] = []
-        for call, time_ns in zip(calls, own_ns, strict=True):
+        for call, time_ns in paced(zip(calls, own_ns, strict=True)):
             parent = timings[call.parent].row if timings else None
             row = self._tree.row(call, parent, self._device)
             timings.append(Timing(row, call.start, time_ns, parent, call.inputs, call.outputs))

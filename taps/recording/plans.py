@@ -1,12 +1,13 @@
 """Builds a plan over symbols from the rows and shapes that sampled calls have shown."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
 from ...pipe.model import NOT_MEASURED, Column, Formulas, Layer, Network, Plan, Shape, Workload
 from ...pipe.model.structure import shape_at, with_formulas
+from ...pipe.pacing import paced
 from ...pipe.shape_fitting import ShapeFitter
 from .rows import Row, Shapes, Timing
 
@@ -20,34 +21,47 @@ MAX_SYMBOLS = 128
 _MAX_EXAMPLES = 24
 
 
-@dataclass(slots=True)
-class RowTotal:
-    """All calls of a row in one inference. A size that differed between them is -1."""
+class Totals:
+    """Each row's calls in one inference, added up. A size that differed between them is -1.
 
-    row: Row
-    parent: Row | None
-    start_ns: int
-    own_ns: int
-    calls: int
-    input_shapes: Shapes
-    output_shapes: Shapes
+    It has a list for each figure, as an object for each row would keep the garbage collector busy.
+    """
 
+    def __init__(self, timings: Iterable[Timing] = ()) -> None:
+        self.places: dict[str, int] = {}
+        """Each row's place in the lists, by its name, in the order of their first calls."""
+        self.rows: list[Row] = []
+        self.parents: list[Row | None] = []
+        self.start_ns: list[int] = []
+        self.own_ns: list[int] = []
+        self.calls: list[int] = []
+        self.input_shapes: list[Shapes] = []
+        self.output_shapes: list[Shapes] = []
+        for row, start_ns, own_ns, parent, inputs, outputs in paced(timings):
+            if (at := self.places.setdefault(row.name, len(self.rows))) == len(self.rows):
+                self.rows.append(row)
+                self.parents.append(parent)
+                self.start_ns.append(start_ns)
+                self.own_ns.append(max(own_ns, 0))
+                self.calls.append(1)
+                self.input_shapes.append(inputs)
+                self.output_shapes.append(outputs)
+            else:
+                self.own_ns[at] += max(own_ns, 0)
+                self.calls[at] += 1
+                self.input_shapes[at] = _shared(self.input_shapes[at], inputs)
+                self.output_shapes[at] = _shared(self.output_shapes[at], outputs)
 
-Totals = Mapping[str, RowTotal]
+    def __len__(self) -> int:
+        return len(self.rows)
 
-
-def totals_of(timings: Sequence[Timing]) -> Totals:
-    """Each row's calls added up, by the row's name, in the order of their first calls."""
-    totals: dict[str, RowTotal] = {}
-    for row, start_ns, own_ns, parent, inputs, outputs in timings:
-        if (total := totals.get(row.name)) is None:
-            totals[row.name] = RowTotal(row, parent, start_ns, max(own_ns, 0), 1, inputs, outputs)
-        else:
-            total.own_ns += max(own_ns, 0)
-            total.calls += 1
-            total.input_shapes = _shared(total.input_shapes, inputs)
-            total.output_shapes = _shared(total.output_shapes, outputs)
-    return totals
+    def timing(self, name: str) -> Timing:
+        """One row's calls, as if they were one."""
+        at = self.places[name]
+        return Timing(
+            self.rows[at], self.start_ns[at], self.own_ns[at], self.parents[at],
+            self.input_shapes[at], self.output_shapes[at],
+        )  # fmt: skip
 
 
 def _shared(first: Shapes, other: Shapes) -> Shapes:
@@ -75,7 +89,8 @@ class PlanBuilder:
 
     def __init__(self, declared: Declared) -> None:
         self._declared = declared
-        self._rows: dict[str, RowTotal] = {}
+        self._rows: dict[str, Timing] = {}
+        """Each row as it first ran."""
         self._fitter: ShapeFitter | None = None
         self._examples: list[tuple[Inputs, Totals]] = []
         """The observations that changed the plan, from which a fitter for more rows can start."""
@@ -91,9 +106,10 @@ class PlanBuilder:
 
     def observe(self, inputs: Inputs, totals: Totals) -> dict[str, int]:
         """Take a call's shapes. Returns the sizes of the symbols, as they now are."""
-        new = [name for name in totals if name not in self._rows][: MAX_ROWS - len(self._rows)]
+        new = [name for name in totals.places if name not in self._rows]
+        del new[MAX_ROWS - len(self._rows) :]
         if new or self._fitter is None:
-            self._rows.update((name, totals[name]) for name in new)
+            self._rows.update((name, totals.timing(name)) for name in paced(new))
             self._start_fitter(inputs, totals)
         assert self._fitter is not None
         if not self._fitter.observe(self._shapes(inputs, totals)) or new or not self._examples:
@@ -125,7 +141,8 @@ class PlanBuilder:
         if too_many := len(symbols) > MAX_SYMBOLS:
             symbols = tuple({str(n): 0 for _, x in inputs for n in x if not isinstance(n, int)})
         workloads: dict[str, Workload] = {}
-        for name, total in self._rows.items():
+        costs_of = cache(lambda cost, reads, writes: cost(reads, writes) if cost else (None, None))
+        for name, total in paced(self._rows.items()):
             row, parent = total.row, workloads.get(total.parent.name) if total.parent else None
             reads = tuple(next(shapes) for _ in total.input_shapes)
             writes = tuple(next(shapes) for _ in total.output_shapes)
@@ -133,7 +150,7 @@ class PlanBuilder:
                 guid(), layer_of(row), row.backend, fallbacks=row.fallbacks, device=row.device,
                 parent=parent.guid if parent else None,
             )  # fmt: skip
-            costs = row.cost(reads, writes) if row.cost else (None, None)
+            costs = costs_of(row.cost, reads, writes)
             formulas = Formulas() if too_many else Formulas(reads, writes, *costs)
             workloads[name] = with_formulas(workload, formulas)
         self.is_stale = False
@@ -150,7 +167,7 @@ class PlanBuilder:
     def _start_fitter(self, inputs: Inputs, totals: Totals) -> None:
         self._names = [name for name, _ in inputs]
         declared = {name: self._declared.get(name) for name in self._names}
-        for name, total in self._rows.items():
+        for name, total in paced(self._rows.items()):
             self._names += (f"{name}:in{at}" for at in range(len(total.input_shapes)))
             self._names += (f"{name}:out{at}" for at in range(len(total.output_shapes)))
         first, *others = (self._shapes(*each) for each in (*self._examples, (inputs, totals)))
@@ -160,14 +177,16 @@ class PlanBuilder:
 
     def _shapes(self, inputs: Inputs, totals: Totals) -> list[Shape]:
         """The shapes of the inputs, then of each row's tensors. A row that did not run has none."""
-        shapes = [shape for _, shape in inputs]
-        for name, first in self._rows.items():
-            total = totals.get(name)
-            reads, writes = (total.input_shapes, total.output_shapes) if total else ((), ())
+        shapes, like = [shape for _, shape in inputs], cache(_like)
+        for name, first in paced(self._rows.items()):
+            reads: Shapes = ()
+            writes: Shapes = ()
+            if (at := totals.places.get(name)) is not None:
+                reads, writes = totals.input_shapes[at], totals.output_shapes[at]
             if reads == first.input_shapes and writes == first.output_shapes:
                 shapes += reads + writes
             else:
-                shapes += _like(first.input_shapes, reads) + _like(first.output_shapes, writes)
+                shapes += like(first.input_shapes, reads) + like(first.output_shapes, writes)
         return shapes
 
 
@@ -180,13 +199,16 @@ def row_times(
         unmeasured = np.broadcast_to(np.int64(NOT_MEASURED), shape)
         return unmeasured, unmeasured, None
     starts, own = np.full((2, *shape), NOT_MEASURED, np.int64)
-    repeats = None
-    for place, totals in samples.items():
-        first_ns = next(iter(totals.values())).start_ns
-        rows = [totals.get(workload.layer.name) for workload in plan.workloads]
-        starts[place] = [row.start_ns if row else first_ns for row in rows]
-        own[place] = [row.own_ns if row else 0 for row in rows]
-        calls = [row.calls if row else 0 for row in rows]
+    names, repeats = [workload.layer.name for workload in plan.workloads], None
+    for place, totals in paced(samples.items()):
+        # A row that did not run takes the figures that are put last.
+        order = [totals.places.get(name, -1) for name in names]
+        starts[place], own[place], calls = (
+            list(map([*figures, absent].__getitem__, order))
+            for figures, absent in (
+                (totals.start_ns, totals.start_ns[0]), (totals.own_ns, 0), (totals.calls, 0)
+            )
+        )  # fmt: skip
         if repeats is None and calls.count(1) < len(calls):
             repeats = np.where(own < 0, NOT_MEASURED, 1)
         if repeats is not None:

@@ -11,6 +11,7 @@ import numpy as np
 from ...pipe import ProfilingService
 from ...pipe.model import NOT_MEASURED, Column, Inferences, Layer, Network, Plan, facts
 from ...pipe.model.structure import WHY_NO_LAYERS
+from ...pipe.pacing import paced
 from ...pipe.service.recording.caller import NO_SPAN
 from .calls import (
     DETAIL,
@@ -24,7 +25,7 @@ from .calls import (
     Signature,
     TappedModel,
 )
-from .plans import PlanBuilder, Totals, row_times, totals_of
+from .plans import PlanBuilder, Totals, row_times
 from .quick_clock import QuickClock
 from .rows import Row
 
@@ -100,15 +101,15 @@ class ModelReporter:
     def columns(self, values: list[Any], clock: QuickClock) -> list[Inferences]:
         """The calls as inferences. Any new network or plan is reported."""
         calls = Calls(values, self.sequence, clock)
-        for index, detail in calls.details.items():
+        for index, detail in paced(calls.details.items()):
             self._resolve(calls, index, detail)
         self._learn_from_samples(calls)
-        for signature in calls.signatures:
+        for signature in paced(calls.signatures):
             if self._builder(signature, True).sizes_for(signature.inputs) is None:
-                self._builder(signature, False).observe(signature.inputs, {})
+                self._builder(signature, False).observe(signature.inputs, Totals())
         self._rebuild_plans()
         members: dict[PlanBuilder, list[int]] = defaultdict(list)
-        for kind, signature in enumerate(calls.signatures):
+        for kind, signature in paced(enumerate(calls.signatures)):
             members[self._place(signature)].append(kind)
         return [_inferences(calls, builder, kinds) for builder, kinds in members.items()]
 
@@ -129,13 +130,13 @@ class ModelReporter:
             return
         began_ns = time.thread_time_ns()
         try:
-            timings = sample.timings(int(calls.start_ns[index]), int(calls.end_ns[index]))
+            totals = Totals(sample.timings(int(calls.start_ns[index]), int(calls.end_ns[index])))
         except Exception as error:
             self.model.note_failed_sample(error)
         else:
             self.model.failed_samples = 0
-            if timings:
-                calls.totals[index] = totals_of(timings)
+            if totals:
+                calls.totals[index] = totals
         calls.sampled[index] = sample.cost_ns > 0
         # Fitting the shapes and encoding the rows cost about as much again as reading them.
         pump_ns = 2 * (time.thread_time_ns() - began_ns)
@@ -174,7 +175,7 @@ class ModelReporter:
         return Network(
             self._service.new_guid(),
             model.name,
-            tuple({row.name: self._layer_of(row) for row in rows}.values()),
+            tuple({row.name: self._layer_of(row) for row in paced(rows)}.values()),
             load_ns=model.load_ns,
             settings=tuple((name, str(value)[:255]) for name, value in settings.items()),
         )

@@ -1,6 +1,6 @@
 """What a tap learns from one sampled call: its rows, with their times and shapes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -44,12 +44,12 @@ class Sample(Protocol):
     """The timing of one call's layers. Making one turns the runtime's timing on."""
 
     cost_ns: int
-    """What it added to the calling thread's time. It is read after `timings`."""
+    """What it added to the calling thread's time. It is read after all the `timings`."""
 
     def stop(self) -> None:
         """Turn the timing off. The calling thread does this, also if the call failed."""
 
-    def timings(self, start_ns: int, end_ns: int) -> Sequence[Timing]:
+    def timings(self, start_ns: int, end_ns: int) -> Iterable[Timing]:
         """Every call of a row, a parent before its children. The pump's thread asks, once."""
 
 

@@ -183,6 +183,26 @@ def test_subgraphs_nest_repeat_and_may_not_run(tmp_path):
     assert sum(layer.total_ns for layer in layers.values()) <= recorded.networks["loop"].total_ns
 
 
+def test_a_long_profile_is_read_whole_and_leaves_no_objects_to_collect(tmp_path):
+    nodes = " ".join(f"[n{at}] x{at + 1} = Tanh (x{at})" for at in range(500))
+    model = parsed(f"g (float[2] x0) => (float[2] x500) {{ {nodes} }}")
+    (tmp_path / "long.onnx").write_bytes(model.SerializeToString())
+    program = """
+        import gc
+        from layertap.taps.recording.tap_service import tap_service
+        session = load("long.onnx")
+        for count in 2, 40:
+            before = gc.get_stats()[0]["collections"]
+            for _ in range(count):
+                session.run(None, {"x0": np.ones(2, "f")})
+            tap_service._service.flush()
+        print(gc.get_stats()[0]["collections"] - before)
+    """
+    recorded = record(tmp_path, OPENING, program, options=["--budget", "100%"])
+    assert [layer.measured for layer in recorded.networks["long"].layers] == [42] * 500
+    assert int(recorded.done.stdout) < 40
+
+
 def test_a_call_with_run_options_of_its_own_is_sampled(recorded):
     assert 1 < recorded.networks["own_options"].layers[0].measured < 19
 

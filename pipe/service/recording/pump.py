@@ -10,6 +10,7 @@ from functools import partial
 from typing import Protocol
 
 from ...model import ClockAnchor, Counter, Inferences
+from ...pacing import pacing
 from ..counters import CounterRegistry
 from ..evidence import Evidence
 from .catalogue import Catalogue, LoadedStructure
@@ -122,12 +123,12 @@ class Pump:
             try:
                 interval_s = INTERVAL_S if self._low_latency else IDLE_INTERVAL_S
                 request = self._requests.get(timeout=interval_s)
+                drain: Callable[[], object] = partial(self._drain, asked=request is not None)
             except queue.Empty:
-                request = None
+                request, drain = None, self._drain_at_leisure
                 if self._can_wait():
                     continue
             # A drain that fails must not take a flush or the stop with it.
-            drain: Callable[[], object] = partial(self._drain, asked=request is not None)
             for task in filter(None, (None if self._stopped else drain, request)):
                 try:
                     task()
@@ -137,6 +138,11 @@ class Pump:
     def _can_wait(self) -> bool:
         is_recent = time.monotonic() < self._drained_s + BUSY_SOURCE_INTERVAL_S
         return is_recent and any(source.is_busy() for source in self._ring.sources)
+
+    def _drain_at_leisure(self) -> None:
+        """Take a turn that nobody waits for. A flush or a filling queue ends its pauses."""
+        with pacing(is_urgent=lambda: not self._requests.empty()):
+            self._drain(asked=False)
 
     def _drain(self, asked: bool, last: bool = False) -> None:
         """Offer what the ring holds. `asked` is for a flush, which reads the evidence afresh."""
