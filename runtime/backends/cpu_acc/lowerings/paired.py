@@ -145,7 +145,8 @@ def multiply(
         return program.offsets(view.shape[batch_rank:lead], view.strides[batch_rank:lead])
 
     for index, part in enumerate(parts):
-        blocks, shares = _cut(-(-threads // items), rows, len(part), columns)
+        is_light = _is_light(rows, len(part), columns)
+        blocks, shares = _cut(-(-threads // items), rows, len(part), columns, is_light)
         tasks, its = items * shares * blocks, weights.strided((), (), part.start * LINE)
         program.need_scratch(scratch_bytes(-(-rows // blocks), len(part)))
         if residual:
@@ -162,6 +163,7 @@ def multiply(
             row_count=rows,
             blocks=blocks,
             shares=shares,
+            is_light=int(is_light),
             a=[a, by_row(a)],
             terms=terms.strided((), (), part.start // LANES * terms.dtype.itemsize),
             depth=len(part),
@@ -180,15 +182,19 @@ def multiply(
         bias, residual = None, out
 
 
-def _cut(threads: int, rows: int, depth: int, columns: int) -> tuple[int, int]:
+def _is_light(rows: int, depth: int, columns: int) -> bool:
+    """Whether the weights fit the cache and the rows do not. Small blocks are then the faster."""
+    return 4 * depth * columns <= level_2_budget() < 2 * depth * example(rows)
+
+
+def _cut(threads: int, rows: int, depth: int, columns: int, is_light: bool) -> tuple[int, int]:
     """Into how many blocks the rows are cut, and into how many shares the panels.
 
     Every share scales the rows for itself, so there are no more than the threads need.
     """
     weight_bytes, panels = 4 * depth * columns, columns // WIDTH
-    # Weights that cost little to read again let a block's rows stay in the first-level cache.
-    is_light = weight_bytes <= level_2_budget() and example(rows) * 4 * depth > 2 * level_2_budget()
     budget = level_1_budget() if is_light else level_2_budget()
-    by_rows = row_shares(threads, rows, TILE_ROWS, 4 * (depth + columns), weight_bytes, panels)
+    row_bytes = 4 * (3 * depth + columns)  # an operand is read, copied and scaled
+    by_rows = row_shares(threads, rows, TILE_ROWS, row_bytes, weight_bytes, panels)
     fitting = max(budget // (4 * depth), 2 * TILE_ROWS) * by_rows
     return by_rows * larger(1, (rows + fitting // 2) // fitting), min(threads // by_rows, panels)

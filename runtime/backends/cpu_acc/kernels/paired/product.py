@@ -1,10 +1,11 @@
 """The paired product's inner loop, and its loops over tiles, panels and blocks of rows."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from llvmlite import ir
 
-from ...jit import Code, Int, Value, Variable, Words, flushing_kernel, fma, routine, where
+from ...jit import FLOAT32, Code, Int, Value, Variable, Words, flushing_kernel, fma, routine, where
 from ...jit.isa import host_has
 from ..epilogue import Epilogue
 from ..product import handover
@@ -25,36 +26,33 @@ _STREAMS = 4
 
 
 class _Prefetcher:
-    """Asks for the next panel and the next rows, evenly over the turns of the inner loop.
+    """Asks for what comes next, a little in each turn of the inner loop.
 
-    With few rows in all, memory sets the pace. The panel is then read as several streams, each of
-    which sets the hardware prefetcher going.
+    That is the next rows, if any are given, or else the next panel. With few rows, memory sets the
+    pace. The panel is then read as several streams, each of which sets the hardware's going.
     """
 
     def __init__(
         self, k: Code, depth: Value, tiles: Value, panels: Value, rows: Value, rows_bytes: Value
     ) -> None:
-        self._k, self.panel, self._rows = k, k.variable(0), k.variable(rows)
-        turns = tiles * (depth >> 3)
-        is_urgent = (tiles < LANES) & rows_bytes.equals(0)
-        size = where(is_urgent, depth * (LINE // _STREAMS), depth * LINE)
+        self._k, self._place, self._has_rows = k, k.variable(rows), rows_bytes.differs(0)
+        self.is_urgent, turns = (tiles < LANES) & ~self._has_rows, tiles * (depth >> 3)
+        size = where(self.is_urgent, depth * (LINE // _STREAMS), depth * LINE)
+        size = where(self._has_rows, rows_bytes // panels, size)
         self._pace = ((size + turns - 1) // turns).at_most(LINE)
-        self._stream_bytes = where(is_urgent, size.at_most(self._pace * turns), 0)
-        self._rows_pace = (rows_bytes // (turns * panels) + 1).at_most(LINE)
+        self._stream_bytes = size.at_most(self._pace * turns)
 
-    def turn(self) -> None:
-        k = self._k
-        k.prefetch(self.panel.value)
-        k.prefetch(self._rows.value)
-        with k.when(self._stream_bytes.differs(0)):
-            for stream in range(1, _STREAMS):
-                k.prefetch(self.panel.value, self._stream_bytes * stream)
-        self.panel.value += self._pace
-        self._rows.value += self._rows_pace
+    def expect(self, panel: Value) -> None:
+        self._place.value = where(self._has_rows, self._place.value, panel)
+
+    def turn(self, is_urgent: bool) -> None:
+        for stream in range(_STREAMS if is_urgent else 1):
+            self._k.prefetch(self._place.value, self._stream_bytes * stream)
+        self._place.value += self._pace
 
 
 def _add_two_terms(
-    a: list[Value], plain: Variable, b: list[Value], paired: Variable, c: list[Value]
+    a: list[Value], plain: Variable, b: Sequence[Value], paired: Variable, c: Sequence[Value]
 ) -> None:
     """plain += a0 b0 + a1 b1, and paired += (a0 + c1) (a1 + c0).
 
@@ -64,8 +62,8 @@ def _add_two_terms(
         plain.value = fma(a[1], b[1], fma(a[0], b[0], plain.value))
         paired.value = fma(a[0] + c[1], a[1] + c[0], paired.value)
         return
-    text = """vfmadd231ps $8, $2, $0; vfmadd231ps $9, $3, $0
-        vaddps $11, $2, $2; vaddps $10, $3, $3; vfmadd231ps $2, $3, $1"""
+    text = """vfmadd231ps $8, $2, $0; vaddps $11, $2, $2
+        vfmadd231ps $9, $3, $0; vaddps $10, $3, $3; vfmadd231ps $2, $3, $1"""
     operands = [x.llvm for x in (plain.value, paired.value, *a, *b, *c)]
     builder, vector = a[0].builder, a[0].llvm.type
     signature = ir.FunctionType(ir.LiteralStructType([vector] * 4), [vector] * len(operands))
@@ -74,16 +72,15 @@ def _add_two_terms(
         total.value = replace(a[0], llvm=builder.extract_value(results, index))
 
 
-def _sum_tile(
+def _paired_sums(
     tile: Tile, height: int, panel: Value, depth: Value, scales: Value, ahead: _Prefetcher
 ) -> list[list[Value]]:
-    """Multiply a tile by a panel, both as they are scaled."""
-    k, left = tile.k, tile.k.variable(tile.values)
-    starts = [where(tile.words[1].differs(0), x, 0) for x in load_line(k, scales)]
+    """Multiply a tile by a panel, both as they are scaled. The rows' a0 a1 are still included."""
+    k, left, starts = tile.k, tile.k.variable(tile.values), load_line(tile.k, scales)
     sums = [[k.variable(start) for start in starts] for _ in range(height)]
-    for is_paired in k.branches(tile.words[1].differs(0)):
+    for is_urgent in k.branches(ahead.is_urgent):
         for right in k.range(panel, panel + depth * LINE, LANES * LINE):
-            ahead.turn()
+            ahead.turn(is_urgent)
             for term in range(0, LANES, 2):
                 b = list(zip(load_line(k, right, term), load_line(k, right, term + 1), strict=True))
                 for line in (term, term + 1):
@@ -93,12 +90,24 @@ def _sum_tile(
                 for i, totals in enumerate(sums):
                     places = (i * VECTOR + 4 * (term + n) for n in (0, 1))
                     a = [k.load(left.value, offset=place).splat(LANES) for place in places]
-                    if is_paired:
-                        _add_two_terms(a, totals[plain], [*b[plain]], totals[paired], [*b[paired]])
-                    else:
-                        for total, (b0, b1) in zip(totals, b, strict=True):
-                            total.value = fma(a[1], b1, fma(a[0], b0, total.value))
+                    _add_two_terms(a, totals[plain], b[plain], totals[paired], b[paired])
             left.value += TILE_ROWS * VECTOR
+    return [[total.value for total in totals] for totals in sums]
+
+
+def _plain_sums(tile: Tile, panel: Value, depth: Value, ahead: _Prefetcher) -> list[list[Value]]:
+    """The same without pairing. A low tile has its last row several times."""
+    k, left = tile.k, tile.k.variable(tile.values)
+    sums = [[k.variable(k.constant(0, FLOAT32, LANES)) for _ in range(2)] for _ in range(TILE_ROWS)]
+    for right in k.range(panel, panel + depth * LINE, LANES * LINE):
+        ahead.turn(is_urgent=True)
+        for term in range(LANES):
+            b = load_line(k, right, term)
+            for i, totals in enumerate(sums):
+                a = k.load(left.value, offset=i * VECTOR + 4 * term).splat(LANES)
+                for total, factor in zip(totals, b, strict=True):
+                    total.value = fma(a, factor, total.value)
+        left.value += TILE_ROWS * VECTOR
     return [[total.value for total in totals] for totals in sums]
 
 
@@ -159,7 +168,7 @@ def multiply_paired(
     """out = epilogue(a @ weights + bias + residual), for one row or more and some of the panels.
 
     `terms` has the offset within a row of each of its vectors. The residual may be 0. What the next
-    call reads first is fetched meanwhile: `next_panel`, and some bytes at `next_rows`.
+    call reads first is fetched meanwhile: some bytes at `next_rows`, or if none, `next_panel`.
     """
     tiles, panels = (count + TILE_ROWS - 1) // TILE_ROWS, end_panel - first_panel
     tile_bytes = depth * (4 * TILE_ROWS) + TILE_HEADER_BYTES
@@ -171,25 +180,25 @@ def multiply_paired(
         sources = [a + a_rows[i] for i in indices]
         targets = [out + out_rows[i] for i in indices]
         addends = [residual + residual_rows[i] for i in indices]
-        tile.words[0] = height
         for i, (target, addend) in enumerate(zip(targets, addends, strict=True)):
-            tile.outputs[i], tile.residuals[i] = target, where(residual.equals(0), target, addend)
-        scale_rows(tile, sources, terms, depth, scales)
+            tile.outputs[i], tile.residuals[i] = target, addend
+        tile.words[0] = where(scale_rows(tile, sources, terms, depth, scales), height, 0)
         row.value += height
     ahead = _Prefetcher(k, depth, tiles, panels, next_rows, next_rows_bytes)
     for index in k.range(first_panel, end_panel):
         panel, column = weights + index * panel_bytes, index * LINE
         its_scales = column_scales(scales, depth, index)
-        ahead.panel.value = where(index + 1 < end_panel, panel + panel_bytes, next_panel)
+        ahead.expect(where(index + 1 < end_panel, panel + panel_bytes, next_panel))
         for line in (2, 3):
             k.prefetch(its_scales, line * LINE)
         for address in k.range(scratch, scratch + tiles * tile_bytes, tile_bytes):
             tile = Tile(k, address)
-            for i in range(TILE_ROWS):
-                k.prefetch(tile.residuals[i], column + LINE, to_write=True)
-            for rows in range(TILE_ROWS, 0, -1):
+            for rows in range(TILE_ROWS, -1, -1):
                 with k.when(tile.words[0].equals(rows)):
-                    sums = _sum_tile(tile, rows, panel, depth, its_scales, ahead)
+                    if rows:
+                        sums = _paired_sums(tile, rows, panel, depth, its_scales, ahead)
+                    else:
+                        sums = _plain_sums(tile, panel, depth, ahead)
                     _store(tile, sums, its_scales, column, bias, residual, epilogue)
     Epilogue(epilogue).finish(out + first_panel * LINE, out_rows, count, panels * WIDTH)
 
@@ -202,6 +211,7 @@ def paired_product(
     row_count: Int,
     blocks: Int,
     shares: Int,
+    is_light: Int,
     a: Words,
     terms: Words,
     depth: Int,
@@ -221,6 +231,7 @@ def paired_product(
 
     `a`, `out` and `residual` are [address, table of the rows' offsets]. Each item has four offsets:
     into a, the scales, the output and the residual.
+    If `is_light` is 1 the weights stay in the cache, and the next block's rows are fetched instead.
     A thread's last task fetches its first panel of the `following` product.
     """
     last_task, upcoming = handover(k, tasks, threads, following)
@@ -246,5 +257,5 @@ def paired_product(
                     where(residual[0].equals(0), 0, residual[0] + item[3]),
                     *(residual[1] + start * 8, epilogue, k.scratch),
                     where((group * blocks + block).equals(last_task), upcoming, next_panel),
-                    *(a[0] + item[0] + next_rows, (next_end - next_rows).at_least(0)),
+                    *(a[0] + item[0] + next_rows, (next_end - next_rows).at_least(0) * is_light),
                 )

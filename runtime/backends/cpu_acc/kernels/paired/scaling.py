@@ -6,6 +6,7 @@ The scales of a matrix are [each term's scale, up to a whole line][for each pane
 the sums of b0 b1, and a line of the columns' scales].
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 from ...jit import FLOAT32, INT32, Code, Int, Value, Words, fma, routine, where
@@ -86,16 +87,16 @@ class Tile(NamedTuple):
 
     @property
     def words(self) -> Words:
-        """[height, whether the rows could be scaled, each row's output, each row's residual]"""
+        """[height, or 0 for plain sums; each row's output; each row's residual]"""
         return Words(self.k, self.address)
 
     @property
     def outputs(self) -> Words:
-        return self.words.after(2)
+        return self.words.after(1)
 
     @property
     def residuals(self) -> Words:
-        return self.words.after(2 + TILE_ROWS)
+        return self.words.after(1 + TILE_ROWS)
 
     def numbers(self, row: int) -> Value:
         """The address of a row's -a0 a1 times its scale, for each vector, and then of the scale."""
@@ -106,10 +107,10 @@ class Tile(NamedTuple):
         return self.address + TILE_HEADER_BYTES
 
 
-def scale_rows(tile: Tile, rows: list[Value], terms: Words, depth: Value, scales: Value) -> None:
+def scale_rows(tile: Tile, rows: list[Value], terms: Words, depth: Value, scales: Value) -> Value:
     """Copy rows into a tile, times the terms' scales, and divide each by its own.
 
-    If one has no scale, as with an infinity or all zeros, the tile is left for plain sums.
+    Gives False, and divides none, if one has no scale, as with an infinity or all zeros.
     """
     k, steps, step_bytes = tile.k, depth >> 3, TILE_ROWS * VECTOR
     zero = k.constant(0, FLOAT32, LANES)
@@ -124,14 +125,12 @@ def scale_rows(tile: Tile, rows: list[Value], terms: Words, depth: Value, scales
             crosses[i].value = fma(value, partners, crosses[i].value)
     totals = [_totals(x.value, y.value) for x, y in zip(crosses, squares, strict=True)]
     means = [(x.shuffle([2] * 4) + x.shuffle([3] * 4)) * (1 / depth.to(FLOAT32)) for x in totals]
-    is_usual = k.constant(1)
-    for mean in (x.lane(0) for x in means):
-        is_usual = where((mean > _LEAST_SQUARE) & (mean < _MOST_SQUARE), is_usual, 0)
-    tile.words[1] = is_usual
-    with k.when(is_usual.equals(0)):
+    in_range = [(x.lane(0) > _LEAST_SQUARE) & (x.lane(0) < _MOST_SQUARE) for x in means]
+    is_usual = reduce(Value.__and__, in_range)
+    with k.when(~is_usual):
         for i in range(TILE_ROWS):
             k.store(tile.numbers(i), k.vector([0, 0, 1, 1], FLOAT32))
-    with k.when(is_usual.differs(0)):
+    with k.when(is_usual):
         # Halving the exponent gives the power of two that is nearest to the root.
         roots = [(((x.view(INT32) + (128 << 23)) >> 24) << 23).view(FLOAT32) for x in means]
         for i, (total, root) in enumerate(zip(totals, roots, strict=True)):
@@ -142,6 +141,7 @@ def scale_rows(tile: Tile, rows: list[Value], terms: Words, depth: Value, scales
             for i, factor in enumerate(wide):
                 value = k.load(place, FLOAT32, LANES, offset=i * VECTOR)
                 k.store(place, value * factor, offset=i * VECTOR)
+    return is_usual
 
 
 def _totals(crosses: Value, squares: Value) -> Value:
