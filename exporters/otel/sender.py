@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...pipe.fork import restart_after_fork
+from ...pipe.threads import BackgroundThread
 from ...pipe.transport.patience import patience_with
 from ..metrics import Totals, catalogue
 from .settings import Destination
@@ -81,7 +82,7 @@ class Sender:
             self._count(catalogue.EXPORT_DROPPED, 0, reason)
         # Not left until there is work: that may be at exit, when no thread can start.
         name = f"layertap-otlp-{self.destination.signal}"
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread = BackgroundThread(self._run, name)
         self._thread.start()
 
     def room(self) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from layertap.pipe.statistics import Statistics
 from layertap.taps import install
 from tests.support.networks import floats, parsed
 from tests.support.outside import ROOT, eventually, layertap
-from tests.support.taps import record, write_program
+from tests.support.taps import installed, record, write_program
 
 PROGRAM = """
     import numpy as np, onnxruntime as ort
@@ -110,6 +110,14 @@ def test_a_program_in_another_environment_can_be_moved_to_our_runtime(folder):
     network = record(folder, PROGRAM, options=options, python=python).networks["dense"]
     assert network.inferences == 9
     assert network.layers[0].backend.startswith("Cpu") and network.layers[0].measured == 9
+
+
+def test_gevent_may_patch_threads_after_a_model_has_loaded(folder):
+    installed("gevent", "gevent")
+    patching = "import gevent.monkey; gevent.monkey.patch_all(ssl=False)"
+    recorded = record(folder, PROGRAM, patching, 'session.run(None, {"x": np.ones((1, 8), "f")})')
+    assert recorded.networks["dense"].inferences == 10
+    assert "Traceback" not in recorded.done.stderr
 
 
 def test_calls_reach_a_collector(folder):

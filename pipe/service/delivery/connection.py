@@ -9,6 +9,7 @@ import time
 
 from ....errors import ProtocolError
 from ...model import now_ns
+from ...threads import BackgroundThread
 from ...transport import Address, Trust, sockets
 from ...transport.patience import patience_with
 from ...wire.packets import Piece
@@ -58,7 +59,7 @@ class Connection:
         self._patience = patience_with(address.text)
         self._warn_at = time.monotonic() + WARN_AFTER_S
         self._problem = "it has not replied"
-        self._thread = threading.Thread(target=self._run, name="layertap-connection", daemon=True)
+        self._thread = BackgroundThread(self._run, "layertap-connection")
         queue.notify = self.wake = self._wakeup.wake
 
     def start(self) -> None:

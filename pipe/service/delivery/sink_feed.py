@@ -1,12 +1,12 @@
 """Feeds one sink from a thread of its own, so that a slow sink holds up nothing else."""
 
 import logging
-import threading
 from functools import partial
 from queue import SimpleQueue
 
 from ...fixed_shapes import FixedShapes, takes_symbols
 from ...sink import CountedLossError, Sink, close_sink
+from ...threads import BackgroundThread
 from .destination_queue import DestinationQueue
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ class SinkFeed:
         self._ready: SimpleQueue[None] = SimpleQueue()
         self._fixed_shapes = None if takes_symbols(sink) else FixedShapes()
         self._failing = False
-        self._thread = threading.Thread(target=self._run, name="layertap-sink", daemon=True)
+        self._thread = BackgroundThread(self._run, "layertap-sink")
         queue.notify = partial(self._ready.put, None)
 
     def start(self) -> None:

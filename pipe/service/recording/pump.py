@@ -11,6 +11,7 @@ from typing import Protocol
 
 from ...model import ClockAnchor, Counter, Inferences
 from ...pacing import pacing
+from ...threads import BackgroundThread
 from ..counters import CounterRegistry
 from ..evidence import Evidence
 from .catalogue import Catalogue, LoadedStructure
@@ -72,7 +73,7 @@ class Pump:
         self._drained_s = 0.0
         self._low_latency = False
         self._stopped = False
-        self._thread = threading.Thread(target=self._run, name="layertap-pump", daemon=True)
+        self._thread = BackgroundThread(self._run, "layertap-pump")
 
     def add(self, subscriber: Subscriber, *, low_latency: bool = True) -> None:
         """Add a subscriber. Call this before the pump starts, or on its thread."""
