@@ -20,6 +20,8 @@ _MAX_DEPTH = 768
 """Longer rows are multiplied in parts."""
 _SAVING, _ROW_COST, _COLUMN_COST, _DEPTH_COST = 0.125, 3, 20, 10
 """The share of the time saved, less each cost over a thread's count of rows, columns or terms."""
+_THREAD_COST = 0.009
+"""What each further thread costs: with one task each, all wait for the slowest."""
 _MOST_RATIO, _MOST_ZEROS = 16, 0.25
 
 
@@ -48,7 +50,7 @@ def cut(program: Program, a: View, weights: View, out: View) -> Cut | None:
     rows, chunks = math.prod(out.shape[:-1]), min(depth, _MAX_DEPTH) // (2 * half)
     shares = row_shares(threads, rows, isa.tile_rows, 4 * (depth + columns), array.nbytes, strips)
     groups, part = threads // shares, 2 * half * chunks
-    idle = -strips % groups / strips
+    idle = -strips % groups / strips + _THREAD_COST * (threads - 1)
     gain = _SAVING - idle - _COLUMN_COST * groups / columns - _DEPTH_COST / part
     fitting = level_2_budget() * 5 // 3 // (4 * kernels.PRODUCTS * most * chunks) * 2
     if gain * fitting < _ROW_COST or fitting < 2 * kernels.FEWEST_ROWS:

@@ -11,7 +11,8 @@ from llvmlite import binding
 from layertap.runtime import InferenceSession
 from layertap.runtime.backends.cpu_acc.jit import INSTRUCTION_SETS, compiler
 from layertap.runtime.backends.cpu_acc.kernels.strassen import multiply_pairs
-from layertap.runtime.backends.cpu_acc.lowerings import strassen
+from layertap.runtime.backends.cpu_acc.lowerings import blocking, strassen
+from layertap.runtime.backends.cpu_acc.processors import CacheSizes
 from tests.support.guard_pages import guard_pages
 from tests.support.networks import assert_close, by_onnxruntime, floats, parsed
 
@@ -110,6 +111,23 @@ def test_products_of_whole_numbers_stay_exact():
     x, weights = np.rint(floats(64, 256) * 9), np.rint(floats(256, 64) * 9)
     x[::2] = np.rint(x[::2] * 101)
     np.testing.assert_array_equal(product(x, weights)[0], x.astype(float) @ weights)
+
+
+@pytest.mark.parametrize(
+    ("rows", "threads", "is_used"),
+    [(200, 1, True), (200, 4, True), (200, 16, False), (20, 1, False)],
+)
+def test_it_is_chosen_for_many_rows_on_few_threads(rows, threads, is_used):
+    model = parsed(
+        f"g (float[{rows},512] x) => (float[] y) {{ y = MatMul (x, w) }}", w=floats(512, 2048)
+    )
+    options = {"CpuAcc": {"instruction_set": "avx512"}}
+    with (
+        patch.object(blocking, "cache_sizes", lambda: CacheSizes(48 << 10, 2 << 20)),
+        patch.object(strassen, "step", wraps=strassen.step) as step,
+        InferenceSession(model, threads=threads, backend_options=options),
+    ):
+        assert step.called == is_used
 
 
 def test_the_winograd_option_turns_it_off():
