@@ -5,9 +5,10 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 
 CPU_TESTS := tests/runtime/backends/cpu_acc
 # qemu 7.2 itself aborts when a forked child starts a thread, so that test is left out.
+# So are the kernels for x86 alone.
 AARCH64_TESTS := tests/aarch64 $(CPU_TESTS)/kernels $(CPU_TESTS)/lowerings/test_operators.py \
 	$(CPU_TESTS)/test_stamps.py $(CPU_TESTS)/test_thread_pool.py tests/runtime/execution/test_repeated_call.py \
-	-k "(neon or winograd or features or stamps or thread_pool or repeated_call) and not (forked or spills)"
+	-k "(neon or winograd or features or stamps or thread_pool or repeated_call) and not (forked or spills or paired or strassen)"
 
 export ORT_DISABLE_TELEMETRY := 1
 
