@@ -115,6 +115,8 @@ def _finish_in_bytes(
         steps = np.rint(bias / np.where(step == 0, np.inf, step))
         if not -(2**31) <= steps.min() <= steps.max() < 2**31:
             return False
+        if np.abs(steps * step - bias).max() > end.grid.scale / 2:  # a float bias between steps
+            return False
         name = _constant(editor, product, steps.astype(np.int32))
     product.fuse(editor, layers + end.layers, name, "", result=end.grid)
     return True

@@ -83,3 +83,13 @@ def test_a_bias_is_added_as_an_integer_only_if_it_fits(bias, fits):
     ops, (found,) = ops_and_outputs(graph, {"x": np.uint8([[5]])})
     assert ops == ["QuantisedMatMul"] + ["QuantizeLinear"] * (not fits)
     assert found.item() == bias / 2**25
+
+
+def test_a_float_bias_is_not_rounded_to_steps_that_are_coarser_than_the_result_s():
+    graph, one = Graph(), np.float32(1)
+    x = graph.add_layer("DequantizeLinear", graph.add_input("x", [1, 1], np.uint8), one)
+    weights = graph.add_layer("DequantizeLinear", np.int8([[1, 1]]), one)
+    y = graph.add_layer("Gemm", x, weights, np.float32([0.3, -0.4]))
+    graph.add_output(graph.add_layer("QuantizeLinear", y, np.float32(0.05), np.int8(0)))
+    _, (found,) = ops_and_outputs(graph, {"x": np.uint8([[1]])})
+    assert found.tolist() == [[26, 12]]
