@@ -46,6 +46,8 @@ def recognise_attention(editor: Editor) -> None:
         q, k = (_unscaled(name, product, scores, editor) for name in product.inputs)
         if not editor.is_closed([*match.layers, *scores.layers], result):
             continue
+        if _reads_its_own_scores(scores, match.tensors["v"]):
+            continue
         attributes = {"scale": scores.scale, "zero_masked_rows": bool(match.layers_of("Where"))}
         if _replaces_scores(scores):
             attributes["hides_below"] = _MASKED_BELOW
@@ -67,6 +69,12 @@ def _tests_the_mask(match: Match, scores: _Scores) -> bool:
     added = [layer.inputs[1 - slot] for layer, slot in scores.masks if layer.op == "Add"]
     keeps_rank = match.layers_of("ReduceMax")[0].attributes.get("keepdims", 1)
     return bool(keeps_rank) and len(scores.masks) == 1 and added == [match.tensors["mask"]]
+
+
+def _reads_its_own_scores(scores: _Scores, values: str) -> bool:
+    """Whether the values or a mask are among the tensors that fusing would do away with."""
+    masks = [x for layer, slot in scores.masks for i, x in enumerate(layer.inputs) if i != slot]
+    return any(layer.outputs[0] in (values, *masks) for layer in scores.layers)
 
 
 def _scores(tensor: str, editor: Editor, depth: int = 0) -> _Scores | None:

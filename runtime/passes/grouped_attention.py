@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..graph import Layer, operands
+from ..graph import Dim, Layer, operands
 from .editor import Editor, is_op, sources_of
 from .patterns import Pattern, matches
 
@@ -75,10 +75,12 @@ def _repeat(tensor: str, editor: Editor) -> _Repeat | None:
         return None
     source = match.tensors["x"]
     match editor.tensors[source].shape, editor.tensors[tensor].shape:
-        case (_, int(heads), tokens, int(size)), (_, int(more), all_tokens, int(same)):
-            differ = (
-                isinstance(tokens, int) and isinstance(all_tokens, int) and tokens != all_tokens
-            )
-            if size == same and not differ and 0 < heads <= more and more % heads == 0:
+        case (batch, int(heads), tokens, int(size)), (new_batch, int(more), new_tokens, new_size):
+            keeps_rest = _may_equal(batch, new_batch) and _may_equal(tokens, new_tokens)
+            if keeps_rest and size == new_size and 0 < heads <= more and more % heads == 0:
                 return _Repeat(match.layers, source, heads, more // heads)
     return None
+
+
+def _may_equal(a: Dim, b: Dim) -> bool:
+    return a == b or not (isinstance(a, int) and isinstance(b, int))

@@ -34,10 +34,13 @@ class Match:
 def matches(editor: Editor, result: str, pattern: Pattern, *also: str) -> Iterator[Match]:
     """Yield each match of the pattern at `result` whose inner values nothing else reads.
 
-    Those named in `also` are further results.
+    Those named in `also` are further results. No name in the pattern stands for an inner value,
+    since the layer that replaces the match could not read it.
     """
-    found = _match(editor, result, pattern, Match())
-    return (match for match in found if editor.is_closed(match.layers, result, *also))
+    for match in _match(editor, result, pattern, Match()):
+        names_inner = any(editor.producer(x) in match.layers for x in match.tensors.values())
+        if not names_inner and editor.is_closed(match.layers, result, *also):
+            yield match
 
 
 def _match(editor: Editor, tensor: str, pattern: Pattern, so_far: Match) -> Iterator[Match]:

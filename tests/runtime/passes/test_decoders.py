@@ -35,6 +35,16 @@ def test_heads_that_are_tiled_are_not_grouped():
     rows_when_checked(model, step_inputs(2, 5), ["CpuAcc", "CpuRef"])
 
 
+def test_heads_that_are_also_repeated_along_the_batch_are_not_grouped():
+    text = """g (float[1,4,3,2] q, float[1,2,3,2] x) => (float[2,4,3,2] y) {
+        a = Unsqueeze (x, axis)  b = Expand (a, spread)  k = Reshape (b, joined)
+        c = Unsqueeze (x, axis)  d = Expand (c, spread)  v = Reshape (d, joined)
+        t = Transpose <perm = [0, 1, 3, 2]> (k)
+        s = MatMul (q, t)  p = Softmax (s)  y = MatMul (p, v) }"""
+    model = parsed(text, axis=[2], spread=[2, 2, 2, 3, 2], joined=[2, 4, 3, 2])
+    assert rows_when_checked(model, {"q": floats(1, 4, 3, 2), "x": floats(1, 2, 3, 2)})
+
+
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("size", [6, 16, 144])
 def test_any_count_of_new_and_past_tokens_stays_inside_its_buffers(size, at_end):

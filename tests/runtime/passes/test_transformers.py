@@ -158,3 +158,17 @@ def test_a_where_hides_a_score_that_is_not_finite(backend, depth):
     with InferenceSession(model, backends=[backend], backend_options=options) as session:
         assert_close(session.run(None, feeds), by_onnxruntime(model, feeds))
         assert [x.op for x in session.profiler.statistics().layers if x.sources] == ["Attention"]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "p = Softmax (s)  y = MatMul (p, s)",
+        "p = Softmax (s)  y = MatMul (p, p)",
+        "t = Mul (s, half)  u = Add (t, s)  p = Softmax (u)  y = MatMul (p, q)",
+    ],
+)
+def test_attention_that_reads_its_own_scores_again_is_left_alone(rest):
+    text = f"g (float[1,4,4] q, float[1,4,4] k) => (float[] y) {{ s = MatMul (q, k)  {rest} }}"
+    feeds = {"q": floats(1, 4, 4), "k": floats(1, 4, 4, seed=1)}
+    assert rows_when_checked(parsed(text, **NUMBERS), feeds, ["CpuAcc"])
