@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from ml_dtypes import bfloat16
+from onnx import TensorProto
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from ..graph import Graph, Layer, Tensor, onnx_protos
@@ -86,6 +87,7 @@ class Widener:
             made = infer(layer, self._tensors)
         narrow = {name: tensor for name, tensor in made.items() if is_half(tensor)}
         yield layer.clone(
+            attributes=_giving_float32(layer) if narrow else layer.attributes,
             inputs=tuple(self._twins.get(name, name) for name in layer.inputs),
             outputs=tuple(self._twin(name) if name in narrow else name for name in layer.outputs),
         )
@@ -118,6 +120,12 @@ class Widener:
             sources=layer.sources,
             module=layer.module,
         )
+
+
+def _giving_float32(layer: Layer) -> dict[str, Any]:
+    """The layer's attributes, with float32 in any that names the type of its result."""
+    named = layer.attributes.keys() & {"dtype", "output_dtype", "output_datatype"}
+    return {**layer.attributes, **dict.fromkeys(named, TensorProto.FLOAT)}
 
 
 def _is_real(tensor: Tensor) -> bool:

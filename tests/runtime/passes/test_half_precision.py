@@ -84,3 +84,11 @@ def test_a_subgraph_and_a_sequence_get_their_tensors_in_half_precision():
     model.graph.output[1].type.tensor_type.shape.dim[0].dim_value = 8
     feeds = {"x": floats(4).astype(np.float16), "c": np.array(True)}
     assert_close(run(model, feeds, ("CpuAcc", "CpuRef"))[0], by_onnxruntime(model, feeds), 2e-3)
+
+
+def test_an_attribute_may_ask_for_a_result_in_half_precision():
+    text = """g (int8[4] x, float16[4] z) => (float16[4] y) {
+        a = DequantizeLinear <output_dtype = 10> (x, scale)  y = Add (a, z) }"""
+    model = parsed(text, 23, scale=np.float16(0.5))
+    feeds = {"x": np.int8([-3, 0, 1, 100]), "z": floats(4).astype(np.float16)}
+    assert_close(run(model, feeds, ("CpuAcc", "CpuRef"))[0], by_onnxruntime(model, feeds), 2e-3)
