@@ -43,7 +43,7 @@ class Window:
                 before[axis], after[axis] = _halves(total, mode)
             room = size + before[axis] + after[axis] - span
             count = room // stride + 1
-            if layer.attributes.get("ceil_mode") and room % stride and mode == "NOTSET":
+            if layer.attributes.get("ceil_mode") and room % stride and not mode.startswith("SAME"):
                 count += count * stride < size + before[axis]
             if count < 0 or (count == 0 and size):
                 raise ValueError(f"a window of {span} does not fit into a size of {size}")

@@ -35,6 +35,14 @@ def test_windows_of_any_rank(data, op):
     assert rows_when_checked(model, {"x": x})
 
 
+@pytest.mark.parametrize("backend", ["CpuRef", "CpuAcc"])
+@pytest.mark.parametrize("op", ["AveragePool", "MaxPool"])
+def test_ceil_mode_holds_with_valid_padding(op, backend):
+    window = 'kernel_shape = [2, 2], strides = [2, 2], auto_pad = "VALID", ceil_mode = 1'
+    model = parsed(f"g (float[1,2,h,7] x) => (float[?,?,?,?] y) {{ y = {op} <{window}> (x) }}")
+    assert rows_when_checked(model, {"x": floats(1, 2, 5, 7)}, [backend])
+
+
 def test_a_bad_index_names_its_layer_and_the_next_run_works():
     model = parsed("g (int64[2] i) => (float[2] y) { y = Gather (table, i) }", table=floats(3))
     with InferenceSession(model, backends=["CpuRef"]) as session:
