@@ -51,16 +51,23 @@ def _total(node: Node, *terms: str) -> str:
 
 
 def _floor_divide(node: Node, a: str, b: str) -> str:
-    if node.outputs[0].dtype.kind == "f":
-        return node.helper("Floor", node.main("Div", a, b))
-    return node.main("Div", node.helper("Sub", a, node.helper("Mod", a, b)), b)
+    """Divide what is left without the remainder: `a / b` could round up to a whole number."""
+    quotient = node.main("Div", node.helper("Sub", a, _remainder(node, node.helper, a, b)), b)
+    return node.helper("Round", quotient) if node.dtype_of(a).kind == "f" else quotient
 
 
 def _floor_modulo(node: Node, a: str, b: str) -> str:
-    if node.outputs[0].dtype.kind != "f":
-        return node.main("Mod", a, b)
-    times = node.helper("Floor", node.helper("Div", a, b))
-    return node.main("Sub", a, node.helper("Mul", times, b))
+    return _remainder(node, node.main, a, b)
+
+
+def _remainder(node: Node, append: Callable[..., str], a: str, b: str) -> str:
+    """The exact remainder, with the sign of `b`. For floats, ONNX's Mod has the sign of `a`."""
+    if node.dtype_of(a).kind != "f":
+        return append("Mod", a, b)
+    rest = append("Mod", a, b, fmod=1)
+    signs = node.helper("Mul", rest, node.helper("Sign", b))
+    is_opposite = node.helper("Less", signs, np.zeros((), node.dtype_of(a)))
+    return node.helper("Where", is_opposite, node.helper("Add", rest, b), rest)
 
 
 def _select(node: Node) -> None:

@@ -13,7 +13,7 @@ from tests.support import tflite_sequences
 from tests.support.guard_pages import guard_pages
 from tests.support.outside import ROOT
 from tests.support.tflite_cases import CASES
-from tests.support.tflite_models import LiteRT
+from tests.support.tflite_models import LiteRT, Model
 
 ONE_STEP = (
     "layer_norm_parts",
@@ -43,6 +43,16 @@ def test_both_backends_agree_with_litert(name):
                 1e-5 * abs(wanted).max() if wanted.dtype.kind == "f" else name.startswith(ONE_STEP)
             )
             assert abs(found.astype(float) - wanted).max() <= slack, backends
+
+
+@pytest.mark.parametrize("op", ["FLOOR_DIV", "FLOOR_MOD"])
+def test_floored_division_is_exact_where_the_quotient_rounds(op):
+    m = Model()
+    m.add(op, [m.input([5], name="a"), m.input([5], name="b")], m.output([5]))
+    feeds = {"a": np.float32([1, 1e6, -1, 0.3, 5]), "b": np.float32([0.1, 0.7, 0.1, -0.1, np.inf])}
+    for backend in ("CpuRef", "CpuAcc"):
+        with InferenceSession(bytes(m), backends=[backend]) as session:
+            np.testing.assert_array_equal(session.run(None, feeds), LiteRT(bytes(m)).run(feeds))
 
 
 def test_every_rule_has_a_case():
