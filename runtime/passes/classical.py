@@ -180,8 +180,12 @@ def _svm_classifier(e: Expansion) -> tuple[str, str]:
 
 def _scaler(e: Expansion) -> tuple[str]:
     offset, scale = (listed(e.layer, name, np.float32) for name in ("offset", "scale"))
-    x = _plus(e, e.cast(e.layer.inputs[0], np.float32), -offset)
-    return (e.main("Mul", x, e.constant(scale)),)
+    x = e.layer.inputs[0]
+    if e.tensors[x].dtype == np.float64:  # near a large offset, float32 would lose the difference
+        centred = e.cast(e.add("Sub", x, e.constant(offset, np.float64)), np.float32)
+    else:
+        centred = _plus(e, e.cast(x, np.float32), -offset)
+    return (e.main("Mul", centred, e.constant(scale)),)
 
 
 def _normalizer(e: Expansion) -> tuple[str]:

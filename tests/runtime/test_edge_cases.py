@@ -34,6 +34,10 @@ FAR_TAP = -0.75 * (1.3**3 - 5 * 1.3**2 + 8 * 1.3 - 4)
 HALF_ONES = np.ones((4096, 2), np.float16)
 
 CASES = {
+    "a scaler centres doubles before it narrows them": (
+        ("ai.onnx.ml.Scaler", [np.array([[1.7e9 + 50]])], {"offset": [1.7e9], "scale": [0.125]}),
+        [f32([[6.25]])],
+    ),
     "a scaler gives float32 for integers": (
         ("ai.onnx.ml.Scaler", [i64([[2, 5]])], {"offset": [1.0], "scale": [0.125]}),
         [f32([[0.125, 0.5]])],
