@@ -19,6 +19,7 @@ from .assignment import BackendPreference, Placement, require_backends
 from .attention import recognise_attention
 from .batch_norm import fold_batch_norms
 from .canonicalise import Names, canonicalise_graph, fold_remaining
+from .classical import weights_in_attributes
 from .control_flow import with_optimised_subgraphs
 from .decoders import (
     fuse_cache_updates,
@@ -174,7 +175,7 @@ def _completed(info: TensorInfo, tensors: Tensors) -> TensorInfo:
 def _weights_hash(graph: Graph) -> str:
     """Hash the weights as imported, so that the hash does not depend on the backends."""
     digest = hashlib.sha256()
-    for value in graph.constants.values():
+    for value in (*graph.constants.values(), *weights_in_attributes(graph)):
         if value.dtype.kind == "O":
             digest.update(repr(value.tolist()).encode())
         else:

@@ -5,7 +5,7 @@ specification is silent, as on two classes with one score, this follows onnxrunt
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -258,3 +258,13 @@ def expand_classical(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> 
     except BAD_OPERAND_ERRORS as error:
         raise ModelError(f"{layer!r} has a missing or wrong operand: {one_line(error)}") from error
     return layers
+
+
+def weights_in_attributes(graph: Graph) -> Iterator[np.ndarray[Any, Any]]:
+    """The thresholds, coefficients and other real numbers of the `ai.onnx.ml` layers."""
+    for layer in graph.layers:
+        for value in layer.attributes.values() if layer.domain == "ai.onnx.ml" else ():
+            if isinstance(value, np.ndarray):
+                yield value
+            elif isinstance(value, list) and value and isinstance(value[0], float):
+                yield np.array(value, np.float32)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from layertap.errors import ModelError
-from layertap.runtime import InferenceSession
+from layertap.runtime import InferenceSession, load_model, optimize
 from tests.support.networks import by_onnxruntime, one_node
 
 TESTS = {"LEQ": "le", "LT": "lt", "GTE": "ge", "GT": "gt", "EQ": "eq", "NEQ": "ne"}
@@ -109,3 +109,13 @@ def test_unsound_trees_are_refused(change, message):
     model, _ = one_node("ai.onnx.ml.TreeEnsembleRegressor", [np.zeros((1, 2), "f")], **given)
     with pytest.raises(ModelError, match=message):
         InferenceSession(model)
+
+
+def test_retrained_trees_have_another_weights_hash():
+    def hash_of(*weights):
+        votes = {"target_treeids": [0, 0], "target_nodeids": [1, 2], "target_ids": [0, 0]}
+        given = STUMP | votes | {"target_weights": weights, "n_targets": 1}
+        model, _ = one_node("ai.onnx.ml.TreeEnsembleRegressor", [np.zeros((1, 2), "f")], **given)
+        return optimize(load_model(model)).weights_hash
+
+    assert hash_of(1.0, 2.0) == hash_of(1.0, 2.0) != hash_of(1.0, 3.0)
