@@ -11,12 +11,13 @@ from ..pipe.model import Column
 from ..pipe.model.facts import INPUTS
 from ..text import listed
 from .causes import diagnose
-from .change import Change
+from .change import Change, claimed_ns
 from .explain import RESTART_CAUTION
 from .findings import Cause, Finding, ranked
 from .history.samples import Floats, Samples
 from .row_matching import RowPair
 from .sensitivity import sensitivity
+from .slower_layers import SIDE_EFFECT
 from .statistics.intervals import FLOOR_QUANTILE, median_difference
 from .statistics.paired import Slowdown
 
@@ -152,6 +153,10 @@ def _sure_loss_ns(calls: _Calls, findings: list[Finding], whole: dict[str, Any])
     overall_ns = min(
         floor_ns, floor_rise_ns([side.cpu_ns() for side in calls.sides]), *whole["interval_ns"]
     )
+    # A busy neighbour also empties the caches, which slows even the fastest runs.
+    old_ns, new_ns = (np.nan_to_num(side.off_cpu_ns()).mean() for side in calls.sides)
+    crowded_ns = np.clip(new_ns - old_ns, 0, claimed_ns(findings, Cause.CPU_CONTENTION))
+    overall_ns -= whole["before_ns"] * ((1 + crowded_ns / whole["before_ns"]) ** SIDE_EFFECT - 1)
     caused_ns: float = sum(f.delta_ns for f in findings if f.cause not in _NOT_OF_THE_BUILD)
     # Gains elsewhere may make up for a loss. A machine that merely ran faster does not.
     if calls.is_another_build:

@@ -24,7 +24,7 @@ RESTART_CAUTION = 1.3
 """Multiplies thresholds across a restart: another memory layout changes single layers' times."""
 _MAX_EPOCHS = 32
 _NOT_FROM_ANY_SIGNAL = Cause.INPUT_SHAPE, Cause.MODEL_CHANGED, Cause.CONFIG_CHANGED
-_COMPARED_SAMPLES = 1024
+COMPARED_SAMPLES = 1024
 _NEAR = 1 / 6
 """Onsets that lie within this share of an epoch may be of the same change."""
 
@@ -67,8 +67,8 @@ def _explain_replica(replica: Samples) -> list[Finding]:
             onset = min((f.onset_inference or 0 for f in own), default=np.inf)
             start = epoch[: max(int((epoch.column("position") < onset).sum()), MIN_SERIES)]
             before, after = (
-                earlier.steady()[-_COMPARED_SAMPLES:],
-                start.steady()[:_COMPARED_SAMPLES],
+                earlier.steady()[-COMPARED_SAMPLES:],
+                start.steady()[:COMPARED_SAMPLES],
             )
             change = Change(before, after, RESTART_CAUTION)
             findings = [_ended_by(finding, change, epoch) for finding in findings]

@@ -11,11 +11,12 @@ from .history.sink import Snapshot
 from .inference_json import OUTLIER_FACTOR, describe
 from .sensitivity import sensitivity_within
 from .standing_costs import standing_costs
+from .successors import explain_successors
 
 
 def explanation(snapshot: Snapshot) -> dict[str, Any]:
     """Return the JSON of `layertap explain` for all networks of a snapshot."""
-    findings: list[Finding] = []
+    findings = list(explain_successors(snapshot.networks))
     constant: list[Finding] = []
     networks = []
     for network in snapshot.networks:

@@ -9,7 +9,7 @@ from ..pipe.model import facts
 from ..pipe.model.structure import ENQUEUE
 from .history.samples import Floats, Samples
 from .history.setups import Row
-from .history.sizes import log_sizes, sizes_of
+from .history.sizes import input_sizes_of, log_sizes, sizes_of
 from .row_matching import RowGroup, RowPair, match_rows
 from .statistics.cost_model import CostModel, is_trending
 from .statistics.layer_regression import (
@@ -29,6 +29,10 @@ _DOUBT = 0.3
 """Any other grows with its work, give or take this power: larger tensors also crowd the caches."""
 _MAX_CROWDING = 1.25
 """The logarithm of the most that this costs a row whose own work has not grown."""
+_RESIZING_SAMPLES = 32
+_STEEPEST, _ROUNDING = 4, np.log(2)
+"""Other inputs alone may change a row's FLOPs by this power of their sizes (attention over an
+image), and by this logarithm more (a small feature map that gains a row and a column)."""
 
 
 class LayerComparison:
@@ -120,6 +124,23 @@ class LayerComparison:
         """What each row would take in a mean later inference, had nothing changed."""
         return np.asarray(self.expected_ns[1].mean(axis=0, dtype=float))
 
+    @cached_property
+    def resizing(self) -> Floats:
+        """For each pair in `stayed`, the factor by which its FLOPs differ at the same inputs."""
+        if not self.stayed:
+            return np.ones(0)
+        after = self.after.thinned(_RESIZING_SAMPLES)
+        match = match_sizes(*log_sizes(*(input_sizes_of(x) for x in (self.before, after))))
+        nearest = match.distance == match.distance.min()
+        sides = self.before[match.nearest[nearest]], after[nearest]
+        old, new = (self._of_stayed(side, x.layer_flops()).clip(1) for side, x in enumerate(sides))
+        shifts, distance = np.log(new / old), match.distance.min()
+        by_sizes = _STEEPEST * distance + _ROUNDING * bool(distance)
+        differs = (shifts > by_sizes).all(axis=0) | (shifts < -by_sizes).all(axis=0)
+        # Rows that are fused otherwise differ in their arithmetic without any change of model.
+        differs &= [len(a.rows) == len(b.rows) for a, b in self.stayed]
+        return np.where(differs, np.exp(np.median(shifts, axis=0)), 1)
+
     def own_ns(self, waiting: Sequence[float]) -> list[Floats]:
         """Return `times_ns` without stalls, but with each side's usual `waiting` in its layers."""
         sides = zip(
@@ -153,6 +174,8 @@ class LayerComparison:
             self._of_stayed(side, samples.layer_flops() + samples.layer_bytes())
             for side, samples in enumerate((self.before, self.after))
         )
+        if self.before.setup.build != self.after.setup.build:  # the model's doing, not the sizes'
+            new /= self.resizing
         beyond = (self._sizes[1] - self._sizes[0].max(axis=0)).max(axis=1).clip(0)[:, None]
         growth = np.log(new.clip(1) / old[self._nearest].clip(1)).clip(0)
         unknown = np.isnan(growth)

@@ -25,7 +25,7 @@ _MOST = 0.7
 _MAX_USEFUL_LIMIT = math.log(4)
 """If only a larger rise than this would show, the layers count as not judged."""
 _MAX_WAITING_ROWS = 3
-_SIDE_EFFECT = 0.35
+SIDE_EFFECT = 0.35
 """Whatever interrupts inferences also empties the caches. If it doubles their latency, a layer may
 slow down by this power of two."""
 _COLD_SHARE, _MAX_COLD_NS = 0.25, 250_000
@@ -79,7 +79,7 @@ def find_slower_layers(change: "Change") -> SlowerLayers:
 
     old_ns, new_ns = (_interruptions_ns(w, everywhere) for w in (change.before, change.after))
     at_onset_ns = min(new_ns.mean() - old_ns.mean(), new_ns[:2].mean() - old_ns[-2:].mean())
-    side_effect = _SIDE_EFFECT * math.log1p(np.clip(at_onset_ns / change.baseline_ns, 0, 3))
+    side_effect = SIDE_EFFECT * math.log1p(np.clip(at_onset_ns / change.baseline_ns, 0, 3))
     shifts = layers.shifts(own_ns, side_effect + MIN_RISE * (change.caution - 1))
     # Cost the rise at the faster of the machine's two speeds. Any more is due to the machine.
     loss_ns = layers.usual_ns * np.expm1(shifts.excess) * math.exp(min(shifts.machine, 0))

@@ -85,6 +85,8 @@ def diff(
             _print(answer, rows)
     finally:  # the verdict stands even if a reader, such as head, has left
         if limit is not None:
+            if added := answer["added_networks"]:
+                typer.echo(printable(f"not judged, as A lacks them: {listed(added)}"), err=True)
             _gate(answer["networks"], limit)
 
 

@@ -140,7 +140,7 @@ def _summary(
     elif LOADED in notes and folder is not None:
         yield f"no capture could be written in {folder}"
     elif LOADED in notes or (imported and connect):
-        yield f"calls on {listed(imported)} were offered to {listed(connect)}"
+        yield f"calls on {listed(imported)} went to {listed(connect)}, if a collector was there"
     elif imported:
         yield f"no model was seen, though {listed(imported)} was imported"
         if "torch" in imported:

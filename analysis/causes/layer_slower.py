@@ -15,6 +15,8 @@ from .backend_fallback import bordering_layers
 _EXPLAIN_LAYERS = (
     Cause.MEMORY_PRESSURE, Cause.GPU_THROTTLED, Cause.CONFIG_CHANGED, Cause.INPUT_VALUES,
 )  # fmt: skip
+MORE_WORK = 1.05
+"""A layer with this many times the FLOPs is slower for that reason."""
 
 
 def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
@@ -65,16 +67,8 @@ def _finding(change: Change, slower: SlowerLayer) -> Finding:
     elif new_calls > 1.1 * old_calls:
         evidence.insert(0, f"It runs {new_calls:.1f} times an inference, up from {old_calls:.1f}.")
         kind, advice = "more_calls", f"Check the inputs that decide how often {name} runs."
-    elif (
-        old.flops
-        and new.flops
-        and new.flops > 1.05 * old.flops
-        and len(old.rows) == len(new.rows)
-        and layers.shapes[0].input_shapes == layers.shapes[1].input_shapes
-    ):
-        evidence.insert(
-            0, f"The model now gives it {new.flops / old.flops:.1f} times the arithmetic."
-        )
+    elif (more := layers.resizing[slower.column]) > MORE_WORK:
+        evidence.insert(0, f"The model now gives it {more:.1f} times the arithmetic.")
         kind, advice = "more_work", f"Compare the shapes of {name} in the two models."
     elif change.after.calls.column("clocked_ns").any():
         evidence.append("The thread stayed on the CPU: the time went into computing.")

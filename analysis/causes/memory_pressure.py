@@ -9,7 +9,7 @@ from ...text import duration
 from ..change import Change, claimed_ns
 from ..findings import Cause, Finding
 from ..statistics.intervals import has_risen
-from .layer_slower import where_time_went
+from .layer_slower import MORE_WORK, where_time_went
 
 _MINOR_FAULT_NS, _MAJOR_FAULT_NS = 8_000, 5_000_000
 """The most that one fault is taken to cost, with the cold caches that it leaves."""
@@ -23,6 +23,9 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     most_ns = minor * _MINOR_FAULT_NS + major * _MAJOR_FAULT_NS
     if not most_ns or change.configuration:
         return
+    layers, slower = change.layers, change.slower_layers.found
+    if layers and any(layers.resizing[x.column] > MORE_WORK for x in slower):
+        return  # larger tensors touch more memory, and are the real cause
     layers_ns = change.slower_layers.loss_ns
     lost_ns = max(change.own_left_ns(found), layers_ns)
     if claimed_ns(found, Cause.INPUT_CONVERSION, Cause.REPLANNING):

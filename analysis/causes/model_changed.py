@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ...pipe.model.structure import FILE_HASH
 from ...text import counted, duration, listed
 from ..change import Change
 from ..findings import Cause, Finding
@@ -14,17 +15,17 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
     if layers is None or change.before.source is change.after.source:
         return  # one loaded network may have other rows for other sizes, but it is the same model
     old, new = (shape.setup.weights_hash for shape in layers.shapes)
-    if change.configuration and not (change.is_another_model or (old and new and old != new)):
+    hashed = _what_is_hashed(old)
+    differs = hashed is not None and hashed == _what_is_hashed(new) and old != new
+    if change.configuration and not (change.is_another_model or differs):
         return  # another optimisation level or version gives other rows for the same model
     added, removed = unmatched(layers.pairs, copies=False)
     slower = {slower.column for slower in change.slower_layers.found}
-    same_input = layers.shapes[0].input_shapes == layers.shapes[1].input_shapes
-    # Rows that are fused otherwise differ in their arithmetic without any change of model.
     resized = [
         (a, b)
         for column, (a, b) in enumerate(layers.stayed)
-        if same_input and column not in slower and a.main.sources == b.main.sources
-        if None not in (a.flops, b.flops) and a.flops != b.flops
+        if layers.resizing[column] != 1 and column not in slower
+        if a.main.sources == b.main.sources
     ]
     retrained = [
         b
@@ -38,11 +39,7 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
         "resized": [b for _, b in resized],
         "with other weights": retrained,
     }
-    facts = (
-        [f"the weights' hash went from {old[:12]} to {new[:12]}"]
-        if old and new and old != new
-        else []
-    )
+    facts = [f"{hashed} hash went from {_short(old)} to {_short(new)}"] if differs else []
     for verb, sides in groups.items():
         if names := [side.main.name for side in sides]:
             facts.append(f"{counted(len(names), 'layer')} {verb} ({listed(names)})")
@@ -59,3 +56,13 @@ def find(change: Change, found: Sequence[Finding]) -> Iterator[Finding]:
         advice="If it was not meant to, roll the model back. "
         "`layertap diff OLD NEW --fail-above 5%` catches a slower one in CI.",
     )
+
+
+def _what_is_hashed(digest: str | None) -> str | None:
+    if not digest:
+        return None
+    return "the file's" if digest.startswith(FILE_HASH) else "the weights'"
+
+
+def _short(digest: str | None) -> str:
+    return (digest or "").removeprefix(FILE_HASH)[:12]

@@ -28,6 +28,12 @@ def sizes_of(samples: Samples) -> Sizes:
     return {key: column for key, column in columns.items() if key in (shared or ())}
 
 
+def input_sizes_of(samples: Samples) -> Sizes:
+    """Return `sizes_of` without the symbols, which may stand for sizes inside the model."""
+    sizes = sizes_of(samples).items()
+    return {key: column for key, column in sizes if key == ELEMENTS or isinstance(key, tuple)}
+
+
 def log_sizes(*sides: Sizes) -> list[Floats]:
     """Return, for each side, the logarithms of the sizes that all sides have, as [samples, sizes].
 

@@ -18,6 +18,9 @@ Settings = tuple[tuple[str, str], ...]
 ENQUEUE = "enqueue only"
 """The `device` of a row whose time is that of queueing its work, and not of doing it."""
 
+FILE_HASH = "file:"
+"""Begins a `weights_hash` that is of the model's file, and so cannot be compared with others."""
+
 WHY_NO_LAYERS = "layers_not_timed"
 """The setting of a network that says why its calls are timed only as a whole."""
 

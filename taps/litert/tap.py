@@ -14,6 +14,7 @@ from ..injection.interruptions import pass_on_interruption
 from ..injection.proofs import why_unproved
 from ..injection.wrapping import Method, wrap_methods
 from ..recording.calls import Detail, Signature, TappedModel
+from ..recording.fingerprint import fingerprint
 from ..recording.tap_service import tap_service
 from .kernels import KernelRows, KernelSample
 from .profiler import KernelProfiler, native_parts
@@ -162,8 +163,9 @@ class InterpreterTap:
             model.name = Path(path).stem if path else "model"
             details = interpreter.get_input_details()
             model.file_shapes = sorted(tuple(each["shape"].tolist()) for each in details)
-            source = str(path or len(getattr(interpreter, "_model_content", b"")))
-            tap_service.add(model, interpreter, source)
+            content = getattr(interpreter, "_model_content", b"")
+            model.file_hash = fingerprint(path or content) if path or content else None
+            tap_service.add(model, interpreter, str(path or len(content)))
             weakref.finalize(interpreter, self._models.pop, id(interpreter), None).atexit = False
             self._models[id(interpreter)] = model
             if model.share and not why_not:

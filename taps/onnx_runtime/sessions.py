@@ -8,6 +8,7 @@ from ...pipe.model import Fallback, Shape
 from ...pipe.tokens import CACHE, token_facts
 from ..injection.interruptions import pass_on_interruption
 from ..recording.calls import Signature, TappedModel
+from ..recording.fingerprint import fingerprint
 from .nodes import CPU_PROVIDER, NodeReader, backend_name
 
 ENQUEUEING_PROVIDERS = frozenset(
@@ -81,6 +82,7 @@ def describe(
         load_ns=load_ns,
         why_no_layers=why_no_layers,
     )
+    model.file_hash = fingerprint(path or session._model_bytes)
     model.nodes = NodeReader(list(_fallbacks(asked, providers)))
     return model
 

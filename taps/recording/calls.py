@@ -88,6 +88,7 @@ class TappedModel:
     ) -> None:
         self.name, self.settings = name, dict(settings)
         self.declared, self.load_ns = declared or {}, load_ns
+        self.file_hash: str | None = None
         self.why_no_layers = why_no_layers
         """None while the tap can time layers."""
         self.why_none_yet: str | None = None

@@ -176,6 +176,7 @@ class ModelReporter:
             self._service.new_guid(),
             model.name,
             tuple({row.name: self._layer_of(row) for row in paced(rows)}.values()),
+            weights_hash=model.file_hash,
             load_ns=model.load_ns,
             settings=tuple((name, str(value)[:255]) for name, value in settings.items()),
         )

@@ -153,3 +153,22 @@ def test_the_input_is_no_cause_between_unrelated_models():
     other = batches.plan(["x", "y"], shape=(3, 224))
     answer = diff(side((PLAN, noisy(0, 50))), side((other, noisy(1, 50, np.array([1e6, 2e6])))))
     assert [finding["cause"] for finding in answer["findings"]] == ["model_changed"]
+
+
+def test_a_hash_of_the_file_is_not_compared_with_one_of_the_weights():
+    def causes(*hashes):
+        plans = (batches.plan(network=replace(PLAN.network, weights_hash=x)) for x in hashes)
+        answer = diff(*(side((plan, [USUAL_NS] * 50)) for plan in plans))
+        return [finding["cause"] for finding in answer["findings"]]
+
+    assert causes("file:a", "file:b") == ["model_changed"]
+    assert causes("file:a", "b") == []
+
+
+@pytest.mark.parametrize(("working", "trips"), [(1.1, False), (1.5, True)])
+def test_the_gate_allows_for_the_caches_that_a_busy_neighbour_empties(working, trips):
+    quiet = side((PLAN, [USUAL_NS] * 200, {"cpu_ns": USUAL_NS.sum()}))
+    crowded = side((PLAN, [1.8 * working * USUAL_NS] * 200, {"cpu_ns": working * USUAL_NS.sum()}))
+    answer = diff(quiet, crowded)
+    assert "cpu_contention" in [finding["cause"] for finding in answer["findings"]]
+    assert (answer["networks"][0]["sure_slowdown"] > 0.05) == trips

@@ -266,3 +266,18 @@ def test_no_layer_is_blamed_by_enqueue_times(device, count):
     times_ns[1000:, HEAVIEST] *= 2
     plan = batches.plan(NAMES, rows={NAMES[0]: {"device": device}})
     assert len(blamed(findings_in((plan, times_ns)))) == count
+
+
+@pytest.mark.parametrize(
+    ("names", "follows", "expected"),
+    [(NAMES, True, [NAMES[HEAVIEST]]), (NAMES, False, []), ([*"abcdefgh", *NAMES[8:]], True, [])],
+    ids=["took over", "side by side", "another model"],
+)
+def test_a_network_is_compared_with_the_version_that_it_took_over_from(names, follows, expected):
+    later_ns = noisy(1, 500)
+    later_ns[:, HEAVIEST] *= 2
+    second = batches.plan(network=replace(batches.plan(names).network, name="v2"))
+    parts = (PLAN, noisy(0, 500)), (second, later_ns)
+    stream = in_turn(*parts) if follows else (x for part in parts for x in in_turn(part))
+    findings = explanation(history_of(stream).snapshot())["findings"]
+    assert [(f["network"], f["layer"]) for f in findings] == [("v2", x) for x in expected]

@@ -315,6 +315,37 @@ def test_explain_names_a_node_that_became_slower(tmp_path):
     assert ("layer_slower", "power") in [(each["cause"], each["layer"]) for each in findings]
 
 
+@pytest.mark.parametrize("second", ["first.onnx", "second.onnx"])
+def test_explain_names_the_layer_that_a_new_version_widened(tmp_path, second):
+    """The lengths never repeat, and the new file has the old one's name or another."""
+    graph = """g (float[1,length,8] x) => (float[1,length,128] z) {
+        a = MatMul (x, u)  b = Tanh (a)  c = MatMul (b, v)  d = Softmax (c)  e = MatMul (d, v)
+        [wide] p = MatMul (e, w)  z = Slice (p, start, end, axis) }"""
+    fixed = {"u": floats(8, 128), "v": floats(128, 128), "start": [0], "end": [128], "axis": [2]}
+    for name, width in ("first", 256), ("wider", 2048):
+        model = parsed(graph, w=floats(128, width), **fixed)
+        (tmp_path / f"{name}.onnx").write_bytes(model.SerializeToString())
+    program = f"""
+        import os
+        for path, parity in ("first.onnx", 0), ({second!r}, 1):
+            if parity:
+                os.replace("wider.onnx", path)
+            session = load(path)
+            for length in np.random.default_rng(0).integers(50, 100, 200):
+                session.run(None, x(1, 2 * length + parity))
+    """
+    recorded = record(tmp_path, OPENING, program, options=("--budget", "100%"))
+    findings = json.loads(layertap("explain", "--json", recorded.folder).stdout)["findings"]
+    (named,) = (each for each in findings if "wide" in each["summary"])
+    assert (named["cause"], named["kind"]) in {
+        ("layer_slower", "more_work"),
+        ("model_changed", None),
+    }
+    assert named["network"] == Path(second).stem
+    if second == "first.onnx":
+        assert any("the file's hash" in each["summary"] for each in findings)
+
+
 def build_with_library(folder, library):
     """The installed onnxruntime, with other bytes for the C library, which Python does not use."""
     real, copy = Path(onnxruntime.__path__[0]), folder / "site" / "onnxruntime"

@@ -13,7 +13,7 @@ function processFacts({ latest_process: process, processes, settings, weights_ha
     ["Service", service],
     ["Settings", Object.entries(settings).map((pair) => pair.join(" ")).join(", ")],
     ["Software", software],
-    ["Weights", hashes.map((hash) => hash.slice(0, 12)).join(", ")],
+    ["Weights", hashes.map((hash) => hash.replace("file:", "").slice(0, 12)).join(", ")],
     ["Versions", versions.map((pair) => pair.join(" ")).join(", ")],
   ]);
 }
