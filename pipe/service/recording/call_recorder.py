@@ -13,7 +13,7 @@ from .catalogue import Catalogue
 from .recorder import Recorder
 from .records import FACTS, START, TIMED, UNTIMED, WAIT, Layout, Resolver
 from .ring import BEGUN, NEXT_SEQUENCE, RUNNING, Ring
-from .staging import INPUTS, PLANNING, RESUME, StagingBuffer, pack_untimed
+from .staging import INPUTS, PLANNING, RESUME, StagingBuffer
 
 T = TypeVar("T")
 
@@ -75,7 +75,8 @@ class CallRecorder(Recorder):
     ) -> T:
         """Call `run(inputs, into, timed=False)`, and record it as a call that did not wait.
 
-        This takes a third of the time of `begin_call` and `end_call`, but tells no watcher.
+        It leaves only a tuple, of which the pump makes the record, and it tells no watcher. After
+        a driver's work the caches are cold, and `begin_call` and `end_call` would cost far more.
         """
         ring, counts, inputs_ns = self._ring, self._network_counts, now_ns() - entry_ns
         ring.counts[BEGUN] += 1
@@ -89,11 +90,13 @@ class CallRecorder(Recorder):
             self.end_call(False, NOT_MEASURED, None, Failure(type(error).__name__, one_line(error)))
             raise
         counts[RUNNING] -= 1
-        staging = self._staging or self.staging_buffer(None)
         span = current_span() if "opentelemetry.trace" in sys.modules else NO_SPAN
         counts[NEXT_SEQUENCE] = (sequence := counts[NEXT_SEQUENCE]) + 1
-        head = pack_untimed(sequence, this_thread.id, entry_ns, now_ns(), span, inputs_ns)
-        staging.append(head + self._sizes)
+        if ring.admit(self._cost):
+            records, sizes = self._records, self._sizes.tobytes()
+            call = sequence, this_thread.id, entry_ns, now_ns(), inputs_ns, span, sizes
+            records.untimed.append(call)
+            ring.filled[records] = None
         return results
 
     def take_over(self, other: "CallRecorder") -> None:
@@ -130,8 +133,8 @@ class CallRecorder(Recorder):
         else:
             self._close(TIMED if timed and resolve is None else UNTIMED, resolve)
 
-    def staging_buffer(self, ticks_to_ns: Callable[[Column], Column] | None) -> StagingBuffer:
-        """Where native code records calls of this plan; with no clock, `record_untimed` does."""
+    def staging_buffer(self, ticks_to_ns: Callable[[Column], Column]) -> StagingBuffer:
+        """Where native code records calls of this plan, with no Python on the way."""
         if self._staging is None:
             kept = self._blank_facts[FACTS - WAIT :]
             self._staging = StagingBuffer(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...model import NOT_MEASURED, Column, Fact, Inferences, Plan, RowTimes
+from ...model import NOT_MEASURED, Column, Fact, Inferences, Plan, RowTimes, facts
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,10 @@ Resolver = Callable[[], RowTimes | tuple[ArrayLike, ArrayLike]]
 
 Unstamped = tuple[bytes | bytearray, RowTimes | Resolver | None]
 """A record without stamps, and its rows if they were timed some other way."""
+
+UntimedCall = tuple[int, int, int, int, int, bytes, bytes]
+"""A call that sampling passed over: its SEQUENCE, THREAD, START and END, the time that its inputs
+took, its span and its sizes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +66,7 @@ def to_inferences(
     layout: Layout,
     stamped: Column,
     unstamped: Sequence[Unstamped],
+    untimed: Sequence[UntimedCall],
     error_names: Mapping[int, str],
 ) -> Inferences:
     """Records as columns, in the order of their sequence numbers. `stamped` has one a row."""
@@ -69,10 +74,11 @@ def to_inferences(
     starts, durations = _stamped_rows(stamped, layout)
     if len(layout.row_groups) > 1:  # the starts are a copy, so the stamps need not stay alive
         head = head.copy()
-    if unstamped:
-        heads = np.frombuffer(b"".join(record for record, _ in unstamped), np.int64)
-        head = np.concatenate([head, heads.reshape(len(unstamped), -1)])
-        starts, durations, calls = _with_unstamped(starts, durations, [x for _, x in unstamped])
+    if unstamped or untimed:
+        heads = _table([record for record, _ in unstamped], layout.head_words)
+        head = np.concatenate([head, heads, *([_heads_of(untimed, layout)] if untimed else [])])
+        rows = [x for _, x in unstamped]
+        starts, durations, calls = _with_unstamped(starts, durations, rows, len(head))
     if (head[1:, SEQUENCE] < head[:-1, SEQUENCE]).any():
         order = np.argsort(head[:, SEQUENCE], kind="stable")
         head, starts, durations = head[order], starts[order], durations[order]
@@ -99,6 +105,24 @@ def to_inferences(
     )
 
 
+def _table(lines: Sequence[bytes | bytearray], words: int) -> Column:
+    return np.frombuffer(b"".join(lines), np.int64).reshape(len(lines), words)
+
+
+def _heads_of(untimed: Sequence[UntimedCall], layout: Layout) -> Column:
+    """The records of these calls, which neither waited nor planned. Their sizes follow SAMPLED."""
+    inputs, planning, sampled = (
+        FACTS + layout.facts.index(fact) for fact in (facts.INPUTS, facts.PLANNING, facts.SAMPLED)
+    )
+    *numbers, spans, sizes = zip(*untimed, strict=True)
+    heads, count = np.full((len(untimed), layout.head_words), NOT_MEASURED), len(sizes[0]) // 8
+    heads[:, [SEQUENCE, THREAD, START, END, inputs]] = np.array(numbers, np.int64).T
+    heads[:, [OUTCOME, WAIT, planning, sampled]] = UNTIMED, 0, 0, 0
+    heads[:, TRACE_FLAGS:WAIT] = _table(spans, WAIT - TRACE_FLAGS)
+    heads[:, sampled + 1 : sampled + 1 + count] = _table(sizes, count)
+    return heads
+
+
 def _stamped_rows(table: Column, layout: Layout) -> tuple[Column, Column]:
     """The starts and durations of the rows that finished."""
     stamps, rows = table[:, layout.head_words :], layout.row_starts()
@@ -109,17 +133,15 @@ def _stamped_rows(table: Column, layout: Layout) -> tuple[Column, Column]:
         unfinished = np.logical_or.accumulate(steps < 0, axis=1)[:, rows] & failed[:, None]
         starts = np.where(unfinished, NOT_MEASURED, starts)
         durations[unfinished] = NOT_MEASURED
-    if (untimed := table[:, OUTCOME] == UNTIMED).any():  # staged, with stamps that nothing wrote
-        starts[untimed] = durations[untimed] = NOT_MEASURED
     return starts, durations
 
 
 def _with_unstamped(
-    starts: Column, durations: Column, rows: Sequence[RowTimes | Resolver | None]
+    starts: Column, durations: Column, rows: Sequence[RowTimes | Resolver | None], lines: int
 ) -> tuple[Column, Column, Column | None]:
-    """The two matrices with a line more for each of `rows`, and the calls if any row repeats."""
+    """The two matrices with so many lines, the next from `rows`, and the calls if any repeats."""
     first, width = starts.shape
-    both = np.full((2, first + len(rows), width), NOT_MEASURED, np.int64)
+    both = np.full((2, lines, width), NOT_MEASURED, np.int64)
     both[:, :first] = starts, durations
     calls: Column | None = None
     for index, given in enumerate(rows, first):

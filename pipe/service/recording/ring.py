@@ -15,7 +15,7 @@ import numpy as np
 from ...model import Column, Inferences, Plan
 from ...model.inferences import Failure, reason_of
 from ...tokens import with_token_facts
-from .records import FIRST_ERROR, Layout, Unstamped, to_inferences
+from .records import FIRST_ERROR, Layout, Unstamped, UntimedCall, to_inferences
 
 T = TypeVar("T")
 
@@ -65,6 +65,7 @@ class PlanRecords:
     network_counts: "array[int]"
     stamped: list[bytearray] = field(default_factory=list)
     unstamped: list[Unstamped] = field(default_factory=list)
+    untimed: list[UntimedCall] = field(default_factory=list)
     staged: list[Staged] = field(default_factory=list)
 
     @property
@@ -79,6 +80,7 @@ class PlanRecords:
     def clear(self) -> None:
         self.stamped.clear()
         self.unstamped.clear()
+        self.untimed.clear()
         self.staged.clear()
 
 
@@ -153,11 +155,11 @@ class Ring:
         blocks, count = [], 0
         for records in self.filled.copy():
             del self.filled[records]  # first, so that a writer who comes between lists it again
-            table, unstamped = self._take_records(records)
-            count += len(table) + len(unstamped)
-            if wanted and (len(table) or unstamped):
+            table, unstamped, untimed = self._take_records(records)
+            count += (size := len(table) + len(unstamped) + len(untimed))
+            if wanted and size:
                 names = {code: Failure(*key) for key, code in self.outcomes.copy().items()}
-                runs = to_inferences(records.plan, records.layout, table, unstamped, names)
+                runs = to_inferences(records.plan, records.layout, table, unstamped, untimed, names)
                 blocks.append(with_token_facts(runs))
         for source in self.sources:
             taken, lost = source.take(flush)
@@ -170,19 +172,21 @@ class Ring:
             self.wake()
         return blocks, count
 
-    def _take_records(self, records: PlanRecords) -> tuple[Column, list[Unstamped]]:
+    def _take_records(
+        self, records: PlanRecords
+    ) -> tuple[Column, list[Unstamped], list[UntimedCall]]:
         """Free one plan's room. Returns a table of its stamped records, and the others."""
         stamped, unstamped = _take(records.stamped), _take(records.unstamped)
-        staged = _take(records.staged)
+        staged, untimed = _take(records.staged), _take(records.untimed)
         deferred = sum(rows is not None for _, rows in unstamped)
-        freed = (len(stamped) + len(unstamped) - deferred) * records.record_cost
+        freed = (len(stamped) + len(unstamped) + len(untimed) - deferred) * records.record_cost
         freed += deferred * records.deferred_cost + sum(len(data) for data, _ in staged)
         self.used -= freed
         tables = [decode(data) for data, decode in staged]
         if stamped or not tables:
             table = np.frombuffer(b"".join(stamped), np.int64)
             tables.append(table.reshape(-1, records.layout.words))
-        return np.concatenate(tables) if len(tables) > 1 else tables[0], unstamped
+        return np.concatenate(tables) if len(tables) > 1 else tables[0], unstamped, untimed
 
 
 def _take(items: list[T]) -> list[T]:

@@ -4,14 +4,13 @@ The writer holds the GIL, and does as little as it can, because a large model le
 cold: it calls no clock, and touches few pages. The pump makes ordinary records of what it wrote.
 """
 
-import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
-from ...model import NOT_MEASURED, Column
-from .records import CPU, END, FACTS, OUTCOME, START, TIMED, UNTIMED, WAIT, Layout
+from ...model import Column
+from .records import END, FACTS, OUTCOME, START, TIMED, WAIT, Layout
 from .ring import PlanRecords, Ring
 
 INPUTS, PLANNING, RESUME = range(FACTS, FACTS + 3)
@@ -19,10 +18,6 @@ INPUTS, PLANNING, RESUME = range(FACTS, FACTS + 3)
 
 USED, FIRST_RECORD = 0, 1
 """The buffer's words: how many bytes of records it holds, and then those."""
-
-pack_untimed = struct.Struct("=2q8x2q32s16xq24x").pack
-"""Makes an untimed call's record, up to its sizes, of SEQUENCE, THREAD, START, END, the span and
-INPUTS. Its zeros say that the call did not wait or plan, and was no sample."""
 
 _BYTES, _RECORDS = 32 << 10, 8
 """A buffer has room for at least so much, and so many, unless the ring is tiny."""
@@ -34,8 +29,6 @@ class StagingBuffer:
     The writer fills in SEQUENCE, THREAD, CPU, the span and the words `sizes`. In ticks of its own
     clock it gives START, END, the moment at which it had the GIL back in RESUME, the first stamp,
     and each row's duration in place of its end. It calls `spill` when there is no room for another.
-
-    Without `ticks_to_ns` it holds untimed calls instead, which Python gives to `append`.
     """
 
     def __init__(
@@ -44,7 +37,7 @@ class StagingBuffer:
         records: PlanRecords,
         facts: Sequence[int],
         sizes: slice,
-        ticks_to_ns: Callable[[Column], Column] | None,
+        ticks_to_ns: Callable[[Column], Column],
     ) -> None:
         self.ring, self.records, self.first_size = ring, records, sizes.start
         self.record_bytes = size = 8 * records.layout.words
@@ -54,16 +47,6 @@ class StagingBuffer:
         self._words = memoryview(self.memory).cast("q")
         self._decode = partial(_decode, records.layout, tuple(facts), sizes, ticks_to_ns)
         ring.stagers[self] = None
-
-    def append(self, record: bytes) -> None:
-        """Add the first words of a record."""
-        words, size = self._words, len(record)
-        if words[USED] >= self.capacity:
-            self.spill()
-        # No call from here on, so that the pump cannot spill in between.
-        start = words[USED] + 8 * FIRST_RECORD
-        self.memory[start : start + size] = record
-        words[USED] += self.record_bytes
 
     def spill(self, force: bool = False) -> None:
         """Move the records to the ring. If it is full, and unless `force`, they are dropped."""
@@ -97,20 +80,17 @@ def _decode(
     layout: Layout,
     facts: tuple[int, ...],
     sizes: slice,
-    ticks_to_ns: Callable[[Column], Column] | None,
+    ticks_to_ns: Callable[[Column], Column],
     memory: bytearray,
 ) -> Column:
     """Turn a copy of a buffer into a table of ordinary records, in place."""
     words = np.frombuffer(memory, np.int64)
     table = words[FIRST_RECORD : FIRST_RECORD + words[USED] // 8].reshape(-1, layout.words)
-    table[:, sizes.stop : layout.head_words] = facts[sizes.stop - FACTS :]
-    if ticks_to_ns is None:
-        table[:, OUTCOME], table[:, CPU], table[:, RESUME] = UNTIMED, NOT_MEASURED, NOT_MEASURED
-        return table
     stamps = table[:, layout.head_words :]
     ticks = np.column_stack([table[:, [START, END, RESUME]], np.cumsum(stamps, axis=1)])
     times_ns = ticks_to_ns(ticks)
     table[:, FACTS : sizes.start] = facts[: sizes.start - FACTS]
+    table[:, sizes.stop : layout.head_words] = facts[sizes.stop - FACTS :]
     table[:, START], table[:, END], stamps[:] = times_ns[:, 0], times_ns[:, 1], times_ns[:, 3:]
     table[:, OUTCOME], table[:, WAIT], table[:, PLANNING] = TIMED, 0, 0
     table[:, INPUTS] = np.maximum(stamps[:, 0] - table[:, START], 0)

@@ -1,9 +1,11 @@
 """A call that takes the short way on a device is checked, run and recorded like any other."""
 
+import threading
 from unittest import mock
 
 import numpy as np
 import pytest
+from opentelemetry import trace
 
 from layertap.errors import ExecutionError, InputError
 from layertap.pipe import ProfilingOptions
@@ -72,6 +74,17 @@ def test_new_sizes_and_a_failure_are_run_and_recorded(session, opened):
         assert (runs.layer_ns < 0).all() and not runs.facts[facts.SAMPLED].any()
         assert (runs.facts[facts.INPUTS] > 0).all()
         assert (runs.facts[facts.INPUTS] < runs.duration_ns).all()
+
+
+def test_the_callers_thread_and_span_are_recorded(session, opened):
+    span = trace.NonRecordingSpan(trace.SpanContext(0x1234, 0x56, False, trace.TraceFlags(1)))
+    with only_the_short_way(), trace.use_span(span):
+        session.run(None, feed_of(4))
+    session.runtime.profiling_service.flush()
+    (runs,) = opened[1].blocks
+    assert runs.thread_id.tolist() == [threading.get_native_id()]
+    ids = (int.from_bytes(x.tobytes()) for x in (runs.trace_id, runs.parent_span_id))
+    assert (*ids, runs.trace_flags[0]) == (0x1234, 0x56, 1)
 
 
 def test_device_arrays_are_written_and_the_other_outputs_made(session):

@@ -62,7 +62,7 @@ def test_a_queue_is_charged_for_all_that_its_inferences_hold(row_groups, count):
     tracemalloc.start()
     try:
         blocks = [
-            to_inferences(plan, layout, np.zeros((count, layout.words), np.int64), [], {})
+            to_inferences(plan, layout, np.zeros((count, layout.words), np.int64), [], [], {})
             for _ in range(20)
         ]
         held, _ = tracemalloc.get_traced_memory()
