@@ -29,23 +29,31 @@ class Arguments:
         """For each launch, the index and the value of each argument that never changes."""
         register, views, sized, words = self.tape.register, [], [], list[int]()
         for command, launch in enumerate(launches):
-            for index, each in _numbered(launch.arguments if launch else ()):
+            given, beside = (launch.arguments, dict(launch.beside)) if launch else ((), {})
+            for position, (index, each) in enumerate(_numbered(given)):
                 numbers = each if isinstance(each, tuple) else (each,)
                 if isinstance(each, View):
-                    place = self.blocks.setdefault(each.block, len(self.blocks))
-                    size = each.dtype.itemsize
-                    views.append((command, index, place, size, register(each.offset)))
+                    other = given[beside[position]] if position in beside else None
+                    blocks = self._number(each), self._number(other)
+                    offset = each.dtype.itemsize, register(each.offset)
+                    views.append((command, index, *blocks, *offset))
                 elif is_symbolic(numbers):
                     sized.append((command, index, len(words), len(numbers)))
                     words += map(register, numbers)
                 else:
                     self.fixed[command] += enumerate(_encoded(each), index)
-        self.views = np.array(views, np.int64).reshape(-1, 5)
-        """Rows of (command, argument, block, element size, the register with the offset)."""
+        self.views = np.array(views, np.int64).reshape(-1, 6)
+        """Rows of (command, argument, block, the block that it may lie beside or -1, element size,
+        the register with the offset)."""
         self.sized = np.array(sized, np.int64).reshape(-1, 4)
         """Rows of (command, argument, its first word among `words`, the number of its words)."""
         self.words = np.array(words, np.int64)
         self.items = np.array([register(x.items if x else 0) for x in launches], np.int64)
+
+    def _number(self, view: Argument) -> int:
+        return (
+            self.blocks.setdefault(view.block, len(self.blocks)) if isinstance(view, View) else -1
+        )
 
 
 def _numbered(arguments: Sequence[Argument]) -> Iterator[tuple[int, Argument]]:
@@ -59,7 +67,7 @@ def _numbered(arguments: Sequence[Argument]) -> Iterator[tuple[int, Argument]]:
 def _encoded(argument: Any) -> Sequence[Any]:
     match argument:
         case None:
-            return None, struct.pack("q", 0)
+            return None, struct.pack("q", -1)
         case Activation(kind, alpha, beta):
             return [struct.pack("i", ACTIVATIONS.index(kind)) + _float(alpha) + _float(beta)]
         case float():

@@ -13,12 +13,14 @@ from ...graph.sizes import Indices
 from .chain import Chain
 from .devices import Device
 from .launch import Argument, Launch
+from .norm_folding import FoldedNorm
 from .options import Options
 from .product import Precision, Product
 from .programs import Program, type_macros
 from .views import FLOAT, HALF, Block, View, round_up, walk
 
 Packing = Callable[[NDArray[Any]], NDArray[Any]]
+Arrays = Sequence[NDArray[Any]]
 
 Step = Launch | Product | Chain
 """Products and chains become launches only after `fusion` has joined what it can."""
@@ -33,8 +35,8 @@ class LoweringTarget(Protocol):
     device: Device
     options: Options
 
-    def upload(self, key: Hashable | None, make: Callable[[], NDArray[Any]]) -> View:
-        """Upload the array that `make` returns, and return a dense view of it.
+    def upload(self, key: Hashable | None, make: Callable[[], Arrays]) -> Sequence[View]:
+        """Upload the arrays that `make` returns into one buffer, and return a dense view of each.
 
         Plans share uploads that have the same key. A key of None is never shared.
         """
@@ -55,12 +57,19 @@ class Builder:
         self.steps: list[Step] = []
         self.computed: dict[Hashable, View] = {}
         """Results by how they were made, so that nothing is made twice."""
+        self._derived: dict[Hashable, Sequence[View]] = {}
         self.originals: dict[Block, View] = {}
         """For each dense copy that a reshape has made, the view that it copies."""
         self.host_layers: list[Layer] = []
         """The layers whose results follow from symbolic sizes. The host runs them at a resize."""
+        self.deferred: dict[str, Callable[[], None]] = {}
+        """Those of their results that the device can pick from a constant, and how it does."""
         self.uploads: dict[str, View] = {}
-        """Those of their results, and of the sizes themselves, that the device reads."""
+        """Their other results, and the sizes themselves, as far as the device reads them."""
+        self.foldable: dict[Layer, FoldedNorm] = {}
+        """By the norm."""
+        self.folded: dict[Layer, FoldedNorm] = {}
+        """Those that lowering has left to their dense layers, by that layer."""
         self.fault = View.dense([1], np.dtype(np.int32), Block(4, lasting=True))
         """The error flag that kernels write: 0, or 1 + an index into `fault_messages`."""
         self.fault_messages: list[str] = []
@@ -68,7 +77,9 @@ class Builder:
     def view(self, name: str) -> View:
         """Return a tensor's view. What the host knows is uploaded on first use."""
         tensor = self.tensors[name]
-        if name not in self.views and tensor.value is None:
+        if name not in self.views and name in self.deferred:
+            self.deferred[name]()
+        elif name not in self.views and tensor.value is None:
             block = Block(tensor.nbytes, lasting=True)
             view = View.dense(tensor.dims, np.dtype(tensor.dtype), block)
             self.views[name] = self.uploads[name] = view
@@ -76,7 +87,7 @@ class Builder:
 
     def is_known_to_host(self, name: str) -> bool:
         """Whether a tensor is a constant, or follows from sizes without the device."""
-        return name not in self.views or name in self.uploads
+        return name not in self.views or name in self.uploads or name in self.deferred
 
     def optional(self, layer: Layer, slot: int) -> View | None:
         """Return the view of a layer's input, or None if that input is omitted."""
@@ -100,10 +111,16 @@ class Builder:
 
         All plans share it, unless one of those constants differs between plans.
         """
+        return self.derived_together(names, how, lambda: [make()])[0]
+
+    def derived_together(
+        self, names: Sequence[str], how: Hashable, make: Callable[[], Arrays]
+    ) -> Sequence[View]:
+        """Like `derived`, for several arrays that are to share a buffer."""
         key, per_plan = (*names, how), any(self.tensors[name].per_plan for name in names)
-        if key not in self.computed:
-            self.computed[key] = self._target.upload(None if per_plan else key, make)
-        return self.computed[key]
+        if key not in self._derived:
+            self._derived[key] = self._target.upload(None if per_plan else key, make)
+        return self._derived[key]
 
     def scalar(self, value: float, dtype: np.dtype[Any]) -> View:
         return self.derived((), (value, dtype), lambda: np.array(value, dtype))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 from ...graph import Activation
+from ...graph.sizes import example, same
 from .launch import Launch
 from .programs import Program, enum_macros, type_macros
 from .views import FLOAT, View, walk
@@ -12,6 +13,7 @@ Op = Literal["Add", "Sub", "SubFrom", "Mul", "Activate"]
 
 _OPS: tuple[Op, ...] = get_args(Op)
 _MAX_LINKS = 3
+_FEW_ELEMENTS = 1 << 17
 _SWAPPED: dict[Op, Op] = {"Add": "Add", "Mul": "Mul", "Sub": "SubFrom", "SubFrom": "Sub"}
 
 
@@ -81,7 +83,11 @@ def _in_quads(views: list[View]) -> list[View] | None:
     Along the axis that is innermost in the first view, each must be aligned or broadcast.
     """
     order = sorted(views[0].order, key=lambda axis: views[0].shape[axis] > 1)
-    if not order or (length := views[0].shape[order[-1]]) % 4:
+    if not order:
+        return None
+    length, is_small = views[0].shape[order[-1]], example(views[0].size) < _FEW_ELEMENTS
+    # Asking about a free length would split its plan in two, which a small tensor is not worth.
+    if (is_small and not same(length % 4, 0)) or length % 4:
         return None
     views = [view.transposed(order) for view in views]
     if not all(view.is_aligned() or not view.strides[-1] for view in views):

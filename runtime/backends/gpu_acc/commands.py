@@ -104,27 +104,30 @@ class CommandList:
                 kernel.set_arg(argument, value)
             self._sizes[index, 1], at = launch.group_size(programs), self._sizes[index].ctypes.data
             self._table[index] = self._api.EnqueueNDRangeKernel, kernel.int_ptr, 1, 0, at, at + 8
-        self._views, self._sized = arguments.views.copy(), arguments.sized.copy()
+        is_movable = np.isin(arguments.views[:, 2:4], movable).any(axis=1)
+        self._views = np.concatenate([arguments.views[~is_movable], arguments.views[is_movable]])
+        self._sized, self._first_movable = arguments.sized.copy(), int((~is_movable).sum())
         for table in (self._views, self._sized):
             table[:, 0] = self._table[table[:, 0], 1]
-        self._movable_views = self._views[np.isin(self._views[:, 2], movable)]
+        self._offsets = np.zeros(len(self._views), np.int64)
 
-    def bind(self, registers: Table, places: Table) -> None:
-        """Set the sizes, and each block's (buffer, offset). The caller keeps the buffers alive."""
-        self._registers, groups = registers, self._sizes[:, 1]
-        self._sizes[:, 0] = -(-registers[self._arguments.items] // groups) * groups
-        words, set_argument = (
-            registers[self._arguments.words].astype(np.int32),
-            self._api.SetKernelArg,
-        )
-        _check(native.set_words(self._sized, words, set_argument))
-        _check(native.set_views(self._views, places, registers, set_argument))
+    def bind(self, registers: Table, places: Table, same_buffers: bool = False) -> None:
+        """Set the sizes, and each block's (buffer, offset). The caller keeps the buffers alive.
+
+        `same_buffers` says that no block but the movable ones has had another since the last call.
+        """
+        self._registers, arguments = registers, self._arguments
+        tables = self._sizes, arguments.items, self._sized, arguments.words
+        _check(native.set_sizes(*tables, registers, self._api.SetKernelArg))
+        self._set_views(places, self._first_movable if same_buffers else 0)
 
     def move(self, places: Table) -> None:
         """Give the movable blocks new places."""
-        _check(
-            native.set_views(self._movable_views, places, self._registers, self._api.SetKernelArg)
-        )
+        self._set_views(places, self._first_movable)
+
+    def _set_views(self, places: Table, first: int) -> None:
+        tables = self._views, places, self._registers, self._offsets
+        _check(native.set_views(*tables, first, self._api.SetKernelArg))
 
     def skip(self, index: int) -> None:
         self._table[index, 0] = 0

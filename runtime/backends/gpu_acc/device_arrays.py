@@ -28,13 +28,26 @@ class SameArrays:
         return True
 
 
+NO_ARRAYS = SameArrays(None)
+
+
 def place_of(array: Any, what: str, cl_context: Any) -> Place:
     """Return where an array lies. Raises InputError, naming `what`, if kernels cannot use it."""
     if array.context != cl_context:
         raise InputError(f"{what} is in another OpenCL context; make it with GpuAcc's `to_device`")
-    if not (array.flags.c_contiguous and isinstance(array.base_data, cl.MemoryObjectHolder)):
+    if not (_is_in_c_order(array) and isinstance(array.base_data, cl.MemoryObjectHolder)):
         raise InputError(f"{what} must lie in C order in an OpenCL buffer")
     return array.base_data.int_ptr, array.offset
+
+
+def _is_in_c_order(array: Any) -> bool:
+    """pyopencl's `flags` are slow, and a decoder has dozens of new arrays for each token."""
+    step = array.dtype.itemsize
+    for size, stride in zip(array.shape[::-1], array.strides[::-1], strict=True):
+        if size > 1 and stride != step:
+            return False
+        step *= size
+    return True
 
 
 def wait_for(arrays: Iterable[Any]) -> None:

@@ -52,6 +52,8 @@ def _reads(step: Step) -> list[Block]:
 
 def _may_write(step: Step) -> list[Block]:
     blocks = step.blocks if isinstance(step, Launch) else [step.out.block]
+    if isinstance(step, Product) and step.norm:
+        blocks += [view.block for view in step.norm.kept if view]
     return [block for block in blocks if block.allocation is None]
 
 
@@ -72,6 +74,8 @@ def _finished_by(product: Product, chain: Chain) -> Product | None:
 
     start, result = as_matrix(chain.start), as_matrix(chain.out)
     whole = start and start.is_dense and out.is_dense and out.shape[:2] == (1, 1)
+    if chain.start.block is not out.block:
+        return None
     if not (chain.links and whole and result and is_like_out(result)):
         return None
     for link in chain.links:

@@ -24,6 +24,8 @@ class Launch:
     arguments: tuple[Argument, ...]
     group: int = 0
     """The work-group size that the kernel was compiled for, or 0 if any will do."""
+    beside: tuple[tuple[int, int], ...] = ()
+    """The places among the arguments of the pairs that the kernel gives to MAY_LIE_BESIDE."""
 
     @property
     def blocks(self) -> list[Block]:

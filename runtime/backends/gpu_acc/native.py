@@ -85,29 +85,43 @@ def _compiled(signature: str) -> Callable[[Callable[..., int]], Callable[..., in
     return decorate
 
 
-@_compiled("int32(int64[:, ::1], int64[:, ::1], int64[::1], int64)")
-def set_views(views: Table, places: Table, registers: Table, set_argument: int) -> int:
+@_compiled("int32(int64[:, ::1], int64[:, ::1], int64[::1], int64[::1], int64, int64)")
+def set_views(
+    views: Table, places: Table, registers: Table, offsets: Table, first: int, set_argument: int
+) -> int:
     """Point kernel arguments at their tensors. Return the first error code or 0.
 
     `views` are as in `Arguments`, but start with the kernel. A place is (buffer, offset in bytes).
+    Those before `first` keep their buffers, and their offsets unless `offsets` held another.
     """
-    offset = np.empty(1, np.int64)
-    for kernel, argument, block, itemsize, register in views:
-        place = places[block]
-        offset[0] = place[1] // itemsize + registers[register]
-        status: int = _call(set_argument, (kernel, argument, 8, np.int64(place.ctypes.data)))
-        if not status:
-            status = _call(set_argument, (kernel, argument + 1, 8, np.int64(offset.ctypes.data)))
+    for i, (kernel, argument, block, other, itemsize, register) in enumerate(views):
+        place, status = places[block], 0
+        offset = place[1] // itemsize + registers[register]
+        if i >= first:
+            is_left_out = other >= 0 and places[other, 0] == place[0]
+            buffer = 0 if is_left_out else np.int64(place.ctypes.data)
+            status = _call(set_argument, (kernel, argument, 8, buffer))
+        if not status and (i >= first or offset != offsets[i]):
+            offsets[i], address = offset, np.int64(offsets.ctypes.data) + 8 * i
+            status = _call(set_argument, (kernel, argument + 1, 8, address))
         if status:
             return status
     return 0
 
 
-@_compiled("int32(int64[:, ::1], int32[::1], int64)")
-def set_words(sized: Table, words: NDArray[np.int32], set_argument: int) -> int:
-    """Set the arguments that follow from sizes. Return the first error code or 0."""
+@_compiled("int32(int64[:, ::1], int64[::1], int64[:, ::1], int64[::1], int64[::1], int64)")
+def set_sizes(
+    ranges: Table, items: Table, sized: Table, words: Table, registers: Table, set_argument: int
+) -> int:
+    """Set what follows from sizes. Return the first error code or 0.
+
+    `ranges` has each launch's global and local size. The other tables are as in `Arguments`.
+    """
+    for i, register in enumerate(items):
+        ranges[i, 0] = -(-registers[register] // ranges[i, 1]) * ranges[i, 1]
+    values = registers[words].astype(np.int32)
     for kernel, argument, first, count in sized:
-        address = np.int64(words.ctypes.data) + 4 * first
+        address = np.int64(values[first:].ctypes.data)
         status: int = _call(set_argument, (kernel, argument, 4 * count, address))
         if status:
             return status

@@ -1,6 +1,7 @@
 """A matrix product or convolution in the one form that gemm.cl computes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,11 +12,14 @@ from ...graph.sizes import example, is_symbolic, require, smaller
 from .devices import Device
 from .launch import Launch
 from .programs import Program, curved, type_macros
-from .tiles import Config, Problem
+from .tiles import Config, Problem, Tile
 from .views import FLOAT, HALF, Block, View, round_up
 
 POINTWISE_WINDOW = Window((1, 1), (1, 1), (1, 1), (0, 0), (0, 0), (1, 1))
 """The window of a plain matrix, whose every row is an image of one pixel."""
+
+_BESIDE = (0, 6), (5, 6), (3, 1)
+"""In gemm.cl, `a` and the residual may lie beside `out`, and the bias beside `b`."""
 
 
 class Precision(NamedTuple):
@@ -33,6 +37,16 @@ class Precision(NamedTuple):
     def lanes(self) -> int:
         """The number of elements that the kernel reads or writes at once."""
         return 16 // self.dtype.itemsize if self.tensor else 4
+
+
+class RowNorm(NamedTuple):
+    """The operands of row_norm.cl."""
+
+    column_sums: View | None
+    """[n], in float32. None for an RMS norm."""
+    epsilon: float
+    kept: Sequence[View | None]
+    """If other layers read the norm's result: that as dense [m, k], and its scale and bias."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,8 @@ class Product:
     tensor: bool = False
     zeros: Block = field(default_factory=lambda: Block(0, lasting=True))
     """Where NVIDIA's GPUs join split-K. It grows to fit, and products may share it."""
+    norm: RowNorm | None = None
+    """How the rows of `a` are normalised first. Only for float16 on the tensor cores."""
 
     @property
     def precision(self) -> Precision:
@@ -115,6 +131,8 @@ class Product:
         first can. There are none if the configuration cannot read these operands.
         """
         tile, problem, dtype = config.tile, self.problem, self.out.dtype
+        if self.norm:
+            return self._normalising(tile, self.norm) if tile.can_normalise else []
         split_depth = round_up(-(-problem.k // config.splits), tile.step(problem))
         splits, groups = (
             -(-problem.k // split_depth) if config.splits > 1 else 1,
@@ -125,7 +143,7 @@ class Product:
 
         def gemm(program: Program, *rest: Any) -> Launch:
             items = groups * splits * tile.items
-            return Launch(program, "gemm", items, (self.a, self.b, *rest), tile.items)
+            return Launch(program, "gemm", items, (self.a, self.b, *rest), tile.items, _BESIDE)
 
         whole = tile.program(dtype, dtype, curved(self.activation))
         if tile.kind == "stream":
@@ -151,3 +169,15 @@ class Product:
             gemm(tile.program(dtype, FLOAT, 0), *[None] * 4, *bare),
             Launch(join, "join_splits", self.out.size // 4, (parts, *epilogue)),
         ]
+
+    def _normalising(self, tile: Tile, norm: RowNorm) -> list[Launch]:
+        """Return the launch with row_norm.cl. It is never split, and may have more groups."""
+        problem, warps = self.problem, tile.items // 32
+        groups = tile.groups(problem) + (-(-problem.m // (2 * warps)) if norm.kept else 0)
+        program = tile.program(HALF, HALF, curved(self.activation), norm=1 + bool(norm.kept))
+        arguments = (
+            *(self.a, self.b, None, self.bias, self.gain, self.residual, self.out),
+            *(self.layout(self.out, 1, problem.k), self.activation),
+            *(norm.column_sums, norm.epsilon, *norm.kept),
+        )
+        return [Launch(program, "gemm", groups * tile.items, arguments, tile.items, _BESIDE)]

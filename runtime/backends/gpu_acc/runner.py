@@ -14,7 +14,7 @@ from ..layerwise import LayerwiseRunner
 from ..resizable import Registers, room_for
 from .commands import CommandList, Events
 from .context import ClBackendContext, NetworkResources
-from .device_arrays import Place, SameArrays, may_overlap, place_of, wait_for
+from .device_arrays import NO_ARRAYS, Place, SameArrays, may_overlap, place_of, wait_for
 from .memory import Allocation
 from .native import Table
 from .schedule import Schedule, TensorCopy
@@ -46,36 +46,44 @@ class ClRunner(Runner):
         self._launch_count = sum(launch is not None for launch in schedule.arguments.launches)
         self._events: Events | None = None
         self._fault = np.zeros(1, np.int32)
+        self._fault_address = self._fault.ctypes.data
+        self._places = np.zeros((len(schedule.places), 2), np.int64)
+        self._bound_arenas: list[Allocation] | None = None
+        """Those that the kernels' arguments point into."""
+        self._from_sizes = schedule.from_sizes and LayerwiseRunner(schedule.from_sizes, stamps)
         resources.runners.add(self)
 
     def resize(self, registers: Registers) -> None:
         """Lay out the memory and set every kernel's arguments for new sizes."""
         self._refuse_if_disabled()
         schedule, values = self._schedule, np.array(registers, np.int64)
-        with self._context.translating_errors("set up working memory"):
-            self._make_room(values[schedule.arena_registers].tolist())
-        buffers = [self._arenas[i].buffer.int_ptr for i in range(len(self._arenas))]
-        arenas, weights, offsets = schedule.places.T
-        handles = np.where(arenas < 0, weights, np.array([*buffers, 0])[arenas])
-        self._places = np.stack([handles, values[offsets]], axis=1)
-        self._commands.bind(values, self._places)
-        self._registers, self._listed_places = registers, self._places.tolist()
+        known, self._bound_arenas = self._bound_arenas, None
+        self._make_room([registers[each] for each in schedule.arena_registers])
+        arenas = [self._arenas[index] for index in range(len(self._arenas))]
+        if arenas != known:
+            buffers = np.array([*(arena.buffer.int_ptr for arena in arenas), 0])
+            arena_of, own_buffer, _ = schedule.places.T
+            self._places[:, 0] = np.where(arena_of < 0, own_buffer, buffers[arena_of])
+        self._places[:, 1] = values[schedule.places[:, 2]]
+        self._commands.bind(values, self._places, same_buffers=arenas == known)
+        self._registers, self._bound_arenas = registers, arenas
         self._homes = [self._home(copy) for copy in self._copies]
         self._sizes = [registers[copy.nbytes] for copy in self._copies]
-        self._moved, self._connected = False, SameArrays(None)
+        self._moved, self._connected = False, NO_ARRAYS
         if copy := schedule.fault:
-            self._commands.set_read(copy.command, *self._home(copy), 4, self._fault.ctypes.data)
-        self._warm_up()
-        if schedule.from_sizes:
-            on_host = LayerwiseRunner(schedule.from_sizes, self._stamps)
+            self._commands.set_read(copy.command, *self._home(copy), 4, self._fault_address)
+        if known is None:
+            self._warm_up()
+        if on_host := self._from_sizes:
             on_host.resize(registers)
             self._write(schedule.uploads, on_host.run((), None, False))
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] | None, timed: bool) -> Sequence[Any]:
         self._refuse_if_disabled()
         results = list(into or [None] * len(self._schedule.outputs))
-        for slot, copy in enumerate(self._schedule.outputs):
-            if results[slot] is None:
+        for slot, result in enumerate(results):
+            if result is None:
+                copy = self._schedule.outputs[slot]
                 results[slot] = np.empty(self._registers[copy.shape], copy.dtype)
         commands, arrays, sent, received = self._commands, [*inputs, *results], 0, 0
         if self._connected.are(arrays):
@@ -88,7 +96,7 @@ class ClRunner(Runner):
         else:
             commands.run(self._queues)
         self._context.add_to_counters(self._launch_count, sent, received)
-        if code := self._fault[0]:
+        if code := self._fault.item():
             self._clear_fault()
             raise ExecutionError(self._schedule.fault_messages[code - 1])
         return results
@@ -104,23 +112,25 @@ class ClRunner(Runner):
     def _make_room(self, needed: Sequence[int]) -> None:
         """Replace each arena that is too small. One that has grown is likely to grow again."""
         for index, size in enumerate(needed):
-            if index not in self._arenas:
-                self._arenas[index] = self._allocate(size)
-            elif self._arenas[index].nbytes < size:
-                self._arenas.pop(index).release()
-                spare = min(room_for(size), self._context.memory.largest_allocation)
+            if (arena := self._arenas.get(index)) and arena.nbytes >= size:
+                continue
+            with self._context.translating_errors("set up working memory"):
+                spare = 0
+                if arena:
+                    self._arenas.pop(index).release()
+                    spare = min(room_for(size), self._context.memory.largest_allocation)
                 self._arenas[index] = self._allocate(max(size, spare))
 
     def _home(self, copy: TensorCopy) -> Place:
         """Return where a copy's tensor lies in the runner's own memory."""
-        buffer, start = self._listed_places[copy.place]
+        buffer, start = self._places[copy.place].tolist()
         return buffer, start + self._registers[copy.offset]
 
     def _connect(self, arrays: Sequence[Any]) -> tuple[int, int]:
         """Point the commands at the inputs and outputs. Return the bytes to and from the host."""
         commands, first_output, sent, received = self._commands, len(self._schedule.inputs), 0, 0
         on_device: dict[int, Place] = {}
-        self._connected = SameArrays(None)
+        self._connected = NO_ARRAYS
         for slot, array in enumerate(arrays):
             command, size = self._copies[slot].command, self._sizes[slot]
             if not size:

@@ -20,8 +20,9 @@ from .arguments import Arguments
 from .builder import Builder, Step
 from .fusion import fuse
 from .launch import Launch
+from .norm_folding import foldable_norms
 from .product import Product
-from .views import Block, View
+from .views import HALF, Block, View
 
 
 class TensorCopy(NamedTuple):
@@ -101,7 +102,7 @@ class Schedule:
         places, sizes = place_blocks(self._uses, most_bytes)
         register = self.arguments.tape.register
         self.working_bytes: int = sum(sizes)
-        self.arena_registers = np.array([*map(register, sizes)], np.int64)
+        self.arena_registers = [*map(register, sizes)]
         rows = [
             (-1, block.allocation.buffer.int_ptr, register(0))
             if block.allocation
@@ -121,6 +122,8 @@ def _lower(
         *segment.layers,
         *(Transfer(name, False) for name in segment.outputs),
     ]
+    folds = foldable_norms(segment)
+    builder.foldable = {x.norm: x for x in folds if builder.precision(x.dense).dtype == HALF}
     views, step_ends = {}, []
     for row in rows:
         if isinstance(row, Transfer):
@@ -137,6 +140,10 @@ def _lower(
 
 def _host_stage(segment: SymbolicSegment, builder: Builder) -> LayerwiseStage:
     """Return a stage that runs, on numpy, the layers whose results follow from sizes alone."""
-    layers, outputs = tuple(builder.host_layers), tuple(builder.uploads)
+    outputs, needed, layers = tuple(builder.uploads), set(builder.uploads), tuple[Layer, ...]()
+    for layer in reversed(builder.host_layers):
+        if not needed.isdisjoint(layer.writes):
+            layers = layer, *layers
+            needed.update(layer.reads)
     workloads = [reference_workload(layer, segment.tensors) for layer in layers]
     return LayerwiseStage(replace(segment, layers=layers, inputs=(), outputs=outputs), workloads)

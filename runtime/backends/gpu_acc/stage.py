@@ -1,6 +1,8 @@
 """A network's workload factory, and the stage that it compiles a segment into."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from ....errors import BackendError
 from ...stopwatch import timed
 from ..interface import Allocator, Runner, Segment, Stage, Stamps, WorkloadFactory
 from ..resizable import SymbolicSegment
-from .builder import Builder, Step
+from .builder import Arrays, Builder, Step
 from .chain import Chain
 from .context import ClBackendContext
 from .launch import Launch
@@ -18,7 +20,7 @@ from .memory import Allocation
 from .runner import ClRunner
 from .schedule import Schedule
 from .tuning.candidates import fallbacks
-from .views import Block, View
+from .views import Block, View, round_up
 
 SAMPLE_EVERY = 512
 """On a GPU, layers are timed in one inference of so many.
@@ -34,11 +36,11 @@ class ClWorkloadFactory(WorkloadFactory):
         self.context, self.resources = context, context.resources_of(network_id)
         self.device, self.options = context.device, context.options
         self._allocator = allocator
-        self._weights: dict[Hashable, View] = {}
+        self._weights: dict[Hashable, Sequence[View]] = {}
 
     @property
     def weight_bytes(self) -> int:
-        return sum(view.block.nbytes for view in self._weights.values())
+        return sum(views[0].block.nbytes for views in self._weights.values())
 
     def compile(self, segment: Segment) -> Stage:
         with self.context.translating_errors("prepare a network"):
@@ -47,17 +49,20 @@ class ClWorkloadFactory(WorkloadFactory):
     def close(self) -> None:
         self._weights.clear()
 
-    def upload(self, key: Hashable | None, make: Callable[[], NDArray[Any]]) -> View:
+    def upload(self, key: Hashable | None, make: Callable[[], Arrays]) -> Sequence[View]:
         if key in self._weights:
             return self._weights[key]
         with timed("packing"):
-            array = np.asarray(make(), order="C")
-            allocation = self.context.memory.allocate(array.nbytes, "weights", array.ravel())
-        block = Block(array.nbytes, self.context.track_allocation(self.resources, allocation))
-        view = View.dense(array.shape, array.dtype, block)
+            content, starts = _end_to_end(arrays := make())
+            allocation = self.context.memory.allocate(content.nbytes, "weights", content)
+        block = Block(content.nbytes, self.context.track_allocation(self.resources, allocation))
+        views = [
+            replace(View.dense(x.shape, x.dtype, block), offset=start // x.itemsize)
+            for x, start in zip(arrays, starts, strict=True)
+        ]
         if key is not None:
-            self._weights[key] = view
-        return view
+            self._weights[key] = views
+        return views
 
     def can_run(self, launch: Launch) -> bool:
         return launch.fits(self.context.programs)
@@ -102,3 +107,14 @@ class ClStage(Stage):
         if not self._is_symbolic:
             runner.resize(schedule.arguments.tape.registers)
         return runner
+
+
+def _end_to_end(arrays: Arrays) -> tuple[NDArray[Any], list[int]]:
+    """Return the arrays' elements in C order, and the byte at which each array starts."""
+    if len(arrays) == 1:
+        return arrays[0].ravel(), [0]
+    starts = list(accumulate((round_up(x.nbytes, 16) for x in arrays[:-1]), initial=0))
+    content = np.zeros(starts[-1] + arrays[-1].nbytes, np.uint8)
+    for x, start in zip(arrays, starts, strict=True):
+        np.ndarray(x.shape, x.dtype, content.data, start)[...] = x
+    return content, starts

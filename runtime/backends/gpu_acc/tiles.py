@@ -138,6 +138,11 @@ class Tile:
             and (self.slices == 1 or self.kind != "direct")
         )
 
+    @property
+    def can_normalise(self) -> bool:
+        """Whether row_norm.cl can be part of its kernel."""
+        return self.kind in ("tensor", "warpgroup") and self.depth >= 16
+
     def fits(self, device: Device) -> bool:
         """Whether the device has the local memory, group size and tensor cores needed."""
         if self.needs_hopper:
@@ -171,12 +176,21 @@ class Tile:
         return self.depth << (problem.half and self.tensor)
 
     def program(
-        self, operands: np.dtype[Any], result: np.dtype[Any], curved: int, joins: bool = False
+        self,
+        operands: np.dtype[Any],
+        result: np.dtype[Any],
+        curved: int,
+        joins: bool = False,
+        norm: int = 0,
     ) -> Program:
-        """Return the program for this tile and these types. One that `joins` adds up splits."""
-        half, warpgroup = operands == HALF, self.needs_hopper
+        """Return the program for this tile and these types.
+
+        One that `joins` adds up splits, and one with a `norm` normalises its rows. For a `norm` of
+        2 it also writes them.
+        """
+        half, warpgroup, files = operands == HALF, self.needs_hopper, _FILES[self.kind]
         program = Program.of(
-            *("product", *_FILES[self.kind]),
+            *("product", *files[:2], *["row_norm"] * bool(norm), *files[2:]),
             ROWS=self.rows,
             COLUMNS=self.columns,
             DEPTH=self.depth,
@@ -191,6 +205,7 @@ class Tile:
             LOCAL_QUADS=self.local_quads,
             CURVED=curved,
             JOINS=int(joins),
+            NORM=norm,
             HALVES=int(half),
             OCTETS=int(self.tensor and result == HALF),
             **type_macros(IN=operands, OUT=result),

@@ -41,7 +41,8 @@ INLINE void take_over(float4 sums[ITEM_ROWS][ITEM_QUADS], volatile __global uint
 }
 #endif
 
-GROUP_KERNEL(ITEMS) gemm(INPUT(IN, a), INPUT(IN, b), OUTPUT(float, parts), EPILOGUE_OPERANDS) {
+GROUP_KERNEL(ITEMS) gemm(INPUT(IN, a), INPUT(IN, b), OUTPUT(float, parts),
+                         EPILOGUE_OPERANDS NORM_OPERANDS KEPT_OPERANDS) {
 #ifdef WARPGROUP
     __local float4 small_ring[1] __attribute__((aligned(1024)));
     __local float4 *const ring = enlarged(small_ring);
@@ -49,12 +50,22 @@ GROUP_KERNEL(ITEMS) gemm(INPUT(IN, a), INPUT(IN, b), OUTPUT(float, parts), EPILO
     __local float4 ring[LOCAL_QUADS] __attribute__((aligned(128)));
 #endif
     const int id = get_local_id(0) & (ITEMS - 1), item = id % TEAM;
+    MAY_LIE_BESIDE(a, out);
+    MAY_LIE_BESIDE(residual, out);
+    MAY_LIE_BESIDE(bias, b);
 
     // Groups that run together share their rows of a, which are then read from memory once.
     const uint across = (p.n + COLUMNS - 1) / COLUMNS, down = (p.m + ROWS - 1) / ROWS;
     uint rest = get_group_id(0), split = 0, inner = 0, outer = 0;
     const int column = rest % across * COLUMNS;
     rest /= across;
+#if KEEPS_ROWS
+    if (rest >= down) {
+        const int warp = (get_group_id(0) - across * down) * (ITEMS / 32) + id / 32;
+        keep_rows(AT(a, 0), p, warp, id % 32 NORM_ARGUMENTS KEPT_ARGUMENTS);
+        return;
+    }
+#endif
     if (rest >= down) {
         outer = rest / down, rest %= down;
         split = outer % p.splits, outer /= p.splits;
@@ -67,7 +78,8 @@ GROUP_KERNEL(ITEMS) gemm(INPUT(IN, a), INPUT(IN, b), OUTPUT(float, parts), EPILO
     prefetch_epilogue(EPILOGUE_ARGUMENTS, item, inner, row, column);
 
     float4 sums[ITEM_ROWS][ITEM_QUADS];
-    accumulate(sums, ring, a, b, p, id, row, column, first, min(first + p.split_depth, p.k));
+    accumulate(sums, ring, a, b, p, id, row, column, first,
+               min(first + p.split_depth, p.k) NORM_ARGUMENTS);
     if (id >= TEAM) return;
 #if JOINS
     const int tile = ((outer * p.inner + inner) * down + rest) * across + column / COLUMNS;

@@ -41,7 +41,7 @@ INLINE void fetch(Cursor *c, __local float4 *stage, __global const IN *a, __glob
 // Sums k from `first` to `end`. The first team is left with the whole tile's sums.
 INLINE void accumulate(float4 sums[ITEM_ROWS][ITEM_QUADS], __local float4 *ring,
                        __global const IN *a, __global const IN *b, const Layout p, int id, int row,
-                       int column, int first, int end) {
+                       int column, int first, int end NORM_OPERANDS) {
     const int item = id % TEAM, slice = id / TEAM, steps = (end - first + STEP - 1) / STEP;
     Cursor cursor;
     UNROLLED(i, A_LOADS) cursor.rows[i] = corner_of(p, row + id / A_QUADS + i * A_ROWS_AT_ONCE);
@@ -60,6 +60,13 @@ INLINE void accumulate(float4 sums[ITEM_ROWS][ITEM_QUADS], __local float4 *ring,
 #else
     UNROLLED(i, ITEM_ROWS) UNROLLED(j, ITEM_QUADS) sums[i][j] = 0.0f;
 #endif
+#if NORM
+    Moments moments[ITEM_ROWS];
+    start_moments(moments, p, item, column NORM_ARGUMENTS);
+#define MEASURE_ROWS() if (SLICES == 1 || slice == 0) add_moments(moments, ring + ready, item)
+#else
+#define MEASURE_ROWS()
+#endif
 #define NEXT(stage) (stage == (STAGES - 1) * STAGE_QUADS ? 0 : stage + STAGE_QUADS)
     int ready = 0, spent = AHEAD * STAGE_QUADS;
     ROLLED for (int step = 0; step < steps; step++) {
@@ -70,12 +77,14 @@ INLINE void accumulate(float4 sums[ITEM_ROWS][ITEM_QUADS], __local float4 *ring,
         start_to_multiply(bands, ring + ready, first_row);
         if (step + AHEAD < steps) FETCH(spent);
         END_COPIES();
+        MEASURE_ROWS();
         AWAIT_WARPGROUP(STAGES - 1 - AHEAD);
 #else
         barrier(CLK_LOCAL_MEM_FENCE);
         if (step + AHEAD < steps) FETCH(spent);
         END_COPIES();
         multiply(sums, ring + ready, item, slice);
+        MEASURE_ROWS();
 #endif
         ready = NEXT(ready), spent = NEXT(spent);
     }
@@ -90,5 +99,8 @@ INLINE void accumulate(float4 sums[ITEM_ROWS][ITEM_QUADS], __local float4 *ring,
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int other = 1; other < SLICES && slice == 0; other++)
         UNROLLED(i, ITEM_ROWS) UNROLLED(j, ITEM_QUADS) sums[i][j] += HANDED(other, i, j);
+#endif
+#if NORM
+    if (slice == 0) normalise_sums(sums, moments, p, item, column NORM_ARGUMENTS);
 #endif
 }

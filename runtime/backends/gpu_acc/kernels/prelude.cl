@@ -1,8 +1,13 @@
 // What every program starts with: how tensors are passed, division, and the activation functions.
 
-// A tensor is a buffer and an offset in elements. An absent one is a null buffer.
+// A tensor is a buffer and an offset in elements. An absent one is a null buffer at -1.
 #define INPUT(type, name) __global const type *restrict name, const long name##_at
 #define OUTPUT(type, name) __global type *restrict name, const long name##_at
+
+// Each buffer adds 5% to a launch on NVIDIA's driver, even one that is passed twice. So the host
+// leaves out a buffer that is the same as another, where the kernel and `Launch.beside` both say so.
+#define MAY_LIE_BESIDE(tensor, other)                                                             \
+    if (!tensor && tensor##_at >= 0) tensor = (__global const void *)other
 
 // A kernel whose work-items cooperate names its work-group size. Others run at any size.
 #define GROUP_KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1))) void

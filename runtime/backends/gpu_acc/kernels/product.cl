@@ -19,6 +19,22 @@ typedef struct {
     int splits, split_depth, out_split;
 } Layout;
 
+// What a product takes besides, if it normalises its rows: see row_norm.cl.
+#if NORM
+#define NORM_OPERANDS , INPUT(float, column_sums), const float epsilon
+#define NORM_ARGUMENTS , column_sums, column_sums_at, epsilon
+#else
+#define NORM_OPERANDS
+#define NORM_ARGUMENTS
+#endif
+#define KEEPS_ROWS (NORM > 1)
+#if KEEPS_ROWS
+#define KEPT_OPERANDS , OUTPUT(IN, kept), INPUT(float, scale), INPUT(float, shift)
+#define KEPT_ARGUMENTS , kept, kept_at, scale, scale_at, shift, shift_at
+#else
+#define KEPT_OPERANDS
+#endif
+
 // Where the window of row m starts in `a`: its offset, and the pixel, which may be in the padding.
 typedef struct {
     int at, y, x;

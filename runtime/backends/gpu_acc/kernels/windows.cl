@@ -31,6 +31,7 @@ INLINE Place place_of(const Sweep p, uint id, int tall, int wide) {
         const Activation activation
 
 KERNEL depthwise(DEPTHWISE_OPERANDS) {
+    MAY_LIE_BESIDE(x, out);
     const Place at = place_of(p, get_global_id(0), 1, 1);
     if (at.image >= p.images) return;
     float4 sum = BIAS;
@@ -48,6 +49,7 @@ KERNEL depthwise(DEPTHWISE_OPERANDS) {
 // A square kernel of a size and stride known here. Each input of a patch is loaded once, and
 // all loads are in flight together.
 KERNEL depthwise_patch(DEPTHWISE_OPERANDS) {
+    MAY_LIE_BESIDE(x, out);
     const Place at = place_of(p, get_global_id(0), PATCH, PATCH);
     if (at.image >= p.images) return;
     float4 taps[SIDE * SIDE], sums[PATCH][PATCH];
@@ -77,6 +79,7 @@ KERNEL depthwise_patch(DEPTHWISE_OPERANDS) {
 // row of taps at a time. A small image would leave a GPU waiting for each row in turn, so on
 // NVIDIA's, SHARERS lanes that lie 32 / SHARERS apart may divide the rows between them.
 KERNEL depthwise_strip(DEPTHWISE_OPERANDS) {
+    MAY_LIE_BESIDE(x, out);
     const uint id = get_global_id(0), apart = 32 / SHARERS, sharer = id % 32 / apart;
     const Place at = place_of(p, id / 32 * apart + id % apart, 1, STRIP);
     float4 sums[STRIP];

@@ -1,6 +1,7 @@
 """The operators that GpuAcc runs: whether it takes a layer, and the launches for one."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import cast
 
 from ....graph import FUSED_DOMAIN, Layer, Tensor, Tensors
@@ -76,9 +77,28 @@ def lower(builder: Builder, layer: Layer) -> None:
     if _follows_from_sizes(layer, builder.tensors):
         if all(map(builder.is_known_to_host, layer.reads)):
             builder.host_layers.append(layer)
+            if _picks_from_constant(builder, layer):
+                builder.deferred[layer.outputs[0]] = partial(_lower_on_device, builder, layer)
             return
         if reason := _lacks_kernel(layer, builder.tensors, builder.device):
             raise NumberNeeded(f"{layer!r} reads another stage's result, and {reason}")
+    _lower_on_device(builder, layer)
+
+
+def _picks_from_constant(builder: Builder, layer: Layer) -> bool:
+    """Whether a layer only selects from a table, such as that of position embeddings.
+
+    The device does that itself, or each new size would upload the selection.
+    """
+    source = layer.input(0)
+    return (
+        layer.op in ("Slice", "Expand", "Reshape", "Unsqueeze", "Gather")
+        and (source in builder.deferred or builder.tensors[source].value is not None)
+        and not _lacks_kernel(layer, builder.tensors, builder.device)
+    )
+
+
+def _lower_on_device(builder: Builder, layer: Layer) -> None:
     outputs = [builder.tensors[name] for name in layer.writes]
     if all(map(_is_empty, outputs)):
         empty = (View.dense(tensor.dims, tensor.dtype) for tensor in outputs if tensor.dtype)

@@ -1,7 +1,7 @@
 """Lowers convolutions and pooling over one or two spatial axes. Results are channels-last."""
 
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from ....graph import Activation, Layer, Shape, Tensors, Window
 from ....graph.sizes import example
 from ..builder import Builder, narrowed, padded
 from ..devices import Device
+from ..launch import Launch
 from ..product import POINTWISE_WINDOW, Product
 from ..programs import Program, curved, type_macros
 from ..views import FLOAT, View, round_up
@@ -68,24 +69,47 @@ def _convolution(builder: Builder, layer: Layer) -> View:
     return _channels_first(lower(builder, layer, operands), shape)
 
 
+def _has_thin_patches(x: View, w: Window, lanes: int) -> bool:
+    """Whether windows tile an image of so few channels that most of each vector would be padding.
+
+    Vision transformers begin so.
+    """
+    channels, taps = x.shape[3], math.prod(w.kernel)
+    tiles = w.kernel == w.strides and w.dilations == (1, 1) and taps > 1
+    return (
+        tiles and channels < lanes and not channels * taps % lanes and w.before == w.after == (0, 0)
+    )
+
+
+def _patches(x: View, w: Window) -> View:
+    """View such windows as [images, down, across, channels, height, width]."""
+    (images, *_, channels), (image, down, across, channel) = x.shape, x.strides
+    strides = image, down * w.kernel[0], across * w.kernel[1], channel, down, across
+    return replace(x, shape=(images, *w.output, channels, *w.kernel), strides=strides)
+
+
 def _implicit_gemm(builder: Builder, layer: Layer, operands: _Operands) -> View:
     """Lower a convolution to one product, batched over its groups, with no im2col copy."""
     x, window, residual = operands
     groups, filters = layer.attributes.get("group", 1), builder.output_shape(layer)[1]
+    dtype, tensor = precision = builder.precision(layer)
+    lanes = precision.lanes
+    if in_patches := groups == 1 and _has_thin_patches(x, window, lanes):
+        patches = builder.dense(_patches(x, window), dtype)
+        x = patches.viewed(*patches.shape[:3], math.prod(patches.shape[3:]))
+        window = replace(POINTWISE_WINDOW, output=window.output)
     images, height, width, channels = x.shape
     m, n = images * math.prod(window.output), filters // groups
 
-    dtype, tensor = precision = builder.precision(layer)
-    lanes = precision.lanes
+    names = [name for name in layer.inputs[1:3] if name]
 
-    def pack(weights: NDArray[Any]) -> NDArray[Any]:
+    def pack() -> list[NDArray[Any]]:
+        weights, *bias = (np.asarray(builder.tensors[name].value) for name in names)
         taps_last = narrowed(weights, dtype).reshape(groups, n, channels // groups, -1)
         filters = padded(taps_last.transpose(0, 1, 3, 2), lanes, -3, -1)
         filters = filters.reshape(1, groups, round_up(n, lanes), -1)
-        return filters if tensor else filters.swapaxes(2, 3)
-
-    def pack_bias(value: NDArray[Any]) -> NDArray[Any]:
-        return padded(value.astype(FLOAT).reshape(groups, -1), lanes, -1).ravel()
+        bias = [padded(x.astype(FLOAT).reshape(groups, -1), lanes, -1).ravel() for x in bias]
+        return [filters if tensor else filters.swapaxes(2, 3), *bias]
 
     def by_group(rows: View) -> View:
         return builder.reshaped(rows, (1, m, groups, n)).transposed((0, 2, 1, 3))
@@ -96,10 +120,8 @@ def _implicit_gemm(builder: Builder, layer: Layer, operands: _Operands) -> View:
     if matrix and window.kernel == window.strides == (1, 1) and window.output == (height, width):
         a, seen = matrix, POINTWISE_WINDOW
     out = View.ordered((1, groups, m, round_up(n, lanes)), (0, 2, 1, 3), dtype)
-    b = builder.packed(layer.inputs[1], ("filters", groups, precision), pack)
-    b = b.transposed((0, 1, 3, 2)) if tensor else b
-    name = layer.input(2)
-    bias = builder.packed(name, ("bias", groups, lanes), pack_bias) if name else None
+    b, *rest = builder.derived_together(names, ("filters", groups, precision, in_patches), pack)
+    b, bias = b.transposed((0, 1, 3, 2)) if tensor else b, rest[0] if rest else None
     residual = residual and builder.aligned(by_group(residual), dtype, lanes)
     activation = Activation.after(layer)
     builder.steps.append(Product(a, b, out, seen, bias, residual, activation, tensor=tensor))
@@ -130,7 +152,7 @@ def _depthwise(builder: Builder, layer: Layer, operands: _Operands) -> View:
     if sharers := macros.get("SHARERS"):
         items = round_up(items, 32) * sharers
     arguments = x, taps, residual, out, _sweep(x, window), activation
-    builder.launch(program, kernel, items, *arguments)
+    builder.steps.append(Launch(program, kernel, items, arguments, beside=((0, 3),)))
     return out
 
 

@@ -1,7 +1,8 @@
 """Lowers MatMul, Gemm and their fused forms."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from ....graph import Activation, Layer, Tensors
 from ....graph.sizes import broadcast_shapes
 from ..builder import Builder, narrowed, padded
-from ..product import Precision, Product
+from ..norm_folding import epsilon_of
+from ..product import POINTWISE_WINDOW, Precision, Product, RowNorm
 from ..views import FLOAT, View, round_up
 from .elementwise import map_elements
 from .rule import Rule, largest, padded_size
@@ -42,6 +44,45 @@ def _rows_as_stored(builder: Builder, x: View) -> tuple[View, list[int]]:
     return x, list(range(x.rank))
 
 
+def _constant_operands(
+    builder: Builder, layer: Layer, pairs: Sequence[tuple[str, str]]
+) -> tuple[View, View | None, RowNorm | None]:
+    """Upload the weights and biases of `pairs` side by side, with any norm folded into them."""
+    tensors, fold = builder.tensors, builder.folded.get(layer)
+    dtype, tensor = precision = builder.precision(layer)
+    names = [name for pair in pairs for name in pair if name] + (fold.constants if fold else [])
+
+    def weights_of(pair: tuple[str, str]) -> NDArray[Any]:
+        value = np.asarray(tensors[pair[0]].value)
+        return narrowed(fold.scaled(value) if fold else value, dtype)
+
+    def bias_of(pair: tuple[str, str]) -> NDArray[Any]:
+        weights = np.asarray(tensors[pair[0]].value)
+        value = np.asarray(tensors[pair[1]].value if pair[1] else np.zeros(weights.shape[1]), FLOAT)
+        return fold.shifted(value, weights) if fold else value
+
+    def side_by_side(part_of: Callable[[tuple[str, str]], NDArray[Any]]) -> NDArray[Any]:
+        return np.hstack([padded(part_of(pair), precision.lanes, -1) for pair in pairs])
+
+    whole = functools.cache(lambda: side_by_side(weights_of))
+
+    def weights_and_bias() -> list[NDArray[Any]]:
+        weights = padded(whole().T, precision.lanes, -1) if tensor else whole()
+        has_bias = any(name for _, name in pairs) or (fold and fold.norm.input(2))
+        return [weights[None, None], *([side_by_side(bias_of)] if has_bias else [])]
+
+    def column_sums() -> NDArray[Any]:
+        return np.asarray(whole().sum(0, np.float64), FLOAT)
+
+    b, *rest = builder.derived_together(names, ("weights", *pairs, precision), weights_and_bias)
+    b, bias = swapped(b) if tensor else b, rest[0] if rest else None
+    if fold is None or fold.rows is None:
+        return b, bias, None
+    is_centred = fold.norm.op == "LayerNormalization"
+    sums = builder.derived(names, ("column sums", *pairs), column_sums) if is_centred else None
+    return b, bias, RowNorm(sums, epsilon_of(fold.norm), fold.kept)
+
+
 def _dense_layer(
     builder: Builder, layer: Layer, pairs: Sequence[tuple[str, str]], residual: View | None
 ) -> list[View]:
@@ -49,35 +90,22 @@ def _dense_layer(
 
     The weights are concatenated along n, and each result is a slice of the output.
     """
-    given, tensors = builder.view(layer.inputs[0]), builder.tensors
+    fold, tensors = builder.folded.get(layer), builder.tensors
+    given = fold.rows if fold and fold.rows and fold.is_shared else builder.view(layer.inputs[0])
     x, order = _rows_as_stored(builder, given)
     widths, m = [tensors[w].dims[1] for w, _ in pairs], math.prod(x.shape[:-1])
     dtype, tensor = precision = builder.precision(layer)
-    names, lanes = [name for pair in pairs for name in pair if name], precision.lanes
-
-    def side_by_side(slot: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-        values = (
-            np.asarray(tensors[pair[slot]].value) if pair[slot] else np.zeros(width, FLOAT)
-            for pair, width in zip(pairs, widths, strict=True)
-        )
-        return np.hstack([padded(narrowed(value, dtype), lanes, -1) for value in values])
-
-    def weights() -> NDArray[Any]:
-        whole = side_by_side(0, dtype)[None, None]
-        return padded(whole.swapaxes(2, 3), lanes, -1) if tensor else whole
+    lanes = precision.lanes
 
     def rows(view: View, width: int) -> View:
         view = builder.reshaped(view, (*x.shape[:-1], width)).transposed(order)
         return builder.aligned(builder.reshaped(view, (1, 1, m, width)), dtype, lanes)
 
-    b, bias = builder.derived(names, ("weights", *pairs, precision), weights), None
-    b = swapped(b) if tensor else b
-    if any(name for _, name in pairs):
-        bias = builder.derived(names, ("bias", *pairs, lanes), lambda: side_by_side(1, FLOAT))
+    b, bias, norm = _constant_operands(builder, layer, pairs)
     a, out = _as_images(rows(x, x.shape[-1])), View.dense((1, 1, m, b.shape[3]), dtype)
     residual, activation = residual and rows(residual, widths[0]), Activation.after(layer)
     builder.steps.append(
-        Product(a, b, out, bias=bias, residual=residual, activation=activation, tensor=tensor)
+        Product(a, b, out, POINTWISE_WINDOW, bias, residual, activation, tensor=tensor, norm=norm)
     )
     results, start = [], 0
     for width in widths:

@@ -4,13 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ....graph import Layer, operands
 from ....graph.sizes import example
 from ..builder import Builder
 from ..devices import GROUP_SIZE, Device
 from ..launch import Argument, Launch
+from ..norm_folding import FoldedNorm, epsilon_of
 from ..programs import Program, enum_macros, type_macros
-from ..views import FLOAT, View, walk
+from ..views import FLOAT, HALF, View, walk
 from .rule import Rule, constant, one_output
 
 _FOLDS = "sum", "max", "min", "product"
@@ -145,11 +148,39 @@ def _in_registers(
         yield Launch(program, "normalise_quads", path[0] * team, arguments, group)
 
 
+def _scale_and_bias(builder: Builder, layer: Layer) -> list[View | None]:
+    return [builder.view_as(name, FLOAT) if name else None for name in map(layer.input, (1, 2))]
+
+
+def _left_to_product(builder: Builder, fold: FoldedNorm, x: View) -> View | None:
+    """Have the product normalise its rows, if it can. Return what stands for the norm's result."""
+    if x.dtype != HALF or not builder.precision(fold.dense).tensor or not fold.is_small:
+        return None
+    if not fold.is_shared:
+        fold.rows = x
+        return x
+    # The product writes its rows in the order in which it takes them.
+    is_plain = x.is_dense and x.block not in builder.originals
+    if not is_plain or any(builder.tensors[name].size != x.shape[-1] for name in fold.constants):
+        return None
+    out = View.dense(x.shape, HALF)
+    fold.rows, fold.kept = x, [out, *_scale_and_bias(builder, fold.norm)]
+    return out
+
+
 def _normalise(builder: Builder, layer: Layer) -> View:
     x = builder.view(layer.inputs[0])
-    scale, bias = (
-        builder.view_as(name, FLOAT) if name else None for name in map(layer.input, (1, 2))
-    )
+    fold = builder.foldable.get(layer)
+    if fold and (result := _left_to_product(builder, fold, x)):
+        builder.folded[fold.dense] = fold
+        return result
+    scale: View | None
+    if fold and not fold.is_shared:
+        builder.folded[fold.dense] = fold
+        k = int(x.shape[-1])
+        scale, bias = builder.derived((), ("ones", k), lambda: np.ones(k, FLOAT)), None
+    else:
+        scale, bias = _scale_and_bias(builder, layer)
     if layer.op == "InstanceNormalization":
         axis = 2
         scale, bias = (v and v.viewed(v.size, *[1] * (x.rank - 2)) for v in (scale, bias))
@@ -158,7 +189,7 @@ def _normalise(builder: Builder, layer: Layer) -> View:
     shape = (*x.shape[:axis], math.prod(x.shape[axis:]))
     rows = [v and builder.reshaped(v.broadcast(x.shape), shape) for v in (x, scale, bias)]
     out = View.ordered(shape, (rows[0] or x).order, builder.output_type(layer, narrow=True))
-    how = float(layer.attributes.get("epsilon", 1e-5)), int(layer.op != "FusedRmsNorm")
+    how = epsilon_of(layer), int(layer.op != "FusedRmsNorm")
     views = out, *rows
     if not builder.launch_first_that_fits(_in_registers(builder.device, views, how)):
         _launch(builder, "normalise", views, [axis], *_length_and_strides(axis, *views), *how)

@@ -65,6 +65,20 @@ def test_rows_of_any_length_and_results_that_follow_from_sizes(gpu):
     run_all(gpu, model, [{"x": floats(*shape)} for shape in sizes])
 
 
+def test_lengths_share_a_plan_and_upload_no_part_of_a_table(gpu):
+    model = parsed(
+        """embed (float[n,8] x, float[n] mask) => (float[?,?] y, float[?] shift) {
+        n = Shape <end = 1> (x)  places = Slice (all, zero, n)  rows = Gather (table, places)
+        y = Add (x, rows)  shift = Sub (mask, one)
+    }""",
+        18,
+        all=np.arange(64), table=floats(64, 8), zero=[0], one=np.float32(1),
+    )  # fmt: skip
+    feeds = [{"x": floats(n, 8), "mask": floats(n)} for n in (8, 9, 30, 64)]
+    _at_load, plan = run_all(gpu, model, feeds)
+    assert not plan.stages[0].stage._schedule.uploads
+
+
 @pytest.mark.parametrize(("options", "share"), [({}, 1e-4), ({"float16": True}, 2e-2)])
 def test_a_cache_grows_on_the_device_without_a_new_plan(options, share):
     model, feed = decoder(), step_inputs(1, 20)

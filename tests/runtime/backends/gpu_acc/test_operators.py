@@ -64,6 +64,13 @@ def test_convolution(
     gpu.check(finished(net, net.add_layer("Conv", x, *weights[: 1 + bias], **window), *end))
 
 
+@pytest.mark.parametrize(("kernel", "size"), [((4, 4), (12, 8)), ((2, 6), (7, 20)), ((8,), (35,))])
+def test_a_convolution_of_patches_with_few_channels(gpu, kernel, size):
+    net = Net()
+    x, w = net.random(2, 3, *size), net.weights(10, 3, *kernel)
+    gpu.check(net.giving(net.add_layer("Conv", x, w, net.weights(10), strides=kernel)))
+
+
 def test_a_pointwise_convolution_whose_padding_undoes_its_stride(gpu):
     net = Net()
     x, w = net.random(1, 4, 3, 3), net.weights(4, 4, 1, 1)
