@@ -3,10 +3,12 @@
 agreement  trained models against onnxruntime; it needs no PyTorch, and runs on PoCL too
 speed      five networks in three precisions, with their errors
 decoding   a token of SmolLM2-135M in float16
+sizes      a first-seen length, batch or image size, against a repeated one
 profiling  what default profiling costs
 layers     where the time goes
 
-Every call starts with its input on the device, and ends when its output is finished there.
+Except in `sizes`, every call starts with its input on the device, and ends when its output is
+finished there.
 """
 
 import argparse
@@ -25,6 +27,7 @@ from layertap.pipe import ProfilingOptions
 from layertap.runtime import InferenceSession
 from layertap.runtime.backends.gpu_acc.stage import SAMPLE_EVERY
 
+from .gpu_sizes import print_first_calls
 from .models import FOLDER, model_path, sample_inputs
 from .peers import onnxruntime_session
 from .timing import interleaved, table_head, table_row
@@ -193,6 +196,10 @@ def decoding(folder, seconds):
     )
 
 
+def sizes(folder, seconds):
+    print_first_calls(*seeded_paths(folder, "minilm", "mobilenetv2").values())
+
+
 def profiling(folder, seconds):
     """Print the overhead of default profiling.
 
@@ -274,7 +281,7 @@ def _verdict(value, target):
 
 
 def main():
-    parts = {part.__name__: part for part in (agreement, speed, decoding, profiling, layers)}
+    parts = {x.__name__: x for x in (agreement, speed, decoding, sizes, profiling, layers)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--folder", type=Path, default=FOLDER, help="where the models are kept")

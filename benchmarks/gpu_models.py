@@ -24,6 +24,9 @@ SMOLLM2 = {
 }
 """The configuration of SmolLM2-135M."""
 
+MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
+"""How all-MiniLM-L6-v2 differs from BERT-base."""
+
 _TORCHVISION = {
     "resnet50": "resnet50",
     "mobilenetv2": "mobilenet_v2",
@@ -33,13 +36,14 @@ _TORCHVISION = {
 
 
 class Encoder(torch.nn.Module):
-    """BERT-base, from its three inputs to its hidden states."""
+    """BERT, from its three inputs to its hidden states."""
 
-    def __init__(self):
+    def __init__(self, **sizes):
         from transformers import BertConfig, BertModel
 
         super().__init__()
-        self.bert = BertModel(BertConfig(attn_implementation="sdpa"), add_pooling_layer=False)
+        config = BertConfig(**sizes, attn_implementation="sdpa")
+        self.bert = BertModel(config, add_pooling_layer=False)
 
     def forward(self, input_ids, attention_mask, token_type_ids):
         # A ready mask: making one from zeros and ones, transformers would wait for the device.
@@ -69,8 +73,10 @@ class Decoder(torch.nn.Module):
 def network(name):
     """Return a network in evaluation mode, with the same weights at every call."""
     torch.manual_seed(0)
-    if name in ("bert", "smollm2"):
-        return (Encoder() if name == "bert" else Decoder()).eval()
+    if name in ("bert", "minilm"):
+        return (Encoder() if name == "bert" else Encoder(**MINILM)).eval()
+    if name == "smollm2":
+        return Decoder().eval()
     import torchvision
 
     model = torchvision.models.get_model(_TORCHVISION[name]).eval()
@@ -137,14 +143,14 @@ def eager_generation(decoder, prompt, count):
     return lambda: llama.generate(prompt, do_sample=False, **options).tolist()
 
 
-def export(model, path):
-    """Write an encoder or classifier as ONNX, with a free batch axis."""
+def export(model, path, free_axes):
+    """Write an encoder or classifier as ONNX, whose first axes are free and have these names."""
     inputs = example_inputs(model, 2)
     torch.onnx.export(
         *(model, tuple(inputs.values()), path),
         input_names=list(inputs),
         output_names=["output"],
-        dynamic_axes={name: {0: "batch"} for name in (*inputs, "output")},
+        dynamic_axes={name: dict(enumerate(free_axes)) for name in (*inputs, "output")},
         opset_version=17,
         dynamo=False,
     )
@@ -162,7 +168,7 @@ def write(name, folder):
         with torch.no_grad():
             decoder.export(network(name).llama, unfinished, "torchscript")
     else:
-        export(network(name), unfinished)
+        export(network(name), unfinished, ["batch", "length"] if name == "minilm" else ["batch"])
     unfinished.replace(Path(folder, f"{name}.seeded.onnx"))
 
 
