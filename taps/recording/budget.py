@@ -30,6 +30,8 @@ _REVIEW_EVERY_NS, _MAX_REVIEWED = 50_000_000, 8
 """Watched calls are reviewed several at a time, as most of the cost is in fetching the code."""
 _SIZE_STEP = 0.06
 """Inputs are in one class if the logarithms of their sizes round to one multiple of this."""
+_BORROWED_CALLS = 4
+"""A baseline that was derived from another counts as so many calls, so that it soon adapts."""
 _RETRY_GAP = 16
 _MAX_GAP = 1 << 28
 
@@ -148,7 +150,7 @@ class ShiftDetector:
         self._ratios: deque[float] = deque(maxlen=SHIFT_WINDOW)
 
     def ratio_after(self, size: int, duration_ns: int) -> float | None:
-        """Take a call. Returns the new latency over the old if it has shifted, and starts anew."""
+        """Take a call. If latency has shifted, return the new over the old, and expect the new."""
         usual_ns, seen = self._baselines.get(size) or self._inherited(size) or (duration_ns, 0)
         if seen < 2:  # the first call of a shape is often slow
             self._baselines[size] = min(usual_ns, duration_ns), seen + 1
@@ -164,16 +166,21 @@ class ShiftDetector:
         low, high = ratios[SHIFT_WINDOW // 4], ratios[-1 - SHIFT_WINDOW // 4]
         if low < SHIFT_RATIO and high > 1 / SHIFT_RATIO:
             return None
-        self._baselines.clear()
+        # Learning every size again would leave the detector blind for dozens of calls.
+        shift = ratios[SHIFT_WINDOW // 2]
+        self._baselines = {
+            size: (usual_ns * shift, min(seen, _BORROWED_CALLS))
+            for size, (usual_ns, seen) in list(self._baselines.items())
+        }
         self._ratios.clear()
-        return ratios[SHIFT_WINDOW // 2]
+        return shift
 
     def _inherited(self, size: int) -> tuple[float, int] | None:
         """Start a new class from a near one, as a growing cache never has the same size twice."""
         for steps in 1, -1, 2, -2:
             usual_ns, seen = self._baselines.get(size - steps, (0, 0))
             if seen >= 2:
-                return usual_ns * math.exp(steps * _SIZE_STEP / 2), min(seen, 4)
+                return usual_ns * math.exp(steps * _SIZE_STEP / 2), min(seen, _BORROWED_CALLS)
         return None
 
 

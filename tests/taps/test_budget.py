@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from layertap.taps.recording.budget import WHOLE_CALL_NS, Budget, size_class
+from layertap.taps.recording.budget import WHOLE_CALL_NS, Budget, ShiftDetector, size_class
 
 CALL_NS, SAMPLE_NS = 10_000_000, 5_000_000
 
@@ -72,3 +72,12 @@ def test_a_shift_is_seen_though_no_size_comes_twice(order, slowdown):
     durations_ns = [int(k * CALL_NS * (1 + n / 500)) for n, k in zip(lengths, factors, strict=True)]
     burst = between(sampled(durations_ns, cost_ns=4 * CALL_NS, lengths=lengths), 600, 660)
     assert burst >= 6 if slowdown > 1 else burst <= 1
+
+
+def test_a_second_shift_is_seen_at_once_among_many_sizes():
+    rng, detector = random.Random(0), ShiftDetector()
+    sizes = [5 * rng.randrange(30) for _ in range(330)]
+    factors = [1] * 300 + [1.2] * 15 + [2.4] * 15
+    calls = zip(sizes, factors, strict=True)
+    ratios = [detector.ratio_after(size, int(k * CALL_NS * (1 + size))) for size, k in calls]
+    assert [ratio for ratio in ratios if ratio] == pytest.approx([1.2, 2], rel=0.05)
