@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol, Self, TypeVar
 
 import numpy as np
@@ -11,9 +12,11 @@ from ...model import Column, Inferences
 
 KEPT_READINGS = 64
 """An inference that began before all of a counter's kept readings goes without its fact."""
+_STALLED = 2
+"""A call counts as stalled once it has taken so many times the usual processor time."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Calls:
     """When some inferences ran, whatever their plans."""
 
@@ -30,14 +33,23 @@ class Calls:
     def __len__(self) -> int:
         return len(self.start_ns)
 
-    @property
+    @cached_property
     def duration_ns(self) -> Column:
         return np.asarray(np.maximum(self.end_ns - self.start_ns, 0))
 
-    @property
+    @cached_property
     def most_off_cpu_ns(self) -> Column:
         """The longest that each can have been without a processor."""
         return np.asarray(self.duration_ns - np.maximum(self.cpu_ns, 0))
+
+    @cached_property
+    def likely_off_cpu_ns(self) -> Column:
+        """Weights for sharing out a wait. Of calls without a CPU time, the stalled ones had it."""
+        is_clocked, most_ns = self.cpu_ns >= 0, self.most_off_cpu_ns
+        if is_clocked.all() or not is_clocked.any():
+            return most_ns
+        stalled_ns = most_ns - int(_STALLED * self.cpu_ns[is_clocked].mean())
+        return np.where(is_clocked, most_ns, np.maximum(stalled_ns, most_ns >> 6))
 
 
 class _Timed(Protocol):

@@ -58,17 +58,19 @@ class ThreadCounters:
             before = baseline(self._readings.get(thread_id, deque()), calls.start_ns[mine])
             if (after := self.read(thread_id)) is None:
                 continue
-            table[-1, mine] = after.allowed_cpus
+            table[-1][mine] = after.allowed_cpus
             if before is None or after.running_ns < before.running_ns:  # an id used again
                 continue
             mine = mine[calls.start_ns[mine] >= before.time_ns]
             waited_ns = after.waiting_ns - before.waiting_ns
             active_ns = after.running_ns - before.running_ns + waited_ns
             # What the thread did between its inferences gets its share too.
-            part = min(int(duration_ns[mine].sum()) / max(active_ns, 1), 1)
-            table[0, mine] = np.minimum(share(part * waited_ns, off_cpu_ns[mine]), off_cpu_ns[mine])
+            weights = duration_ns[mine]
+            part = min(int(weights.sum()) / max(active_ns, 1), 1)
+            queued_ns = share(part * waited_ns, calls.likely_off_cpu_ns[mine])
+            table[0][mine] = np.minimum(queued_ns, off_cpu_ns[mine])
             for row, (old, new) in enumerate(zip(before.counts, after.counts, strict=True), 1):
-                table[row, mine] = share(part * (new - old), duration_ns[mine]) if new > old else 0
+                table[row][mine] = share(part * (new - old), weights) if new > old else 0
         return dict(zip(every, table, strict=True))
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from layertap.pipe import Stages
 from layertap.pipe.model import NOT_MEASURED, facts, now_ns
-from layertap.pipe.service.evidence.calls import Calls
+from layertap.pipe.service.evidence.calls import Calls, share
 from layertap.pipe.service.evidence.machine import Steal, Throttling
 
 
@@ -108,6 +108,12 @@ def calls(cpu_ns):
     """Inferences of 10 ms that start now."""
     start_ns = np.full(len(cpu_ns), now_ns())
     return Calls(np.zeros_like(start_ns), start_ns, start_ns + 10**7, np.array(cpu_ns))
+
+
+def test_a_wait_goes_to_the_stalled_one_of_short_calls_without_a_cpu_time():
+    start_ns, duration_ns = np.zeros(50, np.int64), np.r_[[100_000] * 49, 4_100_000]
+    short = Calls(start_ns, start_ns, duration_ns, np.r_[100_000, [NOT_MEASURED] * 49])
+    assert share(4e6, short.likely_off_cpu_ns)[-1] > 3.9e6
 
 
 @pytest.mark.parametrize(
