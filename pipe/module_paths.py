@@ -29,6 +29,9 @@ def module_of_node(name: str, op: str, metadata: Mapping[str, str]) -> str | Non
 
 def module_of_name(name: str, op: str) -> str | None:
     """The module in a name such as `/encoder/layer.0/query/MatMul` or `layer1.0.conv1`."""
+    if "/" in name and "::" in name:  # OpenVINO's: `__module.layer.0/aten::linear/MatMul`
+        scopes = takewhile(lambda scope: "::" not in scope, name.split("/")[:-1])
+        return _joined(scope.removeprefix("__module").lstrip(".") for scope in scopes)
     if "/" in name:
         return _joined(name.split("/")[:-1])
     parts = name.split(".")

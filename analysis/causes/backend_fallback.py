@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from ...pipe.model.structure import UNAVAILABLE
 from ...text import counted, duration, listed
 from ..change import Change
 from ..findings import Cause, Finding
@@ -36,6 +37,8 @@ def bordering_layers(layers: LayerComparison) -> set[str]:
 
 
 def advice_for(layer: str, backend: str, reason: str | None) -> str:
+    if reason == UNAVAILABLE:
+        return f"Install a build that has {backend}, or see its log for why that did not start."
     if reason:
         return f"Export the model so that {backend} accepts {layer}: {reason.rstrip('.')}."
     return f"Check with `layertap devices` that {backend} is there, and put it in the backends."

@@ -80,6 +80,10 @@ class Fallback:
     reason: str
 
 
+UNAVAILABLE = "it is not in this build, or failed to start"
+"""The reason of a `Fallback` from a backend that could take no layer at all."""
+
+
 @dataclass(frozen=True, slots=True)
 class Formulas:
     """A row's shapes and costs in terms of its plan's symbols."""

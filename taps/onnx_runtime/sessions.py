@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...pipe.model import Fallback, Shape
+from ...pipe.model.structure import UNAVAILABLE
 from ...pipe.tokens import CACHE, token_facts
 from ..injection.interruptions import pass_on_interruption
 from ..recording.calls import Signature, TappedModel
@@ -94,7 +95,7 @@ def _fallbacks(asked: Any, providers: list[str]) -> Iterator[Fallback]:
         if name == CPU_PROVIDER:
             return
         if name not in providers:
-            yield Fallback(backend_name(name), "it is not in this build, or failed to start")
+            yield Fallback(backend_name(name), UNAVAILABLE)
         elif name != "AzureExecutionProvider":  # it is in every list, and takes no ordinary node
             yield Fallback(backend_name(name), "onnxruntime left it to the CPU provider")
 

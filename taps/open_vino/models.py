@@ -140,8 +140,16 @@ class TappedCompiledModel(TappedModel):
             shapes[name if isinstance(name, int) else _index_of(request(), name)] = shape
         inputs = tuple((name, shapes[at]) for at, name in enumerate(self._names))
         # A generator with a cache of its own has `beam_idx`.
-        facts = token_facts(inputs, -1) if "beam_idx" in self._names else {}
+        facts = (
+            token_facts(inputs, _cached_tokens(dict(inputs))) if "beam_idx" in self._names else {}
+        )
         return self.add_signature(key, inputs, tuple(map(bool, facts.values())), facts)
+
+
+def _cached_tokens(shapes: Mapping[str, Shape]) -> int:
+    """How many tokens a stateful generator has read, which its mask still covers; -1 if unknown."""
+    mask, tokens = (shapes.get(name, ()) for name in ("attention_mask", "input_ids"))
+    return mask[1] - tokens[1] if len(mask) == len(tokens) == 2 else -1
 
 
 def _name_of(port: Any, index: int) -> str:

@@ -210,6 +210,8 @@ def test_a_call_with_run_options_of_its_own_is_sampled(recorded):
 def test_a_node_left_to_the_cpu_is_a_fallback(recorded):
     assert [x.backend for x in recorded.networks["gpu"].layers[0].fallbacks] == ["CUDA"]
     assert recorded.networks["dense"].layers[0].fallbacks == ()
+    explained = layertap("explain", recorded.folder).stdout
+    assert "Next: Install a build that has CUDA" in explained
 
 
 @pytest.mark.parametrize(

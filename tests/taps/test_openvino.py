@@ -5,12 +5,17 @@ import platform
 
 import pytest
 
+from layertap.pipe.model import facts
 from tests.support.networks import floats, parsed
 from tests.support.outside import missing
 from tests.support.taps import record, without_layertap
 
 DENSE = """g (float[{batch},8] x) => (float[{batch},4] y) {{
     ["/block/dense/MatMul"] h = MatMul (x, w)  ["/block/Softmax"] y = Softmax (h) }}"""
+GENERATOR = """g (float[1,n] input_ids, float[1,total] attention_mask, float[1] beam_idx)
+    => (float[1,n] y, float[1,total] z) {
+    ["__module.h.0.act/aten::tanh/Tanh"] t = Tanh (input_ids)  y = Softmax (t)
+    ["aten::add/Add"] z = Add (attention_mask, beam_idx) }"""
 PROGRAM = """
     import sys
     sys.modules["openvino_telemetry"] = None
@@ -49,6 +54,10 @@ PROGRAM = """
         except RuntimeError:
             print(index, type(results), results[0].tobytes())
 
+    generator = core.compile_model("generator.onnx", "CPU", settings)
+    for tokens, total in (3, 3), (1, 4), (1, 1), (1, 2):
+        generator([np.ones(shape, "f") for shape in ((1, tokens), (1, total), 1)])
+
     queue = ov.AsyncInferQueue(core.compile_model("queued.onnx", "CPU", {"NUM_STREAMS": 2}), 2)
     results = {}
     queue.set_callback(lambda done, n: results.update({n: done.get_output_tensor().data.copy()}))
@@ -67,6 +76,7 @@ def recorded(tmp_path_factory):
     for name, batch in {"fixed": 2, "sized": "n", "quick": "n", "queued": "n"}.items():
         model = parsed(DENSE.format(batch=batch), w=floats(8, 4))
         (folder / f"{name}.onnx").write_bytes(model.SerializeToString())
+    (folder / "generator.onnx").write_bytes(parsed(GENERATOR).SerializeToString())
     return record(folder, PROGRAM)
 
 
@@ -76,7 +86,13 @@ def test_results_and_exceptions_are_as_without_the_tap(recorded):
 
 def test_every_call_is_counted_even_if_nothing_waits_for_it(recorded):
     counts = {name: (x.inferences, x.failures) for name, x in recorded.networks.items()}
-    assert counts == {"fixed": (21, 1), "sized": (7, 0), "quick": (3000, 6), "queued": (30, 0)}
+    assert counts == {
+        "fixed": (21, 1),
+        "sized": (7, 0),
+        "quick": (3000, 6),
+        "generator": (4, 0),
+        "queued": (30, 0),
+    }
 
 
 def test_every_call_has_its_sizes_however_its_inputs_are_given(recorded):
@@ -85,10 +101,15 @@ def test_every_call_has_its_sizes_however_its_inputs_are_given(recorded):
     assert recorded.are_in_turn("quick")
 
 
+def test_a_stateful_generator_s_prompt_is_prefill_even_if_it_is_one_token(recorded):
+    assert recorded.fact("generator", facts.PREFILL_TOKENS) == [3, 0, 1, 0]
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, calls are timed whole")
 def test_rows_have_the_model_s_names_also_in_a_queue(recorded):
     dense, softmax = recorded.networks["fixed"].layers
     assert (dense.op, dense.module, dense.flops) == ("FullyConnected", "block.dense", 2 * 2 * 8 * 4)
     assert (softmax.op, softmax.backend, softmax.count) == ("Softmax", "CPU", 20)
+    assert {x.module for x in recorded.networks["generator"].layers} == {"h.0.act", None}
     queued = recorded.layers("queued")[dense.name]
     assert 0 < queued.measured < queued.count
