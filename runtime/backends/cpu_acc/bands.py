@@ -143,6 +143,8 @@ def _lower_chain(program: Program, chain: Sequence[Layer]) -> Iterator[Layer]:
     windows = [_window(layer, tensors) for layer in chain]
     between = [tensors[layer.outputs[0]] for layer in chain[:-1]]
     budget = int(_BAND * _cache_bytes(program))
+    if program.config.threads > 1 and all(_may_be_whole(program, x) for x in between):
+        budget *= 2  # threads meet after each layer of a band, and only two tensors are hot at once
     bands = min(
         -(-sum(example(x.nbytes) for x in between) // budget), _MAX_BANDS, windows[-1].output[0]
     )

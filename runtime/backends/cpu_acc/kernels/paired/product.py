@@ -189,8 +189,8 @@ def multiply_paired(
         panel, column = weights + index * panel_bytes, index * LINE
         its_scales = column_scales(scales, depth, index)
         ahead.expect(where(index + 1 < end_panel, panel + panel_bytes, next_panel))
-        for line in (2, 3):
-            k.prefetch(its_scales, line * LINE)
+        for address in (bias + column + LINE, its_scales + 2 * LINE, its_scales + 3 * LINE):
+            k.prefetch(address)
         for address in k.range(scratch, scratch + tiles * tile_bytes, tile_bytes):
             tile = Tile(k, address)
             for rows in range(TILE_ROWS, -1, -1):

@@ -24,6 +24,8 @@ _RMS_OVER_MEAN = 1.25
 """A normal distribution's root mean square over its mean magnitude, which cannot underflow."""
 _NEGLIGIBLE, _MOST_NEGLIGIBLE = 2.0**-7, 1 / 8
 """A scaled weight that counts as zero, and the share of them that makes a column sparse."""
+_STEPS_AHEAD = 8
+"""How far ahead rows are prefetched as they are copied, in vectors."""
 _ONE = 127 << 23
 
 
@@ -117,9 +119,13 @@ def scale_rows(tile: Tile, rows: list[Value], terms: Words, depth: Value, scales
     squares, crosses = ([k.variable(zero) for _ in rows] for _ in range(2))
     for step in k.range(0, steps):
         factors, offset = k.load(scales + step * VECTOR, FLOAT32, LANES), terms[step]
-        for i, row in enumerate(rows):
-            value = k.load(row, FLOAT32, LANES, offset=offset) * factors
-            k.store(tile.values + step * step_bytes, value, offset=i * VECTOR)
+        values = [k.load(row, FLOAT32, LANES, offset=offset) * factors for row in rows]
+        target = tile.values + step * step_bytes
+        for line in range(0, step_bytes, LINE):
+            k.prefetch(target, _STEPS_AHEAD * step_bytes + line, to_write=True)
+        for i, (row, value) in enumerate(zip(rows, values, strict=True)):
+            k.prefetch(row, offset + _STEPS_AHEAD * VECTOR, level=1)
+            k.store(target, value, offset=i * VECTOR)
             squares[i].value = fma(value, value, squares[i].value)
             partners = value.shuffle([lane ^ 1 for lane in range(LANES)])
             crosses[i].value = fma(value, partners, crosses[i].value)
