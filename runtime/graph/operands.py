@@ -8,11 +8,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .layer import Layer
 from .sizes import Indices, indices, is_symbolic
 from .sizes.symbols import LARGEST
-from .tensor import Shape, Tensors
+from .tensor import Shape, Tensor, Tensors
+
+
+def known_elements(tensor: Tensor) -> NDArray[Any] | None:
+    """A tensor's value or, if it follows from symbolic sizes, its formula; else None."""
+    return tensor._formula if tensor.value is None else tensor.value
 
 
 def integers(layer: Layer, slot: int, tensors: Tensors) -> list[int] | None:
@@ -23,7 +29,7 @@ def integers(layer: Layer, slot: int, tensors: Tensors) -> list[int] | None:
     if not layer.input(slot):
         return []
     tensor = tensors[layer.inputs[slot]]
-    value = tensor._formula if tensor.value is None else tensor.value
+    value = known_elements(tensor)
     if value is not None and np.dtype(tensor.dtype).kind not in "iu":
         raise ValueError(f"input {slot} must hold integers, not {tensor.dtype}")
     return None if value is None else list(value.ravel().tolist())
@@ -32,8 +38,8 @@ def integers(layer: Layer, slot: int, tensors: Tensors) -> list[int] | None:
 def range_bounds(layer: Layer, tensors: Tensors) -> list[int] | None:
     """Range's start, limit and step; None unless all are known and whole, and the step is not 0."""
     bounds = []
-    for tensor in (tensors[name] for name in layer.inputs):
-        value = tensor._formula if tensor.value is None else tensor.value
+    for name in layer.inputs:
+        value = known_elements(tensors[name])
         if value is None or value.ndim:
             return None
         bound = value.item()

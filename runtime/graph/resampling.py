@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .layer import Layer
-from .operands import axes_of
+from .operands import axes_of, known_elements
 from .sizes import is_symbolic, smaller
 from .tensor import Shape, Tensors
 
@@ -147,14 +147,11 @@ def resized_axes(
 
 def known_axes(layer: Layer, tensors: Tensors) -> list[ResizedAxis] | None:
     """Every axis of a Resize, without cropping; None if its scales or sizes are not known."""
-    scales, sizes = (tensors[name] if name else None for name in map(layer.input, (2, 3)))
-    given = (
-        scales.value if scales else None,
-        (sizes._formula if sizes.value is None else sizes.value) if sizes else None,
-    )
-    if (scales and given[0] is None) or (sizes and given[1] is None):
+    scales = tensors[layer.inputs[2]].value if layer.input(2) else None
+    sizes = known_elements(tensors[layer.inputs[3]]) if layer.input(3) else None
+    if (layer.input(2) and scales is None) or (layer.input(3) and sizes is None):
         return None
-    return resized_axes(layer, tensors[layer.inputs[0]].dims, None, *given)
+    return resized_axes(layer, tensors[layer.inputs[0]].dims, None, scales, sizes)
 
 
 def _scaled(size: int, factor: float) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..graph import Layer
-from .editor import Editor, is_op, sources_of
+from .editor import Editor, is_op, other_operand, sources_of
 
 Vector = NDArray[np.float64]
 
@@ -100,9 +100,9 @@ def _batch_norm(layer: Layer, channels: int, editor: Editor) -> tuple[Vector, Ve
 def _arithmetic(
     layer: Layer, x: str, channels: _Channels, editor: Editor
 ) -> tuple[Vector, Vector] | None:
-    (size, axis, rank), first = channels, layer.inputs[0] == x
-    value: NDArray[Any] | None = editor.constant(layer.inputs[first])
-    if value is None or value.ndim > rank or (not first and layer.op in ("Div", "Sub")):
+    size, axis, rank = channels
+    value = editor.constant(other_operand(layer, x))
+    if value is None or value.ndim > rank or (layer.op in ("Div", "Sub") and layer.inputs[0] != x):
         return None
     shape = (1,) * (rank - value.ndim) + value.shape
     if value.size != shape[axis] or shape[axis] not in (1, size):

@@ -200,6 +200,12 @@ def is_op(layer: Layer | None, *ops: str) -> bool:
     return layer is not None and layer.op in ops and layer.domain in ("", FUSED_DOMAIN)
 
 
+def other_operand(layer: Layer, operand: str) -> str:
+    """The input of a layer of two inputs that is not `operand`, unless both are."""
+    first, second = layer.inputs
+    return second if first == operand else first
+
+
 def sources_of(*layers: Layer) -> tuple[str, ...]:
     """All the source nodes of the layers, each once."""
     return tuple(dict.fromkeys(source for layer in layers for source in layer.sources))

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from ..graph import Activation, Layer, Tensor
-from .editor import Editor, is_op
+from .editor import Editor, is_op, other_operand
 
 
 def fuse_convolutions(editor: Editor) -> None:
@@ -99,10 +99,6 @@ def epilogue(group: list[Layer], editor: Editor) -> tuple[list[Layer], str, dict
     if reader and reader.input(0) == result and (activation := Activation.of(reader, tensors)):
         return [*group, reader], residual, {"activation": activation}
     return group, residual, {}
-
-
-def other_operand(layer: Layer, operand: str) -> str:
-    return layer.inputs[layer.inputs[0] == operand]
 
 
 def _may_have_one_shape(a: Tensor, b: Tensor) -> bool:

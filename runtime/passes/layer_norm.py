@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..graph import Layer, operands
-from .editor import Editor, is_op, sources_of
+from .editor import Editor, is_op, other_operand, sources_of
 from .patterns import Match, Pattern, matches
 
 _CENTRED: Pattern = ("Sub", "x", ("ReduceMean", "x"))
@@ -58,7 +58,7 @@ def _replace(match: Match, axis: int, epsilon: float, editor: Editor) -> None:
         reader = editor.sole_reader(result)
         if reader is None or not is_op(reader, op):
             continue
-        value = editor.constant(reader.inputs[reader.inputs[0] == result])
+        value = editor.constant(other_operand(reader, result))
         fits = value is not None and -axis <= value.ndim <= len(shape or [0])
         if value is not None and fits and 1 < value.size == value.shape[axis]:
             size = size if isinstance(size, int) else value.size

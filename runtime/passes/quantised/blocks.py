@@ -27,13 +27,11 @@ def fuse_block_products(editor: Editor) -> None:
         group, residual, attributes = epilogue(group, editor)
         if editor.sole_reader(weights.outputs[0]) is not product:  # each product gets its own
             name = editor.graph._unique_name(weights.outputs[0])
-            own, group[0] = (
-                weights.clone(outputs=(name,)),
-                product.clone(inputs=(operands[0], name)),
-            )
-            editor.replace([product], [weights := own, product := group[0]])
+            weights = weights.clone(outputs=(name,))
+            group[0] = product.clone(inputs=(operands[0], name))
+            editor.replace([product], [weights, group[0]])
         inputs, outputs = (*operands, bias, residual), group[-1].outputs
-        editor.fuse([weights, *group], bare.op, inputs, outputs, block | attributes, main=product)
+        editor.fuse([weights, *group], bare.op, inputs, outputs, block | attributes, main=group[0])
 
 
 def _is_in_blocks(layer: Layer, editor: Editor) -> bool:

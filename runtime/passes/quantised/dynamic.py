@@ -3,8 +3,7 @@
 import numpy as np
 
 from ...graph import Layer
-from ..editor import Editor, is_op
-from ..epilogues import other_operand
+from ..editor import Editor, is_op, other_operand
 from ..patterns import Pattern, matches
 from .products import Product, finish
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from ...graph import Layer
 from ...graph.quantised import CHANNEL_AXIS
 from ...graph.rounding import LARGEST_SCALE
-from ..editor import Editor, is_op
-from ..epilogues import epilogue, other_operand
+from ..editor import Editor, is_op, other_operand
+from ..epilogues import epilogue
 from .groups import dequantiser, fuse, operand, result
 
 

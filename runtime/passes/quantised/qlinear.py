@@ -1,10 +1,9 @@
 """Expands the QLinear operators, onnxruntime's own included, into QDQ groups."""
 
-from typing import Any
-
 import numpy as np
 
-from ...graph import Graph, Layer, Tensor
+from ...graph import OPSET, Graph, Layer, Tensor
+from ..expansion import Expansion
 
 _ONNXRUNTIME = "com.microsoft"
 
@@ -36,40 +35,22 @@ def expand_qlinear(layer: Layer, graph: Graph, tensors: dict[str, Tensor]) -> li
     scales = [tensors[name].value for slot in slots if (name := layer.input(slot + 1))]
     fixed = [scale for scale in scales if scale is not None and scale.dtype == np.float32]
     attributes = dict(layer.attributes)
-    older_softmax = attributes.pop("opset", 13) < 13
+    version = 11 if attributes.pop("opset", 13) < 13 else OPSET  # of a QLinearSoftmax's Softmax
     if not slots or len(fixed) < len(slots) or attributes.pop("channels_last", 0):
         return [layer]
     if fixed[0].size > 1 or fixed[-1].ndim > 1 or not all(map(layer.input, slots)):
         return [layer]
-    group: list[Layer] = []
 
-    def constant(value: Any) -> str:
-        name = graph._unique_name(f"{layer.name}.constant")
-        tensors[name] = Tensor.constant(np.asarray(value))
-        return name
-
-    def append(step: str, inputs: list[str], version: int = 21, **attributes: Any) -> str:
-        name = layer.name if step == op else f"{layer.name}/{step}"
-        made = (graph._unique_name(f"{layer.name}:{step}"),)
-        changes = {"op": step, "attributes": attributes, "domain": "", "version": version}
-        group.append(
-            layer.clone(
-                name=name, inputs=tuple(inputs), outputs=made, source_op=layer.op, **changes
-            )
-        )
-        return made[0]
-
+    e = Expansion(layer, graph, tensors)
     axis = 0 if op == "Conv" or attributes.get("transB") else -1
-    real = [
-        append("DequantizeLinear", [layer.input(i + j) for j in range(3)], axis=axis) for i in slots
-    ]
+    real = [e.add("DequantizeLinear", *map(layer.input, range(i, i + 3)), axis=axis) for i in slots]
     if op in _BIAS_SLOT and (bias := layer.input(_BIAS_SLOT[op])):
         factor = fixed[0].reshape(()) * np.float32(attributes.get("alpha", 1))
-        steps = append("Mul", [layer.inputs[slots[1] + 1], constant(factor)])
-        real.append(append("DequantizeLinear", [bias, steps], axis=-1))
-    y = append(op, real, 11 if older_softmax else 21, **attributes)
+        bias_scale = e.add("Mul", layer.inputs[slots[1] + 1], e.constant(factor))
+        real.append(e.add("DequantizeLinear", bias, bias_scale, axis=-1))
+    (y,) = e.append(op, tuple(real), attributes, version=version)
     if layer.input(result):
         dtype = tensors[layer.inputs[slots[0]]].dtype
-        zero_point = layer.input(result + 1) or constant(np.zeros((), dtype))
-        append("QuantizeLinear", [y, layer.inputs[result], zero_point])
-    return [*group[:-1], group[-1].clone(outputs=layer.outputs)]
+        zero_point = layer.input(result + 1) or e.constant(0, dtype)
+        y = e.add("QuantizeLinear", y, layer.inputs[result], zero_point)
+    return e.giving(y)
