@@ -14,11 +14,11 @@ from ..graph import Tensors
 from ..graph.sizes import NumberNeeded
 from ..passes import OptimizedNetwork
 from ..passes.assignment import BackendPreference, Placement
-from ..passes.source_nodes import join_source_nodes
 from ..stopwatch import timed
 from .plan import ExecutionPlan, compile_plan
 from .sequels import Postponed, Sequel, formulas_for, identity
 from .sizes import InputShapes, PlanSizes
+from .source_nodes import join_source_nodes
 from .specialise import specialise
 
 log = logging.getLogger(__name__)

@@ -17,8 +17,8 @@ from ..passes.assignment import BackendPreference, Placement, require_backends
 from ..passes.folding import FoldBudget, can_fold, fold, is_foldable, reads_only_shape
 from ..passes.optimized import ControlFlowLayer
 from ..passes.partition import pre_compile
-from ..passes.size_arithmetic import follow
 from .sequels import Postponed
+from .size_arithmetic import follow
 from .sizes import InputShapes
 
 

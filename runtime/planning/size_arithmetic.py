@@ -1,6 +1,7 @@
 """Works out, as a plan is made over symbols, the small tensors that follow from its sizes.
 
-Such a tensor gets a `formula`. One of integers then needs no layer to compute it.
+Such a tensor gets a `_formula`: an expression for each element. If it is of integers, no layer
+need compute it.
 """
 
 import math
@@ -20,18 +21,10 @@ _MAX_VALUES = 64
 """A longer tensor is data, not a shape."""
 _EXACT = {"int64": 1 << 62, "int32": 1 << 31, "float32": 1 << 23, "float64": 1 << 52}
 """Below these magnitudes a type's arithmetic is that of whole numbers."""
-_MOVERS = [
-    "Concat",
-    "Expand",
-    "Flatten",
-    "Gather",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-]
+_MOVERS = {
+    *("Concat", "Expand", "Flatten", "Gather", "Identity"),
+    *("Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
+}
 
 
 class _Quotient(NamedTuple):
@@ -42,7 +35,7 @@ class _Quotient(NamedTuple):
 
 
 class _NotFollowedError(Exception):
-    pass
+    """The layer's result cannot be written as a formula."""
 
 
 def _truncated(a: Any, b: Any) -> Any:
@@ -116,41 +109,49 @@ def _elements(layer: Layer, tensors: Tensors, dtype: np.dtype[Any]) -> list[Any]
     if all(tensor._formula is None for tensor in inputs):
         raise _NotFollowedError
     if layer.op in _MOVERS:
-        moved = len(inputs) if layer.op == "Concat" else 1
-        controls = [tensors[name].value if name else None for name in layer.inputs[moved:]]
-        if any(tensor.value is None for tensor in inputs[moved:]):
-            raise _NotFollowedError
-        places = np.cumsum([0, *(tensor.size for tensor in inputs[:moved])])
-        numbered = [
-            places[i] + np.arange(x.size).reshape(x.dims) for i, x in enumerate(inputs[:moved])
-        ]
-        pool = [x for tensor in inputs[:moved] for x in _known(tensor).flat]
-        picks = reference_workload(layer, tensors)(*map(np.asarray, numbered), *controls)
-        return [pool[i] for i in np.ravel(picks)]
+        return _moved(layer, tensors)
     if layer.op in _REDUCTIONS and dtype.kind == "i" and tensors[layer.outputs[0]].size == 1:
         return [_REDUCTIONS[layer.op](_known(inputs[0]).flat)]
     rows = zip(*(x.flat for x in np.broadcast_arrays(*map(_known, inputs))), strict=True)
     return [_element(layer, dtype, *row) for row in rows]
 
 
+def _moved(layer: Layer, tensors: Tensors) -> list[Any]:
+    """The elements that a layer picks from its data, found by running it on their positions."""
+    count = len(layer.inputs) if layer.op == "Concat" else 1
+    data = [tensors[name] for name in layer.inputs[:count]]
+    if any(tensors[name].value is None for name in layer.inputs[count:] if name):
+        raise _NotFollowedError
+    controls = [tensors[name].value if name else None for name in layer.inputs[count:]]
+    elements: list[Any] = []
+    positions = []
+    for tensor in data:
+        known = _known(tensor)
+        positions.append(np.arange(len(elements), len(elements) + known.size).reshape(known.shape))
+        elements.extend(known.flat)
+    picks = reference_workload(layer, tensors)(*positions, *controls)
+    return [elements[i] for i in np.ravel(picks)]
+
+
 def _element(layer: Layer, dtype: np.dtype[Any], *operands: Any) -> Any:
-    """One element of an elementwise layer."""
+    """One element of an elementwise layer. Its operands are whole numbers, or else fractions."""
     op, is_float = layer.op, dtype.kind == "f"
-    if op in _ROUNDINGS and not isinstance(operands[0], float):
-        if op != "Cast" or dtype.kind == "i" or not isinstance(operands[0], _Quotient):
-            return _ROUNDINGS[op](*operands)
-    elif any(isinstance(x, _Quotient) for x in operands):
-        pass
-    elif op == "Mul" and sum(isinstance(x, float) for x in operands) < 2:
+    has_quotient = any(isinstance(x, _Quotient) for x in operands)
+    fractions = sum(isinstance(x, float) for x in operands)
+    if op in _ROUNDINGS and not fractions:
+        if op == "Cast" and dtype.kind != "i" and has_quotient:
+            raise _NotFollowedError
+        return _ROUNDINGS[op](*operands)
+    if op == "Mul" and not has_quotient and fractions < 2:
         return _multiply(*operands)
-    elif any(isinstance(x, float) for x in operands):
-        pass
-    elif op == "Div" and operands[1]:
+    if has_quotient or fractions:
+        raise _NotFollowedError
+    if op == "Div" and operands[1]:
         return _Quotient(*operands) if is_float else _truncated(*operands)
-    elif op == "Mod" and not is_float:
+    if op == "Mod" and not is_float:
         a, b = operands
         return a - _truncated(a, b) * b if layer.attributes.get("fmod") else a % b
-    elif op in _ON_WHOLE_NUMBERS:
+    if op in _ON_WHOLE_NUMBERS:
         return _ON_WHOLE_NUMBERS[op](*operands)
     raise _NotFollowedError
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import groupby
 
 from ..graph import FUSED_DOMAIN, Graph, Layer, Tensors
-from .assignment import Placement
-from .editor import sources_of
+from ..passes.assignment import Placement
+from ..passes.editor import sources_of
 
 
 def join_source_nodes(
