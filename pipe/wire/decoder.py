@@ -237,9 +237,8 @@ class _Stream:
         )
 
     def _switch_to_compact(self, version: int) -> None:
-        if not 1 <= version <= compact.VERSION or not isinstance(
-            self.structure, LayertapStructureReader
-        ):
+        is_known = 1 <= version <= compact.VERSION
+        if not is_known or not isinstance(self.structure, LayertapStructureReader):
             raise ProtocolError(f"version {version} of the compact encoding was never offered")
         if version == 1:
             self.compact = version_1.Reader(self.metadata.process, self.structure)

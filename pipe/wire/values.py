@@ -7,6 +7,7 @@ import functools
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from ..model import Counter, Formulas, Preparation, Process, Shape, Workload
@@ -64,6 +65,17 @@ def read_preparation(fields: dict[str, Any] | None) -> Preparation | None:
         tuple((str(name), int64(time_ns)) for name, time_ns in fields["parts_ns"]),
         tuple((str(name), int64(hits), int64(misses)) for name, hits, misses in fields["caches"]),
     )
+
+
+def process_fields(process: Process, most_bytes: int) -> dict[str, Any]:
+    """The fields of a process, with as many left out or cut as it takes to fit their JSON."""
+    fields = asdict(process)
+    for key in ("resource", "settings", "service", "versions"):
+        if len(to_json(fields)) > most_bytes:
+            del fields[key]
+    if len(to_json(fields)) > most_bytes:
+        fields = {key: x[:48] if isinstance(x, str) else x for key, x in fields.items()}
+    return fields
 
 
 def read_process(fields: dict[str, Any]) -> Process:

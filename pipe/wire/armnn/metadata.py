@@ -2,13 +2,12 @@
 
 import json
 import struct
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from ....errors import ProtocolError
 from ...model import Process
 from ..packets import HEADER_BYTES, MAGIC, MAX_BODY, STANDARD_KINDS, Kind, ParseGuard, packet
-from ..values import read_process, to_json
+from ..values import process_fields, read_process, to_json
 
 OUR_INFO = "layertap"
 _VERSION_1 = 1 << 22
@@ -36,19 +35,8 @@ def encode_metadata(process: Process) -> bytes:
     table += b"".join(struct.pack("<II", kind, _VERSION_1) for kind in STANDARD_KINDS)
     opening = MAGIC, _VERSION_1, MAX_BODY + HEADER_BYTES, process.pid
     body = struct.pack("<10I", *opening, *offsets, _FIXED_BYTES + len(pool), 0) + pool + table
-    described = to_json(shortened(process, MAX_BODY - len(body)))
+    described = to_json(process_fields(process, MAX_BODY - len(body)))
     return packet(Kind.METADATA, body + described.encode())
-
-
-def shortened(process: Process, most_bytes: int) -> dict[str, Any]:
-    """The fields of a process, with as many left out or cut as it takes to fit their JSON."""
-    fields = asdict(process)
-    for key in ("resource", "settings", "service", "versions"):
-        if len(to_json(fields)) > most_bytes:
-            del fields[key]
-    if len(to_json(fields)) > most_bytes:
-        fields = {key: x[:48] if isinstance(x, str) else x for key, x in fields.items()}
-    return fields
 
 
 def decode_metadata(body: bytes, order: str, stream_id: str) -> Metadata:

@@ -15,7 +15,6 @@ from typing import Any
 
 from ....errors import ConfigurationError, ProtocolError
 from ...model import Counter, Fact, Fallback, Layer, Memory, Network, Plan, Process, Workload
-from ..armnn.metadata import shortened
 from ..packets import MAX_COMPACT_BODY
 from ..values import (
     FormulaCodec,
@@ -24,6 +23,7 @@ from ..values import (
     optional_int64,
     optional_text,
     parents_of,
+    process_fields,
     read_counter,
     read_preparation,
     read_process,
@@ -40,7 +40,7 @@ Fields = dict[str, Any]
 
 
 def write_process(process: Process) -> bytes:
-    return _pack({"kind": "process", **shortened(process, MAX_PROCESS_BYTES - 64)})
+    return _pack({"kind": "process", **process_fields(process, MAX_PROCESS_BYTES - 64)})
 
 
 def write_fact(fact: Fact) -> bytes:
@@ -107,7 +107,12 @@ def _write_row(row: Workload, codec: FormulaCodec, parent: int | None) -> Fields
 
 
 def _present(**given: Any) -> Fields:
-    return {k: v for k, v in given.items() if v or not (v is None or isinstance(v, tuple | list))}
+    """The fields that are neither None nor an empty list. A 0 or an empty text is kept."""
+    return {
+        key: value
+        for key, value in given.items()
+        if (len(value) if isinstance(value, tuple | list) else value is not None)
+    }
 
 
 def _pack(head: Fields, **lists: Sequence[object]) -> bytes:

@@ -65,7 +65,7 @@ class Reader:
         return self._processes.get(layout.PROCESS_ID)
 
     def declare(self, number: int, data: bytes) -> None:
-        """Read the declaration of an id. A repeat is no news."""
+        """Read the declaration of an id. A repeat is ignored."""
         if number in self._sizes:
             return
         with ParseGuard("declaration"):

@@ -69,10 +69,8 @@ def pack_table(runs: Inferences, plan_id: int, id_of: Callable[[Fact], int]) -> 
     columns = [(_size(lows[at], highs[at]), number, lows[at], at) for at, number in kept]
     columns.sort(key=lambda column: -column[0])
     sizes, ids, bases, places = zip(*columns, strict=True)
-    counts, record = (
-        [sizes.count(size) for size in SIZES],
-        [np.empty((count, sum(sizes)), np.uint8)],
-    )
+    counts = [sizes.count(size) for size in SIZES]
+    record = [np.empty((count, sum(sizes)), np.uint8)]
     for size, base, at, end in zip(sizes, bases, places, itertools.accumulate(sizes), strict=True):
         if size:
             record[0][:, end - size : end].view(TYPES[size])[:, 0] = values[at] - base
@@ -126,10 +124,12 @@ def _pack_rows(
 
 
 def _size(low: int, high: int) -> int:
+    """The smallest of SIZES, in bytes, that holds a value's distance from `low`."""
     return (0, 1, 2, 4, 4, 8, 8, 8, 8)[((high - low).bit_length() + 7) // 8]
 
 
 def _octets(values: Column, size: int) -> NDArray[np.uint8]:
+    """The bytes of the values, each narrowed to `size`."""
     return values.astype(TYPES[size], order="C").view(np.uint8)
 
 

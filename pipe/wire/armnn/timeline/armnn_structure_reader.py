@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ....model import Layer, Network, Plan, Workload
 from ....model.structure import ENQUEUE
 from ...packets import check_limits
-from .layertap_structure_reader import StructureChanges
+from .structure import StructureChanges
 
 MAX_NETWORKS = 256
 """Arm NN never reports an unload, so past this many the longest idle counts as unloaded."""

@@ -10,9 +10,10 @@ import numpy as np
 from .....errors import ProtocolError
 from ....model import Column, Inferences, Plan
 from ..strings import unescape
-from .columns import ENDED, EXECUTION, INFERENCE, STARTED, WORKLOAD, ColumnBuilder, Labels
-from .layertap_structure_reader import LayertapStructureReader, StructureReader
+from .columns import ENDED, EXECUTION, INFERENCE, STARTED, WORKLOAD, ColumnBuilder, InferenceLabels
+from .layertap_structure_reader import LayertapStructureReader
 from .messages import END, START
+from .structure import StructureReader
 
 Value = TypeVar("Value")
 
@@ -187,7 +188,10 @@ class Assembler:
             else:
                 named = None if run.plan is None else executed
                 builder.add(
-                    stretch, sequence, picked, Labels(named, run.error, run.sizes, run.calls)
+                    stretch,
+                    sequence,
+                    picked,
+                    InferenceLabels(named, run.error, run.sizes, run.calls),
                 )
         if sum(builder.cells for builder in builders.values()) > len(rows) + MAX_UNTIMED_ROWS:
             raise ProtocolError(f"untimed inferences of over {MAX_UNTIMED_ROWS} rows came at once")

@@ -8,13 +8,13 @@ import numpy as np
 from ....model import NOT_MEASURED, Column, Fact, Inferences, Plan
 from ....model.facts import size_fact
 from ...values import int64, natural
-from .structure_writer import leaf_mask
+from .structure import leaf_mask
 
 INFERENCE, EXECUTION, WORKLOAD, STARTED, ENDED = range(5)
 """The columns of a row, which is one execution."""
 
 
-class Labels(NamedTuple):
+class InferenceLabels(NamedTuple):
     """What an inference's labels say, with `sizes` and `calls` still as JSON."""
 
     ran: bytes | None
@@ -32,7 +32,7 @@ class ColumnBuilder:
         self._places: list[int] = []
         self._sequence: list[int] = []
         self._picked: dict[int, list[int]] = {}
-        self._labels: dict[int, Labels] = {}
+        self._labels: dict[int, InferenceLabels] = {}
 
     @property
     def cells(self) -> int:
@@ -43,7 +43,7 @@ class ColumnBuilder:
         places: list[int],
         sequence: int,
         picked: list[int] | None,
-        labels: Labels | None = None,
+        labels: InferenceLabels | None = None,
     ) -> None:
         """Add inferences that are alike in all but their times, numbered from `sequence` on."""
         indices = range(len(self._places), len(self._places) + len(places))
@@ -90,7 +90,7 @@ class ColumnBuilder:
         calls: Column | None = None
         row_of = {row.guid: index for index, row in enumerate(self._plan.workloads)}
         for index, executions in enumerate(places):
-            ran, labels = leaves, self._labels.get(index, Labels(None, None, None, None))
+            ran, labels = leaves, self._labels.get(index, InferenceLabels(None, None, None, None))
             if labels.ran == b"":
                 continue
             if labels.ran is not None:

@@ -16,7 +16,7 @@ from ...packets import HEADER_BYTES, MAX_BODY, Piece
 from ...values import to_json
 from ..strings import escape
 from .messages import END, LABEL_PIECE, START, MessageWriter
-from .structure_writer import leaf_mask
+from .structure import leaf_mask
 
 PIECE_BYTES = 512 << 10
 MAX_TEMPLATES = 8

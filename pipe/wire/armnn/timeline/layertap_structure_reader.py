@@ -5,42 +5,21 @@ import json
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from ....model import Fallback, Layer, Memory, Network, Plan, Shape, Workload
 from ...packets import check_limits
-from ...values import FormulaCodec, check_parents, read_preparation, read_settings
+from ...values import (
+    FormulaCodec,
+    check_parents,
+    int64,
+    read_preparation,
+    read_settings,
+    read_shape,
+)
 from ..strings import unescape
-from .structure_writer import NETWORK_DONE, PLAN_DONE, leaf_mask
-
-
-@dataclass(slots=True)
-class StructureChanges:
-    """What has come and gone since the last batch."""
-
-    networks: list[Network] = field(default_factory=list)
-    plans: list[Plan] = field(default_factory=list)
-    retired: list[Plan] = field(default_factory=list)
-    unloaded: list[Network] = field(default_factory=list)
-
-
-class StructureReader(Protocol):
-    """Builds networks and plans from the timeline messages that are not about inferences."""
-
-    def tag(self, guid: int, attribute: str, value: str) -> None: ...
-
-    def link(self, head: int, attribute: str, tail: int) -> None: ...
-
-    def end(self, guid: int) -> None: ...
-
-    def find_plan(self, network: int, workloads: bytes) -> tuple[Plan, list[int] | None] | None:
-        """The plan that ran these workloads and, unless all are, which of them are its rows.
-
-        They are given as int64 GUIDs. None if they do not make a whole inference.
-        """
-
-    def take_changes(self, last: bool) -> StructureChanges:
-        """Return and clear what has been loaded and unloaded since the last call."""
+from .structure import StructureChanges, leaf_mask
+from .structure_writer import NETWORK_DONE, PLAN_DONE
 
 
 @dataclass(slots=True)
@@ -61,7 +40,7 @@ class _Node:
         return unescape("".join(pieces))
 
     def number(self, key: str) -> int | None:
-        return _int64(self.tags[key]) if key in self.tags else None
+        return int64(int(self.tags[key])) if key in self.tags else None
 
     def each(self, key: str) -> Iterator[str]:
         keys = (f"{key}.{index}" for index in itertools.count())
@@ -71,17 +50,7 @@ class _Node:
         return json.loads(self.text(key)) if key in self.tags else default
 
     def shapes(self, key: str) -> tuple[Shape, ...]:
-        return tuple(map(_shape, json.loads(self.text(key))))
-
-
-def _int64(value: str | int) -> int:
-    if (number := int(value)).bit_length() > 63:
-        raise OverflowError("a number is past 64 bits")
-    return number
-
-
-def _shape(sizes: list[int]) -> Shape:
-    return tuple(map(_int64, sizes))
+        return tuple(map(read_shape, json.loads(self.text(key))))
 
 
 class LayertapStructureReader:
@@ -218,9 +187,9 @@ class LayertapStructureReader:
             guid,
             network,
             workloads,
-            tuple((str(name), _shape(shape)) for name, shape in inputs),
+            tuple((str(name), read_shape(shape)) for name, shape in inputs),
             node.number("prepareNs"),
-            tuple(Memory(str(backend), *_shape(sizes)) for backend, *sizes in memory),
+            tuple(Memory(str(backend), *read_shape(sizes)) for backend, *sizes in memory),
             codec.symbols,
             codec.read_inputs(node.parsed("inputFormulas", ())),
             read_preparation(node.parsed("preparation")),

@@ -5,7 +5,6 @@ import struct
 from .....errors import ProtocolError
 from ..strings import unpack_string
 from .assembler import Assembler, put_bounded
-from .layertap_structure_reader import StructureReader
 from .messages import (
     END,
     ENTITY,
@@ -20,6 +19,7 @@ from .messages import (
     Link,
     decode_timeline_directory,
 )
+from .structure import StructureReader
 
 _PINNED = frozenset((*WELL_KNOWN, START, END))
 _RETENTION, _EXECUTION, _LABEL = Link.RETENTION.value, Link.EXECUTION.value, Link.LABEL.value

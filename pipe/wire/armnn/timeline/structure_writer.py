@@ -120,9 +120,3 @@ class StructureWriter:
     def _tag_each(self, guid: int, attribute: str, values: Iterable[str]) -> None:
         for index, value in enumerate(values):
             self.messages.tag(guid, f"{attribute}.{index}", value)
-
-
-def leaf_mask(plan: Plan) -> list[bool]:
-    """Whether each row has no row inside it. Only those have executions."""
-    parents = set(parents_of(plan.workloads))
-    return [row.guid not in parents for row in plan.workloads]
