@@ -50,18 +50,21 @@ class Hooks:
 
     def call_or_raise(self, hook: str, network_id: int) -> None:
         """Call a hook of each context, and raise BackendError at the first that refuses."""
-        for name, context in self._contexts.items():
-            try:
-                getattr(context, hook)(network_id)
-            except Exception as error:
-                raise BackendError(
-                    f"{name} refused in {hook} of network {network_id}: {one_line(error)}"
-                ) from error
+        for name in self._contexts:
+            self._call(name, hook, network_id)
 
     def call_and_log(self, hook: str, network_id: int) -> None:
         """Call a hook of every context, and only log a refusal: the step cannot be undone."""
-        for name, context in self._contexts.items():
+        for name in self._contexts:
             try:
-                Hooks({name: context}).call_or_raise(hook, network_id)
+                self._call(name, hook, network_id)
             except BackendError as error:
                 log.warning("%s", error)
+
+    def _call(self, name: str, hook: str, network_id: int) -> None:
+        try:
+            getattr(self._contexts[name], hook)(network_id)
+        except Exception as error:
+            raise BackendError(
+                f"{name} refused in {hook} of network {network_id}: {one_line(error)}"
+            ) from error

@@ -33,8 +33,9 @@ from . import (
     windows,
 )
 from .blas_threads import BlasLimitedStage
+from .kernel import Kernels
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     **arithmetic.KERNELS,
     **classical.KERNELS,
     **containers.KERNELS,
@@ -54,10 +55,7 @@ KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
     **quantised.KERNELS,
     **windows.KERNELS,
 }
-"""Kernel makers for every operator that models are known to use.
-
-A maker returns None to leave a case to `onnx.reference`.
-"""
+"""Those of every operator that models are known to use."""
 
 
 class CpuRef(Backend):
@@ -109,9 +107,9 @@ class _Factory(LayerwiseFactory):
 
 def reference_workload(layer: Layer, tensors: Tensors) -> Workload:
     """A function that runs the layer on numpy. A fused one without a kernel runs as its parts."""
-    return _own_kernel(layer) or (_in_parts if layer.parts else onnx_reference.workload)(
-        layer, tensors
-    )
+    if kernel := _own_kernel(layer):
+        return kernel
+    return _in_parts(layer, tensors) if layer.parts else onnx_reference.workload(layer, tensors)
 
 
 def _own_kernel(layer: Layer) -> Workload | None:

@@ -1,28 +1,20 @@
 """Arithmetic, comparisons, products and the common normalisations."""
 
 import math
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx import helper
 
 from ...graph import Layer
 from ...graph.operands import axis_of
 from ..layerwise import Workload
-
-Array = NDArray[Any]
+from .kernel import Array, Kernels, always, widened
 
 
 def _is_ordinary(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" and dtype.isbuiltin == 1
-
-
-def widened(x: Array) -> Array:
-    """Cast narrow floats to float32, since half precision is too coarse to sum in."""
-    return x.astype(np.float32) if x.dtype.itemsize < 4 and x.dtype.kind not in "biu" else x
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -153,12 +145,7 @@ _WITHOUT_ATTRIBUTES: dict[str, Workload] = {
 }
 
 
-def always(workload: Workload) -> Callable[[Layer], Workload]:
-    """A kernel maker that ignores the layer, for an operator without attributes."""
-    return lambda layer: workload
-
-
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     **{op: always(workload) for op, workload in _WITHOUT_ATTRIBUTES.items()},
     "BatchNormalization": _batch_norm,
     "Cast": _cast,

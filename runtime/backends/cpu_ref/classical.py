@@ -9,8 +9,8 @@ import numpy as np
 from ...graph import Layer
 from ...graph.forest import Forest, aggregate_of, forest_of, is_bare, listed
 from ..layerwise import Workload
-from .arithmetic import Array, widened
 from .functions import sigmoid
+from .kernel import Array, Kernels, widened
 
 _WALKS_AT_ONCE = 1 << 18
 """Rows times trees times votes in one pass, which bounds the scratch memory."""
@@ -145,7 +145,7 @@ def _coupled(chances: Array) -> Array:
     return p
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "ai.onnx.ml.SVMClassifier": _svm_classifier,
     "ai.onnx.ml.SVMRegressor": _svm_regressor,
     "ai.onnx.ml.TreeEnsemble": _trees,

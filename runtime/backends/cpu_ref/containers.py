@@ -3,14 +3,13 @@
 A sequence is a list, and an optional value is itself or None.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...graph import Layer
 from ..layerwise import Workload
-from .arithmetic import Array, always
+from .kernel import Array, Kernels, always
 
 
 def _insert(sequence: list[Array], tensor: Array, position: Array | None = None) -> list[Array]:
@@ -60,7 +59,7 @@ def _element(optional: Any) -> Any:
     return optional
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "ConcatFromSequence": _concatenate,
     "Optional": always(lambda x=None: (x,)),
     "OptionalGetElement": always(_element),

@@ -1,6 +1,5 @@
 """The random operators. A seeded one gives the same series of draws in every plan of it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ from onnx import TensorProto, helper
 
 from ...graph import Layer
 from ..layerwise import Workload
-from .arithmetic import Array
+from .kernel import Array, Kernels
 
 
 def _generator(layer: Layer) -> np.random.Generator:
@@ -68,7 +67,7 @@ def _dropout(layer: Layer) -> Workload:
     return run
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     **{f"Random{kind}{like}": _noise for kind in ("Normal", "Uniform") for like in ("", "Like")},
     "Bernoulli": _bernoulli,
     "Dropout": _dropout,

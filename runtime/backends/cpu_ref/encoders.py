@@ -7,7 +7,7 @@ import numpy as np
 
 from ...graph import Layer
 from ..layerwise import Workload
-from .arithmetic import Array
+from .kernel import Array, Kernels
 
 _KINDS: dict[str, tuple[Any, Any]] = {
     "string": (object, "_Unused"),
@@ -127,7 +127,7 @@ def _zip_map(layer: Layer) -> Workload:
     return run
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "ai.onnx.ml.CastMap": _cast_map,
     "ai.onnx.ml.CategoryMapper": _category_mapper,
     "ai.onnx.ml.DictVectorizer": _dict_vectorizer,

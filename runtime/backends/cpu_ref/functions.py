@@ -10,7 +10,7 @@ from onnx import helper
 
 from ...graph import Layer
 from ..layerwise import Workload
-from .arithmetic import Array, always, widened
+from .kernel import Array, Kernels, always, widened
 
 _ERF_STEPS, _ERF_END = 512, 6
 """erf is tabulated at so many points a unit, up to where it is 1 in double precision."""
@@ -107,7 +107,7 @@ _PLAIN: dict[str, Callable[[Array], Any]] = {
     "Softsign": lambda x: x / (1 + abs(x)),
 }
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     **{op: _function(formula) for op, formula in _PLAIN.items()},
     "BitCast": _bit_cast,
     "BitShift": _bit_shift,

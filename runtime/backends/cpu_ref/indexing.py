@@ -1,7 +1,6 @@
 """The operators that read or write at places which another tensor gives."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from ...graph import Layer, Shape
 from ...graph.operands import axis_of
 from ..layerwise import Workload
-from .arithmetic import Array, widened
+from .kernel import Array, Kernels, widened
 
 _COMBINE = {"add": np.add, "mean": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -142,7 +141,7 @@ def _reverse_sequence(layer: Layer) -> Workload:
     return run
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "OneHot": _one_hot,

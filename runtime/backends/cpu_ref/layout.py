@@ -2,14 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable
 
 import numpy as np
 from onnx import helper
 
 from ...graph import Layer, Tensor, operands
 from ..layerwise import Workload
-from .arithmetic import Array, always, widened
+from .kernel import Array, Kernels, always, widened
 
 
 def _split(layer: Layer) -> Workload:
@@ -100,7 +99,7 @@ def _eye_like(layer: Layer) -> Workload:
     )
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "CenterCropPad": _centre_crop_pad,
     "DepthToSpace": _depth_to_space,
     "EyeLike": _eye_like,

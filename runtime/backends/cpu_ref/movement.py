@@ -1,14 +1,13 @@
 """The operators that move data about, or tell its shape."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from ...graph import Layer, operands
 from ...graph.shape_rules import reshaped
 from ..layerwise import Workload
-from .arithmetic import Array, always
+from .kernel import Array, Kernels, always
 
 _LARGEST_FILLED = 1 << 20
 """A ConstantOfShape of more bytes than this is a broadcast view of its one value."""
@@ -40,17 +39,15 @@ def _pad(layer: Layer) -> Workload:
     def run(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None) -> Array:
         widths = operands.widths_of(x.ndim, _listed(pads), _listed(axes))
         grown = [(max(0, before), max(0, after)) for before, after in widths]
-        kept = x[
-            (..., *(slice(max(0, -before), min(0, after) or None) for before, after in widths))
-        ]
+        cuts = (slice(max(0, -before), min(0, after) or None) for before, after in widths)
+        kept = x[(..., *cuts)]
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
         if mode == "constant" or not x.ndim or 0 in shape:
             blank = "" if x.dtype.kind in "OU" else 0
             y = np.full(shape, blank if value is None or not value.size else value.item(), x.dtype)
             if kept.size:
-                y[
-                    tuple(slice(at, at + n) for (at, _), n in zip(grown, kept.shape, strict=True))
-                ] = kept
+                spans = zip(grown, kept.shape, strict=True)
+                y[tuple(slice(before, before + size) for (before, _), size in spans)] = kept
             return y
         if mode not in ("edge", "reflect", "wrap"):  # numpy's `empty` would show stale memory
             raise ValueError(f"there is no mode {mode!r}")
@@ -80,7 +77,7 @@ def _expand(x: Array, shape: Array) -> Array:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, _listed(shape)))
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "Concat": lambda layer: lambda *xs: np.concatenate(xs, layer.attributes["axis"]),
     "ConstantOfShape": _constant_of_shape,
     "Expand": always(_expand),

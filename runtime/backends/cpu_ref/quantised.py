@@ -1,6 +1,5 @@
 """Conversions between real and quantised tensors, and the exact arithmetic of the 8-bit layers."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from ...graph import quantised as formulas
 from ...graph.rounding import Grid, multiply_fixed
 from ..layerwise import Workload
 from . import onnx_reference, windows
-from .arithmetic import Array, always, widened
+from .kernel import Array, Kernels, always, widened
 
 
 def _along(parameter: Array, axis: int, rank: int) -> Array:
@@ -198,7 +197,7 @@ def _resize(layer: Layer) -> Workload:
     return run
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     **{f"Quantised{op}": partial(_product, op) for op in ("Conv", "ConvTranspose", "MatMul")},
     "ConvInteger": _conv_integer,
     "DequantizeLinear": _dequantise,

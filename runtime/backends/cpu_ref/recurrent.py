@@ -9,8 +9,7 @@ import numpy as np
 from ...graph import Layer
 from ...graph.quantised import rounds_state
 from ...graph.variables import CELL_CLIP
-from ..layerwise import Workload
-from .arithmetic import Array
+from .kernel import Array, Kernels
 
 Function = Callable[[Any], Any]
 
@@ -109,6 +108,4 @@ def _run(layer: Layer, *inputs: Any) -> tuple[Array, ...]:
     return tuple(result.astype(dtype) for result in (y, h, c))
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = dict.fromkeys(
-    _USUAL, lambda layer: partial(_run, layer)
-)
+KERNELS: Kernels = dict.fromkeys(_USUAL, lambda layer: partial(_run, layer))

@@ -10,7 +10,7 @@ import numpy as np
 from ...graph import Layer
 from ...graph.operands import axes_of, axis_of
 from ..layerwise import Workload
-from .arithmetic import Array, always, widened
+from .kernel import Array, Kernels, always, widened
 
 Axes = tuple[int, ...]
 
@@ -172,7 +172,7 @@ def _einsum(layer: Layer) -> Workload:
     )
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     **{f"Reduce{kind}": partial(_reduce, formula) for kind, formula in _REDUCTIONS.items()},
     "ArgMax": partial(_arg_extreme, np.argmax),
     "ArgMin": partial(_arg_extreme, np.argmin),

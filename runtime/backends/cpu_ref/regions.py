@@ -2,14 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from ...graph import Layer, Window
 from ...limits import MAX_REGION_SAMPLES
 from ..layerwise import Workload
-from .arithmetic import Array, widened
+from .kernel import Array, Kernels, widened
 from .sampling import FAR, linear_taps, sampled
 
 
@@ -122,7 +121,7 @@ def _deformable(layer: Layer) -> Workload:
     return run
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "DeformConv": _deformable,
     "MaxRoiPool": _max_roi_pool,
     "RoiAlign": _roi_align,

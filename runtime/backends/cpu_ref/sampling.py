@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ...graph import Layer
 from ...graph.resampling import ResizedAxis, cubic_weights, resized_axes
 from ..layerwise import Workload
-from .arithmetic import Array, widened
+from .kernel import Array, Kernels, widened
 
 Taps = list[tuple[Array, Array]]
 """For one axis, the pixels that each point mixes and their weights. Any pixel may be outside."""
@@ -141,7 +141,7 @@ def _affine_grid(layer: Layer) -> Workload:
     return run
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "AffineGrid": _affine_grid,
     "GridSample": _grid_sample,
     "Resize": _resize,

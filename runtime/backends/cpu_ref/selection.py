@@ -1,6 +1,5 @@
 """The operators that choose among their input's values: TopK, NonMaxSuppression and the like."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from ...graph import Layer
 from ...graph.operands import axis_of
 from ..cpu_acc.suppression import suppressor
 from ..layerwise import Workload
-from .arithmetic import Array, always, widened
+from .kernel import Array, Kernels, always, widened
 
 
 def _ranks(x: Array) -> Array:
@@ -69,9 +68,8 @@ def _compress(layer: Layer) -> Workload:
 
 def _non_zero(x: Array) -> Array:
     places = np.flatnonzero(x != ("" if x.dtype.kind in "OU" else 0))
-    return np.array(np.unravel_index(places, x.shape) if x.ndim else (), np.int64).reshape(
-        x.ndim, len(places)
-    )
+    coordinates = np.unravel_index(places, x.shape) if x.ndim else ()
+    return np.array(coordinates, np.int64).reshape(x.ndim, len(places))
 
 
 def _suppression(layer: Layer) -> Workload:
@@ -87,7 +85,7 @@ def _suppression(layer: Layer) -> Workload:
     return run
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "Compress": _compress,
     "NonMaxSuppression": _suppression,
     "NonZero": always(_non_zero),

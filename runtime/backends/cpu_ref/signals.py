@@ -1,6 +1,5 @@
 """Fourier transforms, their windows, and the mel filter bank."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from onnx import TensorProto, helper
 from ...graph import Layer
 from ...graph.operands import axis_of
 from ..layerwise import Workload
-from .arithmetic import Array, widened
+from .kernel import Array, Kernels, widened
 
 
 def _numbers(x: Array) -> Any:
@@ -51,9 +50,8 @@ def _dft(layer: Layer) -> Workload:
 
 def _stft(layer: Layer) -> Workload:
     def run(x: Array, step: Array, window: Array | None = None, length: Array | None = None) -> Any:
-        size = (
-            length.item() if length is not None else x.shape[1] if window is None else len(window)
-        )
+        usual_size = x.shape[1] if window is None else len(window)
+        size = usual_size if length is None else length.item()
         if step.item() < 1:
             raise ValueError(f"frame_step is {step.item()}, and must be positive")
         # In float32 a faint bin can cancel to 0 + 0j, and vocoders divide one part by the other.
@@ -101,7 +99,7 @@ def _mel_weights(layer: Layer) -> Workload:
     return run
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "BlackmanWindow": partial(_cosine_window, (0.42, -0.5, 0.08)),
     "DFT": _dft,
     "HammingWindow": _hamming,

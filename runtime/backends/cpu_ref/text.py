@@ -9,7 +9,7 @@ import numpy as np
 
 from ...graph import Layer, Shape
 from ..layerwise import Workload
-from .arithmetic import Array, always
+from .kernel import Array, Kernels, always
 
 
 def _padded(rows: Sequence[Sequence[str]], shape: Shape, blank: str) -> Array:
@@ -108,7 +108,7 @@ def _n_grams(layer: Layer) -> Workload:
     return run
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "RegexFullMatch": _full_match,
     "StringConcat": always(lambda a, b: np.asarray(a.astype(object) + b.astype(object), object)),
     "StringNormalizer": _normalizer,

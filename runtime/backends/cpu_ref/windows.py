@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ...graph import Layer, Shape, Window
 from ..layerwise import Workload
-from .arithmetic import Array, always, widened
+from .kernel import Array, Kernels, always, widened
 
 _Index = tuple[Any, ...]
 
@@ -159,7 +159,7 @@ def _global_average(x: Array) -> Array:
     return np.asarray(total / math.prod(x.shape[2:]), x.dtype)
 
 
-KERNELS: dict[str, Callable[[Layer], Workload | None]] = {
+KERNELS: Kernels = {
     "AveragePool": _average_pool,
     "Col2Im": _columns_to_image,
     "Conv": _convolution,
