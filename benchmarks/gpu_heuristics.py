@@ -50,10 +50,8 @@ def random_products(seed):
     rng = random.Random(seed)
     while True:
         images, kind = rng.choice([1, 1, 1, 2, 4, 8, 16, 24, 32, 48, 64]), rng.random()
-        size, residual = (
-            round(math.exp(rng.uniform(math.log(6), math.log(120)))),
-            kind % 0.04 < 0.01,
-        )
+        size = round(math.exp(rng.uniform(math.log(6), math.log(120))))
+        residual = kind % 0.04 < 0.01
         channels, n = rng.choice(WIDTHS), rng.choice(WIDTHS)
         if kind < 0.05:
             side, n = rng.choice([3, 5, 7]), rng.choice(WIDTHS[:8])
@@ -76,11 +74,9 @@ def random_products(seed):
 
 def in_precision(product, precision):
     """Return a float32 product of dense operands as the lowerings give it in another precision."""
-    (dtype, tensor), (*images, channels), (*batch, k, n) = (
-        precision,
-        product.a.shape,
-        product.b.shape,
-    )
+    dtype, tensor = precision
+    *images, channels = product.a.shape
+    *batch, k, n = product.b.shape
     wide, n = round_up(channels, precision.lanes), round_up(n, precision.lanes)
     b = View.ordered((*batch, k // channels * wide, n), (0, 1, 3, 2) if tensor else range(4), dtype)
     a, out = View.dense((*images, wide), dtype), View.dense((*product.out.shape[:3], n), dtype)

@@ -44,11 +44,9 @@ def export(model, path, exporter):
     )
     pasts, presents = ([f"{x}.{end}" for end in ends] for x in ("past_key_values", "present"))
     inputs, outputs = ["input_ids", "attention_mask", "position_ids", *pasts], ["logits", *presents]
-    new, whole, cached = (
-        {0: "batch", 1: "tokens"},
-        {0: "batch", 1: "total"},
-        {0: "batch", 2: "past"},
-    )
+    new = {0: "batch", 1: "tokens"}
+    whole = {0: "batch", 1: "total"}
+    cached = {0: "batch", 2: "past"}
     if exporter == "dynamo":
         options = {"dynamic_shapes": (new, whole, new, [cached] * len(ends)), "opset_version": 18}
     else:

@@ -56,8 +56,9 @@ class LayerwiseStage(Stage):
         self.constants: dict[str, Any] = {"": None}
         self.constants |= {n: tensors[n].value for n in read if tensors[n].value is not None}
         self.formulas: dict[str, slice] = {}
+        """The registers with the elements of each operand that follows from symbolic sizes."""
         self.shapes: dict[str, slice] = {}
-        """The registers with the symbolic shapes of the results; likewise with `formulas`."""
+        """The registers with the shape of each result that has symbolic sizes."""
         if isinstance(segment, SymbolicSegment):
             made = {name for layer in segment.layers for name in layer.writes}
             for name in read - made - {*segment.inputs}:

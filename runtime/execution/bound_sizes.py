@@ -11,7 +11,10 @@ from .executor import Executor
 
 
 class BoundSizes:
-    """The registers of a plan over symbols. A plan for fixed shapes has only `described`."""
+    """Holds the values of a plan's sizes for the latest inputs, and resizes its runners to them.
+
+    A plan for fixed shapes has nothing to resize, and only `described` is of use.
+    """
 
     def __init__(self, cached: CachedPlan) -> None:
         self._cached, self.sizes = cached, cached.plan.sizes

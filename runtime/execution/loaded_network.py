@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -78,10 +77,13 @@ class LoadedNetwork:
             return
         is_certain = list(shapes) == [info.shape for info in inputs] and forms == [None]
         for form in forms:
-            with suppress(*(() if is_certain else (ModelError,))):
+            try:
                 plan = self.plans.prepare(shapes, form).plan
                 Executor.unrecorded(plan)  # working memory that cannot be had fails the load
                 self._prepare_sequels(plan)
+            except ModelError:
+                if is_certain:  # otherwise the guess may be at fault, and not the model
+                    raise
 
     def _prepare_sequels(self, plan: ExecutionPlan | None) -> None:
         while plan and plan.sequel and (shapes := likely_sequel_shapes(plan, plan.sequel)):

@@ -141,6 +141,7 @@ def _numbered(layer: Layer) -> Forest:
 
 
 def _tracks(layer: Layer, size: int) -> Array:
+    """Whether each node sends NaN to its true side."""
     given = listed(layer, "nodes_missing_value_tracks_true", bool)[:size]
     return np.pad(given, (0, size - len(given)))
 
@@ -158,7 +159,11 @@ def _forest(
     children: Array,
     ballots: tuple[int, Array, Array, Array],
 ) -> Forest:
-    """Turn each test (feature, mode, value) into an interval, and the votes into a table."""
+    """Turn each test (feature, mode, value) into an interval, and the votes into a table.
+
+    `tracks` says which branches send NaN to their true side. `ballots` has the number of leaves,
+    and then the leaf, the target and the weight of each vote.
+    """
     (features, modes, values), size = tests, len(children)
     _check_range("nodes_featureids", features, 1 << 31)
     _check_acyclic(children)

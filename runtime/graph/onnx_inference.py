@@ -17,14 +17,14 @@ from .tensor import Tensor, Tensors
 LARGEST_OPERAND = 1024
 """Constants of more elements are weights, whose values have no bearing on a shape."""
 _LONGEST_LIST = 64
-"""The same for floats; and a longer attribute is too costly a key."""
+"""The same limit for constants of floats. A layer with a longer attribute is not cached."""
 _MAX_ANSWERS = 4096
 
 _answers: dict[Hashable, list[Tensor | None]] = {}
 
 
 def ask_onnx(layer: Layer, schema: onnx.defs.OpSchema, inputs: Tensors) -> list[Tensor | None]:
-    """A tensor for each of `layer.writes`, or None.
+    """Infer a tensor for each of `layer.writes`; None for one that `onnx` says nothing of.
 
     `onnx` carries a symbol through by its name. For an answer that is kept, the symbols are
     numbered instead, so that it also serves the layers that differ only in their symbols.

@@ -65,7 +65,7 @@ def infer_fused(layer: Layer, tensors: Tensors, typed: Tensors) -> dict[str, Ten
 
 
 def _without_symbols(tensor: Tensor) -> Tensor:
-    """What a backend said of an output when the network was optimised, as far as a plan can use."""
+    """The tensor with only its fixed sizes, for an output that a backend inferred at load."""
     shape = tensor.shape and tuple(size if isinstance(size, int) else None for size in tensor.shape)
     return Tensor(shape, tensor.dtype)
 
@@ -89,7 +89,7 @@ def _by_onnx(layer: Layer, tensors: Tensors, with_shapes: bool) -> dict[str, Ten
     _check_variadic(layer, schema)
     if not with_shapes:
         inputs = {name: Tensor(None, tensor.dtype) for name, tensor in inputs.items()}
-    found = ask_onnx(_untrusting(layer), schema, inputs)
+    found = ask_onnx(_without_branch_shapes(layer), schema, inputs)
     outputs = {name: tensor or UNKNOWN for name, tensor in zip(layer.writes, found, strict=True)}
     if layer.attributes.get("ceil_mode") or (
         layer.op == "ConvTranspose" and "auto_pad" in layer.attributes
@@ -104,7 +104,7 @@ def _without_spatial_sizes(tensor: Tensor) -> Tensor:
     return Tensor(shape, tensor.dtype)
 
 
-def _untrusting(layer: Layer) -> Layer:
+def _without_branch_shapes(layer: Layer) -> Layer:
     """An If without the shapes that its branches declare. Other layers are unchanged."""
     if layer.op != "If" or layer.domain:
         return layer
@@ -138,10 +138,8 @@ def _check_variadic(layer: Layer, schema: onnx.defs.OpSchema) -> None:
 def _check_form(layer: Layer) -> None:
     """Check what needs no types: the attributes and the counts of inputs and outputs."""
     context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = (
-        onnx_protos.IR_VERSION,
-        onnx_protos.versions_of([layer]),
-    )
+    context.ir_version = onnx_protos.IR_VERSION
+    context.opset_imports = onnx_protos.versions_of([layer])
     onnx.checker.check_node(onnx_protos.node_of(layer), context)
 
 

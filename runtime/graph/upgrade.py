@@ -1,4 +1,4 @@
-"""What the changes in `opsets` and `early_opsets` work on."""
+"""`Upgrade`: a layer that `opsets` and `early_opsets` are rewriting for a newer opset."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What TFLite has and ONNX lacks: values that last from one inference to the next."""
+"""The layers that read and assign TFLite's variables, which last between inferences."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,6 @@ def assignment_layer(name: str, values: Sequence[str], passed: str, output: str)
 
 
 def variable_outputs(layer: Layer, tensors: Tensors) -> dict[str, Tensor]:
-    """Each output of either layer is like the input in its place."""
+    """Infer the outputs of either layer: each has the shape and type of the input in its slot."""
     pairs = zip(layer.outputs, layer.inputs, strict=layer.qualified_op == READ)
     return {name: Tensor(tensors[like].shape, tensors[like].dtype) for name, like in pairs}

@@ -152,10 +152,8 @@ def _mask_with_fill(add: Layer, editor: Editor) -> list[Layer]:
 
     Addition alone would not hide a score that is NaN or infinite.
     """
-    mask, limit = (
-        add.inputs[1],
-        editor.add_constant(np.array(_MASKED_BELOW, np.float32), "fills below"),
-    )
+    mask = add.inputs[1]
+    limit = editor.add_constant(np.array(_MASKED_BELOW, np.float32), "fills below")
     total, hidden = (editor.graph._unique_name(f"{add.name}/{x}") for x in ("sum", "hidden"))
     return [
         add.clone(outputs=(total,)),

@@ -57,10 +57,8 @@ def canonicalise_graph(original: Graph, preference: BackendPreference, names: Na
             if (value := symbols.refine(layer)) is not None:
                 tensors[layer.outputs[0]] = Tensor.constant(value)
                 continue
-            layer, name = (
-                symbols.deduplicate(layer),
-                reserve_name(names.layers, layer.name or layer.op),
-            )
+            name = reserve_name(names.layers, layer.name or layer.op)
+            layer = symbols.deduplicate(layer)
             kept.append(layer if name == layer.name else _renamed(layer, name))
     if missing := [info.name for info in graph.outputs if info.name not in tensors]:
         raise ModelError(f"nothing makes its output {missing[0]!r}")

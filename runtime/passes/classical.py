@@ -101,12 +101,14 @@ def _rows(e: Expansion, *dtypes: Any) -> str:
 
 
 def _core(e: Expansion, op: str, x: str, attributes: dict[str, Any], count: int = 1) -> Any:
+    """Append an `ai.onnx.ml` layer without the attributes that standard layers now apply."""
     dropped = ("base_values", "classlabels", "nodes_hitrates", "post_transform")
     kept = {name: value for name, value in attributes.items() if not name.startswith(dropped)}
     return e.append(op, (x,), kept, count, domain=e.layer.domain, version=e.layer.version)
 
 
 def _plus(e: Expansion, x: str, values: Any) -> str:
+    """Add constants, unless they are all 0."""
     return e.add("Add", x, e.constant(values)) if np.any(values) else x
 
 
@@ -210,10 +212,8 @@ def _binarizer(e: Expansion) -> tuple[str]:
 def _imputer(e: Expansion) -> tuple[str]:
     x, get = e.layer.inputs[0], e.layer.attributes.get
     kind, dtype = ("float", np.float32) if get("imputed_value_floats") else ("int64", np.int64)
-    replaced, values = (
-        get(f"replaced_value_{kind}", 0),
-        e.layer.attributes[f"imputed_value_{kind}s"],
-    )
+    replaced = get(f"replaced_value_{kind}", 0)
+    values = e.layer.attributes[f"imputed_value_{kind}s"]
     if math.isnan(replaced):
         is_missing = e.add("IsNaN", x)
     else:

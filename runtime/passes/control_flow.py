@@ -47,7 +47,10 @@ def carried_by(layer: Layer) -> list[tuple[str, int, int]]:
 def _optimised(
     layer: Layer, graph: Graph, tensors: Tensors, optimise: Optimise, depth: int
 ) -> OptimizedNetwork:
-    """Optimise a subgraph for the ranks that its inputs start with, if it keeps them."""
+    """Optimise a subgraph, guessing that its carried values keep the ranks that they start with.
+
+    If its outputs show the guess to be wrong, optimise it again for unknown ranks.
+    """
     taken, carried = _taken_by_subgraph(layer, graph, tensors), carried_by(layer)
     if carried and depth < _MAX_GUESSING_DEPTH:
         with suppress(ModelError):

@@ -1,4 +1,4 @@
-"""What `optimize` makes."""
+"""`OptimizedNetwork`, the result of `optimize`, and the control-flow layers inside it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,8 @@
 """Decides, before a plan is chosen, the branches that follow from a network's smallest inputs.
 
 A sample rate or a flag such as `use_cache_branch` seldom changes between calls. So each outcome
-gets plans of its own, in which the branch stands in for the If.
+gets plans of its own, in which the branch stands in for the If. Such an input is a *setting*, and
+the network with one outcome fixed is a *form*.
 """
 
 from collections.abc import Iterable, Sequence

@@ -11,7 +11,13 @@ from .plan import ExecutionPlan
 from .sequels import Sequel
 from .sizes import InputShapes
 
-_IMAGE_SIDE, _LENGTH, _SELECTED, _COMPUTED_LENGTH = 224, 56, 44, 200
+_IMAGE_SIDE = 224
+_LENGTH = 56
+"""The guess for a sequence, such as a prompt."""
+_SELECTED = 44
+"""The guess for a size that the data decide, such as the boxes that pass a threshold."""
+_COMPUTED_LENGTH = 200
+"""The guess for a size that a layer computes as a value, such as the frames of an utterance."""
 
 
 def with_batch_of_one(inputs: Sequence[TensorInfo]) -> InputShapes | None:

@@ -112,18 +112,13 @@ def compile_plan(
         is_resized = backend is None or takes_symbols(backend)
         segment = SymbolicSegment(*parts, sizes.tape) if sizes and is_resized else Segment(*parts)
         stage = _compile(backend, segment, factory_of) if backend else LayerwiseStage(segment, [])
-        takes, gives = (
-            tuple(slots[name] for name in inputs),
-            range(values, values + len(segment.outputs)),
-        )
+        takes = tuple(slots[name] for name in inputs)
+        gives = range(values, values + len(segment.outputs))
         frees = tuple(slots[name] for name in inputs if last_read[name] == index)
-        stages.append(
-            PlannedStage(
-                backend, segment, stage, takes, gives, frees, slice(rows, rows + len(stage.rows))
-            )
-        )
+        own_rows = slice(rows, rows + len(stage.rows))
+        stages.append(PlannedStage(backend, segment, stage, takes, gives, frees, own_rows))
         slots.update(zip(segment.outputs, gives, strict=True))
-        values, rows = gives.stop, rows + len(stage.rows)
+        values, rows = gives.stop, own_rows.stop
 
     by_layer = {x.layer: x for x in placements}
     results = tuple(slots[name] for name in wanted)

@@ -1,8 +1,7 @@
-"""Makes a network's plans: over symbols where it can, and else for the very shapes."""
+"""Makes a network's plans: over symbols where it can, and otherwise for fixed shapes."""
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -84,21 +83,29 @@ class Planner:
         return self._whole(self._optimized, shapes, layer_by_layer=True)
 
     def _plan_sequel(self, shapes: InputShapes, start: Sequel) -> ExecutionPlan:
-        """Never raises for the shapes: they are data, of which the layer at fault will complain."""
+        """Plan a sequel over symbols, else for these shapes, else without knowing any shape.
+
+        The data decided these shapes. So if they do not suit it, this raises no ModelError: the
+        layer at fault fails as it runs, in an inference that is recorded.
+        """
         try:
             return self._over_symbols(shapes, PlanSizes(start.declared, shapes), start)
         except Exception as error:
-            count = 0
             if isinstance(error, UnsupportedOperatorError) or not isinstance(error, ModelError):
                 self._log_refusal(error)
-                self._fixed_counts[start] = count = self._fixed_counts.get(start, 0) + 1
-        sizes = PlanSizes(start.declared, shapes) if count > MAX_FIXED_SEQUELS else None
-        if sizes is None:
-            with suppress(ModelError):
-                return self.for_shapes(shapes, start)
+                self._fixed_counts[start] = self._fixed_counts.get(start, 0) + 1
+                if self._fixed_counts[start] > MAX_FIXED_SEQUELS:
+                    return self._for_any_shapes(shapes, start)
+        try:
+            return self.for_shapes(shapes, start)
+        except ModelError:
+            return self._whole(start.network, (None,) * len(shapes))
+
+    def _for_any_shapes(self, shapes: InputShapes, start: Sequel) -> ExecutionPlan:
+        """A plan whose layers learn their shapes as they run, and that admits other shapes too."""
+        sizes = PlanSizes(start.declared, shapes)
         plan = self._whole(start.network, (None,) * len(shapes), sizes=sizes)
-        if sizes is not None:
-            sizes.seal()
+        sizes.seal()
         return plan
 
     def _free_sizes(self, shapes: InputShapes, start: Sequel | None) -> PlanSizes | None:

@@ -43,7 +43,7 @@ class Sequel:
     """How many plans run before it. At 0 it is a form of the whole network: see `choices`."""
 
     def shapes_of(self, values: Sequence[Any]) -> InputShapes:
-        """What a plan must admit, to run on these inputs."""
+        """The shapes that a plan must admit, to run on these inputs."""
         return tuple(
             [
                 None
@@ -155,11 +155,12 @@ def _has_whole_formula(tensor: Tensor) -> bool:
 
 
 def _signed(numbers: Sequence[Any]) -> tuple[int, ...]:
-    """Each number as two that are not negative, as a symbol is not: it is their difference."""
+    """Split each number into its positive and its negative part, since no symbol is negative."""
     return tuple([part for n in map(int, numbers) for part in (max(n, 0), min(-min(n, 0), _MOST))])
 
 
 def _holding(numbers: list[Any], tensor: Tensor) -> Tensor:
+    """The tensor with these elements: as a constant, or as a formula if any is symbolic."""
     if not is_symbolic(numbers):
         return Tensor.constant(np.array(numbers, tensor.dtype).reshape(tensor.dims), per_plan=True)
     formula = np.fromiter(numbers, object, len(numbers)).reshape(tensor.dims)
@@ -190,7 +191,7 @@ def _declared(name: str, tensor: Tensor, holds_sizes: bool, names: dict[Size, st
 
 
 def _parts(element: Any) -> tuple[Any, ...]:
-    """What is known of `_signed` of an element of a formula."""
+    """The positive and the negative part of a formula's element; None for both if unknown."""
     if type(element) is int:
         return _signed([element])
     return (element, 0) if element is not None and element.low >= 0 else (None, None)

@@ -23,10 +23,11 @@ _MAX_NAME = 180
 
 
 class PlanSizes:
-    """The inputs' sizes, laid end to end, are the symbols and so the tape's first registers.
+    """The symbols of one plan, and the tape that checks new shapes and works out its sizes.
 
-    `shapes` has a symbol for each free size above 1. Sizes that have one name in the model, and are
-    equal in the example, share a symbol.
+    The inputs' sizes, laid end to end, are the tape's first registers. `shapes` has a symbol for
+    each free size above 1. Sizes that have one name in the model, and are equal in the example,
+    share a symbol.
     """
 
     def __init__(self, inputs: Sequence[TensorInfo], example: InputShapes) -> None:

@@ -172,7 +172,7 @@ class _SymbolicSpecialiser(_Specialiser):
         return super()._place(layer)
 
     def _require_same_as_with_numbers(self, layer: Layer, inputs: list[Tensor]) -> None:
-        """Give up if a plan for the very shapes might know the sizes of this layer's outputs."""
+        """Raise NumberNeeded if a plan for fixed shapes might know this layer's output sizes."""
         if not all(x.is_static for x in inputs):
             return
         if not any(x.per_plan and x.value is None and x._formula is None for x in inputs):

@@ -1,6 +1,5 @@
 """CpuRef: nearly any ONNX operator, on numpy. It is the reference, and the last resort."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np

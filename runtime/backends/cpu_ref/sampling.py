@@ -96,11 +96,9 @@ def _reflected(places: Array, low: float, high: float) -> Any:
 def _grid_taps(layer: Layer, grid: Array, size: int) -> Taps:
     """The taps along one axis, for coordinates that run from -1 to 1."""
     get = layer.attributes.get
-    mode, padding, corners = (
-        get("mode", "linear"),
-        get("padding_mode", "zeros"),
-        get("align_corners"),
-    )
+    mode = get("mode", "linear")
+    padding = get("padding_mode", "zeros")
+    corners = get("align_corners")
     taps_at = {"nearest": _nearest_taps, "linear": linear_taps, "cubic": _cubic_taps}.get(mode)
     if taps_at is None or padding not in ("zeros", "border", "reflection"):
         raise ValueError(f"there is no mode {mode!r} with padding {padding!r}")

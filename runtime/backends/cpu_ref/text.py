@@ -33,10 +33,8 @@ def _full_match(layer: Layer) -> Workload:
 
 
 def _split(layer: Layer) -> Workload:
-    delimiter, most = (
-        layer.attributes.get("delimiter") or None,
-        layer.attributes.get("maxsplit", -1),
-    )
+    delimiter = layer.attributes.get("delimiter") or None
+    most = layer.attributes.get("maxsplit", -1)
 
     def run(x: Array) -> tuple[Array, Array]:
         texts = (text if delimiter else text.strip() for text in x.flat)

@@ -15,7 +15,10 @@ _BASELINE_NS = 10**9
 
 
 class CycleClock:
-    """The kernel's raw clock is linear in the counter, so two readings of both give the line."""
+    """Converts cycle counts to nanoseconds.
+
+    The kernel's raw clock is linear in the counter, so two readings of both give the line.
+    """
 
     def __init__(self) -> None:
         address = address_of(read_cycles, host_instruction_set(), {})

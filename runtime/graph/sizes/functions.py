@@ -1,4 +1,4 @@
-"""What planning uses in place of the built-ins that would need a guard or a number.
+"""Comparisons, `min`, `max` and `range` for sizes, with fewer guards than the built-ins need.
 
 Given plain numbers, each does what its built-in does.
 """
@@ -23,26 +23,32 @@ def example(size: Any) -> int:
 
 
 def same(left: Any, right: Any) -> bool:
-    """`==` for a shortcut, which may be missed: it never ties a symbol to one number."""
+    """Whether two sizes are equal, for an optional shortcut.
+
+    A symbolic size never counts as equal to a number, since that guard would admit only one shape.
+    """
     if type(left) is not Size and type(right) is not Size:
         return bool(left == right)
     return type(left) is type(right) and left.example == right.example and left == right
 
 
 def is_below(size: Any, limit: Any, slack: int = 2) -> bool:
-    """`<` for a choice of speed alone. The plan keeps it until it is wrong by a factor `slack`."""
+    """Whether `size < limit` in the example, for a choice that affects only speed.
+
+    The guard is loose: the plan keeps the answer until it is wrong by a factor of `slack`.
+    """
     if example(size) < example(limit):
         return bool(size < slack * limit)
     return bool(slack * size < limit)
 
 
 def stays_below(size: Any, limit: Any) -> bool:
-    """`is_below` for a shortcut that small sizes can do without. Only a yes has a guard."""
+    """Like `is_below`, where False is safe at any size. So only True records a guard."""
     return example(size) < example(limit) and is_below(size, limit)
 
 
 def require(holds: bool) -> None:
-    """Name a comparison that is made only for its guard. It must hold for the example."""
+    """Assert a comparison of sizes, which is made only so that it records its guard."""
     assert holds
 
 

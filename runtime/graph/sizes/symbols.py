@@ -30,7 +30,10 @@ class Atom(NamedTuple):
 
 
 class Symbols:
-    """A symbol for each of `examples`, which are the sizes that a plan is being made from."""
+    """Makes the sizes of one plan, and collects its guards.
+
+    There is a symbol for each of `examples`, which are the sizes that the plan is being made from.
+    """
 
     def __init__(self, examples: Sequence[int], names: Sequence[str]) -> None:
         self.names = names
@@ -62,12 +65,12 @@ class Symbols:
         return found
 
     def is_not_negative(self, size: Size) -> bool:
-        """Whether the example is, with a guard that keeps it so."""
+        """Whether the size is 0 or more in the example. A guard holds the plan to that answer."""
         self._guard(Op.NOT_NEGATIVE, size if size.example >= 0 else -1 - size)
         return size.example >= 0
 
     def is_zero(self, size: Size) -> bool:
-        """Whether the example is, with a guard that keeps it so."""
+        """Whether the size is 0 in the example. A guard holds the plan to that answer."""
         self._guard(Op.UNEQUAL if size.example else Op.EQUAL, size)
         return not size.example
 

@@ -15,6 +15,8 @@ from .node import Node, Rule
 from .subgraphs import append_control_flow, close_scope
 
 _TIME_FIRST = (1, 0, 2)
+_ABSENT = 99
+"""An input slot that no operator has."""
 _TANH = 4
 _ONNX_ACTIVATIONS = {1: "Relu", _TANH: "Tanh"}
 
@@ -30,7 +32,7 @@ class _Lstm:
     """Followed by 4 recurrent weights, 3 peepholes, 4 biases, a projection and its bias."""
     state: int
     """Followed by the cell's state."""
-    norms: int = 99
+    norms: int = _ABSENT
 
     @property
     def recurrent(self) -> int:
@@ -182,7 +184,10 @@ def _rnn(node: Node, first: int, x: str, backwards: bool) -> str:
 
 
 def _sequence(ways: list[Callable[[Node, str, bool], str]], auxiliary: int, node: Node) -> None:
-    """Import an operator over a sequence, forwards and perhaps backwards."""
+    """Import an operator over a sequence, forwards and perhaps backwards.
+
+    `auxiliary` is the slot of a bidirectional operator's second input.
+    """
     if len(ways) > 1 and _real(node, auxiliary + 2):
         raise NotImplementedError("weights for an auxiliary input")
     order = () if node.option("TimeMajor") else _TIME_FIRST
@@ -250,12 +255,12 @@ def _svdf(node: Node) -> None:
 
 RULES: dict[str, Rule] = {
     "LSTM": _lstm_cell,
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": partial(_sequence, [_lstm_way(_Lstm(1, 18, 20))], 99),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": partial(_sequence, [_lstm_way(_Lstm(1, 18, 20))], _ABSENT),
     "BIDIRECTIONAL_SEQUENCE_LSTM": partial(
         _sequence, [_lstm_way(_Lstm(1, 35)), _lstm_way(_Lstm(18, 37))], 39
     ),
     "RNN": lambda node: _one_step(node, _rnn_step(node, 1), range(4, 5)),
-    "UNIDIRECTIONAL_SEQUENCE_RNN": partial(_sequence, [_rnn_way(1)], 99),
+    "UNIDIRECTIONAL_SEQUENCE_RNN": partial(_sequence, [_rnn_way(1)], _ABSENT),
     "BIDIRECTIONAL_SEQUENCE_RNN": partial(_sequence, [_rnn_way(1), _rnn_way(5)], 9),
     "SVDF": _svdf,
 }

@@ -133,10 +133,8 @@ def _if(node: Node) -> None:
 def _while(node: Node) -> None:
     """Import WHILE. What the body hands on unchanged is not carried, so weights stay constants."""
     translation, given = node.translation, _operands(node, keep_order=False)
-    body, tensors = (
-        translation.reader.subgraph(node.option("BodySubgraphIndex")),
-        translation.tensors,
-    )
+    body = translation.reader.subgraph(node.option("BodySubgraphIndex"))
+    tensors = translation.tensors
     if not len(given) == len(body.inputs) == len(body.outputs):
         raise ValueError("its body does not take and give one tensor for each of its inputs")
     slots = [i for i, x in enumerate(body.inputs) if x is not body.outputs[i] and given[i].name]

@@ -1,4 +1,4 @@
-"""The state of an import: the graph so far, and what stands for each tensor and variable.
+"""The state of an import: the graph so far, and its name for each tensor and variable.
 
 TFLite keeps images as NHWC and ONNX as NCHW. A tensor stays in the order in which its producer
 gave it, and is transposed only when a consumer needs the other one.

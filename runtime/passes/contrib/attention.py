@@ -69,7 +69,7 @@ def _self_attention(
     return [e.from_heads(result, widths[2]), present]
 
 
-def _thirds(e: Spelling, weights: str) -> tuple[list[int], list[tuple[int, int]]]:
+def _projection_columns(e: Spelling, weights: str) -> tuple[list[int], list[tuple[int, int]]]:
     """The widths of the query, key and value, and their columns in the weights."""
     widths = list(e.get("qkv_hidden_sizes") or [(e.last_size(weights) or 0) // 3] * 3)
     e.require(all(widths))
@@ -78,7 +78,7 @@ def _thirds(e: Spelling, weights: str) -> tuple[list[int], list[tuple[int, int]]
 
 def _attention(e: Spelling) -> list[str]:
     x, weights, bias, mask, past, score_bias = e.inputs(6)
-    widths, columns = _thirds(e, weights)
+    widths, columns = _projection_columns(e, weights)
     projections = [
         e.biased(e.add("MatMul", x, e.sliced(weights, *span)), bias and e.sliced(bias, *span))
         for span in columns
@@ -88,7 +88,7 @@ def _attention(e: Spelling) -> list[str]:
 
 def _quantised_attention(e: Spelling) -> list[str]:
     x, weights, bias, x_scale, weight_scale, mask, x_zero, weight_zero, past = e.inputs(9)
-    widths, columns = _thirds(e, weights)
+    widths, columns = _projection_columns(e, weights)
     joined = scaled_product(e, (x, x_scale, x_zero), (weights, weight_scale, weight_zero), bias)
     projections = [e.sliced(joined, *span) for span in columns]
     return _self_attention(e, projections, widths, mask, past, "")
