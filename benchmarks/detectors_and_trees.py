@@ -13,7 +13,7 @@ from layertap.runtime import InferenceSession
 from .exports import exported
 from .models import FOLDER, sample_inputs
 from .peers import onnxruntime_session
-from .timing import interleaved, machine, table_head, table_row
+from .timing import interleaved, machine, parse_parts, table_head, table_row
 
 CASES = {
     # name: the script that exports it, its file, and the rows to feed a forest
@@ -67,16 +67,13 @@ def compare(name, threads, seconds):
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.detectors_and_trees")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--seconds", type=float, default=3.0, help="of measuring, for each row")
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(CASES):
-        parser.error(f"{min(unknown)!r} is not one of {', '.join(CASES)}")
+    options = parse_parts(parser, CASES)
     print(machine(), end="\n\n")
     titles = "layertap ms", "onnxruntime ms", "Over onnxruntime", "On CpuAcc", "Error"
     print(table_head("Model", "Threads", *titles))
-    for name in options.names or CASES:
+    for name in options.parts:
         for threads in options.threads:
             print(table_row(name, threads, *compare(name, threads, options.seconds)), flush=True)
 

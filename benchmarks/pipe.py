@@ -3,6 +3,7 @@
 python -m benchmarks.pipe [record] [codec] [capture] [collector] [scale] [churn]
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from layertap.pipe.wire.encoder import Encoder
 from layertap.runtime import Graph, InferenceSession
 from tests.support import batches as make
 
-from .timing import interleaved, machine
+from .timing import interleaved, machine, parse_parts
 
 
 class Discard:
@@ -208,6 +209,7 @@ def churn(cycles=1000):
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (record, codec, capture, collector, scale, churn)}
+    chosen = parse_parts(argparse.ArgumentParser(description=__doc__), parts).parts
     print(machine())
-    for name in sys.argv[1:] or parts:
+    for name in chosen:
         parts[name]()

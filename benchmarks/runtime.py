@@ -16,7 +16,7 @@ from layertap.runtime import Graph, InferenceSession, Runtime, load_model, optim
 
 from .models import FOLDER, model_path, sample_inputs
 from .peers import onnxruntime_session
-from .timing import machine, resident_bytes
+from .timing import machine, parse_parts, resident_bytes
 
 MB = 1e6
 LINEAR = 2.0
@@ -121,11 +121,8 @@ PARTS = {part.__name__: part for part in (agreement, cycles, growth)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--folder", type=Path, default=FOLDER, help="where models are kept")
-    arguments = parser.parse_args()
-    if unknown := sorted(set(arguments.parts) - set(PARTS)):
-        parser.error(f"there is no part {unknown[0]!r}; there are: {', '.join(PARTS)}")
+    arguments = parse_parts(parser, PARTS)
     print(machine())
-    for part in arguments.parts or PARTS:
+    for part in arguments.parts:
         PARTS[part](arguments.folder)

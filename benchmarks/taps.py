@@ -15,7 +15,7 @@ from layertap.pipe import ProfilingOptions, read_capture
 from layertap.pipe.statistics import Statistics
 
 from .tapped_models import RUNTIMES, Case, on_onnxruntime
-from .timing import machine, resident_bytes, table_head, table_row
+from .timing import machine, parse_parts, resident_bytes, table_head, table_row
 
 SMALL_TARGET, LARGE_TARGET, BACKGROUND_TARGET, SHARE_TARGET = 0.05, 0.015, 0.01, 0.05
 TURN_S = 0.01
@@ -101,9 +101,8 @@ def memory(folder: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=[*RUNTIMES, "memory"])
     parser.add_argument("--seconds", type=float, default=24, help="of turns, for each model")
-    options = parser.parse_args()
+    options = parse_parts(parser, [*RUNTIMES, "memory"])
     print(machine(), end="\n\n")
     titles = "Runtime", "Call", "Calling thread (target)", f"Background ({BACKGROUND_TARGET:.0%})"
     print(table_head(*titles, f"Shares differ by, in points ({100 * SHARE_TARGET:.0f})"))

@@ -6,9 +6,11 @@ import os
 import platform
 import re
 import statistics
+import threading
 import time
-from argparse import Namespace
-from collections.abc import Callable, Iterable, Mapping
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -53,12 +55,39 @@ def _wait_until_idle() -> None:
             return
 
 
+@contextmanager
+def beside(work):
+    """Call `work` again and again on another thread."""
+    done = threading.Event()
+
+    def repeat():
+        while not done.is_set():
+            work()
+
+    (thread := threading.Thread(target=repeat)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 def machine() -> str:
     """The processor, to print beside a figure. A hypervisor may hide all but its numbers."""
     fields = r"cpu family\s*: (.*)\nmodel\s*: (.*)\nmodel name\s*: (.*)"
     found = re.search(fields, Path("/proc/cpuinfo").read_text())
     name = found.expand(r"\3 (family \1, model \2)") if found else platform.machine()
     return f"{name}, Python {platform.python_version()}"
+
+
+def parse_parts(parser: ArgumentParser, parts: Collection[str]) -> Namespace:
+    """Parse a command line whose positional arguments name some `parts`, by default all."""
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    options = parser.parse_args()
+    if unknown := [name for name in options.parts if name not in parts]:
+        parser.error(f"there is no part {unknown[0]!r}; there are: {', '.join(parts)}")
+    options.parts = options.parts or list(parts)
+    return options
 
 
 def print_parts(parts: Mapping[str, Callable[[Namespace], Iterable[str]]], options: Namespace):

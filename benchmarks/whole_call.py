@@ -3,6 +3,7 @@
 python -m benchmarks.whole_call [coverage] [cold] [shapes] [stalled]
 """
 
+import argparse
 import gc
 import multiprocessing
 import os
@@ -10,10 +11,8 @@ import signal
 import statistics
 import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,7 @@ from layertap.runtime import Graph, InferenceSession
 from tests.support.collect import collecting
 
 from .models import model_path, sample_inputs
-from .timing import cpu_seconds, machine, resident_bytes, table_head, table_row
+from .timing import beside, cpu_seconds, machine, parse_parts, resident_bytes, table_head, table_row
 
 COVERAGE_TARGET, COLD_TARGET_US = 0.97, 3.0
 SHAPES_GROWTH_MB, SHAPES_BYTES = 20, 3500
@@ -53,24 +52,6 @@ def measure(session, feeds):
     parts = {name: (ns or 0) / found.total_ns for name, ns in found.overhead_ns.items()}
     gc_ns = found.facts["gc_ns"].value
     return found.total_ns / waited_ns, *parts.values(), gc_ns / found.total_ns
-
-
-@contextmanager
-def beside(work):
-    """Another Python thread does `work` again and again."""
-    stop = threading.Event()
-
-    def loop():
-        while not stop.is_set():
-            work()
-
-    thread = threading.Thread(target=loop)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 def in_forked_worker(session, feed):
@@ -219,9 +200,10 @@ def beside_a_stalled_collector():
 PARTS = {"coverage": coverage, "cold": cold, "shapes": shapes, "stalled": stalled}
 
 if __name__ == "__main__":
+    chosen = parse_parts(argparse.ArgumentParser(description=__doc__), PARTS).parts
     print(machine())
     missed = []
-    for name in sys.argv[1:] or PARTS:
+    for name in chosen:
         print()
         missed += [] if PARTS[name]() else [name]
     sys.exit(f"missed: {', '.join(missed)}" if missed else 0)

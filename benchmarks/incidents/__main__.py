@@ -18,6 +18,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
+from ..timing import parse_parts
 from . import gate
 from .faults import CPU_GROUPS
 from .outcomes import Outcome, findings_in
@@ -41,9 +42,8 @@ class Stager:
 
     def stage(self, scene: Scene) -> None:
         if not (self._folder / f"{scene.name}.json").exists():
-            shutil.rmtree(
-                self._folder / scene.name, ignore_errors=True
-            )  # of a run that was stopped
+            left_by_a_stopped_run = self._folder / scene.name
+            shutil.rmtree(left_by_a_stopped_run, ignore_errors=True)
             worker = self._workers.get(scene.runtime) or self._start(scene.runtime)
             print(json.dumps(asdict(scene)), file=worker.stdin, flush=True)
             if not worker.stdout.readline():
@@ -116,21 +116,18 @@ def report(part: str, outcomes: list[Outcome]) -> None:
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.incidents", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
     parser.add_argument("--torch", metavar="PYTHON", help="an interpreter that has PyTorch")
     parser.add_argument("--keep", type=Path, help="keep the captures here, and use those that are")
     parser.add_argument("--only", default="", metavar="TEXT", help="scenes with this in the name")
     parser.add_argument("--seed", type=int, default=0, help="chooses layers, sizes and onsets")
-    options = parser.parse_args()
-    if unknown := sorted(set(options.parts) - set(PARTS)):
-        parser.error(f"there is no part {unknown[0]!r}; there are: {', '.join(PARTS)}")
+    options = parse_parts(parser, PARTS)
     with ExitStack() as stack:
         folder = (
             options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         ).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         stager = Stager(folder, options.torch, stack)
-        for part in options.parts or PARTS:
+        for part in options.parts:
             start = time.monotonic()
             if part == "gate":
                 for line in gate.figures(folder / "models"):

@@ -10,7 +10,6 @@ import itertools
 import os
 import socket
 import subprocess
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..timing import beside
 from .programs import spin
 
 CPU_GROUPS = Path("/sys/fs/cgroup/cpu")
@@ -43,23 +43,6 @@ class Fault:
     """Whether it needs a program whose layers can be slowed."""
     stretch: float = 1
     """Lengthens the second phase, for a fault that strikes only about ten times a second."""
-
-
-@contextmanager
-def _beside(work):
-    """Call `work` again and again on another thread."""
-    done = threading.Event()
-
-    def repeat():
-        while not done.is_set():
-            work()
-
-    (thread := threading.Thread(target=repeat)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
 
 
 @contextmanager
@@ -121,7 +104,7 @@ def waits(program):
             time.sleep(usual_s)
             theirs.send(b"!")
 
-    with theirs, _beside(answer), ours:
+    with theirs, beside(answer), ours:
         program.delays[name] = lambda _: ours.send(b"?") and ours.recv(1)
         yield name
 
@@ -190,17 +173,17 @@ def quota(program):
 
 
 def busy_thread(program):
-    with _beside(lambda: sum(range(1000))):
+    with beside(lambda: sum(range(1000))):
         yield None
 
 
 def collections(program):
-    with _beside(lambda: (gc.collect(), time.sleep(0.06))):
+    with beside(lambda: (gc.collect(), time.sleep(0.06))):
         yield None
 
 
 def second_caller(program):
-    with _beside(program.call):
+    with beside(program.call):
         yield None
 
 
