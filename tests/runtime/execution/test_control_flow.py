@@ -264,3 +264,25 @@ def test_closing_frees_the_weights_without_a_garbage_collection():
         assert weights() is None
     finally:
         gc.enable()
+
+
+def test_quantised_branches_that_share_weights_keep_their_own_biases():
+    then, otherwise = (
+        f"""{n} () => (float[2,4] {n}y) {{
+            {n}q, {n}s, {n}z = DynamicQuantizeLinear(x)
+            {n}m = MatMulInteger({n}q, W, {n}z)
+            {n}c = Cast<to=1>({n}m)
+            {n}k = Mul({n}s, scale)
+            {n}p = Mul({n}c, {n}k)
+            {n}y = Add({n}p, {n}bias) }}"""
+        for n in "ab"
+    )
+    model = parsed(
+        f"""g (float[2,4] x, bool c) => (float[2,4] y) {{
+            y = If(c)<then_branch={then}, else_branch={otherwise}> }}""",
+        W=np.eye(4, dtype=np.int8),
+        scale=0.5,
+        abias=floats(4),
+        bbias=floats(4, seed=3),
+    )
+    rows_after(model, [{"x": floats(2, 4), "c": np.array(c)} for c in (True, False)])

@@ -24,7 +24,8 @@ Array = NDArray[Any]
 
 def packed(p: Program, layer: Layer, how: Hashable, make: Callable[[], Array]) -> View:
     """An array made from the layer's constants, cached under `how` for all its plans."""
-    return p.packed((layer.outputs[0], how), [layer.inputs[1]], make)
+    # The output's name is not enough: both branches of an If write it.
+    return p.packed((layer.name, layer.inputs, layer.outputs, how), [layer.inputs[1]], make)
 
 
 def pad_to_multiple(array: Array, axis: int, multiple: int) -> Array:
