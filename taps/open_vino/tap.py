@@ -27,11 +27,13 @@ def attach(openvino: ModuleType) -> None:
     version = openvino.__version__.partition("-")[0]
     files = Path(openvino.__path__[0]).glob("libs/*cpu_plugin*")
     why_not = why_unproved("openvino", "openvino", version, KNOWN_VERSIONS, files)
-    tap_service.versions["openvino"], collector = version, None
+    tap_service.versions["openvino"] = version
+    collector = None
     try:
         collector = None if why_not else Collector()
     except Exception as error:
-        tell_launcher(f"only whole calls were timed: {(why_not := str(error))}")
+        why_not = str(error)
+        tell_launcher(f"only whole calls were timed: {why_not}")
     Tap(openvino, version, collector, why_not).install()
 
 

@@ -88,9 +88,8 @@ def _cached_tokens(keywords: Keywords) -> int | None:
         keys = first_tensor(cache)
         return int(keys.shape[-2]) if keys is not None and keys.dim() > 2 else 0
     if cache is not None and hasattr(cache, "get_seq_length"):
-        with suppress(
-            AttributeError, LookupError, TypeError, ValueError
-        ):  # a recurrent model's state has no length
+        # A recurrent model's state has no length.
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
             if type(length := cache.get_seq_length()) is int:  # else only a device knows it
                 return length
         return NOT_MEASURED

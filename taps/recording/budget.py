@@ -11,20 +11,22 @@ FIRST_GAP, GAP_GROWTH = 2.0, 1.3
 BURST_SAMPLES, RESERVE_SAMPLES = 12, 48
 """A burst after a shift in latency has so many samples at most, and is paid from a reserve."""
 KEPT_SAMPLES, CLEAR_RATIO = 40, 1.5
-"""So much of the reserve is kept for slowdowns. One of this ratio may use it all, a smaller one
-less, so that noise cannot use it up."""
+"""The part of the reserve that is kept for slowdowns, and the slowdown that may use all of it.
+
+A smaller slowdown may use less, so that noise cannot use it up."""
 SAVED_SHARE = 0.2
 """So much of the budget refills the reserve."""
 WHOLE_CALL_NS, LEAST_SAMPLING = 40_000, 0.4
-"""Timing a call whole costs about so much when the model has emptied the caches. That is taken from
-the budget, as long as this share of it is left for samples."""
+"""The cost of timing a whole call with cold caches, and the least share left for samples.
+
+That cost is taken from the budget, down to that share."""
 
 SHIFT_WINDOW = 12
 SHIFT_RATIO = 1.1
 """Latency has shifted if three quarters of a window of calls are this much slower, or faster."""
 
 _SHORT_CALL_NS = 1_000_000
-"""Of shorter calls only some are watched: one in about sixteen times this long."""
+"""Shorter calls than this are not all watched: about one is, every 16 ms."""
 MAX_STRIDE = 255
 _REVIEW_EVERY_NS, _MAX_REVIEWED = 50_000_000, 8
 """Watched calls are reviewed several at a time, as most of the cost is in fetching the code."""

@@ -22,6 +22,7 @@ from .reporter import ModelReporter
 
 MAX_NAMES = 256
 """The models of one name that are told apart by a number. Any more share the name."""
+_MAX_REMEMBERED_NAMES = 4096
 
 
 class TapService:
@@ -76,7 +77,8 @@ class TapService:
         with self._lock:
             if self._service is None:
                 self._start_by_environment()
-            known = self._names.setdefault(model.name, []) if len(self._names) < 4096 else []
+            has_room = len(self._names) < _MAX_REMEMBERED_NAMES
+            known = self._names.setdefault(model.name, []) if has_room else []
             if identity not in known and len(known) < MAX_NAMES:
                 known.append(identity)
             if identity in known[1:]:
