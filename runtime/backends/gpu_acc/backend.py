@@ -86,9 +86,9 @@ class GpuAcc(Backend):
             ("Device memory", "Weights and working memory", "bytes", lambda: memory.used_bytes),
         )
         for name, description, units, read in counters:
-            level = name == "Device memory"
+            is_level = name == "Device memory"
             service.register_counter(
-                self.name, name, description, units=units, absolute=level, read=read
+                self.name, name, description, units=units, absolute=is_level, read=read
             )
 
     def to_device(self, array: ArrayLike) -> Any:

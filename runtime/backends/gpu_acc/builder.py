@@ -67,7 +67,7 @@ class Builder:
         self.uploads: dict[str, View] = {}
         """Their other results, and the sizes themselves, as far as the device reads them."""
         self.foldable: dict[Layer, FoldedNorm] = {}
-        """By the norm."""
+        """The norms that a dense layer could take over, by the norm's layer."""
         self.folded: dict[Layer, FoldedNorm] = {}
         """Those that lowering has left to their dense layers, by that layer."""
         self.fault = View.dense([1], np.dtype(np.int32), Block(4, lasting=True))
@@ -238,5 +238,7 @@ def narrowed(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def padded(array: NDArray[Any], lanes: int, *axes: int) -> NDArray[Any]:
     """Zero-pad each of `axes` to a multiple of `lanes`. The axes are negative indices."""
-    widths = [(0, -size % lanes * (i - array.ndim in axes)) for i, size in enumerate(array.shape)]
+    widths = [(0, 0)] * array.ndim
+    for axis in axes:
+        widths[axis] = (0, -array.shape[axis] % lanes)
     return np.pad(array, widths) if any(after for _, after in widths) else array

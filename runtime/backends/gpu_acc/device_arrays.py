@@ -41,7 +41,10 @@ def place_of(array: Any, what: str, cl_context: Any) -> Place:
 
 
 def _is_in_c_order(array: Any) -> bool:
-    """pyopencl's `flags` are slow, and a decoder has dozens of new arrays for each token."""
+    """Whether an array is dense and in C order.
+
+    pyopencl's `flags` are slow, and a decoder has dozens of new arrays for each token.
+    """
     step = array.dtype.itemsize
     for size, stride in zip(array.shape[::-1], array.strides[::-1], strict=True):
         if size > 1 and stride != step:

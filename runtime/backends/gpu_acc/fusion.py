@@ -46,7 +46,7 @@ def fuse(steps: Sequence[Step], outputs: Iterable[Block]) -> list[Step | None]:
 
 
 def _reads(step: Step) -> list[Block]:
-    """A plain launch does not say which of its views it reads, so all count."""
+    """The blocks that a step may read. A plain launch does not say which, so all count."""
     return step.blocks if isinstance(step, Launch) else [view.block for view in step.reads]
 
 

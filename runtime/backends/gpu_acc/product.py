@@ -134,10 +134,8 @@ class Product:
         if self.norm:
             return self._normalising(tile, self.norm) if tile.can_normalise else []
         split_depth = round_up(-(-problem.k // config.splits), tile.step(problem))
-        splits, groups = (
-            -(-problem.k // split_depth) if config.splits > 1 else 1,
-            tile.groups(problem),
-        )
+        splits = -(-problem.k // split_depth) if config.splits > 1 else 1
+        groups = tile.groups(problem)
         layout = self.layout(self.out, splits, split_depth)
         epilogue = self.bias, self.gain, self.residual, self.out, layout, self.activation
 

@@ -46,7 +46,7 @@ class Program:
 
     @classmethod
     def of(cls, *files: str, **macros: int | str) -> Self:
-        """Raises NumberNeeded if a macro is a symbolic size."""
+        """Describe a program. Raises NumberNeeded if a macro is a symbolic size."""
         return cls(
             files, tuple((k, x if isinstance(x, str) else int(x)) for k, x in macros.items())
         )

@@ -197,6 +197,5 @@ def _row_times(events: Events, row_ends: Sequence[int]) -> tuple[Table, Table]:
     start_ns, end_ns = events.resolve()
     firsts = np.concatenate([[0], ends[:-1]])
     row_end_ns = np.concatenate([start_ns[:1], end_ns])[ends]
-    return np.where(
-        firsts < ends, start_ns[np.minimum(firsts, len(start_ns) - 1)], row_end_ns
-    ), row_end_ns
+    first_start_ns = start_ns[np.minimum(firsts, len(start_ns) - 1)]
+    return np.where(firsts < ends, first_start_ns, row_end_ns), row_end_ns

@@ -93,10 +93,8 @@ def _direct(
     activation = Activation.after(layer)
     bias = packed_bias(program, layer.input(2), columns // groups, groups)
     if groups == 1 and x.shape[-1] % program.isa.lanes == 0:
-        shape, pack = (
-            (1, program.value(name)[0].size, columns),
-            partial(filter_panels, program, name),
-        )
+        shape = (1, program.value(name)[0].size, columns)
+        pack = partial(filter_panels, program, name)
         panels, scales = paired.packed(program, ("filters", 1), [name], shape, pack)
     else:
         panels, scales = packed_filters(program, name, groups), None

@@ -53,10 +53,8 @@ def _slice(program: Program, layer: Layer) -> None:
 
 
 def _split(program: Program, layer: Layer) -> None:
-    x, sizes = (
-        program.view(layer.inputs[0]),
-        _require_constant(operands.split_sizes(layer, program.tensors)),
-    )
+    x = program.view(layer.inputs[0])
+    sizes = _require_constant(operands.split_sizes(layer, program.tensors))
     axis = operands.axis_of(layer.attributes.get("axis", 0), x.rank)
     for name, size, end in zip(layer.outputs, sizes, itertools.accumulate(sizes), strict=True):
         if name:
@@ -84,10 +82,8 @@ def _tile(program: Program, layer: Layer) -> None:
 
 
 def _pad(program: Program, layer: Layer) -> None:
-    x, widths = (
-        program.view(layer.inputs[0]),
-        _require_constant(operands.pad_widths(layer, program.tensors)),
-    )
+    x = program.view(layer.inputs[0])
+    widths = _require_constant(operands.pad_widths(layer, program.tensors))
     mode, order = layer.attributes.get("mode", "constant"), x.order
     for axis, (before, after) in enumerate(widths):
         x = x.sliced(axis, indices(larger(0, -before), x.shape[axis] + smaller(0, after)))

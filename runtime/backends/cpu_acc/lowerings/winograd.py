@@ -130,10 +130,8 @@ def lower(
     blocks = rounded_up(blocks, threads) if is_fused else 1
     block = -(-tiles // blocks)
 
-    zeros, source = (
-        program.zeros(max(depth, columns, isa.panel)),
-        _image_arguments(x, window.before),
-    )
+    zeros = program.zeros(max(depth, columns, isa.panel))
+    source = _image_arguments(x, window.before)
     in_at, out_at = out_bytes, out_bytes + is_fused * block * positions * in_bytes
     end_at = out_at + is_fused * block * positions * out_bytes
     shared = {"grid": grid, "zeros": zeros, "size": side + 2}

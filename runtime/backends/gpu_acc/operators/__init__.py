@@ -106,7 +106,7 @@ def _lower_on_device(builder: Builder, layer: Layer) -> None:
         return
     if layer.op in elementwise.RULES:
         # Exporters spell out the same mask again in every block of a transformer.
-        if (key := _meaning(builder, layer)) not in builder.computed:
+        if (key := _computation_key(builder, layer)) not in builder.computed:
             builder.computed[key] = cast(View, RULES[layer.op].lower(builder, layer))
         builder.views[layer.outputs[0]] = builder.computed[key]
         return
@@ -118,7 +118,7 @@ def _lower_on_device(builder: Builder, layer: Layer) -> None:
             builder.views[name] = view
 
 
-def _meaning(builder: Builder, layer: Layer) -> Hashable:
+def _computation_key(builder: Builder, layer: Layer) -> Hashable:
     """Return a key that is the same for two layers that compute the same."""
 
     def operand(name: str) -> Hashable:

@@ -125,7 +125,7 @@ def _in_one_launch(
 
 
 def _tensor_blocking(device: Device, heads: int, m: int, quads: int, half: bool) -> _Blocking:
-    """`quads` is the size of a key and a value together."""
+    """Choose the blocking for the tensor cores. `quads` is the size of a key plus a value."""
     stages = 2 if quads <= 32 else 1
     if m <= 16 or 2 * heads * -(-m // 64) < device.compute_units:
         return _Blocking(64, 16, 64 if quads <= 16 else 32, stages, slices=2)

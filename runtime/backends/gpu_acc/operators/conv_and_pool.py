@@ -121,7 +121,8 @@ def _implicit_gemm(builder: Builder, layer: Layer, operands: _Operands) -> View:
         a, seen = matrix, POINTWISE_WINDOW
     out = View.ordered((1, groups, m, round_up(n, lanes)), (0, 2, 1, 3), dtype)
     b, *rest = builder.derived_together(names, ("filters", groups, precision, in_patches), pack)
-    b, bias = b.transposed((0, 1, 3, 2)) if tensor else b, rest[0] if rest else None
+    b = b.transposed((0, 1, 3, 2)) if tensor else b
+    bias = rest[0] if rest else None
     residual = residual and builder.aligned(by_group(residual), dtype, lanes)
     activation = Activation.after(layer)
     builder.steps.append(Product(a, b, out, seen, bias, residual, activation, tensor=tensor))

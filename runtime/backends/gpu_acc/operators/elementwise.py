@@ -9,6 +9,7 @@ from ....graph import Activation, Layer, Tensors
 from ....graph.sizes import broadcast_shapes, example
 from ..builder import Builder
 from ..chain import Chain, Link, Op
+from ..norm_folding import epsilon_of
 from ..programs import Program, enum_macros, type_macros
 from ..views import FLOAT, HALF, View, walk
 from .rule import (
@@ -128,11 +129,9 @@ def _cast(builder: Builder, layer: Layer) -> View:
 
 def _known_result_type(layer: Layer, tensors: Tensors) -> str | None:
     dtype = tensors[layer.outputs[0]].dtype
-    return (
-        None
-        if dtype is None or dtype.name in NUMBERS_AND_BOOL
-        else f"it has no kernel for {dtype.name}"
-    )
+    if dtype is None or dtype.name in NUMBERS_AND_BOOL:
+        return None
+    return f"it has no kernel for {dtype.name}"
 
 
 def _float_base(layer: Layer, tensors: Tensors) -> str | None:
@@ -189,10 +188,11 @@ def _batch_norm(builder: Builder, layer: Layer) -> View:
     values = (builder.tensors[name].value for name in layer.inputs[1:])
     scale, bias, mean, variance = (np.asarray(value, FLOAT) for value in values)
     dtype = builder.output_type(layer, builder.are_narrow(layer.inputs[:1]))
+    epsilon = epsilon_of(layer)
     with np.errstate(all="ignore"):
-        gain = scale / np.sqrt(variance + np.float32(layer.attributes.get("epsilon", 1e-5)))
+        gain = scale / np.sqrt(variance + np.float32(epsilon))
         terms = np.stack([gain, bias - mean * gain])
-    both = builder.derived(layer.inputs[1:], layer.outputs, lambda: terms)
+    both = builder.derived(layer.inputs[1:], ("batch norm", epsilon), lambda: terms)
     for row, op in enumerate(("Mul", "Add")):
         term = both.sliced(0, range(row, row + 1)).viewed(len(gain), *[1] * (x.rank - 2))
         x = map_elements(builder, op, dtype, x, term)

@@ -75,7 +75,8 @@ def _constant_operands(
         return np.asarray(whole().sum(0, np.float64), FLOAT)
 
     b, *rest = builder.derived_together(names, ("weights", *pairs, precision), weights_and_bias)
-    b, bias = swapped(b) if tensor else b, rest[0] if rest else None
+    b = swapped(b) if tensor else b
+    bias = rest[0] if rest else None
     if fold is None or fold.rows is None:
         return b, bias, None
     is_centred = fold.norm.op == "LayerNormalization"
@@ -139,7 +140,8 @@ def batched_matmul(builder: Builder, precision: Precision, a: View, b: View) -> 
         return builder.reshaped(view.broadcast((*batch, *matrix)), (*two_axes, *matrix))
 
     out = View.dense((*two_axes, m, round_up(n, precision.lanes)), dtype)
-    a, b = operand(a), swapped(operand(swapped(b))) if tensor else operand(b)
+    a = operand(a)
+    b = swapped(operand(swapped(b))) if tensor else operand(b)
     builder.steps.append(Product(_as_images(a), b, out, tensor=tensor))
     return out.first(3, n).viewed(*batch, m, n)
 
@@ -148,7 +150,8 @@ def _matmul(builder: Builder, layer: Layer) -> View:
     a, b = map(builder.view, layer.inputs)
     if b.rank <= 2:
         a = builder.reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1]))
-    a, b = a.viewed(1, a.size) if a.rank == 1 else a, b.viewed(b.size, 1) if b.rank == 1 else b
+    a = a.viewed(1, a.size) if a.rank == 1 else a
+    b = b.viewed(b.size, 1) if b.rank == 1 else b
     result = batched_matmul(builder, builder.precision(layer), a, b)
     return result.viewed(*builder.output_shape(layer))
 

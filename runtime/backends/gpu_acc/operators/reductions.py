@@ -60,10 +60,8 @@ def _launch(
     kept = [axis for axis in range(x.rank) if axis not in axes]
     length = math.prod(x.shape[axis] for axis in axes)
     side_by_side = any(x.shape[axis] > 1 and x.strides[axis] == 1 for axis in kept)
-    rows, each = (
-        math.prod(x.shape[axis] for axis in kept),
-        16 if example(x.size) >= _MANY_ELEMENTS else 4,
-    )
+    rows = math.prod(x.shape[axis] for axis in kept)
+    each = 16 if example(x.size) >= _MANY_ELEMENTS else 4
     path = walk(*(view and view.transposed(kept) for view in views))
     macros = enum_macros("FOLD", _FOLDS) | type_macros(OUT=out.dtype, X=x.dtype)
 
