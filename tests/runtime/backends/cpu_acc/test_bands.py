@@ -36,8 +36,12 @@ def inverted_residual(case):
     return expanded, case.node("Add", y, x)
 
 
+@pytest.mark.parametrize("is_whole", [False, True])
 @pytest.mark.parametrize("seed", range(16))
-def test_any_strides_pads_and_dilations_give_the_right_result(seed, band_heights):
+def test_any_strides_pads_and_dilations_give_the_right_result(
+    seed, is_whole, band_heights, monkeypatch
+):
+    monkeypatch.setattr(bands, "_may_be_whole", lambda *_: is_whole)
     case = Case(seed)
     x = case.given(case.values([1, 1, int(case.rng.integers(90, 130)), 40]))
     x = case.node("Conv", x, case.weights(16, 1, 3, 3), auto_pad="SAME_UPPER")

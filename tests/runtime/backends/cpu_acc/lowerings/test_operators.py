@@ -126,6 +126,13 @@ def test_products_flush_subnormals_and_leave_the_callers_mode_alone():
     assert elementwise.all()
 
 
+def test_winograd_keeps_its_digits_over_many_channels():
+    case = Case(0)
+    x, weights = case.given(case.values([1, 256, 20, 20])), case.weights(64, 256, 3, 3)
+    case.outputs = [case.node("Conv", x, weights, pads=[1] * 4)]
+    case.check(run(case), tolerance=6e-6)
+
+
 def test_winograd_can_be_switched_off():
     case = Case(0)
     x, weights = (
