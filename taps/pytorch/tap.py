@@ -134,14 +134,15 @@ class Tap:
             model = self._models.by_id[id(module)]
             if not keywords and len(arguments) == 1 and type(x := arguments[0]) is Tensor:
                 signature = model.signatures[x.shape, x.dtype, x.is_cpu or x.device]  # `call_key`
-                is_quick = signature.quick_calls > 0 and not _tracing_state()
+                is_simple = not _tracing_state()  # any other tracing gives no plain `Tensor`
             else:
-                signature, is_quick = model.signatures[call_key(arguments, keywords)], False
+                signature, is_simple = model.signatures[call_key(arguments, keywords)], False
         except Exception as error:
             pass_on_interruption(error)
-            signature, is_quick = None, False
-        if signature is None or not is_quick:
-            return self._call_any(module, run, arguments, keywords, signature)
+            signature, is_simple = None, False
+        if signature is None or not is_simple or signature.quick_calls <= 0:
+            known = signature if is_simple or not is_tracing() else None
+            return self._call_any(module, run, arguments, keywords, known)
         # This is `Signature.quick_call`, without the frame that would cost 1 µs more.
         signature.quick_calls -= 1
         thread, detail, start_ns = self._thread, None, monotonic_ns()
@@ -166,12 +167,17 @@ class Tap:
         keywords: Keywords,
         known: Signature | None,
     ) -> Any:
-        """Call a model with arguments of any kind, and take a sample if one is due."""
+        """Call a model with arguments of any kind, and take a sample if one is due.
+
+        `known` is the call's signature, if it is an inference like an earlier one.
+        """
         thread = self._thread
         try:
             thread.caller = None
-            if known and known.quick_calls > 0 and not is_tracing():
+            if known and known.quick_calls > 0:
                 return known.quick_call(run, arguments, keywords)
+            if known and known.budget.countdown > 0 and known.device is None:
+                return known.call(run, arguments, keywords)
             if (prepared := self._prepare(module, arguments, keywords, known)) is None:
                 return run(*arguments, **keywords)
             signature, detail = prepared

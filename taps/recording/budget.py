@@ -16,7 +16,7 @@ KEPT_SAMPLES, CLEAR_RATIO = 40, 1.5
 A smaller slowdown may use less, so that noise cannot use it up."""
 SAVED_SHARE = 0.2
 """So much of the budget refills the reserve."""
-WHOLE_CALL_NS, LEAST_SAMPLING = 40_000, 0.4
+WHOLE_CALL_NS, LEAST_SAMPLING = 60_000, 0.4
 """The cost of timing a whole call with cold caches, and the least share left for samples.
 
 That cost is taken from the budget, down to that share."""

@@ -1,13 +1,14 @@
 """The calling thread's side of a tapped model: it times a call, and queues seven values."""
 
 import logging
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from time import monotonic_ns, thread_time_ns
 from typing import Any
 
 from ...pipe.model import NOT_MEASURED, Fact, now_ns
-from ...pipe.service.recording.caller import current_span, this_thread, uses_tracing
+from ...pipe.service.recording.caller import TRACING, current_span, this_thread, uses_tracing
 from ..injection.environment import tell_of_error
 from ..injection.interruptions import pass_on_interruption
 from .abnormal_values import count_abnormal
@@ -243,7 +244,8 @@ class Signature:
                 began_ns = thread_time_ns()
                 detail.abnormal_values = count_abnormal([*arguments, *(keywords or {}).values()])
                 detail.checking_ns = thread_time_ns() - began_ns
-            self._end(start_ns, end_ns, this_thread.id, cpu_ns, model.span(), detail)
+            span = model.span() if TRACING in sys.modules else None
+            self._end(start_ns, end_ns, this_thread.id, cpu_ns, span, detail)
             if (
                 self.budget.stride
                 and not detail

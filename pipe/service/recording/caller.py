@@ -5,6 +5,7 @@ import sys
 import threading
 from typing import Any
 
+TRACING = "opentelemetry.trace"
 NO_SPAN = bytes(32)
 """A span as a record holds it: the trace flags, the trace id and the span id."""
 
@@ -36,7 +37,7 @@ def refresh_thread_id() -> None:
 
 def uses_tracing() -> bool:
     """Whether the application has imported OpenTelemetry's tracing. We never do it for them."""
-    return "opentelemetry.trace" in sys.modules
+    return TRACING in sys.modules
 
 
 def current_span() -> bytes:
@@ -45,7 +46,7 @@ def current_span() -> bytes:
         context = sys.modules["opentelemetry.context"].get_current()
         known, packed = _latest[0]
         if context is not known:  # contexts are immutable
-            span = sys.modules["opentelemetry.trace"].get_current_span(context).get_span_context()
+            span = sys.modules[TRACING].get_current_span(context).get_span_context()
             packed = _pack_span(
                 span.trace_flags, span.trace_id.to_bytes(16), span.span_id.to_bytes(8)
             )
