@@ -20,12 +20,11 @@ class QuickClock:
     def renew(self) -> None:
         self._earlier, self._latest = self._latest, _compare_clocks()
 
-    def convert(self, times_ns: Column) -> Column:
-        """Return what `now_ns` read at these times of `monotonic_ns`."""
+    def offsets_ns(self, times_ns: Column) -> Column:
+        """Return how far `now_ns` was ahead at these times of `monotonic_ns`."""
         (first_ns, offset_ns), (last_ns, last_offset_ns) = self._earlier, self._latest
-        rate = (last_offset_ns - offset_ns) / max(last_ns - first_ns, 1)
-        drift_ns = rate * (times_ns - first_ns).clip(0, last_ns - first_ns)
-        return np.asarray(times_ns + offset_ns + drift_ns.astype(np.int64))
+        drifts_ns = np.interp(times_ns, (first_ns, last_ns), (0, last_offset_ns - offset_ns))
+        return drifts_ns.astype(np.int64) + offset_ns
 
 
 def _compare_clocks() -> tuple[int, int]:

@@ -2,9 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import compress
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,57 +12,17 @@ from ...pipe.model.structure import WHY_NO_LAYERS
 from ...pipe.pacing import paced
 from ...pipe.service.recording.caller import NO_SPAN
 from .calls import (
-    DETAIL,
-    FIELDS,
-    QUICK,
-    SIGNATURE,
-    SPAN,
-    START,
     CallGroup,
     Detail,
     Signature,
     TappedModel,
 )
 from .plans import PlanBuilder, Totals, row_times
-from .quick_clock import QuickClock
+from .queued_calls import Calls
 from .rows import Row
 
-DEVICE_TIMEOUT_S = 5.0
 HIDDEN_NS_A_SAMPLE = 100_000
 """What the calling thread pays outside a sample's own stamps, as it runs code that is cold."""
-
-
-class Calls:
-    """The calls of one turn of the pump, as columns."""
-
-    def __init__(self, values: list[Any], first_sequence: int, clock: QuickClock) -> None:
-        count = len(values) // FIELDS
-        self.sequence = np.arange(first_sequence, first_sequence + count)
-        self.start_ns, self.end_ns, self.thread_id, self.cpu_ns = (
-            _column(values[field::FIELDS]) for field in range(START, SPAN)
-        )
-        if (is_quick := self.cpu_ns == QUICK).any():
-            self.cpu_ns[is_quick] = NOT_MEASURED
-            for times_ns in self.start_ns, self.end_ns:
-                np.copyto(times_ns, clock.convert(times_ns), where=is_quick)
-        self.wait_ns = np.full(count, NOT_MEASURED, np.int64)
-        self.spans: list[bytes | None] = values[SPAN::FIELDS]
-        self.details = _details(values)
-        signatures: list[Signature] = values[SIGNATURE::FIELDS]
-        distinct = signatures[:1] if _is_constant(signatures) else dict.fromkeys(signatures)
-        numbers = {signature: at for at, signature in enumerate(distinct)}
-        self.signatures = list(numbers)
-        self.kinds = np.zeros(count, np.int64)
-        """Which of `signatures` each call has."""
-        if len(numbers) > 1:
-            self.kinds = np.fromiter(map(numbers.__getitem__, signatures), np.int64, count)
-        self.totals: dict[int, Totals] = {}
-        """The rows of the sampled calls, by the call's index; likewise `sizes`."""
-        self.sizes: dict[int, Mapping[str, int]] = {}
-        self.sampled = np.zeros(count, np.int64)
-
-    def signature(self, index: int) -> Signature:
-        return self.signatures[int(self.kinds[index])]
 
 
 class ModelReporter:
@@ -85,22 +43,8 @@ class ModelReporter:
     def structure(self) -> list[Plan]:
         return [builder.plan for builder in list(self._builders.values()) if builder.plan]
 
-    def take(self, flush: bool) -> list[Any]:
-        """Remove the queued calls, up to the first on which a device is still working."""
-        queue, deadline = self.model.queue, time.monotonic() + flush * DEVICE_TIMEOUT_S
-        self.model.poll()
-        self.model.queued_samples, self.model.has_woken_pump = 0, False
-        values = queue[:]
-        for index, detail in _details(values).items():
-            if not _is_done(detail, deadline):
-                del values[index * FIELDS :]
-                break
-        del queue[: len(values)]
-        return values
-
-    def columns(self, values: list[Any], clock: QuickClock) -> list[Inferences]:
+    def columns(self, calls: Calls) -> list[Inferences]:
         """The calls as inferences. Any new network or plan is reported."""
-        calls = Calls(values, self.sequence, clock)
         for index, detail in paced(calls.details.items()):
             self._resolve(calls, index, detail)
         self._learn_from_samples(calls)
@@ -111,7 +55,7 @@ class ModelReporter:
         members: dict[PlanBuilder, list[int]] = defaultdict(list)
         for kind, signature in paced(enumerate(calls.signatures)):
             members[self._place(signature)].append(kind)
-        return [_inferences(calls, builder, kinds) for builder, kinds in members.items()]
+        return [_inferences(calls, self.sequence, *member) for member in members.items()]
 
     def _resolve(self, calls: Calls, index: int, detail: Detail) -> None:
         """Read a call's device clock, and its sample."""
@@ -202,44 +146,20 @@ class ModelReporter:
         raise AssertionError("the plan without rows has seen all inputs")
 
 
-def _is_constant(values: list[Any]) -> bool:
-    return values[0] is values[-1] and values.count(values[0]) == len(values)
-
-
-def _column(values: list[int]) -> Column:
-    if _is_constant(values):
-        return np.full(len(values), values[0], np.int64)
-    return np.fromiter(values, np.int64, len(values))
-
-
-def _details(values: list[Any]) -> dict[int, Detail]:
-    """The details of those queued calls that have any, by the call's index."""
-    details = values[DETAIL::FIELDS]
-    return {index: details[index] for index in compress(range(len(details)), details)}
-
-
-def _is_done(detail: Detail, deadline: float) -> bool:
-    """Whether a call's device has finished, or failed, by the deadline."""
-    try:
-        while detail.clock is not None and not detail.clock.is_done():
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.001)
-    except Exception as error:
-        detail.clock, detail.error_type = None, detail.error_type or type(error).__name__
-    return True
-
-
-def _inferences(calls: Calls, builder: PlanBuilder, kinds: list[int]) -> Inferences:
-    """The calls of these signatures, as runs of the builder's plan."""
+def _inferences(calls: Calls, sequence: int, builder: PlanBuilder, kinds: list[int]) -> Inferences:
+    """The calls of these signatures, as runs of the builder's plan, numbered from `sequence`."""
     plan = builder.plan
     assert plan is not None
     is_member = np.zeros(len(calls.signatures), bool)
     is_member[kinds] = True
-    mine = np.flatnonzero(is_member[calls.kinds])
+    indices = np.arange(len(calls)) if is_member.all() else np.flatnonzero(is_member[calls.kinds])
+    mine, count = (
+        slice(None) if is_member.all() else indices,
+        len(indices),
+    )  # a slice copies nothing
     kind_of = calls.kinds[mine]
     detailed = {
-        index: int(np.searchsorted(mine, index))
+        index: int(indices.searchsorted(index))
         for index in calls.details
         if is_member[calls.kinds[index]]
     }
@@ -253,7 +173,7 @@ def _inferences(calls: Calls, builder: PlanBuilder, kinds: list[int]) -> Inferen
     for fact in given:
         noted[fact] = column(x.facts.get(fact, NOT_MEASURED) for x in calls.signatures)
     if sampled:
-        noted[facts.ABNORMAL_VALUES] = abnormal = np.full(len(mine), NOT_MEASURED, np.int64)
+        noted[facts.ABNORMAL_VALUES] = abnormal = np.full(count, NOT_MEASURED, np.int64)
         abnormal[list(sampled.values())] = [calls.details[x].abnormal_values for x in sampled]
     for symbol in plan.symbols:
         sizes = column(x.sizes.get(symbol, NOT_MEASURED) for x in calls.signatures)
@@ -262,17 +182,17 @@ def _inferences(calls: Calls, builder: PlanBuilder, kinds: list[int]) -> Inferen
         noted[facts.size_fact(symbol)] = sizes
 
     starts, own, repeats = row_times(
-        plan, len(mine), {at: calls.totals[i] for i, at in sampled.items()}
+        plan, count, {at: calls.totals[i] for i, at in sampled.items()}
     )
-    spans = np.zeros((len(mine), len(NO_SPAN)), np.uint8)
+    spans = np.broadcast_to(np.frombuffer(NO_SPAN, np.uint8), (count, len(NO_SPAN)))
     if any(calls.spans):
-        joined = b"".join([calls.spans[index] or NO_SPAN for index in mine.tolist()])
+        joined = b"".join([calls.spans[index] or NO_SPAN for index in indices.tolist()])
         spans = np.frombuffer(joined, np.uint8).reshape(spans.shape)
     start_ns, end_ns = calls.start_ns[mine], calls.end_ns[mine]
     errors = {place: calls.details[index].error_type for index, place in detailed.items()}
     return Inferences(
         plan,
-        sequence=calls.sequence[mine],
+        sequence=indices + sequence,
         thread_id=calls.thread_id[mine],
         start_ns=start_ns,
         end_ns=end_ns,

@@ -16,7 +16,8 @@ from ...pipe.fork import restart_after_fork
 from ...pipe.model import Inferences
 from ...pipe.service.counters import ArmNNCounters
 from ..injection import environment
-from .calls import FIELDS, TappedModel
+from .calls import TappedModel
+from .queued_calls import take_calls
 from .quick_clock import QuickClock
 from .reporter import ModelReporter
 
@@ -115,11 +116,11 @@ class TapService:
         self._clock.renew()
         for reporter in list(self._reporters):
             model = reporter.model
-            is_unloaded, values = model.is_unloaded, reporter.take(flush)
-            dropped, count = model.lost, len(values) // FIELDS
+            is_unloaded, calls = model.is_unloaded, take_calls(model, flush, self._clock)
+            dropped, count = model.lost, len(calls or ())
             model.lost -= dropped
             try:
-                blocks += reporter.columns(values, self._clock) if values else []
+                blocks += reporter.columns(calls) if calls else []
             except Exception as error:
                 environment.tell_of_error(f"calls of {model.name} were lost", error)
                 lost += count

@@ -11,4 +11,4 @@ def test_stamps_follow_the_drift_between_two_turns(monkeypatch):
     clock = quick_clock.QuickClock()
     clock.renew(), clock.renew()
     times_ns = np.array([9, 10, 15, 20, 21]) * 10**8
-    assert (clock.convert(times_ns) - times_ns - 7_000_000).tolist() == [0, 0, 200, 400, 400]
+    assert (clock.offsets_ns(times_ns) - 7_000_000).tolist() == [0, 0, 200, 400, 400]

@@ -28,6 +28,8 @@ class Calls:
     @classmethod
     def of(cls, blocks: Sequence[Inferences]) -> Self:
         names = "thread_id", "start_ns", "end_ns", "cpu_ns"
+        if len(blocks) == 1:
+            return cls(*(getattr(blocks[0], name) for name in names))
         return cls(*(np.concatenate([getattr(runs, name) for runs in blocks]) for name in names))
 
     def __len__(self) -> int:
@@ -71,6 +73,9 @@ def baseline(readings: deque[Reading], start_ns: Column) -> Reading | None:
 
 def share(amount: float, weights: Column) -> Column:
     """Whole numbers in proportion to `weights`, whose sum is `amount`, rounded."""
-    running = np.cumsum(weights, dtype=np.float64)
+    running = np.zeros(len(weights) + 1)
+    running[1:] = np.cumsum(weights)
     running *= max(amount, 0) / max(running[-1], 1)
-    return np.diff(np.rint(running), prepend=0).astype(np.int64)
+    running += 0.5
+    whole = running.astype(np.int64)
+    return whole[1:] - whole[:-1]

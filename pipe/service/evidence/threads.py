@@ -3,6 +3,7 @@
 import os
 import re
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -52,9 +53,7 @@ class ThreadCounters:
         every = (facts.RUN_QUEUE, *_COUNTS, facts.ALLOWED_CPUS)
         table = np.full((len(every), len(calls)), NOT_MEASURED, np.int64)
         duration_ns, off_cpu_ns = calls.duration_ns, calls.most_off_cpu_ns
-        threads, owners = np.unique(calls.thread_id, return_inverse=True)
-        for owner in np.argsort(-np.bincount(owners, duration_ns))[:MAX_READ_AT_ONCE]:
-            thread_id, (mine,) = int(threads[owner]), np.nonzero(owners == owner)
+        for thread_id, mine in _busiest_threads(calls):
             before = baseline(self._readings.get(thread_id, deque()), calls.start_ns[mine])
             if (after := self.read(thread_id)) is None:
                 continue
@@ -72,6 +71,16 @@ class ThreadCounters:
             for row, (old, new) in enumerate(zip(before.counts, after.counts, strict=True), 1):
                 table[row][mine] = share(part * (new - old), weights) if new > old else 0
         return dict(zip(every, table, strict=True))
+
+
+def _busiest_threads(calls: Calls) -> Iterator[tuple[int, Column]]:
+    """The ids of the threads to read, each with the indices of its calls."""
+    if (calls.thread_id == calls.thread_id[0]).all():
+        yield int(calls.thread_id[0]), np.arange(len(calls))
+        return
+    threads, owners = np.unique(calls.thread_id, return_inverse=True)
+    for owner in np.argsort(-np.bincount(owners, calls.duration_ns))[:MAX_READ_AT_ONCE]:
+        yield int(threads[owner]), np.flatnonzero(owners == owner)
 
 
 def _read(thread_id: int) -> _Reading | None:

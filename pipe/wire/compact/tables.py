@@ -75,7 +75,7 @@ def pack_table(runs: Inferences, plan_id: int, id_of: Callable[[Fact], int]) -> 
         if size:
             record[0][:, end - size : end].view(TYPES[size])[:, 0] = values[at] - base
     trace = runs.trace_id, runs.parent_span_id, runs.trace_flags[:, None]
-    if traced := any(part.any() for part in trace):
+    if traced := any(map(_has_any, trace)):
         record += trace
     matrices, rows = _pack_rows(runs, timed, timed_count) if timed_count else ([], [])
     if timed_count == count:
@@ -87,6 +87,11 @@ def pack_table(runs: Inferences, plan_id: int, id_of: Callable[[Fact], int]) -> 
     ])  # fmt: skip
     shape = count, timed_count, *counts, len(matrices), TRACE_BYTES * traced
     return HEAD.pack(HEAD.size + len(body), plan_id, *shape) + body
+
+
+def _has_any(part: NDArray[np.uint8]) -> bool:
+    """Whether any value is not 0. A source without tracing may give one row, broadcast."""
+    return bool((part if part.strides[0] else part[0]).any())
 
 
 def _extremes(columns: list[Any]) -> tuple[list[int], list[int]]:
