@@ -125,6 +125,8 @@ class Budget:
             self._durations_ns.append(cpu_ns if 16 * cpu_ns > duration_ns else duration_ns)
         if durations_ns := sorted(self._durations_ns):
             self._set_gap(max(durations_ns[(len(durations_ns) - 1) // 2], 1))
+        if self._shifts.may_be_much_slower():  # the next calls settle it, so none goes unwatched
+            self.stride, self._review_at = 0, 1
 
     def _begin_burst(self, ratio: float) -> None:
         kept = KEPT_SAMPLES * (1 - min(math.log(max(ratio, 1), CLEAR_RATIO), 1))
@@ -176,6 +178,10 @@ class ShiftDetector:
         }
         self._ratios.clear()
         return shift
+
+    def may_be_much_slower(self) -> bool:
+        """Whether the last two calls were clearly slower, though no shift is certain yet."""
+        return len(ratios := self._ratios.copy()) > 1 and min(ratios[-1], ratios[-2]) > CLEAR_RATIO
 
     def _inherited(self, size: int) -> tuple[float, int] | None:
         """Start a new class from a near one, as a growing cache never has the same size twice."""

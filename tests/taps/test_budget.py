@@ -81,3 +81,9 @@ def test_a_second_shift_is_seen_at_once_among_many_sizes():
     calls = zip(sizes, factors, strict=True)
     ratios = [detector.ratio_after(size, int(k * CALL_NS * (1 + size))) for size, k in calls]
     assert [ratio for ratio in ratios if ratio] == pytest.approx([1.2, 2], rel=0.05)
+
+
+def test_a_short_model_that_is_much_slower_is_sampled_within_a_tenth_of_a_second():
+    chosen = sampled([250_000] * 2000 + [750_000] * 1000, cost_ns=1_000_000)
+    assert between(chosen, 1700, 2000) <= 1
+    assert between(chosen, 2000, 2000 + 2 * 133) >= 6
