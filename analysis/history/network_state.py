@@ -167,11 +167,21 @@ def _time_addends(runs: Inferences) -> Column:
     if np.any(before_ns):  # CPU time is of the whole call, and the run gets its share
         share = run_ns / duration_ns.clip(1)
         cpu_ns = np.where(cpu_ns < 0, cpu_ns, (cpu_ns * share).astype(np.int64))
-    # Only some short inferences read the CPU clock, and the kernel most often preempts a thread
-    # in that system call. Their time off the CPU is thus biased, so only their CPU time is used
-    # to estimate that of the others.
-    if 0 < len(known_ns := cpu_ns[cpu_ns >= 0]) < len(runs):
-        cpu_ns = np.where(cpu_ns < 0, np.minimum(run_ns, int(2 * np.median(known_ns))), cpu_ns)
+    if 0 < np.count_nonzero(cpu_ns >= 0) < len(runs):
+        cpu_ns = np.where(cpu_ns < 0, np.minimum(run_ns, _most_cpu_ns(cpu_ns)), cpu_ns)
     clocked = cpu_ns >= 0
     off_cpu_ns = np.maximum(run_ns - cpu_ns, 0) * clocked
     return np.stack([np.ones_like(run_ns), duration_ns, run_ns * clocked, off_cpu_ns])
+
+
+def _most_cpu_ns(cpu_ns: Column) -> Column:
+    """Return the most CPU time that each inference is likely to have had, from those that know.
+
+    Only some short inferences read the CPU clock, and the kernel most often preempts a thread in
+    that system call. So their time off the CPU is biased, and only their CPU time is used. The
+    bound allows for large inputs among small ones, and for work that changes within the batch.
+    """
+    known = np.flatnonzero(cpu_ns >= 0)
+    following = known.searchsorted(np.arange(len(cpu_ns)))
+    nearest_ns = np.maximum(*(cpu_ns[known.take(following - back, mode="clip")] for back in (0, 1)))
+    return np.asarray(2 * np.maximum(nearest_ns, int(np.quantile(cpu_ns[known], 0.9))))

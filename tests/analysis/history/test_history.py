@@ -120,3 +120,17 @@ def test_thin_data_gives_a_report_and_no_finding(runs):
     report = document(history_of([batches.batch(runs)]).snapshot())
     assert json.loads(json.dumps(report, allow_nan=False))["findings"] == []
     assert report["networks"][0]["inferences"] == len(runs)
+
+
+@pytest.mark.parametrize(
+    "more_work",
+    [np.arange(600) >= 570, np.arange(600) % 7 == 3],
+    ids=["a late step", "mixed sizes"],
+)
+def test_more_work_is_no_time_off_the_processor_where_few_calls_read_its_clock(more_work):
+    work_ns = np.where(more_work, 900_000, 200_000)
+    stalled_ns = np.where(np.arange(600) == 105, 8_000_000, 0)
+    cpu_ns = np.where(np.arange(600) % 10 == 9, work_ns, -1)
+    runs = batches.inferences(batches.plan("a"), (work_ns + stalled_ns)[:, None], cpu_ns=cpu_ns)
+    (network,) = history_of([batches.batch(runs)]).snapshot().networks
+    assert np.flatnonzero(network.samples.column("off_cpu_ns")).tolist() == [105]
