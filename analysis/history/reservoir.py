@@ -19,6 +19,8 @@ from .setups import Setup, SizedSetup, Source
 
 MAX_SAMPLES = 8192
 _MIN_SAMPLES = 256
+_SLACK = 1.25
+"""How far past a limit the sample grows between downsamplings. Its memory swings by as much."""
 _MAX_LAYER_TIMES = 1 << 20
 """The layer times kept for a network. It sets the number of samples, within the limits above."""
 _LAYER_TIMES_PER_FACT = 4
@@ -140,7 +142,7 @@ class Reservoir:
         return setup_id
 
     def add(self, setup_id: int, block: Block) -> None:
-        """Add inferences of one setup, and downsample once 1.5 times over a limit."""
+        """Add inferences of one setup, and downsample once a limit's slack is used up."""
         stored, records = self._by_setup[setup_id], block.records
         records["setup"] = setup_id
         stored.parts.append(block)
@@ -151,7 +153,7 @@ class Reservoir:
         width = max(self._widest, _LAYER_TIMES_PER_FACT * self._most_facts, 1)
         samples = min(max(_MAX_LAYER_TIMES // width, _MIN_SAMPLES), MAX_SAMPLES)
         setups = max(_MAX_SETUP_ROWS // max(self._widest, 1), _MIN_SETUPS)
-        if self._sizes.max() > samples * 1.5 or len(self._by_setup) > setups * 1.5:
+        if self._sizes.max() > samples * _SLACK or len(self._by_setup) > setups * _SLACK:
             self._downsample(samples, setups)
         elif len(stored.parts) > _MIN_SAMPLES:
             stored.whole()
