@@ -96,6 +96,15 @@ def test_an_inference_is_found_by_its_callers_trace_or_its_own_or_its_number():
         InferenceQuery.parse("conv1")
 
 
+@pytest.mark.parametrize("count", [9_000, 20_000])
+def test_the_latest_inferences_are_found_however_large_their_batches(count):
+    times_ns = np.tile(USUAL_NS, (count, 1)).astype(np.int64)
+    history = history_of(in_turn((PLAN, times_ns), (PLAN, times_ns)))
+    for position in 2 * count - 2, 2 * count - 12_001:
+        found = found_inferences(history.snapshot(InferenceQuery(position=position)))
+        assert [each["inference"] for each in found] == [position]
+
+
 def test_samples_survive_the_trip_from_a_collector():
     samples = history_of(in_turn((PLAN, noisy(0, 50)))).snapshot().networks[0].samples
     again = samples_json.from_json(json.loads(json.dumps(samples_json.to_json(samples))))
