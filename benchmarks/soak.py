@@ -104,8 +104,14 @@ def host(folder):
             yield collector
 
 
+def footprint_at_rest(pid):
+    """A collector's footprint, or None if it worked meanwhile: explaining borrows megabytes."""
+    before, footprint = cpu_seconds(pid), Footprint.of(pid)
+    return footprint if cpu_seconds(pid) - before < 0.03 else None
+
+
 def heard(collector, count):
-    """Its metrics, once it has caught up, and has served its pages."""
+    """Its metrics once it has caught up, and its footprint after it has served its pages."""
 
     def caught_up():
         samples = scrape(collector.url)
@@ -113,9 +119,11 @@ def heard(collector, count):
         return total >= count and samples
 
     samples = eventually(caught_up, PATIENCE_S)
+    before_s = cpu_seconds(collector.pid)
     for page in PAGES:
         get(collector.url + page)
-    return samples
+    time.sleep(REUSE_FACTOR * (cpu_seconds(collector.pid) - before_s))  # it keeps its pages
+    return samples, eventually(partial(footprint_at_rest, collector.pid), PATIENCE_S)
 
 
 def collected(samples):
@@ -142,10 +150,10 @@ def inferences(folder, scale):
             assert session.runtime.profiling_service.wait_for_profiler(PATIENCE_S)
             for done in range(1, ROUNDS + 1):
                 infer(session, each)
-                heard(collector, done * each)
+                _, footprint = heard(collector, done * each)
                 own = scrape(metrics.url)
                 ours.append(Footprint.of(os.getpid()))
-                theirs.append(Footprint.of(collector.pid))
+                theirs.append(footprint)
                 print(f"  after {done * each:,}: {ours[-1]}, {theirs[-1]}", flush=True)
             accounts = session.runtime.profiling_service.accounting()
         eventually(lambda: not scrape(collector.url).total("processes"), PATIENCE_S)
@@ -167,9 +175,9 @@ def sessions(folder, scale):
                     assert session.runtime.profiling_service.wait_for_profiler(PATIENCE_S)
                     infer(session, runs)
             eventually(lambda: not scrape(collector.url).total("processes"), PATIENCE_S)
-            samples = heard(collector, done * each * runs)
+            samples, footprint = heard(collector, done * each * runs)
             ours.append(Footprint.of(os.getpid()))
-            theirs.append(Footprint.of(collector.pid))
+            theirs.append(footprint)
     level = is_level("application", ours) & is_level("collector", theirs)
     return level & all_equal(ROUNDS * each * runs, collected(samples))
 
@@ -225,8 +233,9 @@ def clients(folder, scale, count=100):
             worker.start()
         for done in range(1, ROUNDS + 1):
             barrier.wait(PATIENCE_S)
-            connected = heard(collector, done * count * runs).total("processes")
-            theirs.append(Footprint.of(collector.pid))
+            samples, footprint = heard(collector, done * count * runs)
+            connected = samples.total("processes")
+            theirs.append(footprint)
             ours.append([Footprint.of(worker.pid, looks=1) for worker in workers])
             barrier.wait(PATIENCE_S)
         for worker in workers:
@@ -240,12 +249,6 @@ def clients(folder, scale, count=100):
     return level & together & all_equal(ROUNDS * count * runs, counts)
 
 
-def footprint_at_rest(pid):
-    """A collector's footprint, or None if it worked meanwhile: explaining borrows megabytes."""
-    before, footprint = cpu_seconds(pid), Footprint.of(pid)
-    return footprint if cpu_seconds(pid) - before < 0.03 else None
-
-
 def under_traffic(collector, service, request, inferences):
     """Whether both ends stay level while `request` is repeated. It returns how many it ran."""
     assert service.wait_for_profiler(PATIENCE_S)
@@ -256,11 +259,9 @@ def under_traffic(collector, service, request, inferences):
             before, total = total, total + request()
             assert before // BURST == total // BURST or service.flush(PATIENCE_S)
         assert service.flush(PATIENCE_S)
-        idle_s = cpu_seconds(collector.pid)
-        samples = heard(collector, total)
+        samples, footprint = heard(collector, total)
         ours.append(Footprint.of(os.getpid()))
-        time.sleep(REUSE_FACTOR * (cpu_seconds(collector.pid) - idle_s))  # it keeps its pages
-        theirs.append(eventually(partial(footprint_at_rest, collector.pid), PATIENCE_S))
+        theirs.append(footprint)
     level = is_level("application", ours) & is_level("collector", theirs)
     counted = samples.total("pipe_increase_total", counter="Inferences run")
     return level & all_equal(total, {"inferences": samples.total(RUN), "Inferences run": counted})
