@@ -6,6 +6,7 @@ With another C library these functions do nothing.
 
 import ctypes
 
+_C_LIBRARY = ctypes.CDLL(None)
 _M_ARENA_MAX = -8
 
 
@@ -14,11 +15,11 @@ def use_one_arena() -> None:
 
     Under the GIL, threads gain nothing from an arena each.
     """
-    if configure := getattr(ctypes.CDLL(None), "mallopt", None):
+    if configure := getattr(_C_LIBRARY, "mallopt", None):
         configure(_M_ARENA_MAX, 1)
 
 
 def release_free_pages() -> None:
     """Return the free pages to the system."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := getattr(_C_LIBRARY, "malloc_trim", None):
         trim(ctypes.c_size_t(0))
