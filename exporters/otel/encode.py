@@ -180,8 +180,8 @@ class Encoder:
         )
         if index in runs.errors:
             span.status.code = Status.STATUS_CODE_ERROR
-        body = self._shared + span.SerializeToString() + _encoded_attributes(described)
-        return _field(_SPANS, body)
+        span.attributes.extend(key_values(described))  # measurements, which no cache would help
+        return _field(_SPANS, self._shared + span.SerializeToString())
 
     def _request(self, spans: list[bytes], count: int) -> EncodedRequest:
         scope_spans = _SCOPE.SerializeToString() + b"".join(spans)
