@@ -19,7 +19,7 @@ from .setups import Setup, SizedSetup, Source
 
 MAX_SAMPLES = 8192
 _MIN_SAMPLES = 256
-_SLACK = 1.25
+_SLACK = 1.125
 """How far past a limit the sample grows between downsamplings. Its memory swings by as much."""
 _MAX_LAYER_TIMES = 1 << 20
 """The layer times kept for a network. It sets the number of samples, within the limits above."""
