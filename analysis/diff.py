@@ -15,11 +15,13 @@ from .change import Change, claimed_ns
 from .explain import RESTART_CAUTION
 from .findings import Cause, Finding, ranked
 from .history.samples import Floats, Samples
+from .history.sizes import log_sizes, sizes_of
 from .row_matching import RowPair
 from .sensitivity import sensitivity
 from .slower_layers import SIDE_EFFECT
 from .statistics.intervals import FLOOR_QUANTILE, median_difference
 from .statistics.paired import Slowdown
+from .statistics.size_matching import match_sizes
 
 _NOT_OF_THE_BUILD = (
     Cause.CPU_CONTENTION, Cause.LOCK_WAIT, Cause.GC_PAUSE, Cause.MEMORY_PRESSURE, Cause.UNEXPLAINED,
@@ -122,15 +124,17 @@ def _compared_calls(change: Change) -> _Calls:
     is_another_build = layers is not None and layers.before.setup.build != layers.after.setup.build
     if layers and not any(x.slowed_by_sampling().any() for x in (layers.before, layers.after)):
         return _Calls((layers.before, layers.after), layers.scales, is_another_build)
+    typical_ns = None
+    if layers and layers.comparable:
+        compared = sizes_of(layers.after.run_with(layers.shapes[1]))
+        nearest = match_sizes(*log_sizes(change.after.sizes, compared)).nearest[0]
+        typical_ns = change.expected_ns[1][nearest]
     sides, scales = [], []
     for window, expected_ns in zip((change.before, change.after), change.expected_ns, strict=True):
         slowed = window.modelled.slowed_by_sampling()
         kept = ~slowed | slowed.all()
-        typical_ns = (
-            np.median(change.expected_ns[1]) if layers and layers.comparable else expected_ns
-        )
         sides.append(window.modelled[kept])
-        scales.append((typical_ns / expected_ns)[kept])
+        scales.append(((typical_ns or expected_ns) / expected_ns)[kept])
     return _Calls((sides[0], sides[1]), scales, is_another_build)
 
 

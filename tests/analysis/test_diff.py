@@ -6,6 +6,7 @@ import pytest
 from layertap.analysis.diff import diff
 from layertap.errors import CaptureError
 from layertap.pipe.model import Layer, Network
+from layertap.pipe.model.facts import SAMPLED
 from tests.support import batches
 from tests.support.incidents import HEAVIEST, NAMES, USUAL_NS, history_of, in_turn, noisy
 
@@ -172,3 +173,17 @@ def test_the_gate_allows_for_the_caches_that_a_busy_neighbour_empties(working, t
     answer = diff(quiet, crowded)
     assert "cpu_contention" in [finding["cause"] for finding in answer["findings"]]
     assert (answer["networks"][0]["sure_slowdown"] > 0.05) == trips
+
+
+def test_a_taps_calls_are_scaled_to_the_shape_that_its_layers_are():
+    def tapped(plan, times_ns):
+        sampled = np.arange(len(times_ns)) % 8 == 0
+        return plan, times_ns, {"untimed": np.flatnonzero(~sampled), "facts": {SAMPLED: sampled}}
+
+    long = batches.plan(NAMES, PLAN.network, shape=(1, 64))
+    before = side(tapped(PLAN, noisy(0, 400)))
+    after = side(tapped(PLAN, noisy(1, 200)), tapped(long, 8 * noisy(2, 400)))
+    (network,) = diff(before, after)["networks"]
+    assert network["scaled_to"].endswith("1x8")
+    for median_ns in network["before_ns"], network["after_ns"]:
+        assert median_ns == pytest.approx(USUAL_NS.sum(), rel=0.2)
