@@ -15,7 +15,9 @@ PARTS = {
     "batch": latency.cost_of_a_batch,
     "start": footprint.start_and_memory,
     "fast_math": latency.fast_math,
+    "split_products": latency.split_products,
 }
+ONLY_BY_NAME = ("fast_math", "split_products")
 
 
 def main() -> None:
@@ -24,8 +26,8 @@ def main() -> None:
         "--only",
         nargs="+",
         choices=PARTS,
-        default=[part for part in PARTS if part != "fast_math"],
-        help="these parts; fast_math needs torch and transformers, and runs only if named",
+        default=[part for part in PARTS if part not in ONLY_BY_NAME],
+        help="these parts; fast_math and split_products are for a Xeon, and run only if named",
     )
     parser.add_argument(
         "--models",

@@ -15,7 +15,7 @@ from layertap.runtime import InferenceSession
 from .models import ENCODERS, model_path, sample_inputs
 from .peak import loaded_peak_flops, peak_flops
 from .peers import onnxruntime_session, openvino_call, torch_bfloat16_call
-from .timing import interleaved, table_head, table_row
+from .timing import interleaved, table_head, table_row, timed_rounds
 
 MODELS = [
     "resnet18",
@@ -120,6 +120,27 @@ def fast_math(options: Namespace) -> Iterator[str]:
             f"{flops / times['us'] / threads / peak_flops('bfloat16'):.0%}",
             *(f"{error:.0e}" for error in errors),
         )
+
+
+def split_products(options: Namespace) -> Iterator[str]:
+    """That option off and on, over onnxruntime. AMX's speed varies, so this gives the spread."""
+    yield table_head(
+        *("Model", "Threads", "Rounds"),
+        *(f"{state}, {which}" for state in ("Off", "On") for which in ("best", "median", "worst")),
+    )
+    for name, threads in itertools.product(["resnet50_seeded", *ENCODERS], options.threads):
+        path = model_path(name, options.folder)
+        peer = onnxruntime_session(path, threads)
+        feed = sample_inputs(peer.get_inputs())
+        settings = [{"CpuAcc": {"split_products": state}} for state in (False, True)]
+        with (
+            InferenceSession(path, threads=threads, backend_options=settings[0]) as off,
+            InferenceSession(path, threads=threads, backend_options=settings[1]) as on,
+        ):
+            rivals = [partial(session.run, None, feed) for session in (peer, off, on)]
+            times = np.array(timed_rounds(rivals, options.seconds))
+        ratios = np.quantile(times[:, 1:] / times[:, :1], [0, 0.5, 1], axis=0)
+        yield table_row(name, threads, len(times), *(f"{x:.2f}" for x in ratios.T.flat))
 
 
 def _times_and_ratios(times: dict[str, float], *peers: str) -> list[str]:

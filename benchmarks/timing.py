@@ -19,21 +19,31 @@ def interleaved(
 ) -> dict[str, float]:
     """The typical seconds of a call of each rival, from about `seconds` of measuring in all.
 
-    In a round each rival has a turn: one call that is not counted, then at least two whose median
-    is. A turn starts only once the threads of the rival before have stopped spinning. Rivals are
-    compared within each round, and the median round gives the scale.
+    Rivals are compared within each round, and the median round gives the scale.
     """
-    rounds: list[list[float]] = []
-    for call in rivals.values():
-        call()
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < 3 or time.perf_counter() < deadline:
-        rounds.append([_turn(call, turn_seconds) for call in rivals.values()])
+    rounds = timed_rounds(rivals.values(), seconds, turn_seconds)
     paces = [statistics.geometric_mean(times) for times in rounds]
     return {
         name: statistics.median(paces) * statistics.median(map(operator.truediv, times, paces))
         for name, times in zip(rivals, zip(*rounds, strict=True), strict=True)
     }
+
+
+def timed_rounds(
+    rivals: Collection[Callable[[], object]], seconds: float, turn_seconds: float = 0.05
+) -> list[list[float]]:
+    """For each of at least three rounds, the seconds of a call of each rival.
+
+    In a round each rival has a turn: one call that is not counted, then at least two whose median
+    is. A turn starts only once the threads of the rival before have stopped spinning.
+    """
+    rounds: list[list[float]] = []
+    for call in rivals:
+        call()
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < 3 or time.perf_counter() < deadline:
+        rounds.append([_turn(call, turn_seconds) for call in rivals])
+    return rounds
 
 
 def _turn(call: Callable[[], object], seconds: float) -> float:

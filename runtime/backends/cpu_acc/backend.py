@@ -16,13 +16,16 @@ from .thread_pool import ThreadPool
 from .weights import WeightCache
 
 MAX_THREADS = 1024
-_SWITCHES = {"winograd": True, "slice_batches": True, "fast_math": False}
+_SWITCHES = {"winograd": True, "slice_batches": True, "fast_math": False, "split_products": True}
+_MOST_SPLITTING_THREADS = 2
+"""On more, `split_products` is off by default, as all wait for any core whose AMX is throttled."""
 
 
 class CpuAcc(Backend):
     """The native CPU backend.
 
-    Its options are `instruction_set` and the switches `winograd`, `slice_batches` and `fast_math`.
+    Its options are `instruction_set` and the switches `winograd`, `slice_batches`, `fast_math` and
+    `split_products`.
     """
 
     name = "CpuAcc"
@@ -47,8 +50,10 @@ class CpuAcc(Backend):
         """The options, with the defaults for this machine filled in."""
         options = self.settings.options
         isa = EXTENDED_SETS.get(options.get("instruction_set", "")) or host_instruction_set()
-        switches = {switch: options.get(switch, default) for switch, default in _SWITCHES.items()}
-        return CpuConfig(isa, self.settings.threads or usable_cores(), **switches)
+        threads = self.settings.threads or usable_cores()
+        defaults = _SWITCHES | {"split_products": threads <= _MOST_SPLITTING_THREADS}
+        switches = {switch: options.get(switch, default) for switch, default in defaults.items()}
+        return CpuConfig(isa, threads, **switches)
 
     def describe(self) -> str:
         threads = self.config.threads

@@ -37,6 +37,7 @@ class CpuConfig:
     winograd: bool
     slice_batches: bool
     fast_math: bool
+    split_products: bool
 
 
 class Step(NamedTuple):

@@ -63,6 +63,7 @@ def attention(
     multiply: Int,
     pack_panel: Int,
     heads: Words,
+    head_count: Int,
     queries: Int,
     q: Int,
     q_rows: Words,
@@ -126,7 +127,7 @@ def attention(
                     )
         count = (queries - first).at_most(block_rows)
         times(keys, count, q + head[0], q_rows.after(first), k.scratch, score_rows)
-        following = heads.after((task + blocks).at_most(k.end - 1) // blocks * 5)
+        following = heads.after((task // blocks + 1).at_most(head_count - 1) * 5)
         for indices in softmax.groups(count):
             for i in k.range(indices[0], indices[-1] + 1):
                 fetch_token(following, first + i)

@@ -106,6 +106,7 @@ def _many_queries(
         mask.size * (2 + (q.shape[-1] + v.shape[-1]) / isa.lanes / 2),
         multiply=program.address(multiply),
         pack_panel=program.address(pack_panel),
+        head_count=math.prod(q.shape[:-2]),
         q=q,
         q_rows=program.offsets((queries,), q.strides[-2:-1]),
         keys=[k, *k.shape[-2:], *k.strides[-2:], keys_at],

@@ -1,7 +1,8 @@
 """Cuts a matrix product into tasks that suit the caches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..kernels.epilogue import activate
 from ..program import Program
 from ..view import View
 from ..weights import aligned_zeros, pack_in_panels
-from . import strassen
+from . import split, strassen
 from .blocking import level_1_budget, level_2_budget, row_shares
 from .strided import by_row
 
@@ -79,33 +80,42 @@ def multiply(
 
     Rows so long that few would fit the cache are taken in parts, each added to those before it.
     """
-    rows, depth = math.prod(out.shape[batch_rank:-1]), a.shape[-1]
-    panel_bytes = 4 * program.isa.panel * depth * len(taps)
-    fresh = _new_values_per_row(a, taps)
-    is_short = is_symbolic([fresh]) or fresh <= _MAX_DEPTH
-    is_single = same(math.prod(out.shape[:batch_rank]), 1) and len(taps) == 1 and same(taps[0], 0)
-    if cut := strassen.cut(program, a, weights, out) if is_single else None:
-        parts = [(part, taps) for part in _in_parts(a, cut.part)]
-    elif is_short or stays_below(rows * fresh * 4, level_2_budget() + 1):
-        parts = [(a, taps)]
-    elif len(taps) > 1:
-        parts = [(a, [tap]) for tap in taps]
-    else:
-        size = rounded_up(-(-depth // -(-depth // _MAX_DEPTH)), 16)
-        parts = [(part, taps) for part in _in_parts(a, size)]
+    add_step, size = _method(program, a, taps, weights, out, batch_rank)
+    panel_bytes = 4 * program.isa.panel * a.shape[-1] * len(taps)
+    parts = (
+        [(a, taps)] if size is None else [(x, [tap]) for tap in taps for x in _in_parts(a, size)]
+    )
     for left, (part, its_taps) in zip(range(len(parts))[::-1], parts, strict=True):
         ending = epilogue(program, NO_ACTIVATION if left else activation)
-        operands = weights, panel_bytes, bias, residual, out
-        if cut:
-            strassen.step(program, cut, part, *operands, ending)
-        else:
-            _step(program, part, its_taps, *operands, batch_rank, ending)
+        add_step(program, part, its_taps, weights, panel_bytes, bias, residual, out, ending)
         used = 4 * program.isa.panel * part.shape[-1] * len(its_taps)
         weights, bias, residual = weights.strided(weights.shape, weights.strides, used), None, out
 
 
+def _method(
+    program: Program, a: View, taps: Sequence[int], weights: View, out: View, batch_rank: int
+) -> tuple[Callable[..., None], int | None]:
+    """The function that adds a step, and how many terms of one tap it takes; None for all taps."""
+    rows, depth = math.prod(out.shape[batch_rank:-1]), a.shape[-1]
+    if same(math.prod(out.shape[:batch_rank]), 1):
+        if split.applies(program, a, len(taps), weights, out):
+            return split.step, split.part_size(depth, len(taps))
+        has_no_taps = len(taps) == 1 and same(taps[0], 0)
+        if has_no_taps and (cut := strassen.cut(program, a, weights, out)):
+            return partial(strassen.step, how=cut), cut.part
+    plain, fresh = partial(_step, batch_rank=batch_rank), _new_values_per_row(a, taps)
+    is_short = is_symbolic([fresh]) or fresh <= _MAX_DEPTH
+    if is_short or stays_below(rows * fresh * 4, level_2_budget() + 1):
+        return plain, None
+    if len(taps) > 1:
+        return plain, depth
+    return plain, rounded_up(-(-depth // -(-depth // _MAX_DEPTH)), 16)
+
+
 def _in_parts(a: View, size: int) -> list[View]:
     depth = a.shape[-1]
+    if same(size, depth):
+        return [a]
     return [a.sliced(a.rank - 1, range(depth)[i : i + size]) for i in range(0, depth, size)]
 
 
@@ -125,8 +135,8 @@ def _step(
     bias: View | None,
     residual: View | None,
     out: View,
-    batch_rank: int,
     ending: list[Any],
+    batch_rank: int,
 ) -> None:
     """Add one call of the product kernel, with blocks of rows sized for the cache."""
     isa, batch, depth, columns = program.isa, out.shape[:batch_rank], a.shape[-1], out.shape[-1]

@@ -1,6 +1,7 @@
 """Decides where Strassen's method pays and is accurate, and cuts such a product into tasks."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,14 +83,15 @@ def _is_balanced(weights: NDArray[Any]) -> bool:
 
 def step(
     program: Program,
-    how: Cut,
     a: View,
+    taps: Sequence[int],
     weights: View,
     panel_bytes: int,
     bias: View | None,
     residual: View | None,
     out: View,
     ending: list[Any],
+    how: Cut,
 ) -> None:
     """Add one call of the kernel. Each thread has one task for each of its blocks of rows."""
     isa, groups = program.isa, program.config.threads // how.shares
@@ -109,7 +111,7 @@ def step(
         blocks=blocks,
         groups=groups,
         a=by_row(program, a),
-        taps=[0],
+        taps=list(taps),
         chunks=chunks,
         half=how.half,
         weights=weights,

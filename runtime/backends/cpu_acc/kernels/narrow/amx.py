@@ -81,12 +81,12 @@ class EmulatedTiles(Tiles):
     def multiply(self, sums: int, left: int, right: int) -> None:
         k, dot = self._k, self._dot
         for row in k.range(0, ROWS):
-            total = k.variable(k.load(self._row(sums, row), dot.sums, 16))
+            total = k.variable(k.constant(0, dot.sums, 16))  # AMX adds a tile's terms up first
             for group in k.range(0, ROWS):
                 x = k.load(self._row(left, row), INT32, offset=group * 4).splat(16)
                 weights = k.load(self._row(right, group), INT32, 16)
                 total.value = dot.add(dot, total.value, x, weights)
-            k.store(self._row(sums, row), total.value)
+            k.store(self._row(sums, row), k.load(self._row(sums, row), dot.sums, 16) + total.value)
 
     def _row(self, tile: int, row: Value) -> Value:
         return self._tiles[tile] + row * ROW_BYTES
