@@ -89,6 +89,8 @@ def layer_norm(
     for task in k.tasks():
         standard = _standardiser(k, x + task * size * 4, size, epsilon, centred)
         for span in k.spans(size):
+            k.prefetch(x + (task + 2) * size * 4, span.index * 4)
+            k.prefetch(out + (task + 1) * size * 4, span.index * 4, to_write=True)
             span.store(
                 out + task * size * 4, fma(standard(span), span.load(scale), span.load(bias))
             )

@@ -41,6 +41,9 @@ def small_convolution(
                 starts = [k.load(bias + column, FLOAT32, lanes, offset=place) for place in places]
                 sums = [[k.variable(value) for value in starts] for _ in range(pixels)]
                 corner = target + first * out_step + column
+                coming = target + (first + 2 * pixels) * out_step + column * pixels
+                for place in range(0, pixels * 4 * lanes * vectors, 64):
+                    k.prefetch(coming, place, to_write=True)
                 for done in k.range(0, term_count, unroll):
                     panel = weights + column * term_count + done * row_bytes
                     for term in range(unroll):

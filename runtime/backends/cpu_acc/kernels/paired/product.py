@@ -23,6 +23,8 @@ from .scaling import (
 )
 
 _STREAMS = 4
+_SHORT_ROW = 192
+"""So few terms take too little time to hide a store to a line that another core holds."""
 
 
 class _Prefetcher:
@@ -193,6 +195,9 @@ def multiply_paired(
             k.prefetch(address)
         for address in k.range(scratch, scratch + tiles * tile_bytes, tile_bytes):
             tile = Tile(k, address)
+            with k.when(depth <= _SHORT_ROW):
+                for i in range(TILE_ROWS):
+                    k.prefetch(tile.outputs[i], column, to_write=True)
             for rows in range(TILE_ROWS, -1, -1):
                 with k.when(tile.words[0].equals(rows)):
                     if rows:
