@@ -17,8 +17,6 @@ from .weights import WeightCache
 
 MAX_THREADS = 1024
 _SWITCHES = {"winograd": True, "slice_batches": True, "fast_math": False, "split_products": True}
-_MOST_SPLITTING_THREADS = 2
-"""On more, `split_products` is off by default, as all wait for any core whose AMX is throttled."""
 
 
 class CpuAcc(Backend):
@@ -51,7 +49,8 @@ class CpuAcc(Backend):
         options = self.settings.options
         isa = EXTENDED_SETS.get(options.get("instruction_set", "")) or host_instruction_set()
         threads = self.settings.threads or usable_cores()
-        defaults = _SWITCHES | {"split_products": threads <= _MOST_SPLITTING_THREADS}
+        # Several threads would all wait for any core whose AMX has slowed down.
+        defaults = _SWITCHES | {"split_products": threads == 1}
         switches = {switch: options.get(switch, default) for switch, default in defaults.items()}
         return CpuConfig(isa, threads, **switches)
 

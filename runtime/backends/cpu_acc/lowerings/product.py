@@ -18,7 +18,7 @@ from ..view import View
 from ..weights import aligned_zeros, pack_in_panels
 from . import split, strassen
 from .blocking import level_1_budget, level_2_budget, row_shares
-from .strided import by_row
+from .product_part import Part
 
 _MAX_DEPTH = 1024
 """Longer rows are multiplied in parts, unless they all fit the cache."""
@@ -87,7 +87,9 @@ def multiply(
     )
     for left, (part, its_taps) in zip(range(len(parts))[::-1], parts, strict=True):
         ending = epilogue(program, NO_ACTIVATION if left else activation)
-        add_step(program, part, its_taps, weights, panel_bytes, bias, residual, out, ending)
+        if residual:
+            program.may_overwrite(residual, out, a, weights)
+        add_step(program, Part(part, its_taps, weights, panel_bytes, bias, residual, out, ending))
         used = 4 * program.isa.panel * part.shape[-1] * len(its_taps)
         weights, bias, residual = weights.strided(weights.shape, weights.strides, used), None, out
 
@@ -126,19 +128,9 @@ def _new_values_per_row(a: View, taps: Sequence[int]) -> int:
     return 2 * smaller(a.shape[-1], abs(a.strides[-2]) // 4)
 
 
-def _step(
-    program: Program,
-    a: View,
-    taps: Sequence[int],
-    weights: View,
-    panel_bytes: int,
-    bias: View | None,
-    residual: View | None,
-    out: View,
-    ending: list[Any],
-    batch_rank: int,
-) -> None:
+def _step(program: Program, part: Part, batch_rank: int) -> None:
     """Add one call of the product kernel, with blocks of rows sized for the cache."""
+    a, taps, weights, panel_bytes, bias, residual, out, _ = part
     isa, batch, depth, columns = program.isa, out.shape[:batch_rank], a.shape[-1], out.shape[-1]
     items, rows = math.prod(batch), math.prod(out.shape[batch_rank:-1])
     panels, terms = -(-columns // isa.panel), depth * len(taps)
@@ -149,8 +141,6 @@ def _step(
     together = items if are_close else 1
     row_bytes = 4 * larger(1, _new_values_per_row(a, taps)) * together
     block_rows = _block_rows(program, items, rows, row_bytes, 4 * terms * together, columns)
-    if residual:
-        program.may_overwrite(residual, out, a, weights)
     each = -(-rows // block_rows) * panels
     if weights.buffer.array is not None:
         used = 4 * isa.panel * terms
@@ -162,19 +152,12 @@ def _step(
         multiply=program.address(kernels.multiply),
         items=program.offsets(batch, *(view.strides[:batch_rank] for view in operands)),
         interleaved=together if example(together) > 1 else 0,
-        row_count=rows,
         block_rows=block_rows,
-        a=by_row(program, a, batch_rank),
-        taps=list(taps),
         tap_count=len(taps),
         depth=depth,
-        weights=weights,
-        panel_bytes=panel_bytes,
         columns=columns,
         bias=bias,
-        out=by_row(program, out, batch_rank),
-        residual=by_row(program, residual, batch_rank),
-        epilogue=ending,
+        **part.arguments(program, batch_rank),
         uncached_bytes=items // together * rows * row_bytes
         - program.config.threads * level_2_budget(),
         tasks=items * each,

@@ -1,8 +1,6 @@
 """Decides where a float32 product is faster on AMX in bfloat16 pieces, and cuts it into tasks."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from ..kernels.narrow.amx import ROWS
 from ..program import Program
 from ..view import View
 from .blocking import level_2_budget, row_shares
-from .strided import by_row
+from .product_part import Part
 
 _FEWEST_ROWS, _FEWEST_TERMS, _FEWEST_COLUMNS = 64, 128, 128
 """With fewer, splitting the factors takes most of what AMX saves."""
@@ -46,45 +44,26 @@ def part_size(depth: int, tap_count: int) -> int | None:
     return rounded_up(-(-depth // -(-depth // _PART)), kernels.TERMS)
 
 
-def step(
-    program: Program,
-    a: View,
-    taps: Sequence[int],
-    weights: View,
-    panel_bytes: int,
-    bias: View | None,
-    residual: View | None,
-    out: View,
-    ending: list[Any],
-) -> None:
-    """Add one call of the kernel. Each thread has one task for each of its blocks of rows."""
-    threads, depth, columns = program.config.threads, a.shape[-1], out.shape[-1]
-    rows, terms = math.prod(out.shape[:-1]), depth * len(taps)
+def step(program: Program, part: Part) -> None:
+    """Add one call of the kernel, with blocks of rows whose pieces stay in the cache."""
+    threads, depth, columns = program.config.threads, part.a.shape[-1], part.out.shape[-1]
+    rows, terms = math.prod(part.out.shape[:-1]), depth * len(part.taps)
     steps, panels = terms // kernels.TERMS, -(-columns // program.isa.panel)
     shares = row_shares(threads, rows, ROWS, 4 * (terms + columns), 4 * terms * columns, panels)
     band_bytes = kernels.scratch_bytes(1, steps) - kernels.scratch_bytes(0, steps)
     bands = max(2, min(_MOST_BANDS, level_2_budget() * 5 // 3 // band_bytes))
     blocks, groups = shares * -(-rows // (bands * ROWS * shares)), threads // shares
     program.need_scratch(kernels.scratch_bytes(bands, steps))
-    if residual:
-        program.may_overwrite(residual, out, a, weights)
     program.call(
         kernels.split_product,
         blocks * groups,
         rows * columns * terms / 64,
         split_rows=program.address(kernels.split_rows),
-        row_count=rows,
         blocks=blocks,
         groups=groups,
-        a=by_row(program, a),
-        taps=list(taps),
-        tap_count=len(taps),
+        tap_count=len(part.taps),
         depth=depth,
-        weights=weights,
-        panel_bytes=panel_bytes,
         columns=columns,
-        bias=bias or program.zeros(panels * program.isa.panel),
-        out=by_row(program, out),
-        residual=by_row(program, residual),
-        epilogue=ending,
+        bias=part.bias or program.zeros(panels * program.isa.panel),
+        **part.arguments(program),
     )

@@ -1,7 +1,6 @@
 """Decides where Strassen's method pays and is accurate, and cuts such a product into tasks."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from ..kernels import strassen as kernels
 from ..program import Program
 from ..view import View
 from .blocking import level_2_budget, row_shares
-from .strided import by_row
+from .product_part import Part
 
 _LANES = 16
 """The kernel's tile needs AVX-512's registers."""
@@ -81,25 +80,12 @@ def _is_balanced(weights: NDArray[Any]) -> bool:
     return bool(np.count_nonzero(weights == 0) <= _MOST_ZEROS * weights.size)
 
 
-def step(
-    program: Program,
-    a: View,
-    taps: Sequence[int],
-    weights: View,
-    panel_bytes: int,
-    bias: View | None,
-    residual: View | None,
-    out: View,
-    ending: list[Any],
-    how: Cut,
-) -> None:
+def step(program: Program, part: Part, how: Cut) -> None:
     """Add one call of the kernel. Each thread has one task for each of its blocks of rows."""
     isa, groups = program.isa, program.config.threads // how.shares
-    rows, depth, columns = math.prod(out.shape[:-1]), a.shape[-1], out.shape[-1]
+    rows, depth, columns = math.prod(part.out.shape[:-1]), part.a.shape[-1], part.out.shape[-1]
     blocks, chunks = how.shares * -(-rows // (how.block_rows * how.shares)), depth // (2 * how.half)
     program.need_scratch(kernels.scratch_bytes(isa.panel, how.block_rows // 2, chunks))
-    if residual:
-        program.may_overwrite(residual, out, a, weights)
     program.call(
         kernels.strassen_product,
         blocks * groups,
@@ -107,18 +93,11 @@ def step(
         pack_pairs=program.address(kernels.pack_pairs),
         multiply_pairs=program.address(kernels.multiply_pairs),
         multiply=program.address(product.multiply),
-        row_count=rows,
         blocks=blocks,
         groups=groups,
-        a=by_row(program, a),
-        taps=list(taps),
         chunks=chunks,
         half=how.half,
-        weights=weights,
-        panel_bytes=panel_bytes,
         strips=columns // (2 * isa.panel),
-        bias=bias or program.zeros(columns),
-        out=by_row(program, out),
-        residual=by_row(program, residual),
-        epilogue=ending,
+        bias=part.bias or program.zeros(columns),
+        **part.arguments(program),
     )

@@ -112,12 +112,12 @@ def test_weights_that_are_not_finite_are_multiplied_plainly(value):
 @pytest.mark.parametrize(
     ("rows", "options", "is_used"),
     [
-        (200, {"threads": 2}, True),
-        (200, {"threads": 4}, False),
+        (200, {}, True),
+        (200, {"threads": 2}, False),
         (200, {"threads": 4, "split_products": True}, True),
         (200, {"instruction_set": "avx512_bf16"}, False),
         (20, {}, False),
     ],
 )
-def test_it_is_the_default_for_many_rows_on_few_threads(rows, options, is_used):
+def test_it_is_the_default_for_many_rows_on_one_thread(rows, options, is_used):
     assert product(floats(rows, 128), floats(128, 128), **options)[1] == is_used
