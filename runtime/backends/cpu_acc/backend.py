@@ -16,7 +16,7 @@ from .thread_pool import ThreadPool
 from .weights import WeightCache
 
 MAX_THREADS = 1024
-_SWITCHES = {"winograd": True, "slice_batches": True, "fast_math": False, "split_products": True}
+_SWITCHES = {"winograd": True, "slice_batches": True, "fast_math": False, "split_products": False}
 
 
 class CpuAcc(Backend):
@@ -48,11 +48,8 @@ class CpuAcc(Backend):
         """The options, with the defaults for this machine filled in."""
         options = self.settings.options
         isa = EXTENDED_SETS.get(options.get("instruction_set", "")) or host_instruction_set()
-        threads = self.settings.threads or usable_cores()
-        # Several threads would all wait for any core whose AMX has slowed down.
-        defaults = _SWITCHES | {"split_products": threads == 1}
-        switches = {switch: options.get(switch, default) for switch, default in defaults.items()}
-        return CpuConfig(isa, threads, **switches)
+        switches = {switch: options.get(switch, default) for switch, default in _SWITCHES.items()}
+        return CpuConfig(isa, self.settings.threads or usable_cores(), **switches)
 
     def describe(self) -> str:
         threads = self.config.threads

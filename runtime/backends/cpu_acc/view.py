@@ -28,8 +28,8 @@ class Buffer:
     last_step: int = -1
     is_balanced: bool | None = None
     """For packed weights, once it has been asked: whether Strassen's method is accurate on them."""
-    is_finite: bool | None = None
-    """Likewise: whether they hold no infinity or NaN, which could not be split into pieces."""
+    is_moderate: bool | None = None
+    """Likewise: whether all are numbers small enough to be multiplied in bfloat16 pieces."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -97,7 +97,7 @@ def multiply(
 def _method(
     program: Program, a: View, taps: Sequence[int], weights: View, out: View, batch_rank: int
 ) -> tuple[Callable[..., None], int | None]:
-    """The function that adds a step, and how many terms of one tap it takes; None for all taps."""
+    """The function that adds a step, and a step's terms of one tap; None if one step takes all."""
     rows, depth = math.prod(out.shape[batch_rank:-1]), a.shape[-1]
     if same(math.prod(out.shape[:batch_rank]), 1):
         if split.applies(program, a, len(taps), weights, out):

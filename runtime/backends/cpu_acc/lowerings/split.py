@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from ....graph.sizes import is_below, is_symbolic
 from ...arena import rounded_up
 from ..kernels import split as kernels
@@ -16,7 +14,7 @@ from .product_part import Part
 _FEWEST_ROWS, _FEWEST_TERMS, _FEWEST_COLUMNS = 64, 128, 128
 """With fewer, splitting the factors takes most of what AMX saves."""
 _PART = 768
-"""Rows over half again as long are multiplied in parts of about this many terms."""
+"""Rows with over 1.5 times this many terms are multiplied in parts of about this many."""
 _MOST_BANDS = 32
 """More would hardly spread the cost of splitting the weights any further."""
 
@@ -32,13 +30,13 @@ def applies(program: Program, a: View, tap_count: int, weights: View, out: View)
         return False
     if is_below(math.prod(out.shape[:-1]), _FEWEST_ROWS):
         return False
-    if weights.buffer.is_finite is None:
-        weights.buffer.is_finite = bool(np.isfinite(array).all())
-    return weights.buffer.is_finite
+    if weights.buffer.is_moderate is None:
+        weights.buffer.is_moderate = bool(max(-array.min(), array.max()) < kernels.MODERATE)
+    return weights.buffer.is_moderate
 
 
 def part_size(depth: int, tap_count: int) -> int | None:
-    """How many terms of one tap a step takes; None if one step takes all of every tap."""
+    """How many terms of one tap a step takes; None if a single step takes the whole product."""
     if depth * tap_count <= _PART * 3 // 2:
         return None
     return rounded_up(-(-depth // -(-depth // _PART)), kernels.TERMS)

@@ -8,7 +8,7 @@ The weights are packed as for the plain product, and are split as they are read,
 more memory or bandwidth.
 """
 
-from .pieces import TERMS, split_rows
+from .pieces import MODERATE, TERMS, split_rows
 from .product import scratch_bytes, split_product
 
-__all__ = ["TERMS", "scratch_bytes", "split_product", "split_rows"]
+__all__ = ["MODERATE", "TERMS", "scratch_bytes", "split_product", "split_rows"]

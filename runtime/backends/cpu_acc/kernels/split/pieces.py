@@ -14,39 +14,38 @@ TILE_BYTES = ROWS * ROW_BYTES
 STEP_BYTES = 3 * TILE_BYTES
 """The pieces of one step, for 16 rows or for 16 columns."""
 
-_UPPER_HALF, _ROUNDER = -0x10000, 0x8000
-_LARGEST = 255 * 2.0**120
-"""The largest bfloat16."""
+MODERATE = 2.0**60
+"""Values under this do not overflow when multiplied. Every weight must be under it."""
+
+_UPPER_HALF, _HALF_A_UNIT = -0x10000, 0x8000
 
 
 def _truncated(x: Value) -> Value:
     return (x.view(INT32) & _UPPER_HALF).view(FLOAT32)
 
 
-def _rounded(x: Value) -> Value:
-    return _truncated(x.view(INT32) + _ROUNDER)
-
-
 def _pieces_of_weight(x: Value) -> list[Value]:
-    """Each piece is the upper half of its value. The weight must be finite."""
+    """Three values whose upper 16 bits add up to `x`."""
     rest = x - _truncated(x)
     return [x, rest, rest - _truncated(rest)]
 
 
 def _pieces_of_input(x: Value) -> list[Value]:
-    """These are rounded, so that the products that are left out have no bias.
+    """The same, but rounded, so that the products that are left out are smaller and unbiased.
 
-    An infinity or a NaN is all in the low piece, which meets only the weights' high ones. Their
-    other pieces may be zero where the weight is not, and would turn an infinity into a NaN.
+    - A huge value is not rounded. Pieces of unlike signs would overflow to a NaN.
+    - An infinity or a NaN is all in the low piece, which meets only a weight's high piece. The
+      others may be zero, and would make a NaN of an infinity.
     """
     finite = where(abs(x) < math.inf, x, 0)
-    high = _rounded(finite.clip(-_LARGEST, _LARGEST))
-    middle = _rounded(finite - high)
+    rounder = where(abs(x) < MODERATE, x.view(INT32).like(_HALF_A_UNIT), 0)
+    high = _truncated(finite.view(INT32) + rounder)
+    middle = _truncated((finite - high).view(INT32) + rounder)
     return [high, middle, x - high - middle]
 
 
 def _store(k: Code, target: Value, firsts: list[Value], seconds: list[Value]) -> None:
-    """Store one row of each piece's tile."""
+    """Store the pieces' upper 16 bits in pairs, as one row of each piece's tile."""
     for piece, (first, second) in enumerate(zip(firsts, seconds, strict=True)):
         words = (first.view(INT32) >> 16) & 0xFFFF | second.view(INT32) & _UPPER_HALF
         k.store(target, words, offset=piece * TILE_BYTES)

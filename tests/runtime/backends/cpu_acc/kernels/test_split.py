@@ -11,11 +11,13 @@ from layertap.runtime.backends.cpu_acc.lowerings import split
 from tests.support.guard_pages import guard_pages
 from tests.support.networks import assert_close, by_onnxruntime, floats, parsed
 
+SIGNALLING_NAN = np.uint32(0x7F800001).view(np.float32)
+
 
 @contextmanager
 def session_of(model, threads=1, at_end=True, **options):
     """Yields a session, and a spy on the steps that it takes in pieces."""
-    options = {"CpuAcc": {"instruction_set": "amx", **options}}
+    options = {"CpuAcc": {"instruction_set": "amx", "split_products": True, **options}}
     with (
         patch.object(split, "level_2_budget", lambda: 200_000),  # so that there are many blocks
         patch.object(split, "step", wraps=split.step) as step,
@@ -40,7 +42,7 @@ def test_any_count_of_rows_with_a_bias_a_residual_and_an_activation(depth, colum
     text = f"""g (float[n,{depth}] x, float[n,{columns}] z) => (float[] y) {{ r = Neg (z)
         p = MatMul (x, w)  q = Add (p, bias)  s = Add (q, r)  y = LeakyRelu (s) }}"""
     model = parsed(text, w=floats(depth, columns) / 9, bias=floats(columns))
-    with session_of(model, threads, at_end=threads != 2, split_products=True) as (session, step):
+    with session_of(model, threads, at_end=threads != 2) as (session, step):
         for rows in (331, 197, 96, 81, 65, 64, 49, 33, 1):
             feed = {"x": floats(rows, depth), "z": floats(rows, columns)}
             assert_close(session.run(None, feed), by_onnxruntime(model, feed), 3e-6)
@@ -78,11 +80,12 @@ def test_it_is_as_accurate_as_plain_sums_however_the_values_are_scaled(signed, s
 
 def test_all_24_bits_of_either_factor_are_kept():
     values, identity = floats(128, 128), np.eye(128, dtype=np.float32)
-    values[0, :2] = np.finfo(np.float32).max, np.finfo(np.float32).min
-    for operands in (values, identity), (identity, values):
+    extremes = values.copy()
+    extremes[0, :2] = np.finfo(np.float32).max, np.finfo(np.float32).min
+    for *operands, wanted in (extremes, identity, extremes), (identity, values, values):
         found, is_used = product(*operands)
         assert is_used
-        np.testing.assert_array_equal(found, values)
+        np.testing.assert_array_equal(found, wanted)
 
 
 def test_products_of_whole_numbers_stay_exact():
@@ -92,7 +95,7 @@ def test_products_of_whole_numbers_stay_exact():
     np.testing.assert_array_equal(found, x.astype(float) @ weights)
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("value", [np.nan, SIGNALLING_NAN, np.inf, -np.inf])
 def test_an_input_that_is_not_finite_acts_as_in_plain_arithmetic(value):
     x, weights = floats(64, 256), floats(256, 128)
     x[9, 200], weights[200, :3] = value, (0, 1, -0.5)  # whose other pieces are zero
@@ -102,22 +105,23 @@ def test_an_input_that_is_not_finite_acts_as_in_plain_arithmetic(value):
         np.testing.assert_allclose(found, x @ weights, atol=1e-4)
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_weights_that_are_not_finite_are_multiplied_plainly(value):
+def test_a_product_that_overflows_is_infinite():
+    x, weights = floats(64, 128), floats(128, 128) * 1000
+    x[9, 100] = -3e38
+    found, is_used = product(x, weights)
+    assert is_used
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(found[9], x[9, 100] * weights[100], rtol=1e-6)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -1e20])
+def test_weights_that_are_huge_or_not_finite_are_multiplied_plainly(value):
     weights = floats(256, 128)
     weights[3, 40] = value
     assert not product(floats(64, 256), weights)[1]
 
 
-@pytest.mark.parametrize(
-    ("rows", "options", "is_used"),
-    [
-        (200, {}, True),
-        (200, {"threads": 2}, False),
-        (200, {"threads": 4, "split_products": True}, True),
-        (200, {"instruction_set": "avx512_bf16"}, False),
-        (20, {}, False),
-    ],
-)
-def test_it_is_the_default_for_many_rows_on_one_thread(rows, options, is_used):
-    assert product(floats(rows, 128), floats(128, 128), **options)[1] == is_used
+def test_it_needs_amx_and_many_rows():
+    weights = floats(128, 128)
+    assert not product(floats(200, 128), weights, instruction_set="avx512_bf16")[1]
+    assert not product(floats(20, 128), weights)[1]

@@ -133,15 +133,16 @@ def test_winograd_keeps_its_digits_over_many_channels():
     case.check(run(case), tolerance=6e-6)
 
 
-def test_winograd_can_be_switched_off():
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
+def test_winograd_can_be_switched_off(name):
     case = Case(0)
     x, weights = (
-        case.values(shape, "int8").astype("f4") for shape in [[1, 32, 16, 16], [32, 32, 3, 3]]
+        case.values(shape, "int8").astype("f4") for shape in [[1, 32, 24, 24], [32, 32, 3, 3]]
     )
     case.outputs = [case.node("Conv", case.given(x), case.constant(weights))]
     (exact,) = case.expected()
-    assert np.array_equal(run(case, winograd=False)[0], exact)
-    assert not np.array_equal(run(case)[0], exact)
+    assert np.array_equal(run(case, instruction_set=name, winograd=False)[0], exact)
+    assert not np.array_equal(run(case, instruction_set=name)[0], exact)
 
 
 def test_empty_tensors_pass_through():
