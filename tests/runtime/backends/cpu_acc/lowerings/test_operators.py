@@ -133,7 +133,7 @@ def test_winograd_keeps_its_digits_over_many_channels():
     case.check(run(case), tolerance=6e-6)
 
 
-@pytest.mark.parametrize("name", ["avx2", "avx512"])
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_winograd_can_be_switched_off(name):
     case = Case(0)
     x, weights = (
